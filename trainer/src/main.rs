@@ -42,6 +42,8 @@ fn run(command: Command) -> Result<ExitCode> {
             let subject = adapter.map_or(if base { Subject::Base } else { Subject::Run }, Subject::Adapter);
             report(&vlft::evaluate(config.load()?, subject, data.as_deref())?, json)?;
         }
+        Command::Export(command) => return command.run(),
+        Command::Inspect(command) => return command.run(),
         Command::Doctor { json } => {
             let diagnosis = vlft::doctor();
             report(&diagnosis, json)?;

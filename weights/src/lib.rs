@@ -2,6 +2,7 @@
 
 mod adapter;
 mod checkpoint;
+pub mod export;
 pub mod files;
 mod frozen;
 mod hub;

@@ -1,5 +1,7 @@
 //! The commands and their options.
 
+mod export;
+mod inspect;
 mod process;
 
 use std::path::PathBuf;
@@ -55,6 +57,10 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    #[command(flatten)]
+    Export(export::Command),
+    #[command(flatten)]
+    Inspect(inspect::Command),
     /// Describe the machine, and test every kernel on it against its plain reference
     Doctor {
         /// Print one JSON object

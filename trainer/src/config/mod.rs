@@ -1,5 +1,6 @@
 //! A run's settings. docs/configuration.md describes each.
 
+mod data;
 mod load;
 mod values;
 
@@ -7,7 +8,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use data::DataSettings;
 pub(crate) use values::{ByteSize, Device, Precision, Quantize, Recompute, Schedule};
+
+/// A key, whether its value is in range, and what it must be.
+type Rule = (&'static str, bool, &'static str);
+const COUNT: &str = "at least 1";
+const SHARE: &str = "at least 0 and below 1";
 
 /// A config file with its overrides, checked.
 #[derive(Clone, Debug)]
@@ -29,19 +36,6 @@ pub(crate) struct ModelSettings {
     pub(crate) quantize: Quantize,
     pub(crate) dtype: Precision,
     pub(crate) device: Device,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct DataSettings {
-    pub(crate) train: PathBuf,
-    pub(crate) validation: Option<PathBuf>,
-    pub(crate) validation_split: f64,
-    pub(crate) prompt: Option<String>,
-    pub(crate) max_length: usize,
-    pub(crate) max_pixels: Option<u32>,
-    pub(crate) longest_edge: Option<u32>,
-    pub(crate) shuffle: bool,
 }
 
 /// What is not set comes from `init_from`'s adapter, if there is one.
@@ -79,21 +73,6 @@ pub(crate) struct TrainSettings {
     pub(crate) eval_every: Option<usize>,
 }
 
-impl Default for DataSettings {
-    fn default() -> Self {
-        Self {
-            train: PathBuf::new(),
-            validation: None,
-            validation_split: 0.1,
-            prompt: None,
-            max_length: 4096,
-            max_pixels: None,
-            longest_edge: None,
-            shuffle: true,
-        }
-    }
-}
-
 impl Default for TrainSettings {
     fn default() -> Self {
         Self {
@@ -114,20 +93,6 @@ impl Default for TrainSettings {
             cache_features: true,
             save_every: None,
             eval_every: None,
-        }
-    }
-}
-
-impl DataSettings {
-    /// The image size keys, of which each family uses one.
-    pub(crate) fn image_sizes(&mut self) -> [(&'static str, &mut Option<u32>); 2] {
-        [("max_pixels", &mut self.max_pixels), ("longest_edge", &mut self.longest_edge)]
-    }
-
-    /// Takes the given image size, unless one is set.
-    pub(crate) fn default_image_size(&mut self, max_pixels: Option<u32>, longest_edge: Option<u32>) {
-        if self.max_pixels.or(self.longest_edge).is_none() {
-            (self.max_pixels, self.longest_edge) = (max_pixels, longest_edge);
         }
     }
 }
@@ -161,26 +126,21 @@ impl Settings {
     /// The first value that is out of range: its key, and what it must be.
     fn fault(&self) -> Option<(&'static str, &'static str)> {
         let Self { model, data, lora, train } = self;
-        let (count, share, finite) = ("at least 1", "at least 0 and below 1", "a finite number, 0 or more");
+        let finite = "a finite number, 0 or more";
         let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
         let rules = [
             ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
-            ("data.train", data.train != PathBuf::new(), "set, to a JSONL file"),
-            ("data.validation_split", (0.0..1.0).contains(&data.validation_split), share),
-            ("data.max_length", data.max_length > 0, count),
-            ("data.max_pixels", data.max_pixels != Some(0), count),
-            ("data.longest_edge", data.longest_edge != Some(0), count),
             ("lora.rank", lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "from 1 to 4096"),
             ("lora.alpha", lora.alpha.is_none_or(|alpha| alpha > 0.0 && is_finite(alpha)), "a finite number above 0"),
-            ("lora.dropout", (0.0..1.0).contains(&lora.dropout), share),
-            ("train.epochs", train.epochs > 0, count),
-            ("train.max_steps", train.max_steps != Some(0), count),
-            ("train.batch_size", train.batch_size > 0, count),
-            ("train.gradient_accumulation", train.gradient_accumulation > 0, count),
+            ("lora.dropout", (0.0..1.0).contains(&lora.dropout), SHARE),
+            ("train.epochs", train.epochs > 0, COUNT),
+            ("train.max_steps", train.max_steps != Some(0), COUNT),
+            ("train.batch_size", train.batch_size > 0, COUNT),
+            ("train.gradient_accumulation", train.gradient_accumulation > 0, COUNT),
             ("train.learning_rate", is_finite(train.learning_rate), finite),
             ("train.weight_decay", is_finite(train.weight_decay), finite),
             ("train.max_grad_norm", is_finite(train.max_grad_norm), "a finite number, or 0 for no clipping"),
         ];
-        rules.into_iter().find(|(_, holds, _)| !holds).map(|(key, _, rule)| (key, rule))
+        rules.into_iter().chain(data.rules()).find(|(_, holds, _)| !holds).map(|(key, _, rule)| (key, rule))
     }
 }

@@ -1,0 +1,1 @@
+//! Merges an adapter into its model, and converts adapters between layouts.
