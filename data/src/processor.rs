@@ -14,11 +14,11 @@ use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, Siz
 
 /// A model's tokenizer, chat template and image processor.
 pub struct Processor {
-    tokenizer: Tokenizer,
+    pub(crate) tokenizer: Tokenizer,
     template: Template,
     images: Box<dyn ImageProcessor>,
     image_token: u32,
-    stop_tokens: Vec<u32>,
+    pub(crate) stop_tokens: Vec<u32>,
     vocabulary: usize,
     /// The value of [`Processor::size_limit`]'s key.
     pub image_size: u32,

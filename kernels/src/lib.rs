@@ -15,6 +15,6 @@ pub mod reference;
 pub use cpu::Cpu;
 pub use matrix::{Elements, Matrix};
 pub use problem::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, Dropout, Dtype, Grouping, Norm, Rotation,
-    Segment,
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Dropout, Dtype, Grouping, Norm,
+    Rotation, Segment,
 };

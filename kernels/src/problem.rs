@@ -90,6 +90,20 @@ impl Attention {
     }
 }
 
+/// Attention of one query for each sequence, to keys and values that lie anywhere in a cache.
+#[derive(Clone, Copy, Debug)]
+pub struct CachedAttention {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+impl CachedAttention {
+    pub(crate) fn scale(self) -> f32 {
+        (self.head_dim as f32).sqrt().recip()
+    }
+}
+
 /// `q`: [queries, heads * head_dim]; `k` and `v`: [keys, kv_heads * head_dim].
 #[derive(Clone, Copy)]
 pub struct AttentionInputs<'a> {
@@ -153,8 +167,14 @@ impl Dropout<'_> {
         }
         let key = row_key ^ self.module_key;
         let draw = scramble(scramble(key as u32 ^ col as u32) ^ (key >> 32) as u32);
-        let threshold = (f64::from(self.probability) * 2f64.powi(32)) as u32;
-        if draw < threshold { 0.0 } else { (1.0 - self.probability).recip() }
+        let (threshold, kept) = Self::threshold_and_scale(self.probability);
+        if draw < threshold { 0.0 } else { kept }
+    }
+
+    /// The draw below which a value is dropped, and what the others are multiplied by.
+    #[inline(always)]
+    pub(crate) fn threshold_and_scale(probability: f32) -> (u32, f32) {
+        ((f64::from(probability) * 2f64.powi(32)) as u32, (1.0 - probability).recip())
     }
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::{Batch, random};
-use vlft_ops::{LOGIT_ROWS, RowIndex, Segment, Tape, Var, Weight};
+use vlft_ops::{Engine, LOGIT_ROWS, RowIndex, Segment, Tape, Var, Weight};
 use vlft_weights::Role;
 
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
-use crate::layers::{Block, Norm, Rope, Sequences, Table};
+use crate::layers::{Block, Norm, Past, Rope, Sequences, Table};
 use crate::registry::{Destination, Scope, Slot};
 use crate::{Pass, Selection, Workload};
 
@@ -19,7 +19,7 @@ pub(crate) struct Decoder {
     norm: Norm,
     head: Slot<Weight>,
     pub(crate) is_tied: bool,
-    rope: Rope,
+    pub(crate) rope: Rope,
     pub(crate) vocabulary: usize,
 }
 
@@ -59,8 +59,16 @@ impl Decoder {
         self.norm.width
     }
 
+    /// The last block's output for each sequence's tail. `pasts` has an entry for each layer, or none.
+    ///
     /// A tile's first features are its tokens' embeddings. Any more are added after the first blocks (DeepStack).
-    pub(crate) fn loss(&self, pass: &Pass, batch: &Batch, features: Vec<Vec<Var>>, scale: f32) -> Result<f64> {
+    pub(crate) fn tails<'a>(
+        &self,
+        pass: &Pass,
+        batch: &Batch,
+        features: Vec<Vec<Var>>,
+        mut pasts: impl Iterator<Item = Past<'a>>,
+    ) -> Result<Var> {
         let tape = pass.tape;
         let starts = batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |t| first + t.start));
         let mut tiles: Vec<_> = starts.zip(features.into_iter().map(Vec::into_iter)).collect();
@@ -70,9 +78,20 @@ impl Decoder {
             let parts: Vec<_> = tiles.iter_mut().filter_map(|(start, levels)| Some((*start, levels.next()?))).collect();
             x = tape.add_rows(&x, &parts)?;
             let sequences = if layer + 1 == self.blocks.len() { &last } else { &whole };
-            x = block.run(tape, x, sequences, layer < pass.recomputed_layers)?;
+            x = match pasts.next() {
+                None => block.run(tape, x, sequences, layer < pass.recomputed_layers)?,
+                past => block.forward(tape, &x, sequences, past)?,
+            };
         }
+        Ok(x)
+    }
 
+    pub(crate) fn logits(&self, tape: &Tape, x: &Var) -> Result<Vec<Vec<f32>>> {
+        tape.logits(&self.norm.forward(tape, x)?, self.head.loaded()?)
+    }
+
+    pub(crate) fn loss(&self, pass: &Pass, batch: &Batch, features: Vec<Vec<Var>>, scale: f32) -> Result<f64> {
+        let (tape, x) = (pass.tape, self.tails(pass, batch, features, std::iter::empty())?);
         let (mut rows, mut labels, mut first) = (Vec::new(), Vec::new(), 0);
         for sequence in &batch.sequences {
             rows.extend(sequence.supervised.iter().map(|at| first + at - sequence.supervised[0]));
@@ -87,17 +106,22 @@ impl Decoder {
     fn embed(&self, tape: &Tape, batch: &Batch) -> Result<Var> {
         let (mut rows, mut keys) = (Vec::new(), Vec::new());
         for (first, sequence) in batch.placed() {
-            rows.extend(sequence.ids.iter().map(|&id| Some((id as usize, 1.0))));
+            rows.extend(sequence.ids.iter().copied().map(Some));
             sequence.tiles.iter().for_each(|tile| rows[first + tile.start..][..tile.tokens()].fill(None));
             if let Some(key) = sequence.dropout_key {
                 keys.extend((0..sequence.ids.len() as u64).map(|position| random::hash(&[key, position])));
             }
         }
-        let x = self.embeddings.blend(tape.engine(), rows.into_iter())?;
+        let x = self.look_up(tape.engine(), rows.into_iter())?;
+        if keys.len() == x.rows() { x.with_row_keys(tape.engine(), keys) } else { Ok(x) }
+    }
+
+    pub(crate) fn look_up(&self, engine: &Engine, ids: impl Iterator<Item = Option<u32>>) -> Result<Var> {
+        let x = self.embeddings.blend(engine, ids.map(|id| id.map(|id| (id as usize, 1.0))))?;
         if !self.is_tied {
             self.embeddings.release();
         }
-        if keys.len() == x.rows() { x.with_row_keys(tape.engine(), keys) } else { Ok(x) }
+        Ok(x)
     }
 
     /// The batch as most blocks see it, and as the last one does.

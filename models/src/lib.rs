@@ -6,6 +6,7 @@ mod config;
 mod decoder;
 mod families;
 mod footprint;
+mod generation;
 mod layers;
 mod lora;
 mod model;
@@ -13,5 +14,6 @@ mod registry;
 mod vision;
 
 pub use footprint::Workload;
+pub use generation::Generation;
 pub use lora::{Lora, Selection};
 pub use model::{Model, Pass};

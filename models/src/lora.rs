@@ -122,6 +122,19 @@ impl Model {
         )
     }
 
+    /// The names of [`Lora::parameters`], by the kind of target that they adapt, as the config would name it.
+    pub fn parameter_groups(&self, lora: &Lora) -> BTreeMap<String, BTreeSet<String>> {
+        let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+        for own in self.registry.adaptable.iter().filter(|own| lora.updates.contains_key(&own.target.name)) {
+            let key = if own.component == Component::Vision { "lora.vision_targets" } else { "lora.targets" };
+            groups
+                .entry(format!("{:?} in {key}", own.short_name()))
+                .or_default()
+                .extend(factor_names(&own.target.name));
+        }
+        groups
+    }
+
     /// From here on the model computes with the adapter.
     pub fn attach(&self, engine: &Engine, Adapter { settings, mut factors }: Adapter) -> Result<Lora> {
         let mut updates = BTreeMap::new();
@@ -144,11 +157,17 @@ impl Model {
     }
 }
 
+fn factor_names(target: &str) -> [String; 2] {
+    ["a", "b"].map(|factor| format!("{target}.{factor}"))
+}
+
 impl Lora {
     /// Each factor, under a name of its own, in a fixed order.
     pub fn parameters(&self) -> Vec<(String, Var)> {
-        let factors = self.updates.iter().flat_map(|(name, update)| [(name, "a", &update.a), (name, "b", &update.b)]);
-        factors.map(|(name, factor, var)| (format!("{name}.{factor}"), var.clone())).collect()
+        let named = |(name, update): (&String, &LowRank)| {
+            factor_names(name).into_iter().zip([update.a.clone(), update.b.clone()])
+        };
+        self.updates.iter().flat_map(named).collect()
     }
 
     /// The values as they are now.

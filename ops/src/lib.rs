@@ -8,6 +8,7 @@
 mod activation;
 mod attention;
 mod backend;
+mod cache;
 mod engine;
 mod experts;
 mod linear;
@@ -23,6 +24,7 @@ pub use attention::Angles;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::Cuda;
 pub use backend::{GpuMemory, Grouping, Weight};
+pub use cache::{KeyValues, Spans};
 pub use engine::{Engine, Stopped};
 pub use linear::{Linear, LowRank};
 pub use loss::LOGIT_ROWS;
@@ -30,4 +32,4 @@ pub use norm::Norm;
 pub use rows::RowIndex;
 pub use tape::Tape;
 pub use var::Var;
-pub use vlft_kernels::{Activation, AdamW, Attention, Dtype, Segment};
+pub use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Dtype, Segment};

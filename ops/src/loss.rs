@@ -1,6 +1,7 @@
 //! The output head and the cross-entropy, fused so that only a few rows of logits exist at a time.
 
 use anyhow::Result;
+use candle_core::Device;
 
 use crate::backend::{Product, Sum};
 use crate::{Grouping, Tape, Var, Weight};
@@ -9,6 +10,13 @@ use crate::{Grouping, Tape, Var, Weight};
 pub const LOGIT_ROWS: usize = 192;
 
 impl Tape {
+    /// Each row's logits, in `f32` and on the host. This waits for a GPU.
+    pub fn logits(&self, x: &Var, head: &Weight) -> Result<Vec<Vec<f32>>> {
+        let (engine, logits) = (self.engine(), self.engine().output((x.rows(), head.shape[1]))?);
+        self.backend().matmul(&x.value, head, Product::Transposed, &Grouping::default(), engine.dtype, &logits)?;
+        Ok(logits.to_device(&Device::Cpu)?.to_vec2()?)
+    }
+
     /// The loss, summed over the rows of `x`. The backward pass starts from `scale` times this sum.
     pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<f64> {
         let (engine, backend, plain) = (self.engine(), self.backend(), Grouping::default());

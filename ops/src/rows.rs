@@ -12,7 +12,7 @@ use crate::{Engine, Tape, Var};
 #[derive(Clone)]
 pub struct RowIndex {
     host: Arc<[u32]>,
-    device: Tensor,
+    pub(crate) device: Tensor,
 }
 
 impl RowIndex {

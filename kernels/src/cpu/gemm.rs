@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::block::Block;
+use super::few_rows::FEW_ROWS;
 use super::pack::{Panels, Word, f32_row, f32_values};
 use super::simd::{TILE_ROWS, Tile};
 use crate::Matrix;
@@ -52,6 +53,9 @@ impl Gemm {
     pub(super) fn multiply(self, lhs: Matrix, rhs: Matrix, mut target: Target) {
         let depth = lhs.cols();
         assert_eq!(depth, self.word.count(rhs.rows()));
+        if lhs.rows() <= FEW_ROWS && rhs.transposed {
+            return self.multiply_few_rows(lhs, rhs, target);
+        }
         PANELS.with_borrow_mut(|panels| {
             // Cuts at multiples of 64 fall between the blocks of quantized formats.
             for words in even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 64) {

@@ -39,7 +39,11 @@ impl Cpu {
         }
 
         assert_eq!(out.rows(), lhs.rows());
-        let (strips, mut tasks) = (width.div_ceil(BLOCK_COLS), Vec::new());
+        let (mut strips, mut tasks) = (width.div_ceil(BLOCK_COLS), Vec::new());
+        if groups.len() == 1 && lhs.rows() < 2 * FEWEST_ROWS {
+            // The rows will not be cut, so the columns alone must keep every thread busy.
+            strips = strips.next_multiple_of(rayon::current_num_threads());
+        }
         for (rows, matrix) in &groups {
             for piece in even_pieces(rows.len(), row_pieces(rows.len(), strips * groups.len()), TILE_ROWS) {
                 let lhs = lhs.slice_rows(rows.clone()).slice_rows(piece);

@@ -6,6 +6,8 @@
 mod activation;
 mod attention;
 mod block;
+mod cached_attention;
+mod few_rows;
 mod gemm;
 mod loss;
 mod math;

@@ -80,7 +80,9 @@ fn compare_matmul(x: &[f32], matrices: &[Matrix], grouping: Grouping, out_rows: 
 
 #[test]
 fn matmul_in_every_format_and_orientation() {
-    for (rows, stored_rows, stored_cols) in [(1, 1, 1), (7, 17, 3), (13, 65, 128), (5, 277, 803), (200, 33, 49)] {
+    for (rows, stored_rows, stored_cols) in
+        [(1, 1, 1), (7, 17, 3), (13, 65, 128), (5, 277, 803), (3, 277, 803), (200, 33, 49)]
+    {
         with_each_format(stored_rows, stored_cols, |format, stored| {
             for matrix in [stored, stored.t()] {
                 let case = format!("{format} {rows} x {} x {}", matrix.rows(), matrix.cols());
@@ -160,6 +162,19 @@ fn nf4_picks_the_nearest_level() {
             let nearest = levels.into_iter().min_by(|a, b| (a - value).abs().total_cmp(&(b - value).abs()));
             assert_eq!(Some(nf4::value(&codes, &scales, at)), nearest, "{cpu:?}");
         }
+    }
+}
+
+#[test]
+fn cached_attention() {
+    let spans = [40, 131, 0, 1, 3, 33];
+    for (heads, kv_heads, head_dim) in [(6, 2, 9), (2, 2, 72)] {
+        let (problem, q) =
+            (CachedAttention { heads, kv_heads, head_dim }, scaled(random(3 * heads * head_dim, 1), 3.0));
+        let [k, v] = [2, 3].map(|seed| random(180 * kv_heads * head_dim, seed));
+        let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+        let plain = |out: &mut [f32]| reference::cached_attention(problem, &spans, inputs, out);
+        compare(q.len(), 2e-6, "cached", plain, |cpu, out| cpu.cached_attention(problem, &spans, inputs, out));
     }
 }
 

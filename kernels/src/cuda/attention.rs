@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::convert::Rows;
-use super::launch::{Argument, Either, Launch};
-use super::{Buffer, Gpu, Result, View, ViewMut, lock};
-use crate::{Attention, Dtype, Segment};
+use super::launch::{Argument, Either, Launch, THREADS};
+use super::{Buffer, Error, Gpu, Result, View, ViewMut, lock};
+use crate::{Attention, CachedAttention, Dtype, Segment};
 
 // As in `attention_fused.cu`.
 pub(super) const FUSED_SIZES: [usize; 3] = [64, 80, 128];
@@ -136,6 +136,25 @@ impl Gpu {
                 gradients,
             )
         })
+    }
+
+    /// Writes `out`, shaped like `q`. `spans`: [queries, 2], the first row of each query's keys, and their number.
+    pub fn cached_attention(
+        &self,
+        problem: CachedAttention,
+        spans: View<u32>,
+        [q, k, v]: [View; 3],
+        out: ViewMut,
+    ) -> Result<()> {
+        let CachedAttention { heads, kv_heads, head_dim } = problem;
+        let (queries, rows) = (q.rows(heads * head_dim), k.rows(kv_heads * head_dim));
+        assert!(out.len == q.len && v.len == k.len && spans.len == 2 * queries && heads.is_multiple_of(kv_heads));
+        if head_dim > THREADS {
+            return Err(Error(format!("a GPU generates with heads of up to {THREADS}; set model.device = \"cpu\"")));
+        }
+        let ([q, k, v], out) = ([q, k, v].map(Either), Either(out.blank()));
+        let launch = Launch::new("cached_attention", queries * heads, THREADS);
+        self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &problem.scale(), &out])
     }
 
     /// The fused kernels write pairs, so the `outputs` must be aligned for them.

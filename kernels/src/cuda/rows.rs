@@ -73,7 +73,7 @@ impl Gpu {
         assert_eq!(x.len, out.len);
         let Dropout { probability, module_key, row_keys } = dropout;
         let (rows, width) = (row_keys.len, x.width(row_keys.len));
-        let (threshold, kept) = ((f64::from(probability) * 2f64.powi(32)) as u32, (1.0 - probability).recip());
+        let (threshold, kept) = crate::Dropout::threshold_and_scale(probability);
         let launch = Launch::per_row("dropout", rows, width);
         self.launch(
             launch,

@@ -1,5 +1,5 @@
 use super::softmax::softmax;
-use crate::{Attention, AttentionGradients, AttentionInputs};
+use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Segment};
 
 /// One head of one query: where its vector starts, where each key that it sees starts, and its softmax over them.
 struct Query {
@@ -56,5 +56,17 @@ pub fn attention_backward(problem: &Attention, inputs: AttentionInputs, d_out: &
                 gradients.v[key + i] += weight as f32 * d_out[at + i];
             }
         }
+    }
+}
+
+/// Each query by itself, against the rows of the cache that `spans` gives it.
+pub fn cached_attention(problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
+    let CachedAttention { heads, kv_heads, head_dim } = problem;
+    let rows = inputs.q.chunks(heads * head_dim).zip(out.chunks_mut(heads * head_dim));
+    for ((q, out), span) in rows.zip(spans.chunks(2)) {
+        let (first, keys, width) = (span[0] as usize, span[1] as usize, kv_heads * head_dim);
+        let [k, v] = [inputs.k, inputs.v].map(|cache| &cache[first * width..][..keys * width]);
+        let one = Attention { heads, kv_heads, head_dim, causal: false, segments: vec![Segment { queries: 1, keys }] };
+        attention(&one, AttentionInputs { q, k, v }, out, &mut vec![0.0; heads]);
     }
 }

@@ -7,7 +7,7 @@ mod elementwise;
 mod matmul;
 mod softmax;
 
-pub use attention::{attention, attention_backward};
+pub use attention::{attention, attention_backward, cached_attention};
 pub use elementwise::{
     activate, activate_backward, adamw, dropout, norm, norm_backward, rotate, weighted_swiglu, weighted_swiglu_backward,
 };

@@ -1,9 +1,9 @@
 //! Self-attention, with three input projections or one.
 
 use anyhow::{Result, ensure};
-use vlft_ops::{Angles, Attention, Tape, Var};
+use vlft_ops::{Angles, Attention, CachedAttention, KeyValues, Tape, Var};
 
-use super::{Linear, Mixer, Norm, Sequences};
+use super::{Linear, Mixer, Norm, Past, Sequences};
 use crate::Selection;
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
@@ -27,14 +27,26 @@ impl Heads {
         Ok(Self { queries: count, keys: count, size: width / count })
     }
 
-    fn attend(self, tape: &Tape, [q, k, v]: [Var; 3], sequences: &Sequences) -> Result<Var> {
+    fn attend(self, tape: &Tape, [q, k, v]: [Var; 3], sequences: &Sequences, past: Option<Past>) -> Result<Var> {
         let turn = |x: Var, angles: Option<&Angles>| angles.map_or(Ok(x.clone()), |angles| tape.rotate(&x, angles));
-        let qkv = [turn(q, sequences.query_angles())?, turn(k, sequences.angles.as_ref())?, v];
+        let (q, k) = (turn(q, sequences.query_angles())?, turn(k, sequences.angles.as_ref())?);
+        let Self { queries: heads, keys: kv_heads, size: head_dim } = self;
+        if let Some(Past { placement, kept }) = past {
+            let cache = match kept {
+                Some(cache) => cache,
+                None => kept.insert(KeyValues::new(tape.engine(), placement.capacity, k.width())?),
+            };
+            tape.remember(cache, [&k, &v], &placement.rows)?;
+            if let Some(spans) = &placement.spans {
+                return tape.cached_attention(&q, cache, spans, CachedAttention { heads, kv_heads, head_dim });
+            }
+        }
         let (causal, segments) = (sequences.causal, sequences.segments.clone());
-        tape.attention(
-            qkv,
-            Attention { heads: self.queries, kv_heads: self.keys, head_dim: self.size, causal, segments },
-        )
+        tape.attention([q, k, v], Attention { heads, kv_heads, head_dim, causal, segments })
+    }
+
+    fn remembered(self) -> usize {
+        2 * self.keys * self.size
     }
 
     /// Queries, keys, values and output are kept. Each has a gradient, and so has each head's copy of its keys.
@@ -67,14 +79,18 @@ impl SelfAttention {
 }
 
 impl Mixer for SelfAttention {
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences) -> Result<Var> {
+    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
         let [to_q, to_k, to_v] = &self.qkv;
         let (mut q, mut k) = (to_q.forward(tape, &sequences.wanted(tape, x)?)?, to_k.forward(tape, x)?);
         if let Some([q_norm, k_norm]) = &self.norms {
             (q, k) = (q_norm.forward(tape, &q)?, k_norm.forward(tape, &k)?);
         }
-        let mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences)?;
+        let mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences, past)?;
         self.output.add_to(tape, &mixed, Some(residual))
+    }
+
+    fn remembered(&self) -> usize {
+        self.heads.remembered()
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {
@@ -99,9 +115,13 @@ impl FusedAttention {
 }
 
 impl Mixer for FusedAttention {
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences) -> Result<Var> {
+    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
         let qkv = tape.split_in_three(&self.qkv.forward(tape, x)?)?;
-        self.output.add_to(tape, &self.heads.attend(tape, qkv, sequences)?, Some(residual))
+        self.output.add_to(tape, &self.heads.attend(tape, qkv, sequences, past)?, Some(residual))
+    }
+
+    fn remembered(&self) -> usize {
+        self.heads.remembered()
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {

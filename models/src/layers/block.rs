@@ -5,15 +5,17 @@ use std::sync::Arc;
 use anyhow::Result;
 use vlft_ops::{Tape, Var};
 
-use super::{Norm, Sequences};
+use super::{Norm, Past, Sequences};
 use crate::Selection;
 use crate::footprint::Footprint;
 
 /// Passes information between a sequence's rows.
 pub(crate) trait Mixer: Send + Sync {
     /// `residual + self(x)`, on the rows that [`Sequences::wanted`] picks. `residual` has only those.
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences) -> Result<Var>;
+    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var>;
     fn footprint(&self, selection: &Selection) -> Footprint;
+    /// The values that it keeps of each token in a [`Past`].
+    fn remembered(&self) -> usize;
 }
 
 /// Works on each row alone.
@@ -46,15 +48,20 @@ impl Block {
         recompute: bool,
     ) -> Result<Var> {
         if !recompute {
-            return self.forward(tape, &x, sequences);
+            return self.forward(tape, &x, sequences, None);
         }
         let (block, sequences) = (self.clone(), sequences.clone());
-        tape.recompute(move |tape| block.forward(tape, &x, &sequences))
+        tape.recompute(move |tape| block.forward(tape, &x, &sequences, None))
     }
 
-    fn forward(&self, tape: &Tape, x: &Var, sequences: &Sequences) -> Result<Var> {
-        let x = self.mixer.forward(tape, &self.norms[0].forward(tape, x)?, &sequences.wanted(tape, x)?, sequences)?;
+    pub(crate) fn forward(&self, tape: &Tape, x: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
+        let (mixer, norm) = (&self.mixer, &self.norms[0]);
+        let x = mixer.forward(tape, &norm.forward(tape, x)?, &sequences.wanted(tape, x)?, sequences, past)?;
         self.feed_forward.forward(tape, &self.norms[1].forward(tape, &x)?, Some(&x))
+    }
+
+    pub(crate) fn remembered(&self) -> usize {
+        self.mixer.remembered()
     }
 
     pub(crate) fn width(&self) -> usize {

@@ -9,7 +9,9 @@ use anyhow::{Context, Result};
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, Tensor, WithDType};
 use rayon::prelude::*;
 use vlft_kernels as kernels;
-use vlft_kernels::{Activation, AdamW, Attention, AttentionGradients, AttentionInputs, Cpu, Dtype, Matrix};
+use vlft_kernels::{
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Cpu, Dtype, Matrix,
+};
 use vlft_weights::Frozen;
 
 use super::{Backend, GpuMemory, Grouping, Mask, Place, Product, Routes, Sum, Weight};
@@ -180,6 +182,12 @@ impl Backend for Cpu {
             Cpu::attention_backward(*self, problem, inputs, dtype, [&out, &log_sums, &d_out], gradients);
         };
         write(dq, |dq| write(dk, |dk| write(dv, |dv| kernel(dq, dk, dv))))??
+    }
+
+    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()> {
+        let [q, k, v] = qkv.map(read);
+        let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+        write(out, |out| Cpu::cached_attention(*self, problem, &read(spans), inputs, out))
     }
 
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use vlft_kernels::{Activation, AdamW, Attention, Dtype};
+use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Dtype};
 use vlft_weights::Frozen;
 
 use crate::{Angles, Norm};
@@ -132,6 +132,7 @@ pub(crate) trait Backend: Send + Sync {
         saved: [&Tensor; 3],
         gradients: [&Sum; 3],
     ) -> Result<()>;
+    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()>;
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Sum) -> Result<()>;

@@ -6,12 +6,32 @@ use super::exam::{Case, Exam};
 use super::samples::Sample;
 use crate::cuda::Result;
 use crate::cuda::attention::fused_kernel;
-use crate::{Attention, AttentionGradients, AttentionInputs, Dtype, reference};
+use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Dtype, reference};
 
 /// The fused kernels round P and dS to bf16, which the reference does not: twice the 2^-8 that one rounding may cost.
 const FUSED_TOLERANCE: f64 = 1.0 / 128.0;
 
 impl Exam<'_> {
+    /// More keys than a block takes at a time, fewer than a warp takes, and a gap between them.
+    pub(super) fn cached_attention(&mut self) -> Result<()> {
+        let (problem, spans) = (CachedAttention { heads: 4, kv_heads: 2, head_dim: 34 }, [9, 270, 2, 5]);
+        let (q, on_device) = (self.activations(2 * 4 * 34, 2.0)?, self.gpu.upload(&spans)?);
+        let (k, v) = (self.activations(280 * 2 * 34, 2.0)?, self.activations(280 * 2 * 34, 1.0)?);
+        self.check(
+            Case::writing("cached_attention", "2 queries, 4 heads of 34"),
+            [q.host.len()],
+            |[out]| {
+                reference::cached_attention(
+                    problem,
+                    &spans,
+                    AttentionInputs { q: &q.host, k: &k.host, v: &v.host },
+                    out,
+                )
+            },
+            |gpu, [out]| gpu.cached_attention(problem, on_device.view(), [&q, &k, &v].map(Sample::view), out),
+        )
+    }
+
     pub(in crate::cuda) fn attention(&mut self, problem: &Attention, dtype: Dtype, fast: bool) -> Result<()> {
         let Attention { heads, kv_heads, head_dim, ref segments, .. } = *problem;
         let (queries, keys) = segments.iter().fold((0, 0), |sums, one| (sums.0 + one.queries, sums.1 + one.keys));

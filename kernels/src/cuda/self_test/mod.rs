@@ -83,6 +83,7 @@ fn verify(exam: &mut Exam) -> Result<()> {
         }
         exam.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false)?;
     }
+    exam.cached_attention()?;
     exam.outer_products(3, 20, Layout::Gathering(&few), false)?;
 
     // More than one tile in each direction, more steps than stages, and an expert without tokens.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage, Tensor};
 use vlft_kernels::cuda::{Dropout, Matrices, Memory, Rotation};
-use vlft_kernels::{Activation, AdamW, Attention, Dtype};
+use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Dtype};
 use vlft_weights::Frozen;
 
 use super::Cuda;
@@ -127,6 +127,10 @@ impl Backend for Cuda {
         gradients: [&Sum; 3],
     ) -> Result<()> {
         Ok(self.gpu.attention_backward(problem, qkv.map(read), dtype, saved.map(read), gradients.map(add_to))?)
+    }
+
+    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()> {
+        Ok(self.gpu.cached_attention(problem, read(spans), qkv.map(read), add_to(out))?)
     }
 
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {

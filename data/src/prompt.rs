@@ -1,0 +1,55 @@
+//! An example as generation sees it: what the model is asked, and what it should say.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::conversation::{Message, Part, Role};
+use crate::drafts::Shelf;
+use crate::{Dataset, Example, ImageFile, Processor, Sequence};
+
+/// An example's last turn. The answers before it are part of the prompt.
+pub struct Question {
+    pub prompt: Sequence,
+    /// Without its stop token.
+    pub answer: Vec<u32>,
+}
+
+impl Sequence {
+    /// The first `length` tokens, with the next one as all there is to predict.
+    pub fn prompt(mut self, length: usize) -> Self {
+        self.ids.truncate(length);
+        Self { supervised: vec![length], ..self }
+    }
+}
+
+impl Dataset {
+    /// One example that asks `prompt` after all of `images`. Its answer only holds the place.
+    pub fn of_question(prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
+        let images: Vec<_> = images.iter().map(|path| ImageFile::open(path)).collect::<Result<_>>()?;
+        let text = |text: &str| Part::Text { text: text.to_owned() };
+        let question = Message::new(Role::User, images.iter().map(|_| Part::Image).chain([text(prompt)]));
+        let drafts = processor.draft(vec![question, Message::new(Role::Assistant, [text("?")])])?;
+        let example = Example { place: "the question".into(), images, drafts: Shelf::new()?.put(&drafts)? };
+        Ok(Self { examples: vec![Arc::new(example)] })
+    }
+}
+
+impl Processor {
+    pub fn question(&self, example: &Example) -> Result<Question> {
+        let sequence = self.sequences(example)?.pop().context("the example has no answer")?;
+        let turn = sequence.supervised.chunk_by(|at, next| at + 1 == *next).last().unwrap_or_default();
+        let start = sequence.ids.len() - turn.len();
+        let answer = sequence.ids[start..sequence.ids.len() - 1].to_vec();
+        Ok(Question { prompt: sequence.prompt(start), answer })
+    }
+
+    pub fn ends_answer(&self, id: u32) -> bool {
+        self.stop_tokens.contains(&id)
+    }
+
+    pub fn text(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids)
+    }
+}

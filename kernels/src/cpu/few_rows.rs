@@ -1,0 +1,48 @@
+//! `x Wᵀ` for so few rows that transposing `W` into panels would take longer than the product: generation.
+
+use std::cell::RefCell;
+
+use super::gemm::{Gemm, Target};
+use super::math::{dot, sum_of};
+use super::pack::{Buffer, Word, f32_row};
+use crate::Matrix;
+
+/// Up to here, a dot product for each row costs less than the transposition and a tile that is mostly empty.
+pub(super) const FEW_ROWS: usize = 4;
+
+thread_local!(static ROWS: RefCell<[Buffer; 2]> = RefCell::default());
+
+impl Gemm {
+    /// Each stored row of `rhs` is unpacked once, into L1, and meets every row of `lhs` there.
+    pub(super) fn multiply_few_rows(self, lhs: Matrix, rhs: Matrix, mut target: Target) {
+        assert!(rhs.transposed && !lhs.transposed && target.accumulate);
+        let Self { cpu, word } = self;
+        ROWS.with_borrow_mut(|[values, words]| {
+            let (values, words) = (values.take(rhs.rows()), words.take(lhs.cols()));
+            cpu.vectorized(
+                #[inline(always)]
+                || {
+                    for col in 0..rhs.cols() {
+                        cpu.unpack_row(&rhs, col, values);
+                        if word != Word::F32 {
+                            word.encode_along(cpu, values, words);
+                        }
+                        let weights = if word == Word::F32 { &*values } else { &*words };
+                        for row in 0..lhs.rows() {
+                            let x = f32_row(&lhs, row);
+                            let sum =
+                                if word == Word::Pair { sum_of(x, weights, dot_of_pairs) } else { dot(x, weights) };
+                            target.block.row(target.scatter.map_or(row, |to| to[row] as usize))[col] += sum;
+                        }
+                    }
+                },
+            );
+        });
+    }
+}
+
+#[inline(always)]
+fn dot_of_pairs(a: f32, b: f32) -> f32 {
+    let (a, b) = (a.to_bits(), b.to_bits());
+    f32::from_bits(a << 16) * f32::from_bits(b << 16) + f32::from_bits(a & !0xffff) * f32::from_bits(b & !0xffff)
+}

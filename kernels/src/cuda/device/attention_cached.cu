@@ -1,0 +1,54 @@
+// Attention of one new query for each sequence, to the keys and values that a cache holds for it.
+//
+// A block has one head of one query, and its warps share out the keys, 32 at a time: first a lane for each, to find
+// their weights, then a lane for each dimension, to add them up. At the end the warps' partial softmaxes are joined.
+#include "common.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int LARGEST_HEAD = THREADS;
+
+// `spans`: [queries, 2], the first row of each query's keys, and their number.
+KERNEL cached_attention(Reals q, Reals k, Reals v, const u32* spans, u32 rows, int heads, int kv_heads, int size,
+                        float scale, Sum out) {
+    __shared__ float query[LARGEST_HEAD], sums[WARPS][LARGEST_HEAD], weights[WARPS][WARP], peaks[WARPS], totals[WARPS];
+    u32 first = spans[blockIdx.x / heads * 2], count = spans[blockIdx.x / heads * 2 + 1];
+    if (first > rows || count > rows - first) __trap();
+    i64 own = i64(blockIdx.x) * size, stride = i64(kv_heads) * size;
+    i64 start = first * stride + blockIdx.x % heads / (heads / kv_heads) * size;
+    if (threadIdx.x < size) query[threadIdx.x] = q[own + threadIdx.x] * scale;
+    ROLLED for (int i = lane(); i < size; i += WARP) sums[warp()][i] = 0.0f;
+    __syncthreads();
+
+    float peak = -INFINITE, total = 0.0f;
+    ROLLED for (int base = warp() * WARP; base < count; base += THREADS) {
+        int keys = min(int(count) - base, WARP);
+        Reals key = k + (start + (base + lane()) * stride), values = v + (start + base * stride);
+        float score = lane() < keys ? 0.0f : -INFINITE;
+        if (lane() < keys) {
+            for (int i = 0; i < size; ++i) score += query[i] * key[i];
+        }
+        float new_peak = fmaxf(peak, across_lanes(score, Larger()));
+        float fade = expf(peak - new_peak), weight = expf(score - new_peak);
+        peak = new_peak, total = fade * total + across_lanes(weight, Plus());
+        weights[warp()][lane()] = weight;
+        __syncwarp();
+        ROLLED for (int i = lane(); i < size; i += WARP) {
+            float sum = fade * sums[warp()][i];
+            for (int j = 0; j < keys; ++j) sum += weights[warp()][j] * values[j * stride + i];
+            sums[warp()][i] = sum;
+        }
+        __syncwarp();
+    }
+    if (lane() == 0) peaks[warp()] = peak, totals[warp()] = total;
+    __syncthreads();
+
+    if (threadIdx.x >= size) return;
+    float sum = 0.0f;
+    total = 0.0f;
+    UNROLL for (int other = 0; other < WARPS; ++other) peak = fmaxf(peak, peaks[other]);
+    UNROLL for (int other = 0; other < WARPS; ++other) {
+        float fade = expf(peaks[other] - peak);
+        sum += fade * sums[other][threadIdx.x], total += fade * totals[other];
+    }
+    out.add(own + threadIdx.x, sum / total);
+}

@@ -1,0 +1,97 @@
+//! Sequences that grow a token at a time. Each layer keeps what it needs of the tokens so far.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use vlft_data::{Batch, Sequence};
+use vlft_ops::{Engine, KeyValues, RowIndex, Segment, Spans, Tape, Var};
+
+use crate::decoder::Decoder;
+use crate::layers::{Past, Placement, Sequences};
+use crate::{Model, Pass};
+
+pub struct Generation<'a> {
+    decoder: &'a Decoder,
+    tape: Tape,
+    capacity: usize,
+    /// For each layer.
+    kept: Vec<Option<KeyValues>>,
+    /// In the order in which their prompts were read.
+    sequences: Vec<Growing>,
+}
+
+struct Growing {
+    /// Where its tokens are kept, and where their room ends.
+    places: Range<usize>,
+    limit: usize,
+    /// The next token's rotary position.
+    position: usize,
+}
+
+impl Model {
+    /// With room for `capacity` tokens in all.
+    pub fn generation(&self, engine: &Engine, capacity: usize) -> Generation<'_> {
+        let (decoder, kept) = (&self.network.decoder, (0..self.layers()).map(|_| None).collect());
+        Generation { decoder, tape: Tape::inference(engine), capacity, kept, sequences: Vec::new() }
+    }
+
+    /// What a [`Generation`] takes for each token of its capacity.
+    pub fn generation_bytes(&self) -> usize {
+        self.network.decoder.blocks.iter().map(|block| block.remembered()).sum::<usize>() * size_of::<f32>()
+    }
+}
+
+impl Generation<'_> {
+    /// Reads [`Sequence::prompt`]s, and leaves room for `new_tokens` after each. Returns the logits that follow them.
+    ///
+    /// `features` has an entry for each tile of the batch, in order.
+    pub fn read(
+        &mut self,
+        prompts: &Batch,
+        features: Vec<Vec<Var>>,
+        new_tokens: impl Iterator<Item = usize>,
+    ) -> Result<Vec<Vec<f32>>> {
+        let mut rows = Vec::new();
+        for (prompt, new_tokens) in prompts.sequences.iter().zip(new_tokens) {
+            rows.extend(self.admit(prompt, new_tokens)?);
+        }
+        let (tape, rows) = (&self.tape, RowIndex::new(self.tape.engine(), rows)?);
+        let placement = Placement { capacity: self.capacity, rows, spans: None };
+        let pasts = self.kept.iter_mut().map(|kept| Past { placement: &placement, kept });
+        let x = self.decoder.tails(&Pass { tape, recomputed_layers: 0 }, prompts, features, pasts)?;
+        self.decoder.logits(tape, &x)
+    }
+
+    fn admit(&mut self, prompt: &Sequence, new_tokens: usize) -> Result<Range<usize>> {
+        let start = self.sequences.last().map_or(0, |last| last.limit);
+        let (places, limit) = (start..start + prompt.ids.len(), start + prompt.ids.len() + new_tokens);
+        ensure!(limit <= self.capacity, "a generation for {} tokens was given {limit}", self.capacity);
+        let position = self.decoder.rope.positions(prompt).iter().flatten().max().map_or(0, |last| last + 1);
+        self.sequences.push(Growing { places: places.clone(), limit, position });
+        Ok(places)
+    }
+
+    /// Adds a token to each of some sequences, named by their numbers. Returns the logits that follow them.
+    pub fn extend(&mut self, tokens: &[(usize, u32)]) -> Result<Vec<Vec<f32>>> {
+        let (tape, engine, mut positions) = (&self.tape, self.tape.engine(), Vec::new());
+        for &(number, _) in tokens {
+            let sequence = &mut self.sequences[number];
+            ensure!(sequence.places.end < sequence.limit, "a sequence has outgrown its room");
+            positions.push([sequence.position; 3]);
+            sequence.position += 1;
+            sequence.places.end += 1;
+        }
+        let places = tokens.iter().map(|&(number, _)| self.sequences[number].places.clone());
+        let rows = RowIndex::new(engine, places.clone().map(|places| places.end - 1))?;
+        let placement = Placement { capacity: self.capacity, rows, spans: Some(Spans::new(engine, places)?) };
+        let angles = Some(self.decoder.rope.angles(engine, positions.into_iter())?);
+        let segments = vec![Segment::whole(1); tokens.len()];
+        let sequences = Sequences { segments, causal: true, angles, tails: None };
+
+        let mut x = self.decoder.look_up(engine, tokens.iter().map(|&(_, id)| Some(id)))?;
+        for (block, kept) in self.decoder.blocks.iter().zip(&mut self.kept) {
+            x = block.forward(tape, &x, &sequences, Some(Past { placement: &placement, kept }))?;
+        }
+        self.decoder.logits(tape, &x)
+    }
+}

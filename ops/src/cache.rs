@@ -1,0 +1,42 @@
+//! The keys and values that generation keeps, and attention to them. Neither has a backward pass.
+
+use anyhow::Result;
+use candle_core::Tensor;
+use vlft_kernels::CachedAttention;
+
+use crate::backend::Sum;
+use crate::{Engine, RowIndex, Tape, Var};
+
+/// One layer's keys and values: [rows, kv_heads * head_dim] each.
+pub struct KeyValues([Sum; 2]);
+
+/// For each query, the run of the cache's rows that it sees.
+pub struct Spans(Tensor);
+
+impl KeyValues {
+    pub fn new(engine: &Engine, rows: usize, width: usize) -> Result<Self> {
+        Ok(Self([engine.compact_output((rows, width))?, engine.compact_output((rows, width))?]))
+    }
+}
+
+impl Spans {
+    pub fn new(engine: &Engine, spans: impl Iterator<Item = std::ops::Range<usize>>) -> Result<Self> {
+        let fields: Vec<_> = spans.flat_map(|span| [span.start as u32, span.len() as u32]).collect();
+        let shape = (fields.len() / 2, 2);
+        Ok(Self(engine.tensor(fields, shape)?))
+    }
+}
+
+impl Tape {
+    /// Writes keys and values to `rows` of the cache, none of which has been written before.
+    pub fn remember(&self, cache: &KeyValues, new: [&Var; 2], rows: &RowIndex) -> Result<()> {
+        new.iter().zip(&cache.0).try_for_each(|(new, all)| self.backend().scatter_rows(&new.value, &rows.device, all))
+    }
+
+    /// `q`: [sequences, heads * head_dim]
+    pub fn cached_attention(&self, q: &Var, cache: &KeyValues, spans: &Spans, problem: CachedAttention) -> Result<Var> {
+        let (KeyValues([k, v]), out) = (cache, self.engine().output_like(&q.value)?);
+        self.backend().cached_attention(problem, &spans.0, [&q.value, k, v], &out)?;
+        Ok(Var::constant(out.into_tensor()))
+    }
+}
