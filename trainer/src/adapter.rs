@@ -14,6 +14,9 @@ const PROVENANCE: &str = "vlft.json";
 /// All that [`write`] writes.
 pub(crate) const FILES: [&str; 3] = [Adapter::CONFIG, Adapter::WEIGHTS, PROVENANCE];
 
+pub(crate) const CARD: &str = "README.md";
+pub(crate) const CARD_MARK: &str = "<!-- vlft replaces this file while it has this line. -->";
+
 /// The adapter's shape, and its values if it continues another.
 pub(crate) struct Blueprint {
     pub(crate) selection: Selection,
@@ -78,6 +81,11 @@ impl Blueprint {
         self.selection.parameters()
     }
 
+    /// The adapter in a checkpoint, which is also the one that the blueprint started from, if any.
+    pub(crate) fn into_resumed(self, model: &Model, checkpoint: &Path) -> Result<Adapter> {
+        Ok(Adapter { settings: self.settings, ..self.start.map_or_else(|| read(model, checkpoint), Ok)? })
+    }
+
     pub(crate) fn into_adapter(self, seed: u64) -> Adapter {
         match self.start {
             Some(start) => Adapter { settings: self.settings, ..start },
@@ -97,6 +105,16 @@ pub(crate) fn write(adapter: &Adapter, model: &Model, state: &State, folder: &Pa
     let provenance =
         Provenance { format_version: 1, quantize: settings.model.quantize, max_pixels, longest_edge, held_out };
     files::write_json(&folder.join(PROVENANCE), &provenance)
+}
+
+pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
+    FILES.iter().try_for_each(|name| files::write(&to.join(name), &files::read(&from.join(name))?))
+}
+
+/// Unless the user has made the model card their own.
+pub(crate) fn may_replace_card(folder: &Path) -> bool {
+    let path = folder.join(CARD);
+    !path.exists() || std::fs::read_to_string(path).is_ok_and(|card| card.contains(CARD_MARK))
 }
 
 /// Where the settings leave the choice open, takes the quantization and image size that the adapter was trained on.

@@ -1,6 +1,6 @@
 //! A run's examples, at an image size at which they fit.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -56,6 +56,19 @@ impl Data {
     pub(crate) fn for_evaluation(mut processor: Processor, settings: &DataSettings, path: &Path) -> Result<Self> {
         let is_size_fixed = set_image_size(&mut processor, settings)?;
         let validation = Dataset::read(path, settings.prompt.as_deref(), &processor)?;
+        let (file, train) = Default::default();
+        Self { processor, file, train, validation, is_size_fixed, lowered_for: None }.fitted(settings.max_length)
+    }
+
+    /// One question, as an example that is held out.
+    pub(crate) fn for_question(
+        mut processor: Processor,
+        settings: &DataSettings,
+        prompt: &str,
+        images: &[PathBuf],
+    ) -> Result<Self> {
+        let is_size_fixed = set_image_size(&mut processor, settings)?;
+        let validation = Dataset::of_question(prompt, images, &processor)?;
         let (file, train) = Default::default();
         Self { processor, file, train, validation, is_size_fixed, lowered_for: None }.fitted(settings.max_length)
     }

@@ -1,29 +1,29 @@
-//! The loss of a model, with or without an adapter, on held-out data.
+//! The loss of a model on held-out data, and how right its answers are.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use vlft_models::Selection;
 
-use crate::base::Base;
-use crate::config::{Recompute, Settings};
+use crate::config::When;
 use crate::data::Data;
-use crate::memory::Room;
-use crate::plan::Planner;
-use crate::step::Runner;
-use crate::{Config, adapter, device, output, progress};
+use crate::inference::{Inference, Subject};
+use crate::output::predictions;
+use crate::score::Scores;
+use crate::{Config, progress};
 
-/// What to evaluate.
-#[derive(Clone, Debug)]
+/// By default: the loss of the run's adapter on the config's held-out examples.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub enum Subject {
-    /// The adapter in the config's output folder.
-    Run,
-    Adapter(PathBuf),
-    /// The model without an adapter.
-    Base,
+pub struct EvalOptions {
+    pub subject: Subject,
+    /// A data file in place of the held-out examples.
+    pub data: Option<PathBuf>,
+    /// Also generate answers, and score them.
+    pub generate: bool,
+    /// Where those go, in place of the output folder's predictions/eval.jsonl.
+    pub predictions: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -32,73 +32,64 @@ pub struct Evaluation {
     pub examples: usize,
     /// The mean over all supervised tokens.
     pub loss: f64,
+    #[serde(flatten)]
+    pub scores: Option<Scores>,
+    /// The file with each generated answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predictions: Option<PathBuf>,
 }
 
-/// Evaluates on `data`, or else on the config's held-out examples.
-pub fn evaluate(Config(mut config): Config, subject: Subject, data: Option<&Path>) -> Result<Evaluation> {
-    let folder = adapter_folder(&config, subject)?;
-    // The base model is measured as the run saw it, so that the two losses compare.
-    let provenance = folder.clone().unwrap_or_else(|| output::adapter_folder(&config.train.output_dir));
-    let held_out = adapter::adopt_provenance(&provenance, &mut config)?;
-    let (engine, base) = (device::open(&config.model)?, Base::open(&config.model.id)?);
-    let adapter = folder.map(|folder| adapter::read(&base.model, &folder)).transpose()?;
-    let file = data.or(config.data.validation.as_deref());
-    let mut data = match file {
-        Some(path) => Data::for_evaluation(base.model.processor()?, &config.data, path)?,
-        None => Data::for_training(base.model.processor()?, &config)?,
+pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
+    let mut inference = Inference::open(config, options.subject)?;
+    inference.config.train.generate = if options.generate { When::Always } else { When::Never };
+    let config = inference.config.clone();
+    let file = options.data.as_ref().or(config.data.validation.as_ref());
+    let data = match file {
+        Some(path) => Data::for_evaluation(inference.processor()?, &config.data, path)?,
+        None => Data::for_training(inference.processor()?, &config)?,
     };
     ensure!(!data.validation.is_empty(), "the config holds no examples out; name a file with --data");
-    if file.is_none() && adapter.is_some() && held_out.is_some_and(|digest| digest != data.validation.digest()) {
+    if file.is_none() && inference.held_out.as_ref().is_some_and(|digest| *digest != data.validation.digest()) {
         log::warn!(
             "these are not the examples that the adapter's run held out, so it may have trained on some: the data, \
              the prompt, the split or the seed differs. That run's resolved-config.toml has its settings"
         );
     }
+    let path = options.predictions.unwrap_or_else(|| predictions::of_evaluation(&config.train.output_dir));
+    if options.generate {
+        predictions::prepare(&path)?;
+    }
 
-    // A pass that keeps nothing needs no more than one that recomputes everything.
-    config.train.recompute = Recompute::Always;
-    config.train.cache_features = false;
-    let planner = Planner {
-        base: &base,
-        settings: &config,
-        room: Room::of(&engine)?,
-        selection: &Selection::default(),
-        adapter_parameters: 0,
-        earlier: None,
-        is_hypothetical: false,
-    };
-    let plan = planner.fit(&mut data)?;
-    if let Some(shortfall) = plan.shortfall(&config) {
-        bail!(shortfall);
-    }
-    plan.record_quantization(&mut config.model);
-    data.record_image_size(&mut config.data);
-    base.model.load(&base.checkpoint()?, plan.quantization, &engine)?;
-    if let Some(adapter) = adapter {
-        base.model.attach(&engine, adapter)?;
-    }
+    let (mut runner, dataset) = inference.load(data)?;
     let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
-    let mut runner = Runner::new(engine, base.model, data.processor, plan.execution, None);
-    let loss = runner.evaluate(&data.validation, |share| bar.set_position((100.0 * share) as u64))?;
-    ensure!(loss.is_finite(), "the loss is {loss}; the adapter has diverged, or the model's weights are damaged");
-    Ok(Evaluation { examples: data.validation.len(), loss })
-}
-
-fn adapter_folder(config: &Settings, subject: Subject) -> Result<Option<PathBuf>> {
-    let (run, folder) = (&config.train.output_dir, output::adapter_folder(&config.train.output_dir));
-    match subject {
-        Subject::Base => Ok(None),
-        Subject::Adapter(folder) => Ok(Some(folder)),
-        Subject::Run if output::has_adapter(run) => Ok(Some(folder)),
-        Subject::Run => match output::checkpoints(run).first() {
-            Some((_, last)) => bail!("the run has not finished; evaluate it so far with --adapter {}", last.display()),
-            None => bail!("there is no {}; train first, or use --adapter DIR or --base", folder.display()),
-        },
+    let (mut totals, mut answers) = (Default::default(), Vec::new());
+    // A batch at a time, so that the tower sees each image once and few features are kept.
+    let chunks = dataset.examples.chunks(if options.generate { config.generate.batch_size } else { usize::MAX });
+    for (done, examples) in chunks.enumerate().map(|(chunk, own)| (chunk * config.generate.batch_size, own)) {
+        let show = |share: f64| {
+            bar.set_position((100.0 * (done as f64 + share * examples.len() as f64)) as u64 / dataset.len() as u64)
+        };
+        runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
+        if options.generate {
+            answers.extend(runner.answer(examples, &config.generate, |share| show(0.5 + share / 2.0))?);
+            runner.features.forget();
+        }
     }
+    let loss = totals.mean_loss();
+    ensure!(loss.is_finite(), "the loss is {loss}; the adapter has diverged, or the model's weights are damaged");
+    if options.generate {
+        predictions::write(&path, &answers)?;
+    }
+    let (scores, predictions) = options.generate.then(|| (Scores::of(&answers), path)).unzip();
+    Ok(Evaluation { examples: dataset.len(), loss, scores, predictions })
 }
 
 impl fmt::Display for Evaluation {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "loss {:.4} on {} examples", self.loss, self.examples)
+        write!(out, "loss {:.4} on {} examples", self.loss, self.examples)?;
+        match self.scores.as_ref().zip(self.predictions.as_ref()) {
+            Some((scores, path)) => write!(out, "\n{scores}answers: {}", path.display()),
+            None => Ok(()),
+        }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::Parser;
 use serde::Serialize;
-use vlft::{Outcome, Start, Subject, Trainer};
+use vlft::{EvalOptions, Outcome, Start, Trainer};
 
 use cli::Command;
 
@@ -38,9 +38,14 @@ fn run(command: Command) -> Result<ExitCode> {
             };
             return train(Trainer::new(config.load()?, start)?);
         }
-        Command::Eval { config, adapter, base, data, json } => {
-            let subject = adapter.map_or(if base { Subject::Base } else { Subject::Run }, Subject::Adapter);
-            report(&vlft::evaluate(config.load()?, subject, data.as_deref())?, json)?;
+        Command::Eval { config, subject, data, generate, predictions, sampling, json } => {
+            let mut options = EvalOptions::default();
+            (options.subject, options.data) = (subject.into(), data);
+            (options.generate, options.predictions) = (generate, predictions);
+            report(&vlft::evaluate(config.with(sampling).load()?, options)?, json)?;
+        }
+        Command::Generate { config, images, subject, prompt, sampling, json } => {
+            report(&vlft::generate(config.with(sampling).load()?, subject.into(), prompt.as_deref(), &images)?, json)?;
         }
         Command::Export(command) => return command.run(),
         Command::Inspect(command) => return command.run(),

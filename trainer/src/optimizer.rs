@@ -1,5 +1,7 @@
 //! AdamW with clipping by the global norm, as in PyTorch.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use vlft_ops::{AdamW, Engine, Var};
@@ -55,6 +57,12 @@ impl Optimizer {
             self.engine.adamw(update, &entry.parameter, gradient, &entry.moments)?;
         }
         Ok(norm)
+    }
+
+    /// Whether any of the parameters with these names has had a gradient that is not zero.
+    pub(crate) fn has_had_gradient(&self, names: &BTreeSet<String>) -> Result<bool> {
+        let own = self.entries.iter().filter(|entry| names.contains(&entry.name));
+        Ok(self.engine.norm(&own.map(|entry| entry.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
     }
 
     pub(crate) fn parameters_are_finite(&self) -> Result<bool> {

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::output::Validation;
+use crate::score::{Scores, percent};
+
 /// How much of the estimated step time each new step replaces. The cache makes later epochs faster than the first.
 const SMOOTHING: f64 = 0.2;
 
@@ -38,12 +41,18 @@ impl Progress {
         self.bar.set_message(status);
     }
 
-    pub(crate) fn validating(&self, share: f64) {
-        self.bar.set_message(format!("validating: {:.0}%", 100.0 * share));
+    pub(crate) fn working(&self, task: &str, share: f64) {
+        self.bar.set_message(format!("{task}: {:.0}%", 100.0 * share));
     }
 
-    pub(crate) fn validated(&self, step: usize, loss: f64) {
+    pub(crate) fn validated(&self, Validation { step, loss, scores }: &Validation) {
+        let score = scores.as_ref().map(Scores::headline).map(|(name, figure)| format!(", {} {name}", percent(figure)));
         self.bar.set_message("");
-        self.bar.suspend(|| log::info!("step {step}: validation loss {loss:.4}"));
+        self.aside(|| log::info!("step {step}: validation loss {loss:.4}{}", score.unwrap_or_default()));
+    }
+
+    /// Runs what may write to the log, without the bar in its way.
+    pub(crate) fn aside<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.bar.suspend(work)
     }
 }

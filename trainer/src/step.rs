@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Batch, Dataset, Example, Processor, random};
+use vlft_data::{Batch, Example, Processor, random};
 use vlft_models::{Model, Pass};
 use vlft_ops::{Engine, Tape};
 
 use crate::features::{Cache, Features};
-use crate::plan::Execution;
+use crate::plan::{Execution, Plan};
 
 /// Examples that are expanded to sequences at a time in an evaluation.
 pub(crate) const EVALUATION_CHUNK: usize = 64;
@@ -16,9 +16,11 @@ pub(crate) const EVALUATION_CHUNK: usize = 64;
 pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
-    execution: Execution,
-    processor: Arc<Processor>,
-    features: Features,
+    pub(crate) execution: Execution,
+    /// The most tokens that generation keeps at a time.
+    pub(crate) generation_tokens: usize,
+    pub(crate) processor: Arc<Processor>,
+    pub(crate) features: Features,
 }
 
 /// An optimizer step's share of the work.
@@ -52,15 +54,17 @@ impl Totals {
 }
 
 impl Runner {
-    pub(crate) fn new(
-        engine: Engine,
-        model: Model,
-        processor: Processor,
-        execution: Execution,
-        cache: Option<Cache>,
-    ) -> Self {
+    pub(crate) fn new(engine: Engine, model: Model, processor: Processor, plan: &Plan, cache: Option<Cache>) -> Self {
         let processor = Arc::new(processor);
-        Self { engine, model, execution, features: Features::new(processor.clone(), cache), processor }
+        let Plan { execution, generation_tokens, .. } = *plan;
+        Self {
+            engine,
+            model,
+            execution,
+            generation_tokens,
+            features: Features::new(processor.clone(), cache),
+            processor,
+        }
     }
 
     /// Adds the gradient of the step's mean loss to the adapter's.
@@ -76,19 +80,19 @@ impl Runner {
         Ok(totals)
     }
 
-    /// The mean loss over all supervised tokens. `progress` is told the share that is done.
-    pub(crate) fn evaluate(&mut self, dataset: &Dataset, progress: impl Fn(f64)) -> Result<f64> {
-        let (tape, mut totals, mut done) = (Tape::inference(&self.engine), Totals::default(), 0.0);
-        for examples in dataset.examples.chunks(EVALUATION_CHUNK) {
+    /// Adds the examples' loss to `totals`. `progress` is told the share that is done.
+    pub(crate) fn measure(&mut self, all: &[Arc<Example>], totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
+        let (tape, mut done) = (Tape::inference(&self.engine), 0.0);
+        for examples in all.chunks(EVALUATION_CHUNK) {
             self.features.expect(examples.iter().map(Arc::as_ref));
             let batches = self.batches(examples.iter().map(Arc::as_ref), None)?;
             for batch in &batches {
-                progress(done / dataset.len() as f64);
+                progress(done / all.len() as f64);
                 totals.add(batch, self.forward(&tape, batch, 1.0, true)?);
                 done += examples.len() as f64 / batches.len() as f64;
             }
         }
-        Ok(totals.mean_loss())
+        Ok(())
     }
 
     fn batches<'a>(&self, examples: impl Iterator<Item = &'a Example>, dropout_key: Option<u64>) -> Result<Vec<Batch>> {

@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 
 use vlft_data::random;
 
-use crate::config::{Schedule, Settings, TrainSettings};
+use crate::config::{Schedule, Select, Settings, TrainSettings, When};
 
 pub(crate) struct Timetable {
     train: TrainSettings,
@@ -74,6 +74,21 @@ impl Timetable {
 
     pub(crate) fn evaluates_after(&self, step: usize) -> bool {
         step == 0 || self.is_due(step, self.train.eval_every)
+    }
+
+    /// Whether a validation also scores answers. Unasked, only those before training and of any adapter that the run
+    /// might end with do.
+    pub(crate) fn generates_after(&self, step: usize) -> bool {
+        let may_end_anywhere = self.train.selection() != Select::Last || self.train.patience.is_some();
+        match self.train.generate {
+            When::Auto => step == 0 || step == self.steps || may_end_anywhere,
+            when => when == When::Always,
+        }
+    }
+
+    /// The step by which every adapter that can learn has most likely had a gradient.
+    pub(crate) fn trial_steps(&self) -> usize {
+        self.steps.min(self.epoch_steps).min(20)
     }
 
     fn is_due(&self, step: usize, every: Option<usize>) -> bool {

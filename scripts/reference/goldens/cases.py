@@ -1,4 +1,4 @@
-"""Three-step training runs: a vlft config, the adapter that it starts from, and PEFT's result."""
+"""Three-step training runs: a vlft config, the adapter that it starts from, that adapter's answers, and PEFT's result."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from peft import PeftModel
 from tokenizers import Tokenizer
 
 import peft_train
+from answers import greedy_tokens
 from goldens import data
 from goldens.files import write_json, write_json_lines
 
@@ -144,7 +145,9 @@ def write(case: Case, folder: Path, checkpoint: Path) -> None:
 
     model = peft_train.load_model(config)
     conversations = peft_train.read_conversations(config["data"]["train"], config["data"]["prompt"])
-    steps = list(peft_train.train(model, checked_encoder(checkpoint, config["data"]), conversations, config["train"]))
+    encode = checked_encoder(checkpoint, config["data"])
+    write_json_lines(folder / "answers.json", [list(greedy_tokens(model, encode, conversations, limit=24))])
+    steps = list(peft_train.train(model, encode, conversations, config["train"]))
     for step in steps:
         del step["seconds"]
     write_json_lines(folder / "metrics.jsonl", [peft_train.start_event(model), *steps])

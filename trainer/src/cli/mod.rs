@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Parser};
-use vlft::Config;
+use vlft::{Config, Subject};
 
 pub(crate) use process::{set_up_process, stop_signals};
 
@@ -40,19 +40,41 @@ pub(crate) enum Command {
         #[arg(long)]
         overwrite: bool,
     },
-    /// Measure the loss: by default of the run's adapter on its held-out examples
+    /// Measure the loss, and score answers: by default the run's adapter's, on its held-out examples
     Eval {
         #[command(flatten)]
         config: ConfigArgs,
-        /// Use this PEFT adapter, or checkpoint
-        #[arg(long, value_name = "DIR", conflicts_with = "base")]
-        adapter: Option<PathBuf>,
-        /// Use no adapter
-        #[arg(long)]
-        base: bool,
+        #[command(flatten)]
+        subject: SubjectArgs,
         /// Use this data file
         #[arg(long, value_name = "FILE")]
         data: Option<PathBuf>,
+        /// Also generate answers, and score them
+        #[arg(long)]
+        generate: bool,
+        /// Write those here, and not to the output folder's predictions/eval.jsonl
+        #[arg(long, value_name = "FILE", requires = "generate")]
+        predictions: Option<PathBuf>,
+        #[command(flatten)]
+        sampling: SamplingArgs,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the model's answer about some images: by default with the run's adapter
+    Generate {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// They all go into one question, as the pages of a document do
+        #[arg(value_name = "IMAGE")]
+        images: Vec<PathBuf>,
+        #[command(flatten)]
+        subject: SubjectArgs,
+        /// Ask this, and not the config's data.prompt
+        #[arg(long, value_name = "TEXT", required_unless_present = "images")]
+        prompt: Option<String>,
+        #[command(flatten)]
+        sampling: SamplingArgs,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -78,7 +100,40 @@ pub(crate) struct ConfigArgs {
     overrides: Vec<String>,
 }
 
+#[derive(Args)]
+pub(crate) struct SubjectArgs {
+    /// Use this PEFT adapter, or checkpoint
+    #[arg(long, value_name = "DIR", conflicts_with = "base")]
+    adapter: Option<PathBuf>,
+    /// Use no adapter
+    #[arg(long)]
+    base: bool,
+}
+
+/// Short forms of the config's `generate` keys.
+#[derive(Args)]
+pub(crate) struct SamplingArgs {
+    /// The most tokens in an answer
+    #[arg(long, value_name = "N")]
+    max_new_tokens: Option<usize>,
+    /// Sample at this temperature. 0, the default, takes the likeliest token
+    #[arg(long, value_name = "T")]
+    temperature: Option<f64>,
+}
+
+impl From<SubjectArgs> for Subject {
+    fn from(SubjectArgs { adapter, base }: SubjectArgs) -> Self {
+        adapter.map_or(if base { Self::Base } else { Self::Run }, Self::Adapter)
+    }
+}
+
 impl ConfigArgs {
+    pub(crate) fn with(mut self, SamplingArgs { max_new_tokens, temperature }: SamplingArgs) -> Self {
+        self.overrides.extend(max_new_tokens.map(|tokens| format!("generate.max_new_tokens={tokens}")));
+        self.overrides.extend(temperature.map(|temperature| format!("generate.temperature={temperature:?}")));
+        self
+    }
+
     pub(crate) fn load(&self) -> Result<Config> {
         Config::load(&self.config, &self.overrides)
     }

@@ -1,6 +1,7 @@
 //! A run's settings. docs/configuration.md describes each.
 
 mod data;
+mod generate;
 mod load;
 mod values;
 
@@ -9,11 +10,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use data::DataSettings;
-pub(crate) use values::{ByteSize, Device, Precision, Quantize, Recompute, Schedule};
+pub(crate) use generate::GenerateSettings;
+pub(crate) use values::{ByteSize, Device, Precision, Quantize, Schedule, Select, When};
 
 /// A key, whether its value is in range, and what it must be.
 type Rule = (&'static str, bool, &'static str);
 const COUNT: &str = "at least 1";
+const FINITE: &str = "a finite number, 0 or more";
 const SHARE: &str = "at least 0 and below 1";
 
 /// A config file with its overrides, checked.
@@ -27,6 +30,7 @@ pub(crate) struct Settings {
     pub(crate) data: DataSettings,
     pub(crate) lora: LoraSettings,
     pub(crate) train: TrainSettings,
+    pub(crate) generate: GenerateSettings,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,10 +71,15 @@ pub(crate) struct TrainSettings {
     pub(crate) seed: u64,
     pub(crate) memory_limit: Option<ByteSize>,
     pub(crate) packing: bool,
-    pub(crate) recompute: Recompute,
+    pub(crate) recompute: When,
     pub(crate) cache_features: bool,
     pub(crate) save_every: Option<usize>,
     pub(crate) eval_every: Option<usize>,
+    pub(crate) keep_checkpoints: usize,
+    pub(crate) generate: When,
+    pub(crate) generate_examples: usize,
+    pub(crate) select: Option<Select>,
+    pub(crate) patience: Option<usize>,
 }
 
 impl Default for TrainSettings {
@@ -89,15 +98,25 @@ impl Default for TrainSettings {
             seed: 42,
             memory_limit: None,
             packing: true,
-            recompute: Recompute::Auto,
+            recompute: When::Auto,
             cache_features: true,
             save_every: None,
             eval_every: None,
+            keep_checkpoints: 5,
+            generate: When::Auto,
+            generate_examples: 32,
+            select: None,
+            patience: None,
         }
     }
 }
 
 impl TrainSettings {
+    /// A run that stops early has passed its best adapter.
+    pub(crate) fn selection(&self) -> Select {
+        self.select.unwrap_or(if self.patience.is_some() { Select::Loss } else { Select::Last })
+    }
+
     pub(crate) fn step_examples(&self) -> usize {
         self.batch_size.saturating_mul(self.gradient_accumulation)
     }
@@ -125,9 +144,9 @@ impl Settings {
 
     /// The first value that is out of range: its key, and what it must be.
     fn fault(&self) -> Option<(&'static str, &'static str)> {
-        let Self { model, data, lora, train } = self;
-        let finite = "a finite number, 0 or more";
+        let Self { model, data, lora, train, generate } = self;
         let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
+        let is_validated = data.validation.is_some() || data.validation_split > 0.0;
         let rules = [
             ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
             ("lora.rank", lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "from 1 to 4096"),
@@ -137,10 +156,28 @@ impl Settings {
             ("train.max_steps", train.max_steps != Some(0), COUNT),
             ("train.batch_size", train.batch_size > 0, COUNT),
             ("train.gradient_accumulation", train.gradient_accumulation > 0, COUNT),
-            ("train.learning_rate", is_finite(train.learning_rate), finite),
-            ("train.weight_decay", is_finite(train.weight_decay), finite),
+            ("train.learning_rate", is_finite(train.learning_rate), FINITE),
+            ("train.weight_decay", is_finite(train.weight_decay), FINITE),
             ("train.max_grad_norm", is_finite(train.max_grad_norm), "a finite number, or 0 for no clipping"),
+            ("train.generate_examples", train.generate_examples > 0, COUNT),
+            ("train.patience", train.patience != Some(0), COUNT),
+            (
+                "train.generate",
+                train.generate != When::Never || train.select != Some(Select::Accuracy),
+                "on, to select by accuracy",
+            ),
+            (
+                "train.select",
+                is_validated || train.select.is_none_or(|own| own == Select::Last),
+                "\"last\" without validation data",
+            ),
+            ("train.patience", is_validated || train.patience.is_none(), "left out without validation data"),
         ];
-        rules.into_iter().chain(data.rules()).find(|(_, holds, _)| !holds).map(|(key, _, rule)| (key, rule))
+        rules
+            .into_iter()
+            .chain(data.rules())
+            .chain(generate.rules())
+            .find(|(_, holds, _)| !holds)
+            .map(|(key, _, rule)| (key, rule))
     }
 }

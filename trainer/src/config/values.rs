@@ -109,13 +109,13 @@ impl From<Device> for String {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
-pub(crate) enum Recompute {
+pub(crate) enum When {
     Auto,
     Always,
     Never,
 }
 
-impl TryFrom<Value> for Recompute {
+impl TryFrom<Value> for When {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
@@ -124,10 +124,19 @@ impl TryFrom<Value> for Recompute {
     }
 }
 
-impl From<Recompute> for Value {
-    fn from(recompute: Recompute) -> Self {
-        if recompute == Recompute::Auto { "auto".into() } else { (recompute == Recompute::Always).into() }
+impl From<When> for Value {
+    fn from(when: When) -> Self {
+        if when == When::Auto { "auto".into() } else { (when == When::Always).into() }
     }
+}
+
+/// Which of its adapters a run ends with: the last, or the best by a measure of the held-out examples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Select {
+    Last,
+    Loss,
+    Accuracy,
 }
 
 /// A size with its unit, such as "20GiB" or "1.5 TB".

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use vlft_data::{ImageFile, PlacedTile};
@@ -17,7 +17,8 @@ pub(crate) struct Cache {
     /// By the image's digest: all its values, tile by tile.
     memory: HashMap<[u8; 32], Vec<f32>>,
     memory_room: usize,
-    folder: PathBuf,
+    /// Absent where nothing is kept for long enough to go to the disk.
+    folder: Option<PathBuf>,
     disk_room: Option<usize>,
 }
 
@@ -28,15 +29,35 @@ impl Cache {
         // Half of the free space, which leaves room for checkpoints.
         let free = folder.parent().and_then(|output| rustix::fs::statvfs(output).ok());
         let disk_room = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize);
-        Self { context, shape, memory: HashMap::new(), memory_room: memory_bytes, folder, disk_room }
+        Self { context, shape, memory: HashMap::new(), memory_room: memory_bytes, folder: Some(folder), disk_room }
     }
 
-    fn path(&self, image: &ImageFile) -> PathBuf {
-        self.folder.join(blake3::keyed_hash(self.context.as_bytes(), &image.digest).to_hex().as_str())
+    pub(crate) fn in_memory(shape: [usize; 2], bytes: usize) -> Self {
+        Self {
+            context: blake3::hash(&[]),
+            shape,
+            memory: HashMap::new(),
+            memory_room: bytes,
+            folder: None,
+            disk_room: None,
+        }
+    }
+
+    /// Whether a file of this name is a cache's.
+    pub(crate) fn owns(name: &str) -> bool {
+        blake3::Hash::from_hex(name).is_ok()
+    }
+
+    pub(super) fn clear_memory(&mut self) {
+        self.memory_room += self.memory.drain().map(|(_, values)| size_of_val(&values[..])).sum::<usize>();
+    }
+
+    fn path(&self, image: &ImageFile) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(blake3::keyed_hash(self.context.as_bytes(), &image.digest).to_hex().as_str()))
     }
 
     pub(super) fn contains(&self, image: &ImageFile) -> bool {
-        self.memory.contains_key(&image.digest) || self.path(image).exists()
+        self.memory.contains_key(&image.digest) || self.path(image).is_some_and(|path| path.exists())
     }
 
     /// The features of all of one image's `tiles`.
@@ -56,7 +77,7 @@ impl Cache {
 
     /// A file is a checksum and the values. One that a crash left incomplete counts as absent.
     fn read(&self, image: &ImageFile) -> Option<Vec<f32>> {
-        let bytes = fs::read(self.path(image)).ok()?;
+        let bytes = fs::read(self.path(image)?).ok()?;
         let (checksum, values) = bytes.split_first_chunk::<32>()?;
         (blake3::hash(values) == *checksum).then(|| bytemuck::pod_collect_to_vec(values))
     }
@@ -71,28 +92,26 @@ impl Cache {
         if let Some(room) = self.memory_room.checked_sub(bytes) {
             self.memory_room = room;
             self.memory.insert(image.digest, values()?);
-        } else if let Some(room) = self.disk_room.filter(|_| recurs) {
+        } else if let Some((room, path)) = self.disk_room.filter(|_| recurs).zip(self.path(image)) {
             let values = values()?;
-            self.disk_room = room.checked_sub(bytes).filter(|_| self.write(image, &values));
+            self.disk_room = room.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.disk_room.is_none() {
-                let folder = self.folder.display();
+                let folder = path.parent().unwrap_or(&path).display();
                 log::warn!("{folder} can take no more vision features; the rest are computed again in each epoch");
             }
         }
         Ok(())
     }
+}
 
-    fn write(&self, image: &ImageFile, values: &[f32]) -> bool {
-        let values = bytemuck::cast_slice(values);
-        let bytes = [blake3::hash(values).as_bytes(), values].concat();
-        files::create_folder(&self.folder).is_ok() && fs::write(self.path(image), bytes).is_ok()
-    }
+fn write(path: &Path, values: &[f32]) -> bool {
+    let values = bytemuck::cast_slice(values);
+    let bytes = [blake3::hash(values).as_bytes(), values].concat();
+    path.parent().is_some_and(|folder| files::create_folder(folder).is_ok()) && fs::write(path, bytes).is_ok()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
 
     #[test]
@@ -116,9 +135,9 @@ mod tests {
         assert_eq!([0, 1, 2].map(|number| found(&cache, number)), [Some(values(0)), Some(values(1)), None]);
         assert_eq!([0, 1].map(|number| found(&open("bf16"), number)), [None, Some(values(1))]);
         assert_eq!(found(&open("f32"), 1), None);
-        let mut bytes = fs::read(cache.path(&image(1))).unwrap();
+        let mut bytes = fs::read(cache.path(&image(1)).unwrap()).unwrap();
         bytes[40] ^= 1;
-        fs::write(cache.path(&image(1)), bytes).unwrap();
+        fs::write(cache.path(&image(1)).unwrap(), bytes).unwrap();
         assert_eq!(found(&cache, 1), None);
     }
 }

@@ -32,6 +32,11 @@ impl Features {
         self.prefetcher.expect(images.filter(|image| !is_cached(image)).cloned().collect());
     }
 
+    /// Makes room for other images' features.
+    pub(crate) fn forget(&mut self) {
+        self.cache.iter_mut().for_each(Cache::clear_memory);
+    }
+
     /// An entry for each tile of the batch, in order. `recurs` says whether these images will be needed again.
     pub(crate) fn of(&mut self, batch: &Batch, model: &Model, pass: &Pass, recurs: bool) -> Result<Vec<Vec<Var>>> {
         let mut features = Vec::new();

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use vlft_weights::{TensorFile, files};
 
 use super::METRICS;
+use crate::adapter;
 use crate::config::Settings;
 use crate::plan::Execution;
 use crate::resume::Identity;
@@ -16,6 +17,11 @@ use crate::resume::Identity;
 const FORMAT_VERSION: u64 = 1;
 const STATE: &str = "state.json";
 const OPTIMIZER: &str = "optimizer.safetensors";
+
+/// Whether a checkpoint has a file of this name.
+pub(super) fn owns(name: &str) -> bool {
+    adapter::FILES.contains(&name) || [STATE, OPTIMIZER, METRICS].contains(&name)
+}
 
 /// The data position and every random draw follow from `step` and the seed in `config`.
 #[derive(Clone, Serialize, Deserialize)]

@@ -2,11 +2,15 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use vlft_weights::files;
+
+use super::METRICS;
+use super::tensorboard::TensorBoard;
+use crate::score::Scores;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -28,46 +32,63 @@ pub(crate) enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         flops: Option<u64>,
     },
-    Eval {
-        step: usize,
-        loss: f64,
-    },
+    Eval(Validation),
     End {
         peak_memory_bytes: usize,
     },
 }
 
+/// A measurement on the held-out examples.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Validation {
+    /// 0 is before training.
+    pub step: usize,
+    pub loss: f64,
+    /// Where answers were generated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scores: Option<Scores>,
+}
+
 pub(crate) struct Metrics {
     path: PathBuf,
     file: File,
+    tensorboard: TensorBoard,
     /// All lines so far. A checkpoint keeps them, so a resumed run has each step once.
     history: String,
+    events: Vec<Event>,
 }
 
 impl Metrics {
-    pub(super) fn create(path: PathBuf, history: String) -> Result<Self> {
+    pub(super) fn create(output: &Path, history: String) -> Result<Self> {
+        let path = output.join(METRICS);
         files::write(&path, history.as_bytes())?;
         let file =
             File::options().append(true).open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { path, file, history })
+        let events = history.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self { path, file, tensorboard: TensorBoard::create(output, &events)?, history, events })
     }
 
-    pub(crate) fn log(&mut self, event: &Event) -> Result<()> {
-        let line = serde_json::to_string(event)? + "\n";
+    /// The event counts, and goes into the next checkpoint, even if it cannot be written.
+    pub(crate) fn log(&mut self, event: Event) -> Result<()> {
+        let line = serde_json::to_string(&event)? + "\n";
         self.history.push_str(&line);
-        self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write {}", self.path.display()))
+        let written = self.file.write_all(line.as_bytes());
+        let written = written.with_context(|| format!("cannot write {}", self.path.display()));
+        let written = written.and_then(|()| self.tensorboard.log(&event));
+        self.events.push(event);
+        written
     }
 
     pub(crate) fn history(&self) -> &str {
         &self.history
     }
 
-    /// Each evaluation's step and loss.
-    pub(crate) fn evaluations(&self) -> Vec<(usize, f64)> {
-        let evaluation = |line| match serde_json::from_str(line) {
-            Ok(Event::Eval { step, loss }) => Some((step, loss)),
-            _ => None,
-        };
-        self.history.lines().filter_map(evaluation).collect()
+    pub(crate) fn events(&self) -> &[Event] {
+        &self.events
+    }
+
+    pub(crate) fn validations(&self) -> impl Iterator<Item = &Validation> {
+        self.events.iter().filter_map(|event| if let Event::Eval(validation) = event { Some(validation) } else { None })
     }
 }

@@ -2,6 +2,8 @@
 
 mod checkpoint;
 mod metrics;
+pub(crate) mod predictions;
+mod tensorboard;
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -11,13 +13,17 @@ use vlft_weights::files;
 
 use crate::adapter;
 use crate::config::Settings;
+use crate::features::Cache;
 pub(crate) use checkpoint::{Saved, State};
+pub use metrics::Validation;
 pub(crate) use metrics::{Event, Metrics};
 
 const ADAPTER: &str = "adapter";
 const CACHE: &str = "feature-cache";
 const CHECKPOINTS: &str = "checkpoints";
 const METRICS: &str = "metrics.jsonl";
+/// A folder that is being written or deleted.
+const PARTIAL: &str = ".partial";
 const RESOLVED_CONFIG: &str = "resolved-config.toml";
 
 /// The folder, locked against other runs for as long as this lives.
@@ -44,11 +50,14 @@ pub(crate) fn is_part_of_run(path: &Path, output: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| own.any(|own| path.starts_with(own)))
 }
 
+fn step_of(name: &str) -> Option<usize> {
+    name.strip_prefix("step-")?.parse().ok()
+}
+
 /// Each `step-N` with its `N`, newest first.
 pub(crate) fn checkpoints(output: &Path) -> Vec<(usize, PathBuf)> {
     let entries = fs::read_dir(output.join(CHECKPOINTS)).into_iter().flatten().flatten();
-    let numbered =
-        |entry: fs::DirEntry| Some((entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?, entry.path()));
+    let numbered = |entry: fs::DirEntry| Some((step_of(entry.file_name().to_str()?)?, entry.path()));
     let mut found: Vec<_> = entries.filter_map(numbered).collect();
     found.sort_by(|a, b| b.cmp(a));
     found
@@ -78,25 +87,33 @@ impl Output {
         adapter_folder(&self.folder)
     }
 
+    pub(crate) fn report(&self) -> PathBuf {
+        self.folder.join("report.html")
+    }
+
     pub(crate) fn cache_folder(&self) -> PathBuf {
         self.folder.join(CACHE)
     }
 
     pub(crate) fn remove_cache(&self) -> Result<()> {
-        remove(&self.cache_folder())
+        remove_own(&self.cache_folder(), Cache::owns)
     }
 
-    /// Deletes an earlier run's adapter, checkpoints and cache, and nothing else.
+    /// Deletes what an earlier run wrote, and nothing else.
     pub(crate) fn clear(&self) -> Result<()> {
-        let checkpoints = checkpoints(&self.folder).into_iter().map(|(_, path)| path);
-        checkpoints.chain([self.cache_folder()]).try_for_each(|path| remove(&path))?;
-        let folder = self.adapter_folder();
-        for path in adapter::FILES.map(|name| folder.join(name)).iter().filter(|path| path.exists()) {
-            fs::remove_file(path).with_context(|| format!("cannot delete {}", path.display()))?;
-        }
-        // It stays if it holds files of the user's.
-        fs::remove_dir(folder).ok();
-        Ok(())
+        checkpoints(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
+        self.remove_cache()?;
+        predictions::remove_steps(&self.folder)?;
+        let has_own_card = adapter::may_replace_card(&self.adapter_folder());
+        remove_own(&self.adapter_folder(), |name| {
+            adapter::FILES.contains(&name) || name == adapter::CARD && has_own_card
+        })
+    }
+
+    /// Deletes all but the newest `kept` checkpoints and that of the step `best`. With 0, all are kept.
+    pub(crate) fn prune(&self, kept: usize, best: Option<usize>) -> Result<()> {
+        let older = checkpoints(&self.folder).into_iter().skip(if kept == 0 { usize::MAX } else { kept });
+        older.filter(|&(step, _)| Some(step) != best).try_for_each(|(_, folder)| remove_checkpoint(&folder))
     }
 
     /// Has `fill` write the adapter: as a whole folder, unless there is one with other files to keep.
@@ -109,9 +126,7 @@ impl Output {
     pub(crate) fn set_aside_after(&self, step: usize, has_steps_left: bool) -> Result<()> {
         let later = checkpoints(&self.folder).into_iter().filter(|&(own, _)| own > step).map(|(_, path)| path);
         for path in later.chain((has_steps_left && has_adapter(&self.folder)).then(|| self.adapter_folder())) {
-            let names = (1..).map(|number| path.with_added_extension(format!("set-aside-{number}")));
-            let aside = names.into_iter().find(|name| !name.exists()).unwrap_or_default();
-            fs::rename(&path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+            let aside = set_aside(&path)?;
             log::warn!("moved {} to {}", path.display(), aside.display());
         }
         Ok(())
@@ -120,8 +135,41 @@ impl Output {
     /// Writes the config, and starts the metrics anew from `history`.
     pub(crate) fn begin(&self, settings: &Settings, history: String) -> Result<Metrics> {
         files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(settings)?.as_bytes())?;
-        Metrics::create(self.folder.join(METRICS), history)
+        Metrics::create(&self.folder, history)
     }
+}
+
+/// Renames `path` to a name that is free, and returns that.
+fn set_aside(path: &Path) -> Result<PathBuf> {
+    let mut names = (1..).map(|number| path.with_added_extension(format!("set-aside-{number}")));
+    let aside = names.find(|name| !name.exists()).unwrap_or_default();
+    fs::rename(path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+    Ok(aside)
+}
+
+/// It loses its name first, so that a kill never leaves half a checkpoint. The user's files in it stay.
+fn remove_checkpoint(folder: &Path) -> Result<()> {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    if folder.is_dir() && entries.all(|entry| entry.file_name().to_str().is_some_and(checkpoint::owns)) {
+        let partial = folder.with_file_name(PARTIAL);
+        remove(&partial)?;
+        fs::rename(folder, &partial).with_context(|| format!("cannot delete {}", folder.display()))?;
+        return remove(&partial);
+    }
+    let aside = set_aside(folder)?;
+    log::warn!("{} held files that vlft did not write; they are now in {}", folder.display(), aside.display());
+    remove_own(&aside, checkpoint::owns)
+}
+
+/// Deletes the files whose names are vlft's, and the folder if that leaves it empty.
+fn remove_own(folder: &Path, is_own: impl Fn(&str) -> bool) -> Result<()> {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(&is_own) {
+            fs::remove_file(entry.path()).with_context(|| format!("cannot delete {}", entry.path().display()))?;
+        }
+    }
+    fs::remove_dir(folder).ok();
+    Ok(())
 }
 
 fn remove(folder: &Path) -> Result<()> {
@@ -134,7 +182,7 @@ fn remove(folder: &Path) -> Result<()> {
 /// Has `fill` write a new folder under another name, and gives it its own only once it is whole and on the disk.
 pub(crate) fn write_whole(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let parent = folder.parent().unwrap_or(folder);
-    let partial = parent.join(".partial");
+    let partial = parent.join(PARTIAL);
     remove(&partial)?;
     files::create_folder(&partial)?;
     if let Err(error) = fill(&partial) {

@@ -5,13 +5,13 @@ mod traffic;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use vlft_models::{Selection, Workload};
 use vlft_weights::{Quantization, human_bytes};
 
 use crate::base::Base;
-use crate::config::{ModelSettings, Quantize, Recompute, Settings};
+use crate::config::{Quantize, Settings, When};
 use crate::data::Data;
 use crate::features::images_ahead;
 use crate::memory::{self, Room};
@@ -41,6 +41,8 @@ pub(crate) struct Plan {
     /// Bytes by purpose, without the cache.
     needs: Vec<(String, usize)>,
     pub(crate) cache_bytes: usize,
+    /// The most tokens whose keys and values generation keeps at a time.
+    pub(crate) generation_tokens: usize,
     limit: usize,
 }
 
@@ -76,18 +78,18 @@ impl Planner<'_> {
         };
         let host = [("images being prepared", self.images(traffic)), ("program", memory::resident() + SPARE_BYTES)];
         let (executions, mut plans) = (self.executions(traffic), Vec::new());
-        let features = traffic.image_tokens * self.base.model.feature_bytes();
         for &quantization in self.settings.model.quantize.candidates() {
             let weights = self.weights(quantization);
             for &(execution, batches) in &executions {
-                let training @ [_, (_, activations)] = self.training(batches, execution);
+                let (training @ [_, (_, activations)], idle) = self.training(batches, execution);
                 let overhead = self.room.overhead(&host, activations, self.adapter_parameters * size_of::<f32>());
                 let others = training.into_iter().chain(overhead);
                 let needs = weights.iter().cloned().chain(others.map(|(name, bytes)| (name.into(), bytes))).collect();
-                let mut plan = Plan { quantization, execution, needs, cache_bytes: 0, limit };
+                let mut plan = Plan { quantization, execution, needs, cache_bytes: 0, generation_tokens: 0, limit };
+                plan.add_generation(traffic.generation_tokens, self.base.model.generation_bytes(), idle);
                 if plan.fits() {
                     if self.caches_features() {
-                        plan.cache_bytes = features.min(self.room.cache_bytes(limit - plan.peak()));
+                        plan.cache_bytes = self.cache_bytes(traffic, limit - plan.peak());
                     }
                     return plan;
                 }
@@ -99,6 +101,16 @@ impl Planner<'_> {
 
     pub(crate) fn caches_features(&self) -> bool {
         self.settings.train.cache_features && !self.selection.has_vision()
+    }
+
+    /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
+    fn cache_bytes(&self, traffic: &Traffic, spare: usize) -> usize {
+        let of_batch = traffic.largest_image[0].saturating_mul(self.settings.generate.batch_size);
+        let (tokens, room) = match self.adapter_parameters {
+            0 => (traffic.image_tokens.min(of_batch), spare / 2),
+            _ => (traffic.image_tokens, self.room.cache_bytes(spare)),
+        };
+        room.min(tokens * self.base.model.feature_bytes())
     }
 
     fn weights(&self, quantization: Quantization) -> Vec<(String, usize)> {
@@ -117,13 +129,15 @@ impl Planner<'_> {
         (images_ahead() + 1) * tokens * self.base.model.pixel_bytes() + images_ahead() * pixels * 4
     }
 
-    fn training(&self, [step, validation]: [Workload; 2], execution: Execution) -> [(&'static str, usize); 2] {
+    /// With the part of the activations' memory that a validation leaves idle.
+    fn training(&self, [step, validation]: [Workload; 2], execution: Execution) -> ([(&'static str, usize); 2], usize) {
         let (model, adapter) = (&self.base.model, self.adapter_parameters * size_of::<f32>());
         let in_step = model.activation_bytes(self.selection, step, execution.recomputed_layers);
         // A pass that keeps nothing needs no more than one that recomputes everything.
         let in_validation = model.activation_bytes(&Selection::default(), validation, model.layers());
         // Values, gradients and two moments. Saving copies both moments twice, when no activations are held.
-        [("adapter and optimizer", 4 * adapter), ("activations", in_step.max(in_validation).max(3 * adapter))]
+        let activations = in_step.max(in_validation).max(3 * adapter);
+        ([("adapter and optimizer", 4 * adapter), ("activations", activations)], activations - in_validation)
     }
 
     /// Fastest first, each with its largest batches.
@@ -133,9 +147,9 @@ impl Planner<'_> {
             if self.room.has_gpu() { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
         let most = if train.packing { step.min(enough).max(longest) } else { 0 };
         let layers = match train.recompute {
-            Recompute::Auto => 0..=model.layers(),
-            Recompute::Always => model.layers()..=model.layers(),
-            Recompute::Never => 0..=0,
+            When::Auto => 0..=model.layers(),
+            When::Always => model.layers()..=model.layers(),
+            When::Never => 0..=0,
         };
         let mut all = Vec::new();
         for batch_tokens in std::iter::successors(Some(most), |&last| (last > longest).then(|| (last / 2).max(longest)))
@@ -153,6 +167,20 @@ impl Planner<'_> {
 }
 
 impl Plan {
+    /// Generation needs room for one answer. For more, it takes the memory that lies `idle` between steps, which leaves
+    /// the peak as it is; where there is none, up to half of what is free.
+    fn add_generation(&mut self, [one, batch]: [usize; 2], token_bytes: usize, idle: usize) {
+        let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
+        self.generation_tokens = ((idle + free) / token_bytes.max(1)).min(batch).max(one);
+        self.needs.push(("generation".into(), (self.generation_tokens * token_bytes).saturating_sub(idle)));
+    }
+
+    /// Bytes by purpose.
+    pub(crate) fn purposes(&self) -> Vec<(String, usize)> {
+        let all = self.needs.iter().cloned().chain([("vision feature cache".into(), self.cache_bytes)]);
+        all.filter(|&(_, bytes)| bytes > 0).collect()
+    }
+
     pub(crate) fn peak(&self) -> usize {
         self.needs.iter().map(|(_, bytes)| bytes).sum::<usize>() + self.cache_bytes
     }
@@ -161,12 +189,17 @@ impl Plan {
         self.peak() <= self.limit
     }
 
-    /// Settles `model.quantize`, with a notice if the weights are rounded without being asked for.
-    pub(crate) fn record_quantization(&self, settings: &mut ModelSettings) {
-        if settings.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
+    /// Fails unless the plan fits. Writes its choices into the settings, with a notice of those that were not asked for.
+    pub(crate) fn settle(&self, data: &Data, settings: &mut Settings) -> Result<()> {
+        if let Some(shortfall) = self.shortfall(settings) {
+            bail!(shortfall);
+        }
+        if settings.model.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
             log::warn!("the weights do not fit in memory as they are stored, so the decoder's are rounded to NF4");
         }
-        settings.quantize = self.quantization.into();
+        settings.model.quantize = self.quantization.into();
+        data.record_image_size(&mut settings.data);
+        Ok(())
     }
 
     /// Why the run does not fit, and what would help.
@@ -175,7 +208,8 @@ impl Plan {
         let is_limited = settings.train.memory_limit.as_ref().is_some_and(|own| own.bytes == self.limit);
         let remedies = [
             (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
-            (settings.train.recompute == Recompute::Never, "set train.recompute = \"auto\""),
+            (settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
+            (self.generation_tokens > 0 && settings.generate.max_new_tokens.is_some(), "lower generate.max_new_tokens"),
             (true, "use smaller images, a lower lora.rank or a smaller model"),
             (true, if is_limited { "or raise train.memory_limit" } else { "or free some memory" }),
         ];
@@ -189,9 +223,7 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let needs = self.needs.iter().map(|(purpose, bytes)| (purpose.as_str(), *bytes));
-        let rest = [("vision feature cache", self.cache_bytes), ("peak", self.peak())];
-        for (purpose, bytes) in needs.chain(rest).filter(|&(_, bytes)| bytes > 0) {
+        for (purpose, bytes) in self.purposes().into_iter().chain([("peak".into(), self.peak())]) {
             writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
         }
         let Execution { batch_tokens, recomputed_layers } = self.execution;

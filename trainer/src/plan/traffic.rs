@@ -1,10 +1,12 @@
 //! The batches that a run will see, found by going through its steps with the examples' sizes alone.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use vlft_data::Dataset;
+use vlft_data::{Dataset, Example, Question};
 use vlft_models::Workload;
 
-use crate::config::Settings;
+use crate::config::{Settings, When};
 use crate::data::Data;
 use crate::step::EVALUATION_CHUNK;
 use crate::timetable::Timetable;
@@ -21,6 +23,8 @@ pub(crate) struct Traffic {
     pub(super) image_tokens: usize,
     /// The most tokens of one image, and the most pixels before resizing.
     pub(super) largest_image: [usize; 2],
+    /// What generation keeps for the longest answer with its prompt, and for the largest batch of them.
+    pub(super) generation_tokens: [usize; 2],
 }
 
 impl Traffic {
@@ -28,6 +32,16 @@ impl Traffic {
         let mut traffic = Self::default();
         let (train, validation) = (traffic.measure(data, &data.train)?, traffic.measure(data, &data.validation)?);
         traffic.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).collect();
+        if settings.train.generate != When::Never {
+            let room = |example: &Arc<Example>| {
+                let Question { prompt, answer } = data.processor.question(example)?;
+                Ok(prompt.ids.len() + settings.generate.new_tokens(answer.len()))
+            };
+            let asked = data.validation.examples.iter().take(settings.train.generate_examples);
+            let rooms = asked.map(room).collect::<Result<Vec<_>>>()?;
+            let largest = |size| rooms.chunks(size).map(|batch| batch.iter().sum()).max().unwrap_or(0);
+            traffic.generation_tokens = [1, settings.generate.batch_size].map(largest);
+        }
         if !train.is_empty() {
             let timetable = Timetable::new(settings, train.len());
             let enough = train.len().max(ENOUGH_EXAMPLES).div_ceil(settings.train.step_examples().min(train.len()));

@@ -1,8 +1,10 @@
 //! The training run, from top to bottom.
 
+mod outcome;
+mod ranking;
 mod setup;
+mod validation;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,14 +15,17 @@ use vlft_data::{Dataset, random};
 use vlft_kernels::Cpu;
 use vlft_models::Lora;
 use vlft_ops::Stopped;
+use vlft_weights::files;
 
 use crate::optimizer::Optimizer;
 use crate::output::{self, Event, Metrics, Output, Saved, State};
 use crate::progress::Progress;
+use crate::report::{self, Page, Status};
 use crate::step::{Runner, Step};
 use crate::timetable::Timetable;
 use crate::watch::Watch;
 use crate::{adapter, memory};
+pub use outcome::Outcome;
 
 /// What to do about a run that is already in the output folder.
 #[derive(Clone, Debug)]
@@ -36,19 +41,6 @@ pub enum Start {
     ResumeFrom(PathBuf),
 }
 
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Outcome {
-    #[non_exhaustive]
-    Finished {
-        adapter: PathBuf,
-        /// Each validation's step and loss.
-        validation: Vec<(usize, f64)>,
-    },
-    #[non_exhaustive]
-    Stopped { checkpoint: PathBuf },
-}
-
 /// A run that has been checked and loaded. It has changed nothing in its output folder yet.
 pub struct Trainer {
     state: State,
@@ -58,6 +50,7 @@ pub struct Trainer {
     train: Dataset,
     validation: Dataset,
     runner: Runner,
+    page: Page,
     lora: Lora,
     optimizer: Optimizer,
     trainable_parameters: usize,
@@ -75,21 +68,18 @@ impl Trainer {
     pub fn run(mut self) -> Result<Outcome> {
         let _watch = Watch::start(&self.runner.engine, self.stop_flag())?;
         let mut metrics = self.begin()?;
-        match self.train_to_end(&mut metrics) {
-            Ok(()) => {}
-            Err(error) if error.is::<Stopped>() => return Ok(Outcome::Stopped { checkpoint: self.rescue(&metrics)? }),
-            Err(error) => {
-                // Such as a vanished image, or a GPU that has run out of memory. The first error is the one to report.
-                if let Some(Ok(checkpoint)) = self.is_sound.then(|| self.rescue(&metrics)) {
-                    log::info!("saved {}; go on with --resume", checkpoint.display());
-                }
-                return Err(error);
-            }
+        let Err(error) = self.train_to_end(&mut metrics) else { return self.finish(&mut metrics) };
+        // Such as a vanished image, or a GPU that has run out of memory.
+        let checkpoint = self.is_sound.then(|| self.rescue(&metrics));
+        self.page.update(&metrics, Status::Stopped);
+        match checkpoint {
+            Some(checkpoint) if error.is::<Stopped>() => return Ok(Outcome::Stopped { checkpoint: checkpoint? }),
+            Some(Ok(checkpoint)) => log::info!("saved {}; go on with --resume", checkpoint.display()),
+            // The first error is the one to report.
+            Some(Err(_)) => log::info!("{}. Once the cause is mended, go on with --resume", self.what_is_kept()),
+            None => {}
         }
-        let adapter = self.output.write_adapter(|folder| self.write_adapter(folder))?;
-        self.output.remove_cache()?;
-        metrics.log(&Event::End { peak_memory_bytes: memory::peak(&self.runner.engine)? })?;
-        Ok(Outcome::Finished { adapter, validation: metrics.evaluations() })
+        Err(error)
     }
 
     fn begin(&self) -> Result<Metrics> {
@@ -102,21 +92,52 @@ impl Trainer {
         let mut metrics = self.output.begin(&self.state.config, String::new())?;
         let trainable_parameters = self.trainable_parameters;
         let parameters = self.runner.model.schema().parameters() + trainable_parameters;
-        metrics.log(&Event::Start { parameters, trainable_parameters, device: self.runner.engine.name() })?;
+        metrics.log(Event::Start { parameters, trainable_parameters, device: self.runner.engine.name() })?;
         Ok(metrics)
     }
 
     fn train_to_end(&mut self, metrics: &mut Metrics) -> Result<()> {
         let mut progress = Progress::new(self.state.step, self.timetable.steps);
-        self.validate_if_due(metrics, &progress)?;
-        while self.state.step < self.timetable.steps {
+        loop {
+            self.page.update(metrics, Status::Running);
+            self.validate_if_due(metrics, &progress)?;
+            if self.timetable.saves_after(self.state.step) || self.timetable.evaluates_after(self.state.step) {
+                progress.aside(|| self.prune_checkpoints(metrics))?;
+                self.page.update(metrics, Status::Running);
+            }
+            if self.state.step == self.timetable.steps {
+                return Ok(());
+            }
+            if ranking::has_stalled(metrics, &self.state.config.train) {
+                progress.aside(|| log::info!("stopping early, as the validation has not improved (train.patience)"));
+                return Ok(());
+            }
             self.step(metrics, &mut progress)?;
             if self.timetable.saves_after(self.state.step) {
                 self.save(metrics)?;
             }
-            self.validate_if_due(metrics, &progress)?;
+            if self.state.step == self.timetable.trial_steps() {
+                progress.aside(|| self.warn_of_idle_targets())?;
+            }
         }
-        Ok(())
+    }
+
+    fn finish(&mut self, metrics: &mut Metrics) -> Result<Outcome> {
+        let (selected, config) = (self.selected_checkpoint(metrics)?, &self.state.config);
+        let step = selected.as_ref().map_or(self.state.step, |&(step, _)| step);
+        let validations: Vec<_> = metrics.validations().cloned().collect();
+        let card = report::model_card(config, self.train.len(), step, &validations)?;
+        let adapter = self.output.write_adapter(|folder| {
+            if adapter::may_replace_card(folder) {
+                files::write(&folder.join(adapter::CARD), card.as_bytes())?;
+            }
+            selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
+        })?;
+        self.output.remove_cache()?;
+        let serving = String::new();
+        metrics.log(Event::End { peak_memory_bytes: memory::peak(&self.runner.engine)? })?;
+        self.page.update(metrics, Status::Finished(step));
+        Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, serving })
     }
 
     fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
@@ -145,34 +166,37 @@ impl Trainer {
             (totals.tokens, totals.supervised_tokens, started.elapsed().as_secs_f64());
         progress.step(step, loss, tokens, seconds);
         let flops = Some(Cpu::flops_done() - flops_before).filter(|&flops| flops > 0);
-        metrics.log(&Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })
+        metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })
     }
 
-    /// A checkpoint is saved before its step's validation, so a resumed run may still owe one.
-    fn validate_if_due(&mut self, metrics: &mut Metrics, progress: &Progress) -> Result<()> {
-        let step = self.state.step;
-        let is_due = !self.validation.is_empty() && self.timetable.evaluates_after(step);
-        if !is_due || metrics.evaluations().last().is_some_and(|&(last, _)| last == step) {
-            return Ok(());
+    /// Names the groups of targets that nothing in the data has reached.
+    fn warn_of_idle_targets(&self) -> Result<()> {
+        for (group, parameters) in self.runner.model.parameter_groups(&self.lora) {
+            if !self.optimizer.has_had_gradient(&parameters)? {
+                log::warn!(
+                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or see with `vlft check \
+                     --show 1` that the examples have what it works on, such as images",
+                    self.state.step
+                );
+            }
         }
-        let loss = self.runner.evaluate(&self.validation, |share| progress.validating(share))?;
-        self.is_sound = loss.is_finite();
-        ensure!(self.is_sound, self.diverged(&format!("the validation loss at step {step} is {loss}")));
-        progress.validated(step, loss);
-        metrics.log(&Event::Eval { step, loss })
+        Ok(())
+    }
+
+    fn what_is_kept(&self) -> String {
+        match output::checkpoints(&self.state.config.train.output_dir).first() {
+            Some((_, folder)) => format!("The last checkpoint is {}", folder.display()),
+            None => "No checkpoint had been saved".to_owned(),
+        }
     }
 
     fn diverged(&self, symptom: &str) -> String {
-        let kept = match output::checkpoints(&self.state.config.train.output_dir).first() {
-            Some((_, folder)) => format!("The last checkpoint is {}", folder.display()),
-            None => "No checkpoint had been saved".to_owned(),
-        };
         let remedy = if self.state.step == 0 {
             "the model's weights may be damaged, or train.learning_rate far too high"
         } else {
             "lower train.learning_rate"
         };
-        format!("stopped at a non-finite value: {symptom}; {remedy}. {kept}")
+        format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.what_is_kept())
     }
 
     /// Saves when memory may be short: on a GPU that shares it, the abandoned step's would still be taken.
@@ -195,19 +219,5 @@ impl Trainer {
 
     fn write_adapter(&self, folder: &Path) -> Result<()> {
         adapter::write(&self.lora.adapter()?, &self.runner.model, &self.state, folder)
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Stopped { checkpoint } => write!(out, "stopped; saved {}; go on with --resume", checkpoint.display()),
-            Self::Finished { adapter, validation } => {
-                if let [(_, first), .., (_, last)] = validation[..] {
-                    writeln!(out, "validation loss: {first:.4} before, {last:.4} after")?;
-                }
-                write!(out, "adapter: {}", adapter.display())
-            }
-        }
     }
 }

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
 use vlft_ops::Engine;
-use vlft_weights::{Adapter, human_bytes};
+use vlft_weights::human_bytes;
 
 use super::{Start, Trainer};
-use crate::adapter::{self, Blueprint};
+use crate::adapter::Blueprint;
 use crate::base::Base;
 use crate::config::{Precision, Settings};
 use crate::data::Data;
@@ -18,6 +18,7 @@ use crate::memory::Room;
 use crate::optimizer::Optimizer;
 use crate::output::{self, Output, Saved, State};
 use crate::plan::{Execution, Planner};
+use crate::report::Page;
 use crate::resume::{self, Identity};
 use crate::step::Runner;
 use crate::timetable::Timetable;
@@ -67,11 +68,7 @@ impl Trainer {
             is_hypothetical: false,
         };
         let (plan, caches_features) = (planner.fit(&mut data)?, planner.caches_features());
-        if let Some(shortfall) = plan.shortfall(&config) {
-            bail!(shortfall);
-        }
-        plan.record_quantization(&mut config.model);
-        data.record_image_size(&mut config.data);
+        plan.settle(&data, &mut config)?;
         config.make_paths_absolute()?;
         config.model.dtype = engine.dtype().into();
         let timetable = Timetable::new(&config, data.train.len());
@@ -86,17 +83,18 @@ impl Trainer {
         };
         let step = resumed.as_ref().map_or(0, |saved| saved.state.step);
         let state = State { step, config, execution: plan.execution, identity };
-        let (settings, mut adapter) = (blueprint.settings, blueprint.into_adapter(state.config.train.seed));
-        if let Some(saved) = &resumed {
+        let adapter = if let Some(saved) = &resumed {
             resume::compare(saved, &state)?;
             let steps = timetable.steps;
             ensure!(
                 step <= steps,
                 "the checkpoint is at step {step} of a run that now has {steps}; raise train.max_steps"
             );
-            adapter = Adapter { settings, ..adapter::read(&base.model, &saved.folder)? };
             log::info!("resuming from {}", saved.folder.display());
-        }
+            blueprint.into_resumed(&base.model, &saved.folder)?
+        } else {
+            blueprint.into_adapter(state.config.train.seed)
+        };
 
         let (examples, held_out, steps) = (data.train.len(), data.validation.len(), timetable.steps);
         log::info!("{examples} examples to train on and {held_out} held out; {steps} steps on {}", engine.name());
@@ -113,7 +111,8 @@ impl Trainer {
         let Data { processor, train, validation, .. } = data;
         let (context, shape) = (feature_context(&state, &engine), base.model.feature_shape());
         let cache = caches_features.then(|| Cache::new(&context, shape, plan.cache_bytes, output.cache_folder()));
-        let runner = Runner::new(engine, base.model, processor, plan.execution, cache);
+        let runner = Runner::new(engine, base.model, processor, &plan, cache);
+        let page = Page::new(output.report(), &state.config, steps, plan.purposes(), &validation);
         Ok(Self {
             state,
             resumed,
@@ -122,6 +121,7 @@ impl Trainer {
             train,
             validation,
             runner,
+            page,
             lora,
             optimizer,
             trainable_parameters,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Job, assert_mentions};
+use crate::harness::{Job, ROUNDING, assert_mentions, events, repository};
 
 /// Dropout, shuffling, validation, a short last step in each epoch, and the feature cache are all on.
 fn job(steps: usize) -> Job {
@@ -16,6 +16,7 @@ fn job(steps: usize) -> Job {
         "data.validation_split=0.25",
         "train.eval_every=5",
         "train.save_every=3",
+        "generate.max_new_tokens=4",
         &format!("train.max_steps={steps}"),
     ])
 }
@@ -34,8 +35,8 @@ fn assert_same_run(job: &Job, unbroken: &Job) {
 
 /// Starts a run, and returns once it has logged a step beyond those that were there.
 fn running(job: &Job) -> Child {
-    let before = job.events("step").len();
-    let mut child = job.command("train --resume").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let (before, log) = (job.events("step").len(), fs::File::create(job.path("log")).unwrap());
+    let mut child = job.command("train --resume").stdout(Stdio::piped()).stderr(log).spawn().unwrap();
     while job.events("step").len() <= before && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -48,9 +49,9 @@ fn signal(child: &Child, name: &str) {
 
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
-    let (unbroken, killed) = (job(150).trained(), job(150));
-    let mut kills = 0;
-    for round in 0..25 {
+    let job = || job(600).set(&["train.select=loss", "train.keep_checkpoints=2"]);
+    let (unbroken, killed) = (job().trained(), job());
+    for round in 0..50 {
         let mut child = if round % 5 == 0 {
             killed.command("train --resume").stderr(Stdio::null()).spawn().unwrap()
         } else {
@@ -58,9 +59,8 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
         };
         std::thread::sleep(Duration::from_micros(round * 7919 % 12_000));
         child.kill().unwrap();
-        kills += usize::from(!child.wait().unwrap().success());
+        assert!(!child.wait().unwrap().success(), "the run ended before kill {round}");
     }
-    assert!(kills >= 10, "only {kills} runs were killed before they ended");
     killed.succeeds("train --resume");
     assert_same_run(&killed, &unbroken);
 }
@@ -149,11 +149,15 @@ fn resume_says_what_has_changed() {
 #[test]
 fn overwrite_deletes_only_the_run_and_only_once_the_new_one_can_start() {
     let job = job(6).trained();
-    job.write("out/adapter/notes.txt", "mine");
+    let mine = ["adapter/README.md", "checkpoints/step-6/a", "feature-cache/a", "predictions/a", "tensorboard/a"];
+    mine.iter().for_each(|name| job.write(&format!("out/{name}"), "mine"));
     job.fails("train --overwrite --set lora.targets=['nothing']", &["nothing"]);
     assert!(job.path("out/checkpoints/step-6").exists());
     job.succeeds("train --overwrite --set train.max_steps=3");
-    assert!(job.path("out/adapter/notes.txt").exists() && !job.path("out/checkpoints/step-6").exists());
+    for name in mine.map(|name| name.replace("step-6", "step-6.set-aside-1")) {
+        assert_eq!(fs::read_to_string(job.path("out").join(name)).unwrap(), "mine");
+    }
+    assert!(!job.path("out/checkpoints/step-6").exists() && !job.path("out/predictions/step-6.jsonl").exists());
     assert_eq!(job.events("step").len(), 3);
 }
 
@@ -179,11 +183,53 @@ fn a_finished_adapter_is_neither_lost_nor_taken_for_a_later_one() {
 }
 
 #[test]
-fn a_step_that_fails_leaves_a_checkpoint_of_the_one_before() {
-    let job = job(1_000_000).set(&["train.save_every=0", "train.cache_features=false", "data.train=data/train.jsonl"]);
+fn an_image_that_vanishes_or_changes_stops_the_run_until_it_is_back() {
+    let job = || job(200).set(&["train.save_every=0", "train.cache_features=false"]);
+    let (unbroken, job) = (job().trained(), job().set(&["data.train=data/train.jsonl"]));
+    for (changes, cause) in [(false, "cannot read"), (true, "has changed")] {
+        job.copy_in("data", "data");
+        let child = running(&job);
+        let image = job.path("data/0.png");
+        if changes { fs::rename(job.path("data/spare.png"), image) } else { fs::rename(image, job.path("data/gone")) }
+            .unwrap();
+        assert_eq!(child.wait_with_output().unwrap().status.code(), Some(1));
+        assert_mentions(&fs::read_to_string(job.path("log")).unwrap(), &["0.png", cause, "--resume"]);
+        assert!(job.path(&format!("out/checkpoints/step-{}", job.events("step").len())).is_dir());
+        fs::copy(job.path("data/2.png"), job.path("data/spare.png")).unwrap();
+    }
     job.copy_in("data", "data");
-    let child = running(&job);
-    fs::remove_file(job.path("data/0.png")).unwrap();
-    assert_eq!(child.wait_with_output().unwrap().status.code(), Some(1));
-    assert!(job.path(&format!("out/checkpoints/step-{}", job.events("step").len())).is_dir());
+    job.succeeds("train --resume");
+    assert_same_run(&job, &unbroken);
+}
+
+/// A limit on the size of files stands in for the full disk: the metrics fit under it, and an adapter does not.
+#[test]
+fn a_save_that_finds_no_room_loses_nothing() {
+    let job = |steps| job(steps).set(&["train.schedule=constant", "train.keep_checkpoints=1", "lora.rank=16"]);
+    let (unbroken, job) =
+        (job(15).set(&["train.generate=true"]).trained(), job(5).set(&["train.generate=true"]).trained());
+    let job = job.set(&["train.max_steps=15"]);
+    let (train, mut limited) = (job.command("train --resume"), Command::new("sh"));
+    limited.args(["-c", "trap '' XFSZ; ulimit -f 32; exec \"$@\"", "sh"]).arg(train.get_program());
+    let output = limited.args(train.get_args()).current_dir(job.path("")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["cannot write", "The last checkpoint is", "step-5"]);
+    assert_eq!(fs::read_dir(job.path("out/checkpoints")).unwrap().count(), 1);
+    job.succeeds("train --resume");
+    assert_same_run(&job, &unbroken);
+}
+
+/// See tests/stored/README.md. Never make the fixture anew: it stands for what users have on their disks.
+#[test]
+fn a_checkpoint_of_format_version_1_resumes() {
+    let (job, stored) = (job(6), repository("tests/stored/version-1"));
+    job.succeeds(&format!("train --resume {}", stored.join("step-3").display()));
+    for (kind, count) in [("step", 6), ("eval", 3)] {
+        let (ours, theirs) = (job.events(kind), events(&stored.join("metrics.jsonl"), kind));
+        assert_eq!([ours.len(), theirs.len()], [count; 2]);
+        for (ours, theirs) in ours.iter().zip(&theirs) {
+            let [ours, theirs] = [ours, theirs].map(|event| event["loss"].as_f64().unwrap());
+            assert!((ours - theirs).abs() <= ROUNDING.loss * theirs, "{kind}: {ours}, not {theirs}");
+        }
+    }
 }

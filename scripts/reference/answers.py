@@ -1,0 +1,56 @@
+#!/usr/bin/env python3
+"""Answer each example's last turn greedily with transformers and PEFT: what `vlft eval --generate` is held against.
+
+Prints one line of JSON for each example, and the time that generating took to standard error.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+
+import peft_train
+
+PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids")
+
+
+def greedy_tokens(model: PeftModel, encode: peft_train.Encoder, conversations: list, limit: int) -> Iterator[list[int]]:
+    """Each answer's tokens, without the stop token. Nothing is taken from the model's generation_config.json."""
+    model.eval()
+    listed = model.generation_config.eos_token_id or []
+    stops = [*(listed if isinstance(listed, list) else [listed]), encode.processor.tokenizer.eos_token_id]
+    for conversation in conversations:
+        inputs, positions = encode(*conversation)[-1]
+        supervised = positions.tolist()
+        start = max(at for at in supervised if at - 1 not in supervised)
+        prompt = {key: value[:, :start] if key in PER_TOKEN else value for key, value in inputs.items()}
+        settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
+        with torch.no_grad():
+            tokens = model.generate(**prompt, **settings, max_new_tokens=limit)[0, start:].tolist()
+        yield tokens[:-1] if tokens[-1] in stops else tokens
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--adapter", required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    config = peft_train.read_config(args.config, [*args.set, f"lora.init_from={args.adapter}"])
+    model, encode = peft_train.load_model(config), peft_train.Encoder(config["model"]["id"], config["data"])
+    conversations = peft_train.read_conversations(args.data, config["data"].get("prompt", ""))
+    started = time.perf_counter()
+    for tokens in greedy_tokens(model, encode, conversations, args.max_new_tokens):
+        print(json.dumps({"tokens": tokens, "generated": encode.processor.decode(tokens)}), flush=True)
+    print(f"{len(conversations)} answers in {time.perf_counter() - started:.1f} s", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+//! A model's answer to a question about some images.
+
+mod answers;
+mod sampling;
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::config::{GenerateSettings, When};
+use crate::data::Data;
+use crate::inference::{Inference, Subject};
+use crate::{Config, progress};
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Answer {
+    pub text: String,
+    /// Without the stop token.
+    pub tokens: Vec<u32>,
+    /// It reached `generate.max_new_tokens` before it ended.
+    pub cut_off: bool,
+}
+
+/// Asks `prompt`, or else the config's `data.prompt`, after all of `images`.
+pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
+    let prompt = prompt.map(str::to_owned).or_else(|| config.data.prompt.clone());
+    let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
+    let mut inference = Inference::open(config, subject)?;
+    inference.config.train.generate = When::Always;
+    let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
+    let data = Data::for_question(inference.processor()?, &inference.config.data, &prompt, images)?;
+    let settings = inference.config.generate.clone();
+    let (mut runner, question) = inference.load(data)?;
+    let bar = progress::bar("answering {spinner}", 1);
+    let answer = runner.answer(&question.examples, &settings, |_| bar.tick())?.pop().context("there is no answer")?;
+    bar.finish_and_clear();
+    if answer.cut_off {
+        log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");
+    }
+    Ok(Answer { text: answer.generated, tokens: answer.tokens, cut_off: answer.cut_off })
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.text.trim())
+    }
+}

@@ -1,0 +1,41 @@
+//! Generated answers, one on each line.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use vlft_weights::files;
+
+use crate::score::Prediction;
+
+const FOLDER: &str = "predictions";
+
+pub(crate) fn of_evaluation(output: &Path) -> PathBuf {
+    output.join(FOLDER).join("eval.jsonl")
+}
+
+pub(crate) fn of_step(output: &Path, step: usize) -> PathBuf {
+    output.join(FOLDER).join(format!("step-{step}.jsonl"))
+}
+
+pub(super) fn remove_steps(output: &Path) -> Result<()> {
+    let is_own = |name: &str| name.strip_suffix(".jsonl").and_then(super::step_of).is_some();
+    super::remove_own(&output.join(FOLDER), is_own)
+}
+
+/// Makes the folder, and refuses to replace a file of another kind, such as the data.
+pub(crate) fn prepare(path: &Path) -> Result<()> {
+    let is_free = !path.exists() || read(path).is_some();
+    ensure!(is_free, "{} exists and holds no predictions; name another file with --predictions", path.display());
+    path.parent().map_or(Ok(()), files::create_folder)
+}
+
+pub(crate) fn write(path: &Path, predictions: &[Prediction]) -> Result<()> {
+    path.parent().map_or(Ok(()), files::create_folder)?;
+    let lines = predictions.iter().map(|prediction| Ok(serde_json::to_string(prediction)? + "\n"));
+    files::write(path, lines.collect::<Result<String>>()?.as_bytes())
+}
+
+pub(crate) fn read(path: &Path) -> Option<Vec<Prediction>> {
+    fs::read_to_string(path).ok()?.lines().map(|line| serde_json::from_str(line).ok()).collect()
+}

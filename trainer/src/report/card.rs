@@ -1,0 +1,59 @@
+//! The adapter's README.md, in the Hugging Face hub's form.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::adapter::CARD_MARK;
+use crate::config::Settings;
+use crate::output::Validation;
+
+/// Names no path of this machine and nothing of the data, as it is made to be published.
+pub(crate) fn model_card(
+    config: &Settings,
+    examples: usize,
+    step: usize,
+    validations: &[Validation],
+) -> Result<String> {
+    let (id, mut card) = (&config.model.id, String::from("---\n"));
+    // JSON's strings are YAML's too. The hub refuses a base model that is no id.
+    let base = if Path::new(id).exists() {
+        "a local model".to_owned()
+    } else {
+        writeln!(card, "base_model: {}", serde_json::to_string(id)?)?;
+        format!("`{id}`")
+    };
+    writeln!(card, "library_name: peft\npipeline_tag: image-text-to-text\ntags: [lora, vlft]\n---\n\n{CARD_MARK}\n")?;
+    writeln!(card, "# A LoRA adapter for {base}\n")?;
+    let version = env!("CARGO_PKG_VERSION");
+    writeln!(card, "Trained with vlft {version} for {step} steps, on {examples} examples.")?;
+
+    let ends: Vec<_> = validations.iter().filter(|own| [0, step].contains(&own.step)).collect();
+    if let [before, after] = ends[..] {
+        writeln!(card, "\n## On held-out examples\n\n| | Before | After |\n| --- | --- | --- |")?;
+        writeln!(card, "| loss | {:.4} | {:.4} |", before.loss, after.loss)?;
+        let totals = super::score_rows(&ends).into_iter().filter(|(_, is_field, _)| !is_field);
+        for (name, _, figures) in totals.filter(|_| before.scores.is_some() && after.scores.is_some()) {
+            writeln!(card, "| {name} | {} |", figures.join(" | "))?;
+        }
+    }
+
+    writeln!(card, "\n## Settings\n\nGive the processor the same image size at inference.\n")?;
+    const SHOWN: [&str; 8] = [
+        "model.quantize",
+        "data.max_pixels",
+        "data.longest_edge",
+        "train.batch_size",
+        "train.gradient_accumulation",
+        "train.learning_rate",
+        "train.schedule",
+        "train.seed",
+    ];
+    for (key, value) in config.flattened().into_iter().filter(|(_, value)| !value.is_null()) {
+        if SHOWN.contains(&key.as_str()) || key.starts_with("lora.") && key != "lora.init_from" {
+            writeln!(card, "    {key} = {value}")?;
+        }
+    }
+    Ok(card)
+}

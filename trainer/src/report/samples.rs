@@ -1,0 +1,73 @@
+//! Held-out images beside their answers, with the differences marked.
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use image::codecs::jpeg::JpegEncoder;
+use image::imageops;
+use serde::Serialize;
+use similar::{Algorithm, DiffTag};
+use vlft_data::ImageFile;
+
+use crate::score::Prediction;
+
+/// A thumbnail's greatest width and height: a scan stays readable when it is enlarged.
+const THUMBNAIL: [f64; 2] = [640.0, 1280.0];
+
+/// Runs of a text, each with whether the other text lacks it.
+type Marked = Vec<(String, bool)>;
+
+#[derive(Serialize)]
+pub(super) struct Sample {
+    place: String,
+    /// A JPEG in base 64.
+    image: Option<String>,
+    expected: Marked,
+    generated: Marked,
+    /// The answer before training, unless `generated` is that.
+    before: Option<String>,
+    cut_off: bool,
+}
+
+impl Sample {
+    pub(super) fn new(now: &Prediction, before: Option<&Prediction>, image: Option<String>) -> Self {
+        let ([expected, generated], before) = (marked(now.texts()), before.map(|before| before.texts()[1].to_owned()));
+        Self { place: now.place.clone(), image, expected, generated, before, cut_off: now.cut_off }
+    }
+}
+
+pub(super) fn thumbnail(image: &ImageFile) -> Result<String> {
+    let (pixels, mut jpeg) = (image.decode()?, Vec::new());
+    let size = [pixels.width(), pixels.height()].map(f64::from);
+    let scale = (THUMBNAIL[0] / size[0]).min(THUMBNAIL[1] / size[1]).min(1.0);
+    let [width, height] = size.map(|side| ((side * scale) as u32).max(1));
+    JpegEncoder::new_with_quality(&mut jpeg, 70).encode_image(&imageops::thumbnail(&pixels, width, height))?;
+    Ok(BASE64_STANDARD.encode(jpeg))
+}
+
+/// Compares word by word: matching single letters would scatter the marks.
+fn marked(texts: [&str; 2]) -> [Marked; 2] {
+    let words = texts.map(|text| {
+        let characters: Vec<_> = text.chars().collect();
+        let words = characters.chunk_by(|a, b| a.is_alphanumeric() && b.is_alphanumeric());
+        words.map(String::from_iter).collect::<Vec<_>>()
+    });
+    let changes = similar::capture_diff_slices(Algorithm::Myers, &words[0], &words[1]);
+    [0, 1].map(|side| {
+        let runs = changes.iter().map(|change| {
+            let (tag, old, new) = change.as_tag_tuple();
+            (words[side][if side == 0 { old } else { new }].concat(), tag != DiffTag::Equal)
+        });
+        runs.filter(|(text, _)| !text.is_empty()).collect()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_words_that_differ_are_marked() {
+        let spelled = super::marked(["total: 12.40 €", "total: 12.46 € net"]).map(|runs| {
+            String::from_iter(runs.into_iter().map(|(text, differs)| if differs { format!("[{text}]") } else { text }))
+        });
+        assert_eq!(spelled, ["total: 12.[40] €", "total: 12.[46] €[ net]"]);
+    }
+}

@@ -1,0 +1,43 @@
+//! How a run ended.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::output::Validation;
+use crate::score::percent;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    #[non_exhaustive]
+    Finished {
+        adapter: PathBuf,
+        /// The step that the adapter is from.
+        step: usize,
+        validations: Vec<Validation>,
+        report: PathBuf,
+        /// How to serve the adapter with vLLM.
+        serving: String,
+    },
+    #[non_exhaustive]
+    Stopped { checkpoint: PathBuf },
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Stopped { checkpoint } => write!(out, "stopped; saved {}; go on with --resume", checkpoint.display()),
+            Self::Finished { adapter, step, validations, report, serving } => {
+                let at = |step: usize| validations.iter().find(|validation| validation.step == step);
+                if let Some((before, after)) = at(0).zip(at(*step)) {
+                    writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;
+                    if let Some((before, after)) = before.scores.as_ref().zip(after.scores.as_ref()) {
+                        let ((_, before), (name, after)) = (before.headline(), after.headline());
+                        writeln!(out, "{name}: {} before, {} after", percent(before), percent(after))?;
+                    }
+                }
+                write!(out, "report: {}\nadapter: {}\n{}", report.display(), adapter.display(), serving.trim_end())
+            }
+        }
+    }
+}

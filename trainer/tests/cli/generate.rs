@@ -1,0 +1,93 @@
+//! `generate` and `eval --generate`, against the tokens that scripts/reference/make_goldens.py had from transformers.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use vlft_weights::files::read_json;
+
+use crate::harness::{Job, assert_mentions, golden};
+
+fn lines(job: &Job, name: &str) -> Vec<Value> {
+    fs::read_to_string(job.path(name)).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// A case with its first adapter in `init`, and the golden data in `data`.
+fn job(case: &str) -> Job {
+    let job = Job::case(case).set(&["generate.max_new_tokens=24"]);
+    job.copy_in(&format!("cases/{case}/init"), "init");
+    job.copy_in("data", "data");
+    job
+}
+
+fn tokens(job: &Job, options: &str) -> Value {
+    job.succeeds(&format!("eval --adapter init --data data/train.jsonl --generate{options}"));
+    lines(job, "out/predictions/eval.jsonl").iter().map(|line| line["tokens"].clone()).collect()
+}
+
+fn expected(case: &str) -> Value {
+    read_json(&golden("cases").join(case).join("answers.json")).unwrap()
+}
+
+#[test]
+fn greedy_tokens_equal_those_of_transformers() {
+    for case in fs::read_dir(golden("cases")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+        assert_eq!(tokens(&job(&case), ""), expected(&case), "{case}");
+    }
+}
+
+#[test]
+fn an_answer_does_not_depend_on_its_batch() {
+    let job = job("qwen3-vl-moe");
+    assert_eq!(tokens(&job, " --set generate.batch_size=3 --set train.packing=false"), expected("qwen3-vl-moe"));
+    let sampled = tokens(&job, " --temperature 1");
+    assert_ne!(sampled, expected("qwen3-vl-moe"));
+    assert_eq!(tokens(&job, " --temperature 1 --set generate.batch_size=1"), sampled);
+    assert_ne!(tokens(&job, " --temperature 1 --set generate.seed=1"), sampled);
+    assert_eq!(tokens(&job, " --temperature 1 --set generate.top_k=1"), expected("qwen3-vl-moe"));
+}
+
+#[test]
+fn generate_asks_as_training_does() {
+    for case in ["qwen2.5-vl", "qwen3-vl-thinking", "smolvlm"] {
+        assert_eq!(job(case).json("generate --adapter init data/0.png")["tokens"], expected(case)[0], "{case}");
+    }
+    let job = job("qwen3-vl");
+    let text_only =
+        job.command("generate --adapter init --json").args(["--prompt", "Was heißt 发票?"]).output().unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&text_only.stdout).unwrap()["tokens"], expected("qwen3-vl")[2]);
+    assert_mentions(&job.succeeds("generate --base data/0.png data/1.png --max-new-tokens 2")[1], &["cut off at 2"]);
+    job.fails("generate data/0.png", &["train first", "--base"]);
+    job.fails("generate --base data/none.png", &["none.png"]);
+    job.fails("generate --base data/0.png --set data.prompt=", &["--prompt"]);
+    job.fails("eval --base --data data/train.jsonl --generate --predictions data/train.jsonl", &["no predictions"]);
+}
+
+/// The tiny model learns two answers by heart, and is then asked for one of them with a field changed.
+#[test]
+fn what_was_learnt_is_scored_by_field() {
+    let record = |question: &str, answer: &str| json!({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]});
+    let (first, second) = (record("a", r#"{"x":1,"y":2}"#), record("b", "<b>"));
+    let job = Job::fresh("qwen3-vl").with_records(&[first.clone(), second.clone()]).set(&[
+        "lora.rank=16",
+        "lora.targets=['q_proj','k_proj','v_proj','o_proj','gate_proj','up_proj','down_proj']",
+        "lora.vision_targets=",
+        "train.max_steps=150",
+        "train.save_every=0",
+        "train.eval_every=0",
+        "train.learning_rate=0.01",
+        "data.validation=data/test.jsonl",
+    ]);
+    job.write("data/test.jsonl", format!("{first}\n{second}\n{}\n", record("a", r#"{"x":1,"y":3}"#)));
+    assert_mentions(&job.succeeds("train")[0], &["fields right: 0.0% before, 75.0% after", "report.html"]);
+    let result = job.json("eval --generate");
+    assert_eq!([&result["valid_json"], &result["field_accuracy"]], [1.0, 0.75]);
+    assert_eq!(result["fields"], json!({"x": 1.0, "y": 0.5}));
+    assert_eq!([&result["exact_match"], &result["character_error_rate"]], [2.0 / 3.0, 1.0 / 29.0]);
+    assert_eq!(lines(&job, "out/predictions/eval.jsonl"), lines(&job, "out/predictions/step-150.jsonl"));
+    assert_eq!(job.succeeds("generate --prompt b")[0], "<b>\n");
+
+    let page = fs::read_to_string(job.path("out/report.html")).unwrap();
+    assert_mentions(&page, &["finished", "0.0% → 75.0%", "<ins>3</ins>", "<del>2</del>", "&lt;b&gt;"]);
+    assert!(!page.contains("<b>") && !page.contains("refresh"));
+    assert_mentions(&fs::read_to_string(job.path("out/adapter/README.md")).unwrap(), &["| 0.0% | 75.0% |"]);
+}
