@@ -10,7 +10,7 @@ use vlft_weights::{Adapter, AdapterSettings, files};
 use crate::config::{LoraSettings, Quantize, Settings};
 use crate::output::State;
 
-const PROVENANCE: &str = "vlft.json";
+pub(crate) const PROVENANCE: &str = "vlft.json";
 /// All that [`write`] writes.
 pub(crate) const FILES: [&str; 3] = [Adapter::CONFIG, Adapter::WEIGHTS, PROVENANCE];
 
@@ -26,13 +26,21 @@ pub(crate) struct Blueprint {
 
 /// What an adapter was trained on, which PEFT's files do not say.
 #[derive(Serialize, Deserialize)]
-struct Provenance {
+pub(crate) struct Provenance {
     format_version: u32,
-    quantize: Quantize,
-    max_pixels: Option<u32>,
-    longest_edge: Option<u32>,
+    pub(crate) quantize: Quantize,
+    pub(crate) max_pixels: Option<u32>,
+    pub(crate) longest_edge: Option<u32>,
     /// The digest of the examples that were held out.
     held_out: String,
+}
+
+impl Provenance {
+    /// An adapter from elsewhere has none.
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(PROVENANCE);
+        path.exists().then(|| files::read_json(&path)).transpose()
+    }
 }
 
 impl Blueprint {
@@ -120,11 +128,7 @@ pub(crate) fn may_replace_card(folder: &Path) -> bool {
 /// Where the settings leave the choice open, takes the quantization and image size that the adapter was trained on.
 /// Returns the digest of the examples that its run held out. An adapter from elsewhere says none of this.
 pub(crate) fn adopt_provenance(folder: &Path, settings: &mut Settings) -> Result<Option<String>> {
-    let path = folder.join(PROVENANCE);
-    if !path.exists() {
-        return Ok(None);
-    }
-    let provenance: Provenance = files::read_json(&path)?;
+    let Some(provenance) = Provenance::read(folder)? else { return Ok(None) };
     settings.model.quantize = settings.model.quantize.or(provenance.quantize);
     settings.data.default_image_size(provenance.max_pixels, provenance.longest_edge);
     Ok(Some(provenance.held_out))

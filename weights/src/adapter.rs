@@ -10,22 +10,25 @@ use serde_json::{Value, json};
 use crate::spec::some_of;
 use crate::{Array, Schema, TensorFile, files};
 
-const KEY_PREFIX: &str = "base_model.model.";
+pub(crate) const KEY_PREFIX: &str = "base_model.model.";
 
-/// Settings that change what an adapter computes, and that vlft does not implement.
-const UNSUPPORTED: [&str; 11] = [
+/// Settings with which an adapter is more than an update `scale · B A` of each weight.
+const NOT_PLAIN: [&str; 7] = [
     "alora_invocation_tokens",
-    "alpha_pattern",
     "arrow_config",
-    "fan_in_fan_out",
     "layer_replication",
     "lora_bias",
-    "modules_to_save",
-    "rank_pattern",
-    "trainable_token_indices",
+    "use_bdlora",
     "use_dora",
     "use_qalora",
 ];
+
+/// Settings that can be merged, but not trained or evaluated.
+const NOT_TRAINABLE: [&str; 5] =
+    ["alpha_pattern", "fan_in_fan_out", "modules_to_save", "rank_pattern", "trainable_token_indices"];
+
+/// The starts of the `init_lora_weights` with which PEFT also changes the model's own weights.
+const CHANGES_THE_BASE: [&str; 4] = ["corda", "loftq", "olora", "pissa"];
 
 /// A weight that can take an adapter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +71,43 @@ impl AdapterSettings {
     pub fn scale(&self) -> f64 {
         self.alpha / if self.rslora { (self.rank as f64).sqrt() } else { self.rank as f64 }
     }
+
+    /// The settings of any plain LoRA adapter.
+    pub(crate) fn from_config(config: &Value) -> Result<Self> {
+        ensure!(config["peft_type"] == "LORA", "peft_type is {}; vlft reads LoRA adapters only", config["peft_type"]);
+        refuse(config, &NOT_PLAIN)?;
+        let start = config["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
+        ensure!(
+            !CHANGES_THE_BASE.iter().any(|method| start.starts_with(method)),
+            "init_lora_weights = {start:?} changes the model's own weights; save the adapter with PEFT's \
+             path_initial_model_for_weight_conversion, which makes it a plain one"
+        );
+        let settings: Self = files::parse(config)?;
+        ensure!(settings.rank > 0, "r must be at least 1");
+        Ok(settings)
+    }
+
+    pub(crate) fn config(&self, base: Option<&str>, modules: &BTreeSet<&str>, parameters: &BTreeSet<&str>) -> Value {
+        json!({
+            "base_model_name_or_path": base,
+            "bias": "none",
+            "inference_mode": true,
+            "lora_alpha": number(self.alpha),
+            // PEFT refuses to load dropout together with target parameters.
+            "lora_dropout": if parameters.is_empty() { self.dropout } else { 0.0 },
+            "peft_type": "LORA",
+            "r": self.rank,
+            "target_modules": modules,
+            "target_parameters": (!parameters.is_empty()).then_some(parameters),
+            "task_type": null,
+            "use_rslora": self.rslora,
+        })
+    }
+}
+
+/// A whole number is written as one, as PEFT declares alpha an integer.
+pub(crate) fn number(value: f64) -> Value {
+    if value.fract() == 0.0 { json!(value as i64) } else { json!(value) }
 }
 
 impl Target {
@@ -80,7 +120,7 @@ impl Target {
     }
 
     /// The shapes of PEFT's `lora_A` and `lora_B`.
-    fn stored_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
+    pub(crate) fn stored_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
         let (rows, kernel) = (self.matrices() * rank, vec![1; self.input_shape.len() - 1]);
         [[&[rows], &self.input_shape[..]].concat(), [vec![self.outputs, rows], kernel].concat()]
     }
@@ -94,19 +134,43 @@ impl Target {
         })
     }
 
-    /// The module that holds the adapter. PEFT wraps the experts once for each parameter, the first innermost.
-    fn holder(&self, is_adapted: impl Fn(&str) -> bool) -> String {
-        match self.name.rsplit_once('.').filter(|_| self.experts.is_some()) {
-            Some((module, "gate_up_proj")) if is_adapted(&format!("{module}.down_proj")) => {
-                format!("{module}.base_layer")
-            }
-            Some((module, _)) => module.to_owned(),
-            None => self.name.clone(),
-        }
+    /// Our `Bᵀ`, from PEFT's `B`.
+    pub(crate) fn b_from_peft(&self, rank: usize, stored: &[f32]) -> Vec<f32> {
+        self.places_in_b(rank).map(|at| stored[at]).collect()
+    }
+
+    pub(crate) fn b_for_peft(&self, rank: usize, ours: &[f32]) -> Vec<f32> {
+        let mut stored = vec![0.0; ours.len()];
+        self.places_in_b(rank).zip(ours).for_each(|(at, &value)| stored[at] = value);
+        stored
+    }
+
+    /// The module that holds the adapter.
+    pub(crate) fn holder(&self, is_adapted: impl Fn(&str) -> bool) -> String {
+        if self.experts.is_some() { holder_of_stack(&self.name, is_adapted) } else { self.name.clone() }
     }
 }
 
-fn keys(holder: &str) -> [String; 2] {
+/// PEFT wraps the experts' module once for each parameter, the first innermost.
+pub(crate) fn holder_of_stack(parameter: &str, is_adapted: impl Fn(&str) -> bool) -> String {
+    match parameter.rsplit_once('.') {
+        Some((module, "gate_up_proj")) if is_adapted(&format!("{module}.down_proj")) => format!("{module}.base_layer"),
+        Some((module, _)) => module.to_owned(),
+        None => parameter.to_owned(),
+    }
+}
+
+/// Whether the config's `target_parameters` has this parameter.
+pub(crate) fn lists_parameter(config: &Value, name: &str) -> bool {
+    config["target_parameters"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .any(|end| name.ends_with(end))
+}
+
+pub(crate) fn keys(holder: &str) -> [String; 2] {
     ["A", "B"].map(|factor| format!("{holder}.lora_{factor}.weight"))
 }
 
@@ -119,9 +183,9 @@ impl Adapter {
         let (path, weights_path) = (folder.join(Self::CONFIG), folder.join(Self::WEIGHTS));
         ensure!(path.exists(), "{} is no adapter: it has no {}", folder.display(), Self::CONFIG);
         let config: Value = files::read_json(&path)?;
-        let settings = read_settings(&config).with_context(|| path.display().to_string())?;
-        let parameters: Vec<_> = config["target_parameters"].as_array().into_iter().flatten().collect();
-        let is_listed = |name: &str| parameters.iter().filter_map(|end| end.as_str()).any(|end| name.ends_with(end));
+        let settings = refuse(&config, &NOT_TRAINABLE).and_then(|()| AdapterSettings::from_config(&config));
+        let settings = settings.with_context(|| path.display().to_string())?;
+        let is_listed = |name: &str| lists_parameter(&config, name);
 
         let in_memory = |key: String| schema.name_in_memory(key.strip_prefix(KEY_PREFIX).unwrap_or(&key));
         let mut stored: BTreeMap<_, _> =
@@ -139,7 +203,7 @@ impl Adapter {
                 ensure!(*found == shape, "{file}: {key} is {found:?}, not {shape:?}; it was made for another model");
                 ensure!(array.values.iter().all(|value| value.is_finite()), "{file}: {key} holds NaN or infinity");
             }
-            let b = target.places_in_b(settings.rank).map(|at| b.values[at]).collect();
+            let b = target.b_from_peft(settings.rank, &b.values);
             factors.insert(target.name.clone(), Factors { a: a.values, b });
         }
         let (file, left) = (weights_path.display(), stored.into_keys().collect::<Vec<_>>());
@@ -150,12 +214,11 @@ impl Adapter {
 
     /// `targets` is all that the model has, adapted or not.
     pub fn write(&self, folder: &Path, targets: &[Target], base_model: &str) -> Result<()> {
-        let (AdapterSettings { rank, alpha, dropout, rslora }, mut file) = (self.settings, TensorFile::default());
+        let (rank, mut file) = (self.settings.rank, TensorFile::default());
         let (mut modules, mut parameters) = (BTreeSet::new(), BTreeSet::new());
         for target in targets {
             let Some(factors) = self.factors.get(&target.name) else { continue };
-            let mut b = vec![0.0; factors.b.len()];
-            target.places_in_b(rank).zip(&factors.b).for_each(|(at, &value)| b[at] = value);
+            let b = target.b_for_peft(rank, &factors.b);
             let keys = keys(&target.holder(|name| self.factors.contains_key(name)));
             for ((key, shape), values) in keys.iter().zip(target.stored_shapes(rank)).zip([factors.a.clone(), b]) {
                 file.0.insert(format!("{KEY_PREFIX}{key}"), Array { shape, values });
@@ -163,20 +226,7 @@ impl Adapter {
             if target.experts.is_some() { &mut parameters } else { &mut modules }
                 .insert(self.shortest_name(target, targets));
         }
-        let config = json!({
-            "base_model_name_or_path": base_model,
-            "bias": "none",
-            "inference_mode": true,
-            "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
-            // PEFT refuses to load dropout together with target parameters.
-            "lora_dropout": if parameters.is_empty() { dropout } else { 0.0 },
-            "peft_type": "LORA",
-            "r": rank,
-            "target_modules": modules,
-            "target_parameters": (!parameters.is_empty()).then_some(&parameters),
-            "task_type": null,
-            "use_rslora": rslora,
-        });
+        let config = self.settings.config(Some(base_model), &modules, &parameters);
         files::create_folder(folder)?;
         file.write(&folder.join(Self::WEIGHTS))?;
         files::write_json(&folder.join(Self::CONFIG), &config)
@@ -193,13 +243,10 @@ impl Adapter {
     }
 }
 
-fn read_settings(config: &Value) -> Result<AdapterSettings> {
-    ensure!(config["peft_type"] == "LORA", "peft_type is {}; vlft reads LoRA adapters only", config["peft_type"]);
-    for key in UNSUPPORTED {
+fn refuse(config: &Value, keys: &[&str]) -> Result<()> {
+    for key in keys {
         let is_unset = [Value::Null, json!(false), json!({}), json!([])].contains(&config[key]);
         ensure!(is_unset, "vlft does not support {key} = {}; use a plain LoRA adapter", config[key]);
     }
-    let settings: AdapterSettings = files::parse(config)?;
-    ensure!(settings.rank > 0, "r must be at least 1");
-    Ok(settings)
+    Ok(())
 }

@@ -1,1 +1,23 @@
-//! Merges an adapter into its model, and converts adapters between layouts.
+//! Merging adapters into checkpoints, and converting them between layouts. It works from names, and knows no model.
+
+mod convert;
+mod encode;
+mod lora;
+mod names;
+mod staging;
+mod vllm;
+
+pub use convert::{Conversion, Converted};
+pub use lora::{Layout, LeftOut, Lora, Update};
+pub use vllm::{VllmFit, vllm_fit};
+
+use vlft_kernels::{Cpu, Matrix};
+
+/// Each of the matrices of `rows` by `cols` in `values`, transposed.
+fn transposed(values: &[f32], rows: usize, cols: usize) -> Vec<f32> {
+    let (cpu, mut out) = (Cpu::fastest(), vec![0.0; values.len()]);
+    for (matrix, out) in values.chunks(rows * cols).zip(out.chunks_mut(rows * cols)) {
+        cpu.unpack(Matrix::dense(matrix, cols).t(), out);
+    }
+    out
+}

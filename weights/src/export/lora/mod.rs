@@ -1,0 +1,230 @@
+//! An adapter in any tool's layout, read without its model. Values are read on demand: with experts they are gigabytes.
+
+pub(super) mod mlx;
+pub(super) mod peft;
+mod single_file;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::transposed;
+use crate::tensor_file::TensorReader;
+use crate::{Adapter, Factors, Target, files};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layout {
+    Peft,
+    /// mlx-lm's and mlx-vlm's.
+    Mlx,
+    /// ComfyUI's, kohya's or diffusers', with no config beside it.
+    SingleFile,
+}
+
+/// A low-rank update of one weight, or of a stack of experts: `scale · B A`.
+#[derive(Clone, Debug)]
+pub struct Update {
+    /// Named as the adapter's own tool names the module.
+    pub target: Target,
+    pub rank: usize,
+    pub scale: f64,
+    /// The weight is a table, [inputs, outputs], whose inputs are tokens.
+    pub(super) is_embedding: bool,
+    /// The file's `A` is for the outputs, and its `B` for the inputs.
+    pub(super) is_exchanged: bool,
+    /// Of `A` and `B`.
+    pub(super) keys: [String; 2],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct LeftOut {
+    pub key: String,
+    pub reason: &'static str,
+}
+
+pub struct Lora {
+    layout: Layout,
+    pub(super) file: TensorReader,
+    /// Null, where there is none.
+    pub(super) config: Value,
+    pub(super) contents: Contents,
+}
+
+/// What a file's keys stand for. Each key is in one of these.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) updates: Vec<Update>,
+    /// The keys of tensors that were trained whole, by the name of the tensor that each replaces.
+    pub(super) replacements: BTreeMap<String, String>,
+    pub(super) left_out: Vec<LeftOut>,
+}
+
+impl Lora {
+    /// Reads the header and the config. `path` is an adapter's folder, or its safetensors file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = weights_file(path)?;
+        let file = TensorReader::open(&path)?;
+        let config_path = path.with_file_name(Adapter::CONFIG);
+        let layout = if file.names().iter().any(|key| mlx::factor(key).is_some()) {
+            Layout::Mlx
+        } else if path.ends_with(Adapter::WEIGHTS) || file.names().iter().any(|key| key.starts_with("base_model.")) {
+            Layout::Peft
+        } else {
+            Layout::SingleFile
+        };
+        let config = match layout {
+            Layout::SingleFile => Value::Null,
+            _ if config_path.exists() => files::read_json(&config_path)?,
+            _ => bail!("{} is missing, and with it the adapter's scale; put it back", config_path.display()),
+        };
+        let contents = match layout {
+            Layout::Peft => peft::read(&file, &config),
+            Layout::Mlx => mlx::read(&file, &config),
+            Layout::SingleFile => single_file::read(&file),
+        };
+        let contents = contents.with_context(|| format!("cannot use the adapter {}", path.display()))?;
+        ensure!(
+            !contents.updates.is_empty(),
+            "{} holds no LoRA factors that vlft knows; it reads PEFT's, MLX's, and those of ComfyUI and kohya for \
+             diffusion transformers",
+            path.display()
+        );
+        Ok(Self { layout, file, config, contents })
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The safetensors file.
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
+    pub fn updates(&self) -> &[Update] {
+        &self.contents.updates
+    }
+
+    pub fn largest_rank(&self) -> usize {
+        self.updates().iter().map(|update| update.rank).max().unwrap_or_default()
+    }
+
+    /// Gives every update this scale, whatever the files say.
+    pub fn set_scale(&mut self, scale: f64) {
+        self.contents.updates.iter_mut().for_each(|update| update.scale = scale);
+    }
+
+    /// Whether the scale depends on which version of mlx-vlm trained the adapter, which its files do not say.
+    pub fn has_uncertain_scale(&self) -> bool {
+        self.layout == Layout::Mlx && self.config["lora_parameters"].is_null() && self.largest_rank() > 1
+    }
+
+    /// Without the scale.
+    pub(super) fn factors(&self, update: &Update) -> Result<Factors> {
+        let [a, b] = update.keys.each_ref().map(|key| self.finite(key, self.file.values(key)?));
+        let (a, b, Update { target, rank, .. }) = (a?, b?, update);
+        Ok(match self.layout {
+            Layout::Mlx if target.experts.is_some() => Factors { a, b: transposed(&b, target.outputs, *rank) },
+            Layout::Mlx => Factors { a: transposed(&a, target.inputs(), *rank), b },
+            _ if update.is_exchanged => Factors { a: exchanged(target).b_from_peft(*rank, &b), b: a },
+            _ => Factors { a, b: target.b_from_peft(*rank, &b) },
+        })
+    }
+
+    pub(super) fn finite(&self, key: &str, values: Vec<f32>) -> Result<Vec<f32>> {
+        let (path, is_finite) = (self.path().display(), values.iter().all(|value| value.is_finite()));
+        ensure!(is_finite, "{path}: {key} holds NaN or infinity; use an earlier checkpoint of the adapter");
+        Ok(values)
+    }
+
+    /// The narrowest float that holds both factors as they are.
+    pub(super) fn dtype(&self, update: &Update) -> Dtype {
+        match update.keys.each_ref().map(|key| self.file.dtype(key)) {
+            [a @ (Dtype::BF16 | Dtype::F16), b] if a == b => a,
+            _ => Dtype::F32,
+        }
+    }
+}
+
+impl Update {
+    /// From `A`, [matrices * rank, inputs], and `B`, [outputs, matrices * rank], as PyTorch's tools store them.
+    fn from_shapes(file: &TensorReader, name: &str, keys: [String; 2]) -> Result<Self> {
+        let (rank, outputs, input_shape) = match keys.each_ref().map(|key| file.shape(key)) {
+            [[rank, inputs @ ..], [outputs, columns, kernel @ ..]]
+                if rank == columns && !inputs.is_empty() && kernel.iter().all(|&side| side == 1) =>
+            {
+                (*rank, *outputs, inputs.to_vec())
+            }
+            _ => return Err(mismatch(file, &keys)),
+        };
+        Self::new(file, Target { name: name.to_owned(), experts: None, outputs, input_shape }, rank, keys)
+    }
+
+    fn new(file: &TensorReader, target: Target, rank: usize, keys: [String; 2]) -> Result<Self> {
+        if keys.iter().any(|key| file.shape(key).contains(&0)) {
+            return Err(mismatch(file, &keys));
+        }
+        Ok(Self { target, rank, scale: 1.0, is_embedding: false, is_exchanged: false, keys })
+    }
+
+    pub(super) fn is_convolution(&self) -> bool {
+        self.target.input_shape.len() > 1
+    }
+}
+
+fn mismatch(file: &TensorReader, [a, b]: &[String; 2]) -> anyhow::Error {
+    anyhow::anyhow!("{a} is {:?} and {b} is {:?}, which are no LoRA's two factors", file.shape(a), file.shape(b))
+}
+
+fn exchanged(target: &Target) -> Target {
+    Target { outputs: target.inputs(), input_shape: vec![target.outputs], ..target.clone() }
+}
+
+/// The keys of `A` and `B` by their module's name, and the keys that are neither.
+type Pairs = (BTreeMap<String, [String; 2]>, Vec<String>);
+
+/// `factor` gives a key's module, and 0 for `A` or 1 for `B`.
+fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) -> Result<Pairs> {
+    let (mut pairs, mut others) = (BTreeMap::<String, [String; 2]>::new(), Vec::new());
+    for key in file.names() {
+        let Some((module, which)) = factor(&key) else {
+            others.push(key);
+            continue;
+        };
+        let own = &mut pairs.entry(module.to_owned()).or_default()[which];
+        ensure!(own.is_empty(), "{own} and {key} are the same factor; remove one");
+        *own = key;
+    }
+    for [a, b] in pairs.values() {
+        ensure!(!a.is_empty() && !b.is_empty(), "{a}{b} lacks its other factor; save the adapter again");
+    }
+    Ok((pairs, others))
+}
+
+/// The module, and 0 or 1, if `key` has the first or second ending of a pair.
+fn by_ending<'a>(key: &'a str, endings: &[[&str; 2]]) -> Option<(&'a str, usize)> {
+    endings.as_flattened().iter().enumerate().find_map(|(at, ending)| Some((key.strip_suffix(ending)?, at % 2)))
+}
+
+fn weights_file(path: &Path) -> Result<PathBuf> {
+    ensure!(path.exists(), "there is no adapter at {}; name its folder or its safetensors file", path.display());
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let names = [Adapter::WEIGHTS, mlx::WEIGHTS, "weights.safetensors"];
+    names.iter().map(|name| path.join(name)).find(|file| file.exists()).with_context(|| {
+        let remedy = if path.join("adapter").is_dir() {
+            format!("use {}", path.join("adapter").display())
+        } else if path.join("adapter_model.bin").exists() {
+            "save it as safetensors: vlft reads no pickles".to_owned()
+        } else {
+            "name its safetensors file".to_owned()
+        };
+        format!("{} is no adapter: it has neither {} nor {}; {remedy}", path.display(), names[0], names[1])
+    })
+}

@@ -1,0 +1,70 @@
+//! What vLLM needs in order to apply a whole adapter. It loads many that it then ignores, in part or altogether.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::lora::{Layout, Lora, Update};
+use super::names::{self, DOWN, GATE_UP};
+use crate::spec::some_of;
+
+/// The values of `--max-lora-rank`, from its default on.
+const RANKS: [usize; 6] = [16, 32, 64, 128, 256, 320];
+const HIGHEST_RANK: usize = 512;
+/// How the names of transformers' models start.
+const ROOTS: [&str; 7] =
+    ["model.", "visual.", "lm_head", "language_model.", "vision_tower.", "multi_modal_projector.", "transformer."];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct VllmFit {
+    /// What `vllm serve` needs besides `--enable-lora`, word by word.
+    pub flags: Vec<String>,
+    /// Why vLLM would refuse the adapter, or ignore some of it. Empty if it fits.
+    pub obstacles: Vec<String>,
+}
+
+/// `model_type` is that of the model's config.json, if a model is known.
+pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
+    let (updates, rank, mut flags) = (adapter.updates(), adapter.largest_rank(), Vec::new());
+    if rank > RANKS[0] {
+        let limit = RANKS.into_iter().find(|&limit| limit >= rank).unwrap_or(HIGHEST_RANK);
+        flags.extend(["--max-lora-rank".to_owned(), limit.to_string()]);
+    }
+    if updates.iter().any(|update| names::is_vision(&update.target.name)) {
+        flags.push("--enable-tower-connector-lora".to_owned());
+    }
+    if adapter.layout() != Layout::Peft {
+        return VllmFit { flags, obstacles: vec!["vLLM reads only PEFT's layout, which `vlft convert` writes".into()] };
+    }
+
+    let adapted: BTreeSet<_> = updates.iter().map(|update| update.target.name.as_str()).collect();
+    let is_unpaired = |update: &Update| {
+        let module = update.target.name.rsplit_once('.').map_or("", |(module, _)| module);
+        let has = |stack| adapted.contains(format!("{module}.{stack}").as_str());
+        update.target.experts.is_some() && !(has(GATE_UP) && has(DOWN))
+    };
+    // These never had `model.layers`, and vLLM has no rule for that prefix.
+    let is_recent =
+        model_type.is_some_and(|own| own.starts_with("qwen3_vl") || own == "qwen3_5" || own == "qwen3_5_moe");
+    let is_misnamed = |update: &Update| {
+        let name = &update.target.name;
+        !ROOTS.iter().any(|root| name.starts_with(root))
+            || name.starts_with("model.model.")
+            || (is_recent && name.starts_with("model.layers."))
+    };
+    let rules: [(&str, &dyn Fn(&Update) -> bool); 5] = [
+        ("ignores an adapter on a convolution", &Update::is_convolution),
+        ("ignores keys with another prefix than the model's", &is_misnamed),
+        ("needs both gate_up_proj and down_proj of the experts adapted", &is_unpaired),
+        ("misreads the exchanged factors that PEFT 0.18 saves for experts", &|update| update.is_exchanged),
+        ("takes no rank above 512", &|update| update.rank > HIGHEST_RANK),
+    ];
+    let broken = rules.into_iter().map(|(rule, applies)| {
+        (rule, updates.iter().filter(|update| applies(update)).map(|update| update.target.name.clone()).collect())
+    });
+    // PEFT saves a copy of an adapted embedding or head, which vLLM skips.
+    let is_copy = |key: &&String| key.ends_with(".base_layer.weight");
+    let whole: Vec<_> = adapter.contents.replacements.values().filter(|key| !is_copy(key)).cloned().collect();
+    let broken = broken.chain([("refuses tensors that were trained whole", whole)]).filter(|(_, all)| !all.is_empty());
+    VllmFit { flags, obstacles: broken.map(|(rule, all)| format!("vLLM {rule}: {}", some_of(&all))).collect() }
+}
