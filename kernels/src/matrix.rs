@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::format::{fp8, nf4};
+use crate::format::{Affine, Fp4, fp8, nf4};
 
 /// Row-major values in one of the layouts that the matmul unpacks.
 #[derive(Clone, Copy)]
@@ -23,6 +23,8 @@ pub enum Elements<'a> {
         codes: &'a [u8],
         scales: &'a [f32],
     },
+    Affine(Affine<'a>),
+    Fp4(Fp4<'a>),
 }
 
 /// A window on stored rows, seen as it is or transposed.
@@ -100,6 +102,8 @@ impl<'a> Matrix<'a> {
                 fp8::value(codes[at]) * scales[row / block[0] * self.stride.div_ceil(block[1]) + col / block[1]]
             }
             Elements::Nf4 { codes, scales } => nf4::value(codes, scales, at),
+            Elements::Affine(affine) => affine.value(self.stride, row, col),
+            Elements::Fp4(fp4) => fp4.value(self.stride, row, col),
         }
     }
 }

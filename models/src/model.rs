@@ -74,6 +74,7 @@ impl Model {
 
     pub fn load(&self, checkpoint: &Checkpoint, quantization: Quantization, engine: &Engine) -> Result<()> {
         let (storage, is_copied) = (checkpoint.storage(), engine.gpu_memory()?.is_some());
+        checkpoint.warn_if_not_rounded(&self.schema, quantization);
         let bar = byte_progress("loading", storage.values().map(|stored| stored.bytes as u64).sum());
         for declared in &self.registry.tensors {
             engine.check_stop()?;

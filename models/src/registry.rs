@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 use vlft_ops::{Engine, LowRank, Weight};
-use vlft_weights::{Checkpoint, Frozen, Quantization, Role, Target, TensorSpec};
+use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
 /// A value that is shared by a layer and the registry, and set once.
 pub(crate) struct Slot<T>(Arc<OnceLock<T>>);
@@ -51,7 +51,7 @@ pub(crate) enum Destination {
     Tied(Slot<Weight>, TensorSpec),
     Vector(Slot<Tensor>),
     /// Rows that are looked up on the host.
-    Table(Slot<Arc<Frozen>>),
+    Table(Slot<LogicalWeight>),
 }
 
 pub(crate) struct Declared {
@@ -81,7 +81,9 @@ impl Declared {
             }
             Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(engine.place(read(&self.spec)?)?),
             Destination::Vector(slot) => slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?),
-            Destination::Table(slot) => slot.fill(read(&self.spec)?),
+            Destination::Table(slot) => {
+                slot.fill(checkpoint.parts(&self.spec).first().context("it is absent")?.clone())
+            }
         }
     }
 }

@@ -1,28 +1,32 @@
 //! The model that a config names, as far as it can be known without reading its weights.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::Result;
 use serde_json::Value;
 use vlft_models::Model;
-use vlft_weights::{Checkpoint, Quantization, Source, Storage, TensorSpec, files};
+use vlft_weights::{Checkpoint, Layout, Quantization, Quantizer, Source, Storage, TensorSpec, files};
 
 pub(crate) struct Base {
     source: Source,
     pub(crate) model: Model,
     /// By tensor name. Absent ones take no room.
     storage: BTreeMap<String, Storage>,
+    /// Present if the weights were on the disk from the start.
+    checkpoint: Option<Checkpoint>,
 }
 
 impl Base {
     pub(crate) fn open(id: &str) -> Result<Self> {
         let source = Source::open(id)?;
         let model = Model::describe(source.folder())?;
-        let storage = match source.storage(model.schema())? {
-            Some(storage) => storage,
-            None => announced_storage(&files::read_json(&source.folder().join("config.json"))?, &model),
+        let checkpoint = source.checkpoint(model.schema())?;
+        let storage = match &checkpoint {
+            Some(checkpoint) => checkpoint.storage().clone(),
+            None => announced_storage(source.folder(), &model)?,
         };
-        Ok(Self { source, model, storage })
+        Ok(Self { source, model, storage, checkpoint: checkpoint.filter(Checkpoint::is_here) })
     }
 
     pub(crate) fn has_tokenizer(&self) -> bool {
@@ -31,6 +35,9 @@ impl Base {
 
     /// Downloads the weights, if need be.
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
+        if let Some(checkpoint) = &self.checkpoint {
+            return Ok(checkpoint.clone());
+        }
         self.source.download_weights()?;
         Checkpoint::open(self.source.folder(), self.model.schema())
     }
@@ -50,22 +57,22 @@ impl Base {
 
     /// How a tensor is held in memory.
     pub(crate) fn storage(&self, spec: &TensorSpec, quantization: Quantization) -> Option<Storage> {
-        spec.quantized(quantization).or_else(|| self.storage.get(&spec.name).copied())
+        self.storage.get(&spec.name).map(|&stored| spec.rounded(stored, quantization).unwrap_or(stored))
     }
 }
 
 /// What config.json says of the types, where there are no shards to ask.
-fn announced_storage(config: &Value, model: &Model) -> BTreeMap<String, Storage> {
-    let types = [config, &config["text_config"]].map(|own| [&own["dtype"], &own["torch_dtype"]]);
+pub(crate) fn announced_storage(folder: &Path, model: &Model) -> Result<BTreeMap<String, Storage>> {
+    let config: Value = files::read_json(&folder.join("config.json"))?;
+    let types = [&config, &config["text_config"]].map(|own| [&own["dtype"], &own["torch_dtype"]]);
     let plain = match types.as_flattened().iter().find_map(|dtype| dtype.as_str()) {
-        Some("float32") => ("f32", 4),
-        Some("float16") => ("f16", 2),
-        _ => ("bf16", 2),
+        Some("float32") => Layout::F32,
+        Some("float16") => Layout::F16,
+        _ => Layout::Bf16,
     };
-    let is_fp8 = config["quantization_config"]["quant_method"] == "fp8";
-    let storage = model.schema().tensors.iter().map(|spec| {
-        let (format, size) = if is_fp8 && spec.is_projection() { ("fp8", 1) } else { plain };
-        (spec.name.clone(), Storage { format, bytes: spec.parameters() * size })
+    let quantized = Quantizer::read(folder)?.layout;
+    let storage = model.schema().tensors.iter().filter(|spec| spec.parameters() > 0).map(|spec| {
+        (spec.name.clone(), quantized.filter(|_| spec.is_projection()).unwrap_or(plain).storage(spec.stack()))
     });
-    storage.collect()
+    Ok(storage.collect())
 }

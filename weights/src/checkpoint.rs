@@ -1,206 +1,127 @@
-//! Matches a checkpoint's tensors to a model's, and reads them.
+//! A checkpoint's weights, by the names that a model has for them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
 
-use crate::frozen::{Format, Frozen};
-use crate::shards::{self, Bytes, Stored};
+use crate::matching::{Entry, Matching};
 use crate::spec::some_of;
-use crate::{Quantization, Role, Schema, Storage, TensorSpec, files};
-
-/// Buffers that some checkpoints carry, and that the model computes for itself.
-const KNOWN_EXTRAS: [&str; 2] = ["rotary_emb.inv_freq", "position_ids"];
+use crate::{Catalog, Frozen, Layout, LogicalWeight, Quantization, Schema, Storage, TensorSpec, assemble, fault};
 
 /// A checkpoint in which every tensor that the model needs has been found, in its right shape.
+#[derive(Clone)]
 pub struct Checkpoint {
-    entries: BTreeMap<String, Entry>,
+    entries: Arc<BTreeMap<String, Entry>>,
+    storage: BTreeMap<String, Storage>,
     experts_transposed: bool,
-    fp8_block: Option<[usize; 2]>,
-}
-
-struct Entry {
-    values: Stored,
-    /// For FP8 values.
-    scales: Option<Stored>,
-}
-
-#[derive(Deserialize)]
-struct Config {
-    quantization_config: Option<QuantizationConfig>,
-}
-
-#[derive(Deserialize)]
-struct QuantizationConfig {
-    #[serde(default)]
-    quant_method: String,
-    weight_block_size: Option<[usize; 2]>,
+    is_here: bool,
 }
 
 impl Checkpoint {
     /// Reads the headers only.
     pub fn open(folder: &Path, schema: &Schema) -> Result<Self> {
-        Self::matching(folder, schema, shards::open)
+        Self::new(&Catalog::survey(folder), schema)
     }
 
-    /// `read` gives the tensors of the shard at a path.
-    pub(crate) fn matching(
-        folder: &Path,
-        schema: &Schema,
-        read: impl Fn(&Path) -> Result<Vec<Stored>>,
-    ) -> Result<Self> {
-        let fp8_block = fp8_block(folder)?;
-        let mut stored = BTreeMap::new();
-        for tensor in shards::gather(folder, read)? {
-            let (name, stored_name) = (schema.name_in_memory(&tensor.name), tensor.name.clone());
-            if let Some(twin) = stored.insert(name, tensor) {
-                bail!("{} holds one tensor as both {} and {stored_name}", folder.display(), twin.name);
-            }
-        }
-        let (mut entries, mut missing) = (BTreeMap::new(), Vec::new());
+    /// `catalog` is a survey: its faults become errors and warnings here.
+    pub fn new(catalog: &Catalog, schema: &Schema) -> Result<Self> {
+        fault::refuse_fatal(&catalog.faults)?;
+        let matching = Matching::new(catalog, schema, &BTreeMap::new());
+        fault::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
+        let Matching { entries, experts_transposed, .. } = matching;
+        let is_here = catalog.tensors().all(|tensor| tensor.is_here());
+        let mut checkpoint = Self { entries: entries.into(), storage: BTreeMap::new(), experts_transposed, is_here };
         for spec in &schema.tensors {
-            match stored.remove(&spec.name) {
-                Some(values) => {
-                    let scales = (values.dtype == Dtype::F8_E4M3).then(|| stored.remove(&scales_name(&spec.name)));
-                    entries.insert(spec.name.clone(), Entry { values, scales: scales.flatten() });
-                }
-                None if spec.role == Role::Alias => {}
-                None => missing.push(spec.name.clone()),
+            if let Some(entry) = checkpoint.entries.get(&spec.name) {
+                let [count, rows, cols] = spec.stack();
+                let stored = if checkpoint.is_transposed(entry) { [count, cols, rows] } else { [count, rows, cols] };
+                checkpoint.storage.insert(spec.name.clone(), entry.layout.storage(stored));
             }
         }
-        let is_known = |name: &String| KNOWN_EXTRAS.iter().any(|extra| name.ends_with(extra));
-        let unexpected: Vec<_> = stored.into_values().map(|tensor| tensor.name).filter(|n| !is_known(n)).collect();
-
-        // A square matrix fits either way, but a layer's two stacks are never both square.
-        let mut checkpoint = Self { entries, experts_transposed: false, fp8_block };
-        let as_in_memory = checkpoint.faults(schema);
-        checkpoint.experts_transposed = true;
-        let mut faults = checkpoint.faults(schema);
-        if as_in_memory.len() <= faults.len() {
-            (checkpoint.experts_transposed, faults) = (false, as_in_memory);
+        // What is still on the hub is opened again once it is here.
+        if is_here {
+            catalog.warn();
+            checkpoint.warn_of_widened_stacks();
         }
-
-        let kinds = [("missing", missing), ("unexpected", unexpected), ("unusable", faults)];
-        let found = kinds.iter().filter(|(_, names)| !names.is_empty());
-        let report: String = found.map(|(kind, names)| format!("\n  {kind}: {}", some_of(names))).collect();
-        ensure!(
-            report.is_empty(),
-            "the tensors in {} do not match its config.json:{report}\nUse the config and shards of one and the same \
-             model, or download it again",
-            folder.display()
-        );
         Ok(checkpoint)
     }
 
-    fn is_transposed(&self, spec: &TensorSpec) -> bool {
-        self.experts_transposed && spec.role == Role::Experts
-    }
-
-    fn faults(&self, schema: &Schema) -> Vec<String> {
-        let checks = schema.tensors.iter().filter_map(|spec| Some(self.check(spec, self.entries.get(&spec.name)?)));
-        checks.filter_map(|check| Some(check.err()?.to_string())).collect()
-    }
-
-    fn check(&self, spec: &TensorSpec, Entry { values, scales }: &Entry) -> Result<()> {
-        let mut shape = spec.shape.clone();
-        if self.is_transposed(spec) {
-            shape.swap(1, 2);
-        }
-        ensure!(values.shape == shape, "{} has the shape {:?} and not {shape:?}", values.name, values.shape);
-        if values.dtype != Dtype::F8_E4M3 {
-            return check_float(values);
-        }
-        let Some(scales) = scales else { bail!("{} is FP8 but has no {}", values.name, scales_name(&values.name)) };
-        let (Some(block), [.., rows, cols]) = (self.fp8_block, &mut shape[..]) else {
-            bail!("{} is FP8, but is no matrix or has no quantization_config.weight_block_size", values.name)
+    fn warn_of_widened_stacks(&self) {
+        let is_widened = |entry: &Entry| {
+            entry.layout == Layout::F32 && entry.parts.iter().any(|part| part.format.layout != Layout::F32)
         };
-        (*rows, *cols) = (rows.div_ceil(block[0]), cols.div_ceil(block[1]));
-        ensure!(scales.shape == shape, "{} has the shape {:?} and not {shape:?}", scales.name, scales.shape);
-        check_float(scales)
+        let names: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| is_widened(entry)).map(|(name, _)| name.clone()).collect();
+        if !names.is_empty() {
+            log::warn!(
+                "only f32 holds all the formats of these experts, so they take more memory: {}",
+                some_of(&names)
+            );
+        }
     }
 
-    /// Only an [`Role::Alias`] can be absent.
+    fn is_transposed(&self, entry: &Entry) -> bool {
+        self.experts_transposed && entry.is_fused_stack
+    }
+
+    /// Whether experts that are stored as one tensor are [experts, inputs, outputs].
+    pub fn experts_transposed(&self) -> bool {
+        self.experts_transposed
+    }
+
+    /// Otherwise some shards are still on the hub, and only their headers have been read.
+    pub fn is_here(&self) -> bool {
+        self.is_here
+    }
+
+    /// Only an [`crate::Role::Alias`] can be absent.
     pub fn contains(&self, spec: &TensorSpec) -> bool {
         self.entries.contains_key(&spec.name)
     }
 
-    /// How each tensor is stored, by its name in memory.
-    pub fn storage(&self) -> BTreeMap<String, Storage> {
-        let storage = self.entries.iter().map(|(name, Entry { values, scales })| {
-            let bits = |part: &Stored| part.shape.iter().product::<usize>() * part.dtype.bitsize();
-            let format = match values.dtype {
-                Dtype::F8_E4M3 => "fp8",
-                Dtype::BF16 => "bf16",
-                Dtype::F16 => "f16",
-                _ => "f32",
-            };
-            (name.clone(), Storage { format, bytes: scales.iter().chain([values]).map(bits).sum::<usize>() / 8 })
-        });
-        storage.collect()
+    /// How each tensor is held in memory unless it is rounded, by its name there.
+    pub fn storage(&self) -> &BTreeMap<String, Storage> {
+        &self.storage
     }
 
-    pub(crate) fn bytes(&self, spec: &TensorSpec) -> Option<&Bytes> {
-        self.entries.get(&spec.name).map(|entry| &entry.values.bytes)
+    /// The stored weights that make up a tensor, in the order of its rows.
+    pub fn parts(&self, spec: &TensorSpec) -> &[LogicalWeight] {
+        self.entries.get(&spec.name).map_or(&[], |entry| &entry.parts)
+    }
+
+    /// Whether `quantization` changes the tensor's values.
+    pub fn is_rounded(&self, spec: &TensorSpec, quantization: Quantization) -> bool {
+        self.storage.get(&spec.name).is_some_and(|&stored| spec.rounded(stored, quantization).is_some())
+    }
+
+    pub fn warn_if_not_rounded(&self, schema: &Schema, quantization: Quantization) {
+        let is_kept = |spec: &TensorSpec| spec.is_projection() && !self.is_rounded(spec, quantization);
+        if quantization == Quantization::Nf4 && schema.tensors.iter().any(is_kept) {
+            log::warn!("the matrices that are stored in four bits stay as they are, and are not rounded again to NF4");
+        }
     }
 
     pub fn read(&self, spec: &TensorSpec, quantization: Quantization) -> Result<Frozen> {
+        ensure!(self.is_here, "the model's weights have not been downloaded");
         let entry = self.entries.get(&spec.name).with_context(|| format!("the checkpoint has no {}", spec.name))?;
-        let format = match entry.scales.as_ref().zip(self.fp8_block) {
-            Some((scales, block)) => {
-                let shape = [1, 1, scales.shape.iter().product()];
-                let scales = Frozen { shape, transposed: false, format: float_format(scales) }.values();
-                Format::Fp8 { codes: entry.values.bytes.clone(), scales, block }
-            }
-            None => float_format(&entry.values),
-        };
-        let frozen = Frozen { shape: spec.stack(), transposed: self.is_transposed(spec), format };
-        Ok(if spec.quantized(quantization).is_some() { frozen.to_nf4() } else { frozen })
+        let frozen = assemble::frozen(&entry.parts, spec.stack(), entry.layout)?;
+        let frozen = Frozen { transposed: self.is_transposed(entry), ..frozen };
+        Ok(if self.is_rounded(spec, quantization) { frozen.to_nf4() } else { frozen })
     }
 
     /// Tells models apart without reading them whole: it covers every tensor's name, type, shape and first values.
     pub fn fingerprint(&self) -> String {
         let mut hasher = blake3::Hasher::new();
-        for (name, Entry { values, .. }) in &self.entries {
-            let head = 0..values.bytes.len().min(4096);
-            hasher.update(format!("{name} {:?} {:?}", values.dtype, values.shape).as_bytes());
-            hasher.update(&values.bytes[head.clone()]);
-            values.bytes.release(head);
+        for (name, entry) in self.entries.iter() {
+            for values in entry.parts.iter().map(|part| &part.tensors[0]) {
+                let head = 0..values.bytes.len().min(4096);
+                hasher.update(format!("{name} {:?} {:?}", values.dtype, values.shape).as_bytes());
+                hasher.update(&values.bytes[head.clone()]);
+                values.bytes.release(head);
+            }
         }
         hasher.finalize().to_hex().to_string()
     }
-}
-
-fn scales_name(values_name: &str) -> String {
-    format!("{values_name}_scale_inv")
-}
-
-fn check_float(tensor: &Stored) -> Result<()> {
-    let is_float = matches!(tensor.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16);
-    ensure!(is_float, "{} has the type {:?}, which vlft does not read", tensor.name, tensor.dtype);
-    Ok(())
-}
-
-fn float_format(tensor: &Stored) -> Format {
-    match tensor.dtype {
-        Dtype::BF16 => Format::Bf16(tensor.bytes.aligned(2)),
-        Dtype::F16 => Format::F16(tensor.bytes.aligned(2)),
-        _ => Format::F32(tensor.bytes.aligned(4)),
-    }
-}
-
-/// The config gives only the block size. Which tensors are FP8 is read from their types: its lists are unreliable.
-fn fp8_block(folder: &Path) -> Result<Option<[usize; 2]>> {
-    let path = folder.join("config.json");
-    let Some(config) = files::read_json::<Config>(&path)?.quantization_config else { return Ok(None) };
-    ensure!(
-        config.quant_method == "fp8",
-        "{}: vlft does not read the quantization {:?}; use the model's bf16 or FP8 release, with model.quantize = \
-         \"nf4\" if that is too large",
-        path.display(),
-        config.quant_method
-    );
-    Ok(config.weight_block_size.filter(|block| !block.contains(&0)))
 }

@@ -1,6 +1,8 @@
 //! A frozen weight, in the format that the matmul reads.
 
 use bytemuck::cast_slice;
+use vlft_kernels::format::affine::{Coding, Shuffle};
+use vlft_kernels::format::{Affine, Fp4};
 use vlft_kernels::{Cpu, Elements, Matrix};
 
 use crate::shards::Bytes;
@@ -11,15 +13,36 @@ pub struct Frozen {
     pub(crate) shape: [usize; 3],
     /// Each matrix is stored as [inputs, outputs].
     pub(crate) transposed: bool,
-    pub(crate) format: Format,
+    pub(crate) values: Values,
 }
 
-pub(crate) enum Format {
+pub(crate) enum Values {
     F32(Bytes),
     Bf16(Bytes),
     F16(Bytes),
-    Fp8 { codes: Bytes, scales: Vec<f32>, block: [usize; 2] },
-    Nf4 { codes: Vec<u8>, scales: Vec<f32> },
+    Fp8 {
+        codes: Bytes,
+        scales: Vec<f32>,
+        block: [usize; 2],
+    },
+    Nf4 {
+        codes: Bytes,
+        scales: Vec<f32>,
+    },
+    /// See [`Affine`].
+    Integers {
+        bits: usize,
+        codes: Bytes,
+        group: usize,
+        coding: Coding,
+        lines: Vec<u32>,
+        shuffle: Option<(Vec<u16>, usize)>,
+    },
+    Nvfp4 {
+        codes: Bytes,
+        scales: Vec<u8>,
+        factors: Vec<f32>,
+    },
 }
 
 impl Frozen {
@@ -27,7 +50,7 @@ impl Frozen {
     pub fn from_values(values: Vec<f32>, shape: [usize; 3]) -> Self {
         assert_eq!(values.len(), shape.iter().product::<usize>());
         let len = size_of_val(values.as_slice());
-        Self { shape, transposed: false, format: Format::F32(Bytes::Owned(values.into(), len)) }
+        Self { shape, transposed: false, values: Values::F32(Bytes::Owned(values.into(), len)) }
     }
 
     /// [matrices, outputs, inputs]
@@ -37,12 +60,17 @@ impl Frozen {
 
     /// The whole stack, as stored.
     pub fn elements(&self) -> Elements<'_> {
-        match &self.format {
-            Format::F32(bytes) => Elements::F32(cast_slice(bytes)),
-            Format::Bf16(bytes) => Elements::Bf16(cast_slice(bytes)),
-            Format::F16(bytes) => Elements::F16(cast_slice(bytes)),
-            Format::Fp8 { codes, scales, block } => Elements::Fp8 { codes, scales, block: *block },
-            Format::Nf4 { codes, scales } => Elements::Nf4 { codes, scales },
+        match &self.values {
+            Values::F32(bytes) => Elements::F32(cast_slice(bytes)),
+            Values::Bf16(bytes) => Elements::Bf16(cast_slice(bytes)),
+            Values::F16(bytes) => Elements::F16(cast_slice(bytes)),
+            Values::Fp8 { codes, scales, block } => Elements::Fp8 { codes, scales, block: *block },
+            Values::Nf4 { codes, scales } => Elements::Nf4 { codes, scales },
+            &Values::Integers { bits, ref codes, group, coding, ref lines, ref shuffle } => {
+                let shuffle = shuffle.as_ref().map(|(groups, band_rows)| Shuffle { groups, band_rows: *band_rows });
+                Elements::Affine(Affine { bits, codes, group, coding, lines, shuffle })
+            }
+            Values::Nvfp4 { codes, scales, factors } => Elements::Fp4(Fp4 { codes, scales, factors }),
         }
     }
 
@@ -65,23 +93,14 @@ impl Frozen {
         if self.transposed { stored.t() } else { stored }
     }
 
-    /// Writes one row of the first matrix: a look-up in an embedding table.
-    pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        Cpu::fastest().unpack(self.matrix(0).slice_rows(row..row + 1), out);
-    }
-
     /// Reads the stored values into memory now, in order, and not page by page in the first step.
     pub fn populate(&self) {
-        if let Some(bytes) = self.stored_bytes() {
-            bytes.populate(0..bytes.len());
-        }
+        self.stored_bytes().populate(0..self.stored_bytes().len());
     }
 
     /// Takes what has been read of the shard out of resident memory, until it is touched again.
     pub fn release(&self) {
-        if let Some(bytes) = self.stored_bytes() {
-            bytes.release(0..bytes.len());
-        }
+        self.stored_bytes().release(0..self.stored_bytes().len());
     }
 
     /// All values, as [matrices, outputs, inputs].
@@ -92,13 +111,12 @@ impl Frozen {
         values
     }
 
-    /// The bytes in the shard, unless the values were made while loading.
-    pub(crate) fn stored_bytes(&self) -> Option<&Bytes> {
-        match &self.format {
-            Format::F32(bytes) | Format::Bf16(bytes) | Format::F16(bytes) | Format::Fp8 { codes: bytes, .. } => {
-                Some(bytes)
-            }
-            Format::Nf4 { .. } => None,
+    /// The values or codes: in the shard, unless they were rearranged while loading.
+    pub(crate) fn stored_bytes(&self) -> &Bytes {
+        match &self.values {
+            Values::F32(bytes) | Values::Bf16(bytes) | Values::F16(bytes) => bytes,
+            Values::Fp8 { codes, .. } | Values::Nf4 { codes, .. } => codes,
+            Values::Integers { codes, .. } | Values::Nvfp4 { codes, .. } => codes,
         }
     }
 }

@@ -4,7 +4,8 @@ use rayon::prelude::*;
 use vlft_kernels::Cpu;
 use vlft_kernels::format::nf4::{BLOCK, BLOCK_BYTES};
 
-use crate::frozen::{Format, Frozen};
+use crate::frozen::{Frozen, Values};
+use crate::shards::Bytes;
 
 /// The source is released after about this many values, so a large tensor is never resident whole.
 const RELEASE_VALUES: usize = 1 << 24;
@@ -14,13 +15,14 @@ impl Frozen {
     pub(crate) fn to_nf4(&self) -> Self {
         let (cpu, [count, outputs, inputs]) = (Cpu::fastest(), self.shape);
         let mut scales = vec![0.0; (count * outputs * inputs).div_ceil(BLOCK)];
-        let mut codes = vec![0; scales.len() * BLOCK_BYTES];
+        let (len, source) = (scales.len() * BLOCK_BYTES, self.stored_bytes());
+        let mut words = vec![0f32; len / size_of::<f32>()];
+        let codes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         // A task takes `BLOCK` rows, which are `inputs` whole blocks. A batch of tasks ends at a matrix's end.
         let matrices = (RELEASE_VALUES / (outputs * inputs)).max(1);
         let batch_rows = (matrices * outputs).next_multiple_of(BLOCK);
         let batch_blocks = batch_rows / BLOCK * inputs;
         let batches = codes.chunks_mut(batch_blocks * BLOCK_BYTES).zip(scales.chunks_mut(batch_blocks));
-        let Some(source) = self.stored_bytes() else { unreachable!("a checkpoint holds no NF4 to round again") };
         let done = |batches: usize| (batches * batch_rows / outputs).min(count) * (source.len() / count);
         for (batch, (codes, scales)) in batches.enumerate() {
             std::thread::scope(|scope| {
@@ -36,7 +38,8 @@ impl Frozen {
             });
             source.release(done(batch)..done(batch + 1));
         }
-        Self { shape: self.shape, transposed: false, format: Format::Nf4 { codes, scales } }
+        let codes = Bytes::Owned(words.into(), len);
+        Self { shape: self.shape, transposed: false, values: Values::Nf4 { codes, scales } }
     }
 
     /// Fills `out` with the stack's rows from `first` on, which may span several matrices.

@@ -1,13 +1,12 @@
 //! Turns `model.id` into a folder.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
 use crate::hub::{Repository, Settings};
-use crate::shards::{self, INDEX, SINGLE_FILE};
-use crate::{Checkpoint, Schema, Storage};
+use crate::index::{self, INDEX, SINGLE_FILE};
+use crate::{Catalog, Checkpoint, Schema, shards};
 
 /// Everything that describes a model, apart from config.json and its weights. Models have different ones of these.
 const METADATA: [&str; 9] = [
@@ -72,26 +71,31 @@ impl Source {
 
     /// Whether any shard is on the disk and none is still to be downloaded.
     pub(crate) fn has_weights(&self) -> Result<bool> {
-        let names = shards::shard_names(&self.folder)?;
+        let names = index::shard_names(&self.folder)?;
         let present = names.iter().filter(|name| self.folder.join(name).exists()).count();
         Ok(present == names.len() || (present > 0 && self.remote.is_none()))
     }
 
-    /// How each tensor is stored, from the shards' headers: here, or else on the hub. None, if they are in neither.
-    pub fn storage(&self, schema: &Schema) -> Result<Option<BTreeMap<String, Storage>>> {
-        if self.remote.is_none() && !self.has_weights()? {
-            return Ok(None);
+    /// What the shards' headers say: here, or else on the hub. None, if they are in neither.
+    pub fn survey(&self) -> Option<Catalog> {
+        if self.remote.is_none() && self.has_weights().is_ok_and(|has| !has) {
+            return None;
         }
         let read = |path: &Path| match (&self.remote, path.file_name().and_then(|name| name.to_str())) {
-            (Some(remote), Some(name)) if !path.exists() => shards::preview(|len| remote.start_of(name, len)),
+            (Some(remote), Some(name)) if !path.exists() => shards::preview(path, |len| remote.start_of(name, len)),
             _ => shards::open(path),
         };
-        Ok(Some(Checkpoint::matching(&self.folder, schema, read)?.storage()))
+        Some(Catalog::survey_with(&self.folder, &read))
+    }
+
+    /// The same, held against a model.
+    pub fn checkpoint(&self, schema: &Schema) -> Result<Option<Checkpoint>> {
+        self.survey().map(|catalog| Checkpoint::new(&catalog, schema)).transpose()
     }
 
     pub fn download_weights(&self) -> Result<()> {
         if let Some(remote) = &self.remote {
-            shards::shard_names(&self.folder)?.iter().try_for_each(|name| remote.require(name))?;
+            index::shard_names(&self.folder)?.iter().try_for_each(|name| remote.require(name))?;
         }
         ensure!(
             self.has_weights()?,

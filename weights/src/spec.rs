@@ -1,7 +1,8 @@
 //! What a model expects to find in a checkpoint.
 
 use serde::{Deserialize, Serialize};
-use vlft_kernels::format::nf4;
+
+use crate::{Layout, Place};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -45,6 +46,12 @@ pub struct Storage {
     pub bytes: usize,
 }
 
+impl Storage {
+    pub fn is_four_bit(self) -> bool {
+        matches!(self.format, "nf4" | "int4" | "nvfp4")
+    }
+}
+
 impl TensorSpec {
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
@@ -59,14 +66,14 @@ impl TensorSpec {
         matches!(self.role, Role::Projection | Role::Experts)
     }
 
-    /// Its storage in memory, if `quantization` changes it.
-    pub fn quantized(&self, quantization: Quantization) -> Option<Storage> {
-        let bytes = self.elements().div_ceil(nf4::BLOCK) * (nf4::BLOCK_BYTES + size_of::<f32>());
-        (quantization == Quantization::Nf4 && self.is_projection()).then_some(Storage { format: "nf4", bytes })
+    /// Its storage in memory, if `quantization` changes it. What is already in four bits is not rounded again.
+    pub fn rounded(&self, stored: Storage, quantization: Quantization) -> Option<Storage> {
+        let is_rounded = quantization == Quantization::Nf4 && self.is_projection() && !stored.is_four_bit();
+        is_rounded.then(|| Layout::Nf4.storage(self.stack()))
     }
 
     /// [matrices, outputs, inputs]. A convolution's kernel counts as inputs, and a vector is one row.
-    pub(crate) fn stack(&self) -> [usize; 3] {
+    pub fn stack(&self) -> [usize; 3] {
         match self.shape[..] {
             [experts, outputs, inputs] if self.role == Role::Experts => [experts, outputs, inputs],
             [outputs, _, ..] => [1, outputs, self.elements() / outputs],
@@ -78,6 +85,11 @@ impl TensorSpec {
 impl Schema {
     pub fn parameters(&self) -> usize {
         self.tensors.iter().map(TensorSpec::parameters).sum()
+    }
+
+    /// Where the weight that files call `stored` lies in this model.
+    pub fn place(&self, stored: &str) -> Place {
+        Place::of(&self.name_in_memory(stored))
     }
 
     pub(crate) fn name_in_memory(&self, stored: &str) -> String {

@@ -10,7 +10,6 @@ use std::os::unix::fs::FileExt;
 
 use memmap2::Mmap;
 
-use crate::frozen::Format;
 use crate::shards::Bytes;
 use crate::{Checkpoint, Frozen, TensorSpec};
 
@@ -36,17 +35,11 @@ impl Frozen {
 
     /// Fills `out` with the bytes of the values or codes of [`Frozen::elements`], from `offset` on.
     pub fn read_stored(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        let in_memory: &[u8] = match &self.format {
-            Format::Nf4 { codes, .. } => codes,
-            Format::F32(bytes) | Format::Bf16(bytes) | Format::F16(bytes) | Format::Fp8 { codes: bytes, .. } => {
-                if let Bytes::Mapped(shard, range) = bytes {
-                    assert!(offset + out.len() <= range.len());
-                    return shard.file.read_exact_at(out, (range.start + offset) as u64);
-                }
-                bytes
-            }
-        };
-        out.copy_from_slice(&in_memory[offset..][..out.len()]);
+        if let Bytes::Mapped(shard, range) = self.stored_bytes() {
+            assert!(offset + out.len() <= range.len());
+            return shard.file.read_exact_at(out, (range.start + offset) as u64);
+        }
+        out.copy_from_slice(&self.stored_bytes()[offset..][..out.len()]);
         Ok(())
     }
 }
@@ -54,9 +47,11 @@ impl Frozen {
 impl Checkpoint {
     /// Takes a tensor out of the page cache. It is read from the disk again if it is touched.
     pub fn drop_from_cache(&self, spec: &TensorSpec) {
-        if let Some(bytes @ Bytes::Mapped(shard, range)) = self.bytes(spec) {
-            bytes.release(0..range.len());
-            drop_from_cache(&shard.file, range.start, range.len());
+        for tensor in self.parts(spec).iter().flat_map(|part| part.tensors.iter()) {
+            if let bytes @ Bytes::Mapped(shard, range) = &tensor.bytes {
+                bytes.release(0..range.len());
+                drop_from_cache(&shard.file, range.start, range.len());
+            }
         }
     }
 }

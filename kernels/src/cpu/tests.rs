@@ -2,7 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::format::nf4;
+use crate::format::affine::Coding;
+use crate::format::{Sample, nf4};
 use crate::*;
 
 const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
@@ -62,6 +63,32 @@ fn with_each_format(rows: usize, cols: usize, mut test: impl FnMut(&str, Matrix)
         ("nf4", Elements::Nf4 { codes: &codes, scales: &scales }),
     ] {
         test(name, Matrix::new(elements, rows, cols));
+    }
+    for (name, sample) in Sample::of_each_kind(32, [rows, cols], 5) {
+        test(name, Matrix::new(sample.elements(), rows, cols));
+    }
+}
+
+#[test]
+fn any_window_of_a_grouped_layout_unpacks_exactly() {
+    let shape @ [rows, cols] = [5, 1104];
+    let mut samples = vec![Sample::fp4(shape)];
+    for coding in [Coding::ZeroPoint, Coding::Bf16Bias, Coding::F16Bias, Coding::WideZeroPoint, Coding::WideBias] {
+        for (bits, group) in [4, 8].into_iter().flat_map(|bits| [8, 16, 48, 128, cols].map(|group| (bits, group))) {
+            samples
+                .extend([Sample::affine(bits, group, coding, shape), Sample::shuffled(bits, group, coding, shape, 2)]);
+        }
+    }
+    for (index, sample) in samples.iter().enumerate() {
+        for window in [0..cols, 3..9, 5..300, 144..160, 1090..cols] {
+            let (matrix, len) = (Matrix::new(sample.elements(), rows, cols).slice_cols(window.clone()), window.len());
+            let want: Vec<_> = (0..rows * len).map(|at| matrix.get(at / len, at % len)).collect();
+            for cpu in Cpu::available() {
+                let mut got = vec![f32::NAN; want.len()];
+                cpu.unpack(matrix, &mut got);
+                assert_close(&got, &want, 0.0, &format!("sample {index}, columns {window:?} on {cpu:?}"));
+            }
+        }
     }
 }
 

@@ -3,8 +3,9 @@
 use half::slice::HalfFloatSliceExt;
 
 use super::Cpu;
-use super::simd::prefetch;
-use crate::format::nf4;
+use super::simd::{Runs, prefetch};
+use crate::format::affine::Coding;
+use crate::format::{Affine, Fp4, RUN, fp4, nf4, row_bytes};
 use crate::{Elements, Matrix};
 
 impl Cpu {
@@ -53,8 +54,52 @@ impl Cpu {
                     }
                 }
             }
+            Elements::Affine(ref affine) => self.unpack_affine(affine, matrix.stride, [row, first_col], out),
+            Elements::Fp4(ref fp4) => self.unpack_fp4(fp4, matrix.stride, [row, first_col], out),
         }
     }
+
+    /// This and the next are compiled once, and not into each caller for each instruction set.
+    #[inline(never)]
+    fn unpack_affine(self, affine: &Affine, cols: usize, [row, first_col]: [usize; 2], out: &mut [f32]) {
+        let (&Affine { bits, group, coding, .. }, (codes, lines, groups)) = (affine, affine.row(cols, row));
+        let plainly = |col| affine.value(cols, row, col);
+        let has_loop = match groups {
+            Some(_) => coding == Coding::ZeroPoint,
+            None => group.is_multiple_of(RUN) || group >= cols,
+        };
+        if !has_loop {
+            return (first_col..).zip(out).for_each(|(col, out)| *out = plainly(col));
+        }
+        let Some((col, out)) = whole_runs(first_col, out, plainly) else { return };
+        let codes = &codes[col * bits / 8..];
+        let runs = match groups {
+            Some(groups) => Runs::Shuffled { bits, codes, lines, groups: &groups[col..] },
+            None => {
+                let (lines, first) = (&lines[col / group * coding.words()..], (group - col % group) / RUN);
+                Runs::Lines { bits, codes, coding, lines, first, each: group / RUN }
+            }
+        };
+        self.unpack_runs(runs, out);
+    }
+
+    #[inline(never)]
+    fn unpack_fp4(self, fp4: &Fp4, cols: usize, [row, first_col]: [usize; 2], out: &mut [f32]) {
+        let Some((col, out)) = whole_runs(first_col, out, |col| fp4.value(cols, row, col)) else { return };
+        let ((codes, scales), factor) = (fp4.row(cols, row), fp4.factors[row]);
+        self.unpack_runs(Runs::Fp4 { codes: &codes[col / 2..], scales: &scales[col / fp4::BLOCK..], factor }, out);
+    }
+}
+
+/// Fills both ends of `out` with the `value` of each column. Returns the whole runs between, and their first column.
+#[inline(always)]
+fn whole_runs(first_col: usize, out: &mut [f32], value: impl Fn(usize) -> f32) -> Option<(usize, &mut [[f32; RUN]])> {
+    let (head, rest) = out.split_at_mut((first_col.next_multiple_of(RUN) - first_col).min(out.len()));
+    let (col, (runs, tail)) = (first_col + head.len(), rest.as_chunks_mut());
+    for (first, end) in [(first_col, head), (col + runs.len() * RUN, tail)] {
+        (first..).zip(end).for_each(|(col, out)| *out = value(col));
+    }
+    (!runs.is_empty()).then_some((col, runs))
 }
 
 /// The first scale covers `first_run` codes, and each later one `run`.
@@ -77,14 +122,27 @@ pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
     if row >= matrix.extent[0] {
         return;
     }
-    let start = matrix.stored_row(row) * matrix.stride + matrix.origin[1];
+    let (row, cols, col) = (matrix.stored_row(row), matrix.stride, matrix.origin[1]);
+    let mut start = row * cols + col;
+    let mut padded_rows = |bits: usize| start = row * row_bytes(bits, cols) * (if bits == 4 { 2 } else { 1 }) + col;
     let (bytes, bits): (*const u8, usize) = match matrix.elements {
         Elements::F32(values) => (values.as_ptr().cast(), 32),
         Elements::Bf16(values) => (values.as_ptr().cast(), 16),
         Elements::F16(values) => (values.as_ptr().cast(), 16),
         Elements::Fp8 { codes, .. } => (codes.as_ptr(), 8),
         Elements::Nf4 { codes, scales } => {
-            prefetch(scales.as_ptr().wrapping_add(start / nf4::BLOCK));
+            prefetch(scales.as_ptr().wrapping_add((row * cols + col) / nf4::BLOCK));
+            (codes.as_ptr(), 4)
+        }
+        Elements::Affine(Affine { bits, codes, group, coding, lines, .. }) => {
+            // Nearly every group is a power of two, and a wrong guess costs less than a division.
+            prefetch(lines.as_ptr().wrapping_add(((row * cols + col) >> group.trailing_zeros()) * coding.words()));
+            padded_rows(bits);
+            (codes.as_ptr(), bits)
+        }
+        Elements::Fp4(Fp4 { codes, scales, .. }) => {
+            prefetch(scales.as_ptr().wrapping_add((row * cols + col) / fp4::BLOCK));
+            padded_rows(4);
             (codes.as_ptr(), 4)
         }
     };

@@ -7,6 +7,7 @@ use super::launch::{Either, Launch, Partly, THREADS};
 use super::weights::Format;
 use super::{Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
+use crate::format::affine::Coding;
 
 // As in `matmul.cu`.
 const SIDE: usize = 128;
@@ -42,8 +43,15 @@ impl Product<'_> {
 
     /// The tensor-core kernels fetch runs of values that are aligned and share a scale, and write aligned pairs.
     fn suits_tensor_cores(&self, out: &ViewMut) -> bool {
-        let Matrices { format, shape: [_, _, cols], block, data, .. } = self.matrices;
-        let one_scale = format != Format::Fp8 || block[1].is_multiple_of(RUN) || block[1] >= cols;
+        let Matrices { format, shape: [_, _, cols], block, coding, data, extra, .. } = self.matrices;
+        let in_one_block = block[1].is_multiple_of(RUN) || block[1] >= cols;
+        let one_scale = match format {
+            Format::Fp8 => in_one_block,
+            // Shuffled columns look their scales up singly.
+            Format::Int4 | Format::Int8 if extra.is_some() => coding == Coding::ZeroPoint,
+            Format::Int4 | Format::Int8 => in_one_block && coding.words() == 1,
+            _ => true,
+        };
         let whole_runs = cols.is_multiple_of(RUN) && data.address.is_multiple_of(16);
         one_scale && whole_runs && self.width.is_multiple_of(2) && out.address.is_multiple_of(8)
     }
@@ -135,7 +143,7 @@ impl Gpu {
         let bytes = 3 * 2
             + match matrices.format {
                 Format::Bf16 => 3 * 2,
-                Format::Fp8 | Format::Nf4 => 2 * (2 + 1),
+                Format::Fp8 | Format::Nf4 | Format::Int4 | Format::Int8 | Format::Fp4 => 2 * (2 + 1),
                 Format::F16 => 2 * (2 + 2),
                 Format::F32 => 2 * (2 + 4),
             };

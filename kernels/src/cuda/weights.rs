@@ -4,7 +4,8 @@ use bytemuck::cast_slice;
 
 use super::launch::Argument;
 use super::{Buffer, Gpu, Result, View};
-use crate::format::nf4;
+use crate::format::affine::Coding;
+use crate::format::{Affine, Fp4, fp4, nf4, row_bytes};
 use crate::{Dtype, Elements};
 
 /// As in `weights.cuh`.
@@ -15,13 +16,17 @@ pub(super) enum Format {
     F16,
     Fp8,
     Nf4,
+    Int4,
+    Int8,
+    Fp4,
 }
 
 impl Format {
-    pub(super) const ALL: [Self; 5] = [Self::F32, Self::Bf16, Self::F16, Self::Fp8, Self::Nf4];
+    pub(super) const ALL: [Self; 8] =
+        [Self::F32, Self::Bf16, Self::F16, Self::Fp8, Self::Nf4, Self::Int4, Self::Int8, Self::Fp4];
 
     pub(super) fn name(self) -> &'static str {
-        ["f32", "bf16", "f16", "fp8", "nf4"][self as usize]
+        ["f32", "bf16", "f16", "fp8", "nf4", "int4", "int8", "nvfp4"][self as usize]
     }
 
     pub(super) fn of(dtype: Dtype) -> Self {
@@ -34,8 +39,10 @@ pub struct Weights {
     format: Format,
     shape: [usize; 3],
     block: [usize; 2],
+    coding: Coding,
     data: Buffer<u8>,
     scales: Buffer,
+    extra: Buffer<u8>,
     levels: Buffer,
 }
 
@@ -45,11 +52,15 @@ pub struct Matrices<'a> {
     pub(super) format: Format,
     /// [matrices, rows, cols], as stored.
     pub(super) shape: [usize; 3],
-    /// The tile that shares an FP8 scale.
+    /// The tile that shares an FP8 scale. For integers: the rows that are shuffled alike, and a group's columns.
     pub(super) block: [usize; 2],
+    pub(super) coding: Coding,
     pub(super) data: View<'a, u8>,
     pub(super) transposed: bool,
+    /// For integers the groups' lines, and for FP4 the rows' factors.
     scales: Option<View<'a>>,
+    /// FP4's scales, or the groups of shuffled columns.
+    pub(super) extra: Option<View<'a, u8>>,
     levels: Option<View<'a>>,
 }
 
@@ -83,7 +94,8 @@ impl Gpu {
         upload: impl FnOnce(&[u8]) -> Result<Buffer<u8>>,
     ) -> Result<Weights> {
         let ([count, rows, cols], len) = (shape, shape.iter().product::<usize>());
-        let blocks = len.div_ceil(nf4::BLOCK);
+        let (blocks, all_rows) = (len.div_ceil(nf4::BLOCK), count * rows);
+        let (mut coding, mut extra, mut extra_len): (_, &[u8], _) = (Coding::ZeroPoint, &[], 0);
         let (format, data, scales, block, lengths): (_, &[u8], &[f32], _, _) = match elements {
             Elements::F32(values) => (Format::F32, cast_slice(values), &[], [1, 1], [4 * len, 0]),
             Elements::Bf16(values) => (Format::Bf16, cast_slice(values), &[], [1, 1], [2 * len, 0]),
@@ -94,19 +106,39 @@ impl Gpu {
             Elements::Nf4 { codes, scales } => {
                 (Format::Nf4, codes, scales, [1, 1], [blocks * nf4::BLOCK_BYTES, blocks])
             }
+            Elements::Affine(affine @ Affine { bits, codes, group, lines, shuffle, .. }) => {
+                let (format, band_rows) = (
+                    if bits == 4 { Format::Int4 } else { Format::Int8 },
+                    shuffle.map_or(1, |shuffle| shuffle.band_rows),
+                );
+                coding = affine.coding;
+                if let Some(shuffle) = shuffle {
+                    assert!(shuffle.groups.iter().all(|&index| usize::from(index) * group < cols));
+                    (extra, extra_len) = (cast_slice(shuffle.groups), 2 * all_rows.div_ceil(band_rows) * cols);
+                }
+                let lengths = [row_bytes(bits, cols), cols.div_ceil(group) * coding.words()].map(|row| all_rows * row);
+                (format, codes, cast_slice(lines), [band_rows, group], lengths)
+            }
+            Elements::Fp4(Fp4 { codes, scales, factors }) => {
+                (extra, extra_len) = (scales, all_rows * cols.div_ceil(fp4::BLOCK));
+                (Format::Fp4, codes, factors, [1, fp4::BLOCK], [all_rows * row_bytes(4, cols), all_rows])
+            }
         };
-        assert!(len > 0 && [data.len(), scales.len()] == lengths, "the values do not have the shape {shape:?}");
+        let fits = [data.len(), scales.len()] == lengths && extra.len() == extra_len;
+        assert!(len > 0 && fits, "the values do not have the shape {shape:?}");
         let levels = self.upload(if format == Format::Nf4 { &nf4::LEVELS[..] } else { &[] })?;
-        Ok(Weights { format, shape, block, data: upload(data)?, scales: self.upload(scales)?, levels })
+        let (data, scales, extra) = (upload(data)?, self.upload(scales)?, self.upload(extra)?);
+        Ok(Weights { format, shape, block, coding, data, scales, extra, levels })
     }
 }
 
 impl Weights {
     /// The matrices as they are stored.
     pub fn matrices(&self) -> Matrices<'_> {
-        let Self { format, shape, block, .. } = *self;
+        let Self { format, shape, block, coding, .. } = *self;
         let (scales, levels) = (Some(self.scales.view()), Some(self.levels.view()));
-        Matrices { format, shape, block, data: self.data.view(), transposed: false, scales, levels }
+        let extra = Some(self.extra.view()).filter(|extra| extra.len > 0);
+        Matrices { format, shape, block, coding, data: self.data.view(), transposed: false, scales, extra, levels }
     }
 }
 
@@ -114,8 +146,8 @@ impl<'a> Matrices<'a> {
     /// `count` matrices, end to end.
     pub fn dense(values: View<'a>, count: usize, cols: usize) -> Self {
         let (shape, data) = ([count, values.rows(count * cols), cols], View::new(values.address, values.bytes()));
-        let format = Format::of(values.stored_as());
-        Self { format, shape, block: [1, 1], data, transposed: false, scales: None, levels: None }
+        let (format, block, coding) = (Format::of(values.stored_as()), [1, 1], Coding::ZeroPoint);
+        Self { format, shape, block, coding, data, transposed: false, scales: None, extra: None, levels: None }
     }
 
     /// Each matrix's transpose, without a copy.
@@ -137,9 +169,11 @@ impl Argument for Matrices<'_> {
         let [scale_rows, scale_cols] = [rows.div_ceil(block_rows), cols.div_ceil(block_cols)];
         let sizes = [self.format as usize, rows, cols, block_rows, block_cols, scale_rows, scale_cols];
         (self.data, self.scales, self.levels, sizes).encode(words);
+        let bits = if self.format == Format::Int8 { 8 } else { 4 };
+        (self.extra, [self.coding as usize, row_bytes(bits, cols)]).encode(words);
     }
 
     fn traffic(&self) -> usize {
-        (self.data, self.scales).traffic()
+        (self.data, self.scales).traffic() + self.extra.traffic()
     }
 }

@@ -1,4 +1,25 @@
 //! What the bits of each quantized format mean.
 
+pub mod affine;
+pub mod fp4;
 pub mod fp8;
 pub mod nf4;
+mod sample;
+
+pub use affine::Affine;
+pub use fp4::Fp4;
+pub use sample::Sample;
+
+/// So many neighbours in a row are decoded together, where they share a scale.
+pub(crate) const RUN: usize = 16;
+
+/// A row of [`Affine`] or [`Fp4`] codes, low bits first. It is padded to the 16 bytes that a GPU fetches at a time.
+pub fn row_bytes(bits: usize, cols: usize) -> usize {
+    (cols * bits).div_ceil(8).next_multiple_of(16)
+}
+
+/// The `at`-th code of 4 or 8 bits, low bits first.
+#[inline(always)]
+pub fn code(codes: &[u8], bits: usize, at: usize) -> u8 {
+    if bits == 8 { codes[at] } else { codes[at / 2] >> (at % 2 * 4) & 15 }
+}

@@ -7,7 +7,7 @@ pub const BLOCK: usize = 64;
 pub const BLOCK_BYTES: usize = BLOCK / 2;
 
 /// Quantiles of the normal distribution, scaled to [-1, 1] (Dettmers et al., "QLoRA").
-pub(crate) const LEVELS: [f32; 16] = [
+pub const LEVELS: [f32; 16] = [
     -1.0,
     -0.696_192_8,
     -0.525_073_05,

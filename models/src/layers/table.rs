@@ -1,16 +1,14 @@
 //! Frozen embeddings. They stay on the host as they are stored, and only the rows that are used are ever read.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use vlft_ops::{Engine, Var};
-use vlft_weights::{Frozen, Role, TensorSpec};
+use vlft_weights::{LogicalWeight, Role, TensorSpec};
 
 use crate::registry::{Destination, Scope, Slot};
 
 pub(crate) struct Table {
     pub(crate) spec: TensorSpec,
-    values: Slot<Arc<Frozen>>,
+    values: Slot<LogicalWeight>,
 }
 
 impl Table {
@@ -36,7 +34,7 @@ impl Table {
             let start = values.len();
             values.resize(start + width, 0.0);
             for (index, weight) in blend {
-                table.read_row(index, &mut row);
+                table.decode_rows(index..index + 1, &mut row)?;
                 values[start..].iter_mut().zip(&row).for_each(|(sum, value)| *sum += weight * value);
             }
         }

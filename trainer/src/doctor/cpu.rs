@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use half::{bf16, f16};
 use vlft_data::random;
-use vlft_kernels::format::nf4;
+use vlft_kernels::format::{Sample, nf4};
 use vlft_kernels::{
     Activation, AdamW, Attention, AttentionGradients, AttentionInputs, Cpu, Dropout, Dtype, Elements, Grouping, Matrix,
     Norm, Rotation, Segment, reference,
@@ -120,7 +120,9 @@ impl Exam {
             ("nf4", Elements::Nf4 { codes: &codes[..codes.len() / 2], scales: &scales }),
         ];
         let (plain, work) = (Grouping::default(), Work::Flops(2 * ROWS * SIDE * SIDE));
-        for (format, elements) in formats {
+        let grouped = Sample::of_each_kind(32, [SIDE, SIDE], SIDE / 2);
+        let grouped = grouped.iter().map(|(name, sample)| (*name, sample.elements()));
+        for (format, elements) in formats.into_iter().chain(grouped) {
             let stored = Matrix::new(elements, SIDE, SIDE);
             for (dtype, type_name) in [(Dtype::F32, "f32"), (Dtype::Bf16, "bf16")] {
                 for (matrix, side) in [(stored, 'n'), (stored.t(), 't')] {

@@ -107,7 +107,8 @@ fn sizes_come_from_the_headers_before_any_download() {
         tensors: vec![TensorSpec { name: "w".into(), shape: shape.into(), role: Role::Plain }],
         ..Schema::default()
     };
-    assert_eq!(source.storage(&schema(&[9, 100])).unwrap().unwrap()["w"], Storage { format: "bf16", bytes: 1800 });
-    assert!(failure(source.storage(&schema(&[9, 99]))).contains("w has the shape"));
+    let checkpoint = source.checkpoint(&schema(&[9, 100])).unwrap().unwrap();
+    assert_eq!(checkpoint.storage()["w"], Storage { format: "bf16", bytes: 1800 });
+    assert!(failure(source.checkpoint(&schema(&[9, 99]))).contains("w has the shape"));
     assert!(!source.has_weights().unwrap());
 }

@@ -3,8 +3,10 @@
 
 use std::arch::x86_64::*;
 
+use super::runs::{self, Nibbles, Run, Runs};
 use super::tile::{self, Tile, Vector};
-use crate::format::nf4;
+use crate::format::affine::Line;
+use crate::format::{RUN, nf4};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bf16Dot {
@@ -162,4 +164,33 @@ pub(super) unsafe fn unpack_fp8(codes: &[u8], scale: f32, out: &mut [f32]) -> us
         }
     }
     values
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
+    // Eight codes are one word, which each of eight lanes shifts by its own amount.
+    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
+        let centred = _mm512_sub_ps(__m512::load(levels.as_ptr()), __m512::splat(line.zero));
+        let values = _mm512_mul_ps(centred, __m512::splat(line.scale)).add(__m512::splat(line.bias));
+        let shifts = _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+        for (out, codes) in out.iter_mut().zip(codes) {
+            let word = |half: usize| _mm512_set1_epi32(codes.as_ptr().cast::<i32>().add(half).read_unaligned());
+            let codes = _mm512_srlv_epi32(_mm512_mask_mov_epi32(word(0), 0xff00, word(1)), shifts);
+            _mm512_permutexvar_ps(codes, values).store(out.as_mut_ptr());
+        }
+    };
+    // A permute reads 32 entries at once, and a row has few times that many: a gather would be slower.
+    let select = |table: &[u32], places: &[u16; RUN]| {
+        let (places, mut found) =
+            (_mm512_cvtepu16_epi32(_mm256_loadu_si256(places.as_ptr().cast())), _mm512_setzero_si512());
+        for (page, entries) in table.chunks(32).enumerate() {
+            let (present, from) = (u32::MAX >> (32 - entries.len()), entries.as_ptr().cast::<i32>());
+            let low = _mm512_maskz_loadu_epi32(present as u16, from);
+            let high = _mm512_maskz_loadu_epi32((present >> 16) as u16, from.wrapping_add(16));
+            let is_reached = _mm512_cmpge_epi32_mask(places, _mm512_set1_epi32(32 * page as i32));
+            found = _mm512_mask_mov_epi32(found, is_reached, _mm512_permutex2var_epi32(low, places, high));
+        }
+        std::mem::transmute::<__m512i, [u32; RUN]>(found)
+    };
+    runs::unpack(runs, out, look_up, select);
 }

@@ -8,8 +8,10 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod runs;
 mod tile;
 
+pub(super) use runs::Runs;
 pub(super) use tile::{TILE_ROWS, Tile};
 
 use crate::format::{fp8, nf4};
@@ -173,6 +175,22 @@ impl Cpu {
             _ => 0,
         };
         out[done..].iter_mut().zip(&codes[done..]).for_each(|(out, &code)| *out = fp8::value(code) * scale);
+    }
+
+    /// Unpacks whole runs of a grouped layout.
+    pub(super) fn unpack_runs(self, runs: Runs, out: &mut [runs::Run]) {
+        match self.0 {
+            // SAFETY: the level was detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => unsafe { avx512::unpack_runs(runs, out) },
+            // SAFETY: the level was detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { avx2::unpack_runs(runs, out) },
+            // SAFETY: every aarch64 has NEON.
+            #[cfg(target_arch = "aarch64")]
+            Level::NeonBf16 | Level::Neon => unsafe { neon::unpack_runs(runs, out) },
+            Level::Portable => portable::unpack_runs(runs, out),
+        }
     }
 
     /// Unpacks one block for each scale.

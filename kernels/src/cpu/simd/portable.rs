@@ -3,7 +3,9 @@
 
 use std::array::from_fn;
 
+use super::runs::{self, Nibbles, Run, Runs};
 use super::tile::{self, Tile, Vector};
+use crate::format::affine::Line;
 use crate::format::nf4;
 
 impl Vector for [f32; 4] {
@@ -51,4 +53,14 @@ pub(super) fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out: &mut [
         out[i] = nf4::LEVELS[usize::from(byte & 15)] * scale;
         out[nf4::BLOCK_BYTES + i] = nf4::LEVELS[usize::from(byte >> 4)] * scale;
     }
+}
+
+pub(super) fn unpack_runs(runs: Runs, out: &mut [Run]) {
+    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
+        let values = levels.map(|level| line.at(level));
+        for (out, &byte) in out.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(codes.as_flattened()) {
+            *out = [values[usize::from(byte & 15)], values[usize::from(byte >> 4)]];
+        }
+    };
+    runs::unpack(runs, out, look_up, runs::select_singly);
 }

@@ -59,8 +59,9 @@ struct Unpacked {
     static constexpr int RUN = 16;
     // Neighbouring threads take this many runs of a row. Each 8 lanes then store to 8 different bank groups.
     static constexpr int ABREAST = TRANSPOSED ? 2 : 4, ROWS = Window<TRANSPOSED>::ROWS;
-    // A run of NF4 is one nibble in each of 16 bytes.
+    // A run of NF4 is one nibble in each of 16 bytes, and one of other 4-bit codes is half of those bytes.
     static constexpr int RUN_CHUNKS = FORMAT == F32 ? 4 : FORMAT == F16 ? 2 : 1;
+    static constexpr bool IS_GROUPED = FORMAT >= INT4;
 
     const Weights& weights;
     Window<TRANSPOSED> window;
@@ -71,17 +72,67 @@ struct Unpacked {
     INLINE StepTile tile(int step) const { return {memory + (step & 1) * StepTile::CHUNKS}; }
 
     INLINE void fetch(int step) {
-        bool inside = row(step) < weights.rows && col(step) < weights.cols;
+        bool inside = is_inside(step);
         u64 at = inside ? position(step) : 0;
         const u8* run = weights.data + (FORMAT == NF4 ? nf4_byte(at) : at * RUN_CHUNKS);
+        if constexpr (IS_GROUPED) {
+            int byte = FORMAT == INT8 ? col(step) : col(step) / (2 * RUN) * RUN;
+            run = weights.data + (inside ? u64(stack_row(step)) * weights.row_bytes + byte : 0);
+        }
         UNROLL for (int i = 0; i < RUN_CHUNKS; ++i) copy_async(stored(step, i), run + i * sizeof(Chunk), inside);
         scale = next_scale;
         next_scale = 0.0f;
         if (inside && FORMAT == FP8) next_scale = weights.fp8_scale(window.matrix, row(step), col(step));
         if (inside && FORMAT == NF4) next_scale = weights.scales[at / NF4_BLOCK];
+        if (inside && IS_GROUPED) {
+            // Only bits are kept here, so that nothing waits for them yet.
+            u64 group = first_group(step) + col(step) / (FORMAT == FP4 ? FP4_BLOCK : weights.block_cols);
+            next_scale = FORMAT == FP4 ? __uint_as_float(weights.extra[group]) : weights.scales[group];
+        }
     }
 
     INLINE void unpack(int step) const {
+        if constexpr (IS_GROUPED) {
+            unpack_grouped(step);
+        } else {
+            unpack_whole_chunks(step);
+        }
+    }
+
+    INLINE void unpack_grouped(int step) const {
+        u32 bits = __float_as_uint(scale);
+        if constexpr (FORMAT == FP4) {
+            float factor = is_inside(step) ? fp8_value(bits) * weights.scales[stack_row(step)] : 0.0f;
+            store_run(step, [&](u32 code, int) { return fp4_value(code) * factor; });
+        } else if (weights.extra && is_inside(step)) {
+            const u16* groups = weights.shuffled_groups(stack_row(step)) + col(step);
+            const float* lines = weights.scales + first_group(step);
+            store_run(step, [&](u32 code, int i) {
+                return Line::of(ZERO_POINT, __float_as_uint(lines[groups[i]])).at(code);
+            });
+        } else {
+            Line line = Line::of(weights.coding, bits);
+            store_run(step, [&](u32 code, int) { return line.at(code); });
+        }
+    }
+
+    // `value(code, i)` is the run's `i`-th. Half of a run at a time needs fewer registers.
+    template <class Value>
+    INLINE void store_run(int step, Value value) const {
+        constexpr int BITS = FORMAT == INT8 ? 8 : 4;
+        const u32* words = reinterpret_cast<const u32*>(stored(step, 0)) + (BITS == 4 ? own_run() % 2 * 2 : 0);
+        ROLLED for (int half = 0; half < 2; ++half) {
+            u32 pairs[4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                u32 codes = words[half * BITS / 4 + i * BITS / 16] >> 2 * i * BITS % 32, mask = (1 << BITS) - 1;
+                int first = 8 * half + 2 * i;
+                pairs[i] = bf16_pair(value(codes & mask, first), value(codes >> BITS & mask, first + 1));
+            }
+            *tile(step).at(own_row(), 2 * own_run() + half) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    }
+
+    INLINE void unpack_whole_chunks(int step) const {
         u32 words[4 * RUN_CHUNKS], pairs[RUN / 2];
         UNROLL for (int i = 0; i < RUN_CHUNKS; ++i) {
             Chunk chunk = *stored(step, i);
@@ -104,6 +155,9 @@ struct Unpacked {
     INLINE int row(int step) const { return window.first_row(step) + own_row(); }
     INLINE int col(int step) const { return window.first_col(step) + own_run() * RUN; }
     INLINE u64 position(int step) const { return weights.position(window.matrix, row(step), col(step)); }
+    INLINE bool is_inside(int step) const { return row(step) < weights.rows && col(step) < weights.cols; }
+    INLINE u32 stack_row(int step) const { return weights.stack_row(window.matrix, row(step)); }
+    INLINE u64 first_group(int step) const { return u64(stack_row(step)) * weights.scale_cols; }
 
     INLINE Chunk* stored(int step, int i) const {
         return memory + 2 * StepTile::CHUNKS + ((step & 1) * RUN_CHUNKS + i) * THREADS + threadIdx.x;
@@ -246,3 +300,9 @@ MATMUL(matmul_fp8_n, FP8, false)
 MATMUL(matmul_fp8_t, FP8, true)
 MATMUL(matmul_nf4_n, NF4, false)
 MATMUL(matmul_nf4_t, NF4, true)
+MATMUL(matmul_int4_n, INT4, false)
+MATMUL(matmul_int4_t, INT4, true)
+MATMUL(matmul_int8_n, INT8, false)
+MATMUL(matmul_int8_t, INT8, true)
+MATMUL(matmul_nvfp4_n, FP4, false)
+MATMUL(matmul_nvfp4_t, FP4, true)

@@ -79,7 +79,8 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.conservative_matmul(Format::of(dtype), [18, 21], true, Layout::Plain(5), dtype)?;
         for (index, format) in Format::ALL.into_iter().enumerate() {
             let layout = if index % 2 == 0 { Layout::Gathering(&few) } else { Layout::Scattering(&few) };
-            exam.conservative_matmul(format, [10, 37], index % 2 == 0, layout, dtype)?;
+            let cols = if format == Format::Fp4 { 48 } else { 37 };
+            exam.conservative_matmul(format, [10, cols], index % 2 == 0, layout, dtype)?;
         }
         exam.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false)?;
     }
@@ -92,6 +93,7 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.fast_matmul(format, [136, 144], false, Layout::Gathering(&many))?;
         exam.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
     }
+    exam.integer_codings(&few)?;
     // More experts than a warp searches at a time, and a dense projection with more than one band of tiles.
     let crowd = Routing::lopsided(24, 128, 3);
     exam.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;

@@ -5,7 +5,8 @@ use super::samples::{Routing, Sample, Stack};
 use crate::cuda::matmul::{low_rank_kernel, tensor_core_kernel};
 use crate::cuda::weights::Format;
 use crate::cuda::{Buffer, Gpu, Grouping, Result, Sorted};
-use crate::{Dtype, reference};
+use crate::format::affine::Coding;
+use crate::{Dtype, format, reference};
 
 /// How a product's rows are dealt out.
 #[derive(Clone, Copy)]
@@ -97,6 +98,28 @@ impl Exam<'_> {
         let stack = Stack::new(format, [layout.count(), rows, cols], fp8_block(rows));
         let way = if format == Format::of(dtype) { "cublas" } else { "unpack" };
         self.matmul(&format!("{way}_{}", Format::of(dtype).name()), false, &stack, transposed, layout, dtype)
+    }
+
+    /// The codings that [`Stack::new`] does not make, and shuffled columns. Wide ones have no fast path.
+    pub(in crate::cuda) fn integer_codings(&mut self, routing: &Routing) -> Result<()> {
+        let layout = Layout::Gathering(routing);
+        for (bits, coding, is_shuffled, transposed) in [
+            (4, Coding::ZeroPoint, true, false),
+            (4, Coding::ZeroPoint, true, true),
+            (8, Coding::ZeroPoint, true, true),
+            (4, Coding::F16Bias, false, true),
+            (4, Coding::WideZeroPoint, true, true),
+            (8, Coding::WideBias, false, false),
+        ] {
+            let stack = Stack::grouped([layout.count(), 18, 80], |all| match is_shuffled {
+                true => format::Sample::shuffled(bits, 32, coding, all, 9),
+                false => format::Sample::affine(bits, 32, coding, all),
+            });
+            let (format, fast) = (if bits == 4 { Format::Int4 } else { Format::Int8 }, coding.words() == 1);
+            let kernel = if fast { tensor_core_kernel(format, transposed) } else { "unpack_bf16".into() };
+            self.matmul(&kernel, fast, &stack, transposed, layout, Dtype::Bf16)?;
+        }
+        Ok(())
     }
 
     pub(in crate::cuda) fn fast_matmul(

@@ -5,7 +5,8 @@ use half::{bf16, f16};
 
 use crate::cuda::weights::Format;
 use crate::cuda::{Buffer, Gpu, Result, View, ViewMut};
-use crate::format::nf4;
+use crate::format::affine::Coding;
+use crate::format::{self, nf4};
 use crate::{Dtype, Elements, Matrix, reference};
 
 /// A linear congruential generator, with Knuth's constants.
@@ -81,10 +82,11 @@ enum Values {
     F16(Vec<f16>),
     Fp8(Vec<u8>, Vec<f32>, [usize; 2]),
     Nf4(Vec<u8>, Vec<f32>),
+    Grouped(format::Sample),
 }
 
 impl Stack {
-    /// `block` matters only to FP8.
+    /// `block` is FP8's, and its columns are a group of integers.
     pub(in crate::cuda) fn new(format: Format, shape: [usize; 3], block: [usize; 2]) -> Self {
         let ([count, rows, cols], len) = (shape, shape.iter().product());
         let (mut random, blocks) = (Random(len as u64), usize::div_ceil(len, nf4::BLOCK));
@@ -98,8 +100,20 @@ impl Stack {
                 Values::Fp8(numbers, scales, block)
             }
             Format::Nf4 => Values::Nf4(random.bytes(blocks * nf4::BLOCK_BYTES), random.values(blocks, 1.0)),
+            Format::Int4 => {
+                return Self::grouped(shape, |all| format::Sample::affine(4, block[1], Coding::ZeroPoint, all));
+            }
+            Format::Int8 => {
+                return Self::grouped(shape, |all| format::Sample::affine(8, block[1], Coding::Bf16Bias, all));
+            }
+            Format::Fp4 => return Self::grouped(shape, format::Sample::fp4),
         };
         Self { shape, values }
+    }
+
+    /// `sample` takes the rows and columns of the whole stack.
+    pub(in crate::cuda) fn grouped(shape: [usize; 3], sample: impl FnOnce([usize; 2]) -> format::Sample) -> Self {
+        Self { shape, values: Values::Grouped(sample([shape[0] * shape[1], shape[2]])) }
     }
 
     pub(super) fn elements(&self) -> Elements<'_> {
@@ -109,6 +123,7 @@ impl Stack {
             Values::F16(values) => Elements::F16(values),
             Values::Fp8(codes, scales, block) => Elements::Fp8 { codes, scales, block: *block },
             Values::Nf4(codes, scales) => Elements::Nf4 { codes, scales },
+            Values::Grouped(sample) => sample.elements(),
         }
     }
 

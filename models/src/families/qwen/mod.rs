@@ -14,6 +14,12 @@ use crate::registry::Scope;
 
 const LANGUAGE: &str = "model.language_model";
 const VISION: &str = "model.visual";
+/// What mlx-vlm calls the same modules.
+const MLX_NAMES: [(&str, &str); 3] = [
+    ("language_model.model.", "model.language_model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("vision_tower.", "model.visual."),
+];
 /// The towers' norms take no epsilon from the config.
 const TOWER_EPS: f32 = 1e-6;
 

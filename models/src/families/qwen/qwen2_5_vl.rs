@@ -26,6 +26,9 @@ const RENAMED: &[(&str, &str)] = &[
     ("model.layers.", "model.language_model.layers."),
     ("model.embed_tokens.", "model.language_model.embed_tokens."),
     ("model.norm.", "model.language_model.norm."),
+    super::MLX_NAMES[0],
+    super::MLX_NAMES[1],
+    super::MLX_NAMES[2],
 ];
 
 pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {

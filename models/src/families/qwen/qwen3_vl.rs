@@ -63,7 +63,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         default_targets: ATTENTION,
-        renamed_prefixes: &[],
+        renamed_prefixes: &super::MLX_NAMES,
     })
 }
 

@@ -19,6 +19,14 @@ use crate::layers::{Block, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttenti
 use crate::registry::{Component, Registry, Scope};
 use crate::vision::Tower;
 
+/// What mlx-vlm calls the modules.
+const MLX_NAMES: &[(&str, &str)] = &[
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model.text_model."),
+    ("vision_model.", "model.vision_model."),
+    ("connector.", "model.connector."),
+];
+
 pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let decoder_type = &config.0["text_config"]["model_type"];
     ensure!(decoder_type.is_null() || decoder_type == "llama", "the decoder is {decoder_type}; vlft supports llama");
@@ -36,7 +44,7 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         default_targets: ATTENTION,
-        renamed_prefixes: &[],
+        renamed_prefixes: MLX_NAMES,
     })
 }
 

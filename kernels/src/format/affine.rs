@@ -1,0 +1,133 @@
+//! Integer codes of 4 or 8 bits, in groups along a row that each have a [`Line`] from codes to values.
+
+use super::{code, row_bytes};
+
+#[derive(Clone, Copy)]
+pub struct Affine<'a> {
+    pub bits: usize,
+    /// Rows of [`row_bytes`].
+    pub codes: &'a [u8],
+    /// Columns in a group.
+    pub group: usize,
+    pub coding: Coding,
+    /// [rows, groups, [`Coding::words`]]
+    pub lines: &'a [u32],
+    /// Where a group's columns are not neighbours.
+    pub shuffle: Option<Shuffle<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shuffle<'a> {
+    /// Each column's group, as [bands, cols].
+    pub groups: &'a [u16],
+    pub band_rows: usize,
+}
+
+/// How a group's scale and offset are stored. Each holds its producers' numbers exactly. As in `weights.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coding {
+    /// A scale that was 16 bits wide, as an `f32` whose unused low bits hold the zero point.
+    ZeroPoint,
+    /// The scale in the low half of a word, and the bias in the high one.
+    Bf16Bias,
+    F16Bias,
+    /// Two `f32`.
+    WideZeroPoint,
+    WideBias,
+}
+
+#[derive(Clone, Copy)]
+pub struct Line {
+    pub scale: f32,
+    pub zero: f32,
+    pub bias: f32,
+}
+
+/// GPTQ's zero points reach 256.
+const ZERO_POINT: u32 = 0x1ff;
+
+impl Line {
+    /// Adding a negative zero changes no value, so the compiler leaves it out.
+    #[inline(always)]
+    pub fn through(zero: f32, scale: f32) -> Self {
+        Self { scale, zero, bias: -0.0 }
+    }
+
+    #[inline(always)]
+    pub fn at(self, code: f32) -> f32 {
+        (code - self.zero) * self.scale + self.bias
+    }
+}
+
+impl Coding {
+    pub fn words(self) -> usize {
+        if matches!(self, Self::WideZeroPoint | Self::WideBias) { 2 } else { 1 }
+    }
+
+    /// `line` must fit this coding.
+    #[inline]
+    pub fn encode(self, Line { scale, zero, bias }: Line, words: &mut [u32]) {
+        let narrow = |value| u32::from(half::f16::from_f32(value).to_bits());
+        match self {
+            Self::ZeroPoint => words[0] = scale.to_bits() | zero as u32,
+            Self::Bf16Bias => words[0] = scale.to_bits() >> 16 | bias.to_bits(),
+            Self::F16Bias => words[0] = narrow(scale) | narrow(bias) << 16,
+            Self::WideZeroPoint => words.copy_from_slice(&[scale.to_bits(), zero.to_bits()]),
+            Self::WideBias => words.copy_from_slice(&[scale.to_bits(), bias.to_bits()]),
+        }
+    }
+
+    /// The `index`-th line.
+    #[inline(always)]
+    pub(crate) fn decode(self, lines: &[u32], index: usize) -> Line {
+        let biased = |scale, bias| Line { scale, zero: 0.0, bias };
+        let wide = |word: usize| f32::from_bits(lines[2 * index + word]);
+        match self {
+            Self::ZeroPoint => {
+                Line::through((lines[index] & ZERO_POINT) as i32 as f32, f32::from_bits(lines[index] & !ZERO_POINT))
+            }
+            Self::Bf16Bias => biased(f32::from_bits(lines[index] << 16), f32::from_bits(lines[index] & !0xffff)),
+            Self::F16Bias => biased(f16_value(lines[index]), f16_value(lines[index] >> 16)),
+            Self::WideZeroPoint => Line::through(wide(1), wide(0)),
+            Self::WideBias => biased(wide(0), wide(1)),
+        }
+    }
+}
+
+/// The f16 in the low half of `bits`. The `half` crate would ask for the CPU's features at each call.
+#[inline(always)]
+fn f16_value(bits: u32) -> f32 {
+    let magnitude = match bits & 0x7fff {
+        subnormal @ ..0x400 => (subnormal as i32 as f32 / 16_777_216.0).to_bits(),
+        normal @ ..0x7c00 => (normal << 13) + ((127 - 15) << 23),
+        not_finite => not_finite << 13 | 0x7f80_0000,
+    };
+    f32::from_bits(magnitude | (bits & 0x8000) << 16)
+}
+
+impl<'a> Affine<'a> {
+    /// One of the rows, which are `cols` long: its codes, its lines, and each column's group if they are shuffled.
+    #[inline(always)]
+    pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u32], Option<&'a [u16]>) {
+        let (bytes, words) = (row_bytes(self.bits, cols), cols.div_ceil(self.group) * self.coding.words());
+        let groups = self.shuffle.map(|shuffle| &shuffle.groups[row / shuffle.band_rows * cols..][..cols]);
+        (&self.codes[row * bytes..][..bytes], &self.lines[row * words..][..words], groups)
+    }
+
+    pub(crate) fn value(&self, cols: usize, row: usize, col: usize) -> f32 {
+        let (codes, lines, groups) = self.row(cols, row);
+        let group = groups.map_or(col / self.group, |groups| groups[col].into());
+        self.coding.decode(lines, group).at(code(codes, self.bits, col).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_f16_has_its_value() {
+        for bits in 0..=u16::MAX {
+            let (got, want) = (super::f16_value(0xabcd_0000 | u32::from(bits)), half::f16::from_bits(bits).to_f32());
+            assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{bits:#x} is {got}");
+        }
+    }
+}

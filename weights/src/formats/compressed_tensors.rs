@@ -1,0 +1,131 @@
+//! compressed-tensors, which llm-compressor writes: its config, and its packed integers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use safetensors::Dtype;
+use serde_json::Value;
+use vlft_kernels::format::affine::Line;
+use vlft_kernels::format::code;
+
+use super::quantizer::{check_setting, size};
+use super::{Encoding, Integers, Pool, Quantizer, Reader, copy_rows, fp8, nvfp4};
+use super::{check_bits, check_real, check_shape, check_type, group_size, split_shape, zero_point_coding};
+use crate::{Format, Layout, LogicalWeight, StoredTensor};
+
+const NAME: &str = "compressed-tensors";
+const FORMATS: [&str; 6] =
+    ["pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision", "dense"];
+
+/// The bits and group size of each of the config's integer schemes.
+struct PackQuantized(Vec<(usize, Option<usize>)>);
+
+struct Packed {
+    codes: StoredTensor,
+    scales: StoredTensor,
+    /// Packed along the rows. Without them the zero point is the middle code.
+    zeros: Option<StoredTensor>,
+    group_index: Option<StoredTensor>,
+    bits: usize,
+    /// Of a matrix.
+    rows: usize,
+    groups: usize,
+}
+
+pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
+    check_setting(NAME, settings, "format", &FORMATS)?;
+    check_setting("sparse compressed-tensors", &settings["sparsity_config"], "format", &["dense"])?;
+    let transforms = settings["transform_config"]["config_groups"].as_object().into_iter().flat_map(|all| all.values());
+    // A transform of the weights alone is already in them. Any other must be applied to activations.
+    for applied in transforms.flat_map(|transform| transform["apply"].as_array().into_iter().flatten()) {
+        check_setting("a transform_config", applied, "location", &["weight_input", "weight_output"])?;
+    }
+    let (mut integers, mut blocks, mut has_fp4) = (Vec::new(), Vec::new(), false);
+    for scheme in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
+        check_setting(NAME, scheme, "format", &FORMATS)?;
+        let (weights, group) = (&scheme["weights"], size(&scheme["weights"]["group_size"]));
+        match (size(&weights["num_bits"]), weights["type"] == "float") {
+            (None, _) => {}
+            (Some(4), true) => has_fp4 = true,
+            (Some(_), true) => blocks.extend(fp8::block(&weights["block_structure"]).or(group.map(|group| [1, group]))),
+            (Some(bits), false) => {
+                check_bits(NAME, bits)?;
+                integers.push((bits, group));
+            }
+        }
+    }
+    let (narrowest, block) = (integers.iter().min().copied(), blocks.first().copied());
+    let readers: Vec<Box<dyn Reader>> =
+        vec![Box::new(PackQuantized(integers)), Box::new(nvfp4::Nvfp4), Box::new(fp8::Fp8 { blocks })];
+    Ok(match narrowest {
+        _ if has_fp4 => Quantizer::new(format!("{NAME} nvfp4"), Layout::Nvfp4, readers),
+        Some((bits, group)) => Quantizer::of_integers(NAME, bits, group, readers),
+        None => Quantizer::new(format!("{NAME} fp8"), fp8::layout(block), readers),
+    })
+}
+
+impl PackQuantized {
+    /// The bits and the columns of rows of `words`. Only `shape` is certain: the last word may not be full.
+    fn widths(&self, words: usize, groups: usize, shape: Option<&StoredTensor>) -> Option<(usize, usize)> {
+        if let Some(shape) = shape.filter(|shape| shape.is_here()) {
+            let cols = u32::try_from(shape.integer(shape.elements() - 1)).ok()? as usize;
+            return [4, 8].into_iter().find(|bits| (cols * bits).div_ceil(32) == words).map(|bits| (bits, cols));
+        }
+        let widths = self.0.iter().map(|&(bits, group)| (bits, words * 32 / bits, group));
+        let mut fitting = widths.filter(|&(_, cols, group)| cols.div_ceil(group.unwrap_or(cols)) == groups);
+        fitting.next().map(|(bits, cols, _)| (bits, cols))
+    }
+}
+
+impl Reader for PackQuantized {
+    fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
+        let Some(stem) = name.strip_suffix("_packed").filter(|_| pool.has(name, Dtype::I32)) else { return Ok(None) };
+        let (codes, scales) = (pool.require(name, name)?, pool.require(&format!("{stem}_scale"), name)?);
+        let [shape, zeros, group_index] =
+            ["shape", "zero_point", "g_idx"].map(|end| pool.take(&format!("{stem}_{end}")));
+        check_real(&scales)?;
+        let ((words, leading), (groups, _)) = (split_shape(&codes)?, split_shape(&scales)?);
+        check_shape(&scales, &[leading, &[groups]].concat())?;
+        shape.iter().try_for_each(|shape| check_shape(shape, &[codes.shape.len()]))?;
+        shape.iter().chain(&group_index).try_for_each(|index| check_type(index, &[Dtype::I32, Dtype::I64]))?;
+        let unfit = || format!("{name}, its scales and its shape fit neither 4 nor 8 bits");
+        let (bits, cols) = self.widths(words, groups, shape.as_ref()).with_context(unfit)?;
+        let announced: Vec<_> = self.0.iter().filter_map(|&(_, group)| group).collect();
+        let (group, rows) = (group_size(cols, groups, &announced).with_context(unfit)?, leading[leading.len() - 1]);
+        if let Some(zeros) = &zeros {
+            check_type(zeros, &[Dtype::I32])?;
+            check_shape(zeros, &[&leading[..leading.len() - 1], &[(rows * bits).div_ceil(32), groups]].concat())?;
+        }
+        ensure!(group_index.as_ref().is_none_or(|index| index.shape == [cols]), "{stem}_g_idx is not {cols} long");
+
+        let layout =
+            Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
+        Ok(Some(LogicalWeight {
+            name: stem.to_owned(),
+            shape: [leading, &[cols]].concat(),
+            format: Format { packing: Some(NAME), layout },
+            tensors: [&codes, &scales].into_iter().chain(&shape).chain(&zeros).chain(&group_index).cloned().collect(),
+            encoding: Encoding::Integers(Arc::new(Packed { codes, scales, zeros, group_index, bits, rows, groups })),
+        }))
+    }
+}
+
+impl Integers for Packed {
+    fn codes(&self, rows: Range<usize>, out: &mut [u8], pitch: usize) {
+        copy_rows(&self.codes, 4 * self.codes.shape[self.codes.shape.len() - 1], rows, out, pitch);
+    }
+
+    fn line(&self, row: usize, group: usize) -> Line {
+        let zero = self.zeros.as_ref().map_or(1 << (self.bits - 1), |zeros| {
+            let (in_word, matrix, row) = (32 / self.bits, row / self.rows, row % self.rows);
+            let word = (matrix * self.rows.div_ceil(in_word) + row / in_word) * self.groups + group;
+            code(zeros.bytes(), self.bits, word * in_word + row % in_word)
+        });
+        Line::through(zero.into(), self.scales.real(row * self.groups + group))
+    }
+
+    fn group_index(&self) -> Option<&StoredTensor> {
+        self.group_index.as_ref()
+    }
+}

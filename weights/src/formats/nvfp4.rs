@@ -1,0 +1,86 @@
+//! NVFP4, as compressed-tensors and ModelOpt name it, and ModelOpt's config.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use safetensors::Dtype;
+use serde_json::Value;
+use vlft_kernels::format::fp4;
+
+use super::quantizer::check_setting;
+use super::{Encoding, Pool, Quantizer, Reader, check_real, check_shape, check_type, fp8, split_shape};
+use crate::{Format, Layout, LogicalWeight, StoredTensor};
+
+/// Others also smooth or rotate the activations, or pack integers.
+const ALGORITHMS: [&str; 6] =
+    ["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MIXED_PRECISION"];
+
+pub(super) struct Nvfp4;
+
+pub(crate) struct Scales {
+    of_blocks: StoredTensor,
+    /// One for each matrix, or one for all.
+    global: StoredTensor,
+    /// compressed-tensors stores the reciprocal of what ModelOpt does.
+    divides: bool,
+    rows: usize,
+    blocks: usize,
+}
+
+pub(super) fn configure_modelopt(settings: &Value) -> Result<Quantizer> {
+    // hf_quant_config.json has the same keys one level down.
+    let settings = settings.get("quantization").unwrap_or(settings);
+    let layers = settings["quantized_layers"].as_object().into_iter().flat_map(|layers| layers.values());
+    let mut algorithms = Vec::new();
+    for layer in layers.chain([settings]) {
+        check_setting("modelopt", layer, "quant_algo", &ALGORITHMS)?;
+        algorithms.extend(layer["quant_algo"].as_str().map(str::to_lowercase));
+    }
+    let used = ["nvfp4", "fp8"].into_iter().filter(|name| algorithms.iter().any(|own| own.contains(name)));
+    let used: Vec<_> = used.collect();
+    let layout = if used == ["fp8"] { fp8::layout(None) } else { Layout::Nvfp4 };
+    let readers: Vec<Box<dyn Reader>> = vec![Box::new(Nvfp4), Box::new(fp8::Fp8 { blocks: vec![[128, 128]] })];
+    Ok(Quantizer::new(format!("modelopt {}", used.join(" mixed with ")), layout, readers))
+}
+
+impl Reader for Nvfp4 {
+    fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
+        let (stem, divides) = name.strip_suffix("_packed").map_or((name, false), |stem| (stem, true));
+        let (of_blocks, global) = (format!("{stem}_scale"), if divides { "global_scale" } else { "scale_2" });
+        if !(pool.has(name, Dtype::U8) && pool.has(&of_blocks, Dtype::F8_E4M3)) {
+            return Ok(None);
+        }
+        let (codes, of_blocks) = (pool.require(name, name)?, pool.require(&of_blocks, name)?);
+        let global = pool.require(&format!("{stem}_{global}"), name)?;
+        let (bytes, leading) = split_shape(&codes)?;
+        let (rows, cols) = (leading[leading.len() - 1], 2 * bytes);
+        ensure!(cols.is_multiple_of(fp4::BLOCK), "{name} has {cols} inputs, which are no whole blocks of 16");
+        check_type(&of_blocks, &[Dtype::F8_E4M3])?;
+        check_shape(&of_blocks, &[leading, &[cols / fp4::BLOCK]].concat())?;
+        check_real(&global)?;
+        let matrices = codes.elements() / (rows * bytes);
+        ensure!([1, matrices].contains(&global.elements()), "{} is not one number for each matrix", global.name);
+        Ok(Some(LogicalWeight {
+            name: stem.to_owned(),
+            shape: [leading, &[cols]].concat(),
+            format: Format {
+                packing: Some(if divides { "compressed-tensors" } else { "modelopt" }),
+                layout: Layout::Nvfp4,
+            },
+            tensors: [codes, of_blocks.clone(), global.clone()].into(),
+            encoding: Encoding::Nvfp4(Arc::new(Scales { of_blocks, global, divides, rows, blocks: cols / fp4::BLOCK })),
+        }))
+    }
+}
+
+impl Scales {
+    /// In e4m3.
+    pub(crate) fn of_row(&self, row: usize) -> &[u8] {
+        &self.of_blocks.bytes()[row * self.blocks..][..self.blocks]
+    }
+
+    pub(crate) fn factor(&self, row: usize) -> f32 {
+        let global = self.global.real((row / self.rows).min(self.global.elements() - 1));
+        if self.divides { global.recip() } else { global }
+    }
+}

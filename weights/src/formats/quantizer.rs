@@ -1,0 +1,117 @@
+//! What a model's config says of its quantization, and the readers that follow from that.
+//!
+//! Which tensors are quantized is read from the tensors: the configs' lists of exempt modules are unreliable.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use vlft_kernels::format::affine::Coding;
+
+use super::{Pool, Reader, bitsandbytes, compressed_tensors, fp8, mlx, nvfp4, qweight};
+use crate::{Layout, LogicalWeight, files};
+
+type Configure = fn(&Value) -> Result<Quantizer>;
+
+/// By `quant_method`.
+const METHODS: [(&str, Configure); 8] = [
+    ("fp8", fp8::configure),
+    ("bitsandbytes", bitsandbytes::configure),
+    ("gptq", qweight::configure_gptq),
+    ("auto-round", qweight::configure_auto_round),
+    ("awq", qweight::configure_awq),
+    ("compressed-tensors", compressed_tensors::configure),
+    ("modelopt", nvfp4::configure_modelopt),
+    ("mlx", mlx::configure),
+];
+
+pub struct Quantizer {
+    /// Such as "gptq int4, groups of 128". None, if the config names no quantization.
+    pub description: Option<String>,
+    /// Of most of the decoder's matrices.
+    pub layout: Option<Layout>,
+    readers: Vec<Box<dyn Reader>>,
+}
+
+/// The formats whose tensors explain themselves.
+impl Default for Quantizer {
+    fn default() -> Self {
+        let readers: Vec<Box<dyn Reader>> =
+            vec![Box::new(bitsandbytes::Nf4), Box::new(nvfp4::Nvfp4), Box::new(fp8::Fp8::default())];
+        Self { description: None, layout: None, readers }
+    }
+}
+
+impl Quantizer {
+    /// Files that say how a model is quantized where config.json does not.
+    pub(crate) const SIDE_FILES: [&str; 3] =
+        ["hf_quant_config.json", "quantize_config.json", "quantization_config.json"];
+
+    /// An unknown format is an error that names it.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let config: Value = if path.exists() { files::read_json(&path)? } else { Value::Null };
+        let places =
+            [&config["quantization"], &config["quantization_config"], &config["text_config"]["quantization_config"]];
+        let is_set = |settings: &&Value| settings.as_object().is_some_and(|settings| !settings.is_empty());
+        let (path, settings) = match places.into_iter().find(is_set) {
+            Some(settings) => (path, settings.clone()),
+            None => match Self::SIDE_FILES.map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
+                Some(path) => (path.clone(), files::read_json(&path)?),
+                None => return Ok(Self::default()),
+            },
+        };
+        Self::configure(&settings).map_err(|error| {
+            anyhow::anyhow!(
+                "{}: {error:#}; use the model's bf16 release, with model.quantize = \"nf4\" if that is too large, or \
+                 one in a format that vlft reads: {}",
+                path.display(),
+                METHODS.map(|(name, _)| name).join(", ")
+            )
+        })
+    }
+
+    fn configure(settings: &Value) -> Result<Self> {
+        let has = |key: &str| !settings[key].is_null();
+        let method = match settings["quant_method"].as_str() {
+            Some(method) => method.trim_start_matches("intel/").to_lowercase().replace('_', "-"),
+            None if has("load_in_4bit") || has("load_in_8bit") => "bitsandbytes".into(),
+            None if has("producer") || has("quant_algo") => "modelopt".into(),
+            None if has("desc_act") => "gptq".into(),
+            None if has("bits") && has("group_size") => "mlx".into(),
+            None => bail!("the quantization has no quant_method"),
+        };
+        let known = METHODS.iter().find(|(name, _)| *name == method);
+        known.with_context(|| format!("vlft does not read the quantization {}", settings["quant_method"]))?.1(settings)
+    }
+
+    pub(super) fn new(description: String, layout: Layout, readers: Vec<Box<dyn Reader>>) -> Self {
+        Self { description: Some(description), layout: Some(layout), readers }
+    }
+
+    /// One whose matrices are integers in groups of `group`, or if that is None in whole rows.
+    pub(super) fn of_integers(name: &str, bits: usize, group: Option<usize>, readers: Vec<Box<dyn Reader>>) -> Self {
+        let groups = group.map_or("a scale for each row".into(), |size| format!("groups of {size}"));
+        let (group, coding) = (group.unwrap_or(usize::MAX), Coding::ZeroPoint);
+        let layout = Layout::Integers { bits, group, coding, shuffled: false };
+        Self::new(format!("{name} int{bits}, {groups}"), layout, readers)
+    }
+
+    pub(crate) fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
+        self.readers.iter().find_map(|reader| reader.claim(name, pool).transpose()).transpose()
+    }
+}
+
+/// A size in a config. Zero and -1 stand for none.
+pub(super) fn size(value: &Value) -> Option<usize> {
+    value.as_u64().and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0)
+}
+
+/// Refuses a setting by name, unless it is absent or one of `known`.
+pub(super) fn check_setting(method: &str, settings: &Value, key: &str, known: &[&str]) -> Result<()> {
+    let value = &settings[key];
+    let is_known =
+        value.as_str().map_or(value.is_null(), |own| known.iter().any(|name| name.eq_ignore_ascii_case(own)));
+    ensure!(is_known, "vlft does not read {method} with {key} = {value}");
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! GPTQ and AWQ, and AutoRound, which writes either. Both store the transpose, in words of 32 bits.
+//!
+//! GPTQ packs `qweight` along the inputs and AWQ along the outputs. Both pack `qzeros` along the outputs. A layer's
+//! bits, groups and packing are read from its shapes, so the configs' overrides for single layers need no reading.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use serde_json::Value;
+use vlft_kernels::format::affine::Line;
+use vlft_kernels::format::code;
+
+use super::quantizer::{check_setting, size};
+use super::{Encoding, Integers, Pool, Quantizer, Reader};
+use super::{check_bits, check_real, check_shape, check_type, group_size, zero_point_coding};
+use crate::{Format, Layout, LogicalWeight, StoredTensor};
+
+struct Qweight {
+    group: Option<usize>,
+    /// GPTQ's first format stores each zero point less one.
+    is_first_gptq: bool,
+}
+
+struct Packed {
+    codes: StoredTensor,
+    zeros: StoredTensor,
+    scales: StoredTensor,
+    group_index: Option<StoredTensor>,
+    bits: usize,
+    outputs: usize,
+    is_awq: bool,
+    zero_offset: f32,
+}
+
+pub(super) fn configure_gptq(settings: &Value) -> Result<Quantizer> {
+    ensure!(settings["is_marlin_format"] != true, "vlft does not read gptq with is_marlin_format");
+    let keys = ["checkpoint_format", "format"];
+    keys.iter().try_for_each(|key| check_setting("gptq", settings, key, &["gptq", "gptq_v2"]))?;
+    ensure!(settings["rotation"].is_null(), "vlft does not read gptq with a rotation");
+    let is_second =
+        keys.iter().find_map(|key| settings[key].as_str()).is_some_and(|own| own.eq_ignore_ascii_case("gptq_v2"));
+    quantizer("gptq", settings, !is_second)
+}
+
+pub(super) fn configure_awq(settings: &Value) -> Result<Quantizer> {
+    ["version", "format"].iter().try_for_each(|key| check_setting("awq", settings, key, &["gemm"]))?;
+    check_setting("awq", settings, "backend", &["autoawq", "auto"])?;
+    quantizer("awq", settings, false)
+}
+
+pub(super) fn configure_auto_round(settings: &Value) -> Result<Quantizer> {
+    check_setting("auto-round", settings, "data_type", &["int", "int_sym", "int_asym"])?;
+    for key in ["rotation_config", "hadamard_config"] {
+        ensure!(settings[key].is_null(), "vlft does not read auto-round with a {key}");
+    }
+    // Early versions call it the backend.
+    let packing = ["packing_format", "backend"].iter().find_map(|key| settings[key].as_str());
+    let packing = packing.unwrap_or("auto_round:auto_gptq");
+    let is_other = ["marlin", "mlx", "gguf", "llm_compressor"].iter().any(|name| packing.contains(name));
+    ensure!(!is_other, "vlft does not read auto-round with the packing {packing:?}");
+    quantizer("auto-round", settings, packing == "auto" || packing.contains("gptq") && !packing.contains("gptqmodel"))
+}
+
+fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quantizer> {
+    let (bits, group) = (size(&settings["bits"]).unwrap_or(4), size(&settings["group_size"]));
+    check_bits(name, bits)?;
+    Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(Qweight { group, is_first_gptq })]))
+}
+
+impl Reader for Qweight {
+    fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
+        let Some(module) = name.strip_suffix(".qweight") else { return Ok(None) };
+        let mut require = |end: &str| pool.require(&format!("{module}.{end}"), name);
+        let (codes, zeros, scales) = (require("qweight")?, require("qzeros")?, require("scales")?);
+        let group_index = pool.take(&format!("{module}.g_idx"));
+        [&codes, &zeros].into_iter().chain(&group_index).try_for_each(|words| check_type(words, &[Dtype::I32]))?;
+        check_real(&scales)?;
+        let (&[height @ 1..=usize::MAX, width], &[_, zero_words], &[groups, outputs @ 1..=usize::MAX]) =
+            (&codes.shape[..], &zeros.shape[..], &scales.shape[..])
+        else {
+            bail!("{name}, its qzeros and its scales are not all matrices")
+        };
+        let (bits, is_awq) = (zero_words * 32 / outputs, width != outputs);
+        check_bits(name, bits)?;
+        ensure!(outputs.is_multiple_of(32 / bits), "{name} has {outputs} outputs, which do not fill its qzeros");
+        check_shape(&zeros, &[groups, outputs * bits / 32])?;
+        if is_awq {
+            ensure!(bits == 4, "{name} is AWQ in {bits} bits, and vlft reads only 4");
+            check_shape(&codes, &[height, outputs / 8])?;
+        }
+        let inputs = if is_awq { height } else { height * 32 / bits };
+        let group = group_size(inputs, groups, self.group.as_slice())
+            .with_context(|| format!("{} has {groups} groups, which do not fit {inputs} inputs", scales.name))?;
+        group_index.iter().try_for_each(|index| check_shape(index, &[inputs]))?;
+
+        let layout =
+            Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
+        let zero_offset = if self.is_first_gptq && !is_awq { 1.0 } else { 0.0 };
+        Ok(Some(LogicalWeight {
+            name: format!("{module}.weight"),
+            shape: vec![outputs, inputs],
+            format: Format { packing: Some(if is_awq { "awq" } else { "gptq" }), layout },
+            tensors: [&codes, &zeros, &scales].into_iter().chain(&group_index).cloned().collect(),
+            encoding: Encoding::Integers(Arc::new(Packed {
+                codes,
+                zeros,
+                scales,
+                group_index,
+                bits,
+                outputs,
+                is_awq,
+                zero_offset,
+            })),
+        }))
+    }
+}
+
+impl Packed {
+    /// An output's place among packed ones. From the lowest, AWQ's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
+    fn place(&self, output: usize) -> usize {
+        if self.is_awq { output / 8 * 8 + output % 2 * 4 + output % 8 / 2 } else { output }
+    }
+}
+
+impl Integers for Packed {
+    fn codes(&self, rows: Range<usize>, out: &mut [u8], pitch: usize) {
+        let stored_rows = self.codes.bytes().chunks_exact(4 * self.codes.shape[1]);
+        if !self.is_awq {
+            for (at, words) in stored_rows.enumerate() {
+                for (out, word) in out.chunks_exact_mut(pitch).zip(&words.as_chunks::<4>().0[rows.clone()]) {
+                    out[4 * at..][..4].copy_from_slice(word);
+                }
+            }
+            return;
+        }
+        // Eight inputs at a time make a word of each row.
+        for (at, inputs) in stored_rows.collect::<Vec<_>>().chunks(8).enumerate() {
+            for (out, row) in out.chunks_exact_mut(pitch).zip(rows.clone()) {
+                let place = self.place(row);
+                let word = inputs.iter().rev().fold(0, |word, codes| word << 4 | u32::from(code(codes, 4, place)));
+                out[4 * at..][..4].copy_from_slice(&word.to_le_bytes());
+            }
+        }
+    }
+
+    fn line(&self, row: usize, group: usize) -> Line {
+        let zero = code(self.zeros.bytes(), self.bits, group * self.outputs + self.place(row));
+        Line::through(f32::from(zero) + self.zero_offset, self.scales.real(group * self.outputs + row))
+    }
+
+    fn group_index(&self) -> Option<&StoredTensor> {
+        self.group_index.as_ref()
+    }
+}

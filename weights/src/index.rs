@@ -1,0 +1,167 @@
+//! Which files of a folder are its shards, and whether they agree with each other and with the index.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use crate::fault::{Fault, Repair};
+use crate::spec::some_of;
+use crate::{StoredTensor, files};
+
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+
+/// Gives the tensors of the shard at a path.
+pub(crate) type ReadShard<'a> = &'a dyn Fn(&Path) -> Result<Vec<StoredTensor>>;
+
+/// Each tensor's shard, if there is an index.
+fn read_index(folder: &Path) -> Result<Option<BTreeMap<String, String>>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let path = folder.join(INDEX);
+    if !path.exists() {
+        return Ok(None);
+    }
+    let Index { weight_map } = files::read_json(&path)?;
+    for name in weight_map.values() {
+        let is_plain = Path::new(name).file_name().is_some_and(|file| file == name.as_str());
+        ensure!(is_plain, "{} names the shard {name:?}, which is not a file beside it", path.display());
+    }
+    Ok(Some(weight_map))
+}
+
+pub(crate) fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
+    let index = if folder.join(SINGLE_FILE).exists() { None } else { read_index(folder)? };
+    Ok(choose_shards(folder, index.as_ref()))
+}
+
+fn choose_shards(folder: &Path, index: Option<&BTreeMap<String, String>>) -> BTreeSet<String> {
+    let single = [SINGLE_FILE.to_owned()].into();
+    // transformers also prefers the single file, which is what saving a smaller copy over a sharded model leaves.
+    if folder.join(SINGLE_FILE).exists() {
+        return single;
+    }
+    let named: BTreeSet<_> = index.into_iter().flat_map(BTreeMap::values).collect();
+    let named: BTreeSet<_> = named.into_iter().cloned().collect();
+    // While some of the named shards are here, another series may be what is left of an older model.
+    let is_abandoned = !named.iter().any(|name| folder.join(name).exists());
+    let series = numbered_series(folder).into_iter().filter(|series| is_abandoned || series.is_superset(&named));
+    match <[_; 1]>::try_from(series.collect::<Vec<_>>()) {
+        Ok([series]) => series,
+        Err(_) if named.is_empty() => single,
+        Err(_) => named,
+    }
+}
+
+/// For files such as `model-00002-of-00003.safetensors`: all the names of their series, here or not.
+fn numbered_series(folder: &Path) -> BTreeSet<BTreeSet<String>> {
+    let series = |name: String| {
+        let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
+        let (stem, own) = start.rsplit_once('-')?;
+        let (count, digits) = (total.parse::<u16>().ok()?, own.len());
+        let names: BTreeSet<_> = (1..=count).map(|at| format!("{stem}-{at:0digits$}-of-{total}.safetensors")).collect();
+        (stem.starts_with("model") && names.contains(&name)).then_some(names)
+    };
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| series(entry.file_name().into_string().ok()?)).collect()
+}
+
+/// What a folder's shards hold, each tensor once.
+pub(crate) struct Contents {
+    pub(crate) shards: BTreeSet<String>,
+    pub(crate) tensors: BTreeMap<String, StoredTensor>,
+    pub(crate) faults: Vec<Fault>,
+    /// Every shard could be read.
+    pub(crate) is_whole: bool,
+}
+
+pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
+    let (index, mut faults) = match read_index(folder) {
+        Ok(index) => (index, Vec::new()),
+        Err(error) => {
+            let fault = Fault::repairable("broken index", format!("{error:#}"), Repair::Index);
+            (None, vec![Fault { is_fatal: !folder.join(SINGLE_FILE).exists(), ..fault }])
+        }
+    };
+    let shards = choose_shards(folder, index.as_ref());
+    let (mut copies, mut missing, mut is_whole) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), true);
+    for path in shards.iter().map(|name| folder.join(name)) {
+        match read(&path) {
+            Ok(tensors) => {
+                tensors.into_iter().for_each(|tensor| copies.entry(tensor.name.clone()).or_default().push(tensor));
+                continue;
+            }
+            Err(error) if error.is::<crate::shards::Absent>() => missing.push(path.display().to_string()),
+            Err(error) => faults.push(Fault::fatal("broken shard", error.context(path.display().to_string()))),
+        }
+        is_whole = false;
+    }
+    if !missing.is_empty() {
+        let message = format!("missing shards: {}; download the model's safetensors files again", some_of(&missing));
+        faults.push(Fault::fatal("missing shard", message));
+    }
+    if is_whole && faults.is_empty() {
+        faults.extend(stale_index(folder, index.as_ref(), &shards, &copies));
+    }
+    faults.extend(duplicates(folder, &mut copies));
+    let tensors = copies.into_iter().map(|(name, mut copies)| (name, copies.swap_remove(0))).collect();
+    Contents { shards, tensors, faults, is_whole }
+}
+
+type Copies = BTreeMap<String, Vec<StoredTensor>>;
+
+fn stale_index(
+    folder: &Path,
+    index: Option<&BTreeMap<String, String>>,
+    shards: &BTreeSet<String>,
+    copies: &Copies,
+) -> Option<Fault> {
+    let path = folder.join(INDEX);
+    let Some(index) = index else {
+        let message = format!("{} is missing, though all the shards are here", path.display());
+        return (!shards.contains(SINGLE_FILE)).then(|| Fault::repairable("missing index", message, Repair::Index));
+    };
+    let misplaced = index.iter().filter_map(|(name, shard)| match copies.get(name) {
+        None => Some(format!("{name} is in no shard")),
+        Some(copies) if copies.iter().any(|copy| *copy.shard == **shard) => None,
+        Some(copies) => Some(format!("{name} is in {} and not in {shard}", copies[0].shard)),
+    });
+    let unlisted = copies.keys().filter(|name| !index.contains_key(*name)).map(|name| format!("{name} is not listed"));
+    let wrong: Vec<_> = misplaced.chain(unlisted).collect();
+    let message = format!("the index {} is stale, so the shards are trusted: {}", path.display(), some_of(&wrong));
+    (!wrong.is_empty()).then(|| Fault::repairable("stale index", message, Repair::Index))
+}
+
+/// Puts first the copy to keep: the one beside the most tensors of its module.
+fn duplicates(folder: &Path, copies: &mut Copies) -> Vec<Fault> {
+    let names: Vec<_> = copies.iter().filter(|(_, copies)| copies.len() > 1).map(|(name, _)| name.clone()).collect();
+    let (mut same, mut different, mut spare) = (Vec::new(), Vec::new(), Vec::new());
+    for name in names {
+        let module = name[..name.rfind('.').map_or(name.len(), |dot| dot + 1)].to_owned();
+        let siblings = copies.range(module.clone()..).take_while(|(name, _)| name.starts_with(&module));
+        let homes: Vec<_> = siblings.flat_map(|(_, copies)| copies).map(|copy| copy.shard.clone()).collect();
+        let Some(copies) = copies.get_mut(&name) else { continue };
+        copies.sort_by_key(|copy| homes.iter().filter(|&home| *home != copy.shard).count());
+        for copy in &copies[1..] {
+            let [first, second] = [&copies[0], copy].map(|copy| folder.join(&*copy.shard));
+            let text = format!("{name} stands in both {} and {}", first.display(), second.display());
+            if copy.may_equal(&copies[0]) { &mut same } else { &mut different }.push(text);
+            spare.push((copy.shard.to_string(), name.clone()));
+        }
+    }
+    let mut faults = Vec::new();
+    if !same.is_empty() {
+        let message = format!("{}, with identical copies", some_of(&same));
+        faults.push(Fault::repairable("duplicate", message, Repair::Drop(spare)));
+    }
+    if !different.is_empty() {
+        let message = format!("{}, and the copies differ; download or quantize the model again", some_of(&different));
+        faults.push(Fault::fatal("conflicting duplicate", message));
+    }
+    faults
+}
