@@ -1,14 +1,17 @@
 //! A conversation, in the form that chat templates take.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use crate::image::Source;
+use crate::limits::{MIB, PAGES, TEXT_BYTES};
+
 pub(crate) struct Conversation {
     pub(crate) messages: Vec<Message>,
-    /// One for each image part, in their order.
-    pub(crate) images: Vec<PathBuf>,
+    /// In the order of the image parts.
+    pub(crate) images: Vec<Source>,
+    /// It has no image, which may be a slip.
+    pub(crate) may_lack_image: bool,
     /// The record's keys that nothing here came from.
     pub(crate) ignored_keys: Vec<String>,
 }
@@ -19,6 +22,9 @@ pub(crate) struct Message {
     pub(crate) content: Vec<Part>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) reasoning_content: Option<String>,
+    /// Part of a prompt that comes with a completion: not trained on, whoever speaks.
+    #[serde(skip)]
+    pub(crate) is_context: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -46,11 +52,20 @@ impl Message {
                 (_, part) => content.push(part),
             }
         }
-        Self { role, content, reasoning_content: None }
+        Self { role, content, reasoning_content: None, is_context: false }
     }
 
     pub(crate) fn images(&self) -> usize {
         self.content.iter().filter(|part| **part == Part::Image).count()
+    }
+
+    pub(crate) fn is_answer(&self) -> bool {
+        self.role == Role::Assistant && !self.is_context
+    }
+
+    pub(crate) fn text_bytes(&self) -> usize {
+        let texts = self.content.iter().map(|part| if let Part::Text { text } = part { text.len() } else { 0 });
+        texts.chain(self.reasoning_content.as_ref().map(String::len)).sum()
     }
 
     pub(crate) fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
@@ -76,10 +91,35 @@ impl Conversation {
                 ensure!(!message.is_blank(), "the answer in message {number} is empty; write it, or remove the record");
             }
         }
-        let has_answer = self.messages.iter().any(|message| message.role == Role::Assistant);
+        let has_answer = self.messages.iter().any(Message::is_answer);
         ensure!(has_answer, "there is no assistant message to learn from; add the answer, or remove the record");
-        let (places, images) = (self.messages.iter().map(Message::images).sum::<usize>(), self.images.len());
-        ensure!(places == images, "the messages have places for {places} images, but the record names {images}");
+        let is_short = self.messages.iter().map(Message::text_bytes).sum::<usize>() <= TEXT_BYTES;
+        ensure!(is_short, "the text is longer than the limit of {} MiB; split the record", TEXT_BYTES / MIB);
+        ensure!(self.images.len() <= PAGES, "the record has more than the limit of {PAGES} images; split it");
+        Ok(())
+    }
+
+    /// Gives each page an image part. The record may have had one for each file, or for each page already.
+    pub(crate) fn make_places(&mut self, pages_of_files: &[usize]) -> Result<()> {
+        let places: usize = self.messages.iter().map(Message::images).sum();
+        let (files, pages) = (pages_of_files.len(), pages_of_files.iter().sum::<usize>());
+        if places == pages {
+            return Ok(());
+        }
+        let with_pages = if pages > files { format!(", with {pages} pages") } else { String::new() };
+        ensure!(
+            places == files,
+            "the messages have places for {places} images, but the record names {files}{with_pages}; give each image \
+             one <image> or one image part"
+        );
+        let mut pages = pages_of_files.iter().copied();
+        for message in &mut self.messages {
+            let repeated = message.content.drain(..).flat_map(|part| {
+                let count = if part == Part::Image { pages.next().unwrap_or(1) } else { 1 };
+                std::iter::repeat_n(part, count)
+            });
+            message.content = repeated.collect();
+        }
         Ok(())
     }
 }

@@ -1,25 +1,16 @@
-//! A data file, read and checked whole before any weight is loaded.
+//! Checked examples.
 
-use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use rayon::prelude::*;
-
-use crate::conversation::Conversation;
-use crate::drafts::{Shelf, Shelved};
-use crate::{ImageFile, Processor, random, records};
-
-/// Records that are read, and then checked in parallel, at a time.
-const CHUNK: usize = 256;
+use crate::drafts::Drafts;
+use crate::{ImageFile, random};
 
 /// A checked record. Its tokens and pixels stay on the disk.
 pub struct Example {
     /// `file:line`
     pub place: String,
     pub images: Vec<ImageFile>,
-    pub(crate) drafts: Shelved,
+    pub(crate) drafts: Drafts,
 }
 
 #[derive(Clone, Default)]
@@ -27,49 +18,10 @@ pub struct Dataset {
     pub examples: Vec<Arc<Example>>,
 }
 
-impl Example {
-    fn new(place: &str, conversation: Conversation, processor: &Processor, shelf: &Arc<Shelf>) -> Result<Self> {
-        let images = conversation.images.iter().map(|path| ImageFile::open(path)).collect::<Result<_>>()?;
-        let example =
-            Self { place: place.to_owned(), images, drafts: shelf.put(&processor.draft(conversation.messages)?)? };
-        processor.sequences(&example)?;
-        Ok(example)
-    }
-}
-
 impl Dataset {
-    /// Fails with all bad records at once.
-    pub fn read(path: &Path, prompt: Option<&str>, processor: &Processor) -> Result<Self> {
-        let (mut records, shelf) = (records::read(path, prompt)?, Shelf::new()?);
-        let (mut examples, mut faults, mut ignored_keys) = (Vec::new(), Vec::new(), BTreeSet::new());
-        while let chunk = records.by_ref().take(CHUNK).collect::<Result<Vec<_>>>()?
-            && !chunk.is_empty()
-        {
-            ignored_keys.extend(chunk.iter().flat_map(|(_, own)| own).flat_map(|own| own.ignored_keys.clone()));
-            let outcomes = chunk.into_par_iter().map(|(line, conversation)| {
-                let place = format!("{}:{line}", path.display());
-                let example =
-                    conversation.and_then(|conversation| Example::new(&place, conversation, processor, &shelf));
-                example.map_err(|error| format!("{place}: {error:#}"))
-            });
-            for outcome in outcomes.collect::<Vec<_>>() {
-                outcome.map_or_else(|fault| faults.push(fault), |example| examples.push(Arc::new(example)));
-            }
-        }
-        let total = examples.len() + faults.len();
-        ensure!(total > 0, "{} has no records; write one JSON object on each line", path.display());
-        ensure!(faults.is_empty(), "{} of {total} records cannot be used:{}", faults.len(), Self::list(&faults));
-        if !ignored_keys.is_empty() {
-            log::warn!("{}: the model sees nothing of the keys {:?}", path.display(), Vec::from_iter(ignored_keys));
-        }
-        Ok(Self { examples })
-    }
-
-    /// Faults, one on a line, up to a screenful.
+    /// Faults, one on a line.
     pub fn list(faults: &[String]) -> String {
-        const SHOWN: usize = 20;
-        let more = (faults.len() > SHOWN).then(|| format!("and {} more", faults.len() - SHOWN));
-        faults.iter().take(SHOWN).chain(&more).map(|line| format!("\n  {line}")).collect()
+        faults.iter().map(|line| format!("\n  {line}")).collect()
     }
 
     pub fn len(&self) -> usize {

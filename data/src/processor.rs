@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::{Message, Role};
+use crate::conversation::Message;
 use crate::drafts::Draft;
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
@@ -53,7 +53,7 @@ impl Processor {
     pub(crate) fn draft(&self, mut messages: Vec<Message>) -> Result<Vec<Draft>> {
         messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
         let mut drafts: Vec<Draft> = Vec::new();
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == Role::Assistant) {
+        for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
             let (prompt, answer) = self.encode_turn(&messages[..=turn])?;
             let continued = drafts.pop_if(|last| prompt.starts_with(&last.ids));
             let mut answers = continued.map_or_else(Vec::new, |draft| draft.answers);

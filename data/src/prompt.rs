@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use crate::conversation::{Message, Part, Role};
-use crate::drafts::Shelf;
+use crate::drafts::Drafts;
+use crate::shelf::Shelf;
 use crate::{Dataset, Example, ImageFile, Processor, Sequence};
 
 /// An example's last turn. The answers before it are part of the prompt.
@@ -27,11 +28,12 @@ impl Sequence {
 impl Dataset {
     /// One example that asks `prompt` after all of `images`. Its answer only holds the place.
     pub fn of_question(prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
-        let images: Vec<_> = images.iter().map(|path| ImageFile::open(path)).collect::<Result<_>>()?;
+        let images = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?.concat();
         let text = |text: &str| Part::Text { text: text.to_owned() };
         let question = Message::new(Role::User, images.iter().map(|_| Part::Image).chain([text(prompt)]));
         let drafts = processor.draft(vec![question, Message::new(Role::Assistant, [text("?")])])?;
-        let example = Example { place: "the question".into(), images, drafts: Shelf::new()?.put(&drafts)? };
+        let example =
+            Example { place: "the question".into(), images, drafts: Drafts::shelve(&drafts, &Shelf::new()?)? };
         Ok(Self { examples: vec![Arc::new(example)] })
     }
 }

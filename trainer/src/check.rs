@@ -36,6 +36,7 @@ pub struct Report {
 struct Split {
     train_examples: usize,
     validation_examples: usize,
+    skipped_records: usize,
     steps: usize,
 }
 
@@ -69,7 +70,8 @@ pub fn check(Config(mut config): Config, show: usize) -> Result<Report> {
         let timetable = Timetable::new(&config, data.train.len());
         timetable.warn_of_long_warmup();
         let (train_examples, validation_examples) = (data.train.len(), data.validation.len());
-        split = Some(Split { train_examples, validation_examples, steps: timetable.steps });
+        split =
+            Some(Split { train_examples, validation_examples, skipped_records: data.skipped, steps: timetable.steps });
         examples = data.file.examples.iter().map(|example| data.size(example)).collect::<Result<_>>()?;
         shown = spell_out(&data, show)?;
         plan
@@ -111,7 +113,10 @@ impl fmt::Display for Report {
         let [trainable, all] =
             [self.trainable_parameters, self.parameters].map(|count| indicatif::HumanCount(count as u64));
         writeln!(out, "parameters: {trainable} trainable of {all}")?;
-        if let Some(Split { train_examples, validation_examples, steps }) = &self.split {
+        if let Some(Split { train_examples, validation_examples, skipped_records, steps }) = &self.split {
+            if *skipped_records > 0 {
+                writeln!(out, "bad records skipped: {skipped_records}")?;
+            }
             writeln!(out, "examples: {train_examples} to train on, {validation_examples} held out; {steps} steps")?;
             let range = |count: fn(&Size) -> usize| {
                 let counts = self.examples.iter().map(count);

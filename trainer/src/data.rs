@@ -1,11 +1,12 @@
 //! A run's examples, at an image size at which they fit.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
-use vlft_data::{Dataset, Example, Processor, SizeLimit};
+use vlft_data::{Dataset, Example, Processor, SizeLimit, Split};
 
 use crate::config::{DataSettings, Settings};
 
@@ -15,6 +16,8 @@ pub(crate) struct Data {
     pub(crate) file: Dataset,
     pub(crate) train: Dataset,
     pub(crate) validation: Dataset,
+    /// The number of bad records that were left out.
+    pub(crate) skipped: usize,
     /// The config names the image size, so it is not ours to lower.
     is_size_fixed: bool,
     /// What made the image size last go down.
@@ -34,43 +37,117 @@ pub(crate) struct Size {
 }
 
 impl Data {
-    pub(crate) fn for_training(mut processor: Processor, settings: &Settings) -> Result<Self> {
-        let (data, is_size_fixed) = (&settings.data, set_image_size(&mut processor, &settings.data)?);
-        let read = |path| Dataset::read(path, data.prompt.as_deref(), &processor);
-        let file = read(&data.train)?;
-        let (train, validation) = match &data.validation {
-            Some(path) => (file.clone(), read(path)?),
-            None => file.split(data.validation_split, settings.train.seed),
-        };
+    pub(crate) fn for_training(processor: Processor, settings: &Settings) -> Result<Self> {
+        let (own, seed) = (&settings.data, settings.train.seed);
+        let mut data = Self::read(processor, own, Some(&own.train), own.validation.as_deref())?;
+        data.file = data.train.clone();
+        if own.validation.is_none() {
+            (data.train, data.validation) = data.file.split(own.validation_split, seed);
+        }
         ensure!(
-            !train.is_empty(),
+            !data.train.is_empty(),
             "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
-            data.train.display(),
-            data.validation_split,
-            file.len()
+            own.train.display(),
+            own.validation_split,
+            data.file.len()
         );
-        Self { processor, file, train, validation, is_size_fixed, lowered_for: None }.fitted(data.max_length)
+        data.warn_of_shared_images();
+        Ok(data)
     }
 
     /// One file, all of it held out.
-    pub(crate) fn for_evaluation(mut processor: Processor, settings: &DataSettings, path: &Path) -> Result<Self> {
-        let is_size_fixed = set_image_size(&mut processor, settings)?;
-        let validation = Dataset::read(path, settings.prompt.as_deref(), &processor)?;
-        let (file, train) = Default::default();
-        Self { processor, file, train, validation, is_size_fixed, lowered_for: None }.fitted(settings.max_length)
+    pub(crate) fn for_evaluation(processor: Processor, settings: &DataSettings, path: &Path) -> Result<Self> {
+        Self::read(processor, settings, None, Some(path))
     }
 
     /// One question, as an example that is held out.
     pub(crate) fn for_question(
-        mut processor: Processor,
+        processor: Processor,
         settings: &DataSettings,
         prompt: &str,
         images: &[PathBuf],
     ) -> Result<Self> {
+        let mut data = Self::empty(processor, settings)?;
+        data.validation = Dataset::of_question(prompt, images, &data.processor)?;
+        let too_long = data.fit(settings.max_length)?;
+        ensure!(too_long.is_empty(), "the model cannot be asked this:{}", data.list(&too_long, settings.max_length));
+        Ok(data)
+    }
+
+    fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
         let is_size_fixed = set_image_size(&mut processor, settings)?;
-        let validation = Dataset::of_question(prompt, images, &processor)?;
-        let (file, train) = Default::default();
-        Self { processor, file, train, validation, is_size_fixed, lowered_for: None }.fitted(settings.max_length)
+        let (file, train, validation) = Default::default();
+        Ok(Self { processor, file, train, validation, skipped: 0, is_size_fixed, lowered_for: None })
+    }
+
+    /// Fails with the bad records of both files at once, unless they are to be skipped.
+    fn read(
+        processor: Processor,
+        settings: &DataSettings,
+        train: Option<&Path>,
+        validation: Option<&Path>,
+    ) -> Result<Self> {
+        let (mut data, mut list) = (Self::empty(processor, settings)?, String::new());
+        for (dataset, path, split) in
+            [(&mut data.train, train, Split::Train), (&mut data.validation, validation, Split::Validation)]
+        {
+            let Some(path) = path else { continue };
+            let faults;
+            (*dataset, faults) = Dataset::read(path, split, &settings.read_options(), &data.processor)?;
+            data.skipped += faults.count();
+            list += &Dataset::list(&faults.lines());
+        }
+        let (total, first_size) = (data.skipped + data.examples().count(), data.processor.image_size);
+        let too_long = data.fit(settings.max_length)?;
+        data.skipped += too_long.len();
+        if data.skipped == 0 {
+            return Ok(data);
+        }
+        list += &data.list(&too_long, settings.max_length);
+        let (share, remedy) = (format!("{} of {total} records", data.skipped), "set data.skip_bad_records = true");
+        ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nMend them, or {remedy}");
+        log::warn!("skipping {share}, which cannot be used:{list}");
+
+        let dropped = HashSet::<_>::from_iter(too_long.iter().map(|(example, _)| Arc::as_ptr(example)));
+        for (dataset, path) in [(&mut data.train, train), (&mut data.validation, validation)] {
+            dataset.examples.retain(|example| !dropped.contains(&Arc::as_ptr(example)));
+            if let Some(path) = path.filter(|_| dataset.is_empty()) {
+                bail!("no record of {} can be used", path.display());
+            }
+        }
+        // What is skipped must not leave the other images smaller.
+        (data.processor.image_size, data.lowered_for) = (first_size, None);
+        data.fit(settings.max_length)?;
+        Ok(data)
+    }
+
+    /// Examples that are too long, one on a line, and the remedy.
+    fn list(&self, too_long: &[(Arc<Example>, Size)], max_length: usize) -> String {
+        let Some(longest) = too_long.iter().map(|(_, size)| size.longest_sequence).max() else { return String::new() };
+        let describe = |(example, size): &(Arc<Example>, Size)| {
+            let (place, tokens, for_images) = (&example.place, size.longest_sequence, size.image_tokens);
+            format!("{place}: {tokens} tokens, {for_images} of them for images, pass data.max_length = {max_length}")
+        };
+        let (key, size) = (self.processor.size_limit().key, self.processor.image_size);
+        let lines = Dataset::list(&Vec::from_iter(too_long.iter().map(describe)));
+        format!("{lines}\nRaise data.max_length to {longest}, or lower data.{key} from {size}")
+    }
+
+    fn warn_of_shared_images(&self) {
+        let mut trained = HashMap::new();
+        for example in &self.train.examples {
+            trained.extend(example.images.iter().map(|image| (image.digest, &example.place)));
+        }
+        let trained_at = |example: &Example| example.images.iter().find_map(|image| trained.get(&image.digest));
+        let mut shared = self.validation.examples.iter().filter_map(|own| Some((&own.place, trained_at(own)?)));
+        if let Some((held_out, seen)) = shared.next() {
+            log::warn!(
+                "{} of {} validation examples have an image that is also trained on, such as {held_out}, which has \
+                 the same image as {seen}; the validation loss will look better than it is",
+                1 + shared.count(),
+                self.validation.len()
+            );
+        }
     }
 
     pub(crate) fn size(&self, example: &Example) -> Result<Size> {
@@ -99,35 +176,21 @@ impl Data {
         is_lowered
     }
 
-    /// Nothing is ever cut off: images get smaller where that is allowed, and what is still too long is an error.
-    fn fitted(mut self, max_length: usize) -> Result<Self> {
+    /// Nothing is ever cut off: images get smaller where that is allowed. Returns what is still too long.
+    fn fit(&mut self, max_length: usize) -> Result<Vec<(Arc<Example>, Size)>> {
         let mut too_long: Vec<_> = self.examples().map(|example| (example.clone(), Size::default())).collect();
         loop {
             for (example, size) in &mut too_long {
                 *size = self.size(example)?;
             }
             too_long.retain(|(_, size)| size.longest_sequence > max_length);
-            if too_long.is_empty() {
-                return Ok(self);
-            }
             let with_images = too_long.iter().find(|(_, size)| size.images > 0);
             let purpose =
                 with_images.map(|(example, _)| format!("{} fits data.max_length = {max_length}", example.place));
             if !purpose.is_some_and(|purpose| self.shrink_images(purpose)) {
-                break;
+                return Ok(too_long);
             }
         }
-        let describe = |(example, size): &(Arc<Example>, Size)| {
-            format!("{}: {} tokens, {} of them for images", example.place, size.longest_sequence, size.image_tokens)
-        };
-        let longest = too_long.iter().map(|(_, size)| size.longest_sequence).max().unwrap_or(0);
-        let (key, size) = (self.processor.size_limit().key, self.processor.image_size);
-        bail!(
-            "{} examples are longer than data.max_length = {max_length}, at data.{key} = {size}:{}\nRaise \
-             data.max_length to {longest}, lower data.{key}, or shorten them",
-            too_long.len(),
-            Dataset::list(&too_long.iter().map(describe).collect::<Vec<_>>())
-        )
     }
 
     /// Writes the image size into the settings, with a notice if it had to be lowered.

@@ -29,6 +29,7 @@ pub use checkpoint::Checkpoint;
 pub use fault::Fault;
 pub use formats::Quantizer;
 pub use frozen::Frozen;
+pub use hub::tls_config;
 pub use layout::{Format, Layout};
 pub use place::Place;
 pub use progress::{byte_progress, human_bytes};

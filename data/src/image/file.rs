@@ -1,79 +1,102 @@
-//! Decodes an image as vLLM will at inference: upright, and with transparency on white.
+//! A checked image, whose pixels are decoded again whenever they are needed.
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
+use image::RgbImage;
 
-/// An image that has been decoded once, to check it.
+use super::document::{Document, Format, SIGNATURE_BYTES};
+use crate::limits::{IMAGE_BYTES, MIB};
+use crate::shelf::{Shelf, Shelved};
+
+/// An image, or a page of a document, that has been decoded once, to check it.
 #[derive(Clone)]
 pub struct ImageFile {
+    /// For an image that is no file, what messages call it.
     pub path: Arc<Path>,
     /// Width and height, upright.
     pub size: [u32; 2],
-    /// Of the file's bytes.
+    /// Of the file's bytes, and of the page's number if it is not the first.
     pub digest: [u8; 32],
+    pub origin: Origin,
+}
+
+/// Where an image's bytes are. By default it is the first page of the file at its path.
+#[derive(Clone, Default)]
+pub struct Origin {
+    page: usize,
+    shelved: Option<Shelved>,
 }
 
 impl ImageFile {
+    /// A file's images: a PDF or a TIFF has one for each page.
+    pub fn pages(path: &Path) -> Result<Vec<Self>> {
+        Self::check(path, read(path)?, None)
+    }
+
+    /// A file that has one image.
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = read(path)?;
-        let image = decode(&bytes, path)?;
-        Ok(Self { path: path.into(), size: image.dimensions().into(), digest: blake3::hash(&bytes).into() })
+        let mut pages = Self::pages(path)?;
+        ensure!(pages.len() == 1, "{} has {} pages, where one image is needed", path.display(), pages.len());
+        Ok(pages.remove(0))
+    }
+
+    pub(crate) fn shelve(name: &str, bytes: Vec<u8>, shelf: &Arc<Shelf>) -> Result<Vec<Self>> {
+        let shelved = shelf.put(&bytes)?;
+        Self::check(name.as_ref(), bytes, Some(shelved))
+    }
+
+    fn check(path: &Path, bytes: Vec<u8>, shelved: Option<Shelved>) -> Result<Vec<Self>> {
+        let (hash, shared_path) = (blake3::hash(&bytes), Arc::<Path>::from(path));
+        let pages = Document::open(bytes).and_then(|mut document| {
+            let count = document.pages();
+            let page = |page| {
+                let (size, origin) =
+                    (document.page(page)?.dimensions().into(), Origin { page, shelved: shelved.clone() });
+                Ok(Self { path: shared_path.clone(), size, digest: digest(hash, page), origin })
+            };
+            (0..count).map(page).collect()
+        });
+        pages.with_context(|| undecodable(path))
     }
 
     pub fn decode(&self) -> Result<RgbImage> {
-        let bytes = read(&self.path)?;
-        let is_same = blake3::hash(&bytes) == self.digest;
+        let Origin { page, shelved } = &self.origin;
+        let bytes = shelved.as_ref().map_or_else(|| read(&self.path), Shelved::read)?;
+        let is_same = digest(blake3::hash(&bytes), *page) == self.digest;
         ensure!(is_same, "{} has changed since the run began; put the earlier file back", self.path.display());
-        decode(&bytes, &self.path)
+        Document::open(bytes).and_then(|mut document| document.page(*page)).with_context(|| undecodable(&self.path))
     }
 }
 
+fn digest(file: blake3::Hash, page: usize) -> [u8; 32] {
+    if page == 0 { file } else { blake3::keyed_hash(file.as_bytes(), &(page as u64).to_le_bytes()) }.into()
+}
+
+fn undecodable(path: &Path) -> String {
+    format!("cannot decode {}", path.display())
+}
+
+pub(super) fn too_large() -> String {
+    format!("it is larger than the limit of {} MiB; save it compressed or smaller", IMAGE_BYTES / MIB)
+}
+
+/// Of a file that is no image, such as a long video, only the start is read: enough to say what it is.
 fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).with_context(|| format!("cannot read {} (paths start at the data file)", path.display()))
-}
-
-fn decode(bytes: &[u8], path: &Path) -> Result<RgbImage> {
-    let image = decode_upright(bytes)
-        .with_context(|| format!("cannot decode {} as JPEG, PNG, WebP, BMP or TIFF; save it anew", path.display()))?;
-    if !image.color().has_alpha() {
-        return Ok(image.into_rgb8());
-    }
-    let image = image.into_rgba8();
-    Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
-        let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
-        Rgb([red, green, blue].map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    }))
-}
-
-fn decode_upright(bytes: &[u8]) -> Result<DynamicImage> {
-    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
-    // The JPEG decoder would fill in what is missing with grey.
-    ensure!(reader.format() != Some(ImageFormat::Jpeg) || jpeg_is_whole(bytes), "the file is cut short");
-    let mut decoder = reader.into_decoder()?;
-    Limits::default().reserve(decoder.total_bytes())?;
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    ensure!(image.width() > 0 && image.height() > 0, "it has no pixels");
-    image.apply_orientation(orientation);
-    Ok(image)
-}
-
-/// Walks the markers to the end-of-image one. Segments are skipped whole, since a thumbnail has an end of its own.
-fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
-    while let Some(at) = bytes.iter().position(|&byte| byte == 0xff) {
-        let skipped = match bytes[at + 1..] {
-            [0xd9, ..] => return true,
-            // Stuffing, padding, restarts and the start of the image have no length.
-            [0x00 | 0x01 | 0xd0..=0xd8 | 0xff, ..] => 1,
-            [_, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
-            _ => return false,
-        };
-        bytes = bytes.get(at + skipped..).unwrap_or_default();
-    }
-    false
+    let name = path.display();
+    let metadata = path.metadata().with_context(|| format!("cannot read {name} (paths start at the data file)"))?;
+    ensure!(metadata.is_file(), "{name} is not a file; name the image itself");
+    let bytes = File::open(path).map_err(anyhow::Error::from).and_then(|file| {
+        let mut bytes = Vec::new();
+        (&file).take(SIGNATURE_BYTES as u64).read_to_end(&mut bytes)?;
+        if Format::of(&bytes).is_ok() {
+            ensure!(metadata.len() <= IMAGE_BYTES as u64, too_large());
+            (&file).read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    });
+    bytes.with_context(|| format!("cannot read {name}"))
 }

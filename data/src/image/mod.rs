@@ -1,13 +1,23 @@
 //! Images: decoding them, and what a family's image processor is made of.
 
+mod document;
 mod file;
+mod gallery;
+mod pdf;
 mod pixels;
+mod raster;
+mod source;
+mod tiff;
 
 use anyhow::Result;
 pub use image::RgbImage;
 
-pub use file::ImageFile;
+pub(crate) use document::Document;
+pub use file::{ImageFile, Origin};
+pub(crate) use gallery::Gallery;
 pub use pixels::{Patches, PixelSettings, read_settings};
+pub(crate) use source::Source;
+pub use source::locate;
 
 /// What the vision tower takes at a time: a whole image, or a part of one.
 pub struct Tile {

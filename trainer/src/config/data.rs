@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use vlft_data::{ReadOptions, text};
 
 use super::{COUNT, Rule, SHARE};
 
@@ -13,6 +14,13 @@ pub(crate) struct DataSettings {
     pub(crate) validation: Option<PathBuf>,
     pub(crate) validation_split: f64,
     pub(crate) prompt: Option<String>,
+    pub(crate) image_column: Option<String>,
+    pub(crate) prompt_column: Option<String>,
+    pub(crate) answer_column: Option<String>,
+    pub(crate) messages_column: Option<String>,
+    pub(crate) encoding: Option<String>,
+    pub(crate) allow_remote_images: bool,
+    pub(crate) skip_bad_records: bool,
     pub(crate) max_length: usize,
     pub(crate) max_pixels: Option<u32>,
     pub(crate) longest_edge: Option<u32>,
@@ -26,6 +34,13 @@ impl Default for DataSettings {
             validation: None,
             validation_split: 0.1,
             prompt: None,
+            image_column: None,
+            prompt_column: None,
+            answer_column: None,
+            messages_column: None,
+            encoding: None,
+            allow_remote_images: false,
+            skip_bad_records: false,
             max_length: 4096,
             max_pixels: None,
             longest_edge: None,
@@ -35,6 +50,20 @@ impl Default for DataSettings {
 }
 
 impl DataSettings {
+    pub(crate) fn read_options(&self) -> ReadOptions {
+        let Self { prompt, image_column, prompt_column, answer_column, messages_column, encoding, .. } = self.clone();
+        let allow_remote_images = self.allow_remote_images;
+        ReadOptions {
+            prompt,
+            image_column,
+            prompt_column,
+            answer_column,
+            messages_column,
+            encoding,
+            allow_remote_images,
+        }
+    }
+
     /// The image size keys, of which each family uses one.
     pub(crate) fn image_sizes(&mut self) -> [(&'static str, &mut Option<u32>); 2] {
         [("max_pixels", &mut self.max_pixels), ("longest_edge", &mut self.longest_edge)]
@@ -48,8 +77,16 @@ impl DataSettings {
     }
 
     pub(super) fn rules(&self) -> Vec<Rule> {
+        let is_one_layout =
+            self.messages_column.is_none() || (self.prompt_column.is_none() && self.answer_column.is_none());
         vec![
-            ("data.train", self.train != PathBuf::new(), "set, to a JSONL file"),
+            ("data.train", self.train != PathBuf::new(), "set, to a data file or folder"),
+            ("data.messages_column", is_one_layout, "left out where a prompt or answer column is named"),
+            (
+                "data.encoding",
+                self.encoding.as_deref().is_none_or(text::is_encoding),
+                "a name such as \"windows-1251\" or \"shift_jis\"",
+            ),
             ("data.validation_split", (0.0..1.0).contains(&self.validation_split), SHARE),
             ("data.max_length", self.max_length > 0, COUNT),
             ("data.max_pixels", self.max_pixels != Some(0), COUNT),

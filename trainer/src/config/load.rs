@@ -6,12 +6,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::de::DeTable;
 use toml::{Table, Value};
+use vlft_data::image::locate;
+use vlft_data::text;
 use vlft_weights::{Source, files};
 
 use super::{Config, Settings};
 
 const INPUT_PATHS: [&str; 4] = ["model.id", "data.train", "data.validation", "lora.init_from"];
 const OUTPUT_PATH: &str = "train.output_dir";
+/// Their values may be in any letter case.
+const KEYWORDS: [&str; 5] = ["model.quantize", "model.dtype", "model.device", "train.schedule", "train.recompute"];
 
 struct Entry {
     value: Value,
@@ -64,8 +68,7 @@ impl Config {
 }
 
 fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
-    let text = String::from_utf8(files::read(path)?).map_err(|_| anyhow!("save {} as UTF-8", path.display()))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &text::decode(&files::read(path)?).with_context(|| path.display().to_string())?;
     let table: Table = text.parse().with_context(|| format!("{} is not valid TOML", path.display()))?;
     let (spanned, mut entries) = (DeTable::parse(text)?.into_inner(), BTreeMap::new());
     let origin = |at: usize| format!("{}:{}", path.display(), 1 + text[..at].matches('\n').count());
@@ -105,7 +108,9 @@ fn unknown(key: &str, origin: &str) -> anyhow::Error {
 }
 
 fn parse_value(key: &str, text: &str) -> Value {
-    let is_text = INPUT_PATHS.contains(&key) || [OUTPUT_PATH, "data.prompt", "train.memory_limit"].contains(&key);
+    let is_text = INPUT_PATHS.contains(&key)
+        || [OUTPUT_PATH, "data.prompt", "data.encoding", "train.memory_limit"].contains(&key)
+        || key.ends_with("_column");
     let parsed = text.parse::<Value>().ok();
     if key.ends_with("targets") && parsed.is_none() {
         // A shell takes the quotes out of ["q_proj", "v_proj"].
@@ -129,6 +134,9 @@ fn in_plain_words(message: &str) -> String {
 impl Entry {
     /// The value, made relative to the working directory if it is a path.
     fn resolved(&self, key: &str) -> Result<Value> {
+        if let Some(word) = self.value.as_str().filter(|_| KEYWORDS.contains(&key)) {
+            return Ok(word.trim().to_lowercase().into());
+        }
         let Some(text) = self.value.as_str().filter(|_| INPUT_PATHS.contains(&key) || key == OUTPUT_PATH) else {
             return Ok(self.value.clone());
         };
@@ -136,7 +144,7 @@ impl Entry {
         let path = match text.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => home.join(rest),
             None if key == OUTPUT_PATH => text.into(),
-            None => self.folder.join(text),
+            None => locate(&self.folder, text),
         };
         let path = match key {
             "model.id" if Source::is_hub_id(text) && !path.is_dir() => text.into(),

@@ -118,7 +118,12 @@ mod tests {
     fn what_does_not_fit_in_memory_is_read_back_from_the_disk_if_it_is_whole_and_of_this_context() {
         let (output, engine) = (tempfile::tempdir().unwrap(), Engine::cpu());
         let open = |context| Cache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"));
-        let image = |number| ImageFile { path: Path::new("a.png").into(), size: [1, 1], digest: [number; 32] };
+        let image = |number| ImageFile {
+            path: Path::new("a.png").into(),
+            size: [1, 1],
+            digest: [number; 32],
+            origin: Default::default(),
+        };
         let values = |number: u8| Vec::from_iter((0..24).map(|index| f32::from(number * 24 + index)));
         let found = |cache: &Cache, number| {
             let tiles = [0, 1].map(|index| PlacedTile { start: 0, grid: [1, 2], image: image(number), index });

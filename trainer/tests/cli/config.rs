@@ -42,6 +42,7 @@ fn a_mistake_in_an_override_names_it() {
         ("train.learning_rate=nan", &["finite"]),
         ("train.memory_limit=20", &["20GiB"]),
         ("model.device=gpu", &["cuda:N"]),
+        ("data.encoding=klingon", &["data.encoding", "shift_jis"]),
         ("data.longest_edge=512", &["data.max_pixels"]),
         ("lora.rank=5", &["has rank 3"]),
         ("lora.targets=['q_proj']", &["do not adapt the same weights"]),
@@ -90,4 +91,27 @@ fn an_adapter_to_start_from_settles_what_the_config_leaves_open() {
     );
     let other = format!("lora.init_from={}", golden("cases/smolvlm/init").display());
     Job::case("qwen3-vl").set(&[&other]).fails("check", &["has no place for"]);
+}
+
+#[test]
+fn a_config_as_windows_saves_it_is_its_clean_twin() {
+    let job = Job::with_config("run.toml".into());
+    job.write("data/a.jsonl", "");
+    let load = |bytes: Vec<u8>| {
+        job.write("run.toml", bytes);
+        vlft::Config::load(&job.path("run.toml"), &[]).map(|config| format!("{config:?}"))
+    };
+    let clean = "[model]\nid = 'a/b'\nquantize = 'nf4'\n[data]\ntrain = 'data/a.jsonl'\nprompt = '''Café\n🧾'''\n";
+    let (twin, typed) =
+        (load(clean.into()).unwrap(), clean.replace('\n', "\r\n").replace("data/", "data\\").replace("nf4", "NF4"));
+    for text in [format!("\u{feff}{typed}"), typed] {
+        let wide = [u16::to_le_bytes, u16::to_be_bytes].map(|bytes| text.encode_utf16().flat_map(bytes).collect());
+        for bytes in wide.into_iter().chain([text.into_bytes()]) {
+            assert_eq!(load(bytes).unwrap(), twin);
+        }
+    }
+    assert_mentions(
+        &format!("{:#}", load(b"[data]\nprompt = 'Caf\xe9'".into()).unwrap_err()),
+        &["run.toml: line 2", "UTF-8"],
+    );
 }

@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod data;
 mod data_files;
+mod data_properties;
 mod equivalence;
 mod export;
 mod formats;

@@ -40,17 +40,19 @@ pub(super) enum Lookup {
     },
 }
 
+/// Trusts the system's certificates.
+pub fn tls_config() -> TlsConfig {
+    // rustls now prefers aws-lc for its post-quantum key exchange, but that is a long C build for every user.
+    #[allow(deprecated)]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().provider(TlsProvider::Rustls).unversioned_rustls_crypto_provider(provider);
+    tls.root_certs(RootCerts::PlatformVerifier).build()
+}
+
 impl Client {
     pub(super) fn new(settings: Settings) -> Self {
-        // rustls now prefers aws-lc for its post-quantum key exchange, but that is a long C build for every user.
-        #[allow(deprecated)]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::Rustls)
-            .unversioned_rustls_crypto_provider(provider)
-            .root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(tls_config())
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .user_agent(concat!("vlft/", env!("CARGO_PKG_VERSION")))

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use crate::files;
+pub use download::tls_config;
 use download::{Client, Lookup};
 pub(crate) use settings::Settings;
 

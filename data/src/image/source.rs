@@ -1,0 +1,104 @@
+//! Where a record says that an image is: in a file, in the record itself, or on a server.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_PAD_INDIFFERENT, URL_SAFE_PAD_INDIFFERENT};
+use percent_encoding::percent_decode_str;
+use tokenizers::NormalizedString;
+
+use crate::value::{Value, excerpt};
+
+/// The most that Linux takes.
+const PATH_BYTES: usize = 4096;
+/// How a JPEG and a PNG start in base64.
+const BASE64_STARTS: [&str; 2] = ["/9j/", "iVBORw0KGgo"];
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Source {
+    Path(String),
+    Bytes(Vec<u8>),
+    Remote(String),
+}
+
+impl Source {
+    /// A column's images: none, one or a list, which a table's cell holds as JSON or as Python prints it.
+    pub(crate) fn all_in(value: &Value) -> Result<Vec<Self>> {
+        match value {
+            _ if value.is_blank() => Ok(Vec::new()),
+            Value::List(items) => items.iter().map(Self::new).collect(),
+            Value::Text(text) if text.starts_with('[') && text.ends_with(']') => {
+                let list = Value::parse(text).or_else(|_| Value::parse(&text.replace('\'', "\"")));
+                Self::all_in(&list.context("the list of images is not JSON")?)
+            }
+            _ => Ok(vec![Self::new(value)?]),
+        }
+    }
+
+    pub(crate) fn new(value: &Value) -> Result<Self> {
+        match value {
+            Value::Text(text) => Self::parse(text),
+            Value::Bytes(bytes) => Ok(Self::Bytes(bytes.clone())),
+            // `datasets` writes {bytes, path}, and OpenAI {url}.
+            Value::Object(_) => match value.get("bytes") {
+                Value::Text(text) => Ok(Self::Bytes(base64(text)?)),
+                _ => Self::new(value.first_of(&["bytes", "path", "url"])),
+            },
+            _ => bail!("an image must be a path, a URL, or an object with \"bytes\", \"path\" or \"url\""),
+        }
+    }
+
+    /// Whether a value is an image whatever its column is called.
+    pub(crate) fn is_evident(value: &Value) -> bool {
+        const ENDINGS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "gif"];
+        let Value::Text(text) = value else { return matches!(value, Value::Bytes(_)) };
+        let ending = text.trim_end_matches([' ', '"', '\'', ']']).rsplit_once('.').map_or("", |(_, ending)| ending);
+        BASE64_STARTS.iter().chain(&["data:image"]).any(|start| text.starts_with(start))
+            || ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let (scheme, rest) = text.trim().split_once(':').unwrap_or_default();
+        let is = |name: &str| scheme.eq_ignore_ascii_case(name);
+        if is("data") {
+            let (kind, data) = rest.split_once(',').context("the data: URL has no comma before its data")?;
+            let data = percent_decode_str(data);
+            let is_base64 = kind.to_lowercase().ends_with("base64");
+            return Ok(Self::Bytes(if is_base64 { base64(&data.decode_utf8_lossy())? } else { data.collect() }));
+        }
+        if text.len() > 64 && BASE64_STARTS.iter().any(|start| text.starts_with(start)) {
+            return Ok(Self::Bytes(base64(text)?));
+        }
+        if is("http") || is("https") {
+            return Ok(Self::Remote(text.trim().to_owned()));
+        }
+        ensure!(text.len() <= PATH_BYTES, "{:?} is too long for a path; embed an image as a data: URL", excerpt(text));
+        ensure!(!text.trim().is_empty(), "an image's path is empty");
+        if is("file") {
+            let path = rest.strip_prefix("//localhost").or(rest.strip_prefix("//")).unwrap_or(rest);
+            return Ok(Self::Path(percent_decode_str(path).decode_utf8().unwrap_or(Cow::from(path)).into_owned()));
+        }
+        ensure!(scheme.len() < 2 || !rest.starts_with("//"), "vlft cannot fetch {:?}; download it", excerpt(text));
+        Ok(Self::Path(text.to_owned()))
+    }
+}
+
+fn base64(text: &str) -> Result<Vec<u8>> {
+    let digits = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
+    let bytes = STANDARD_PAD_INDIFFERENT.decode(&digits).or_else(|_| URL_SAFE_PAD_INDIFFERENT.decode(&digits));
+    bytes.ok().context("the embedded image is not whole base64; encode it again")
+}
+
+/// The file as it is spelled, or else as Windows, macOS or a stray space would have made it.
+pub fn locate(folder: &Path, written: &str) -> PathBuf {
+    let exact = folder.join(written);
+    if exact.exists() {
+        return exact;
+    }
+    let plain = written.trim().replace('\\', "/");
+    let mut accents = NormalizedString::from(plain.as_str());
+    let spellings = [plain, accents.nfc().get().to_owned(), accents.nfd().get().to_owned()];
+    spellings.iter().map(|spelling| folder.join(spelling)).find(|path| path.exists()).unwrap_or(exact)
+}

@@ -1,0 +1,251 @@
+//! A TIFF's pages, with the kinds that scanners write and the `image` crate does not read.
+
+use std::io::Cursor;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use hayro_ccitt::{DecodeSettings, DecoderContext, EncodingMode};
+use image::codecs::tiff::TiffDecoder;
+use image::metadata::Orientation;
+use image::{DynamicImage, GrayImage, ImageDecoder, Limits, Rgb, RgbImage, Rgba, RgbaImage};
+use tiff::ColorType;
+use tiff::decoder::Decoder;
+use tiff::tags::Tag;
+
+use super::document::check_pages;
+use super::raster::{DAMAGED, Room, upright_on_white};
+
+const T4_OPTIONS: Tag = Tag::Unknown(292);
+
+// Values of the photometric interpretation.
+const WHITE_IS_ZERO: u8 = 0;
+const BLACK_IS_ZERO: u8 = 1;
+const PALETTE: u8 = 3;
+
+/// The bytes are rewritten into what the decoders take: a page becomes the first, and a palette's indices grey.
+pub(crate) struct Tiff {
+    bytes: Vec<u8>,
+    /// Where each page's tags are.
+    directories: Vec<u64>,
+}
+
+/// The tags that decide how a page is read.
+struct Page {
+    size: (u32, u32),
+    photometric: u8,
+    fax: Option<DecodeSettings>,
+    strips: Vec<Range<usize>>,
+    has_reversed_bits: bool,
+    /// All reds, then all greens, then all blues.
+    palette: Option<Vec<u16>>,
+    is_premultiplied: bool,
+    orientation: Orientation,
+}
+
+impl Tiff {
+    pub(super) fn open(bytes: Vec<u8>) -> Result<Self> {
+        let mut decoder = Decoder::new(Cursor::new(&bytes)).context(DAMAGED)?;
+        let (mut directories, mut seen) = (Vec::new(), 0);
+        loop {
+            seen += 1;
+            check_pages(seen)?;
+            // Thumbnails and masks are no pages.
+            let kind: u32 = decoder.find_tag_unsigned(Tag::NewSubfileType).context(DAMAGED)?.unwrap_or(0);
+            if kind & 0b101 == 0 {
+                directories.push(decoder.ifd_pointer().context(DAMAGED)?.0);
+            }
+            if !decoder.more_images() {
+                break;
+            }
+            decoder.next_image().context(DAMAGED)?;
+        }
+        ensure!(!directories.is_empty(), "it has only a thumbnail, as a camera's raw file does; convert it to JPEG");
+        Ok(Self { bytes, directories })
+    }
+
+    pub(super) fn pages(&self) -> usize {
+        self.directories.len()
+    }
+
+    /// Each page can be taken once.
+    pub(super) fn page(&mut self, index: usize) -> Result<RgbImage> {
+        let directory = *self.directories.get(index).context(DAMAGED)?;
+        self.make_first(directory);
+        let page = Page::read(&mut self.decoder()?).context(DAMAGED)?;
+        let _room = Room::reserve(page.size)?;
+        ensure!(page.strips.iter().all(|strip| strip.end <= self.bytes.len()), DAMAGED);
+        ensure!(page.strips.iter().map(Range::len).sum::<usize>() <= self.bytes.len(), DAMAGED);
+        for strip in page.strips.iter().filter(|_| page.has_reversed_bits) {
+            self.bytes[strip.clone()].iter_mut().for_each(|byte| *byte = byte.reverse_bits());
+        }
+        if page.palette.is_some() {
+            self.call_palette_grey(directory).context(DAMAGED)?;
+        }
+        let mut image = match page.fax {
+            Some(settings) => self.decode_fax(&page, settings)?.into(),
+            None => self.decode(&page).context("this TIFF is damaged or of a rare kind; save it as PNG")?,
+        };
+        if page.is_premultiplied && image.color().has_alpha() {
+            let colors = image.into_rgba8();
+            let on_white =
+                |Rgba([red, green, blue, alpha]): Rgba<u8>| [red, green, blue].map(|own| own.saturating_add(!alpha));
+            image = RgbImage::from_fn(colors.width(), colors.height(), |x, y| Rgb(on_white(colors[(x, y)]))).into();
+        }
+        Ok(upright_on_white(image, page.orientation))
+    }
+
+    fn decoder(&self) -> Result<Decoder<Cursor<&[u8]>>> {
+        Decoder::new(Cursor::new(&self.bytes[..])).context(DAMAGED)
+    }
+
+    /// 8 in a BigTIFF, else 4.
+    fn offset_bytes(&self) -> usize {
+        if self.bytes[2..4].contains(&43) { 8 } else { 4 }
+    }
+
+    /// The first `length` bytes of `number`, in the file's byte order.
+    fn encoded(&self, number: u64, length: usize) -> Vec<u8> {
+        if self.bytes[0] == b'I' {
+            number.to_le_bytes()[..length].into()
+        } else {
+            number.to_be_bytes()[8 - length..].into()
+        }
+    }
+
+    fn make_first(&mut self, directory: u64) {
+        let width = self.offset_bytes();
+        let pointer = self.encoded(directory, width);
+        self.bytes[width..2 * width].copy_from_slice(&pointer);
+    }
+
+    /// A directory is a count and entries. An entry is a tag and a type, of two bytes each, a count and a value.
+    fn call_palette_grey(&mut self, directory: u64) -> Option<()> {
+        let (width, tag) = (self.offset_bytes(), self.encoded(Tag::PhotometricInterpretation.to_u16().into(), 2));
+        let entries = self.bytes.get_mut(directory as usize + if width == 8 { 8 } else { 2 }..)?;
+        let entry = entries.chunks_exact_mut(4 + 2 * width).find(|entry| entry.starts_with(&tag))?;
+        *entry[4 + width..].iter_mut().find(|byte| **byte == PALETTE)? = BLACK_IS_ZERO;
+        Some(())
+    }
+
+    fn decode_fax(&self, page: &Page, settings: DecodeSettings) -> Result<GrayImage> {
+        let (width, height) = page.size;
+        let paper = if page.photometric == WHITE_IS_ZERO { 255 } else { 0 };
+        let mut rows = FaxRows { pixels: Vec::new(), width: width as usize, room: 0, paper };
+        let mut left = height;
+        for strip in &page.strips {
+            let count = settings.rows.min(left);
+            (left, rows.room) = (left - count, count);
+            let mut context = DecoderContext::new(DecodeSettings { rows: count, ..settings });
+            let outcome = hayro_ccitt::decode(&self.bytes[strip.clone()], &mut rows, &mut context);
+            ensure!(outcome.is_ok() && rows.room == 0, DAMAGED);
+        }
+        GrayImage::from_raw(width, height, rows.pixels).context(DAMAGED)
+    }
+
+    fn decode(&self, page: &Page) -> Result<DynamicImage> {
+        let mut decoder = self.decoder()?;
+        ensure!(decoder.dimensions()? == page.size, "its strips overlap its tags");
+        let color = decoder.colortype()?;
+        let is_rare = matches!(color, ColorType::Gray(2 | 4) | ColorType::YCbCr(8) | ColorType::Multiband { .. });
+        if !is_rare && page.palette.is_none() {
+            let mut decoder = TiffDecoder::new(Cursor::new(&self.bytes))?;
+            let mut limits = Limits::default();
+            limits.max_alloc = limits.max_alloc.map(|own| own + 2 * decoder.total_bytes());
+            decoder.set_limits(limits)?;
+            return Ok(DynamicImage::from_decoder(decoder)?);
+        }
+        let (bits, channels) = (usize::from(color.bit_depth()), usize::from(color.num_samples()));
+        let layout = decoder.image_buffer_layout()?;
+        let is_known = channels <= 2 || color == ColorType::YCbCr(8);
+        ensure!(is_known && [1, 2, 4, 8].contains(&bits) && layout.planes == 1, "its pixels are {color:?}");
+        let (mut samples, (width, height)) = (vec![0; layout.complete_len], page.size);
+        decoder.read_image_bytes(&mut samples)?;
+
+        let (stride, most) = (layout.row_stride.context(DAMAGED)?.get(), (1 << bits) - 1);
+        ensure!(page.palette.as_ref().is_none_or(|own| own.len() == 3 << bits), "its palette has the wrong length");
+        let pixel = |x: u32, y: u32| {
+            let sample = |channel: usize| {
+                let bit = (x as usize * channels + channel) * bits;
+                usize::from(samples[y as usize * stride + bit / 8] >> (8 - bits - bit % 8)) & most
+            };
+            let level = |channel| (sample(channel) * 255 / most) as u8;
+            let [red, green, blue] = match &page.palette {
+                Some(palette) => [0, 1, 2].map(|channel| (palette[(channel << bits) + sample(0)] >> 8) as u8),
+                None if channels == 3 => from_ycbcr([0, 1, 2].map(level)),
+                None => [level(0); 3],
+            };
+            Rgba([red, green, blue, if channels == 2 { level(1) } else { 255 }])
+        };
+        Ok(RgbaImage::from_fn(width, height, pixel).into())
+    }
+}
+
+impl Page {
+    fn read(decoder: &mut Decoder<Cursor<&[u8]>>) -> Result<Self> {
+        let size = decoder.dimensions()?;
+        let mut list = |tag| decoder.find_tag_unsigned_vec::<u64>(tag).map(Option::unwrap_or_default);
+        let strips = list(Tag::StripOffsets)?.into_iter().zip(list(Tag::StripByteCounts)?);
+        let strips =
+            Vec::from_iter(strips.map(|(start, length)| start as usize..start.saturating_add(length) as usize));
+        let mut number = |tag, default| list(tag).map(|own| own.first().copied().unwrap_or(default));
+        let (compression, photometric) =
+            (number(Tag::Compression, 1)?, number(Tag::PhotometricInterpretation, 0)? as u8);
+        let encoding = match compression {
+            3 if number(T4_OPTIONS, 0)? & 1 == 1 => Some(EncodingMode::Group3_2D),
+            2 | 3 => Some(EncodingMode::Group3_1D),
+            4 => Some(EncodingMode::Group4),
+            _ => None,
+        };
+        let rows = number(Tag::RowsPerStrip, u64::MAX)?.min(size.1.into()) as u32;
+        // Not strict: a received fax may have a bad line, which costs only itself.
+        let fax = encoding.filter(|_| !strips.is_empty() && photometric != PALETTE).map(|encoding| DecodeSettings {
+            columns: size.0,
+            rows,
+            end_of_block: true,
+            end_of_line: compression == 3,
+            rows_are_byte_aligned: compression == 2,
+            encoding,
+            strict: false,
+        });
+        Ok(Self {
+            size,
+            photometric,
+            fax,
+            strips,
+            // JPEG data keeps its own order.
+            has_reversed_bits: number(Tag::FillOrder, 1)? == 2 && compression != 7,
+            is_premultiplied: number(Tag::ExtraSamples, 0)? == 1,
+            orientation: Orientation::from_exif(number(Tag::Orientation, 1)? as u8)
+                .unwrap_or(Orientation::NoTransforms),
+            palette: (photometric == PALETTE).then(|| decoder.get_tag_u16_vec(Tag::ColorMap)).transpose()?,
+        })
+    }
+}
+
+/// JPEG's conversion.
+fn from_ycbcr(levels: [u8; 3]) -> [u8; 3] {
+    let [luma, blue, red] = levels.map(f32::from);
+    let (blue, red) = (blue - 128.0, red - 128.0);
+    [1.402 * red, -0.344136 * blue - 0.714136 * red, 1.772 * blue].map(|chroma| (luma + chroma).round() as u8)
+}
+
+struct FaxRows {
+    pixels: Vec<u8>,
+    width: usize,
+    /// The rows that the strip still lacks.
+    room: u32,
+    /// The level of a white run.
+    paper: u8,
+}
+
+impl hayro_ccitt::Decoder for FaxRows {
+    fn push_row(&mut self, changes: &[u32]) {
+        let Some(room) = self.room.checked_sub(1) else { return };
+        let (start, mut level) = (self.pixels.len(), self.paper);
+        for end in changes.iter().map(|&end| self.width.min(end as usize)).chain([self.width]) {
+            self.pixels.resize(start + end, level);
+            level = !level;
+        }
+        self.room = room;
+    }
+}

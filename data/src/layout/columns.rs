@@ -1,0 +1,74 @@
+//! A record's top-level keys, found by name in any case and with any punctuation.
+
+use anyhow::{Result, bail, ensure};
+
+use crate::ReadOptions;
+use crate::value::{Value, excerpt};
+
+pub(super) const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
+pub(super) const QUESTIONS: &[&str] = &["prompt", "question", "query", "instruction"];
+pub(super) const ANSWERS: &[&str] = &["text", "completion", "answer", "response", "output", "caption", "ground_truth"];
+pub(super) const IMAGES: &[&str] =
+    &["images", "image_path", "image", "image_paths", "image_file", "image_file_name", "image_url", "img", "img_path"];
+/// These may also name where a text came from.
+pub(super) const FILES: &[&str] = &["file_name", "file_names", "file_path", "file", "path"];
+
+pub(crate) fn is_known_column(name: &str, options: &ReadOptions) -> bool {
+    let named = [&options.image_column, &options.prompt_column, &options.answer_column, &options.messages_column];
+    let usual = [MESSAGES, QUESTIONS, ANSWERS, IMAGES, FILES].into_iter().flatten().copied();
+    usual.chain(named.into_iter().filter_map(Option::as_deref)).any(|known| is_same(name, known))
+}
+
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)
+}
+
+fn is_same(a: &str, b: &str) -> bool {
+    letters(a).eq(letters(b))
+}
+
+/// The columns that nothing has been taken from yet.
+pub(super) struct Columns {
+    pub(super) left: Vec<(String, Value)>,
+    all_names: Vec<String>,
+}
+
+impl Columns {
+    pub(super) fn new(record: Value) -> Result<Self> {
+        let Value::Object(left) = record else { bail!("this is not a JSON object; write each record as one") };
+        Ok(Self { all_names: left.iter().map(|(name, _)| name.clone()).collect(), left })
+    }
+
+    /// For a message.
+    pub(super) fn names(&self) -> String {
+        excerpt(format_args!("{:?}", self.all_names))
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Value> {
+        self.left.iter().find(|(own, _)| is_same(own, name)).map(|(_, value)| value)
+    }
+
+    pub(super) fn is_filled(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| !value.is_blank())
+    }
+
+    /// Null where there is no such column. The exact spelling comes first.
+    pub(super) fn take(&mut self, name: &str) -> Result<Value> {
+        let has_exact = self.left.iter().any(|(own, _)| own == name);
+        let is_meant = |(own, _): &mut (String, Value)| if has_exact { own == name } else { is_same(own, name) };
+        let mut found = Vec::from_iter(self.left.extract_if(.., is_meant));
+        ensure!(found.len() < 2, "{name:?} stands twice in the record; keep one");
+        Ok(found.pop().map(|(_, value)| value).unwrap_or_default())
+    }
+
+    /// The column that the config's `key` names, or else the only one with a `usual` name.
+    pub(super) fn choose<'a>(&self, key: &str, named: Option<&'a str>, usual: &[&'a str]) -> Result<Option<&'a str>> {
+        if let Some(name) = named {
+            ensure!(self.get(name).is_some(), "data.{key} is {name:?}, but the record has {}", self.names());
+            return Ok(named);
+        }
+        let present = Vec::from_iter(usual.iter().copied().filter(|name| self.get(name).is_some()));
+        ensure!(present.len() < 2, "any of {present:?} may be meant; set data.{key} to one of them");
+        Ok(present.first().copied())
+    }
+}

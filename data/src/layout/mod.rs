@@ -1,0 +1,155 @@
+//! From a record, in any of the layouts that trainers use, to a conversation.
+
+mod columns;
+mod messages;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::ReadOptions;
+use crate::conversation::{Conversation, Message, Part, Role};
+use crate::image::Source;
+use crate::value::{Value, excerpt};
+pub(crate) use columns::is_known_column;
+use columns::{ANSWERS, Columns, FILES, IMAGES, MESSAGES, QUESTIONS};
+use messages::Turns;
+
+pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conversation> {
+    let (mut columns, mut turns) = (Columns::new(record)?, Turns::default());
+    refuse_untrainable(&columns)?;
+    let usual = MESSAGES.iter().filter(|name| options.answer_column.is_none() && columns.is_filled(name));
+    let listed = columns.choose(
+        "messages_column",
+        options.messages_column.as_deref(),
+        &Vec::from_iter(usual.take(1).copied()),
+    )?;
+    let needs_image = match listed {
+        Some(name) => {
+            turns.push_list(&columns.take(name)?, name)?;
+            turns.open_with_system(&mut columns)?;
+            false
+        }
+        None => question_and_answer(&mut columns, &mut turns, options)?,
+    };
+
+    // A conversation without images is usual. An empty cell, or a question without its image, may be a slip.
+    let is_empty_cell = |name| columns.get(name).is_some_and(|cell| cell.is_blank() && !matches!(cell, Value::List(_)));
+    let expects_image = listed.is_none() || options.image_column.is_some() || IMAGES.iter().copied().any(is_empty_cell);
+    let images = if turns.inline_images.is_empty() {
+        let has_place = needs_image || turns.messages.iter().any(|message| message.images() > 0);
+        listed_images(&mut columns, options, if listed.is_some() { "images" } else { "image_path" }, has_place)?
+    } else {
+        ensure!(!columns.is_filled("images"), "name the images either in the messages or under \"images\"");
+        std::mem::take(&mut turns.inline_images)
+    };
+    columns.left.retain(|(_, value)| !value.is_blank());
+    if images.is_empty() {
+        if let Some((name, _)) = columns.left.iter().find(|(name, value)| is_like_image(name, value)) {
+            bail!("{:?} would go unused, and the text be trained alone; set data.image_column to it", excerpt(name));
+        }
+        ensure!(!needs_image, "the record has no image for data.prompt to ask about; add it, or set data.image_column");
+    }
+    let conversation = Conversation {
+        messages: turns.placing(images.len()),
+        may_lack_image: images.is_empty() && expects_image,
+        images,
+        ignored_keys: columns.left.into_iter().map(|(name, _)| excerpt(name)).collect(),
+    };
+    conversation.check()?;
+    Ok(conversation)
+}
+
+fn refuse_untrainable(columns: &Columns) -> Result<()> {
+    for (name, kind) in
+        [("tools", "tools"), ("video", "video"), ("videos", "video"), ("audio", "audio"), ("audios", "audio")]
+    {
+        let is_used = columns.is_filled(name) && columns.get(name).and_then(Value::as_text) != Some("[]");
+        ensure!(!is_used, "vlft does not train on {kind}; remove {name:?}");
+    }
+    // As preference data marks an answer to avoid.
+    let verdict = columns.get("kto_tag").or(columns.get("completion").and(columns.get("label")));
+    ensure!(verdict != Some(&Value::Literal("false".into())), "the answer is marked as a bad one; remove the record");
+    Ok(())
+}
+
+/// Whether the question is `data.prompt`, which is about an image.
+fn question_and_answer(columns: &mut Columns, turns: &mut Turns, options: &ReadOptions) -> Result<bool> {
+    let has = |names: [&str; 2]| names.iter().all(|name| columns.get(name).is_some());
+    // These pairs settle which column is which, whatever else the record has.
+    let is_native = has(["image_path", "text"]) && options.answer_column.is_none();
+    let (questions, answers): (&[_], &[_]) = match () {
+        () if is_native => (if options.prompt.is_some() { &[] } else { QUESTIONS }, &["text"]),
+        () if has(["prompt", "completion"]) => (&["prompt"], &["completion"]),
+        () if has(["instruction", "output"]) => (&["instruction"], &["output"]),
+        () => (QUESTIONS, ANSWERS),
+    };
+    let is_free = |name: &&str| Some(*name) != options.prompt_column.as_deref();
+    let answers = Vec::from_iter(answers.iter().copied().filter(is_free));
+    let answer_name =
+        columns.choose("answer_column", options.answer_column.as_deref(), &answers)?.with_context(|| {
+            format!(
+                "a record needs \"messages\", or an answer such as \"text\", but this one has {}; set \
+                 data.answer_column or data.messages_column",
+                columns.names()
+            )
+        })?;
+    let answer = columns.take(answer_name)?;
+    let question_name = columns.choose("prompt_column", options.prompt_column.as_deref(), questions)?;
+    let question = question_name.map(|name| columns.take(name)).transpose()?.unwrap_or_default();
+
+    let uses_prompt = question.is_blank();
+    if uses_prompt {
+        let prompt = options.prompt.clone();
+        let text =
+            prompt.context("the record has only an answer; set data.prompt to the question, or data.prompt_column")?;
+        turns.messages.push(Message::new(Role::User, [Part::Text { text }]));
+    } else if messages::is_list_of_messages(&question) {
+        turns.push_list(&question, question_name.unwrap_or_default())?;
+        turns.messages.iter_mut().for_each(|message| message.is_context = true);
+    } else if question_name == Some("instruction") {
+        alpaca_question(question, columns, turns)?;
+    } else {
+        turns.push(Role::User, &question).context("the question")?;
+    }
+    turns.push_answer(&answer, answer_name)?;
+    if !questions.is_empty() {
+        turns.open_with_system(columns)?;
+    }
+    Ok(uses_prompt)
+}
+
+/// As in LLaMA-Factory: earlier pairs of turns are under "history", and "input" follows the instruction.
+fn alpaca_question(mut instruction: Value, columns: &mut Columns, turns: &mut Turns) -> Result<()> {
+    let history = columns.take("history")?;
+    if !history.is_blank() {
+        for pair in messages::items(&history, "history")?.iter() {
+            let Value::List(pair) = pair else { bail!("\"history\" must be a list of [question, answer]") };
+            let [question, answer] = &pair[..] else { bail!("\"history\" must be a list of [question, answer]") };
+            turns
+                .push(Role::User, question)
+                .and_then(|()| turns.push(Role::Assistant, answer))
+                .context("\"history\"")?;
+        }
+    }
+    match (&mut instruction, columns.take("input")?) {
+        (_, input) if input.is_blank() => {}
+        (Value::Text(text), Value::Text(input) | Value::Literal(input)) => *text += &format!("\n{input}"),
+        _ => bail!("\"instruction\" and \"input\" must be strings"),
+    }
+    turns.push(Role::User, &instruction).context("the question")
+}
+
+/// A column that holds images' bytes comes before one that only names them, and `first` before other names.
+fn listed_images(columns: &mut Columns, options: &ReadOptions, first: &str, has_place: bool) -> Result<Vec<Source>> {
+    let passes = |name: &str, test: &dyn Fn(&Value) -> bool| columns.get(name).is_some_and(|own| own.holds(&test));
+    let files = FILES.iter().filter(|name| has_place || passes(name, &Source::is_evident));
+    let usual = IMAGES.iter().chain(files).copied().filter(|name| columns.is_filled(name));
+    let best = usual.min_by_key(|name| (!passes(name, &|value| matches!(value, Value::Bytes(_))), *name != first));
+    let named = options.image_column.as_deref();
+    let Some(name) = columns.choose("image_column", named, best.as_slice())? else { return Ok(Vec::new()) };
+    Source::all_in(&columns.take(name)?).with_context(|| format!("{name:?}"))
+}
+
+fn is_like_image(name: &str, value: &Value) -> bool {
+    let name = name.to_lowercase();
+    ["image", "img", "picture", "photo"].iter().any(|word| name.starts_with(word)) || value.holds(&Source::is_evident)
+}

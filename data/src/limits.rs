@@ -1,0 +1,35 @@
+//! What bounds the time and memory that a bad file can take. docs/data.md states each.
+
+use std::fmt;
+
+pub(crate) const MIB: usize = 1 << 20;
+
+/// Of a line or row, its embedded images included.
+pub(crate) const RECORD_BYTES: usize = 64 * MIB;
+/// Of JSON values or cells in a record.
+pub(crate) const RECORD_VALUES: usize = 100_000;
+pub(crate) const NESTING: usize = 64;
+/// Of a conversation's text: about a million tokens.
+pub(crate) const TEXT_BYTES: usize = 4 * MIB;
+pub(crate) const MESSAGES: usize = 1000;
+
+pub(crate) const IMAGE_BYTES: usize = 512 * MIB;
+pub(crate) const PIXELS: u64 = 250_000_000;
+pub(crate) const PAGES: usize = 500;
+/// Of a PDF's stream when unpacked, beside what an image's pixels need.
+pub(crate) const STREAM_BYTES: usize = 128 * MIB;
+
+/// Of a chat template, and of what it may add to twice the conversation's text.
+pub(crate) const TEMPLATE_BYTES: usize = MIB;
+/// For one rendering. An instruction costs one, and so do 64 bytes of data.
+pub(crate) const TEMPLATE_FUEL: u64 = 2_000_000;
+
+/// An error's context that says that no record is to blame: reading stops, and nothing is skipped for it.
+#[derive(Debug)]
+pub(crate) struct Fatal(pub(crate) String);
+
+impl fmt::Display for Fatal {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}

@@ -1,0 +1,172 @@
+//! Reads and checks a whole data set before any weight is loaded.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rayon::prelude::*;
+
+use crate::drafts::Drafts;
+use crate::image::Gallery;
+use crate::limits::{Fatal, MIB};
+use crate::records::{self, Record, Records};
+use crate::shelf::Shelf;
+use crate::value::{Value, excerpt};
+use crate::{Dataset, Example, Processor, Split, layout};
+
+/// What is read, and then checked in parallel, at a time.
+const CHUNK_RECORDS: usize = 256;
+const CHUNK_BYTES: usize = 32 * MIB;
+/// More neighbours than this with one cause are listed as a range.
+const LISTED_ALIKE: usize = 50;
+
+/// The config's `data` keys that say how records are read.
+#[derive(Clone, Default)]
+pub struct ReadOptions {
+    pub prompt: Option<String>,
+    pub image_column: Option<String>,
+    pub prompt_column: Option<String>,
+    pub answer_column: Option<String>,
+    pub messages_column: Option<String>,
+    pub encoding: Option<String>,
+    pub allow_remote_images: bool,
+}
+
+/// The records that cannot be used.
+#[derive(Default)]
+pub struct Faults {
+    /// The places of neighbouring records, with the cause that they share.
+    runs: Vec<(Vec<String>, String)>,
+}
+
+impl Faults {
+    pub fn count(&self) -> usize {
+        self.runs.iter().map(|(places, _)| places.len()).sum()
+    }
+
+    /// A control character in the data must not reach the terminal as a command.
+    pub fn lines(&self) -> Vec<String> {
+        let lines = self.runs.iter().flat_map(|(places, cause)| match &places[..] {
+            [first, .., last] if places.len() > LISTED_ALIKE => vec![format!("{first} to {last}, each: {cause}")],
+            _ => places.iter().map(|place| format!("{place}: {cause}")).collect(),
+        });
+        let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+        lines.map(|line| line.chars().map(visible).collect()).collect()
+    }
+}
+
+/// What the records so far have given.
+#[derive(Default)]
+struct Tally {
+    dataset: Dataset,
+    faults: Faults,
+    was_last_bad: bool,
+    ignored_keys: BTreeSet<String>,
+    /// The places of records that may lack their image.
+    imageless: Vec<String>,
+}
+
+struct Checked {
+    example: Example,
+    ignored_keys: Vec<String>,
+    may_lack_image: bool,
+}
+
+struct Reader<'a> {
+    options: &'a ReadOptions,
+    processor: &'a Processor,
+    shelf: Arc<Shelf>,
+    gallery: Gallery,
+}
+
+impl Dataset {
+    /// The good records of a file or a folder, and all the bad ones.
+    pub fn read(path: &Path, split: Split, options: &ReadOptions, processor: &Processor) -> Result<(Self, Faults)> {
+        let shelf = Shelf::new()?;
+        let gallery = Gallery::new(shelf.clone(), options.allow_remote_images);
+        let (reader, mut tally) = (Reader { options, processor, shelf, gallery }, Tally::default());
+        for file in records::data_files(path, split)? {
+            reader.read(&file, &mut tally).map_err(|error| match tally.faults.count() {
+                0 => error,
+                _ => anyhow!("{error:#}\nBefore that:{}", Self::list(&tally.faults.lines())),
+            })?;
+        }
+        let (Tally { dataset, faults, ignored_keys, imageless, .. }, path) = (tally, path.display());
+        ensure!(dataset.len() + faults.count() > 0, "{path} has no records; write one for each example");
+        if !ignored_keys.is_empty() {
+            let keys = excerpt(format_args!("{:?}", Vec::from_iter(ignored_keys)));
+            log::warn!("{path}: the model sees nothing of the keys {keys}; name any that it needs in data.*_column");
+        }
+        if let Some(first) = imageless.first() {
+            log::warn!("{} records, from {first} on, name no image, and are trained as text alone", imageless.len());
+        }
+        Ok((dataset, faults))
+    }
+}
+
+impl Reader<'_> {
+    fn read(&self, file: &Path, tally: &mut Tally) -> Result<()> {
+        let unreadable = || format!("cannot read the data file {}", file.display());
+        let (mut records, folder) =
+            (records::read(file, self.options).with_context(unreadable)?, file.parent().unwrap_or(file));
+        loop {
+            let (chunk, end) = next_chunk(&mut records);
+            let outcomes = chunk.into_par_iter().map(|Record { place, value }| {
+                let place = format!("{}{place}", file.display());
+                match value.and_then(|value| self.check(&place, value, folder)) {
+                    Err(error) if error.is::<Fatal>() => Err(error.context(place)),
+                    outcome => Ok((place, outcome)),
+                }
+            });
+            outcomes.collect::<Result<Vec<_>>>()?.into_iter().for_each(|(place, outcome)| tally.add(place, outcome));
+            if let Some(end) = end {
+                return end.with_context(unreadable);
+            }
+        }
+    }
+
+    fn check(&self, place: &str, record: Value, folder: &Path) -> Result<Checked> {
+        let mut conversation = layout::conversation(record, self.options)?;
+        let sources = std::mem::take(&mut conversation.images).into_iter();
+        let files = sources.map(|source| self.gallery.open(source, folder)).collect::<Result<Vec<_>>>()?;
+        conversation.make_places(&Vec::from_iter(files.iter().map(Vec::len)))?;
+        let drafts = Drafts::shelve(&self.processor.draft(conversation.messages)?, &self.shelf)?;
+        let example = Example { place: place.to_owned(), images: files.concat(), drafts };
+        self.processor.sequences(&example)?;
+        let (ignored_keys, may_lack_image) = (conversation.ignored_keys, conversation.may_lack_image);
+        Ok(Checked { example, ignored_keys, may_lack_image })
+    }
+}
+
+/// With how the file ended, if it has.
+fn next_chunk(records: &mut Records) -> (Vec<Record>, Option<Result<()>>) {
+    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    while chunk.len() < CHUNK_RECORDS && bytes < CHUNK_BYTES {
+        match records.next() {
+            Some(Ok(record)) => {
+                bytes += record.value.as_ref().map_or(0, Value::bytes);
+                chunk.push(record);
+            }
+            end => return (chunk, Some(end.transpose().map(drop))),
+        }
+    }
+    (chunk, None)
+}
+
+impl Tally {
+    fn add(&mut self, place: String, outcome: Result<Checked>) {
+        let was_last_bad = std::mem::replace(&mut self.was_last_bad, outcome.is_err());
+        match outcome.map_err(|error| format!("{error:#}")) {
+            Ok(Checked { example, ignored_keys, may_lack_image }) => {
+                self.dataset.examples.push(Arc::new(example));
+                self.ignored_keys.extend(ignored_keys);
+                self.imageless.extend(may_lack_image.then_some(place));
+            }
+            Err(cause) => match self.faults.runs.last_mut() {
+                Some((places, last)) if was_last_bad && *last == cause => places.push(place),
+                _ => self.faults.runs.push((vec![place], cause)),
+            },
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Cuts JSONL, or one JSON array, into its records without holding the file in memory.
+
+use std::io::Read;
+
+use anyhow::{Result, anyhow, bail};
+
+use super::scanner::{Collected, Scanner};
+use super::{Record, Records};
+use crate::value::{Nesting, Value};
+
+struct Reader<'a> {
+    scanner: Scanner<'a>,
+    is_in_array: bool,
+    records: usize,
+    /// On which the last record began.
+    last_line: usize,
+}
+
+pub(super) fn read<'a>(source: Box<dyn Read + 'a>) -> Result<Records<'a>> {
+    let mut reader = Reader { scanner: Scanner::new(source), is_in_array: false, records: 0, last_line: 0 };
+    reader.skip_gap()?;
+    reader.is_in_array = reader.scanner.take_if(|byte| byte == b'[')?;
+    Ok(super::stream(move || reader.next_record()))
+}
+
+impl Reader<'_> {
+    /// Files that were joined have their byte order marks between records.
+    fn skip_gap(&mut self) -> Result<()> {
+        let is_gap = |byte: u8| byte.is_ascii_whitespace() || ",\u{feff}".as_bytes().contains(&byte);
+        while self.scanner.take_if(is_gap)? {}
+        Ok(())
+    }
+
+    fn next_record(&mut self) -> Result<Option<Record>> {
+        self.skip_gap()?;
+        if self.is_in_array && self.scanner.take_if(|byte| byte == b']')? {
+            self.is_in_array = false;
+            self.skip_gap()?;
+        }
+        let line = self.scanner.line;
+        if self.scanner.peek()?.is_none() {
+            return if self.is_in_array { bail!("the array has no end; the file is cut short") } else { Ok(None) };
+        }
+        let (text, nesting) = self.cut()?;
+        if self.is_in_array && !nesting.is_closed() {
+            let cause = parse(text, line).err().map_or_else(String::new, |cause| format!(": {cause:#}"));
+            bail!("the record on line {line} has no end, so the file is cut short or lacks a bracket or quote{cause}");
+        }
+        self.records += 1;
+        let shares_line = std::mem::replace(&mut self.last_line, line) == line;
+        let place = if shares_line { format!(":{line}, record {}", self.records) } else { format!(":{line}") };
+        Ok(Some(Record { place, value: parse(text, line) }))
+    }
+
+    /// Outside an array a record ends with its line, unless it is still open and the next line is indented or closes
+    /// it. So one broken line takes no other with it.
+    fn cut(&mut self) -> Result<(Collected, Nesting)> {
+        let (mut text, mut nesting, mut last) = (Collected::default(), Nesting::default(), None);
+        while let Some(byte) = self.scanner.peek()? {
+            let ends = match (self.is_in_array, nesting.is_closed()) {
+                (true, is_closed) => is_closed && matches!(byte, b',' | b']'),
+                (false, true) => byte == b'\n' || (byte == b'{' && last == Some(b'}')),
+                (false, false) => last == Some(b'\n') && !matches!(byte, b' ' | b'\t' | b'}' | b']'),
+            };
+            if ends {
+                break;
+            }
+            self.scanner.take()?;
+            nesting.pass(byte);
+            text.push(byte);
+            last = Some(byte);
+        }
+        Ok((text, nesting))
+    }
+}
+
+fn parse(text: Collected, line: usize) -> Result<Value> {
+    Value::parse(text.into_text()?.trim_end().trim_end_matches(',')).map_err(|error| {
+        let Some(syntax) = error.downcast_ref::<serde_json::Error>() else { return error };
+        let own_line = format!("line {} ", syntax.line());
+        let file_line = if syntax.line() > 1 { format!("line {} ", line + syntax.line() - 1) } else { String::new() };
+        anyhow!(
+            "this is not JSON ({}); write each record as one whole object",
+            syntax.to_string().replace(&own_line, &file_line)
+        )
+    })
+}

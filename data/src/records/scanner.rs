@@ -1,0 +1,62 @@
+//! Walks through UTF-8 text, counting lines.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::{Result, anyhow, ensure};
+
+use crate::limits::{MIB, RECORD_BYTES};
+
+/// Gives every kind of line end as `\n`.
+pub(super) struct Scanner<'a> {
+    reader: BufReader<Box<dyn Read + 'a>>,
+    pub(super) line: usize,
+}
+
+impl<'a> Scanner<'a> {
+    pub(super) fn new(source: Box<dyn Read + 'a>) -> Self {
+        Self { reader: BufReader::new(source), line: 1 }
+    }
+
+    pub(super) fn peek(&mut self) -> io::Result<Option<u8>> {
+        Ok(self.reader.fill_buf()?.first().map(|&byte| if byte == b'\r' { b'\n' } else { byte }))
+    }
+
+    pub(super) fn take(&mut self) -> io::Result<Option<u8>> {
+        let Some(&byte) = self.reader.fill_buf()?.first() else { return Ok(None) };
+        self.reader.consume(1);
+        if byte == b'\r' && self.reader.fill_buf()?.starts_with(b"\n") {
+            self.reader.consume(1);
+        }
+        let is_line_end = matches!(byte, b'\r' | b'\n');
+        self.line += usize::from(is_line_end);
+        Ok(Some(if is_line_end { b'\n' } else { byte }))
+    }
+
+    pub(super) fn take_if(&mut self, test: impl Fn(u8) -> bool) -> io::Result<bool> {
+        let passes = self.peek()?.is_some_and(test);
+        if passes {
+            self.take()?;
+        }
+        Ok(passes)
+    }
+}
+
+/// A record's text. What is past the limit is dropped, so that the next record can still be found.
+#[derive(Default)]
+pub(super) struct Collected {
+    pub(super) bytes: Vec<u8>,
+    is_too_long: bool,
+}
+
+impl Collected {
+    pub(super) fn push(&mut self, byte: u8) {
+        if self.bytes.len() < RECORD_BYTES { self.bytes.push(byte) } else { self.is_too_long = true }
+    }
+
+    pub(super) fn into_text(self) -> Result<String> {
+        let limit = RECORD_BYTES / MIB;
+        ensure!(!self.is_too_long, "the record is longer than the limit of {limit} MiB; keep large images in files");
+        String::from_utf8(self.bytes)
+            .map_err(|_| anyhow!("this is not UTF-8; save the file in that encoding, or name its own in data.encoding"))
+    }
+}

@@ -1,0 +1,167 @@
+//! CSV and TSV. The `csv` crate reads past a stray or missing quote without a word, which would join or cut answers.
+
+use std::cmp::Reverse;
+use std::io::{Cursor, Read};
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::scanner::{Collected, Scanner};
+use super::{Record, Records};
+use crate::ReadOptions;
+use crate::layout::is_known_column;
+use crate::limits::RECORD_VALUES;
+use crate::value::{Value, excerpt};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// The header is looked for in this much of the file.
+const START_BYTES: u64 = 1 << 16;
+const START_ROWS: usize = 50;
+
+struct Cell {
+    text: String,
+    is_quoted: bool,
+}
+
+struct Row {
+    line: usize,
+    cells: Result<Vec<Cell>>,
+}
+
+struct Rows<'a> {
+    scanner: Scanner<'a>,
+    separator: u8,
+}
+
+struct Header {
+    names: Vec<String>,
+    /// Its names have spaces around them, so those around other cells are no part of them either.
+    is_padded: bool,
+}
+
+pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) -> Result<Records<'a>> {
+    let mut start = Vec::new();
+    source.by_ref().take(START_BYTES).read_to_end(&mut start)?;
+    let (separator, above, header) = find_header(&start, options)?;
+    let mut rows = Rows { scanner: Scanner::new(Box::new(Cursor::new(start).chain(source))), separator };
+    for _ in 0..=above {
+        rows.next_row()?;
+    }
+    Ok(super::stream(move || {
+        while let Some(Row { line, cells }) = rows.next_row()? {
+            if !cells.as_ref().is_ok_and(|cells| cells.iter().all(Cell::is_blank)) {
+                return Ok(Some(Record {
+                    place: format!(":{line}"),
+                    value: cells.and_then(|cells| header.name(cells)),
+                }));
+            }
+        }
+        Ok(None)
+    }))
+}
+
+/// The separator, the number of rows above the header, and the header: the first row that names two known columns, or
+/// else one.
+fn find_header(start: &[u8], options: &ReadOptions) -> Result<(u8, usize, Header)> {
+    let mut candidates = Vec::new();
+    for separator in SEPARATORS {
+        let mut rows = Rows { scanner: Scanner::new(Box::new(start)), separator };
+        for (above, row) in std::iter::from_fn(|| rows.next_row().ok()?).take(START_ROWS).enumerate() {
+            let cells = row.cells.unwrap_or_default();
+            let known = cells.iter().filter(|cell| is_known_column(&cell.text, options)).count();
+            if known > 0 {
+                candidates.push(((Reverse(known.min(2)), above, Reverse(cells.len())), separator, cells));
+            }
+        }
+    }
+    let ((_, above, _), separator, cells) =
+        candidates.into_iter().min_by_key(|(rank, ..)| *rank).with_context(|| {
+            format!(
+                "no row names the columns (the first is {:?}); add a header such as image_path,text, or set \
+             data.image_column and data.answer_column",
+                excerpt(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default())
+            )
+        })?;
+    let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
+    let is_padded = cells.iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
+    let names = cells[..named].iter().map(|cell| cell.text.trim().to_owned()).collect();
+    Ok((separator, above, Header { names, is_padded }))
+}
+
+impl Cell {
+    fn is_blank(&self) -> bool {
+        self.text.trim().is_empty()
+    }
+}
+
+impl Header {
+    fn name(&self, cells: Vec<Cell>) -> Result<Value> {
+        ensure!(
+            cells.iter().skip(self.names.len()).all(Cell::is_blank),
+            "the row has {} cells and the header {}; put quotes around a cell that holds the separator",
+            cells.len(),
+            self.names.len()
+        );
+        let text = |cell: Cell| if self.is_padded && !cell.is_quoted { cell.text.trim().to_owned() } else { cell.text };
+        let texts = cells.into_iter().map(text).chain(std::iter::repeat(String::new()));
+        Ok(Value::Object(self.names.iter().cloned().zip(texts.map(Value::Text)).collect()))
+    }
+}
+
+impl Rows<'_> {
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        if self.scanner.peek()?.is_none() {
+            return Ok(None);
+        }
+        let (line, mut text, mut spans) = (self.scanner.line, Collected::default(), Vec::new());
+        let (mut start, mut is_quoted, mut has_only_spaces, mut has_stray_quote) = (0, false, true, false);
+        loop {
+            match self.scanner.take()? {
+                Some(b'"') if has_only_spaces => {
+                    text.bytes.truncate(start);
+                    self.take_quoted(&mut text)?;
+                    (is_quoted, has_only_spaces) = (true, false);
+                }
+                Some(byte) if byte != self.separator && byte != b'\n' => {
+                    has_only_spaces &= byte == b' ';
+                    if is_quoted { has_stray_quote |= byte != b' ' } else { text.push(byte) }
+                }
+                end => {
+                    if spans.len() <= RECORD_VALUES {
+                        spans.push((start..text.bytes.len(), is_quoted));
+                    }
+                    (start, is_quoted, has_only_spaces) = (text.bytes.len(), false, true);
+                    if end != Some(self.separator) {
+                        break;
+                    }
+                }
+            }
+        }
+        // The quote that ended the cell may have been meant to open one, rows further down.
+        ensure!(
+            !has_stray_quote || !text.bytes.contains(&b'\n'),
+            "a quote that opens in the row on line {line} closes in the middle of a later cell; close it, and write \
+             each quote inside a cell as \"\""
+        );
+        let cells = text.into_text().and_then(|text| {
+            ensure!(!has_stray_quote, "a quoted cell goes on after its closing quote; write a quote inside it as \"\"");
+            ensure!(spans.len() <= RECORD_VALUES, "the row has more than the limit of {RECORD_VALUES} cells");
+            let cell =
+                |(span, is_quoted): (Range<usize>, _)| Some(Cell { text: text.get(span)?.to_owned(), is_quoted });
+            spans.into_iter().map(cell).collect::<Option<_>>().context("this is not UTF-8")
+        });
+        Ok(Some(Row { line, cells }))
+    }
+
+    /// From after the opening quote to after the closing one.
+    fn take_quoted(&mut self, text: &mut Collected) -> Result<()> {
+        let line = self.scanner.line;
+        while let Some(byte) = self.scanner.take()? {
+            if byte == b'"' && !self.scanner.take_if(|next| next == b'"')? {
+                return Ok(());
+            }
+            text.push(byte);
+        }
+        bail!("the quote that opens on line {line} is never closed; close it, unless the file is cut short")
+    }
+}

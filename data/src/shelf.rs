@@ -1,0 +1,46 @@
+//! A nameless temporary file for tokens and embedded images, so that memory does not grow with the data set.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result};
+
+use crate::limits::Fatal;
+
+pub(crate) struct Shelf {
+    file: File,
+    end: AtomicU64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Shelved {
+    shelf: Arc<Shelf>,
+    offset: u64,
+    length: usize,
+}
+
+fn remedy() -> Fatal {
+    Fatal("cannot keep the examples in a temporary file; point TMPDIR at a folder with room".into())
+}
+
+impl Shelf {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { file: tempfile::tempfile().with_context(remedy)?, end: AtomicU64::new(0) }))
+    }
+
+    pub(crate) fn put(self: &Arc<Self>, bytes: &[u8]) -> Result<Shelved> {
+        let offset = self.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        self.file.write_all_at(bytes, offset).with_context(remedy)?;
+        Ok(Shelved { shelf: self.clone(), offset, length: bytes.len() })
+    }
+}
+
+impl Shelved {
+    pub(crate) fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.length];
+        self.shelf.file.read_exact_at(&mut bytes, self.offset).with_context(remedy)?;
+        Ok(bytes)
+    }
+}

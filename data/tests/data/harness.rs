@@ -1,0 +1,126 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use vlft_data::image::RgbImage;
+use vlft_data::{Dataset, ImageProcessor, Piece, Processor, ReadOptions, SizeLimit, Split, Tile};
+
+pub(crate) const MODEL: &str = "goldens/models/qwen3-vl";
+static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| processor(&shared(MODEL)).unwrap());
+
+/// A path under the repository's tests/.
+pub(crate) fn shared(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests").join(path)
+}
+
+/// Gives each image one token.
+struct OneToken;
+
+impl ImageProcessor for OneToken {
+    fn size_limit(&self) -> SizeLimit {
+        SizeLimit { key: "tokens", unit: "tokens", default: 1, least: 1 }
+    }
+
+    fn smaller(&self, _: u32) -> Option<u32> {
+        None
+    }
+
+    fn layout(&self, _: [u32; 2], _: u32) -> Result<Vec<Piece>> {
+        Ok(vec![Piece::Tile([1, 1])])
+    }
+
+    fn tiles(&self, _: &RgbImage, _: u32) -> Result<Vec<Tile>> {
+        Ok(vec![Tile { grid: [1, 1], patches: Vec::new() }])
+    }
+}
+
+pub(crate) fn processor(model: &Path) -> Result<Processor> {
+    let config: Value = vlft_weights::files::read_json(&model.join("config.json"))?;
+    let [image_token, vocabulary] =
+        [&config["image_token_id"], &config["text_config"]["vocab_size"]].map(|number| number.as_u64().unwrap());
+    Processor::read(model, Box::new(OneToken), image_token as u32, vocabulary as usize)
+}
+
+/// A folder with 0.png, 1.png and 2.png, and how its data files are read.
+pub(crate) struct Desk {
+    folder: TempDir,
+    pub(crate) options: ReadOptions,
+}
+
+impl Desk {
+    pub(crate) fn new() -> Self {
+        let options = ReadOptions { prompt: Some("Read.".into()), ..ReadOptions::default() };
+        let desk = Self { folder: tempfile::tempdir().unwrap(), options };
+        for name in ["0.png", "1.png", "2.png"] {
+            desk.write(name, fs::read(shared("fixtures/tables").join(name)).unwrap());
+        }
+        desk
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path
+    }
+
+    #[track_caller]
+    pub(crate) fn read(&self, path: &Path, split: Split) -> Dataset {
+        let (dataset, faults) = Dataset::read(path, split, &self.options, &PROCESSOR).unwrap();
+        assert_eq!(faults.lines(), [""; 0], "{}", path.display());
+        dataset
+    }
+
+    /// Of the tokens, labels and images.
+    #[track_caller]
+    pub(crate) fn digest(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
+        self.read(&self.write(name, bytes), Split::Train).digest()
+    }
+
+    /// The record's sequence, with what is supervised in ⟦⟧ and each image as ▣.
+    #[track_caller]
+    pub(crate) fn shown(&self, record: impl ToString) -> String {
+        let dataset = self.read(&self.write("one.jsonl", record.to_string()), Split::Train);
+        let runs = PROCESSOR.describe(&PROCESSOR.sequences(&dataset.examples[0]).unwrap()[0]).unwrap().into_iter();
+        let text: String =
+            runs.map(|(text, is_supervised)| if is_supervised { format!("⟦{text}⟧") } else { text }).collect();
+        let shorter =
+            [("<|vision_start|><|image_pad|>×1<|vision_end|>", "▣"), ("<|im_start|>", ""), ("<|im_end|>", "")];
+        shorter.iter().fold(text, |text, (long, short)| text.replace(long, short))
+    }
+
+    /// The bad records, or what is wrong with the whole file.
+    pub(crate) fn faults(&self, path: &Path) -> String {
+        match Dataset::read(path, Split::Train, &self.options, &PROCESSOR) {
+            Ok((_, faults)) => faults.lines().join("\n"),
+            Err(error) => format!("{error:#}"),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn refuses(&self, name: &str, bytes: impl AsRef<[u8]>, phrases: &[&str]) {
+        assert_mentions(&self.faults(&self.write(name, bytes)), phrases);
+    }
+}
+
+pub(crate) fn chat(question: impl Into<Value>, answer: impl Into<Value>) -> Value {
+    json!([{"role": "user", "content": question.into()}, {"role": "assistant", "content": answer.into()}])
+}
+
+pub(crate) fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(bytes).collect()
+}
+
+#[track_caller]
+pub(crate) fn assert_mentions(message: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(message.contains(phrase), "{phrase:?} is not in: {message}");
+    }
+}

@@ -1,0 +1,178 @@
+//! Decoding and resizing.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use image::codecs::jpeg::JpegEncoder;
+use image::{ImageEncoder, Rgb, RgbImage, Rgba, RgbaImage};
+use vlft_data::ImageFile;
+use vlft_data::image::PixelSettings;
+
+use crate::harness::{assert_mentions, shared};
+
+fn golden(name: &str) -> RgbImage {
+    image::open(shared("goldens/resize").join(name)).unwrap().into_rgb8()
+}
+
+#[test]
+fn resizing_is_within_one_level_of_torchvision() {
+    for (filter, resample) in [("bicubic", 3), ("lanczos", 1)] {
+        let settings = serde_json::json!({"resample": resample, "image_mean": [0, 0, 0], "image_std": [1, 1, 1]});
+        let settings: PixelSettings = serde_json::from_value(settings).unwrap();
+        for [width, height] in [[40, 28], [128, 75]] {
+            let ours = settings.resize(&golden("source.png"), [width, height]).unwrap();
+            let theirs = golden(&format!("{filter}-{width}x{height}.png"));
+            let errors: Vec<_> =
+                ours.iter().zip(theirs.iter()).map(|(a, b)| a.abs_diff(*b)).filter(|&e| e > 0).collect();
+            assert!(errors.iter().all(|&error| error == 1) && errors.len() * 100 <= ours.len(), "{filter}: {errors:?}");
+        }
+    }
+}
+
+fn saved(folder: &Path, bytes: &[u8]) -> PathBuf {
+    let path = folder.join("picture.without-a-telling-name");
+    fs::write(&path, bytes).unwrap();
+    path
+}
+
+/// 32 x 16, dark on the left, with EXIF orientation 6: to be turned clockwise.
+fn sideways_jpeg() -> Vec<u8> {
+    let (image, mut bytes) = (RgbImage::from_fn(32, 16, |x, _| Rgb([if x < 16 { 0 } else { 255 }; 3])), Vec::new());
+    let mut encoder = JpegEncoder::new(&mut bytes);
+    encoder.set_exif_metadata(b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0".into()).unwrap();
+    encoder.encode_image(&image).unwrap();
+    bytes
+}
+
+#[test]
+fn a_photo_is_turned_upright() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = ImageFile::open(&saved(folder.path(), &sideways_jpeg())).unwrap();
+    let image = file.decode().unwrap();
+    assert!(file.size == [16, 32] && image[(8, 4)][0] < 20 && image[(8, 28)][0] > 235);
+}
+
+#[test]
+fn a_cut_or_changed_file_is_refused() {
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), sideways_jpeg());
+    let file = ImageFile::open(&saved(folder.path(), &bytes)).unwrap();
+    let error = ImageFile::open(&saved(folder.path(), &bytes[..bytes.len() - 6])).err().unwrap();
+    assert!(format!("{error:#}").contains("cut short"));
+    assert!(file.decode().unwrap_err().to_string().contains("has changed"));
+}
+
+#[test]
+fn transparency_is_put_on_white() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.png");
+    RgbaImage::from_fn(3, 1, |x, _| Rgba([10, 10, 10, [0, 128, 255][x as usize]])).save(&path).unwrap();
+    let image = ImageFile::open(&path).unwrap().decode().unwrap();
+    assert_eq!(Vec::from_iter(image.pixels().map(|pixel| pixel[0])), [255, 132, 10]);
+}
+
+fn fixture(name: &str) -> PathBuf {
+    shared("fixtures/images").join(name)
+}
+
+fn twins() -> BTreeMap<String, Vec<String>> {
+    vlft_weights::files::read_json(&fixture("twins.json")).unwrap()
+}
+
+fn refusal(bytes: &[u8]) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    ImageFile::pages(&saved(folder.path(), bytes)).err().map_or_else(String::new, |error| format!("{error:#}"))
+}
+
+#[test]
+fn every_kind_of_file_has_the_pages_that_pillow_or_pdfium_finds() {
+    let mut wrong = Vec::new();
+    for (name, twins) in twins() {
+        // Lossy formats leave their decoders some freedom, and each renderer has its own fonts and smoothing.
+        let allowed = match name.as_str() {
+            "invoice.pdf" => 4.0,
+            "cmyk.jpg" | "grey.jpg" | "progressive.jpg" | "sideways.jpg" | "lossy.webp" | "jpeg.tif" | "photo.pdf" => {
+                1.0
+            }
+            _ => 0.0,
+        };
+        let pages = ImageFile::pages(&fixture("read").join(&name)).unwrap();
+        assert!(pages.len() == twins.len() && pages.windows(2).all(|pair| pair[0].digest != pair[1].digest), "{name}");
+        for (page, twin) in pages.iter().zip(twins) {
+            let (ours, theirs) = (page.decode().unwrap(), image::open(fixture(&twin)).unwrap().into_rgb8());
+            assert_eq!([ours.dimensions(), page.size.into()], [theirs.dimensions(); 2], "{name}");
+            let error: f64 = ours.iter().zip(theirs.iter()).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();
+            wrong.extend(
+                Some(error / ours.len() as f64).filter(|&mean| mean > allowed).map(|mean| (name.clone(), mean)),
+            );
+        }
+    }
+    assert_eq!(wrong, []);
+}
+
+#[test]
+fn a_cut_file_of_any_kind_is_refused_unless_all_its_pixels_are_there() {
+    let folder = tempfile::tempdir().unwrap();
+    let pixels =
+        |path: &Path| Some(Vec::from_iter(ImageFile::pages(path).ok()?.iter().map(|page| page.decode().unwrap())));
+    for name in twins().into_keys() {
+        let path = fixture("read").join(&name);
+        let (bytes, whole) = (fs::read(&path).unwrap(), pixels(&path).unwrap());
+        for length in (1..20).map(|part| bytes.len() * part / 20) {
+            assert!(pixels(&saved(folder.path(), &bytes[..length])).is_none_or(|cut| cut == whole), "{name}: {length}");
+        }
+    }
+}
+
+#[test]
+fn what_is_not_read_is_named() {
+    for (name, cause) in [
+        ("heic.jpg", "it is HEIC"),
+        ("picture.avif", "it is AVIF"),
+        ("picture.gif", "it is GIF"),
+        ("locked.pdf", "password"),
+        ("vast.tif", "20000 x 20000 it is over the limit of 250 million pixels"),
+        ("vast.pdf", "250 million pixels"),
+    ] {
+        assert_mentions(&refusal(&fs::read(fixture("refused").join(name)).unwrap()), &["cannot decode", cause]);
+    }
+    for start in [&b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom"[..], b"\x1a\x45\xdf\xa3\x9f", b"RIFF\0\0\0\0AVI LIST"] {
+        assert_mentions(&refusal(start), &["it is a video"]);
+    }
+    assert_mentions(&refusal(b""), &["empty"]);
+}
+
+#[test]
+fn a_size_or_a_page_count_past_the_limit_is_refused() {
+    let mut jpeg = sideways_jpeg();
+    let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    jpeg[frame + 5..frame + 9].fill(0xf0);
+    assert_mentions(&refusal(&jpeg), &["61680 x 61680", "250 million pixels"]);
+
+    let mut tiff = std::io::Cursor::new(Vec::new());
+    let mut encoder = tiff::encoder::TiffEncoder::new(&mut tiff).unwrap();
+    (0..501).for_each(|_| encoder.write_image::<tiff::encoder::colortype::Gray8>(1, 1, &[0]).unwrap());
+    assert_mentions(&refusal(tiff.get_ref()), &["500 pages"]);
+
+    let pages = Vec::from_iter((3..504).map(|id| format!("{id} 0 obj <</Type/Page/Parent 2 0 R>> endobj\n")));
+    let kids = Vec::from_iter((3..504).map(|id| format!("{id} 0 R")));
+    assert_mentions(&refusal(&pdf(&kids.join(" "), pages.concat().as_bytes())), &["500 pages"]);
+
+    let packed = deflated(&deflated(&vec![0; 129 << 20]));
+    let objects = format!("{}4 0 obj <</Filter[/FlateDecode/FlateDecode]/Length {}>> stream\n", pages[0], packed.len());
+    let objects = [objects.as_bytes(), &packed, b"\nendstream endobj\n"].concat();
+    assert_mentions(&refusal(&pdf("3 0 R", &objects)), &["128 MiB"]);
+}
+
+fn deflated(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// Its own objects are 1 and 2.
+fn pdf(pages: &str, objects: &[u8]) -> Vec<u8> {
+    let catalog = "%PDF-1.4\n1 0 obj <</Type/Catalog/Pages 2 0 R>> endobj\n";
+    let tree = format!("2 0 obj <</Type/Pages/MediaBox[0 0 9 9]/Kids[{pages}]>> endobj\n");
+    [catalog.as_bytes(), tree.as_bytes(), objects, b"trailer <</Root 1 0 R>>\n%%EOF"].concat()
+}

@@ -1,0 +1,128 @@
+//! JSONL and JSON arrays.
+
+use serde_json::json;
+
+use crate::harness::{Desk, utf16};
+
+const FIRST: &str = r#"{"image_path": "0.png", "text": "Café ], \"}\" 🧾 \\"}"#;
+const SECOND: &str = r#"{"image_path": "1.png", "text": "合計"}"#;
+
+#[test]
+fn encodings_line_ends_and_arrays_give_the_clean_files_examples() {
+    let (desk, clean) = (Desk::new(), format!("{FIRST}\n{SECOND}\n"));
+    let values: serde_json::Value = serde_json::from_str(&format!("[{FIRST},{SECOND}]")).unwrap();
+    let texts = [
+        clean.clone(),
+        format!("\r\n{FIRST}\r\n \t\r\n\r\n{SECOND}"),
+        format!("{FIRST}\r{SECOND}\r"),
+        format!("{FIRST},\n\u{feff}{SECOND},\n"),
+        format!("{FIRST}{SECOND}"),
+        format!("{:#}\n{:#}\n", values[0], values[1]),
+        format!("{values}"),
+        format!("{values:#}\n").replace('\n', "\r\n"),
+        format!("[\n{FIRST},\n{SECOND},\n]"),
+    ];
+    let twin = desk.digest("clean.jsonl", &clean);
+    assert_ne!(twin, desk.digest("other.jsonl", clean.replace('é', "e")));
+    for text in texts.iter().flat_map(|text| [text.clone(), format!("\u{feff}{text}")]) {
+        for bytes in [text.clone().into(), utf16(&text, u16::to_le_bytes), utf16(&text, u16::to_be_bytes)] {
+            for name in ["a.JSONL", "no-ending"] {
+                assert_eq!(desk.digest(name, &bytes), twin, "{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_character_may_straddle_any_buffer() {
+    let (desk, text) = (Desk::new(), json!({"image_path": "0.png", "text": "a🧾é".repeat(5000)}).to_string());
+    assert_eq!(desk.digest("wide.jsonl", utf16(&text, u16::to_le_bytes)), desk.digest("clean.jsonl", &text));
+}
+
+#[test]
+fn a_broken_line_takes_no_other_with_it() {
+    let desk = Desk::new();
+    let lines: [&[u8]; 8] = [
+        FIRST.as_bytes(),
+        br#"{"image_path": "0.png", "text": "open"#,
+        b"[1]",
+        b"{\"image_path\": \"0.png\", \"text\": \"Caf\xe9\"}",
+        br#"{"image_path": "0.png", "text": "a"}, "more": 1}"#,
+        br#"{"image_path": "0.png", "text": "a", "text": "b"}"#,
+        br#"{"image_path": "0.png", "text": "\ud83d"}"#,
+        SECOND.as_bytes(),
+    ];
+    let faults = desk.faults(&desk.write("a.jsonl", lines.join(&b"\r\n"[..])));
+    let causes = [
+        ":2: this is not JSON",
+        ":3: this is not a JSON object",
+        ":4: this is not UTF-8",
+        ":5: this is not JSON",
+        ":6: \"text\" stands twice",
+        ":7: this is not JSON",
+    ];
+    assert!(
+        faults.lines().count() == 6 && faults.lines().zip(causes).all(|(line, cause)| line.contains(cause)),
+        "{faults}"
+    );
+
+    let mut half_a_pair = utf16(&format!("\u{feff}{SECOND}\n{FIRST}"), u16::to_le_bytes);
+    half_a_pair.retain(|&byte| byte != 0xdd);
+    desk.refuses("a.jsonl", half_a_pair, &["a.jsonl:2: this is not UTF-8"]);
+}
+
+#[test]
+fn a_fault_in_an_array_names_its_line() {
+    let desk = Desk::new();
+    desk.refuses(
+        "a.json",
+        format!("[\n{FIRST},\n{{\n\"text\":\noops}},\n{SECOND}]"),
+        &["a.json:3: this is not JSON", "line 5"],
+    );
+    desk.refuses("a.json", format!("[{FIRST},{SECOND},7]"), &["a.json:1, record 3: this is not a JSON object"]);
+    desk.refuses("a.json", format!("[{FIRST},\n{SECOND}"), &["a.json", "cut short"]);
+    desk.refuses("a.json", format!("[7,\n{}", &SECOND[..20]), &["line 2 has no end", "a.json:1: this is not"]);
+    desk.refuses("a.json", "[ ]", &["no records"]);
+    desk.refuses("a.json", "", &["no records"]);
+}
+
+#[test]
+fn every_bad_record_is_listed() {
+    let desk = Desk::new();
+    let missing =
+        (0..300).map(|number| format!("{}\n", json!({"image_path": format!("no-{number}.png"), "text": "a"})));
+    assert_eq!(desk.faults(&desk.write("a.jsonl", missing.collect::<String>())).lines().count(), 300);
+    let faults = desk.faults(&desk.write("a.jsonl", format!("{}{FIRST}\n7\n", "7\n".repeat(300))));
+    assert!(
+        faults.lines().count() == 2 && faults.contains("a.jsonl:300, each: ") && faults.contains(":302: "),
+        "{faults}"
+    );
+    assert!(!desk.faults(&desk.write("a.jsonl", r#"{"image_path": "\u001b[2J", "text": "a"}"#)).contains('\u{1b}'));
+}
+
+#[test]
+fn a_record_past_a_limit_is_refused() {
+    let (desk, answer) = (Desk::new(), |json: String| format!("{{\"image_path\": \"0.png\", \"text\": {json}}}\n7"));
+    let nested = |depth| format!("{}1{}", "[".repeat(depth), "]".repeat(depth));
+    assert!(!desk.faults(&desk.write("a.jsonl", answer(nested(63)))).contains(":1:"));
+    for (json, cause) in [
+        (nested(100_000), "64 levels"),
+        (format!("[{}1]", "1,".repeat(100_000)), "100000 values"),
+        (format!("{:?}", "a".repeat(5 << 20)), "4 MiB"),
+        (format!("\"{}\"", "a".repeat(64 << 20)), "64 MiB"),
+    ] {
+        desk.refuses("a.jsonl", answer(json), &["a.jsonl:1: ", cause, "a.jsonl:2: "]);
+    }
+    desk.refuses("a.json", "[".repeat(100_000), &["64 levels"]);
+    let turns = vec![json!({"role": "user", "content": "a"}); 1001];
+    desk.refuses("a.jsonl", json!({"messages": turns}).to_string(), &["1000 messages"]);
+}
+
+#[test]
+fn other_kinds_of_file_are_named() {
+    let desk = Desk::new();
+    desk.refuses("a.xlsx", b"PK\x03\x04\x14\0", &["a.xlsx", "save the sheet as CSV"]);
+    desk.refuses("a.jsonl.gz", b"\x1f\x8b\x08\0", &["compressed"]);
+    desk.refuses("a.jsonl", b"\xff\xfe\0\0{\0\0\0", &["UTF-32"]);
+    desk.refuses("a.parquet", "version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]);
+}

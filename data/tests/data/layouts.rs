@@ -1,0 +1,137 @@
+//! Other trainers' layouts, and the ways to name an image.
+
+use std::fs;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::harness::{Desk, chat, shared};
+
+fn share_gpt(question: &str) -> Value {
+    json!([{"from": "human", "value": question}, {"from": "gpt", "value": "Yes"}])
+}
+
+#[test]
+fn each_layout_gives_the_twins_example() {
+    let desk = Desk::new();
+    let (bytes, text) = (fs::read(desk.path("0.png")).unwrap(), json!({"type": "text", "text": "Read."}));
+    let (copy, base64) = (desk.write("scans/caf\u{e9} 1.png", &bytes), BASE64_STANDARD.encode(&bytes));
+    let open_ai =
+        |url: &str| json!({"messages": chat(json!([{"type": "image_url", "image_url": {"url": url}}, text]), "Yes")});
+    let (turns, yes) = (chat("Read.", "Yes"), json!([{"type": "text", "text": "Yes"}]));
+    let records = [
+        json!({"messages": turns, "image": "0.png"}),
+        json!({"messages": chat(json!([{"type": "image"}, text]), yes), "images": ["0.png"]}),
+        json!({"messages": chat(json!([{"image": "0.png"}, {"text": "Read."}]), json!([{"text": "Yes"}]))}),
+        json!({"messages": chat(json!([{"type": "input_image", "image_url": "0.png"}, text]), "Yes")}),
+        open_ai("0.png"),
+        open_ai(&format!("file://{}", copy.display()).replace(' ', "%20")),
+        open_ai(&format!("data:image/jpeg;base64,{base64}")),
+        json!({"conversations": share_gpt("<image>Read."), "images": ["0.png"], "system": "", "tools": "[]"}),
+        json!({"id": 1, "conversations": share_gpt("<image>\nRead."), "image": "0.png"}),
+        json!({"prompt": "Read.", "completion": "Yes", "images": "0.png"}),
+        json!({"prompt": [turns[0]], "completion": [turns[1]], "images": ["0.png"]}),
+        json!({"instruction": "<image>Read.", "input": "", "output": "Yes", "history": [], "images": ["0.png"]}),
+        json!({"Question": "Read.", "ANSWER": "Yes", "Image": {"bytes": null, "path": "0.png"}}),
+        json!({"file_name": "scans\\caf\u{e9} 1.png", "caption": "Yes"}),
+        json!({"image": " scans/cafe\u{301} 1.png", "text": "Yes"}),
+        json!({"image": base64, "text": "Yes"}),
+        json!({"image_path": "0.png", "images": ["1.png"], "text": "Yes", "answer": "No", "question": "Date?"}),
+    ];
+    let twin = json!({"image_path": "0.png", "text": "Yes"});
+    assert_eq!(desk.shown(&twin), "user\n▣Read.\nassistant\n⟦Yes⟧");
+    for record in records {
+        assert_eq!(desk.digest("a.jsonl", record.to_string()), desk.digest("twin.jsonl", twin.to_string()), "{record}");
+    }
+}
+
+#[test]
+fn system_history_and_a_prompts_turns_take_their_places() {
+    let desk = Desk::new();
+    let alpaca = json!({"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"});
+    assert_eq!(desk.shown(alpaca), "system\nS\nuser\na\nassistant\n⟦b⟧\nuser\nc\nd\nassistant\n⟦e⟧");
+    assert_eq!(
+        desk.shown(json!({"conversations": share_gpt("a"), "system": "S"})),
+        "system\nS\nuser\na\nassistant\n⟦Yes⟧"
+    );
+    let (earlier, last) = (chat("a", "b"), chat("c", "d"));
+    let completion = json!({"prompt": [earlier[0], earlier[1], last[0]], "completion": [last[1]]});
+    assert_eq!(desk.shown(completion), "user\na\nassistant\nb\nuser\nc\nassistant\n⟦d⟧");
+}
+
+#[test]
+fn named_columns_are_used() {
+    let mut desk = Desk::new();
+    let record = json!({"Scan": "0.png", "text": "Date?", "Antwort": "May", "answer": "June"});
+    desk.refuses("a.jsonl", record.to_string(), &["\"text\", \"answer\"", "data.answer_column"]);
+    (desk.options.prompt_column, desk.options.answer_column) = (Some("text".into()), Some("antwort".into()));
+    desk.refuses("a.jsonl", record.to_string(), &["\"Scan\" would go unused", "data.image_column"]);
+    desk.options.image_column = Some("scan".into());
+    assert_eq!(desk.shown(&record), "user\n▣Date?\nassistant\n⟦May⟧");
+    assert_eq!(desk.digest("a.csv", "Scan;Text;Antwort\n0.png;Date?;May"), desk.digest("a.jsonl", record.to_string()));
+    desk.options.image_column = Some("scna".into());
+    desk.refuses("a.jsonl", record.to_string(), &["data.image_column is \"scna\"", "\"Scan\""]);
+
+    let mut desk = Desk::new();
+    desk.options.messages_column = Some("dialog".into());
+    assert_eq!(desk.shown(json!({"dialog": chat("a", "b")})), "user\na\nassistant\n⟦b⟧");
+}
+
+#[test]
+fn an_answer_in_json_keeps_its_key_order_and_number_spelling() {
+    let (desk, written) =
+        (Desk::new(), r#"{"z":12.50,  "type":"text","a":[1E+3,-0,12345678901234567890123,null,true],"\u00e9":{}}"#);
+    let expected = r#"⟦{"z": 12.50, "type": "text", "a": [1E+3, -0, 12345678901234567890123, null, true], "é": {}}⟧"#;
+    assert!(desk.shown(format!(r#"{{"image_path": "0.png", "text": {written}}}"#)).ends_with(expected));
+    assert!(desk.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", written)).ends_with(expected));
+    assert!(desk.shown(json!({"messages": chat("a", json!([{"type": "fee"}]))})).ends_with(r#"⟦[{"type": "fee"}]⟧"#));
+    let blocks = r#"[{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]"#;
+    assert!(desk.shown(format!(r#"{{"image": "0.png", "answer": {blocks}}}"#)).ends_with(&format!("⟦{blocks}⟧")));
+    assert!(desk.shown(r#"{"image_path": "0.png", "text": 7.10}"#).ends_with("⟦7.10⟧"));
+}
+
+#[test]
+fn a_marker_in_an_answer_stays_text() {
+    let turns = json!([{"from": "human", "value": "<image>a"}, {"from": "gpt", "value": "<image>\nb"}]);
+    assert_eq!(
+        Desk::new().shown(json!({"conversations": turns, "image": "0.png"})),
+        "user\n▣a\nassistant\n⟦<image>\nb⟧"
+    );
+}
+
+#[test]
+fn each_page_is_an_image() {
+    let (desk, pages) = (Desk::new(), shared("fixtures/images/read/pages.tif"));
+    let record = |question| json!({"messages": chat(question, "b"), "images": [pages, "0.png"]});
+    assert!(desk.shown(record("<image>a<image>")).starts_with("user\n▣▣▣a▣\n"));
+    assert!(desk.shown(record("<image>a<image><image><image>")).starts_with("user\n▣a▣▣▣\n"));
+    desk.refuses(
+        "a.jsonl",
+        record("<image>").to_string(),
+        &["places for 1 images, but the record names 2, with 4 pages"],
+    );
+}
+
+#[test]
+fn what_cannot_be_trained_as_it_is_meant_is_refused() {
+    let (desk, turns) = (Desk::new(), chat("a", "b"));
+    for (record, cause) in [
+        (json!({"messages": turns, "scan": ["0.PNG"]}), "\"scan\" would go unused"),
+        (json!({"prompt": "a", "completion": "b", "photo": "17"}), "\"photo\" would go unused"),
+        (json!({"conversations": share_gpt("<image><image>"), "image": "0.png"}), "places for 2 images"),
+        (json!({"conversations": share_gpt("<video>"), "video": "a.mp4"}), "does not train on video"),
+        (json!({"messages": chat(json!([{"type": "video", "video": "a.mp4"}]), "b")}), "does not train on video"),
+        (json!({"conversations": [{"from": "observation", "value": "a"}]}), "does not train on tools"),
+        (json!({"prompt": "a", "completion": "b", "label": false}), "marked as a bad one"),
+        (json!({"prompt": "a", "chosen": "b", "rejected": "c"}), "a record needs"),
+        (json!({"image": "0.png", "answer": ["a", "b"]}), "one answer or several"),
+        (json!({"image": "0.png", "answer": null}), "is empty"),
+        (json!({"text": "a"}), "no image"),
+        (json!({"image": "data:image/png;base64,a", "text": "a"}), "base64"),
+        (json!({"image": "data:,a", "text": "a"}), "cannot decode the embedded image"),
+        (json!({"image": "s3://bucket/a.png", "text": "a"}), "download it"),
+        (json!({"image": ".", "text": "a"}), "is not a file"),
+    ] {
+        desk.refuses("a.jsonl", record.to_string(), &["a.jsonl:1: ", cause]);
+    }
+}

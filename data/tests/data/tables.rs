@@ -1,0 +1,97 @@
+//! CSV, TSV, Parquet and folders.
+
+use std::fs;
+
+use encoding_rs::{SHIFT_JIS, WINDOWS_1251};
+use serde_json::json;
+use vlft_data::{ImageFile, Split};
+
+use crate::harness::{Desk, assert_mentions, chat, shared};
+
+#[test]
+fn what_datasets_pyarrow_and_pandas_write_gives_the_twins_examples() {
+    let read = |name: &str, split| Desk::new().read(&shared("fixtures/tables").join(name), split);
+    let twin = read("twin.jsonl", Split::Train);
+    let names = "flat.parquet messages.parquet mixed-content.parquet zstd.parquet gzip.parquet hub hub/data \
+                 imagefolder imagefolder/train imagefolder/train/metadata.jsonl \
+                 pandas.json pandas.csv windows-1252.csv utf-16.txt";
+    for name in names.split(' ') {
+        let dataset = read(name, Split::Train);
+        assert_eq!(dataset.digest(), twin.digest(), "{name}");
+        assert!(
+            dataset.examples[2].images[0].decode().unwrap()
+                == ImageFile::open(&shared("fixtures/tables/2.png")).unwrap().decode().unwrap()
+        );
+    }
+    let held_out = read("hub", Split::Validation);
+    assert!(held_out.len() == 1 && held_out.examples[0].place.ends_with("test-00000-of-00001.parquet, row 1"));
+}
+
+#[test]
+fn a_damaged_parquet_file_or_a_bare_folder_is_refused() {
+    let (desk, whole) = (Desk::new(), fs::read(shared("fixtures/tables/messages.parquet")).unwrap());
+    desk.refuses("a.parquet", &whole[..whole.len() - 9], &["a.parquet", "cut short"]);
+    for at in (4..400).step_by(36) {
+        let mut damaged = whole.clone();
+        damaged[at..at + 36].fill(0xee);
+        desk.refuses("a.parquet", damaged, &["a.parquet"]);
+    }
+    assert_mentions(&desk.faults(&shared("fixtures/tables/brotli.parquet")), &["brotli.parquet", "Snappy"]);
+    assert_mentions(&desk.faults(&shared("goldens/resize")), &["no metadata.jsonl"]);
+}
+
+#[test]
+fn sheets_as_people_save_them_give_the_twins_examples() {
+    let desk = Desk::new();
+    let records =
+        [json!({"image_path": "0.png", "text": "a,b;\"c\"\nd"}), json!({"image_path": "1.png", "text": "007.50"})];
+    let twin = desk.digest("twin.jsonl", format!("{}\n{}", records[0], records[1]));
+    for sheet in [
+        "image_path,text\n0.png,@\n1.png,007.50",
+        "\u{feff}IMAGE PATH;Text\n0.png;@\n1.png;007.50\n",
+        "sep=;\nImage;Answer;;\n0.png;@;;\n;;;\n\n1.png;007.50\n;;;\n",
+        "Text\tFile name\tRemarks\n@\t0.png\t5\" wide\n007.50\t1.png\n",
+        "[Draft] Images, \"March\" 2024\n# exported\n,,\n,Image,Text\n,0.png,@\n,1.png,007.50\n",
+        "Images;\n\"image\";\"text\"\n\"0.png\";@\n\"1.png\";\"007.50\"\n",
+        "image, text \n0.png, @ \n1.png, 007.50 \n",
+        "image|text\n0.png|@\n1.png|007.50\n",
+    ] {
+        for line_end in ["\n", "\r\n", "\r"] {
+            let sheet = sheet.replace('@', "\"a,b;\"\"c\"\"\nd\"").replace('\n', line_end);
+            assert_eq!(desk.digest("a.csv", &sheet), twin, "{sheet}");
+        }
+    }
+    let messages = chat("<image>Or<image>", " a ");
+    let twin = desk.digest("twin.jsonl", json!({"messages": messages, "images": ["0.png", "1.png"]}).to_string());
+    assert_eq!(desk.digest("a.tsv", format!("messages\timages\n{messages}\t['0.png', '1.png']")), twin);
+    assert_eq!(desk.digest("a.tsv", "prompt\timages\tanswer\n<image>Or<image>\t[\"0.png\", \"1.png\"]\t a "), twin);
+}
+
+#[test]
+fn a_sheet_that_could_be_misread_is_refused() {
+    let desk = Desk::new();
+    for (rows, phrases) in [
+        ("0.png,\"a\nb\"\n1.png,12,50\n", &["a.csv:4: the row has 3 cells"][..]),
+        ("0.png,\"a\" b\n", &["a.csv:2", "after its closing quote"]),
+        ("0.png,a\n1.png,\"b\n2.png,c\n", &["line 3 is never closed"]),
+        ("0.png,\"a\n1.png,\"b\"", &["line 2"]),
+        ("0.png,\n", &["a.csv:2", "is empty"]),
+        (",a\n", &["a.csv:2", "no image"]),
+        ("", &["no records"]),
+    ] {
+        desk.refuses("a.csv", format!("image,text\n{rows}"), phrases);
+    }
+    desk.refuses("a.csv", "0.png,a\n", &["no row names the columns", "0.png,a", "data.answer_column"]);
+    desk.refuses("a.csv", "image,text,text\n0.png,a,b\n", &["twice"]);
+}
+
+#[test]
+fn an_encoding_is_guessed_only_where_the_text_looks_western() {
+    for (encoding, text) in [(WINDOWS_1251, "Итого"), (SHIFT_JIS, "ごうけい")] {
+        let (mut desk, sheet) = (Desk::new(), format!("image,text\n0.png,{text}\n"));
+        desk.refuses("a.csv", encoding.encode(&sheet).0, &["a.csv:2", "data.encoding"]);
+        desk.options.encoding = Some(encoding.name().into());
+        assert_eq!(desk.digest("a.csv", encoding.encode(&sheet).0), desk.digest("utf-8.csv", &sheet));
+    }
+    Desk::new().refuses("mixed.csv", b"image,text\n0.png,Caf\xc3\xa9\n0.png,Caf\xe9\n", &["mixed.csv:3", "not UTF-8"]);
+}

@@ -1,0 +1,1 @@
+"""Small files from real producers, for the tests of the data path."""

@@ -1,0 +1,149 @@
+"""Image files of every kind that is read, with their pages as Pillow or PDFium decodes them, and some refused ones."""
+
+import hashlib
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pillow_heif
+import pypdfium2
+from PIL import Image, ImageDraw, ImageOps, ImageSequence
+from reportlab.pdfgen.canvas import Canvas
+
+# Neither side fills whole bytes or JPEG blocks.
+SIZE = (37, 21)
+ORIENTATION = 0x0112
+
+
+def picture(shift: int = 0) -> Image.Image:
+    image = Image.new("RGB", SIZE)
+    image.putdata([(7 * x, 12 * y, 240 - 4 * x - shift) for y in range(SIZE[1]) for x in range(SIZE[0])])
+    return image
+
+
+def scan(shift: int = 0) -> Image.Image:
+    image = Image.new("1", SIZE, 1)
+    ImageDraw.Draw(image).ellipse((2 + shift, 2, 20 + shift, 17), outline=0, width=3)
+    ImageDraw.Draw(image).line((0, 20, 36, shift), fill=0)
+    return image
+
+
+def see_through() -> Image.Image:
+    image = picture()
+    image.putalpha(Image.linear_gradient("L").resize(SIZE))
+    return image
+
+
+def write_rasters(folder: Path) -> None:
+    colour, sideways = picture(), Image.Exif()
+    sideways[ORIENTATION] = 6
+    colour.save(folder / "progressive.jpg", progressive=True, quality=95)
+    colour.convert("CMYK").save(folder / "cmyk.jpg", quality=95)
+    colour.convert("L").save(folder / "grey.jpg")
+    colour.save(folder / "png-by-content.jpg", "PNG")
+    colour.quantize(16).save(folder / "palette.png", transparency=3)
+    deep = Image.new("I;16", SIZE)
+    deep.putdata([257 * level for level in colour.convert("L").tobytes()])
+    deep.save(folder / "16-bit.png")
+    deep.save(folder / "16-bit.tif")
+    scan().save(folder / "1-bit.png")
+    colour.save(folder / "lossy.webp", quality=95)
+    colour.save(folder / "colour.bmp")
+    colour.quantize(16).save(folder / "palette.bmp")
+    for ending in ["png", "webp", "tif"]:
+        see_through().save(folder / f"transparent.{ending}", lossless=True)
+    for ending in ["png", "tif"]:
+        see_through().convert("LA").save(folder / f"transparent-grey.{ending}")
+    for ending in ["jpg", "png", "webp", "tif"]:
+        colour.save(folder / f"sideways.{ending}", exif=sideways, lossless=True)
+
+
+def write_tiffs(folder: Path, scratch: Path) -> None:
+    picture().save(scratch / "colour.tif")
+    picture().quantize(40).save(folder / "palette.tif", compression="tiff_lzw")
+    picture().convert("CMYK").save(folder / "cmyk.tif", compression="tiff_adobe_deflate")
+    scan().save(folder / "fax-rle.tif", compression="tiff_ccitt")
+    scan().save(folder / "fax-black-is-zero.tif", compression="group3")
+    scan().save(scratch / "scan.tif", tiffinfo={262: 0})
+    scan().save(folder / "pages.tif", save_all=True, append_images=[picture(), scan(9)])
+    scan().save(scratch / "scans.tif", save_all=True, append_images=[scan(5), scan(9)], tiffinfo={262: 0})
+    for name, source, options in [
+        ("fax-3", "scan.tif", "-c g3"),
+        ("fax-3-2d", "scan.tif", "-c g3:2d:fill -r 8"),
+        ("fax-3-reversed", "scan.tif", "-c g3:1d:fill -f lsb2msb -B"),
+        ("fax-4-reversed", "scan.tif", "-c g4 -f lsb2msb -r 8"),
+        ("fax-4-pages", "scans.tif", "-c g4"),
+        ("packbits-reversed", "scan.tif", "-c packbits -f lsb2msb"),
+        ("jpeg", "colour.tif", "-c jpeg:95 -r 16"),
+        ("planes", "colour.tif", "-c zip -p separate"),
+        ("tiles", "colour.tif", "-c lzw:2 -t -w 16 -l 16"),
+        ("palette-big-endian", folder / "palette.tif", "-B"),
+        ("palette-bigtiff", folder / "palette.tif", "-8"),
+    ]:
+        subprocess.run(["tiffcp", *options.split(), scratch / source, folder / f"{name}.tif"], check=True)
+
+
+def write_invoice(path: Path, password: str | None = None) -> None:
+    canvas = Canvas(str(path), pagesize=(72, 36), invariant=True, encrypt=password)
+    for number, rotation in enumerate([0, 0, 90]):
+        canvas.setPageRotation(rotation)
+        canvas.setFillColorRGB(0.8, 0.2, 0.1)
+        canvas.rect(4, 4, 10 + 8 * number, 8, stroke=False, fill=True)
+        canvas.setFillColorRGB(0, 0, 0)
+        canvas.drawString(4, 18, f"No. {number}")
+        canvas.showPage()
+    canvas.save()
+
+
+def pages(path: Path) -> list[Image.Image]:
+    if path.suffix == ".pdf":
+        # PDFium rounds the size up.
+        return [page.render(scale=200 / 72 - 1e-6).to_pil().convert("RGB") for page in pypdfium2.PdfDocument(path)]
+    flat = []
+    for frame in ImageSequence.Iterator(Image.open(path)):
+        page = ImageOps.exif_transpose(frame)
+        if page.mode == "I;16":
+            # Pillow would clip these levels instead of scaling them.
+            page = Image.frombytes("L", page.size, page.tobytes()[1::2])
+        white = Image.new("RGBA", page.size, "white")
+        flat.append(Image.alpha_composite(white, page.convert("RGBA")).convert("RGB"))
+    return flat
+
+
+def write_twins(folder: Path) -> None:
+    """twins.json lists each file's pages as plain PNGs, which files with the same pixels share."""
+    twins: dict[str, list[str]] = {}
+    (folder / "twins").mkdir()
+    for path in sorted((folder / "read").iterdir()):
+        for page in pages(path):
+            name = f"twins/{hashlib.sha256(page.tobytes()).hexdigest()[:8]}.png"
+            page.save(folder / name, optimize=True)
+            twins.setdefault(path.name, []).append(name)
+    lines = [f" {json.dumps(name)}: {json.dumps(own)}" for name, own in twins.items()]
+    (folder / "twins.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_refused(folder: Path) -> None:
+    pillow_heif.from_pillow(picture()).save(folder / "heic.jpg", quality=20)
+    picture().save(folder / "picture.avif", quality=20)
+    scan().save(folder / "picture.gif")
+    write_invoice(folder / "locked.pdf", "secret")
+    # Each is a few kilobytes that unpack to 400 million pixels.
+    vast = Image.new("1", (20000, 20000))
+    vast.save(folder / "vast.tif", compression="group4", strip_size=1 << 30)
+    vast.save(folder / "vast.pdf", creationDate=None, modDate=None)
+
+
+def write(folder: Path) -> None:
+    read, refused = folder / "read", folder / "refused"
+    read.mkdir(parents=True)
+    refused.mkdir()
+    write_rasters(read)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_tiffs(read, Path(scratch))
+    write_invoice(read / "invoice.pdf")
+    picture().resize((100, 50)).save(read / "photo.pdf", resolution=200, creationDate=None, modDate=None)
+    scan().resize((100, 50)).save(read / "scan.pdf", resolution=200, creationDate=None, modDate=None)
+    write_twins(folder)
+    write_refused(refused)

@@ -1,0 +1,77 @@
+"""One small data set, as `datasets`, pyarrow and pandas save it. twin.jsonl has the same examples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import pandas
+import pyarrow
+import pyarrow.parquet
+from PIL import Image
+
+QUESTIONS = ["Who sent this?", "Total; in €?", 'Is it "paid"?']
+FIELDS = [
+    {"vendor": "Café Müller", "total": 12.5, "items": [1, 2]},
+    {"vendor": 'A, "B"\nC', "total": 7.0, "items": []},
+    {"vendor": None, "total": -0.25, "items": [3]},
+]
+ANSWERS = [json.dumps(fields, ensure_ascii=False) for fields in FIELDS]
+NAMES = ["0.png", "1.png", "2.png"]
+
+
+def chat(question: object, answer: object) -> list[dict[str, object]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def write_jsonl(path: Path, records: list[dict]) -> None:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def write_parquet(folder: Path, images: list[dict]) -> None:
+    flat = datasets.Dataset.from_dict({"image": images, "question": QUESTIONS, "answer": ANSWERS}).cast_column(
+        "image", datasets.Image()
+    )
+    flat.to_parquet(folder / "flat.parquet")
+    for name, rows in [("train-00000-of-00002", [0, 1]), ("train-00001-of-00002", [2]), ("test-00000-of-00001", [1])]:
+        flat.select(rows).to_parquet(folder / f"hub/data/{name}.parquet")
+
+    parts = [[{"type": "image"}, {"type": "text", "text": question}] for question in QUESTIONS]
+    answers = [[{"type": "text", "text": answer}] for answer in ANSWERS]
+    # Where a content is now a list and now a string, `datasets` stores JSON text.
+    for name, own, mixed in [("messages", answers, None), ("mixed-content", ANSWERS, "use_json")]:
+        columns = {"messages": list(map(chat, parts, own)), "images": [[image] for image in images]}
+        chats = datasets.Dataset.from_dict(columns, on_mixed_types=mixed)
+        chats.cast_column("images", datasets.List(datasets.Image())).to_parquet(folder / f"{name}.parquet")
+
+    table = pyarrow.table({"image": [image["bytes"] for image in images], "prompt": QUESTIONS, "completion": FIELDS})
+    for codec in ["zstd", "gzip", "brotli"]:
+        pyarrow.parquet.write_table(
+            table,
+            folder / f"{codec}.parquet",
+            compression=codec,
+            row_group_size=2,
+            store_schema=False,
+            write_statistics=False,
+        )
+
+
+def write(folder: Path) -> None:
+    (folder / "hub/data").mkdir(parents=True)
+    (folder / "imagefolder/train").mkdir(parents=True)
+    for number, name in enumerate(NAMES):
+        Image.new("RGB", (40 + 30 * number, 40), (90 * number, 30, 200)).save(folder / name, optimize=True)
+        shutil.copy(folder / name, folder / "imagefolder/train")
+    rows = list(zip(NAMES, QUESTIONS, ANSWERS, strict=True))
+    write_jsonl(
+        folder / "twin.jsonl",
+        [{"messages": chat(question, answer), "images": [name]} for name, question, answer in rows],
+    )
+    write_parquet(folder, [{"bytes": (folder / name).read_bytes(), "path": None} for name in NAMES])
+
+    frame = pandas.DataFrame(rows, columns=["file_name", "question", "answer"])
+    frame.to_json(folder / "imagefolder/train/metadata.jsonl", orient="records", lines=True)
+    frame.to_json(folder / "pandas.json", orient="records", indent=2)
+    frame.to_csv(folder / "pandas.csv")
+    frame.to_csv(folder / "windows-1252.csv", index=False, sep=";", encoding="cp1252", lineterminator="\r\n")
+    frame.to_csv(folder / "utf-16.txt", index=False, sep="\t", encoding="utf-16", lineterminator="\r\n")
