@@ -93,6 +93,22 @@ impl Source {
         self.survey().map(|catalog| Checkpoint::new(&catalog, schema)).transpose()
     }
 
+    /// The weights, and the small files that only other programs read.
+    pub fn download_for_serving(&self) -> Result<()> {
+        const FILES: [&str; 6] = [
+            "LICENSE",
+            "added_tokens.json",
+            "merges.txt",
+            "tokenizer.model",
+            "video_preprocessor_config.json",
+            "vocab.json",
+        ];
+        if let Some(remote) = &self.remote {
+            FILES.iter().try_for_each(|name| remote.fetch(name).map(drop))?;
+        }
+        self.download_weights()
+    }
+
     pub fn download_weights(&self) -> Result<()> {
         if let Some(remote) = &self.remote {
             index::shard_names(&self.folder)?.iter().try_for_each(|name| remote.require(name))?;

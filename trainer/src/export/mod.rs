@@ -2,6 +2,7 @@
 
 mod advice;
 mod convert;
+mod merge;
 
 use std::path::Path;
 
@@ -10,6 +11,7 @@ use vlft_weights::export::Lora;
 
 pub(crate) use advice::serving_advice;
 pub use convert::{AdapterLayout, ConvertOptions, Converted, convert};
+pub use merge::{MergeBase, MergeFormat, MergeOptions, Merged, Merger};
 
 /// `scale` replaces the one in the adapter's files.
 fn open_adapter(path: &Path, scale: Option<f64>) -> Result<Lora> {

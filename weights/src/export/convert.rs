@@ -9,12 +9,11 @@ use serde_json::{Value, json};
 
 use super::encode::Float;
 use super::lora::{Layout, LeftOut, Lora, Update, mlx, peft};
-use super::names::{self, ExpertName, GATE, GATE_UP, UP};
-use super::staging::Staging;
-use super::transposed;
+use super::names::{self, GATE, GATE_UP, UP};
+use super::{Staging, transposed};
 use crate::adapter::{self, KEY_PREFIX, number};
 use crate::tensor_file::{Declaration, TensorWriter};
-use crate::{Adapter, AdapterSettings, Factors, Target, files};
+use crate::{Adapter, AdapterSettings, Factors, Place, Target, files};
 
 pub struct Conversion<'a> {
     pub adapter: &'a Lora,
@@ -211,7 +210,7 @@ fn for_mlx(adapter: &Lora) -> Result<Vec<Module<'_>>> {
     for update in adapter.updates() {
         let (Target { name, experts, outputs, .. }, path) = (&update.target, adapter.path().display());
         ensure!(!update.is_convolution(), "{path} adapts {name}, but MLX adapts no convolution; use `vlft merge`");
-        let is_one_expert = ExpertName::parse(name).is_some_and(|name| name.index.is_some());
+        let is_one_expert = Place::of(name).expert.is_some();
         ensure!(!is_one_expert, "{path} adapts {name}, but MLX adapts experts only all together; use `vlft merge`");
         let name = names::in_mlx(name, experts.is_some(), is_multimodal);
         match name.strip_suffix(GATE_UP).filter(|_| experts.is_some()) {

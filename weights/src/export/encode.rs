@@ -161,7 +161,7 @@ fn encode_affine(values: &mut [f32], bits: usize, group: usize, float: Float) ->
     let top = ((1 << bits) - 1) as f32;
     let (mut codes, mut scales, mut biases) = (Vec::with_capacity(values.len() * bits / 8), Vec::new(), Vec::new());
     for values in values.chunks_mut(group) {
-        let [scale, bias] = affine_grid(values, top).map(|value| float.round(value));
+        let [scale, bias] = affine_grid(values, top, float);
         for eight in values.chunks_mut(8) {
             let mut packed = 0u64;
             for (at, value) in eight.iter_mut().enumerate() {
@@ -178,13 +178,17 @@ fn encode_affine(values: &mut [f32], bits: usize, group: usize, float: Float) ->
     vec![codes, float.encode(&mut scales), float.encode(&mut biases)]
 }
 
-/// MLX's scale and bias: code 0 is the value of the largest magnitude, and zero lies on the grid.
-fn affine_grid(values: &[f32], top: f32) -> [f32; 2] {
+/// The scale and the bias. As in MLX, code 0 is the value of the largest magnitude, and zero lies on the grid. That
+/// grid can end a step or two short of the other end, and is then stretched to reach it.
+fn affine_grid(values: &[f32], top: f32, float: Float) -> [f32; 2] {
+    /// More than rounding to bf16 takes away.
+    const MARGIN: f32 = 1.0 + 1.0 / 256.0;
     let (low, high) = values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let step = ((high - low) / top).max(1e-7);
-    let (edge, step) = if low.abs() > high.abs() { (low, step) } else { (high, -step) };
-    let steps_from_zero = (edge / step).round_ties_even();
-    if steps_from_zero == 0.0 { [step, 0.0] } else { [edge / steps_from_zero, edge] }
+    let (edge, end) = if low.abs() > high.abs() { (low, high) } else { (high, low) };
+    let steps_from_zero = (edge * top / (end - edge)).round_ties_even();
+    let [scale, bias] = [edge / steps_from_zero, edge].map(|value| float.round(value));
+    let reaches = (0.0..=top + 0.5).contains(&((end - bias) / scale));
+    [if reaches { scale } else { float.round((end - bias) / top * MARGIN) }, bias]
 }
 
 #[cfg(test)]

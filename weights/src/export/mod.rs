@@ -3,12 +3,15 @@
 mod convert;
 mod encode;
 mod lora;
+mod merge;
 mod names;
 mod staging;
 mod vllm;
 
 pub use convert::{Conversion, Converted};
 pub use lora::{Layout, LeftOut, Lora, Update};
+pub use merge::{ImageSize, Merge, MergeFormat, Merged, check_fit};
+pub(crate) use staging::Staging;
 pub use vllm::{VllmFit, vllm_fit};
 
 use vlft_kernels::{Cpu, Matrix};

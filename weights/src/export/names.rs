@@ -58,25 +58,6 @@ pub(super) fn is_projection(name: &str) -> bool {
     name.starts_with("layers.") && ["_proj", ".in_proj_qkv", ".in_proj_z"].iter().any(|end| name.ends_with(end))
 }
 
-/// A matrix, or a stack of them, among a layer's routed experts.
-pub(super) struct ExpertName<'a> {
-    /// Ends in `experts`.
-    pub(super) module: &'a str,
-    /// None for a stack.
-    pub(super) index: Option<usize>,
-    pub(super) projection: &'a str,
-}
-
-impl<'a> ExpertName<'a> {
-    /// `name` is a module's or a stack's, with the experts named as in transformers.
-    pub(super) fn parse(name: &'a str) -> Option<Self> {
-        let (holder, projection) = name.rsplit_once('.')?;
-        let numbered = holder.rsplit_once('.').and_then(|(module, index)| Some((module, Some(index.parse().ok()?))));
-        let (module, index) = numbered.unwrap_or((holder, None));
-        (leaf(module) == "experts").then_some(Self { module, index, projection })
-    }
-}
-
 /// `is_multimodal`: the model keeps its decoder under `language_model`, whatever the name says.
 pub(super) fn in_mlx(name: &str, is_stack: bool, is_multimodal: bool) -> String {
     let renamed = MLX_PREFIXES.iter().find_map(|[ours, mlx]| Some(format!("{mlx}{}", name.strip_prefix(ours)?)));

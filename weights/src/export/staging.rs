@@ -10,7 +10,7 @@ use crate::{files, human_bytes};
 const PARTIAL: &str = ".vlft-partial";
 
 /// A hidden folder that is deleted unless it is published. After a kill, the next attempt empties it.
-pub(super) struct Staging {
+pub(crate) struct Staging {
     folder: PathBuf,
     destination: PathBuf,
     /// Held while this process writes.
@@ -18,7 +18,7 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    pub(super) fn create(destination: &Path) -> Result<Self> {
+    pub(crate) fn create(destination: &Path) -> Result<Self> {
         let place = destination.display();
         // A folder that exists may be a mount point or a shell's working directory, and so cannot be replaced.
         let folder = if destination.symlink_metadata().is_ok() {
@@ -40,12 +40,12 @@ impl Staging {
         Ok(Self { folder, destination: destination.to_owned(), lock })
     }
 
-    pub(super) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.join(name)
     }
 
     /// Fails now, and not after an hour of writing.
-    pub(super) fn ensure_room(&self, bytes: u64) -> Result<()> {
+    pub(crate) fn ensure_room(&self, bytes: u64) -> Result<()> {
         let disk = rustix::fs::fstatvfs(&self.lock).ok().filter(|disk| disk.f_blocks > 0);
         let free = disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         let (place, [needed, left]) = (self.destination.display(), [bytes, free].map(human_bytes));
@@ -54,7 +54,7 @@ impl Staging {
     }
 
     /// `last` is the file without which no tool takes the folder for a model or an adapter.
-    pub(super) fn publish(self, last: &str) -> Result<()> {
+    pub(crate) fn publish(self, last: &str) -> Result<()> {
         let publish = || {
             self.lock.sync_all()?;
             if !self.folder.starts_with(&self.destination) {

@@ -124,6 +124,12 @@ impl Lora {
         self.layout == Layout::Mlx && self.config["lora_parameters"].is_null() && self.largest_rank() > 1
     }
 
+    /// Whether mlx-vlm trained it on a model that `model` becomes only once MLX has quantized it.
+    pub fn needs_mlx_rounding(&self, model: &Path) -> Result<bool> {
+        let was_quantized = self.config["base_quantization"].as_object().is_some_and(|layers| !layers.is_empty());
+        Ok(was_quantized && files::read_json::<Value>(&model.join("config.json"))?["quantization"].is_null())
+    }
+
     /// Without the scale.
     pub(super) fn factors(&self, update: &Update) -> Result<Factors> {
         let [a, b] = update.keys.each_ref().map(|key| self.finite(key, self.file.values(key)?));

@@ -1,0 +1,166 @@
+//! `vlft merge`
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use vlft_weights::export::{self, ImageSize, Merge};
+use vlft_weights::{Quantization, Source, human_bytes};
+
+use super::{folder_of, open_adapter};
+use crate::adapter::Provenance;
+use crate::config::Quantize;
+
+/// With less of the update left than this, the merged model is no longer the one that was trained.
+const LITTLE: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum MergeFormat {
+    /// Each weight as the model stores it: a float, FP8 or MLX affine
+    Same,
+    /// Not quantized
+    Bf16,
+    /// The decoder's projections in blocks of FP8
+    Fp8,
+}
+
+/// The values that an adapter's update is added to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum MergeBase {
+    /// Those that it was trained on, rounded to NF4 if training did so
+    #[default]
+    Trained,
+    /// Those in the model's files
+    Stored,
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct MergeOptions {
+    /// By default the same where vlft can write that, and else bf16.
+    pub format: Option<MergeFormat>,
+    pub base: MergeBase,
+    /// Replaces the scale that the adapter's files give.
+    pub scale: Option<f64>,
+}
+
+/// A merge whose adapter has been opened and whose model is on the disk.
+pub struct Merger {
+    adapter: export::Lora,
+    source: Source,
+    format: Option<export::MergeFormat>,
+    rounding: Quantization,
+    image_size: Option<ImageSize>,
+    stop: Arc<AtomicBool>,
+}
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Merged {
+    pub folder: PathBuf,
+    pub bytes: u64,
+    pub adapted_weights: usize,
+    /// Those of the adapted weights.
+    pub formats: Vec<String>,
+    /// Whether the update was added to the weights rounded to NF4.
+    pub on_nf4: bool,
+    /// The share of the update that is left after rounding. None if the update is zero.
+    pub survived: Option<f64>,
+    /// The norm of the rounding error in the adapted weights, over the update's.
+    pub noise: Option<f64>,
+}
+
+impl Merger {
+    /// `model` is a folder or a Hugging Face id, which is downloaded. `adapter` is a folder or a safetensors file.
+    pub fn new(model: &str, adapter: &Path, options: &MergeOptions) -> Result<Self> {
+        let adapter = open_adapter(adapter, options.scale)?;
+        let provenance = Provenance::read(folder_of(&adapter))?;
+        let is_nf4 = provenance.as_ref().is_some_and(|own| own.quantize == Quantize::Nf4);
+        let rounding =
+            if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
+        let image_size = provenance
+            .and_then(|own| own.max_pixels.map(ImageSize::MaxPixels).or(own.longest_edge.map(ImageSize::LongestEdge)));
+        let format = options.format.map(|format| match format {
+            MergeFormat::Same => export::MergeFormat::Same,
+            MergeFormat::Bf16 => export::MergeFormat::Bf16,
+            MergeFormat::Fp8 => export::MergeFormat::Fp8,
+        });
+
+        let is_folder = Path::new(model).join("config.json").is_file();
+        ensure!(
+            is_folder || (Source::is_hub_id(model) && !Path::new(model).is_dir()),
+            "--model {model:?} is neither a folder with a config.json nor a Hugging Face id of the form \"owner/name\""
+        );
+        let source = Source::open(model)?;
+        source.download_for_serving()?;
+        ensure!(
+            options.base == MergeBase::Stored || !adapter.needs_mlx_rounding(source.folder())?,
+            "{} was trained on weights that MLX had quantized, and those of {model} are not; name the quantized \
+             model, or add --base stored",
+            adapter.path().display()
+        );
+        Ok(Self { adapter, source, format, rounding, image_size, stop: Arc::default() })
+    }
+
+    /// Setting it makes [`Merger::run`] fail soon, and leave nothing behind.
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.stop.clone()
+    }
+
+    /// Writes the merged model to `out`, a new or empty folder.
+    pub fn run(self, out: &Path) -> Result<Merged> {
+        let Self { adapter, source, format, rounding, image_size, stop } = &self;
+        let (format, rounding, image_size) = (*format, *rounding, *image_size);
+        let done = Merge { model: source.folder(), adapter, out, format, rounding, image_size, stop }.run()?;
+        if !done.not_copied.is_empty() {
+            log::info!("not copied from the model's folder: {}", done.not_copied.join(", "));
+        }
+        let merged = Merged {
+            folder: out.to_owned(),
+            bytes: done.bytes,
+            adapted_weights: done.adapted_weights,
+            formats: Vec::from_iter(done.formats),
+            on_nf4: rounding == Quantization::Nf4,
+            survived: done.survived,
+            noise: done.noise,
+        };
+        merged.warn();
+        Ok(merged)
+    }
+}
+
+impl Merged {
+    fn warn(&self) {
+        let Some((survived, noise)) = self.survived.zip(self.noise) else {
+            return log::warn!("the adapter's update is zero, as before the first step of training");
+        };
+        let formats = self.formats.join(" and ");
+        let is_coarse = self.formats.iter().any(|format| !["bf16", "f16", "f32"].contains(&format.as_str()));
+        let remedy = format!("{}serve the adapter unmerged", if is_coarse { "use --format bf16, or " } else { "" });
+        if survived < LITTLE {
+            log::warn!("little of the update survived rounding to {formats}: {:.0}%; {remedy}", 100.0 * survived);
+        } else if noise > 1.0 {
+            log::warn!(
+                "rounding to {formats} changed the weights {noise:.1} times as much as the update did; {remedy}"
+            );
+        }
+    }
+}
+
+impl fmt::Display for Merged {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (folder, size, formats) = (self.folder.display(), human_bytes(self.bytes), self.formats.join(" and "));
+        let base = if self.on_nf4 { "their NF4 values, on which it was trained" } else { "their stored values" };
+        write!(f, "wrote {folder}: {size}, with {} adapted weights in {formats}", self.adapted_weights)?;
+        if let Some([survived, noise]) = self.survived.zip(self.noise).map(|(a, b)| [100.0 * a, 100.0 * b]) {
+            write!(f, "\nthe update was added to {base}")?;
+            write!(f, "\n{survived:.1}% of it survived rounding, and the rounding error is {noise:.1}% of its size")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+use super::*;
+
+const QUERY: &str = "base_model.model.model.layers.0.self_attn.q_proj";
+
+#[test]
+fn keys_without_a_place_are_errors() {
+    let pair = |module: &str, inputs| {
+        [("A", [2, inputs]), ("B", [16, 2])]
+            .map(|(own, shape)| (format!("{module}.lora_{own}.weight"), noise(&shape, 0)))
+    };
+    let cases: [(Vec<_>, &[&str]); 5] = [
+        (pair(&QUERY.replace(".0.", ".7."), 16).into(), &["no weight for", "layers.7.self_attn.q_proj"]),
+        (pair(QUERY, 15).into(), &["[16, 15]", "q_proj.weight is [16, 16]"]),
+        (vec![("base_model.model.score.weight".into(), noise(&[2, 16], 0))], &["no weight for", "score.weight"]),
+        (vec![("base_model.model.lm_head.weight".into(), noise(&[13, 16], 0))], &["[13, 16]", "[12, 16]"]),
+        (
+            vec![(format!("{QUERY}.lora_A.weight"), Array { shape: vec![2, 16], values: vec![f32::NAN; 32] })],
+            &["NaN", QUERY],
+        ),
+    ];
+    for (tensors, phrases) in cases {
+        let job = peft_case("llama");
+        edit_floats(&job, ADAPTER, |all| all.extend(tensors));
+        refused(&job, MERGE, phrases);
+    }
+}
+
+#[test]
+fn settings_that_a_sum_cannot_honour_are_refused() {
+    let cases = [
+        ("use_dora", json!(true), "use_dora"),
+        ("init_lora_weights", json!("pissa_niter_4"), "path_initial_model_for_weight_conversion"),
+        ("rank_pattern", json!({}), "gives it the rank 2"),
+        ("alpha_pattern", json!({"(": 1}), "alpha_pattern"),
+        ("peft_type", json!("IA3"), "LoRA adapters only"),
+    ];
+    for (key, value, phrase) in cases {
+        let job = peft_case("llama");
+        job.edit_json("adapter/adapter_config.json", |config| config[key] = value);
+        refused(&job, MERGE, &["adapter_config.json", phrase]);
+    }
+    let job = peft_case("llama");
+    job.edit_json("model/config.json", |config| config["tie_word_embeddings"] = true.into());
+    refused(&job, MERGE, &["embed_tokens", "one tensor"]);
+
+    let job = desk(&[("export/gemma4/model", "model"), ("export/gemma4/lora_a", "adapter")]);
+    job.edit_json("adapter/adapter_config.json", |config| config["fine_tune_type"] = "dora".into());
+    refused(&job, MERGE, &["dora"]);
+}
+
+#[test]
+fn bad_paths_are_named() {
+    let job = peft_case("llama");
+    refused(&job, "merge --model adapter --adapter adapter --out merged", &["--model", "config.json"]);
+    refused(&job, "merge --model model --adapter model --out merged", &["model is no adapter"]);
+    refused(&job, "merge --model model --adapter nowhere --out merged", &["no adapter at nowhere"]);
+    let before = stored(&job.path("model"));
+    refused(&job, "merge --model model --adapter adapter --out model", &["model exists already"]);
+    assert_eq!(stored(&job.path("model")), before);
+    fs::remove_file(job.path("adapter/adapter_config.json")).unwrap();
+    refused(&job, MERGE, &["adapter_config.json is missing"]);
+}
+
+#[test]
+fn a_failure_while_writing_leaves_nothing() {
+    let job = desk(&[("models/qwen3-vl-moe-resaved", "model"), ("cases/qwen3-vl-moe-resaved/init", "adapter")]);
+    refused(&job, &format!("{MERGE} --scale 1e9"), &["NaN or infinity in f16"]);
+    fs::create_dir(job.path("merged")).unwrap();
+    refused(&job, &format!("{MERGE} --scale 1e9"), &["NaN or infinity in f16"]);
+    assert_eq!(listing(&job.path("merged")), [""; 0]);
+}
+
+#[test]
+fn what_a_killed_merge_left_is_cleared() {
+    for stale in [".merged.vlft-partial/model-old.safetensors", "merged/.vlft-partial/model-old.safetensors"] {
+        let job = peft_case("llama");
+        job.write(stale, "half");
+        job.write("model/pytorch_model.bin", "without the adapter");
+        assert_mentions(&run(&job, MERGE)[1], &["not copied", "pytorch_model.bin"]);
+        assert_eq!(listing(&job.path("")), ["adapter", "merged", "model"]);
+        assert_eq!(listing(&job.path("merged")), ["config.json", "generation_config.json", "model.safetensors"]);
+    }
+}

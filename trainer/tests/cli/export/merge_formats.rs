@@ -1,0 +1,42 @@
+//! In every format, a merged model holds the weights that training computes with: its base's, plus the update.
+
+use vlft_models::Model;
+use vlft_weights::{Adapter, Checkpoint, Quantization};
+
+use super::*;
+
+/// Half a step of bf16, and of FP8, relative to the value.
+const BF16: f32 = 1.0 / 256.0;
+const FP8: f32 = 1.0 / 16.0;
+
+fn assert_holds_the_sum(job: &Job, merged: &str, rounding: Quantization, tolerance: f32) {
+    let model = Model::describe(&job.path("model")).unwrap();
+    let (schema, targets) = (model.schema(), model.targets());
+    let adapter = Adapter::read(&job.path("adapter"), &targets, schema).unwrap();
+    let [base, merged] = ["model", merged].map(|folder| Checkpoint::open(&job.path(folder), schema).unwrap());
+    for spec in schema.tensors.iter().filter(|spec| base.contains(spec)) {
+        let (mut sum, [_, outputs, inputs]) = (base.read(spec, rounding).unwrap().values(), spec.stack());
+        if let Some(factors) = adapter.factors.get(spec.name.trim_end_matches(".weight")) {
+            let (rank, scale) = (adapter.settings.rank, adapter.settings.scale() as f32);
+            for (at, value) in sum.iter_mut().enumerate() {
+                let (matrix, output, input) = (at / inputs / outputs, at / inputs % outputs, at % inputs);
+                let term = |row: usize| factors.b[row * outputs + output] * factors.a[row * inputs + input];
+                *value += scale * (matrix * rank..(matrix + 1) * rank).map(term).sum::<f32>();
+            }
+        }
+        let ours = merged.read(spec, Quantization::None).unwrap().values();
+        assert!(ours.iter().zip(sum).all(|(a, b)| (a - b).abs() <= tolerance * b.abs() + 1e-5), "{}", spec.name);
+    }
+}
+
+#[test]
+fn the_update_is_added_to_the_nf4_values_of_training() {
+    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-moe-fp8", "qwen3-vl-moe-resaved", "smolvlm"] {
+        let job = desk(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
+        job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());
+        run(&job, &format!("{MERGE} --format bf16"));
+        assert_holds_the_sum(&job, "merged", Quantization::Nf4, BF16);
+        run(&job, "merge --model model --adapter adapter --out stored --base stored");
+        assert_holds_the_sum(&job, "stored", Quantization::None, if case.ends_with("fp8") { FP8 } else { BF16 });
+    }
+}

@@ -1,0 +1,152 @@
+//! Adds an adapter to a checkpoint, shard by shard, in memory that does not grow with either.
+
+mod base;
+mod companions;
+mod placement;
+mod plan;
+mod rewrite;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+
+use super::Staging;
+use super::lora::Lora;
+use crate::tensor_file::{TensorReader, TensorWriter};
+use crate::{Quantization, byte_progress};
+use base::Base;
+use placement::Changes;
+use plan::{Job, Outcome, Plan};
+use rewrite::{Rewriter, Tally};
+
+/// An unchanged tensor is resident only this much at a time.
+const COPY_BYTES: usize = 1 << 25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MergeFormat {
+    /// Each weight as the base stores it.
+    Same,
+    Bf16,
+    /// The decoder's projections in blocks of FP8.
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImageSize {
+    MaxPixels(u32),
+    LongestEdge(u32),
+}
+
+pub struct Merge<'a> {
+    /// A model's folder.
+    pub model: &'a Path,
+    pub adapter: &'a Lora,
+    pub out: &'a Path,
+    /// By default the same where vlft can write that, and else bf16.
+    pub format: Option<MergeFormat>,
+    /// What the base is rounded to before the update is added.
+    pub rounding: Quantization,
+    /// For the processor's files.
+    pub image_size: Option<ImageSize>,
+    /// Once it is set, the merge fails.
+    pub stop: &'a AtomicBool,
+}
+
+pub struct Merged {
+    pub adapted_weights: usize,
+    /// Those of the adapted weights.
+    pub formats: BTreeSet<String>,
+    pub bytes: u64,
+    /// The share of the update that is in the written weights: the projection of their change on it.
+    /// None if the update is zero.
+    pub survived: Option<f64>,
+    /// The norm of the rounding error in the adapted weights, over the update's.
+    pub noise: Option<f64>,
+    /// The base's other weight files, and its folders.
+    pub not_copied: Vec<String>,
+}
+
+impl Merge<'_> {
+    pub fn run(&self) -> Result<Merged> {
+        let mut base = Base::open(self.model)?;
+        let through_nf4 = self.rounding == Quantization::Nf4;
+        let mut changes = self.place(&base)?;
+        let outcome = Outcome::choose(&base, &changes, self.format, through_nf4)?;
+        if outcome.is_new_format() {
+            base.stack_experts().with_context(|| self.model.display().to_string())?;
+            changes = self.place(&base)?;
+        }
+        let plan = Plan::new(&base, changes, outcome, through_nf4);
+
+        let staging = Staging::create(self.out)?;
+        staging.ensure_room(plan.bytes())?;
+        let not_copied = companions::copy(self.model, &plan, &staging)?;
+        if let Some(size) = self.image_size {
+            companions::set_image_size(size, &staging)?;
+        }
+        let (bar, mut tally) = (byte_progress("merging", plan.bytes()), Tally::default());
+        for jobs in plan.jobs.chunk_by(|a, b| a.weight.shard == b.weight.shard) {
+            tally = tally + self.write_shard(jobs, &staging, &bar)?;
+        }
+        companions::write_index(self.model, &plan, &staging)?;
+        companions::write_config(self.model, &plan, &staging)?;
+        staging.publish(companions::CONFIG)?;
+
+        let adapted = plan.jobs.iter().filter(|job| !job.changes.patches.is_empty());
+        let share = |sum: f64| (tally.update > 0.0).then(|| sum / tally.update);
+        Ok(Merged {
+            adapted_weights: adapted.clone().count(),
+            formats: adapted.filter_map(|job| Some(job.rewrite.as_ref()?.encoding.name())).collect(),
+            bytes: plan.bytes(),
+            survived: share(tally.kept),
+            noise: share(tally.error).map(f64::sqrt),
+            not_copied,
+        })
+    }
+
+    fn place(&self, base: &Base) -> Result<Vec<Changes>> {
+        placed(self.adapter, base, self.model)
+    }
+
+    fn write_shard(&self, jobs: &[Job], staging: &Staging, bar: &ProgressBar) -> Result<Tally> {
+        let shard = &*jobs[0].weight.shard;
+        // Loaders read the header's `format`: older mlx-vlm transposes the convolutions unless it says "mlx".
+        let mut notes = TensorReader::open(&self.model.join(shard))?.notes();
+        notes.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
+        let writer = TensorWriter::create(&staging.path(shard), jobs.iter().flat_map(Job::tensors).collect(), &notes)?;
+        let advance = |bytes: usize| {
+            bar.inc(bytes as u64);
+            ensure!(!self.stop.load(Ordering::Relaxed), "the merge was stopped, and has left nothing behind");
+            Ok(())
+        };
+        for tensor in jobs.iter().filter(|job| job.rewrite.is_none()).flat_map(|job| job.weight.parts()) {
+            for start in (0..tensor.size()).step_by(COPY_BYTES) {
+                let part = start..tensor.size().min(start + COPY_BYTES);
+                tensor.bytes.populate(part.clone());
+                writer.write(&tensor.name, start, &tensor.bytes[part.clone()])?;
+                tensor.bytes.release(part.clone());
+                advance(part.len())?;
+            }
+        }
+        let (mut rewriter, mut sum) = (Rewriter::new(self.adapter), Tally::default());
+        for batch in rewrite::batches(jobs) {
+            let (tally, bytes) = rewriter.write(&batch, &writer)?;
+            sum = sum + tally;
+            advance(bytes)?;
+        }
+        writer.finish().map(|()| sum)
+    }
+}
+
+/// Fails unless each of the adapter's keys has a weight of its shape in the model's folder. It reads only headers.
+pub fn check_fit(adapter: &Lora, model: &Path) -> Result<()> {
+    placed(adapter, &Base::open(model)?, model).map(drop)
+}
+
+fn placed(adapter: &Lora, base: &Base, model: &Path) -> Result<Vec<Changes>> {
+    let (path, model) = (adapter.path().display(), model.display());
+    placement::place(adapter, base).with_context(|| format!("{path} does not fit {model}"))
+}

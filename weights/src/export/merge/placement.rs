@@ -1,0 +1,202 @@
+//! Finds the weight that each part of an adapter belongs to.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+
+use super::base::{Base, Weight};
+use crate::Place;
+use crate::export::lora::{Layout, Lora, Update};
+use crate::export::names::{self, GATE_UP};
+use crate::spec::some_of;
+
+/// All that an adapter does to one weight.
+#[derive(Clone, Default)]
+pub(super) struct Changes {
+    /// The key of a tensor in the adapter that takes the weight's place.
+    pub(super) replacement: Option<String>,
+    /// By the weight's matrix.
+    pub(super) patches: BTreeMap<usize, Vec<Patch>>,
+}
+
+/// Some outputs of one matrix of an update, and where they go in one matrix of a weight.
+#[derive(Clone)]
+pub(super) struct Patch {
+    /// Its index in the adapter.
+    pub(super) update: usize,
+    pub(super) matrix: usize,
+    pub(super) outputs: Range<usize>,
+    pub(super) first_row: usize,
+    pub(super) order: Order,
+}
+
+/// How a weight's axes stand to its update's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    Same,
+    /// [inputs, outputs]: an embedding, or one of GPT-2's layers.
+    InputsFirst,
+    /// A convolution in MLX's order.
+    ChannelsLast,
+}
+
+impl Changes {
+    pub(super) fn is_empty(&self) -> bool {
+        self.replacement.is_none() && self.patches.is_empty()
+    }
+}
+
+struct Placer<'a> {
+    base: &'a Base,
+    adapter: &'a Lora,
+    by_place: BTreeMap<Place, Vec<usize>>,
+    changes: Vec<Changes>,
+}
+
+/// The changes to each of the base's weights. Every key of the adapter must find its place.
+pub(super) fn place(adapter: &Lora, base: &Base) -> Result<Vec<Changes>> {
+    let mut by_place = BTreeMap::<_, Vec<_>>::new();
+    for (index, weight) in base.weights.iter().enumerate().filter(|(_, weight)| weight.is_real()) {
+        by_place.entry(place_of(&weight.name)).or_default().push(index);
+    }
+    let mut placer = Placer { base, adapter, by_place, changes: vec![Changes::default(); base.weights.len()] };
+    let mut homeless: Vec<_> = adapter.contents.left_out.iter().map(|own| own.key.clone()).collect();
+    for (index, update) in adapter.updates().iter().enumerate() {
+        placer.check_untied(&update.target.name)?;
+        if !placer.place_update(index, update)? {
+            homeless.push(update.keys[0].clone());
+        }
+    }
+    for (name, key) in &adapter.contents.replacements {
+        placer.check_untied(name)?;
+        if !placer.place_replacement(name, key)? {
+            homeless.push(key.clone());
+        }
+    }
+    ensure!(
+        homeless.is_empty(),
+        "the model has no weight for {}; name the model that the adapter was trained on",
+        some_of(&homeless)
+    );
+    Ok(placer.changes)
+}
+
+impl<'a> Placer<'a> {
+    fn find(&self, name: &str) -> Result<Option<(usize, &'a Weight)>> {
+        let found = self.by_place.get(&place_of(name)).map_or(&[][..], Vec::as_slice);
+        let mut found = found.iter().map(|&index| (index, &self.base.weights[index]));
+        let is_exact = |own: &Weight| own.name == name || own.name.strip_suffix(".weight") == Some(name);
+        if let Some(exact) = found.clone().find(|(_, weight)| is_exact(weight)) {
+            return Ok(Some(exact));
+        }
+        match (found.next(), found.next()) {
+            (Some((_, first)), Some((_, second))) => bail!("{name} may be {} or {}", first.name, second.name),
+            (only, _) => Ok(only),
+        }
+    }
+
+    /// PEFT changes one use of a tied weight and not the other, which one tensor cannot hold. MLX changes both.
+    fn check_untied(&self, name: &str) -> Result<()> {
+        let is_table = ["lm_head", "embed_tokens", "wte"].contains(&names::common(name).as_str());
+        let is_for_both = self.adapter.layout() == Layout::Mlx;
+        ensure!(
+            !(is_table && self.base.is_tied() && !is_for_both),
+            "it changes {name} alone, and the model's embeddings and head are one tensor; merge into a copy of the \
+             model with an lm_head.weight of its own and tie_word_embeddings = false"
+        );
+        Ok(())
+    }
+
+    fn place_replacement(&mut self, name: &str, key: &str) -> Result<bool> {
+        let Some((index, weight)) = self.find(name)? else { return Ok(false) };
+        let shape = self.adapter.file.shape(key);
+        ensure!(shape == weight.shape, "{key} is {shape:?}, but {} is {:?}", weight.name, weight.shape);
+        ensure!(!weight.is_transposed, "{key} is a whole stack of experts, which vlft does not merge");
+        self.changes[index].replacement = Some(key.to_owned());
+        Ok(true)
+    }
+
+    fn place_update(&mut self, index: usize, update: &Update) -> Result<bool> {
+        let target = &update.target;
+        let whole = |matrix, order| Patch { update: index, matrix, outputs: 0..target.outputs, first_row: 0, order };
+        if let Some((at, weight)) = self.find(&target.name)? {
+            let Some(order) = self.order(update, weight) else { return Err(misfit(update, weight)) };
+            (0..target.matrices()).for_each(|matrix| self.add(at, matrix, whole(matrix, order)));
+            return Ok(true);
+        }
+
+        // Experts are stored one by one or stacked, with gate and up together or apart, and so are their adapters.
+        let place = place_of(&target.name);
+        let all = target.outputs;
+        let halves = match place.half {
+            None if place.name.ends_with(GATE_UP) => vec![(Some(0), 0..all / 2), (Some(1), all / 2..all)],
+            half => vec![(half, 0..all)],
+        };
+        if place.expert.is_none() && target.experts.is_none() {
+            return Ok(false);
+        }
+        for (matrix, (half, outputs)) in
+            (0..target.matrices()).flat_map(|at| halves.iter().map(move |own| (at, own.clone())))
+        {
+            let expert = place.expert.unwrap_or(matrix);
+            let mut holders = [(Some(expert), half), (None, half), (Some(expert), None), (None, None)].into_iter();
+            let holder = holders
+                .find_map(|(expert, half)| self.by_place.get_key_value(&Place { expert, half, ..place.clone() }));
+            let Some((holder, &[at])) = holder.map(|(holder, all)| (holder, &all[..])) else { return Ok(false) };
+            let (weight, own_half) = (&self.base.weights[at], half.filter(|_| holder.half.is_none()));
+            let [matrices, rows, cols] = weight.stack();
+            let is_counted = match (holder.expert, target.experts) {
+                (None, Some(count)) => count == matrices,
+                (None, None) => expert < matrices,
+                (Some(_), count) => {
+                    count.is_none() || !self.by_place.contains_key(&Place { expert: count, ..holder.clone() })
+                }
+            };
+            if !is_counted || [rows, cols] != [own_half.map_or(1, |_| 2) * outputs.len(), target.inputs()] {
+                return Err(misfit(update, weight));
+            }
+            let patch =
+                Patch { first_row: own_half.unwrap_or(0) * outputs.len(), outputs, ..whole(matrix, Order::Same) };
+            self.add(at, if holder.expert.is_none() { expert } else { 0 }, patch);
+        }
+        Ok(true)
+    }
+
+    /// None, if the shapes do not fit.
+    fn order(&self, update: &Update, weight: &Weight) -> Option<Order> {
+        let (target, kernel) = (&update.target, weight.shape.get(1..)?);
+        let mut channels_last = target.input_shape.clone();
+        channels_last.rotate_left(1);
+        let is_whole = weight.stack() == [target.matrices(), target.outputs, target.inputs()];
+        let fits = |order: &Order| match order {
+            Order::Same => is_whole && (kernel == target.input_shape || kernel.len() == 1 || weight.is_stack()),
+            Order::InputsFirst => target.experts.is_none() && weight.shape == [target.inputs(), target.outputs],
+            Order::ChannelsLast => is_whole && kernel == channels_last,
+        };
+        let orders: &[_] = match () {
+            _ if update.is_embedding => &[Order::InputsFirst],
+            _ if self.adapter.config["fan_in_fan_out"] == true => &[Order::InputsFirst, Order::Same],
+            _ => &[Order::Same, Order::ChannelsLast],
+        };
+        orders.iter().copied().find(fits)
+    }
+
+    fn add(&mut self, weight: usize, matrix: usize, patch: Patch) {
+        self.changes[weight].patches.entry(matrix).or_default().push(patch);
+    }
+}
+
+fn place_of(name: &str) -> Place {
+    Place::of(&names::common(name))
+}
+
+fn misfit(Update { target, keys, .. }: &Update, weight: &Weight) -> anyhow::Error {
+    let shape = [target.experts.as_slice(), &[target.outputs], &target.input_shape].concat();
+    anyhow::anyhow!(
+        "{} is for a weight of {shape:?}, but {} is {:?}; name the model that the adapter was trained on",
+        keys[0],
+        weight.name,
+        weight.shape
+    )
+}

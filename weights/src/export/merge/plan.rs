@@ -1,0 +1,147 @@
+//! Decides which weights are copied and which are computed, and in what format.
+
+use anyhow::{Result, bail, ensure};
+
+use super::MergeFormat;
+use super::base::{Base, Weight};
+use super::placement::Changes;
+use crate::export::encode::{Encoding, Float};
+use crate::export::names;
+use crate::tensor_file::Declaration;
+
+/// FP8's blocks are the first of these that divides every matrix, as transformers requires.
+const FP8_SIDES: [usize; 4] = [128, 64, 32, 16];
+
+pub(super) struct Plan<'a> {
+    /// In the order of their shards.
+    pub(super) jobs: Vec<Job<'a>>,
+    pub(super) outcome: Outcome,
+}
+
+/// What the new config.json must say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outcome {
+    /// Quantized as the base is.
+    Same,
+    /// Not quantized, and in the base's float.
+    Plain,
+    Bf16,
+    Fp8 {
+        block: [usize; 2],
+    },
+}
+
+pub(super) struct Job<'a> {
+    pub(super) weight: &'a Weight,
+    pub(super) changes: Changes,
+    /// None, if its bytes are copied.
+    pub(super) rewrite: Option<Rewrite>,
+}
+
+pub(super) struct Rewrite {
+    pub(super) encoding: Encoding,
+    /// In the order in which `encoding` gives their bytes.
+    pub(super) parts: Vec<Declaration>,
+    /// The adapter was trained on this weight rounded to NF4.
+    pub(super) through_nf4: bool,
+}
+
+impl Outcome {
+    /// `changes` has an entry for each weight.
+    pub(super) fn choose(base: &Base, changes: &[Changes], format: Option<MergeFormat>, nf4: bool) -> Result<Self> {
+        let changed = base.weights.iter().zip(changes).filter(|(weight, own)| is_changed(weight, own, nf4));
+        let unwritable = changed.map(|(weight, _)| weight).find(|weight| weight.encoding.is_none());
+        let obstacle = unwritable
+            .map(|weight| format!("{} is stored as {}, which vlft does not write", weight.name, weight.format_name()));
+        Ok(match (format, obstacle) {
+            (Some(MergeFormat::Bf16), _) => Self::Bf16,
+            (Some(MergeFormat::Fp8), None) if base.is_block_fp8() => Self::Same,
+            (Some(MergeFormat::Fp8), _) => Self::Fp8 { block: fp8_block(base)? },
+            (Some(MergeFormat::Same), Some(obstacle)) => bail!("{obstacle}; use --format bf16 or --format fp8"),
+            (None, Some(obstacle)) => {
+                log::info!("writing bf16, as {obstacle}; --format fp8 takes half the room");
+                Self::Bf16
+            }
+            _ if base.weights.iter().any(Weight::is_quantized) => Self::Same,
+            _ => Self::Plain,
+        })
+    }
+
+    pub(super) fn is_new_format(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Fp8 { .. })
+    }
+}
+
+fn is_changed(weight: &Weight, changes: &Changes, through_nf4: bool) -> bool {
+    !changes.is_empty() || (through_nf4 && weight.takes_nf4())
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(base: &'a Base, changes: Vec<Changes>, outcome: Outcome, through_nf4: bool) -> Self {
+        let main_float = base.main_float().map(Encoding::Float);
+        let kept = base.weights.iter().zip(changes);
+        let kept = kept.filter(|(weight, _)| outcome == Outcome::Same || !weight.is_activation_scale());
+        let jobs = kept.map(|(weight, changes)| {
+            let is_changed = is_changed(weight, &changes, through_nf4);
+            let is_main = weight.is_real() && (weight.encoding == main_float || weight.encoding.is_none());
+            let encoding = match outcome {
+                Outcome::Fp8 { block } if weight.is_projection() => {
+                    Some(Encoding::BlockFp8 { block, scales: Float::F32 })
+                }
+                Outcome::Fp8 { .. } | Outcome::Bf16 if weight.is_quantized() => Some(Encoding::Float(Float::Bf16)),
+                Outcome::Bf16 if is_main || !changes.patches.is_empty() => Some(Encoding::Float(Float::Bf16)),
+                _ => weight.encoding,
+            };
+            let rewrite = encoding.filter(|_| !weight.shape.contains(&0)).and_then(|encoding| {
+                let stored = weight.declarations();
+                let parts =
+                    if outcome.is_new_format() { encoding.parts(&weight.name, &weight.shape) } else { stored.clone() };
+                let through_nf4 = through_nf4 && weight.takes_nf4();
+                (is_changed || parts != stored).then_some(Rewrite { encoding, parts, through_nf4 })
+            });
+            Job { weight, changes, rewrite }
+        });
+        let mut jobs: Vec<_> = jobs.collect();
+        jobs.sort_by_key(|job| &job.weight.shard);
+        Self { jobs, outcome }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.jobs.iter().flat_map(Job::tensors).map(|tensor| tensor.bytes() as u64).sum()
+    }
+}
+
+impl Job<'_> {
+    /// All that is written for this weight.
+    pub(super) fn tensors(&self) -> Vec<Declaration> {
+        self.rewrite.as_ref().map_or_else(|| self.weight.declarations(), |rewrite| rewrite.parts.clone())
+    }
+
+    pub(super) fn is_quantized(&self) -> bool {
+        self.rewrite.as_ref().map_or(self.weight.is_quantized(), |own| !matches!(own.encoding, Encoding::Float(_)))
+    }
+}
+
+fn fp8_block(base: &Base) -> Result<[usize; 2]> {
+    let projections: Vec<_> = base.weights.iter().filter(|weight| weight.is_projection()).collect();
+    ensure!(
+        !projections.is_empty(),
+        "the model has no decoder layers with `*_proj` matrices to round; use --format bf16"
+    );
+    // Gate and up are loaded apart, so each half of their stack starts a block.
+    let sides = |weight: &Weight| {
+        let [_, rows, cols] = weight.stack();
+        [if weight.is_stack() && weight.name.ends_with(names::GATE_UP) { rows / 2 } else { rows }, cols]
+    };
+    let divides =
+        |side: &usize| projections.iter().flat_map(|weight| sides(weight)).all(|own| own.is_multiple_of(*side));
+    let side = FP8_SIDES.into_iter().find(divides);
+    match side {
+        Some(side) if side == FP8_SIDES[0] => {}
+        Some(side) => {
+            log::warn!("FP8 blocks are {side} wide, as 128 does not divide every matrix; not all servers take that")
+        }
+        None => log::warn!("FP8 blocks are cut short at the ends of some matrices; transformers does not take that"),
+    }
+    Ok([side.unwrap_or(FP8_SIDES[0]); 2])
+}
