@@ -69,7 +69,8 @@ impl Config {
 
 fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
     let text = &text::decode(&files::read(path)?).with_context(|| path.display().to_string())?;
-    let table: Table = text.parse().with_context(|| format!("{} is not valid TOML", path.display()))?;
+    let hint = if text.contains('\u{a0}') { " (it has no-break spaces, as text from a web page does)" } else { "" };
+    let table: Table = text.parse().with_context(|| format!("{} is not valid TOML{hint}", path.display()))?;
     let (spanned, mut entries) = (DeTable::parse(text)?.into_inner(), BTreeMap::new());
     let origin = |at: usize| format!("{}:{}", path.display(), 1 + text[..at].matches('\n').count());
     for (section, keys) in &spanned {

@@ -24,6 +24,7 @@ fn a_mistake_in_the_file_names_its_line() {
         ("[train]\nschedule = 'step'", &["run.toml:6", "cosine"]),
         ("[lora]\n\ndropout = 1.0", &["run.toml:7", "below 1"]),
         ("[lora]\ntargets = [1]", &["run.toml:6", "lora.targets"]),
+        ("[train]\nepochs\u{a0}= 1", &["line 6", "no-break spaces"]),
         ("[train", &["run.toml", "line 5"]),
     ] {
         let job = Job::with_config("run.toml".into());
