@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -62,6 +63,7 @@ def write_rasters(folder: Path) -> None:
 def write_tiffs(folder: Path, scratch: Path) -> None:
     picture().save(scratch / "colour.tif")
     picture().quantize(40).save(folder / "palette.tif", compression="tiff_lzw")
+    shutil.copy(folder / "palette.tif", scratch)
     picture().convert("CMYK").save(folder / "cmyk.tif", compression="tiff_adobe_deflate")
     scan().save(folder / "fax-rle.tif", compression="tiff_ccitt")
     scan().save(folder / "fax-black-is-zero.tif", compression="group3")
@@ -78,8 +80,8 @@ def write_tiffs(folder: Path, scratch: Path) -> None:
         ("jpeg", "colour.tif", "-c jpeg:95 -r 16"),
         ("planes", "colour.tif", "-c zip -p separate"),
         ("tiles", "colour.tif", "-c lzw:2 -t -w 16 -l 16"),
-        ("palette-big-endian", folder / "palette.tif", "-B"),
-        ("palette-bigtiff", folder / "palette.tif", "-8"),
+        ("palette-big-endian", "palette.tif", "-B"),
+        ("palette-bigtiff", "palette.tif", "-8"),
     ]:
         subprocess.run(["tiffcp", *options.split(), scratch / source, folder / f"{name}.tif"], check=True)
 

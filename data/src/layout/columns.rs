@@ -11,12 +11,12 @@ pub(super) const ANSWERS: &[&str] = &["text", "completion", "answer", "response"
 pub(super) const IMAGES: &[&str] =
     &["images", "image_path", "image", "image_paths", "image_file", "image_file_name", "image_url", "img", "img_path"];
 /// These may also name where a text came from.
-pub(super) const FILES: &[&str] = &["file_name", "file_names", "file_path", "file", "path"];
+pub(super) const FILES: &[&str] = &["file_name", "file_names", "file_path", "file", "path", "pdf"];
 
 pub(crate) fn is_known_column(name: &str, options: &ReadOptions) -> bool {
     let named = [&options.image_column, &options.prompt_column, &options.answer_column, &options.messages_column];
     let usual = [MESSAGES, QUESTIONS, ANSWERS, IMAGES, FILES].into_iter().flatten().copied();
-    usual.chain(named.into_iter().filter_map(Option::as_deref)).any(|known| is_same(name, known))
+    usual.chain(named.into_iter().filter_map(Option::as_deref)).any(|known| !known.is_empty() && is_same(name, known))
 }
 
 fn letters(name: &str) -> impl Iterator<Item = char> {

@@ -16,12 +16,8 @@ use messages::Turns;
 pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conversation> {
     let (mut columns, mut turns) = (Columns::new(record)?, Turns::default());
     refuse_untrainable(&columns)?;
-    let usual = MESSAGES.iter().filter(|name| options.answer_column.is_none() && columns.is_filled(name));
-    let listed = columns.choose(
-        "messages_column",
-        options.messages_column.as_deref(),
-        &Vec::from_iter(usual.take(1).copied()),
-    )?;
+    let usual = MESSAGES.iter().copied().find(|name| options.answer_column.is_none() && columns.is_filled(name));
+    let listed = columns.choose("messages_column", options.messages_column.as_deref(), usual.as_slice())?;
     let needs_image = match listed {
         Some(name) => {
             turns.push_list(&columns.take(name)?, name)?;
@@ -43,8 +39,12 @@ pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conve
     };
     columns.left.retain(|(_, value)| !value.is_blank());
     if images.is_empty() {
-        if let Some((name, _)) = columns.left.iter().find(|(name, value)| is_like_image(name, value)) {
-            bail!("{:?} would go unused, and the text be trained alone; set data.image_column to it", excerpt(name));
+        let unused = columns.left.iter().find(|(name, value)| is_like_image(name, value));
+        if let Some((name, _)) = unused.filter(|_| options.image_column.is_none()) {
+            bail!(
+                "{:?} would go unused, and the text be trained alone; set data.image_column to it, or to \"\" for none",
+                excerpt(name)
+            );
         }
         ensure!(!needs_image, "the record has no image for data.prompt to ask about; add it, or set data.image_column");
     }
@@ -122,12 +122,10 @@ fn alpaca_question(mut instruction: Value, columns: &mut Columns, turns: &mut Tu
     let history = columns.take("history")?;
     if !history.is_blank() {
         for pair in messages::items(&history, "history")?.iter() {
-            let Value::List(pair) = pair else { bail!("\"history\" must be a list of [question, answer]") };
-            let [question, answer] = &pair[..] else { bail!("\"history\" must be a list of [question, answer]") };
-            turns
-                .push(Role::User, question)
-                .and_then(|()| turns.push(Role::Assistant, answer))
-                .context("\"history\"")?;
+            let pair = if let Value::List(pair) = pair { &pair[..] } else { &[] };
+            let [question, answer] = pair else { bail!("\"history\" must be a list of [question, answer]") };
+            turns.push(Role::User, question).context("\"history\"")?;
+            turns.push_answer(answer, "history")?;
         }
     }
     match (&mut instruction, columns.take("input")?) {
@@ -145,6 +143,9 @@ fn listed_images(columns: &mut Columns, options: &ReadOptions, first: &str, has_
     let usual = IMAGES.iter().chain(files).copied().filter(|name| columns.is_filled(name));
     let best = usual.min_by_key(|name| (!passes(name, &|value| matches!(value, Value::Bytes(_))), *name != first));
     let named = options.image_column.as_deref();
+    if named == Some("") {
+        return Ok(Vec::new());
+    }
     let Some(name) = columns.choose("image_column", named, best.as_slice())? else { return Ok(Vec::new()) };
     Source::all_in(&columns.take(name)?).with_context(|| format!("{name:?}"))
 }

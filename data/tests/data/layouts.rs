@@ -74,7 +74,8 @@ fn named_columns_are_used() {
 
     let mut desk = Desk::new();
     desk.options.messages_column = Some("dialog".into());
-    assert_eq!(desk.shown(json!({"dialog": chat("a", "b")})), "user\na\nassistant\n⟦b⟧");
+    desk.options.image_column = Some(String::new());
+    assert_eq!(desk.shown(json!({"dialog": chat("a", "b"), "image": "0.png"})), "user\na\nassistant\n⟦b⟧");
 }
 
 #[test]
