@@ -43,6 +43,10 @@ impl Nesting {
         }
     }
 
+    pub(crate) fn is_in_plain_text(&self) -> bool {
+        self.is_in_string && !self.is_escaped
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.depth == 0 && !self.is_in_string
     }

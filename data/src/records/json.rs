@@ -67,7 +67,10 @@ impl Reader<'_> {
             }
             self.scanner.take()?;
             nesting.pass(byte);
-            text.push(byte);
+            text.extend(&[byte]);
+            if byte != b'\n' && nesting.is_in_plain_text() {
+                self.scanner.take_plain(&mut text);
+            }
             last = Some(byte);
         }
         Ok((text, nesting))

@@ -32,6 +32,14 @@ impl<'a> Scanner<'a> {
         Ok(Some(if is_line_end { b'\n' } else { byte }))
     }
 
+    /// The buffered bytes before the next quote, backslash or line end, at once: most of an embedded image is such.
+    pub(super) fn take_plain(&mut self, text: &mut Collected) {
+        let bytes = self.reader.buffer();
+        let length = bytes.iter().position(|byte| matches!(byte, b'"' | b'\\' | b'\r' | b'\n')).unwrap_or(bytes.len());
+        text.extend(&bytes[..length]);
+        self.reader.consume(length);
+    }
+
     pub(super) fn take_if(&mut self, test: impl Fn(u8) -> bool) -> io::Result<bool> {
         let passes = self.peek()?.is_some_and(test);
         if passes {
@@ -49,8 +57,11 @@ pub(super) struct Collected {
 }
 
 impl Collected {
-    pub(super) fn push(&mut self, byte: u8) {
-        if self.bytes.len() < RECORD_BYTES { self.bytes.push(byte) } else { self.is_too_long = true }
+    pub(super) fn extend(&mut self, bytes: &[u8]) {
+        self.is_too_long |= self.bytes.len() + bytes.len() > RECORD_BYTES;
+        if !self.is_too_long {
+            self.bytes.extend_from_slice(bytes);
+        }
     }
 
     pub(super) fn into_text(self) -> Result<String> {

@@ -124,7 +124,7 @@ impl Rows<'_> {
                 }
                 Some(byte) if byte != self.separator && byte != b'\n' => {
                     has_only_spaces &= byte == b' ';
-                    if is_quoted { has_stray_quote |= byte != b' ' } else { text.push(byte) }
+                    if is_quoted { has_stray_quote |= byte != b' ' } else { text.extend(&[byte]) }
                 }
                 end => {
                     if spans.len() <= RECORD_VALUES {
@@ -160,7 +160,8 @@ impl Rows<'_> {
             if byte == b'"' && !self.scanner.take_if(|next| next == b'"')? {
                 return Ok(());
             }
-            text.push(byte);
+            text.extend(&[byte]);
+            self.scanner.take_plain(text);
         }
         bail!("the quote that opens on line {line} is never closed; close it, unless the file is cut short")
     }
