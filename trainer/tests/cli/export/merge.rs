@@ -225,3 +225,22 @@ fn the_exchanged_expert_factors_of_an_older_peft_are_recognised() {
     run(&job, MERGE);
     assert_merged_as_by_peft(&job, "qwen3-moe");
 }
+
+/// PEFT under transformers 4 adapts each expert's own three matrices.
+#[test]
+fn adapters_for_single_experts_find_their_place_in_a_stack() {
+    let job = desk(&[("models/qwen3-vl-moe", "model")]);
+    let (module, [a, b]) = ("model.language_model.layers.1.mlp.experts", [noise(&[2, 64], 1), noise(&[32, 2], 2)]);
+    let key = |factor| format!("base_model.model.{module}.2.up_proj.lora_{factor}.weight");
+    write_floats(&job, ADAPTER, [(key("A"), a.clone()), (key("B"), b.clone())]);
+    write_peft_config(&job, 2, 1.0);
+    run(&job, MERGE);
+    let name = format!("{module}.gate_up_proj");
+    assert_eq!(changed(&job.path("model"), &job.path("merged")), [name.as_str()]);
+    // [experts, inputs, gate and then up]
+    let mut sum = decoded(&job.path("model"), &name);
+    for (at, update) in product(&b, &a, 0.5).into_iter().enumerate() {
+        sum[(2 * 64 + at % 64) * 64 + 32 + at / 64] += update;
+    }
+    assert_close(&name, &decoded(&job.path("merged"), &name), &sum, 1.0 / 256.0);
+}

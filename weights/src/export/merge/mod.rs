@@ -73,11 +73,11 @@ impl Merge<'_> {
     pub fn run(&self) -> Result<Merged> {
         let mut base = Base::open(self.model)?;
         let through_nf4 = self.rounding == Quantization::Nf4;
-        let mut changes = self.place(&base)?;
+        let mut changes = placed(self.adapter, &base, self.model)?;
         let outcome = Outcome::choose(&base, &changes, self.format, through_nf4)?;
         if outcome.is_new_format() {
             base.stack_experts().with_context(|| self.model.display().to_string())?;
-            changes = self.place(&base)?;
+            changes = placed(self.adapter, &base, self.model)?;
         }
         let plan = Plan::new(&base, changes, outcome, through_nf4);
 
@@ -105,10 +105,6 @@ impl Merge<'_> {
             noise: share(tally.error).map(f64::sqrt),
             not_copied,
         })
-    }
-
-    fn place(&self, base: &Base) -> Result<Vec<Changes>> {
-        placed(self.adapter, base, self.model)
     }
 
     fn write_shard(&self, jobs: &[Job], staging: &Staging, bar: &ProgressBar) -> Result<Tally> {

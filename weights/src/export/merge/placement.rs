@@ -118,49 +118,56 @@ impl<'a> Placer<'a> {
     }
 
     fn place_update(&mut self, index: usize, update: &Update) -> Result<bool> {
-        let target = &update.target;
-        let whole = |matrix, order| Patch { update: index, matrix, outputs: 0..target.outputs, first_row: 0, order };
-        if let Some((at, weight)) = self.find(&target.name)? {
-            let Some(order) = self.order(update, weight) else { return Err(misfit(update, weight)) };
-            (0..target.matrices()).for_each(|matrix| self.add(at, matrix, whole(matrix, order)));
-            return Ok(true);
+        let Some((at, weight)) = self.find(&update.target.name)? else { return self.place_in_pieces(index, update) };
+        let order = self.order(update, weight).ok_or_else(|| misfit(update, weight))?;
+        for matrix in 0..update.target.matrices() {
+            let patch = Patch { update: index, matrix, outputs: 0..update.target.outputs, first_row: 0, order };
+            self.add(at, matrix, patch);
         }
+        Ok(true)
+    }
 
-        // Experts are stored one by one or stacked, with gate and up together or apart, and so are their adapters.
-        let place = place_of(&target.name);
-        let all = target.outputs;
+    /// Experts are stored one by one or stacked, with gate and up together or apart, and so are their adapters.
+    fn place_in_pieces(&mut self, index: usize, update: &Update) -> Result<bool> {
+        let (target, place, all) = (&update.target, place_of(&update.target.name), update.target.outputs);
+        if place.expert.is_none() && target.experts.is_none() {
+            return Ok(false);
+        }
         let halves = match place.half {
             None if place.name.ends_with(GATE_UP) => vec![(Some(0), 0..all / 2), (Some(1), all / 2..all)],
             half => vec![(half, 0..all)],
         };
-        if place.expert.is_none() && target.experts.is_none() {
-            return Ok(false);
-        }
-        for (matrix, (half, outputs)) in
-            (0..target.matrices()).flat_map(|at| halves.iter().map(move |own| (at, own.clone())))
-        {
+        for matrix in 0..target.matrices() {
             let expert = place.expert.unwrap_or(matrix);
-            let mut holders = [(Some(expert), half), (None, half), (Some(expert), None), (None, None)].into_iter();
-            let holder = holders
-                .find_map(|(expert, half)| self.by_place.get_key_value(&Place { expert, half, ..place.clone() }));
-            let Some((holder, &[at])) = holder.map(|(holder, all)| (holder, &all[..])) else { return Ok(false) };
-            let (weight, own_half) = (&self.base.weights[at], half.filter(|_| holder.half.is_none()));
-            let [matrices, rows, cols] = weight.stack();
-            let is_counted = match (holder.expert, target.experts) {
-                (None, Some(count)) => count == matrices,
-                (None, None) => expert < matrices,
-                (Some(_), count) => {
-                    count.is_none() || !self.by_place.contains_key(&Place { expert: count, ..holder.clone() })
+            for (half, outputs) in halves.clone() {
+                let Some((holder, at)) = self.holder(&place.name, expert, half) else { return Ok(false) };
+                let (weight, own_half) = (&self.base.weights[at], half.filter(|_| holder.half.is_none()));
+                let [matrices, rows, cols] = weight.stack();
+                let is_count_right = match (holder.expert, target.experts) {
+                    (None, Some(count)) => count == matrices,
+                    (None, None) => expert < matrices,
+                    (Some(_), Some(count)) => self.holder(&place.name, count, half).is_none(),
+                    (Some(_), None) => true,
+                };
+                if !is_count_right || [rows, cols] != [own_half.map_or(1, |_| 2) * outputs.len(), target.inputs()] {
+                    return Err(misfit(update, weight));
                 }
-            };
-            if !is_counted || [rows, cols] != [own_half.map_or(1, |_| 2) * outputs.len(), target.inputs()] {
-                return Err(misfit(update, weight));
+                let first_row = own_half.unwrap_or(0) * outputs.len();
+                let patch = Patch { update: index, matrix, outputs, first_row, order: Order::Same };
+                self.add(at, if holder.expert.is_none() { expert } else { 0 }, patch);
             }
-            let patch =
-                Patch { first_row: own_half.unwrap_or(0) * outputs.len(), outputs, ..whole(matrix, Order::Same) };
-            self.add(at, if holder.expert.is_none() { expert } else { 0 }, patch);
         }
         Ok(true)
+    }
+
+    /// The one weight that holds this part of a stack, alone or among others.
+    fn holder(&self, stack: &str, expert: usize, half: Option<usize>) -> Option<(Place, usize)> {
+        let places = [(Some(expert), half), (None, half), (Some(expert), None), (None, None)];
+        places.into_iter().find_map(|(expert, half)| {
+            let place = Place { name: stack.to_owned(), expert, half };
+            let &[at] = &self.by_place.get(&place)?[..] else { return None };
+            Some((place, at))
+        })
     }
 
     /// None, if the shapes do not fit.
@@ -174,10 +181,12 @@ impl<'a> Placer<'a> {
             Order::InputsFirst => target.experts.is_none() && weight.shape == [target.inputs(), target.outputs],
             Order::ChannelsLast => is_whole && kernel == channels_last,
         };
-        let orders: &[_] = match () {
-            _ if update.is_embedding => &[Order::InputsFirst],
-            _ if self.adapter.config["fan_in_fan_out"] == true => &[Order::InputsFirst, Order::Same],
-            _ => &[Order::Same, Order::ChannelsLast],
+        let orders: &[_] = if update.is_embedding {
+            &[Order::InputsFirst]
+        } else if self.adapter.config["fan_in_fan_out"] == true {
+            &[Order::InputsFirst, Order::Same]
+        } else {
+            &[Order::Same, Order::ChannelsLast]
         };
         orders.iter().copied().find(fits)
     }
