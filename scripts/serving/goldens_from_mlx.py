@@ -8,8 +8,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import gemma4
 import mlx.core as mx
+
+import gemma4
 from harness import GOLDENS
 
 TARGETS = [f"language_model.model.layers.{name}" for name in ("0.self_attn.q_proj", "3.mlp.down_proj")]

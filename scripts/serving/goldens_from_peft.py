@@ -8,10 +8,11 @@ import shutil
 from pathlib import Path
 
 import torch
-from harness import GOLDENS
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PretrainedConfig, Qwen3MoeConfig
+
+from harness import GOLDENS
 
 SMALL = {"vocab_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
 CASES = {

@@ -1,0 +1,85 @@
+"""mlx-vlm loads a fused Gemma 4, which answers as the base with the adapter does, and loads converted adapters."""
+
+import contextlib
+import io
+import json
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_vlm
+from mlx.utils import tree_flatten
+from mlx_vlm.trainer.peft.utils import apply_lora_layers
+from mlx_vlm.utils import load_model, prepare_inputs
+
+import gemma4
+from harness import GOLDENS, Run, Verdicts, vlft
+
+PROMPT, IMAGE = "<bos> <|image|> w12 w30 w41 w17", str(GOLDENS / "data/0.png")
+
+
+def log_probabilities(model: nn.Module, inputs: dict) -> mx.array:
+    """In f32, so that only the weights' rounding shows."""
+    model.set_dtype(mx.float32)
+    model.eval()
+    rest = {key: value for key, value in inputs.items() if key not in ("input_ids", "pixel_values", "attention_mask")}
+    return nn.log_softmax(model(inputs["input_ids"], inputs.get("pixel_values"), None, **rest).logits)
+
+
+def compare(name: str, models: list[nn.Module], inputs: dict, verdicts: Verdicts) -> None:
+    """`models`: the base, the base with the adapter, and the one that should equal that."""
+    base, adapted, other = (log_probabilities(model, inputs) for model in models)
+    error, effect = (mx.abs(own - adapted).mean().item() for own in (other, base))
+    verdicts.compare(name, error, effect)
+
+
+def check_gemma(work: Path, verdicts: Verdicts) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        gemma4.write_model(work / "gemma", bits=8)
+        adapted = {name: gemma4.write_adapter(work / "gemma", work / name, name == "A") for name in ("A", "lora_a")}
+    base, processor = mlx_vlm.load(str(work / "gemma"))
+    inputs = prepare_inputs(processor, images=[IMAGE], prompts=PROMPT)
+    for layout, kind in [("A", "same"), ("lora_a", "same"), ("lora_a", "bf16")]:
+        name, out = f"mlx-vlm, 8-bit Gemma 4 fused with a `{layout}` adapter to {kind}", work / f"{layout}-{kind}"
+        vlft("merge", "--model", work / "gemma", "--adapter", work / layout, "--out", out, "--format", kind)
+        fused, own_processor = mlx_vlm.load(str(out))
+        compare(name, [base, adapted[layout], fused], inputs, verdicts)
+        before, expected, found = (
+            mlx_vlm.generate(model, own, PROMPT, image=[IMAGE], max_tokens=8, temperature=0).text
+            for model, own in [(base, processor), (adapted[layout], processor), (fused, own_processor)]
+        )
+        verdicts.require(f"{name}, answer", before != expected == found, f"{found!r}, {expected!r} and {before!r}")
+
+
+def check_converted(case: str, work: Path, vision: str, verdicts: Verdicts) -> None:
+    name = f"mlx-vlm, {case} with a converted adapter"
+    model = Path(shutil.copytree(GOLDENS / "models" / case, work / f"{case}-model"))
+    config = json.loads((model / "config.json").read_text())
+    config.get("text_config", {})["tie_word_embeddings"] = config["tie_word_embeddings"]  # mlx-vlm looks only here
+    (model / "config.json").write_text(json.dumps(config))
+    run = Run(case, work / case, f"model.id={model}", "lora.init_from=", f"lora.vision_targets={vision}")
+    vlft("convert", run.adapter, "--out", run.folder / "mlx")
+    adapted = apply_lora_layers(load_model(run.model), run.folder / "mlx")
+    unused = mx.load(str(run.folder / "mlx/adapters.safetensors")).keys() - dict(tree_flatten(adapted.parameters()))
+    if unused:
+        verdicts.require(name, False, f"it ignores {sorted(unused)}")
+    inputs = {"input_ids": mx.arange(40, 100)[None]}
+    compare(name, [load_model(run.model), adapted, load_model(run.merge("merged"))], inputs, verdicts)
+
+
+def main() -> None:
+    work, verdicts = Path(sys.argv[1]), Verdicts()
+    warnings.simplefilter("ignore")
+    check_gemma(work, verdicts)
+    check_converted("qwen2.5-vl", work, '["qkv", "merger.mlp.0"]', verdicts)
+    check_converted("qwen3-vl", work, '["qkv", "linear_fc1"]', verdicts)
+    check_converted("qwen3-vl-moe", work, "[]", verdicts)
+    check_converted("smolvlm", work, '["fc1", "modality_projection.proj"]', verdicts)
+    verdicts.finish()
+
+
+if __name__ == "__main__":
+    main()
