@@ -46,7 +46,7 @@ pub use export::*;
 pub use generate::{Answer, generate};
 pub use inference::Subject;
 pub use init::init;
-pub use inspect::*;
+pub use inspect::{Fault, Inspection, inspect, repair};
 pub use output::Validation;
 pub use score::Scores;
 pub use train::{Outcome, Start, Trainer};

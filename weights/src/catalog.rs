@@ -55,6 +55,18 @@ impl Catalog {
         Self::survey_with(folder, &shards::open)
     }
 
+    /// For a folder without any shard. A model's small files alone are no fault.
+    pub fn faults_without_shards(folder: &Path) -> Vec<Fault> {
+        let is_other_weights = |path: &PathBuf| {
+            let is_pickle = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("pytorch_model"));
+            is_pickle || path.extension().is_some_and(|end| ["gguf", "safetensors"].iter().any(|own| end == *own))
+        };
+        let is_begun = folder.join(index::INDEX).exists()
+            || folder.read_dir().into_iter().flatten().flatten().any(|entry| is_other_weights(&entry.path()));
+        let faults = Self::survey(folder).faults.into_iter();
+        faults.filter(|fault| is_begun || fault.kind != index::MISSING_SHARD).collect()
+    }
+
     pub(crate) fn survey_with(folder: &Path, read: ReadShard) -> Self {
         let Contents { shards, tensors, mut faults, is_whole } = index::gather(folder, read);
         let (quantizer, is_known) = match Quantizer::read(folder) {
@@ -95,22 +107,10 @@ impl Catalog {
             }
         }
 
-        // A missing shard or an unknown format explains all of these.
-        let (place, advice) = (folder.display(), "download or quantize the model again");
-        if !(is_whole && is_known) {
-        } else if !unusable.is_empty() {
-            faults.push(Fault::fatal("unusable weight", format!("{place}: {}; {advice}", some_of(&unusable))));
-        } else if !strays.is_empty() {
-            let (config, strays) = (folder.join("config.json"), some_of(&strays));
-            let said = quantizer.description.as_deref().unwrap_or("no quantization");
-            let message = format!("{} says {said}, which has no place for {strays}; {advice}", config.display());
-            faults.push(Fault::fatal("unusable weight", message));
-        } else if let (Some(said), false) = (&quantizer.description, is_quantized || !activation_scales.is_empty()) {
-            let message = format!(
-                "{}: its quantization_config says {said}, but no tensor is quantized, so the tensors are trusted",
-                folder.join("config.json").display()
-            );
-            faults.push(Fault::repairable("false quantization_config", message, Repair::DropQuantizationConfig));
+        // A missing shard or an unknown format would explain any of these.
+        if is_whole && is_known {
+            let has_quantized = is_quantized || !activation_scales.is_empty();
+            faults.extend(format_fault(folder, &quantizer, &unusable, &strays, has_quantized));
         }
         let (folder, shards) = (folder.to_owned(), shards.into_iter().collect());
         Self { folder, shards, weights: by_name, activation_scales, others, faults }
@@ -125,4 +125,29 @@ impl Catalog {
     pub(crate) fn warn(&self) {
         self.faults.iter().for_each(|fault| log::warn!("{}", fault.message));
     }
+}
+
+/// `strays` are parts of quantized weights that no reader has claimed.
+fn format_fault(
+    folder: &Path,
+    quantizer: &Quantizer,
+    unusable: &[String],
+    strays: &[String],
+    has_quantized: bool,
+) -> Option<Fault> {
+    let (path, said) = (folder.join("config.json"), quantizer.description.as_deref());
+    let (config, advice) = (path.display(), "download or quantize the model again");
+    if !unusable.is_empty() {
+        return Some(Fault::fatal("unusable weight", format!("{}: {}; {advice}", folder.display(), some_of(unusable))));
+    }
+    if !strays.is_empty() {
+        let said = said.unwrap_or("nothing of quantization");
+        let message = format!("{config} says {said}, which leaves no place for {}; {advice}", some_of(strays));
+        return Some(Fault::fatal("unusable weight", message));
+    }
+    let said = said.filter(|_| !has_quantized)?;
+    let message = format!(
+        "{config}: its quantization_config says {said}, but no tensor is quantized, so the tensors are trusted"
+    );
+    Some(Fault::repairable("false quantization_config", message, Repair::DropQuantizationConfig))
 }

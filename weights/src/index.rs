@@ -12,6 +12,7 @@ use crate::{StoredTensor, files};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const MISSING_SHARD: &str = "missing shard";
 
 /// Gives the tensors of the shard at a path.
 pub(crate) type ReadShard<'a> = &'a dyn Fn(&Path) -> Result<Vec<StoredTensor>>;
@@ -46,8 +47,7 @@ fn choose_shards(folder: &Path, index: Option<&BTreeMap<String, String>>) -> BTr
     if folder.join(SINGLE_FILE).exists() {
         return single;
     }
-    let named: BTreeSet<_> = index.into_iter().flat_map(BTreeMap::values).collect();
-    let named: BTreeSet<_> = named.into_iter().cloned().collect();
+    let named: BTreeSet<_> = index.into_iter().flat_map(BTreeMap::values).cloned().collect();
     // While some of the named shards are here, another series may be what is left of an older model.
     let is_abandoned = !named.iter().any(|name| folder.join(name).exists());
     let series = numbered_series(folder).into_iter().filter(|series| is_abandoned || series.is_superset(&named));
@@ -103,7 +103,7 @@ pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
     }
     if !missing.is_empty() {
         let message = format!("missing shards: {}; download the model's safetensors files again", some_of(&missing));
-        faults.push(Fault::fatal("missing shard", message));
+        faults.push(Fault::fatal(MISSING_SHARD, message));
     }
     if is_whole && faults.is_empty() {
         faults.extend(stale_index(folder, index.as_ref(), &shards, &copies));

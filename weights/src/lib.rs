@@ -16,6 +16,7 @@ mod matching;
 mod place;
 mod progress;
 mod quantize;
+mod repair;
 mod shards;
 mod source;
 mod spec;

@@ -70,7 +70,7 @@ impl Source {
     }
 
     /// Whether any shard is on the disk and none is still to be downloaded.
-    pub(crate) fn has_weights(&self) -> Result<bool> {
+    pub fn has_weights(&self) -> Result<bool> {
         let names = index::shard_names(&self.folder)?;
         let present = names.iter().filter(|name| self.folder.join(name).exists()).count();
         Ok(present == names.len() || (present > 0 && self.remote.is_none()))

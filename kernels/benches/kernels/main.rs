@@ -1,5 +1,6 @@
 //! GFLOP/s of the matmul and of attention at real shapes: `cargo bench -p vlft-kernels [INSTRUCTION SET]`.
 
+mod layouts;
 mod peak;
 
 use std::time::Instant;
@@ -84,6 +85,7 @@ fn main() {
         matmul(cpu, dtype, "30B-A3B q_proj", [1, 2048, 2048, 4096]);
         matmul(cpu, dtype, "30B-A3B experts, 256 rows", [16, 256, 2048, 1536]);
         matmul(cpu, dtype, "30B-A3B experts, 64 rows", [16, 64, 2048, 1536]);
+        layouts::table(cpu, dtype);
         println!("{:<28}  forward backward", "attention");
         attention(cpu, dtype, "SmolVLM vision", [12, 12, 64, 1024], false);
         attention(cpu, dtype, "30B-A3B vision", [16, 16, 72, 4096], false);

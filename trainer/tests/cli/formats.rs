@@ -1,1 +1,92 @@
+//! Each producer's checkpoint trains as transformers and PEFT do on the values that the producer decodes from it.
 
+use serde_json::{Value, json};
+
+use crate::harness::{Job, ROUNDING, assert_mentions, events, quantized, repository};
+
+const MOE: &str = "qwen3-vl-moe";
+const DENSE: &str = "qwen2.5-vl";
+
+fn assert_agrees(job: &Job, fixture: &str) {
+    let theirs = events(&repository("tests/formats").join(fixture).join("expected/metrics.jsonl"), "step");
+    assert_eq!([job.events("step").len(), theirs.len()], [3, 3]);
+    for (ours, theirs) in job.events("step").iter().zip(&theirs) {
+        for (key, limit) in [("loss", ROUNDING.loss), ("grad_norm", ROUNDING.grad_norm)] {
+            let [ours, theirs] = [ours, theirs].map(|event| event[key].as_f64().unwrap());
+            assert!((ours - theirs).abs() <= limit * theirs, "{fixture}: {key} is {ours}, not {theirs}");
+        }
+    }
+}
+
+macro_rules! fixtures {
+    ($($test:ident: $fixture:literal of $case:expr,)+) => {
+        $(#[test] fn $test() { assert_agrees(&quantized($fixture, $case).trained(), $fixture) })+
+    };
+}
+
+fixtures! {
+    bitsandbytes: "bitsandbytes" of DENSE,
+    bitsandbytes_nested: "bitsandbytes-nested" of DENSE,
+    auto_round: "auto-round" of MOE,
+    auto_round_plain_zeros: "auto-round-plain-zeros" of MOE,
+    gptq_shuffled: "gptq-shuffled" of MOE,
+    awq: "awq" of MOE,
+    fp8_per_expert: "fp8-per-expert" of MOE,
+    compressed_int: "compressed-int" of MOE,
+    compressed_fp8: "compressed-fp8" of MOE,
+    compressed_nvfp4: "compressed-nvfp4" of MOE,
+    modelopt: "modelopt" of MOE,
+    mlx_4bit: "mlx-4bit" of MOE,
+    mlx_8bit: "mlx-8bit" of DENSE,
+    mlx_smolvlm: "mlx-smolvlm" of "smolvlm",
+}
+
+#[test]
+fn four_bits_are_not_rounded_again() {
+    let job = quantized("awq", MOE).set(&["model.quantize=nf4"]);
+    assert_mentions(&job.succeeds("train")[1], &["not rounded again"]);
+    assert_agrees(&job, "awq");
+}
+
+#[test]
+fn gptqs_second_format_stores_zero_points_as_they_are() {
+    let job = quantized("auto-round-plain-zeros", MOE);
+    let settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"});
+    job.edit_json("model/config.json", |config| config["quantization_config"] = settings);
+    assert_agrees(&job.trained(), "auto-round-plain-zeros");
+}
+
+#[test]
+fn modelopts_own_file_serves_where_the_config_says_nothing() {
+    let job = quantized("modelopt", MOE);
+    job.edit_json("model/config.json", |config| config["quantization_config"] = Value::Null);
+    assert_agrees(&job.trained(), "modelopt");
+}
+
+#[test]
+fn the_plan_holds_experts_at_their_size_on_disk() {
+    // Two layers of four experts, each three matrices of 64 by 32: half a byte a value, and four for a group of 32.
+    let bytes = 2 * 4 * 3 * 64 * 32 * 5 / 8;
+    let plan = quantized("mlx-4bit", MOE).succeeds("check")[0].clone();
+    let line = plan.lines().find(|line| line.contains("experts, int4")).unwrap_or_else(|| panic!("{plan}"));
+    assert_mentions(line, &[&vlft_weights::human_bytes(bytes)]);
+}
+
+#[test]
+fn an_unknown_format_is_refused_by_name() {
+    for (fixture, case, key, value, name) in [
+        ("awq", MOE, "/quantization_config/quant_method", json!("hqq"), "hqq"),
+        ("awq", MOE, "/quantization_config/version", json!("gemv"), "gemv"),
+        ("auto-round", MOE, "/quantization_config/bits", json!(3), "3 bits"),
+        ("auto-round", MOE, "/quantization_config/data_type", json!("mx_fp"), "mx_fp"),
+        ("bitsandbytes", DENSE, "/quantization_config/bnb_4bit_quant_type", json!("fp4"), "fp4"),
+        ("bitsandbytes", DENSE, "/quantization_config/load_in_8bit", json!(true), "load_in_8bit"),
+        ("compressed-int", MOE, "/quantization_config/format", json!("marlin-24"), "marlin-24"),
+        ("modelopt", MOE, "/quantization_config/quant_algo", json!("W4A8_AWQ"), "W4A8_AWQ"),
+        ("mlx-4bit", MOE, "/quantization/mode", json!("mxfp4"), "mxfp4"),
+    ] {
+        let job = quantized(fixture, case);
+        job.edit_json("model/config.json", |config| *config.pointer_mut(key).unwrap() = value);
+        job.fails("check", &["config.json", name]);
+    }
+}

@@ -142,6 +142,21 @@ pub(crate) fn events(path: &Path, kind: &str) -> Vec<Value> {
     lines.map(|line| serde_json::from_str::<Value>(line).unwrap()).filter(|event| event["event"] == kind).collect()
 }
 
+/// The golden case `case`, with a fixture's config and weights in place of its model's.
+pub(crate) fn quantized(fixture: &str, case: &str) -> Job {
+    let job = Job::case(case).with_model_copy(case);
+    for entry in fs::read_dir(job.path("model")).unwrap().flatten() {
+        if entry.file_name().to_string_lossy().starts_with("model") {
+            fs::remove_file(entry.path()).unwrap();
+        }
+    }
+    let files = fs::read_dir(repository("tests/formats").join(fixture)).unwrap().flatten();
+    for entry in files.filter(|entry| entry.path().is_file()) {
+        fs::copy(entry.path(), job.path("model").join(entry.file_name())).unwrap();
+    }
+    job
+}
+
 /// How far two runs may differ, each relative to the expected value.
 pub(crate) struct Tolerance {
     pub(crate) loss: f64,

@@ -57,6 +57,33 @@ cases! {
     smolvlm_nf4: SMOL in Nf4,
 }
 
+/// Against transformers' first step on the producer's values.
+#[test]
+fn quantized_releases_train_on_tensor_cores() {
+    for (fixture, layouts) in [
+        ("gptq-shuffled", &["int4"][..]),
+        ("mlx-4bit", &["int4"]),
+        ("auto-round", &["int4", "int8"]),
+        ("modelopt", &["fp8", "nvfp4"]),
+    ] {
+        let job = harness::quantized(fixture, "qwen3-vl-moe").set(&[
+            "model.device=cuda",
+            "model.dtype=bf16",
+            "train.max_steps=1",
+        ]);
+        let trace = Trace::of_training(&job, &[]);
+        assert!(!trace.messages.contains("SELF-TEST"));
+        let kernels = layouts.iter().flat_map(|layout| ['n', 't'].map(|side| format!("matmul_{layout}_{side}")));
+        assert!(trace.fast_kernels().is_superset(&kernels.collect()), "{fixture}: {:?}", trace.fast_kernels());
+        let theirs =
+            harness::events(&harness::repository(&format!("tests/formats/{fixture}/expected/metrics.jsonl")), "step");
+        for (key, limit) in [("loss", BF16.loss), ("grad_norm", BF16.grad_norm)] {
+            let [ours, theirs] = [&job.events("step")[0], &theirs[0]].map(|step| step[key].as_f64().unwrap());
+            assert!((ours - theirs).abs() <= limit * theirs, "{fixture}: {key} is {ours}, not {theirs}");
+        }
+    }
+}
+
 #[test]
 fn a_run_repeats_bit_for_bit_whether_recomputed_or_resumed() {
     let case = MOE.case(Fp8);

@@ -5,7 +5,7 @@ mod encode;
 mod lora;
 mod merge;
 mod names;
-mod staging;
+pub(crate) mod staging;
 mod vllm;
 
 pub use convert::{Conversion, Converted};

@@ -18,8 +18,16 @@ const NAME: &str = "compressed-tensors";
 const FORMATS: [&str; 6] =
     ["pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision", "dense"];
 
-/// The bits and group size of each of the config's integer schemes.
-struct PackQuantized(Vec<(usize, Option<usize>)>);
+/// The config's integer schemes.
+struct PackQuantized(Vec<Scheme>);
+
+#[derive(Clone, Copy)]
+struct Scheme {
+    bits: usize,
+    /// None for whole rows.
+    group: Option<usize>,
+    is_symmetric: bool,
+}
 
 struct Packed {
     codes: StoredTensor,
@@ -51,16 +59,16 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
             (Some(_), true) => blocks.extend(fp8::block(&weights["block_structure"]).or(group.map(|group| [1, group]))),
             (Some(bits), false) => {
                 check_bits(NAME, bits)?;
-                integers.push((bits, group));
+                integers.push(Scheme { bits, group, is_symmetric: weights["symmetric"] != false });
             }
         }
     }
-    let (narrowest, block) = (integers.iter().min().copied(), blocks.first().copied());
+    let (narrowest, block) = (integers.iter().min_by_key(|scheme| scheme.bits).copied(), blocks.first().copied());
     let readers: Vec<Box<dyn Reader>> =
         vec![Box::new(PackQuantized(integers)), Box::new(nvfp4::Nvfp4), Box::new(fp8::Fp8 { blocks })];
     Ok(match narrowest {
         _ if has_fp4 => Quantizer::new(format!("{NAME} nvfp4"), Layout::Nvfp4, readers),
-        Some((bits, group)) => Quantizer::of_integers(NAME, bits, group, readers),
+        Some(Scheme { bits, group, .. }) => Quantizer::of_integers(NAME, bits, group, readers),
         None => Quantizer::new(format!("{NAME} fp8"), fp8::layout(block), readers),
     })
 }
@@ -72,7 +80,7 @@ impl PackQuantized {
             let cols = u32::try_from(shape.integer(shape.elements() - 1)).ok()? as usize;
             return [4, 8].into_iter().find(|bits| (cols * bits).div_ceil(32) == words).map(|bits| (bits, cols));
         }
-        let widths = self.0.iter().map(|&(bits, group)| (bits, words * 32 / bits, group));
+        let widths = self.0.iter().map(|&Scheme { bits, group, .. }| (bits, words * 32 / bits, group));
         let mut fitting = widths.filter(|&(_, cols, group)| cols.div_ceil(group.unwrap_or(cols)) == groups);
         fitting.next().map(|(bits, cols, _)| (bits, cols))
     }
@@ -91,8 +99,13 @@ impl Reader for PackQuantized {
         shape.iter().chain(&group_index).try_for_each(|index| check_type(index, &[Dtype::I32, Dtype::I64]))?;
         let unfit = || format!("{name}, its scales and its shape fit neither 4 nor 8 bits");
         let (bits, cols) = self.widths(words, groups, shape.as_ref()).with_context(unfit)?;
-        let announced: Vec<_> = self.0.iter().filter_map(|&(_, group)| group).collect();
+        let announced: Vec<_> = self.0.iter().filter_map(|scheme| scheme.group).collect();
         let (group, rows) = (group_size(cols, groups, &announced).with_context(unfit)?, leading[leading.len() - 1]);
+        let may_be_symmetric = self.0.iter().any(|scheme| scheme.bits == bits && scheme.is_symmetric);
+        ensure!(
+            zeros.is_some() || may_be_symmetric,
+            "{name} has no {stem}_zero_point, and the config no symmetric int{bits}"
+        );
         if let Some(zeros) = &zeros {
             check_type(zeros, &[Dtype::I32])?;
             check_shape(zeros, &[&leading[..leading.len() - 1], &[(rows * bits).div_ceil(32), groups]].concat())?;

@@ -21,6 +21,8 @@ struct Qweight {
     group: Option<usize>,
     /// GPTQ's first format stores each zero point less one.
     is_first_gptq: bool,
+    /// The config says that the columns were quantized in another order.
+    is_reordered: bool,
 }
 
 struct Packed {
@@ -66,7 +68,8 @@ pub(super) fn configure_auto_round(settings: &Value) -> Result<Quantizer> {
 fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quantizer> {
     let (bits, group) = (size(&settings["bits"]).unwrap_or(4), size(&settings["group_size"]));
     check_bits(name, bits)?;
-    Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(Qweight { group, is_first_gptq })]))
+    let is_reordered = settings["desc_act"] == true && settings["static_groups"] != true;
+    Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(Qweight { group, is_first_gptq, is_reordered })]))
 }
 
 impl Reader for Qweight {
@@ -94,6 +97,8 @@ impl Reader for Qweight {
         let group = group_size(inputs, groups, self.group.as_slice())
             .with_context(|| format!("{} has {groups} groups, which do not fit {inputs} inputs", scales.name))?;
         group_index.iter().try_for_each(|index| check_shape(index, &[inputs]))?;
+        let needs_index = self.is_reordered && groups > 1 && !is_awq;
+        ensure!(group_index.is_some() || !needs_index, "{name} has no {module}.g_idx, which desc_act needs");
 
         let layout =
             Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
