@@ -92,7 +92,11 @@ impl<'a> Matrix<'a> {
     /// One value, decoded plainly: the definition of each format.
     pub fn get(&self, row: usize, col: usize) -> f32 {
         let (row, col) = if self.transposed { (col, row) } else { (row, col) };
-        let (row, col) = (self.stored_row(row), self.origin[1] + col);
+        self.stored_value(self.stored_row(row), self.origin[1] + col)
+    }
+
+    /// The same by its place in `elements`.
+    pub(crate) fn stored_value(&self, row: usize, col: usize) -> f32 {
         let at = row * self.stride + col;
         match self.elements {
             Elements::F32(values) => values[at],

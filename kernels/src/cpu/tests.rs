@@ -74,7 +74,7 @@ fn any_window_of_a_grouped_layout_unpacks_exactly() {
     let shape @ [rows, cols] = [5, 1104];
     let mut samples = vec![Sample::fp4(shape)];
     for coding in [Coding::ZeroPoint, Coding::Bf16Bias, Coding::F16Bias, Coding::WideZeroPoint, Coding::WideBias] {
-        for (bits, group) in [4, 8].into_iter().flat_map(|bits| [8, 16, 48, 128, cols].map(|group| (bits, group))) {
+        for (bits, group) in [4, 8].into_iter().flat_map(|bits| [8, 16, 32, 48, 128, cols].map(|group| (bits, group))) {
             samples
                 .extend([Sample::affine(bits, group, coding, shape), Sample::shuffled(bits, group, coding, shape, 2)]);
         }

@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use super::Cpu;
 use super::simd::{Runs, prefetch};
 use crate::format::affine::Coding;
-use crate::format::{Affine, Fp4, RUN, fp4, nf4, row_bytes};
+use crate::format::{Affine, Fp4, RUN, divided, fp4, nf4, row_bytes};
 use crate::{Elements, Matrix};
 
 impl Cpu {
@@ -40,8 +40,9 @@ impl Cpu {
                 }
             }
             Elements::Fp8 { codes, scales, block } => {
-                let scales = &scales[row / block[0] * matrix.stride.div_ceil(block[1]) + first_col / block[1]..];
-                unpack_fp8(self, &codes[run], scales, block[1] - first_col % block[1], block[1], out);
+                let (across, first) = (divided(matrix.stride - 1, block[1]) + 1, divided(first_col, block[1]));
+                let scales = &scales[divided(row, block[0]) * across + first..];
+                unpack_fp8(self, &codes[run], scales, (first + 1) * block[1] - first_col, block[1], out);
             }
             Elements::Nf4 { codes, scales } => {
                 let (head, rest) = out.split_at_mut((start.next_multiple_of(nf4::BLOCK) - start).min(out.len()));
@@ -54,52 +55,56 @@ impl Cpu {
                     }
                 }
             }
-            Elements::Affine(ref affine) => self.unpack_affine(affine, matrix.stride, [row, first_col], out),
-            Elements::Fp4(ref fp4) => self.unpack_fp4(fp4, matrix.stride, [row, first_col], out),
+            Elements::Affine(_) | Elements::Fp4(_) => match (runs_from(matrix, row, first_col), out.as_chunks_mut()) {
+                (Some(runs), (whole, [])) => self.unpack_runs(runs, whole),
+                _ => self.unpack_ragged(matrix, row, first_col, out),
+            },
         }
     }
 
-    /// This and the next are compiled once, and not into each caller for each instruction set.
+    /// A grouped layout's whole runs, and around them single values.
     #[inline(never)]
-    fn unpack_affine(self, affine: &Affine, cols: usize, [row, first_col]: [usize; 2], out: &mut [f32]) {
-        let (&Affine { bits, group, coding, .. }, (codes, lines, groups)) = (affine, affine.row(cols, row));
-        let plainly = |col| affine.value(cols, row, col);
-        let has_loop = match groups {
-            Some(_) => coding == Coding::ZeroPoint,
-            None => group.is_multiple_of(RUN) || group >= cols,
-        };
-        if !has_loop {
-            return (first_col..).zip(out).for_each(|(col, out)| *out = plainly(col));
+    fn unpack_ragged(self, matrix: &Matrix, row: usize, first_col: usize, out: &mut [f32]) {
+        let (head, rest) = out.split_at_mut((first_col.next_multiple_of(RUN) - first_col).min(out.len()));
+        let (col, mut done) = (first_col + head.len(), 0);
+        if let Some(runs) = runs_from(matrix, row, col) {
+            self.unpack_runs(runs, rest.as_chunks_mut().0);
+            done = rest.len() / RUN * RUN;
         }
-        let Some((col, out)) = whole_runs(first_col, out, plainly) else { return };
-        let codes = &codes[col * bits / 8..];
-        let runs = match groups {
-            Some(groups) => Runs::Shuffled { bits, codes, lines, groups: &groups[col..] },
-            None => {
-                let (lines, first) = (&lines[col / group * coding.words()..], (group - col % group) / RUN);
-                Runs::Lines { bits, codes, coding, lines, first, each: group / RUN }
-            }
-        };
-        self.unpack_runs(runs, out);
-    }
-
-    #[inline(never)]
-    fn unpack_fp4(self, fp4: &Fp4, cols: usize, [row, first_col]: [usize; 2], out: &mut [f32]) {
-        let Some((col, out)) = whole_runs(first_col, out, |col| fp4.value(cols, row, col)) else { return };
-        let ((codes, scales), factor) = (fp4.row(cols, row), fp4.factors[row]);
-        self.unpack_runs(Runs::Fp4 { codes: &codes[col / 2..], scales: &scales[col / fp4::BLOCK..], factor }, out);
+        for (first, single) in [(first_col, head), (col + done, &mut rest[done..])] {
+            (first..).zip(single).for_each(|(col, out)| *out = matrix.stored_value(row, col));
+        }
     }
 }
 
-/// Fills both ends of `out` with the `value` of each column. Returns the whole runs between, and their first column.
+/// A stored row from `col` on, if a run starts there and the layout has a loop.
 #[inline(always)]
-fn whole_runs(first_col: usize, out: &mut [f32], value: impl Fn(usize) -> f32) -> Option<(usize, &mut [[f32; RUN]])> {
-    let (head, rest) = out.split_at_mut((first_col.next_multiple_of(RUN) - first_col).min(out.len()));
-    let (col, (runs, tail)) = (first_col + head.len(), rest.as_chunks_mut());
-    for (first, end) in [(first_col, head), (col + runs.len() * RUN, tail)] {
-        (first..).zip(end).for_each(|(col, out)| *out = value(col));
+fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>> {
+    let cols = matrix.stride;
+    match matrix.elements {
+        _ if !col.is_multiple_of(RUN) || col >= cols => None,
+        Elements::Affine(ref affine @ Affine { bits, group, coding, .. }) => {
+            let (codes, lines, groups) = affine.row(cols, row);
+            let codes = &codes[col * bits / 8..];
+            if let Some(groups) = groups {
+                let (lines, groups) = (&lines[..affine.groups(cols)], &groups[col..]);
+                return (coding == Coding::ZeroPoint).then_some(Runs::Shuffled { bits, codes, lines, groups });
+            }
+            let shift = match group {
+                RUN.. if group.is_power_of_two() => (group / RUN).trailing_zeros(),
+                // One line for any length of row.
+                _ if group >= cols => 24,
+                _ => return None,
+            };
+            let (lines, skipped) = (&lines[((col / RUN) >> shift) * coding.words()..], col / RUN % (1 << shift));
+            Some(Runs::Lines { bits, codes, coding, lines, skipped, shift })
+        }
+        Elements::Fp4(ref fp4) => {
+            let (codes, scales) = fp4.row(cols, row);
+            Some(Runs::Fp4 { codes: &codes[col / 2..], scales: &scales[col / fp4::BLOCK..], factor: fp4.factors[row] })
+        }
+        _ => None,
     }
-    (!runs.is_empty()).then_some((col, runs))
 }
 
 /// The first scale covers `first_run` codes, and each later one `run`.
@@ -123,30 +128,28 @@ pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
         return;
     }
     let (row, cols, col) = (matrix.stored_row(row), matrix.stride, matrix.origin[1]);
-    let mut start = row * cols + col;
-    let mut padded_rows = |bits: usize| start = row * row_bytes(bits, cols) * (if bits == 4 { 2 } else { 1 }) + col;
-    let (bytes, bits): (*const u8, usize) = match matrix.elements {
-        Elements::F32(values) => (values.as_ptr().cast(), 32),
-        Elements::Bf16(values) => (values.as_ptr().cast(), 16),
-        Elements::F16(values) => (values.as_ptr().cast(), 16),
-        Elements::Fp8 { codes, .. } => (codes.as_ptr(), 8),
+    let (at, in_padded_rows) = (row * cols + col, |bits: usize| row * row_bytes(bits, cols) + col * bits / 8);
+    let (bytes, start, bits): (*const u8, _, _) = match matrix.elements {
+        Elements::F32(values) => (values.as_ptr().cast(), 4 * at, 32),
+        Elements::Bf16(values) => (values.as_ptr().cast(), 2 * at, 16),
+        Elements::F16(values) => (values.as_ptr().cast(), 2 * at, 16),
+        Elements::Fp8 { codes, .. } => (codes.as_ptr(), at, 8),
         Elements::Nf4 { codes, scales } => {
-            prefetch(scales.as_ptr().wrapping_add((row * cols + col) / nf4::BLOCK));
-            (codes.as_ptr(), 4)
+            prefetch(scales.as_ptr().wrapping_add(at / nf4::BLOCK));
+            (codes.as_ptr(), at / 2, 4)
         }
         Elements::Affine(Affine { bits, codes, group, coding, lines, .. }) => {
-            // Nearly every group is a power of two, and a wrong guess costs less than a division.
-            prefetch(lines.as_ptr().wrapping_add(((row * cols + col) >> group.trailing_zeros()) * coding.words()));
-            padded_rows(bits);
-            (codes.as_ptr(), bits)
+            let first = lines.as_ptr().wrapping_add(divided(at, group) * coding.words());
+            // A batch of lines is read whole.
+            [first, first.wrapping_add(15)].into_iter().for_each(prefetch);
+            (codes.as_ptr(), in_padded_rows(bits), bits)
         }
         Elements::Fp4(Fp4 { codes, scales, .. }) => {
-            prefetch(scales.as_ptr().wrapping_add((row * cols + col) / fp4::BLOCK));
-            padded_rows(4);
-            (codes.as_ptr(), 4)
+            prefetch(scales.as_ptr().wrapping_add(at / fp4::BLOCK));
+            (codes.as_ptr(), in_padded_rows(4), 4)
         }
     };
     for offset in (0..matrix.extent[1] * bits / 8 + 63).step_by(64) {
-        prefetch(bytes.wrapping_add(start * bits / 8 + offset));
+        prefetch(bytes.wrapping_add(start + offset));
     }
 }

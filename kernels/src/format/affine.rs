@@ -1,6 +1,6 @@
 //! Integer codes of 4 or 8 bits, in groups along a row that each have a [`Line`] from codes to values.
 
-use super::{code, row_bytes};
+use super::{code, divided, row_bytes};
 
 #[derive(Clone, Copy)]
 pub struct Affine<'a> {
@@ -97,21 +97,27 @@ impl Coding {
 /// The f16 in the low half of `bits`. The `half` crate would ask for the CPU's features at each call.
 #[inline(always)]
 fn f16_value(bits: u32) -> f32 {
-    let magnitude = match bits & 0x7fff {
-        subnormal @ ..0x400 => (subnormal as i32 as f32 / 16_777_216.0).to_bits(),
-        normal @ ..0x7c00 => (normal << 13) + ((127 - 15) << 23),
-        not_finite => not_finite << 13 | 0x7f80_0000,
-    };
+    let magnitude = bits & 0x7fff;
+    let subnormal = (magnitude as i32 as f32 / 16_777_216.0).to_bits();
+    let normal = (magnitude << 13) + ((127 - 15) << 23);
+    let normal = if magnitude >= 0x7c00 { normal | 0x7f80_0000 } else { normal };
+    let magnitude = if magnitude < 0x400 { subnormal } else { normal };
     f32::from_bits(magnitude | (bits & 0x8000) << 16)
 }
 
 impl<'a> Affine<'a> {
-    /// One of the rows, which are `cols` long: its codes, its lines, and each column's group if they are shuffled.
+    /// In a row that is `cols` long.
+    #[inline(always)]
+    pub(crate) fn groups(&self, cols: usize) -> usize {
+        divided(cols - 1, self.group) + 1
+    }
+
+    /// From one of the rows on, which are `cols` long: the codes, the lines, and its columns' groups if shuffled.
     #[inline(always)]
     pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u32], Option<&'a [u16]>) {
-        let (bytes, words) = (row_bytes(self.bits, cols), cols.div_ceil(self.group) * self.coding.words());
-        let groups = self.shuffle.map(|shuffle| &shuffle.groups[row / shuffle.band_rows * cols..][..cols]);
-        (&self.codes[row * bytes..][..bytes], &self.lines[row * words..][..words], groups)
+        let (bytes, words) = (row_bytes(self.bits, cols), self.groups(cols) * self.coding.words());
+        let groups = self.shuffle.map(|shuffle| &shuffle.groups[divided(row, shuffle.band_rows) * cols..][..cols]);
+        (&self.codes[row * bytes..], &self.lines[row * words..], groups)
     }
 
     pub(crate) fn value(&self, cols: usize, row: usize, col: usize) -> f32 {

@@ -23,3 +23,9 @@ pub fn row_bytes(bits: usize, cols: usize) -> usize {
 pub fn code(codes: &[u8], bits: usize, at: usize) -> u8 {
     if bits == 8 { codes[at] } else { codes[at / 2] >> (at % 2 * 4) & 15 }
 }
+
+/// `len / block`. Nearly every block is a power of two, and a division takes as long as unpacking a hundred values.
+#[inline(always)]
+pub(crate) fn divided(len: usize, block: usize) -> usize {
+    if block.is_power_of_two() { len >> block.trailing_zeros() } else { len / block }
+}

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::Value;
-use vlft_weights::export::{Layout, Lora, Update, VllmFit, vllm_fit};
+use vlft_weights::export::{Layout, Lora, Update, VllmFit, check_fit, vllm_fit};
 use vlft_weights::{Adapter, Fault, files};
 
 use super::model::Survey;
@@ -62,8 +62,9 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
 }
 
 /// Without weights on the disk, a family that vlft trains still has its shapes from config.json.
-fn fit(adapter: &Lora, Survey { folder, model, .. }: &Survey) -> Result<()> {
+fn fit(adapter: &Lora, Survey { source, folder, model, .. }: &Survey) -> Result<()> {
     match model {
+        _ if source.has_weights()? => check_fit(adapter, folder),
         Ok(model) => {
             Adapter::read(adapter.path().parent().unwrap_or(folder), &model.targets(), model.schema()).map(drop)
         }

@@ -73,20 +73,18 @@ pub(super) unsafe fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out:
 /// Eight codes are one word, which each lane shifts by its own amount.
 #[target_feature(enable = "avx2")]
 pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
-    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
+    let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
         let half = |at: usize| {
             let centred = _mm256_sub_ps(__m256::load(levels[at..].as_ptr()), __m256::splat(line.zero));
             _mm256_mul_ps(centred, __m256::splat(line.scale)).add(__m256::splat(line.bias))
         };
         let (values, shifts) = ([half(0), half(8)], _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-        for (out, codes) in out.iter_mut().zip(codes) {
-            for half in 0..2 {
-                let word = _mm256_set1_epi32(codes.as_ptr().cast::<i32>().add(half).read_unaligned());
-                one_of_16(values, _mm256_srlv_epi32(word, shifts)).store(out[8 * half..].as_mut_ptr());
-            }
+        for half in 0..2 {
+            let word = _mm256_set1_epi32(codes.as_ptr().cast::<i32>().add(half).read_unaligned());
+            one_of_16(values, _mm256_srlv_epi32(word, shifts)).store(out[8 * half..].as_mut_ptr());
         }
     };
-    runs::unpack(runs, out, look_up, runs::select_singly);
+    runs::unpack(runs, out, look_up, runs::widen, runs::select_singly);
 }
 
 /// A register holds half of the values: look up in both halves, and let the code's top bit choose.

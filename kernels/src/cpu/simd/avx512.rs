@@ -168,29 +168,35 @@ pub(super) unsafe fn unpack_fp8(codes: &[u8], scale: f32, out: &mut [f32]) -> us
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
-    // Eight codes are one word, which each of eight lanes shifts by its own amount.
-    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
-        let centred = _mm512_sub_ps(__m512::load(levels.as_ptr()), __m512::splat(line.zero));
-        let values = _mm512_mul_ps(centred, __m512::splat(line.scale)).add(__m512::splat(line.bias));
-        let shifts = _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-        for (out, codes) in out.iter_mut().zip(codes) {
-            let word = |half: usize| _mm512_set1_epi32(codes.as_ptr().cast::<i32>().add(half).read_unaligned());
-            let codes = _mm512_srlv_epi32(_mm512_mask_mov_epi32(word(0), 0xff00, word(1)), shifts);
-            _mm512_permutexvar_ps(codes, values).store(out.as_mut_ptr());
-        }
+    let on_line = |line: Line, codes| {
+        let scaled = _mm512_mul_ps(_mm512_sub_ps(codes, __m512::splat(line.zero)), __m512::splat(line.scale));
+        scaled.add(__m512::splat(line.bias))
+    };
+    // Each lane takes the byte that has its code, and shifts it. The permute then sees only the low four bits.
+    let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
+        let places = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+        let bytes = _mm512_shuffle_epi8(_mm512_set1_epi64(i64::from_le_bytes(*codes)), places);
+        let codes = _mm512_srlv_epi32(bytes, _mm512_set1_epi64(4 << 32));
+        _mm512_permutexvar_ps(codes, on_line(line, __m512::load(levels.as_ptr()))).store(out.as_mut_ptr());
+    };
+    let widen = |line: Line, codes: &[u8; RUN], out: &mut Run| {
+        let codes = _mm512_cvtepu8_epi32(_mm_loadu_si128(codes.as_ptr().cast()));
+        on_line(line, _mm512_cvtepi32_ps(codes)).store(out.as_mut_ptr());
     };
     // A permute reads 32 entries at once, and a row has few times that many: a gather would be slower.
-    let select = |table: &[u32], places: &[u16; RUN]| {
-        let (places, mut found) =
-            (_mm512_cvtepu16_epi32(_mm256_loadu_si256(places.as_ptr().cast())), _mm512_setzero_si512());
+    let select = |table: &[u32], places: &[[u16; RUN]], out: &mut [Run]| {
         for (page, entries) in table.chunks(32).enumerate() {
             let (present, from) = (u32::MAX >> (32 - entries.len()), entries.as_ptr().cast::<i32>());
             let low = _mm512_maskz_loadu_epi32(present as u16, from);
             let high = _mm512_maskz_loadu_epi32((present >> 16) as u16, from.wrapping_add(16));
-            let is_reached = _mm512_cmpge_epi32_mask(places, _mm512_set1_epi32(32 * page as i32));
-            found = _mm512_mask_mov_epi32(found, is_reached, _mm512_permutex2var_epi32(low, places, high));
+            for (out, places) in out.iter_mut().zip(places) {
+                let places = _mm512_cvtepu16_epi32(_mm256_loadu_si256(places.as_ptr().cast()));
+                let (found, to) = (_mm512_permutex2var_epi32(low, places, high), out.as_mut_ptr().cast());
+                let is_earlier = _mm512_cmplt_epi32_mask(places, _mm512_set1_epi32(32 * page as i32));
+                let earlier = if page == 0 { found } else { _mm512_loadu_si512(to) };
+                _mm512_storeu_si512(to, _mm512_mask_mov_epi32(found, is_earlier, earlier));
+            }
         }
-        std::mem::transmute::<__m512i, [u32; RUN]>(found)
     };
-    runs::unpack(runs, out, look_up, select);
+    runs::unpack(runs, out, look_up, widen, select);
 }

@@ -178,6 +178,7 @@ impl Cpu {
     }
 
     /// Unpacks whole runs of a grouped layout.
+    #[inline(always)]
     pub(super) fn unpack_runs(self, runs: Runs, out: &mut [runs::Run]) {
         match self.0 {
             // SAFETY: the level was detected.

@@ -88,19 +88,17 @@ pub(super) fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out: &mut [
 
 /// The levels are exact in bf16, so two look-ups of bytes find them.
 pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
-    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
-        let uint8x16x4_t(_, _, low_bytes, high_bytes) = vld4q_u8(levels.as_ptr().cast());
-        for (out, codes) in out.iter_mut().zip(codes) {
-            let bytes = vcombine_u8(vld1_u8(codes.as_ptr()), vdup_n_u8(0));
-            let codes = vzip1q_u8(vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes));
-            let (low, high) = (vqtbl1q_u8(low_bytes, codes), vqtbl1q_u8(high_bytes, codes));
-            let [first, second] = [vzip1q_u8(low, high), vzip2q_u8(low, high)].map(|half| vreinterpretq_u16_u8(half));
-            let quarters = [vget_low_u16(first), vget_high_u16(first), vget_low_u16(second), vget_high_u16(second)];
-            for (out, levels) in out.as_chunks_mut::<4>().0.iter_mut().zip(quarters) {
-                let centred = vsubq_f32(vreinterpretq_f32_u32(vshll_n_u16::<16>(levels)), vdupq_n_f32(line.zero));
-                vaddq_f32(vmulq_n_f32(centred, line.scale), vdupq_n_f32(line.bias)).store(out.as_mut_ptr());
-            }
+    let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
+        let byte_of_each = |byte: usize| vld1q_u8(levels.map(|level| level.to_le_bytes()[byte]).as_ptr());
+        let bytes = vcombine_u8(vld1_u8(codes.as_ptr()), vdup_n_u8(0));
+        let codes = vzip1q_u8(vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes));
+        let (low, high) = (vqtbl1q_u8(byte_of_each(2), codes), vqtbl1q_u8(byte_of_each(3), codes));
+        let (first, second) = (vreinterpretq_u16_u8(vzip1q_u8(low, high)), vreinterpretq_u16_u8(vzip2q_u8(low, high)));
+        let quarters = [vget_low_u16(first), vget_high_u16(first), vget_low_u16(second), vget_high_u16(second)];
+        for (out, levels) in out.as_chunks_mut::<4>().0.iter_mut().zip(quarters) {
+            let centred = vsubq_f32(vreinterpretq_f32_u32(vshll_n_u16::<16>(levels)), vdupq_n_f32(line.zero));
+            vaddq_f32(vmulq_n_f32(centred, line.scale), vdupq_n_f32(line.bias)).store(out.as_mut_ptr());
         }
     };
-    runs::unpack(runs, out, look_up, runs::select_singly);
+    runs::unpack(runs, out, look_up, runs::widen, runs::select_singly);
 }

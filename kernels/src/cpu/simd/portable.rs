@@ -56,11 +56,10 @@ pub(super) fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out: &mut [
 }
 
 pub(super) fn unpack_runs(runs: Runs, out: &mut [Run]) {
-    let look_up = |levels: &Run, line: Line, codes: &[Nibbles], out: &mut [Run]| {
-        let values = levels.map(|level| line.at(level));
-        for (out, &byte) in out.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(codes.as_flattened()) {
-            *out = [values[usize::from(byte & 15)], values[usize::from(byte >> 4)]];
+    let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
+        for (out, &byte) in out.as_chunks_mut().0.iter_mut().zip(codes) {
+            *out = [byte & 15, byte >> 4].map(|code| line.at(levels[usize::from(code)]));
         }
     };
-    runs::unpack(runs, out, look_up, runs::select_singly);
+    runs::unpack(runs, out, look_up, runs::widen, runs::select_singly);
 }

@@ -8,17 +8,19 @@ pub(super) type Nibbles = [u8; RUN / 2];
 pub(super) type Run = [f32; RUN];
 
 const INTEGERS: Run = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0];
+/// So many lines are decoded at a time, in vectors.
+const BATCH: usize = 16;
 
 /// A part of a stored row. `codes` start with its first run.
 pub(in crate::cpu) enum Runs<'a> {
-    /// The first line covers `first` runs, and each later one `each`.
+    /// A line covers `1 << shift` runs, and `skipped` of the first one's lie before `codes`. More lines may follow.
     Lines {
         bits: usize,
         codes: &'a [u8],
         coding: Coding,
         lines: &'a [u32],
-        first: usize,
-        each: usize,
+        skipped: usize,
+        shift: u32,
     },
     /// `lines` are the whole row's, in [`Coding::ZeroPoint`].
     Shuffled {
@@ -35,65 +37,119 @@ pub(in crate::cpu) enum Runs<'a> {
 }
 
 /// `look_up(levels, line, codes, out)` writes the line's value at each code's level. Levels are exact in bf16.
-/// `select(table, places)` reads a table at 16 places.
+/// `widen(line, codes, out)` writes its value at each code.
+/// `select(table, places, out)` writes the bits of the table's word at each place.
 #[inline(always)]
 pub(super) fn unpack(
     runs: Runs,
     mut out: &mut [Run],
-    look_up: impl Fn(&Run, Line, &[Nibbles], &mut [Run]),
-    select: impl Fn(&[u32], &[u16; RUN]) -> [u32; RUN],
+    look_up: impl Fn(&Run, Line, &Nibbles, &mut Run),
+    widen: impl Fn(Line, &[u8; RUN], &mut Run),
+    select: impl Fn(&[u32], &[[u16; RUN]], &mut [Run]),
 ) {
     match runs {
-        Runs::Lines { bits, mut codes, coding, lines, first, each } => {
-            let (mut index, mut len) = (0, first);
-            while !out.is_empty() {
-                let (line, (group, rest)) = (coding.decode(lines, index), out.split_at_mut(len.min(out.len())));
-                let (own, later) = codes.split_at(group.len() * RUN / 8 * bits);
-                if bits == 4 {
-                    look_up(&INTEGERS, line, own.as_chunks().0, group);
-                } else {
-                    group.iter_mut().zip(own.as_chunks().0).for_each(|(out, codes)| *out = widened(codes, line));
-                }
-                (index, len, codes, out) = (index + 1, each, later, rest);
+        Runs::Lines { bits, mut codes, coding, mut lines, mut skipped, shift } => loop {
+            let decoded = decode_batch(coding, lines);
+            let (batch, rest) = out.split_at_mut(((BATCH << shift) - skipped).min(out.len()));
+            let look_up = |line, codes: &Nibbles, out: &mut Run| look_up(&INTEGERS, line, codes, out);
+            match (bits, shift > 0 && (skipped | batch.len()).is_multiple_of(2)) {
+                (4, true) => each_run::<2, _>(&decoded, skipped, shift, codes, batch, look_up),
+                (4, false) => each_run::<1, _>(&decoded, skipped, shift, codes, batch, look_up),
+                (_, true) => each_run::<2, _>(&decoded, skipped, shift, codes, batch, &widen),
+                (_, false) => each_run::<1, _>(&decoded, skipped, shift, codes, batch, &widen),
             }
-        }
+            if rest.is_empty() {
+                return;
+            }
+            (codes, lines) = (&codes[batch.len() * RUN / 8 * bits..], &lines[BATCH * coding.words()..]);
+            (out, skipped) = (rest, 0);
+        },
         Runs::Shuffled { bits, codes, lines, groups } => {
-            let unchanged = Line::through(0.0, 1.0);
-            if bits == 4 {
-                look_up(&INTEGERS, unchanged, codes.as_chunks().0, out);
-            } else {
-                out.iter_mut().zip(codes.as_chunks().0).for_each(|(out, codes)| *out = widened(codes, unchanged));
-            }
-            for (out, groups) in out.iter_mut().zip(groups.as_chunks().0) {
-                let lines = select(lines, groups);
-                for (at, out) in out.iter_mut().enumerate() {
-                    *out = Coding::ZeroPoint.decode(&lines, at).at(*out);
+            select(lines, groups.as_chunks().0, out);
+            let (unchanged, mut integers) = (Line::through(0.0, 1.0), [0.0; RUN]);
+            for (run, out) in out.iter_mut().enumerate() {
+                if bits == 4 {
+                    look_up(&INTEGERS, unchanged, &codes.as_chunks().0[run], &mut integers);
+                } else {
+                    widen(unchanged, &codes.as_chunks().0[run], &mut integers);
+                }
+                for at in 0..RUN {
+                    out[at] = Coding::ZeroPoint.decode(&[out[at].to_bits()], 0).at(integers[at]);
                 }
             }
         }
         Runs::Fp4 { codes, scales, factor } => {
             for ((out, codes), &scale) in out.iter_mut().zip(codes.as_chunks().0).zip(scales) {
-                let line = Line::through(0.0, fp8::VALUES[usize::from(scale)] * factor);
-                look_up(&fp4::LEVELS, line, std::slice::from_ref(codes), std::slice::from_mut(out));
+                look_up(&fp4::LEVELS, Line::through(0.0, fp8::VALUES[usize::from(scale)] * factor), codes, out);
             }
         }
     }
 }
 
+/// Takes `TOGETHER` runs at a time, which share a line.
 #[inline(always)]
-fn widened(codes: &[u8; RUN], line: Line) -> Run {
-    let mut values = [0.0; RUN];
-    for at in 0..RUN {
-        values[at] = line.at(codes[at].into());
+fn each_run<const TOGETHER: usize, const BYTES: usize>(
+    [scales, zeros, biases]: &[[f32; BATCH]; 3],
+    skipped: usize,
+    shift: u32,
+    codes: &[u8],
+    out: &mut [Run],
+    unpack: impl Fn(Line, &[u8; BYTES], &mut Run),
+) {
+    // Lines are counted with 32 bits after the point, as a shift by a constant is the cheaper one.
+    let (mut position, step) = ((skipped as u64) << 32 >> shift, (TOGETHER as u64) << 32 >> shift);
+    let codes = codes.as_chunks::<BYTES>().0.as_chunks::<TOGETHER>().0;
+    for (out, codes) in out.as_chunks_mut::<TOGETHER>().0.iter_mut().zip(codes) {
+        let at = (position >> 32) as usize % BATCH;
+        let line = Line { scale: scales[at], zero: zeros[at], bias: biases[at] };
+        for run in 0..TOGETHER {
+            unpack(line, &codes[run], &mut out[run]);
+        }
+        position += step;
     }
-    values
+}
+
+/// The scales, zeros and biases of the first lines.
+#[inline(always)]
+fn decode_batch(coding: Coding, lines: &[u32]) -> [[f32; BATCH]; 3] {
+    let mut padded;
+    let lines: &[u32; 2 * BATCH] = match lines.first_chunk() {
+        Some(lines) => lines,
+        None => {
+            padded = [0; 2 * BATCH];
+            padded[..lines.len()].copy_from_slice(lines);
+            &padded
+        }
+    };
+    #[inline(always)]
+    fn decode(coding: Coding, lines: &[u32; 2 * BATCH]) -> [[f32; BATCH]; 3] {
+        let mut all = [[0.0; BATCH]; 3];
+        for at in 0..BATCH {
+            Line { scale: all[0][at], zero: all[1][at], bias: all[2][at] } = coding.decode(lines, at);
+        }
+        all
+    }
+    // Each arm's loop knows its coding, and so has no branch.
+    match coding {
+        Coding::ZeroPoint => decode(Coding::ZeroPoint, lines),
+        Coding::Bf16Bias => decode(Coding::Bf16Bias, lines),
+        Coding::F16Bias => decode(Coding::F16Bias, lines),
+        Coding::WideZeroPoint => decode(Coding::WideZeroPoint, lines),
+        Coding::WideBias => decode(Coding::WideBias, lines),
+    }
 }
 
 #[inline(always)]
-pub(super) fn select_singly(table: &[u32], places: &[u16; RUN]) -> [u32; RUN] {
-    let mut found = [0; RUN];
+pub(super) fn widen(line: Line, codes: &[u8; RUN], out: &mut Run) {
+    let codes = *codes;
     for at in 0..RUN {
-        found[at] = table[usize::from(places[at])];
+        out[at] = line.at(codes[at].into());
     }
-    found
+}
+
+#[inline(always)]
+pub(super) fn select_singly(table: &[u32], places: &[[u16; RUN]], out: &mut [Run]) {
+    for (out, &place) in out.as_flattened_mut().iter_mut().zip(places.as_flattened()) {
+        *out = f32::from_bits(table[usize::from(place)]);
+    }
 }
