@@ -148,6 +148,7 @@ def main() -> None:
         messages = [{"role": "user", "content": "Read."}, {"role": "assistant", "content": answer}]
         (work / "train.jsonl").write_text(json.dumps({"messages": messages}) + "\n")
         (work / "run.toml").write_text(
+            '[model]\ndevice = "cpu"\n'
             '[data]\ntrain = "train.jsonl"\nvalidation_split = 0.0\n[train]\noutput_dir = "out"\nmax_steps = 99\n'
             "gradient_accumulation = 1\nsave_every = 99\n"
         )
