@@ -57,29 +57,36 @@ cases! {
     smolvlm_nf4: SMOL in Nf4,
 }
 
-/// Against transformers' first step on the producer's values.
+/// In `f32` against transformers on the producer's values. In bf16 these tiny models choose other experts, so there
+/// the tensor cores are held against the conservative path.
 #[test]
-fn quantized_releases_train_on_tensor_cores() {
+fn quantized_releases_train_on_both_paths() {
     for (fixture, layouts) in [
         ("gptq-shuffled", &["int4"][..]),
         ("mlx-4bit", &["int4"]),
         ("auto-round", &["int4", "int8"]),
         ("modelopt", &["fp8", "nvfp4"]),
     ] {
-        let job = harness::quantized(fixture, "qwen3-vl-moe").set(&[
-            "model.device=cuda",
-            "model.dtype=bf16",
-            "train.max_steps=1",
-        ]);
-        let trace = Trace::of_training(&job, &[]);
+        let [exact, fast, conservative] = ["f32", "bf16", "bf16"].map(|dtype| {
+            let settings = ["model.device=cuda", &format!("model.dtype={dtype}"), "train.max_steps=1"];
+            harness::quantized(fixture, "qwen3-vl-moe").set(&settings)
+        });
+        let trace = Trace::of_training(&fast, &[]);
         assert!(!trace.messages.contains("SELF-TEST"));
         let kernels = layouts.iter().flat_map(|layout| ['n', 't'].map(|side| format!("matmul_{layout}_{side}")));
         assert!(trace.fast_kernels().is_superset(&kernels.collect()), "{fixture}: {:?}", trace.fast_kernels());
-        let theirs =
-            harness::events(&harness::repository(&format!("tests/formats/{fixture}/expected/metrics.jsonl")), "step");
-        for (key, limit) in [("loss", BF16.loss), ("grad_norm", BF16.grad_norm)] {
-            let [ours, theirs] = [&job.events("step")[0], &theirs[0]].map(|step| step[key].as_f64().unwrap());
-            assert!((ours - theirs).abs() <= limit * theirs, "{fixture}: {key} is {ours}, not {theirs}");
+        assert!(conservative.command("train").envs([CONSERVATIVE]).output().unwrap().status.success());
+
+        let expected = harness::repository("tests/formats").join(fixture).join("expected/metrics.jsonl");
+        let pairs = [
+            (exact.trained(), harness::events(&expected, "step"), ROUNDING),
+            (fast, conservative.events("step"), BF16),
+        ];
+        for (job, theirs, tolerance) in pairs {
+            for (key, limit) in [("loss", tolerance.loss), ("grad_norm", tolerance.grad_norm)] {
+                let [ours, theirs] = [&job.events("step")[0], &theirs[0]].map(|step| step[key].as_f64().unwrap());
+                assert!((ours - theirs).abs() <= limit * theirs, "{fixture}: {key} is {ours}, not {theirs}");
+            }
         }
     }
 }
