@@ -14,7 +14,7 @@ from wide_models import train
 
 QUESTION = "Read the invoice."
 ANSWERS = {"0.png": '{"shop":"Alder","total":"12.40"}', "1.png": '{"total":"7.05"}', "3.png": "Birch & Sons"}
-# Each needs other flags. The last adapts a convolution, so training says to merge it.
+# Each adapter needs other flags. The last is merged, as vLLM runs no expert adapter on a CPU.
 CASES = {
     "qwen2.5-vl": ["lora.rank=20", "lora.alpha=40", "lora.vision_targets=[]", "data.max_pixels=2000"],
     "qwen3-vl": ["lora.targets=[]", 'lora.vision_targets=["qkv", "linear_fc1", "linear_fc2"]'],
@@ -81,7 +81,7 @@ def printed_command(run: Run) -> list[str]:
 
 def check_case(case: str, work: Path, verdicts: Verdicts) -> None:
     run = train(case, work / f"run-{case}", *CASES[case])
-    if "vlft merge" in run.printed:
+    if case.endswith("moe"):
         check(f"vLLM, {case} merged", run, [str(run.merge("merged"))], verdicts)
     else:
         check(f"vLLM, {case} with an adapter", run, printed_command(run), verdicts)
