@@ -24,6 +24,8 @@ use rewrite::{Rewriter, Tally};
 
 /// An unchanged tensor is resident only this much at a time.
 const COPY_BYTES: usize = 1 << 25;
+/// The allocator keeps what each thread has freed, so memory would otherwise grow with the machine's cores.
+const MOST_THREADS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MergeFormat {
@@ -71,6 +73,11 @@ pub struct Merged {
 
 impl Merge<'_> {
     pub fn run(&self) -> Result<Merged> {
+        let threads = rayon::current_num_threads().min(MOST_THREADS);
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| self.write())
+    }
+
+    fn write(&self) -> Result<Merged> {
         let mut base = Base::open(self.model)?;
         let through_nf4 = self.rounding == Quantization::Nf4;
         let mut changes = placed(self.adapter, &base, self.model)?;
