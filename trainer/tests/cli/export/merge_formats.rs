@@ -4,6 +4,7 @@ use vlft_models::Model;
 use vlft_weights::{Adapter, Checkpoint, Quantization};
 
 use super::*;
+use crate::harness::{quantized, repository};
 
 /// Half a step of bf16, and of FP8, relative to the value.
 const BF16: f32 = 1.0 / 256.0;
@@ -39,4 +40,39 @@ fn the_update_is_added_to_the_nf4_values_of_training() {
         run(&job, "merge --model model --adapter adapter --out stored --base stored");
         assert_holds_the_sum(&job, "stored", Quantization::None, if case.ends_with("fp8") { FP8 } else { BF16 });
     }
+}
+
+#[test]
+fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
+    let fixtures = repository("tests/formats");
+    for fixture in listing(&fixtures).into_iter().filter(|name| fixtures.join(name).is_dir()) {
+        let config: Value = files::read_json(&fixtures.join(&fixture).join("config.json")).unwrap();
+        let case = match config["model_type"].as_str().unwrap() {
+            "qwen2_5_vl" => "qwen2.5-vl",
+            "idefics3" => "smolvlm",
+            _ => "qwen3-vl-moe",
+        };
+        let job = quantized(&fixture, case);
+        job.copy_in(&format!("cases/{case}/init"), "adapter");
+        for (format, tolerance) in [("bf16", BF16), ("fp8", FP8)] {
+            let [_, warnings] =
+                run(&job, &format!("merge --model model --adapter adapter --out {format} --format {format}"));
+            assert!(!warnings.contains("survived"), "{fixture}: {warnings}");
+            assert_holds_the_sum(&job, format, Quantization::None, tolerance);
+        }
+        let plain = stored(&job.path("bf16"));
+        assert!(plain.values().all(|own| [Dtype::BF16, Dtype::F16, Dtype::F32].contains(&own.dtype)), "{fixture}");
+        assert!(!plain.keys().any(|name| name.contains("scale") || name.contains("experts.0.")), "{fixture}");
+        assert!(!listing(&job.path("bf16")).iter().any(|name| name.contains("quant")), "{fixture}");
+    }
+}
+
+#[test]
+fn a_format_that_vlft_does_not_write_becomes_bf16() {
+    let job = quantized("auto-round", "qwen3-vl-moe");
+    job.copy_in("cases/qwen3-vl-moe/init", "adapter");
+    refused(&job, &format!("{MERGE} --format same"), &["int4", "--format bf16"]);
+    assert_mentions(&run(&job, MERGE)[1], &["writing bf16"]);
+    // As published: [experts, inputs, outputs].
+    assert_eq!(stored(&job.path("merged"))["model.language_model.layers.0.mlp.experts.down_proj"].shape, [4, 32, 64]);
 }
