@@ -132,6 +132,8 @@ impl Planner<'_> {
     /// With the part of the activations' memory that a validation leaves idle.
     fn training(&self, [step, validation]: [Workload; 2], execution: Execution) -> ([(&'static str, usize); 2], usize) {
         let (model, adapter) = (&self.base.model, self.adapter_parameters * size_of::<f32>());
+        // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
+        let step = if adapter > 0 { step } else { Workload::default() };
         let in_step = model.activation_bytes(self.selection, step, execution.recomputed_layers);
         // A pass that keeps nothing needs no more than one that recomputes everything.
         let in_validation = model.activation_bytes(&Selection::default(), validation, model.layers());

@@ -24,7 +24,7 @@ use crate::report::{self, Page, Status};
 use crate::step::{Runner, Step};
 use crate::timetable::Timetable;
 use crate::watch::Watch;
-use crate::{adapter, memory};
+use crate::{adapter, export, memory};
 pub use outcome::Outcome;
 
 /// What to do about a run that is already in the output folder.
@@ -134,7 +134,7 @@ impl Trainer {
             selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
         })?;
         self.output.remove_cache()?;
-        let serving = String::new();
+        let serving = export::serving_advice(&config.model.id, &adapter)?;
         metrics.log(Event::End { peak_memory_bytes: memory::peak(&self.runner.engine)? })?;
         self.page.update(metrics, Status::Finished(step));
         Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, serving })

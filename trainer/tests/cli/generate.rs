@@ -78,7 +78,10 @@ fn what_was_learnt_is_scored_by_field() {
         "data.validation=data/test.jsonl",
     ]);
     job.write("data/test.jsonl", format!("{first}\n{second}\n{}\n", record("a", r#"{"x":1,"y":3}"#)));
-    assert_mentions(&job.succeeds("train")[0], &["fields right: 0.0% before, 75.0% after", "report.html"]);
+    assert_mentions(
+        &job.succeeds("train")[0],
+        &["fields right: 0.0% before, 75.0% after", "report.html", "vllm serve"],
+    );
     let result = job.json("eval --generate");
     assert_eq!([&result["valid_json"], &result["field_accuracy"]], [1.0, 0.75]);
     assert_eq!(result["fields"], json!({"x": 1.0, "y": 0.5}));

@@ -49,9 +49,9 @@ fn signal(child: &Child, name: &str) {
 
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
-    let job = || job(600).set(&["train.select=loss", "train.keep_checkpoints=2"]);
-    let (unbroken, killed) = (job().trained(), job());
-    for round in 0..50 {
+    let job = || job(100).set(&["train.select=loss", "train.keep_checkpoints=2"]);
+    let (unbroken, mut killed, mut kills) = (job().trained(), job(), 0);
+    for round in 0..1000 {
         let mut child = if round % 5 == 0 {
             killed.command("train --resume").stderr(Stdio::null()).spawn().unwrap()
         } else {
@@ -59,10 +59,18 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
         };
         std::thread::sleep(Duration::from_micros(round * 7919 % 12_000));
         child.kill().unwrap();
-        assert!(!child.wait().unwrap().success(), "the run ended before kill {round}");
+        let status = child.wait().unwrap();
+        assert!(status.code().is_none_or(|code| code == 0), "round {round} failed by itself");
+        kills += usize::from(!status.success());
+        if kills == 50 || !killed.events("end").is_empty() {
+            killed.succeeds("train --resume");
+            assert_same_run(&std::mem::replace(&mut killed, job()), &unbroken);
+        }
+        if kills == 50 {
+            return;
+        }
     }
-    killed.succeeds("train --resume");
-    assert_same_run(&killed, &unbroken);
+    panic!("only {kills} runs were killed before they ended");
 }
 
 #[test]
