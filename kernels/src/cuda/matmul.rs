@@ -17,6 +17,9 @@ const RUN: usize = 16;
 /// Threads in a block of `low_rank.cu`.
 const LOW_RANK_THREADS: usize = 128;
 
+/// As in `few_rows.cu`.
+const FEW_ROWS: usize = 4;
+
 /// The most weights that the conservative path unpacks at a time.
 const UNPACKED_VALUES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
 
@@ -41,6 +44,11 @@ impl Product<'_> {
         self.rows.div_ceil(rows) + self.grouping.count() - 1
     }
 
+    /// A piece of rows at most, or among experts half of one each.
+    fn has_few_rows(&self) -> bool {
+        self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS / 2)
+    }
+
     /// The tensor-core kernels fetch runs of values that are aligned and share a scale, and write aligned pairs.
     fn suits_tensor_cores(&self, out: &ViewMut) -> bool {
         let Matrices { format, shape: [_, _, cols], block, coding, data, extra, .. } = self.matrices;
@@ -59,6 +67,10 @@ impl Product<'_> {
 
 pub(super) fn tensor_core_kernel(format: Format, transposed: bool) -> String {
     format!("matmul_{}_{}", format.name(), if transposed { 't' } else { 'n' })
+}
+
+pub(super) fn few_rows_kernel(format: Format, transposed: bool) -> String {
+    tensor_core_kernel(format, transposed).replace("matmul", "few_rows")
 }
 
 /// The kernel for a grouped `f32` product, and the rows and columns of its tile.
@@ -126,6 +138,11 @@ impl Gpu {
             _ if product.rows == 0 => Ok(()),
             // cuBLAS is at home here, and needs neither unpacking nor offsets.
             _ if format == Format::of(dtype) && !grouped => self.multiply_conservatively(product, dtype, out),
+            Dtype::Bf16
+                if product.has_few_rows() && !self.tiles_only && self.trusts(&few_rows_kernel(format, transposed)) =>
+            {
+                self.multiply_few_rows(product, out)
+            }
             Dtype::Bf16 if product.suits_tensor_cores(&out) && self.trusts(&kernel) => {
                 self.multiply_on_tensor_cores(&kernel, product, out)
             }
@@ -149,6 +166,17 @@ impl Gpu {
             };
         let blocks = product.row_tiles(SIDE).next_multiple_of(BAND) * width.div_ceil(SIDE);
         let launch = Launch::new(kernel, blocks, THREADS).shared_bytes(bytes * SIDE * STEP).flops(product.flops());
+        let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
+        let matrices = Partly(matrices, [rows, grouping.count()]);
+        self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])
+    }
+
+    fn multiply_few_rows(&self, product: Product, out: ViewMut) -> Result<()> {
+        let Product { x, matrices, grouping, rows, depth, width } = product;
+        let (kernel, rounded) =
+            (few_rows_kernel(matrices.format, matrices.transposed), self.rows_in_bf16(x, depth, depth)?);
+        let blocks = product.row_tiles(FEW_ROWS).min(rows) * width.div_ceil(if matrices.transposed { 8 } else { 32 });
+        let launch = Launch::new(&kernel, blocks, THREADS).flops(product.flops());
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
         let matrices = Partly(matrices, [rows, grouping.count()]);
         self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])

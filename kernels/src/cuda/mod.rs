@@ -44,6 +44,8 @@ pub struct Gpu {
     /// None in a dry run.
     device: Option<launch::Device>,
     conservative: bool,
+    /// Sends few rows to the tensor cores too, so that the self-test can check those on small shapes.
+    tiles_only: bool,
     /// The fast kernels that failed the self-test.
     switched_off: BTreeSet<String>,
     costs: Mutex<BTreeMap<String, Cost>>,
@@ -62,6 +64,7 @@ impl Gpu {
         Self {
             device: None,
             conservative: false,
+            tiles_only: false,
             switched_off: BTreeSet::new(),
             costs: Mutex::default(),
             packings: Mutex::default(),

@@ -121,14 +121,14 @@ fn fp8_blocks_of_any_size() {
 }
 
 #[test]
-fn every_fp8_code_has_its_value_on_both_paths() {
+fn every_fp8_code_has_its_value_on_every_path() {
     let (mut gpu, codes) = (gpu(), (0..=255).collect::<Vec<u8>>());
     let weights = gpu.place(Elements::Fp8 { codes: &codes, scales: &[1.0], block: [1, 256] }, [1, 1, 256]).unwrap();
-    for conservative in [false, true] {
-        gpu.set_conservative(conservative);
+    for kernel in ["few_rows_fp8_n", "matmul_fp8_n", "unpack_bf16"] {
+        (gpu.tiles_only, gpu.conservative) = (kernel == "matmul_fp8_n", kernel == "unpack_bf16");
         let (x, mut out) = (gpu.upload(&[1.0]).unwrap(), gpu.allocate(256).unwrap());
         gpu.matmul(x.view(), weights.matrices(), Grouping::default(), Dtype::Bf16, out.blank()).unwrap();
-        assert_eq!(gpu.take_costs().contains_key("matmul_fp8_n"), !conservative);
+        assert!(gpu.take_costs().contains_key(kernel));
         for (got, &code) in gpu.download(out.view()).unwrap().into_iter().zip(&codes) {
             let want = crate::format::fp8::value(code);
             assert!(got == want || got.is_nan() && want.is_nan(), "{code} is {got}, not {want}");
@@ -152,6 +152,18 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
                 exam.conservative_matmul(format, stored, false, layout, dtype)?;
                 exam.conservative_matmul(format, stored, true, layout, dtype)?;
             }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn few_rows_in_every_format_and_orientation() {
+    let routing = Routing::lopsided(9, 40, 3);
+    let cases = [([1, 16], Layout::Plain(1)), ([77, 144], Layout::Plain(4)), ([9, 48], Layout::Gathering(&routing))];
+    examine_both(|exam| {
+        for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
+            cases.iter().try_for_each(|&(stored, layout)| exam.few_rows(format, stored, transposed, layout))?;
         }
         Ok(())
     });

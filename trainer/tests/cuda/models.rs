@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use vlft_weights::TensorFile;
@@ -112,8 +113,12 @@ pub(crate) struct Case {
 }
 
 impl Case {
+    pub(crate) fn first_adapter(&self) -> PathBuf {
+        self.home.path("out/adapter")
+    }
+
     pub(crate) fn job(&self, device: &str, dtype: &str) -> Job {
-        let first = format!("lora.init_from={}", self.home.path("out/adapter").display());
+        let first = format!("lora.init_from={}", self.first_adapter().display());
         let job = Job::case(self.family.golden).set(&Vec::from_iter(self.settings.iter().map(String::as_str)));
         job.set(&[&first, &format!("model.device={device}"), &format!("model.dtype={dtype}")])
     }

@@ -55,7 +55,7 @@ pub(in crate::cuda) struct Exam<'a> {
 
 impl Drop for Exam<'_> {
     fn drop(&mut self) {
-        self.gpu.conservative = self.was_conservative;
+        (self.gpu.conservative, self.gpu.tiles_only) = (self.was_conservative, false);
         *lock(&self.gpu.costs) = std::mem::take(&mut self.earlier_costs);
     }
 }
@@ -63,6 +63,7 @@ impl Drop for Exam<'_> {
 impl<'a> Exam<'a> {
     pub(in crate::cuda) fn new(gpu: &'a mut Gpu) -> Self {
         let (was_conservative, earlier_costs) = (gpu.conservative, gpu.take_costs());
+        gpu.tiles_only = true;
         Self {
             gpu,
             random: Random::default(),

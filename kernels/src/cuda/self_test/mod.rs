@@ -94,6 +94,12 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
     }
     exam.integer_codings(&few)?;
+    // An expert with more than one piece of rows, and one with none.
+    let handful = Routing::lopsided(6, 3, 1);
+    for format in Format::ALL {
+        exam.few_rows(format, [19, 48], false, Layout::Gathering(&handful))?;
+        exam.few_rows(format, [19, 48], true, Layout::Scattering(&handful))?;
+    }
     // More experts than a warp searches at a time, and a dense projection with more than one band of tiles.
     let crowd = Routing::lopsided(24, 128, 3);
     exam.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;
@@ -116,6 +122,7 @@ fn time(exam: &mut Exam, real: bool) -> Result<()> {
     let size = |real_size: usize, small_size: usize| if real { real_size } else { small_size };
     let (tokens, hidden, expert) = (size(4000, 8), size(2048, 48), [size(2048, 48), size(1536, 32)]);
     let routing = Routing::even(size(1000, 8), size(32, 2), size(8, 1));
+    let one_token = Routing::even(1, size(32, 2), size(8, 1));
     exam.storage = Dtype::F32;
     exam.rowwise(tokens, hidden)?;
     exam.routing(tokens, size(128, 4), size(8, 2))?;
@@ -126,6 +133,7 @@ fn time(exam: &mut Exam, real: bool) -> Result<()> {
     for format in Format::ALL {
         for transposed in [false, true] {
             exam.fast_matmul(format, expert, transposed, Layout::Gathering(&routing))?;
+            exam.few_rows(format, expert, transposed, Layout::Gathering(&one_token))?;
         }
     }
     exam.low_rank(16, hidden, Layout::Gathering(&routing))?;

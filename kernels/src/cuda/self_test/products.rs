@@ -2,7 +2,7 @@
 
 use super::exam::{Case, Exam, seconds_a_call};
 use super::samples::{Routing, Sample, Stack};
-use crate::cuda::matmul::{low_rank_kernel, tensor_core_kernel};
+use crate::cuda::matmul::{few_rows_kernel, low_rank_kernel, tensor_core_kernel};
 use crate::cuda::weights::Format;
 use crate::cuda::{Buffer, Gpu, Grouping, Result, Sorted};
 use crate::format::affine::Coding;
@@ -143,6 +143,20 @@ impl Exam<'_> {
             call()?;
             seconds_a_call(gpu, calls, call)
         })
+    }
+
+    pub(in crate::cuda) fn few_rows(
+        &mut self,
+        format: Format,
+        [rows, cols]: [usize; 2],
+        transposed: bool,
+        layout: Layout,
+    ) -> Result<()> {
+        let stack = Stack::new(format, [layout.count(), rows, cols], fp8_block(rows));
+        self.gpu.tiles_only = false;
+        let verdict = self.matmul(&few_rows_kernel(format, transposed), true, &stack, transposed, layout, Dtype::Bf16);
+        self.gpu.tiles_only = true;
+        verdict
     }
 
     /// Both products with a stack of factors, [rank, width] each.
