@@ -173,8 +173,10 @@ impl Gpu {
 
     fn multiply_few_rows(&self, product: Product, out: ViewMut) -> Result<()> {
         let Product { x, matrices, grouping, rows, depth, width } = product;
-        let (kernel, rounded) =
-            (few_rows_kernel(matrices.format, matrices.transposed), self.rows_in_bf16(x, depth, depth)?);
+        let (kernel, rounded) = (
+            few_rows_kernel(matrices.format, matrices.transposed),
+            self.rows_in_bf16(x, depth, depth.next_multiple_of(2))?,
+        );
         let blocks = product.row_tiles(FEW_ROWS).min(rows) * width.div_ceil(if matrices.transposed { 8 } else { 32 });
         let launch = Launch::new(&kernel, blocks, THREADS).flops(product.flops());
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));

@@ -1,4 +1,4 @@
-"""Three-step training runs: a vlft config, the adapter that it starts from, that adapter's answers, and PEFT's result."""
+"""Three-step training runs: a vlft config, the adapter that it starts from and its answers, and PEFT's result."""
 
 import json
 import shutil

@@ -7,6 +7,7 @@
 constexpr int ROWS = 4;
 constexpr int WARPS = THREADS / WARP;
 
+// The rows of x are bf16, and padded to an even length.
 template <Format FORMAT, bool TRANSPOSED>
 INLINE void few_rows(const u16* x, Weights weights, Groups groups, Index gather, Sum out) {
     // Outputs in a block, and the threads that share out the terms of each.
@@ -22,7 +23,9 @@ INLINE void few_rows(const u16* x, Weights weights, Groups groups, Index gather,
     int col = min(first_output + own, width - 1);
 
     const u16* inputs[ROWS];
-    UNROLL for (int r = 0; r < ROWS; ++r) inputs[r] = x + gather(piece.first + min(r, piece.rows - 1)) * depth;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+        inputs[r] = x + gather(piece.first + min(r, piece.rows - 1)) * (depth + depth % 2);
+    }
     float sums[ROWS] = {};
     _Pragma("unroll 4") for (int k = share; k < depth; k += SHARING) {
         float weight = rounded_to_bf16(weights.get(piece.group, TRANSPOSED ? col : k, TRANSPOSED ? k : col));
