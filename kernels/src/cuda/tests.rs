@@ -160,10 +160,12 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
 #[test]
 fn few_rows_in_every_format_and_orientation() {
     let routing = Routing::lopsided(9, 40, 3);
-    let cases = [([1, 16], Layout::Plain(1)), ([77, 144], Layout::Plain(4)), ([9, 48], Layout::Gathering(&routing))];
+    let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 144], Layout::Plain(4))];
     examine_both(|exam| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
-            cases.iter().try_for_each(|&(stored, layout)| exam.few_rows(format, stored, transposed, layout))?;
+            // A single bf16 matrix is left to cuBLAS.
+            let mut cases = cases.iter().take(if format == Format::Bf16 { 1 } else { cases.len() });
+            cases.try_for_each(|&(stored, layout)| exam.few_rows(format, stored, transposed, layout))?;
         }
         Ok(())
     });
