@@ -2,8 +2,8 @@
 """Time a training step in each run-time layout, as a multiple of NF4's.
 
 The model is one layer of Qwen3-VL-30B-A3B with random codes, and a golden model's small vocabulary and tower, so
-that nearly all of a step is spent in quantized matrices. The times are one thread's CPU time, and the layouts take
-turns. Needs numpy and Linux, and 3 GB of disk.
+that nearly all of a step is spent in quantized matrices. The times are one thread's CPU time. All layouts run at
+once, so that they meet the same machine. Needs numpy and Linux, and 3 GB of disk and 5 GB of memory.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -119,18 +120,20 @@ def write_model(folder: Path, layout: str) -> None:
 
 def step_times(vlft: Path, work: Path, model: Path, quantize: str) -> tuple[list[float], int]:
     """The CPU seconds of each step but the first, and a step's tokens."""
-    shutil.rmtree(work / "out", ignore_errors=True)
+    out = work / f"out-{model.name}-{quantize}"
+    shutil.rmtree(out, ignore_errors=True)
     command = [str(vlft), "train", "run.toml", "--set", f"model.id={model}", "--set", f"model.quantize={quantize}"]
+    command += ["--set", f"train.output_dir={out}"]
     settings = os.environ | {"RAYON_NUM_THREADS": "1"}
     with subprocess.Popen(command, cwd=work, env=settings, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
-        metrics, ends = work / "out" / "metrics.jsonl", list[float]()
+        metrics, ends = out / "metrics.jsonl", list[float]()
         while len(ends) < STEPS:
             is_over = run.poll() is not None
             if metrics.exists() and metrics.read_text().count('"event":"step"') > len(ends):
                 user, system = Path(f"/proc/{run.pid}/stat").read_text().split()[13:15]
                 ends.append((int(user) + int(system)) / os.sysconf("SC_CLK_TCK"))
             assert not is_over, run.communicate()[1].decode()
-            time.sleep(0.01)
+            time.sleep(0.05)
         run.kill()
     tokens = json.loads(metrics.read_text().splitlines()[1])["tokens"]
     return [after - before for before, after in zip(ends, ends[1:], strict=False)], tokens
@@ -149,7 +152,7 @@ def main() -> None:
         (work / "train.jsonl").write_text(json.dumps({"messages": messages}) + "\n")
         (work / "run.toml").write_text(
             '[model]\ndevice = "cpu"\n'
-            '[data]\ntrain = "train.jsonl"\nvalidation_split = 0.0\n[train]\noutput_dir = "out"\nmax_steps = 99\n'
+            '[data]\ntrain = "train.jsonl"\nvalidation_split = 0.0\n[train]\nmax_steps = 99\n'
             "gradient_accumulation = 1\nsave_every = 99\n"
         )
         runs = {"nf4": (work / "0", "nf4")}
@@ -158,8 +161,10 @@ def main() -> None:
             runs[layout] = (work / str(number), "none")
         times: dict[str, list[float]] = {layout: [] for layout in runs}
         for _ in range(args.rounds):
-            for layout, (model, quantize) in runs.items():
-                seconds, tokens = step_times(args.vlft.resolve(), work, model, quantize)
+            with ThreadPoolExecutor(len(runs)) as pool:
+                started = [pool.submit(step_times, args.vlft.resolve(), work, *run) for run in runs.values()]
+            for layout, run in zip(runs, started, strict=True):
+                seconds, tokens = run.result()
                 times[layout] += seconds
     print(f"| Layout, {tokens} tokens a step | CPU seconds | Range | Over NF4's |\n| --- | --- | --- | --- |")
     for layout, seconds in times.items():
