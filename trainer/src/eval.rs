@@ -22,7 +22,7 @@ pub struct EvalOptions {
     pub data: Option<PathBuf>,
     /// Also generate answers, and score them.
     pub generate: bool,
-    /// Where those go, in place of the output folder's predictions/eval.jsonl.
+    /// Where those go, in place of the output folder's predictions/.
     pub predictions: Option<PathBuf>,
 }
 
@@ -40,6 +40,7 @@ pub struct Evaluation {
 }
 
 pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
+    let is_base = matches!(options.subject, Subject::Base);
     let mut inference = Inference::open(config, options.subject)?;
     inference.config.train.generate = if options.generate { When::Always } else { When::Never };
     let config = inference.config.clone();
@@ -55,7 +56,7 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
              the prompt, the split or the seed differs. That run's resolved-config.toml has its settings"
         );
     }
-    let path = options.predictions.unwrap_or_else(|| predictions::of_evaluation(&config.train.output_dir));
+    let path = options.predictions.unwrap_or_else(|| predictions::of_evaluation(&config.train.output_dir, is_base));
     if options.generate {
         predictions::prepare(&path)?;
     }

@@ -146,7 +146,7 @@ def write(case: Case, folder: Path, checkpoint: Path) -> None:
     model = peft_train.load_model(config)
     conversations = peft_train.read_conversations(config["data"]["train"], config["data"]["prompt"])
     encode = checked_encoder(checkpoint, config["data"])
-    write_json_lines(folder / "answers.json", [list(greedy_tokens(model, encode, conversations, limit=24))])
+    (folder / "answers.json").write_text(json.dumps(list(greedy_tokens(model, encode, conversations, limit=24))) + "\n")
     steps = list(peft_train.train(model, encode, conversations, config["train"]))
     for step in steps:
         del step["seconds"]

@@ -52,7 +52,7 @@ pub(crate) enum Command {
         /// Also generate answers, and score them
         #[arg(long)]
         generate: bool,
-        /// Write those here, and not to the output folder's predictions/eval.jsonl
+        /// Write those here, and not into the output folder's predictions/
         #[arg(long, value_name = "FILE", requires = "generate")]
         predictions: Option<PathBuf>,
         #[command(flatten)]

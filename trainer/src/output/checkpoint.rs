@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use vlft_weights::{TensorFile, files};
 
 use super::METRICS;
@@ -16,6 +17,8 @@ use crate::resume::Identity;
 
 const FORMAT_VERSION: u64 = 1;
 const STATE: &str = "state.json";
+/// The key in it whose value covers all the others.
+const SEAL: &str = "seal";
 const OPTIMIZER: &str = "optimizer.safetensors";
 
 /// Whether a checkpoint has a file of this name.
@@ -32,6 +35,8 @@ pub(crate) struct State {
     pub(crate) config: Settings,
     pub(crate) execution: Execution,
     pub(crate) identity: Identity,
+    /// Validations before this step were on other examples.
+    pub(crate) compared_from: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +54,12 @@ pub(crate) struct Saved {
     pub(crate) state: State,
 }
 
-fn digest(path: &Path) -> Result<String> {
+/// Of a manifest's values, however the file spaces them.
+fn seal(manifest: &Value) -> Value {
+    blake3::hash(manifest.to_string().as_bytes()).to_hex().as_str().into()
+}
+
+pub(super) fn digest(path: &Path) -> Result<String> {
     let digest = File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
     Ok(digest.with_context(|| format!("cannot read {}", path.display()))?.to_hex().to_string())
 }
@@ -64,17 +74,21 @@ impl State {
             let entry = entry?;
             blake3.insert(entry.file_name().to_string_lossy().into_owned(), digest(&entry.path())?);
         }
-        files::write_json(&folder.join(STATE), &Manifest { format_version: FORMAT_VERSION, blake3, state: self })
+        let mut manifest = serde_json::to_value(Manifest { format_version: FORMAT_VERSION, blake3, state: self })?;
+        manifest[SEAL] = seal(&manifest);
+        files::write_json(&folder.join(STATE), &manifest)
     }
 }
 
 impl Saved {
     /// The outer error is a checkpoint of a later vlft, which must not be passed over. The inner one is damage.
     pub(crate) fn open(folder: &Path) -> Result<Result<Self>> {
-        let manifest = files::read_json::<serde_json::Value>(&folder.join(STATE));
+        let manifest = files::read_json::<Value>(&folder.join(STATE));
         let version = manifest.as_ref().ok().and_then(|manifest| manifest["format_version"].as_u64()).unwrap_or(0);
         ensure!(version <= FORMAT_VERSION, "{} has format version {version}; upgrade vlft to use it", folder.display());
-        Ok(manifest.and_then(|manifest| {
+        Ok(manifest.and_then(|mut manifest| {
+            let stated = manifest.as_object_mut().and_then(|fields| fields.shift_remove(SEAL));
+            ensure!(stated == Some(seal(&manifest)), "{STATE} is not as it was saved");
             let Manifest { blake3, state, .. } = files::parse(&manifest).context(STATE)?;
             for (name, expected) in blake3 {
                 ensure!(digest(&folder.join(&name))? == expected, "{name} is not as it was saved");

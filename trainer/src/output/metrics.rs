@@ -57,16 +57,17 @@ pub(crate) struct Metrics {
     /// All lines so far. A checkpoint keeps them, so a resumed run has each step once.
     history: String,
     events: Vec<Event>,
+    compared_from: usize,
 }
 
 impl Metrics {
-    pub(super) fn create(output: &Path, history: String) -> Result<Self> {
+    pub(super) fn create(output: &Path, history: String, compared_from: usize) -> Result<Self> {
         let path = output.join(METRICS);
         files::write(&path, history.as_bytes())?;
         let file =
             File::options().append(true).open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         let events = history.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self { path, file, tensorboard: TensorBoard::create(output, &events)?, history, events })
+        Ok(Self { path, file, tensorboard: TensorBoard::create(output, &events)?, history, events, compared_from })
     }
 
     /// The event counts, and goes into the next checkpoint, even if it cannot be written.
@@ -88,7 +89,15 @@ impl Metrics {
         &self.events
     }
 
+    /// Those on the present held-out examples.
     pub(crate) fn validations(&self) -> impl Iterator<Item = &Validation> {
-        self.events.iter().filter_map(|event| if let Event::Eval(validation) = event { Some(validation) } else { None })
+        self.events.iter().filter_map(|event| match event {
+            Event::Eval(validation) if validation.step >= self.compared_from => Some(validation),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn has_validated(&self, step: usize) -> bool {
+        self.events.iter().rev().any(|event| matches!(event, Event::Eval(validation) if validation.step == step))
     }
 }

@@ -9,11 +9,10 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use vlft_weights::files;
+use vlft_weights::{Adapter, files};
 
-use crate::adapter;
-use crate::config::Settings;
 use crate::features::Cache;
+use crate::{adapter, report};
 pub(crate) use checkpoint::{Saved, State};
 pub use metrics::Validation;
 pub(crate) use metrics::{Event, Metrics};
@@ -23,7 +22,9 @@ const CACHE: &str = "feature-cache";
 const CHECKPOINTS: &str = "checkpoints";
 const METRICS: &str = "metrics.jsonl";
 /// A folder that is being written or deleted.
-const PARTIAL: &str = ".partial";
+const PARTIAL: &str = ".vlft-partial";
+/// A whole adapter that has yet to take its place.
+const STAGED: &str = ".vlft-adapter";
 const RESOLVED_CONFIG: &str = "resolved-config.toml";
 
 /// The folder, locked against other runs for as long as this lives.
@@ -103,7 +104,7 @@ impl Output {
     pub(crate) fn clear(&self) -> Result<()> {
         checkpoints(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
         self.remove_cache()?;
-        predictions::remove_steps(&self.folder)?;
+        predictions::remove(&self.folder)?;
         let has_own_card = adapter::may_replace_card(&self.adapter_folder());
         remove_own(&self.adapter_folder(), |name| {
             adapter::FILES.contains(&name) || name == adapter::CARD && has_own_card
@@ -116,26 +117,49 @@ impl Output {
         older.filter(|&(step, _)| Some(step) != best).try_for_each(|(_, folder)| remove_checkpoint(&folder))
     }
 
-    /// Has `fill` write the adapter: as a whole folder, unless there is one with other files to keep.
+    /// Has `fill` write the adapter. Another that is there is set aside; the user's files beside an equal one stay.
     pub(crate) fn write_adapter(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let folder = self.adapter_folder();
-        if folder.exists() { fill(&folder) } else { write_whole(&folder, fill) }.map(|()| folder)
+        let (folder, staged) = (self.adapter_folder(), self.folder.join(STAGED));
+        remove(&staged)?;
+        write_whole(&staged, fill)?;
+        let [old, new] = [&folder, &staged].map(|own| checkpoint::digest(&own.join(Adapter::WEIGHTS)).ok());
+        if old != new {
+            self.set_adapter_aside()?;
+        }
+        if folder.exists() {
+            let card = adapter::may_replace_card(&folder).then_some(adapter::CARD);
+            adapter::FILES
+                .into_iter()
+                .chain(card)
+                .try_for_each(|name| rename(&staged.join(name), &folder.join(name)))?;
+            remove(&staged)?;
+        } else {
+            rename(&staged, &folder)?;
+        }
+        Ok(folder)
     }
 
-    /// Renames what a run had made after `step`, so that neither a resume nor an evaluation takes it for this run's.
-    pub(crate) fn set_aside_after(&self, step: usize, has_steps_left: bool) -> Result<()> {
-        let later = checkpoints(&self.folder).into_iter().filter(|&(own, _)| own > step).map(|(_, path)| path);
-        for path in later.chain((has_steps_left && has_adapter(&self.folder)).then(|| self.adapter_folder())) {
-            let aside = set_aside(&path)?;
-            log::warn!("moved {} to {}", path.display(), aside.display());
+    /// Renames the checkpoints after `step`, so that a resume does not take them for this run's.
+    pub(crate) fn set_aside_after(&self, step: usize) -> Result<()> {
+        let mut later = checkpoints(&self.folder).into_iter().filter(|&(own, _)| own > step);
+        later.try_for_each(|(_, path)| set_aside(&path).map(drop))
+    }
+
+    /// The same for a finished adapter, which an evaluation would take for this run's.
+    pub(crate) fn set_adapter_aside(&self) -> Result<()> {
+        if has_adapter(&self.folder) {
+            set_aside(&self.adapter_folder())?;
         }
         Ok(())
     }
 
     /// Writes the config, and starts the metrics anew from `history`.
-    pub(crate) fn begin(&self, settings: &Settings, history: String) -> Result<Metrics> {
-        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(settings)?.as_bytes())?;
-        Metrics::create(&self.folder, history)
+    pub(crate) fn begin(&self, state: &State, history: String) -> Result<Metrics> {
+        if self.report().exists() && !report::is_own(&self.report()) {
+            set_aside(&self.report())?;
+        }
+        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(&state.config)?.as_bytes())?;
+        Metrics::create(&self.folder, history, state.compared_from)
     }
 }
 
@@ -143,8 +167,13 @@ impl Output {
 fn set_aside(path: &Path) -> Result<PathBuf> {
     let mut names = (1..).map(|number| path.with_added_extension(format!("set-aside-{number}")));
     let aside = names.find(|name| !name.exists()).unwrap_or_default();
-    fs::rename(path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+    rename(path, &aside)?;
+    log::warn!("moved {} to {}", path.display(), aside.display());
     Ok(aside)
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
 }
 
 /// It loses its name first, so that a kill never leaves half a checkpoint. The user's files in it stay.
@@ -153,12 +182,11 @@ fn remove_checkpoint(folder: &Path) -> Result<()> {
     if folder.is_dir() && entries.all(|entry| entry.file_name().to_str().is_some_and(checkpoint::owns)) {
         let partial = folder.with_file_name(PARTIAL);
         remove(&partial)?;
-        fs::rename(folder, &partial).with_context(|| format!("cannot delete {}", folder.display()))?;
+        rename(folder, &partial)?;
         return remove(&partial);
     }
-    let aside = set_aside(folder)?;
-    log::warn!("{} held files that vlft did not write; they are now in {}", folder.display(), aside.display());
-    remove_own(&aside, checkpoint::owns)
+    log::warn!("{} holds files that vlft did not write, which stay", folder.display());
+    remove_own(&set_aside(folder)?, checkpoint::owns)
 }
 
 /// Deletes the files whose names are vlft's, and the folder if that leaves it empty.

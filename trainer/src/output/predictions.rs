@@ -9,17 +9,20 @@ use vlft_weights::files;
 use crate::score::Prediction;
 
 const FOLDER: &str = "predictions";
+/// Of an evaluation with an adapter, and without.
+const EVALUATIONS: [&str; 2] = ["eval.jsonl", "base.jsonl"];
 
-pub(crate) fn of_evaluation(output: &Path) -> PathBuf {
-    output.join(FOLDER).join("eval.jsonl")
+pub(crate) fn of_evaluation(output: &Path, is_base: bool) -> PathBuf {
+    output.join(FOLDER).join(EVALUATIONS[usize::from(is_base)])
 }
 
 pub(crate) fn of_step(output: &Path, step: usize) -> PathBuf {
     output.join(FOLDER).join(format!("step-{step}.jsonl"))
 }
 
-pub(super) fn remove_steps(output: &Path) -> Result<()> {
-    let is_own = |name: &str| name.strip_suffix(".jsonl").and_then(super::step_of).is_some();
+pub(super) fn remove(output: &Path) -> Result<()> {
+    let is_own =
+        |name: &str| EVALUATIONS.contains(&name) || name.strip_suffix(".jsonl").and_then(super::step_of).is_some();
     super::remove_own(&output.join(FOLDER), is_own)
 }
 

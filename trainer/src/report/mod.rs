@@ -5,7 +5,7 @@ mod chart;
 mod samples;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -139,6 +139,11 @@ impl Page {
         });
         samples.collect()
     }
+}
+
+/// Whether vlft wrote the page at `path`.
+pub(crate) fn is_own(path: &Path) -> bool {
+    std::fs::read_to_string(path).is_ok_and(|page| page.contains(r#"<meta name="generator" content="vlft">"#))
 }
 
 fn serde(items: impl IntoIterator<Item = impl serde::Serialize>) -> Value {

@@ -85,11 +85,11 @@ impl Trainer {
     fn begin(&self) -> Result<Metrics> {
         if let Some(saved) = &self.resumed {
             let history = saved.metrics()?;
-            self.output.set_aside_after(self.state.step, self.state.step < self.timetable.steps)?;
-            return self.output.begin(&self.state.config, history);
+            self.output.set_aside_after(self.state.step)?;
+            return self.output.begin(&self.state, history);
         }
         self.output.clear()?;
-        let mut metrics = self.output.begin(&self.state.config, String::new())?;
+        let mut metrics = self.output.begin(&self.state, String::new())?;
         let trainable_parameters = self.trainable_parameters;
         let parameters = self.runner.model.schema().parameters() + trainable_parameters;
         metrics.log(Event::Start { parameters, trainable_parameters, device: self.runner.engine.name() })?;
@@ -97,7 +97,7 @@ impl Trainer {
     }
 
     fn train_to_end(&mut self, metrics: &mut Metrics) -> Result<()> {
-        let mut progress = Progress::new(self.state.step, self.timetable.steps);
+        let (first, mut progress) = (self.state.step, Progress::new(self.state.step, self.timetable.steps));
         loop {
             self.page.update(metrics, Status::Running);
             self.validate_if_due(metrics, &progress)?;
@@ -111,6 +111,9 @@ impl Trainer {
             if ranking::has_stalled(metrics, &self.state.config.train) {
                 progress.aside(|| log::info!("stopping early, as the validation has not improved (train.patience)"));
                 return Ok(());
+            }
+            if self.state.step == first {
+                progress.aside(|| self.output.set_adapter_aside())?;
             }
             self.step(metrics, &mut progress)?;
             if self.timetable.saves_after(self.state.step) {
@@ -128,9 +131,7 @@ impl Trainer {
         let validations: Vec<_> = metrics.validations().cloned().collect();
         let card = report::model_card(config, self.train.len(), step, &validations)?;
         let adapter = self.output.write_adapter(|folder| {
-            if adapter::may_replace_card(folder) {
-                files::write(&folder.join(adapter::CARD), card.as_bytes())?;
-            }
+            files::write(&folder.join(adapter::CARD), card.as_bytes())?;
             selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
         })?;
         self.output.remove_cache()?;

@@ -82,7 +82,9 @@ impl Trainer {
             validation: data.validation.digest(),
         };
         let step = resumed.as_ref().map_or(0, |saved| saved.state.step);
-        let state = State { step, config, execution: plan.execution, identity };
+        let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
+        let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
+        let state = State { step, config, execution: plan.execution, identity, compared_from };
         let adapter = if let Some(saved) = &resumed {
             resume::compare(saved, &state)?;
             let steps = timetable.steps;

@@ -16,7 +16,7 @@ impl Trainer {
     pub(super) fn validate_if_due(&mut self, metrics: &mut Metrics, progress: &Progress) -> Result<()> {
         let (step, mut totals) = (self.state.step, Totals::default());
         let is_due = !self.validation.is_empty() && self.timetable.evaluates_after(step);
-        if !is_due || metrics.validations().any(|validation| validation.step == step) {
+        if !is_due || metrics.has_validated(step) {
             return Ok(());
         }
         self.runner.measure(&self.validation.examples, &mut totals, |share| progress.working("validating", share))?;

@@ -113,6 +113,9 @@ fn a_damaged_checkpoint_is_passed_over_and_a_later_format_is_not() {
         &["step-9, which is damaged", "resuming from out/checkpoints/step-6"],
     );
     assert_same_run(&damaged, &unbroken);
+    damaged.edit_json("out/checkpoints/step-9/state.json", |state| state["step"] = json!(8));
+    assert_mentions(&damaged.succeeds("train --resume")[1], &["state.json is not as it was saved"]);
+    assert_same_run(&damaged, &unbroken);
     damaged.edit_json("out/checkpoints/step-9/state.json", |state| state["format_version"] = json!(99));
     damaged.fails("train --resume", &["version 99", "upgrade"]);
 }
@@ -158,11 +161,15 @@ fn resume_says_what_has_changed() {
 fn overwrite_deletes_only_the_run_and_only_once_the_new_one_can_start() {
     let job = job(6).trained();
     let mine = ["adapter/README.md", "checkpoints/step-6/a", "feature-cache/a", "predictions/a", "tensorboard/a"];
-    mine.iter().for_each(|name| job.write(&format!("out/{name}"), "mine"));
+    mine.iter().chain(&["report.html"]).for_each(|name| job.write(&format!("out/{name}"), "mine"));
     job.fails("train --overwrite --set lora.targets=['nothing']", &["nothing"]);
     assert!(job.path("out/checkpoints/step-6").exists());
     job.succeeds("train --overwrite --set train.max_steps=3");
-    for name in mine.map(|name| name.replace("step-6", "step-6.set-aside-1")) {
+    for name in mine
+        .map(|name| name.replace("step-6", "step-6.set-aside-1"))
+        .into_iter()
+        .chain(["report.html.set-aside-1".into()])
+    {
         assert_eq!(fs::read_to_string(job.path("out").join(name)).unwrap(), "mine");
     }
     assert!(!job.path("out/checkpoints/step-6").exists() && !job.path("out/predictions/step-6.jsonl").exists());

@@ -50,8 +50,24 @@ fn a_run_that_has_stopped_early_stays_stopped() {
     assert_eq!(job.json("eval")["loss"], loss);
     job.succeeds("train --resume");
     assert_eq!(job.events("step").len() as u64, step + 6);
-    assert!(job.adapter_bytes() == adapter);
+    assert!(job.adapter_bytes() == adapter && !job.path("out/adapter.set-aside-1").exists());
+    // Another result does not replace this one.
+    job.succeeds("train --resume --set train.select=last");
+    assert!(fs::read(job.path("out/adapter.set-aside-1/adapter_model.safetensors")).unwrap() == adapter);
+    assert!(job.adapter_bytes() != adapter);
     job.fails("train --overwrite --set data.validation_split=0", &["train.patience", "validation"]);
+}
+
+#[test]
+fn losses_on_other_held_out_examples_are_not_compared() {
+    let job = overfitting().set(&["train.max_steps=4", "data.validation=data/train.jsonl"]);
+    job.copy_in("data", "data");
+    job.write("data/other.jsonl", r#"{"prompt": "QQQQ", "completion": "ZXZXZXZX"}"#);
+    let job = job.trained().set(&["train.max_steps=8", "data.validation=data/other.jsonl", "train.patience=2"]);
+    assert!(!job.succeeds("train --resume")[0].contains("before"));
+    let losses = Vec::from_iter(job.events("eval").iter().map(|event| event["loss"].as_f64().unwrap()));
+    assert!(losses.len() == 5 && losses[2] < losses[3].min(losses[4]), "{losses:?}");
+    assert_eq!(job.json("eval")["loss"], losses[3].min(losses[4]));
 }
 
 #[test]
