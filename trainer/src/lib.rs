@@ -42,7 +42,9 @@ pub use check::{Report, check};
 pub use config::Config;
 pub use doctor::{Diagnosis, doctor};
 pub use eval::{EvalOptions, Evaluation, evaluate};
-pub use export::*;
+pub use export::{
+    AdapterLayout, ConvertOptions, Converted, MergeBase, MergeFormat, MergeOptions, Merged, Merger, convert,
+};
 pub use generate::{Answer, generate};
 pub use inference::Subject;
 pub use init::init;

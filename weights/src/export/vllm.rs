@@ -52,7 +52,8 @@ pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
             || name.starts_with("model.model.")
             || (is_recent && name.starts_with("model.layers."))
     };
-    let rules: [(&str, &dyn Fn(&Update) -> bool); 5] = [
+    type Applies<'a> = &'a dyn Fn(&Update) -> bool;
+    let rules: [(&str, Applies); 5] = [
         ("ignores an adapter on a convolution", &Update::is_convolution),
         ("ignores keys with another prefix than the model's", &is_misnamed),
         ("needs both gate_up_proj and down_proj of the experts adapted", &is_unpaired),
