@@ -98,28 +98,28 @@ impl Conversation {
         ensure!(self.images.len() <= PAGES, "the record has more than the limit of {PAGES} images; split it");
         Ok(())
     }
+}
 
-    /// Gives each page an image part. The record may have had one for each file, or for each page already.
-    pub(crate) fn make_places(&mut self, pages_of_files: &[usize]) -> Result<()> {
-        let places: usize = self.messages.iter().map(Message::images).sum();
-        let (files, pages) = (pages_of_files.len(), pages_of_files.iter().sum::<usize>());
-        if places == pages {
-            return Ok(());
-        }
-        let with_pages = if pages > files { format!(", with {pages} pages") } else { String::new() };
-        ensure!(
-            places == files,
-            "the messages have places for {places} images, but the record names {files}{with_pages}; give each image \
-             one <image> or one image part"
-        );
-        let mut pages = pages_of_files.iter().copied();
-        for message in &mut self.messages {
-            let repeated = message.content.drain(..).flat_map(|part| {
-                let count = if part == Part::Image { pages.next().unwrap_or(1) } else { 1 };
-                std::iter::repeat_n(part, count)
-            });
-            message.content = repeated.collect();
-        }
-        Ok(())
+/// Gives each page an image part. The record may have had one for each file, or for each page already.
+pub(crate) fn make_places(messages: &mut [Message], pages_of_files: &[usize]) -> Result<()> {
+    let places: usize = messages.iter().map(Message::images).sum();
+    let (files, pages) = (pages_of_files.len(), pages_of_files.iter().sum::<usize>());
+    if places == pages {
+        return Ok(());
     }
+    let with_pages = if pages > files { format!(", with {pages} pages") } else { String::new() };
+    ensure!(
+        places == files,
+        "the messages have places for {places} images, but the record names {files}{with_pages}; give each image \
+             one <image> or one image part"
+    );
+    let mut pages = pages_of_files.iter().copied();
+    for message in messages {
+        let repeated = message.content.drain(..).flat_map(|part| {
+            let count = if part == Part::Image { pages.next().unwrap_or(1) } else { 1 };
+            std::iter::repeat_n(part, count)
+        });
+        message.content = repeated.collect();
+    }
+    Ok(())
 }

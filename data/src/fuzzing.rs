@@ -2,6 +2,7 @@
 
 use std::io::Cursor;
 
+use crate::conversation::make_places;
 use crate::image::Document;
 use crate::{ReadOptions, layout, records};
 
@@ -10,7 +11,9 @@ pub fn records(name: &str, bytes: &[u8]) -> usize {
     let options = ReadOptions { prompt: Some("Read it.".into()), ..ReadOptions::default() };
     let records = records::read_text(Cursor::new(bytes), name.as_ref(), &options).into_iter().flatten().flatten();
     let conversations = records.flat_map(|record| record.value).flat_map(|value| layout::conversation(value, &options));
-    conversations.flat_map(|mut conversation| conversation.make_places(&vec![2; conversation.images.len()])).count()
+    conversations
+        .flat_map(|mut conversation| make_places(&mut conversation.messages, &vec![2; conversation.images.len()]))
+        .count()
 }
 
 /// The number of good pages in an image file.

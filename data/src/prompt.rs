@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::conversation::{Message, Part, Role};
+use crate::conversation::{Message, Part, Role, make_places};
 use crate::drafts::Drafts;
 use crate::shelf::Shelf;
-use crate::{Dataset, Example, ImageFile, Processor, Sequence};
+use crate::{Dataset, Example, ImageFile, Processor, Sequence, layout};
 
 /// An example's last turn. The answers before it are part of the prompt.
 pub struct Question {
@@ -26,12 +26,13 @@ impl Sequence {
 }
 
 impl Dataset {
-    /// One example that asks `prompt` after all of `images`. Its answer only holds the place.
+    /// One example that asks `prompt` of `images`, as training asks `data.prompt`. Its answer only holds the place.
     pub fn of_question(prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
-        let images = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?.concat();
-        let text = |text: &str| Part::Text { text: text.to_owned() };
-        let question = Message::new(Role::User, images.iter().map(|_| Part::Image).chain([text(prompt)]));
-        let drafts = processor.draft(vec![question, Message::new(Role::Assistant, [text("?")])])?;
+        let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
+        let mut messages = layout::question(prompt, files.len());
+        make_places(&mut messages, &Vec::from_iter(files.iter().map(Vec::len))).context("the question")?;
+        messages.push(Message::new(Role::Assistant, [Part::Text { text: "?".into() }]));
+        let (images, drafts) = (files.concat(), processor.draft(messages)?);
         let example =
             Example { place: "the question".into(), images, drafts: Drafts::shelve(&drafts, &Shelf::new()?)? };
         Ok(Self { examples: vec![Arc::new(example)] })

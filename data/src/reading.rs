@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 
+use crate::conversation::make_places;
 use crate::drafts::Drafts;
 use crate::image::Gallery;
 use crate::limits::{Fatal, MIB};
@@ -87,9 +88,11 @@ impl Dataset {
         let gallery = Gallery::new(shelf.clone(), options.allow_remote_images);
         let (reader, mut tally) = (Reader { options, processor, shelf, gallery }, Tally::default());
         for file in records::data_files(path, split)? {
-            reader.read(&file, &mut tally).map_err(|error| match tally.faults.count() {
-                0 => error,
-                _ => anyhow!("{error:#}\nBefore that:{}", Self::list(&tally.faults.lines())),
+            reader.read(&file, path.is_dir().then_some(split), &mut tally).map_err(|error| {
+                match tally.faults.count() {
+                    0 => error,
+                    _ => anyhow!("{error:#}\nBefore that:{}", Self::list(&tally.faults.lines())),
+                }
             })?;
         }
         let (Tally { dataset, faults, ignored_keys, imageless, .. }, path) = (tally, path.display());
@@ -106,10 +109,14 @@ impl Dataset {
 }
 
 impl Reader<'_> {
-    fn read(&self, file: &Path, tally: &mut Tally) -> Result<()> {
+    /// With the `split` that is meant, where the file was found in a folder.
+    fn read(&self, file: &Path, split: Option<Split>, tally: &mut Tally) -> Result<()> {
         let unreadable = || format!("cannot read the data file {}", file.display());
-        let (mut records, folder) =
-            (records::read(file, self.options).with_context(unreadable)?, file.parent().unwrap_or(file));
+        let records = match split {
+            Some(split) => records::read_split(file, split, self.options),
+            None => records::read(file, self.options),
+        };
+        let (mut records, folder) = (records.with_context(unreadable)?, file.parent().unwrap_or(file));
         loop {
             let (chunk, end) = next_chunk(&mut records);
             let outcomes = chunk.into_par_iter().map(|Record { place, value }| {
@@ -130,7 +137,7 @@ impl Reader<'_> {
         let mut conversation = layout::conversation(record, self.options)?;
         let sources = std::mem::take(&mut conversation.images).into_iter();
         let files = sources.map(|source| self.gallery.open(source, folder)).collect::<Result<Vec<_>>>()?;
-        conversation.make_places(&Vec::from_iter(files.iter().map(Vec::len)))?;
+        make_places(&mut conversation.messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
         let drafts = Drafts::shelve(&self.processor.draft(conversation.messages)?, &self.shelf)?;
         let example = Example { place: place.to_owned(), images: files.concat(), drafts };
         self.processor.sequences(&example)?;

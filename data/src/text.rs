@@ -8,6 +8,9 @@ use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_16BE, UTF_16LE};
 /// Never part of UTF-8. It stands for what a file's encoding does not allow, so that its own record is refused.
 const MALFORMED: u8 = 0xff;
 
+/// What stands beside a word in Windows-1252: `€„…‹‘’“”–—™›`, a no-break space, and `©«®°²³´·»`.
+const SIGNS: &[u8] = b"\x80\x84\x85\x8b\x91\x92\x93\x94\x96\x97\x99\x9b\xa0\xa9\xab\xae\xb0\xb2\xb3\xb4\xb7\xbb";
+
 /// A small UTF-8 or UTF-16 file's text, with Unix line ends.
 pub fn decode(bytes: &[u8]) -> Result<String> {
     let mut utf8 = Vec::new();
@@ -60,14 +63,26 @@ impl Survey {
             if !run.is_empty() && (byte.is_ascii() || is_long) {
                 let is_utf8 = str::from_utf8(&run).is_ok();
                 // Other scripts fill whole words with such bytes.
-                let is_word = run.len() > 3 || run.iter().filter(|&&byte| byte >= 0xc0).count() == 3;
+                let is_word = (run.len() > 3 && run.iter().filter(|byte| !SIGNS.contains(byte)).count() > 2)
+                    || run.iter().filter(|&&byte| byte >= 0xc0).count() > 2;
+                let is_meant_as_utf8 = is_utf8 && !is_end_of_western_word(&run);
                 survey.has_malformed_utf8 |= !is_utf8;
-                survey.is_unlike_windows_1252 |= is_utf8 || is_word || run.iter().any(|byte| RARE.contains(byte));
+                survey.is_unlike_windows_1252 |=
+                    is_meant_as_utf8 || is_word || run.iter().any(|byte| RARE.contains(byte));
                 run.clear();
             }
             run.extend((!byte.is_ascii()).then_some(byte));
         }
         Ok(survey)
+    }
+}
+
+/// A last letter and its signs, such as `ß“` or `é »`, may be UTF-8 by chance. What Western text in UTF-8 has, which
+/// is its own letters and signs, is not taken for that.
+fn is_end_of_western_word(run: &[u8]) -> bool {
+    match run {
+        [] | [0xc2 | 0xc3 | 0xe2, ..] | [0xc5, 0x92 | 0x93] => false,
+        [_, signs @ ..] => signs.iter().all(|byte| SIGNS.contains(byte)),
     }
 }
 

@@ -8,6 +8,9 @@ use serde_json::value::RawValue;
 
 use crate::limits::{NESTING, RECORD_VALUES};
 
+/// Carries `Infinity` through the parser.
+const INFINITY_IN_JSON: &str = "1e999999";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Value {
     #[default]
@@ -63,7 +66,10 @@ impl Value {
         let mut nesting = Nesting::default();
         json.bytes().for_each(|byte| nesting.pass(byte));
         nesting.check()?;
-        Ok(Self::from_raw(serde_json::from_str(json)?)?)
+        Ok(match serde_json::from_str(json) {
+            Ok(raw) => Self::from_raw(raw)?,
+            Err(_) => Self::from_raw(serde_json::from_str(&without_pythons_numbers(json))?)?,
+        })
     }
 
     fn from_raw(raw: &RawValue) -> serde_json::Result<Self> {
@@ -80,14 +86,18 @@ impl Value {
                 Self::Object(members.collect::<Result<_, _>>()?)
             }
             Some(b'n') => Self::Null,
-            _ => Self::Literal(json.to_owned()),
+            _ => Self::Literal(json.replace(INFINITY_IN_JSON, "Infinity")),
         })
+    }
+
+    /// None unless it is an object.
+    pub(crate) fn members(&self) -> &[(String, Self)] {
+        if let Self::Object(members) = self { members } else { &[] }
     }
 
     /// Null where there is no such key.
     pub(crate) fn get(&self, key: &str) -> &Self {
-        let Self::Object(members) = self else { return &Self::Null };
-        members.iter().rfind(|(own, _)| own == key).map_or(&Self::Null, |(_, value)| value)
+        self.members().iter().rfind(|(own, _)| own == key).map_or(&Self::Null, |(_, value)| value)
     }
 
     /// The first of `keys` that is not null. Tables give every row every key.
@@ -129,6 +139,21 @@ impl Value {
                 Self::Object(members) => members.iter().map(|(key, value)| key.len() + value.bytes()).sum(),
             }
     }
+}
+
+/// Python's `json.dumps` writes `NaN`, which is how pandas has a missing value, and `Infinity`. JSON has neither.
+fn without_pythons_numbers(json: &str) -> String {
+    let (mut nesting, mut mended, mut copied) = (Nesting::default(), String::new(), 0);
+    for (at, byte) in json.bytes().enumerate() {
+        nesting.pass(byte);
+        for (word, number) in [("NaN", "null"), ("Infinity", INFINITY_IN_JSON)] {
+            if !nesting.is_in_string && at >= copied && json.as_bytes()[at..].starts_with(word.as_bytes()) {
+                mended.extend([&json[copied..at], number]);
+                copied = at + word.len();
+            }
+        }
+    }
+    mended + &json[copied..]
 }
 
 /// JSON as Python's `json.dumps` spaces it, and with letters unescaped: the same however the file was laid out.

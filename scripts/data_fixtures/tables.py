@@ -1,12 +1,16 @@
 """One small data set, as `datasets`, pyarrow and pandas save it. twin.jsonl has the same examples."""
 
+import io
 import json
 import shutil
+from datetime import UTC, datetime, time
+from decimal import Decimal
 from pathlib import Path
 
 import datasets
 import pandas
 import pyarrow
+import pyarrow.json
 import pyarrow.parquet
 from PIL import Image
 
@@ -57,6 +61,24 @@ def write_parquet(folder: Path, images: list[dict]) -> None:
         )
 
 
+def write_typed(folder: Path) -> None:
+    """One row of answers that are not text."""
+    dates = b'{"inferred": {"date": "2024-01-05", "at": "2024-01-05 10:30:00"}}'
+    columns = {
+        "image": ["0.png"],
+        "inferred": pyarrow.json.read_json(io.BytesIO(dates))["inferred"],
+        "nanoseconds": pyarrow.array([-1_750_000_000], pyarrow.timestamp("ns")),
+        "zoned": [datetime(2024, 1, 5, tzinfo=UTC)],
+        "time": [time(1, 2)],
+        "decimals": [{"whole": Decimal(12), "cents": Decimal("-0.50")}],
+        "label": [1],
+        "labels": [{"kinds": [1, -1]}],
+    }
+    kind = datasets.ClassLabel(names=["invoice", "receipt"])
+    typed = datasets.Dataset(pyarrow.table(columns)).cast_column("label", kind)
+    typed.cast_column("labels", {"kinds": datasets.List(kind)}).to_parquet(folder / "typed.parquet")
+
+
 def write(folder: Path) -> None:
     (folder / "hub/data").mkdir(parents=True)
     (folder / "imagefolder/train").mkdir(parents=True)
@@ -69,6 +91,7 @@ def write(folder: Path) -> None:
         [{"messages": chat(question, answer), "images": [name]} for name, question, answer in rows],
     )
     write_parquet(folder, [{"bytes": (folder / name).read_bytes(), "path": None} for name in NAMES])
+    write_typed(folder)
 
     frame = pandas.DataFrame(rows, columns=["file_name", "question", "answer"])
     frame.to_json(folder / "imagefolder/train/metadata.jsonl", orient="records", lines=True)

@@ -87,7 +87,7 @@ pub(super) fn too_large() -> String {
 /// Of a file that is no image, such as a long video, only the start is read: enough to say what it is.
 fn read(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
-    let metadata = path.metadata().with_context(|| format!("cannot read {name} (paths start at the data file)"))?;
+    let metadata = path.metadata().with_context(|| format!("cannot read {name}"))?;
     ensure!(metadata.is_file(), "{name} is not a file; name the image itself");
     let bytes = File::open(path).map_err(anyhow::Error::from).and_then(|file| {
         let mut bytes = Vec::new();

@@ -40,7 +40,11 @@ impl Gallery {
             Source::Bytes(bytes) => ImageFile::shelve("the embedded image", bytes, &self.shelf),
             Source::Path(written) => {
                 let path = locate(folder, &written);
-                self.once(&path, || ImageFile::pages(&path))
+                self.once(&path, || {
+                    let missing = || format!("cannot read {} (paths start at the data file)", path.display());
+                    path.metadata().with_context(missing)?;
+                    ImageFile::pages(&path)
+                })
             }
             Source::Remote(url) => self.once(url.as_ref(), || {
                 // The query may be a signature, which does not belong in a log.

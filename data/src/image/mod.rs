@@ -4,6 +4,7 @@ mod document;
 mod file;
 mod gallery;
 mod pdf;
+mod pdf_losses;
 mod pixels;
 mod raster;
 mod source;

@@ -13,6 +13,7 @@ use hayro::{PixmapSettings, RenderCache, RenderSettings};
 use image::RgbImage;
 
 use super::document::check_pages;
+use super::pdf_losses::{Substitutes, check_annotations};
 use super::raster::{DAMAGED, Room, check_pixels};
 use crate::limits::{MIB, STREAM_BYTES};
 
@@ -52,6 +53,8 @@ impl Pdf {
         let [columns, rows] = [width, height].map(|side| (side * scale).round().max(1.0));
         let _room = Room::reserve((columns as u32, rows as u32))?;
 
+        check_annotations(page)?;
+        let substitutes = Substitutes::default();
         let missing = Arc::new(OnceLock::new());
         let noted = missing.clone();
         let warning_sink = Arc::new(move |warning| match warning {
@@ -64,13 +67,14 @@ impl Pdf {
         let pixmap = hayro::render(
             page,
             &RenderCache::new(),
-            &InterpreterSettings { warning_sink, ..InterpreterSettings::default() },
+            &InterpreterSettings { warning_sink, ..substitutes.noting() },
             &RenderSettings::default(),
             &PixmapSettings { x_scale, y_scale, bg_color: WHITE },
         );
         if let Some(part) = missing.get() {
             bail!("{part} in the PDF cannot be drawn; save its pages as images");
         }
+        substitutes.check(page)?;
         let (size, pixels) = ((pixmap.width().into(), pixmap.height().into()), pixmap.data().iter());
         check_pixels(size)?;
         RgbImage::from_raw(size.0, size.1, pixels.flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect())

@@ -19,11 +19,27 @@ pub(crate) fn is_known_column(name: &str, options: &ReadOptions) -> bool {
     usual.chain(named.into_iter().filter_map(Option::as_deref)).any(|known| !known.is_empty() && is_same(name, known))
 }
 
+fn is_among(name: &str, named: Option<&str>, usual: &[&str]) -> bool {
+    named.map_or_else(|| usual.iter().any(|known| is_same(name, known)), |named| is_same(name, named))
+}
+
+pub(crate) fn is_answer_column(name: &str, options: &ReadOptions) -> bool {
+    is_among(name, options.answer_column.as_deref(), ANSWERS)
+}
+
+pub(crate) fn is_messages_column(name: &str, options: &ReadOptions) -> bool {
+    is_among(name, options.messages_column.as_deref(), MESSAGES)
+}
+
+pub(crate) fn is_image_column(name: &str, options: &ReadOptions) -> bool {
+    is_among(name, options.image_column.as_deref(), &[IMAGES, FILES].concat())
+}
+
 fn letters(name: &str) -> impl Iterator<Item = char> {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)
 }
 
-fn is_same(a: &str, b: &str) -> bool {
+pub(super) fn is_same(a: &str, b: &str) -> bool {
     letters(a).eq(letters(b))
 }
 

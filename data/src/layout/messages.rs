@@ -1,10 +1,12 @@
 //! Messages and their parts, as TRL, OpenAI and ShareGPT spell them.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
 
-use super::Columns;
+use super::columns::{Columns, IMAGES, is_same};
 use crate::conversation::{Message, Part, Role};
 use crate::image::Source;
 use crate::limits::MESSAGES;
@@ -15,6 +17,24 @@ const IMAGE_MARKER: &str = "<image>";
 const TEXT_TYPES: [&str; 3] = ["text", "input_text", "output_text"];
 const IMAGE_TYPES: [&str; 3] = ["image", "image_url", "input_image"];
 const IMAGE_KEYS: [&str; 5] = ["image", "path", "image_url", "url", "base64"];
+/// What a part may have beside its content, as Anthropic and OpenAI write it. The lists count only while empty.
+const PART_KEYS: [&str; 3] = ["type", "text", "cache_control"];
+const PART_LISTS: [&str; 3] = ["annotations", "citations", "logprobs"];
+const MESSAGE_KEYS: [&str; 6] = ["role", "from", "content", "value", "weight", "reasoning_content"];
+/// With these, ms-swift, Axolotl and others leave an answer out of the loss, or scale it.
+const LOSS_KEYS: [&str; 6] = ["loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training"];
+const UNTRAINABLE_KEYS: [&str; 6] = ["tool_calls", "function_call", "video", "videos", "audio", "audios"];
+
+/// Qwen-VL's `<img>path</img>`.
+static IMAGE_TAG: LazyLock<Regex> = LazyLock::new(|| pattern(r"<img>([^<>\s](?:[^<>\n]*[^<>\s])?)</img>"));
+/// A list that has a message in it, in JSON's quotes or in Python's.
+static PRINTED_MESSAGES: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r#"(?s)^\s*\[\s*\{.*["'](?:role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|model)["']"#)
+});
+
+fn pattern(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the pattern is a constant")
+}
 
 /// A conversation as it is being read.
 #[derive(Default)]
@@ -22,11 +42,15 @@ pub(super) struct Turns {
     pub(super) messages: Vec<Message>,
     /// Those that the messages name themselves.
     pub(super) inline_images: Vec<Source>,
+    /// The messages' keys that nothing was taken from.
+    pub(super) unused: Vec<(String, Value)>,
+    /// The messages that are being read are a prompt's.
+    pub(super) is_context: bool,
     /// A user's message was a list of parts, which leaves no doubt about where the images go.
     has_parts: bool,
 }
 
-pub(super) fn is_list_of_messages(value: &Value) -> bool {
+pub(crate) fn is_list_of_messages(value: &Value) -> bool {
     let is_message = |item: &Value| {
         [["role", "content"], ["from", "value"]].iter().any(|keys| keys.iter().all(|key| *item.get(key) != Value::Null))
     };
@@ -34,12 +58,26 @@ pub(super) fn is_list_of_messages(value: &Value) -> bool {
     !items.is_empty() && items.iter().all(|item| is_message(item) && role(item).is_ok())
 }
 
+pub(super) fn are_answers(messages: &[Value]) -> bool {
+    messages.iter().all(|message| role(message).is_ok_and(|role| role == Role::Assistant))
+}
+
+/// The messages that a table's cell holds as text, if it does.
+pub(super) fn messages_in_cell(cell: &Value, name: &str) -> Result<Option<Value>> {
+    if !cell.as_text().is_some_and(|text| PRINTED_MESSAGES.is_match(text)) {
+        return Ok(None);
+    }
+    Ok(Some(Value::List(items(cell, name)?.into_owned())).filter(is_list_of_messages))
+}
+
 /// A table's cell holds a list as JSON text.
 pub(super) fn items<'a>(list: &'a Value, name: &str) -> Result<Cow<'a, [Value]>> {
     match list {
         Value::List(items) => return Ok(items.into()),
         Value::Text(json) => {
-            if let Value::List(items) = Value::parse(json).with_context(|| format!("{name:?} is not a list in JSON"))? {
+            let remedy =
+                || format!("{name:?} is not a list in JSON; write it with `json.dumps`, not as Python prints it");
+            if let Value::List(items) = Value::parse(json).with_context(remedy)? {
                 return Ok(items.into());
             }
         }
@@ -51,19 +89,23 @@ pub(super) fn items<'a>(list: &'a Value, name: &str) -> Result<Cow<'a, [Value]>>
 impl Turns {
     pub(super) fn push_list(&mut self, list: &Value, name: &str) -> Result<()> {
         for (number, message) in (1..).zip(items(list, name)?.iter()) {
-            self.push_message(message).with_context(|| format!("message {number}"))?;
+            self.push_message(message, name).with_context(|| format!("message {number}"))?;
         }
         Ok(())
     }
 
-    fn push_message(&mut self, message: &Value) -> Result<()> {
+    fn push_message(&mut self, message: &Value, list: &str) -> Result<()> {
         let role = role(message)?;
-        for key in ["tool_calls", "function_call"] {
+        for key in UNTRAINABLE_KEYS {
             ensure!(message.get(key).is_blank(), "vlft does not train on {key:?}");
         }
-        let weight = message.get("weight");
-        let is_whole = *weight == Value::Null || weight.to_string().parse() == Ok(1.0);
-        ensure!(is_whole, "every answer is trained on; remove \"weight\": {}", excerpt(weight));
+        let is_trained = role == Role::Assistant && !self.is_context;
+        for key in LOSS_KEYS.into_iter().filter(|_| is_trained).chain(["weight"]) {
+            let weight = message.get(key).to_string();
+            let is_whole = matches!(weight.as_str(), "null" | "true") || weight.parse() == Ok(1.0);
+            ensure!(is_whole, "every answer is trained on; remove {key:?}: {}", excerpt(weight));
+        }
+        let named_before = self.inline_images.len();
         match message.get("value") {
             // LLaVA's layout puts a marker on a line of its own, and qwen-vl-finetune drops that line break.
             Value::Text(text) if role == Role::User => {
@@ -72,8 +114,28 @@ impl Turns {
             }
             _ => self.push(role, message.first_of(&["content", "value"]))?,
         }
-        if let Some(last) = self.messages.last_mut() {
-            last.reasoning_content = message.get("reasoning_content").as_text().map(str::to_owned);
+        let mut images = Vec::new();
+        for (key, value) in message.members().iter().filter(|(_, value)| !value.is_blank()) {
+            if IMAGES.iter().any(|name| is_same(key, name)) {
+                images.extend(Source::all_in(value).with_context(|| format!("{key:?}"))?);
+            } else if !MESSAGE_KEYS.iter().chain(&LOSS_KEYS).any(|known| known == key) {
+                self.unused.push((format!("{list}.{key}"), value.clone()));
+            }
+        }
+        let Some(last) = self.messages.last_mut() else { return Ok(()) };
+        last.reasoning_content = message.get("reasoning_content").as_text().map(str::to_owned);
+        last.is_context = self.is_context;
+        if !images.is_empty() {
+            ensure!(self.inline_images.len() == named_before, "name its images either in its content or beside it");
+            match last.images() {
+                0 => drop(last.content.splice(..0, vec![Part::Image; images.len()])),
+                places => ensure!(
+                    places == images.len(),
+                    "it has places for {places} images, but names {}; give each image one <image> or one image part",
+                    images.len()
+                ),
+            }
+            self.inline_images.extend(images);
         }
         Ok(())
     }
@@ -83,11 +145,18 @@ impl Turns {
         let is_answer = role == Role::Assistant;
         let text = |text: String| vec![Part::Text { text }];
         let parts = match content {
-            Value::Text(own) if role == Role::User => split_at_markers(own),
+            Value::Text(own) if role == Role::User => {
+                for tag in IMAGE_TAG.captures_iter(own) {
+                    self.inline_images.push(Source::new(&Value::Text(tag[1].to_owned()))?);
+                }
+                split_at_markers(&IMAGE_TAG.replace_all(own, IMAGE_MARKER))
+            }
             Value::Text(own) | Value::Literal(own) => text(own.clone()),
             _ if is_answer && content.is_blank() => Vec::new(),
             Value::List(items) if !is_answer || are_parts(items) => {
                 self.has_parts |= role == Role::User;
+                let has_tag = |item: &Value| item.get("text").as_text().is_some_and(|text| IMAGE_TAG.is_match(text));
+                ensure!(is_answer || !items.iter().any(has_tag), "a text part has an <img> tag; make it an image part");
                 items.iter().map(|item| self.part(item)).collect::<Result<_>>()?
             }
             _ if is_bare_text(content) => vec![self.part(content)?],
@@ -175,7 +244,15 @@ fn are_parts(items: &[Value]) -> bool {
     let is_typed = |item: &Value| {
         item.get("type").as_text().is_some_and(|kind| [TEXT_TYPES, IMAGE_TYPES].as_flattened().contains(&kind))
     };
-    items.iter().any(is_typed) || items.iter().all(|item| filled_keys(item) == ["text"])
+    let has_parts = items.iter().any(is_typed) && !items.iter().any(|item| is_typed(item) && is_block(item));
+    has_parts || items.iter().all(|item| filled_keys(item) == ["text"])
+}
+
+/// A page's block has a part's "type", but also keys that no part has, such as its box.
+fn is_block(item: &Value) -> bool {
+    let is_of_part = |key: &str| PART_KEYS.contains(&key) || (PART_LISTS.contains(&key) && item.get(key).is_blank());
+    let is_plainly_part = item.get("type").as_text() == Some("output_text") || !item.first_of(&IMAGE_KEYS).is_blank();
+    !is_plainly_part && !filled_keys(item).into_iter().all(is_of_part)
 }
 
 /// A text part and nothing more, which no answer in JSON is likely to be.
@@ -184,8 +261,7 @@ fn is_bare_text(value: &Value) -> bool {
 }
 
 fn filled_keys(value: &Value) -> Vec<&str> {
-    let Value::Object(members) = value else { return Vec::new() };
-    members.iter().filter(|(_, value)| *value != Value::Null).map(|(key, _)| key.as_str()).collect()
+    value.members().iter().filter(|(_, value)| *value != Value::Null).map(|(key, _)| key.as_str()).collect()
 }
 
 /// An answer that is an object, a list or a number, as the text to train on.
@@ -196,7 +272,7 @@ fn spelled(answer: &Value) -> Result<String> {
     Ok(answer.to_string())
 }
 
-fn split_at_markers(content: &str) -> Vec<Part> {
+pub(super) fn split_at_markers(content: &str) -> Vec<Part> {
     let parts = content.split(IMAGE_MARKER).flat_map(|text| [Part::Image, Part::Text { text: text.to_owned() }]);
     parts.skip(1).filter(|part| content.is_empty() || *part != Part::Text { text: String::new() }).collect()
 }

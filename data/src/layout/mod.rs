@@ -6,16 +6,18 @@ mod messages;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::ReadOptions;
-use crate::conversation::{Conversation, Message, Part, Role};
+use crate::conversation::{Conversation, Message, Role};
 use crate::image::Source;
 use crate::value::{Value, excerpt};
-pub(crate) use columns::is_known_column;
 use columns::{ANSWERS, Columns, FILES, IMAGES, MESSAGES, QUESTIONS};
-use messages::Turns;
+pub(crate) use columns::{is_answer_column, is_image_column, is_known_column, is_messages_column};
+pub(crate) use messages::is_list_of_messages;
+use messages::{Turns, messages_in_cell, split_at_markers};
 
 pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conversation> {
     let (mut columns, mut turns) = (Columns::new(record)?, Turns::default());
     refuse_untrainable(&columns)?;
+    refuse_wrapped(&columns, options)?;
     let usual = MESSAGES.iter().copied().find(|name| options.answer_column.is_none() && columns.is_filled(name));
     let listed = columns.choose("messages_column", options.messages_column.as_deref(), usual.as_slice())?;
     let needs_image = match listed {
@@ -38,6 +40,16 @@ pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conve
         std::mem::take(&mut turns.inline_images)
     };
     columns.left.retain(|(_, value)| !value.is_blank());
+    let unused_in_messages = std::mem::take(&mut turns.unused);
+    for (name, value) in unused_in_messages.iter().filter(|_| options.image_column.as_deref() != Some("")) {
+        let key = name.rsplit('.').next().unwrap_or(name);
+        let is_image = if images.is_empty() { is_like_image(key, value) } else { value.holds(&Source::is_evident) };
+        ensure!(
+            !is_image,
+            "{:?} looks like an image, and would go unused; call it \"images\", or remove it",
+            excerpt(name)
+        );
+    }
     if images.is_empty() {
         let unused = columns.left.iter().find(|(name, value)| is_like_image(name, value));
         if let Some((name, _)) = unused.filter(|_| options.image_column.is_none()) {
@@ -52,10 +64,35 @@ pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conve
         messages: turns.placing(images.len()),
         may_lack_image: images.is_empty() && expects_image,
         images,
-        ignored_keys: columns.left.into_iter().map(|(name, _)| excerpt(name)).collect(),
+        ignored_keys: columns.left.into_iter().chain(unused_in_messages).map(|(name, _)| excerpt(name)).collect(),
     };
     conversation.check()?;
     Ok(conversation)
+}
+
+/// `prompt` as `data.prompt` is asked of so many image files.
+pub(crate) fn question(prompt: &str, images: usize) -> Vec<Message> {
+    let mut turns = Turns::default();
+    turns.messages.push(Message::new(Role::User, split_at_markers(prompt)));
+    turns.placing(images)
+}
+
+/// Such as `{"data": [...]}`.
+fn refuse_wrapped(columns: &Columns, options: &ReadOptions) -> Result<()> {
+    if columns.left.iter().any(|(name, _)| is_known_column(name, options)) {
+        return Ok(());
+    }
+    // One known key is not enough: a part, or a line of an answer, has a "text" too.
+    let is_record = |item: &Value| {
+        let names = || item.members().iter().map(|(name, _)| name);
+        names().filter(|name| is_known_column(name, options)).count() > 1
+            || names().any(|name| is_messages_column(name, options))
+    };
+    let lists_records = |value: &Value| matches!(value, Value::List(items) if items.iter().any(is_record));
+    match columns.left.iter().find(|(_, value)| value.holds(&lists_records)) {
+        Some((name, _)) => bail!("the records are inside {:?}; save their list alone as the file", excerpt(name)),
+        None => Ok(()),
+    }
 }
 
 fn refuse_untrainable(columns: &Columns) -> Result<()> {
@@ -92,19 +129,29 @@ fn question_and_answer(columns: &mut Columns, turns: &mut Turns, options: &ReadO
                 columns.names()
             )
         })?;
-    let answer = columns.take(answer_name)?;
+    let mut answer = columns.take(answer_name)?;
     let question_name = columns.choose("prompt_column", options.prompt_column.as_deref(), questions)?;
     let question = question_name.map(|name| columns.take(name)).transpose()?.unwrap_or_default();
 
+    let question = messages_in_cell(&question, question_name.unwrap_or_default())?.unwrap_or(question);
+    // After a plain question, a whole conversation in JSON is rather the transcript of one in the image.
+    if let Some(messages) = messages_in_cell(&answer, answer_name)?
+        && (is_list_of_messages(&question) || matches!(&messages, Value::List(items) if messages::are_answers(items)))
+    {
+        answer = messages;
+    }
+
     let uses_prompt = question.is_blank();
     if uses_prompt {
-        let prompt = options.prompt.clone();
-        let text =
-            prompt.context("the record has only an answer; set data.prompt to the question, or data.prompt_column")?;
-        turns.messages.push(Message::new(Role::User, [Part::Text { text }]));
-    } else if messages::is_list_of_messages(&question) {
+        let prompt = options
+            .prompt
+            .as_deref()
+            .context("the record has only an answer; set data.prompt to the question, or data.prompt_column")?;
+        turns.messages.push(Message::new(Role::User, split_at_markers(prompt)));
+    } else if is_list_of_messages(&question) {
+        turns.is_context = true;
         turns.push_list(&question, question_name.unwrap_or_default())?;
-        turns.messages.iter_mut().for_each(|message| message.is_context = true);
+        turns.is_context = false;
     } else if question_name == Some("instruction") {
         alpaca_question(question, columns, turns)?;
     } else {

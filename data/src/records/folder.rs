@@ -1,8 +1,14 @@
 //! The data files in a folder that `datasets` laid out.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+
+use super::{Record, Records};
+use crate::ReadOptions;
+use crate::layout::is_image_column;
+use crate::value::Value;
 
 /// Which part of a folder is meant, where it has several.
 #[derive(Clone, Copy)]
@@ -26,8 +32,12 @@ pub(crate) fn data_files(path: &Path, split: Split) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    let subfolders = split.names().iter().chain(&["data"]).map(|name| path.join(name));
-    for folder in [path.to_owned()].into_iter().chain(subfolders).filter(|folder| folder.is_dir()) {
+    let with_subfolders = |root: PathBuf| {
+        let subfolders = split.names().iter().map(|name| root.join(name));
+        Vec::from_iter([root.clone()].into_iter().chain(subfolders))
+    };
+    let folders = [path.to_owned(), path.join("data")].into_iter().flat_map(with_subfolders);
+    for folder in folders.filter(|folder| folder.is_dir()) {
         let files = own_files(&folder, split).with_context(|| format!("cannot read {}", folder.display()))?;
         if let Some(first) = files.first() {
             let more = if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
@@ -40,6 +50,52 @@ pub(crate) fn data_files(path: &Path, split: Split) -> Result<Vec<PathBuf>> {
         path.display(),
         split.names()[0]
     )
+}
+
+/// The records of one of [`data_files`]. A metadata file may list the images of several splits' subfolders.
+pub(crate) fn read_split(file: &Path, split: Split, options: &ReadOptions) -> Result<Records<'static>> {
+    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    if !name_of(file).starts_with("metadata.")
+        || file.parent().and_then(|folder| split_name(&name_of(folder))).is_some()
+    {
+        return super::read(file, options);
+    }
+    let splits = Vec::from_iter(super::read(file, options)?.flatten().map(|record| split_of(&record, options)));
+    let present = BTreeSet::from_iter(splits.iter().flatten().copied());
+    // A lone `valid` or `dev` among other folders is rather a class of images.
+    let has_held_out_part = splits.contains(&None) && present.iter().any(|name| ["test", "validation"].contains(name));
+    if present.len() < 2 && !has_held_out_part {
+        return super::read(file, options);
+    }
+    // Images in no split's subfolder are trained on.
+    let takes_rest = matches!(split, Split::Train);
+    let chosen = split.names().iter().copied().find(|name| present.contains(name));
+    if chosen.is_none() && !(takes_rest && splits.contains(&None)) {
+        bail!("its images are in {present:?}, and none in {:?}; name the file itself to read all", split.names()[0]);
+    }
+    let are_meant = Vec::from_iter(splits.iter().map(|&own| if own.is_some() { own == chosen } else { takes_rest }));
+    let (count, name) = (are_meant.iter().filter(|is_meant| **is_meant).count(), chosen.unwrap_or("train"));
+    log::info!("taking the {count} of its {} records that are for {name:?}", splits.len());
+    let mut are_meant = are_meant.into_iter();
+    Ok(Box::new(super::read(file, options)?.filter(move |_| are_meant.next().unwrap_or(true))))
+}
+
+/// Of the subfolder that the record's first image is in.
+fn split_of(record: &Record, options: &ReadOptions) -> Option<&'static str> {
+    let columns = record.value.as_ref().ok()?.members().iter().filter(|(name, _)| is_image_column(name, options));
+    let mut paths = columns.filter_map(|(_, value)| match value {
+        Value::List(items) => items.first()?.as_text(),
+        _ => value.as_text(),
+    });
+    let path = paths.find(|path| path.contains(['/', '\\']) && !path.contains(':') && !path.starts_with('/'))?;
+    path.rsplit_once(['/', '\\'])?.0.split(['/', '\\']).find_map(split_name)
+}
+
+/// Such as `train` for `Train2017`.
+fn split_name(folder: &str) -> Option<&'static str> {
+    let word = folder.trim_matches(|letter: char| !letter.is_alphabetic());
+    let names = [Split::Train, Split::Validation].into_iter().flat_map(Split::names);
+    names.copied().find(|name| word.eq_ignore_ascii_case(name))
 }
 
 fn own_files(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {

@@ -49,7 +49,12 @@ impl Reader<'_> {
         self.records += 1;
         let shares_line = std::mem::replace(&mut self.last_line, line) == line;
         let place = if shares_line { format!(":{line}, record {}", self.records) } else { format!(":{line}") };
-        Ok(Some(Record { place, value: parse(text, line) }))
+        let mut value = parse(text, line);
+        if self.records == 1 && !self.is_in_array && nesting.check().is_err() {
+            value =
+                value.map_err(|cause| anyhow!("{cause:#}. If it wraps the records, save their list alone as the file"));
+        }
+        Ok(Some(Record { place, value }))
     }
 
     /// Outside an array a record ends with its line, unless it is still open and the next line is indented or closes

@@ -17,7 +17,7 @@ use crate::ReadOptions;
 use crate::text::{self, Survey};
 use crate::value::Value;
 pub use folder::Split;
-pub(crate) use folder::data_files;
+pub(crate) use folder::{data_files, read_split};
 
 pub(crate) struct Record {
     /// What follows the file's name in a message, such as `:12`.
@@ -31,7 +31,7 @@ pub(crate) type Records<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 pub(crate) fn read(path: &Path, options: &ReadOptions) -> Result<Records<'static>> {
     let mut source = BufReader::new(File::open(path)?);
     if source.fill_buf()?.starts_with(b"PAR1") {
-        return parquet::read(source.into_inner());
+        return parquet::read(source.into_inner(), path, options);
     }
     read_text(source, path, options)
 }

@@ -1,34 +1,69 @@
 //! Parquet, a few rows at a time.
 
+use std::collections::HashMap;
 use std::fs::File;
+use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
-use parquet::basic::ConvertedType;
+use parquet::basic::{ConvertedType, LogicalType, TimeUnit};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
 use super::{Record, Records};
-use crate::foreign;
+use crate::layout::{is_answer_column, is_list_of_messages};
 use crate::limits::NESTING;
-use crate::value::Value;
+use crate::value::{Value, excerpt};
+use crate::{ReadOptions, foreign};
 
 /// The reader's default of 1,024 would hold as many images.
 const ROWS_AHEAD: usize = 8;
 /// The levels that Parquet puts between a list and its items.
 const LIST_LEVELS: [&str; 3] = ["list", "element", "item"];
+const NANOS_PER_SECOND: i128 = 1_000_000_000;
+const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
 
-pub(super) fn read(file: File) -> Result<Records<'static>> {
+/// What a column's values stand for, where they do not say so themselves.
+enum Meaning {
+    /// `datasets` stores values whose type varies, such as a message's content, as JSON text.
+    Json,
+    /// A `ClassLabel`'s names.
+    Labels(Vec<Value>),
+    Timestamp {
+        nanos_per_unit: i128,
+        is_utc: bool,
+    },
+    Time {
+        nanos_per_unit: i128,
+    },
+}
+
+/// By the column's path.
+type Meanings = HashMap<String, Meaning>;
+
+pub(super) fn read(file: File, name: &Path, options: &ReadOptions) -> Result<Records<'static>> {
     let reader = foreign::decoding(|| Ok(SerializedFileReader::new(file)?))
         .context("this Parquet file is cut short or damaged; copy or write it again")?;
-    let mut json_columns = Vec::new();
-    for column in reader.metadata().file_metadata().schema_descr().columns() {
+    let (metadata, mut meanings) = (reader.metadata().file_metadata(), Meanings::new());
+    for column in metadata.schema_descr().columns() {
         let path = column.path().parts();
         ensure!(path.len() <= NESTING, "a column is nested deeper than the limit of {NESTING} levels; flatten it");
-        // `datasets` stores values whose type varies, such as a message's content, as JSON text.
-        if column.converted_type() == ConvertedType::JSON {
-            json_columns.push(path.iter().fold(String::new(), |path, name| joined(&path, name)));
-        }
+        let meaning = match column.logical_type_ref() {
+            _ if column.converted_type() == ConvertedType::JSON => Meaning::Json,
+            Some(LogicalType::Timestamp(own)) => {
+                Meaning::Timestamp { nanos_per_unit: nanos_per(&own.unit), is_utc: own.is_adjusted_to_u_t_c }
+            }
+            Some(LogicalType::Time(own)) => Meaning::Time { nanos_per_unit: nanos_per(&own.unit) },
+            _ => continue,
+        };
+        meanings.insert(path.iter().fold(String::new(), |path, name| joined(&path, name)), meaning);
     }
+    let notes = metadata.key_value_metadata().into_iter().flatten().filter(|note| note.key == "huggingface");
+    for json in notes.filter_map(|note| note.value.as_deref()) {
+        let note = Value::parse(json).context("its \"huggingface\" metadata cannot be read; write the file again")?;
+        find_labels(note.get("info").get("features"), "", &mut meanings);
+    }
+    let (name, options) = (name.to_owned(), options.clone());
     let (mut rows, mut number) = (reader.into_iter().with_batch_size(ROWS_AHEAD), 0);
     Ok(super::stream(move || {
         number += 1;
@@ -37,10 +72,115 @@ pub(super) fn read(file: File) -> Result<Records<'static>> {
                 "cannot read row {number}; write the file again, with Snappy, gzip, LZ4, Zstandard or no compression"
             )
         })?;
-        Ok(row.map(|row| Record {
-            place: format!(", row {number}"),
-            value: value(&Field::Group(row), "", &json_columns),
-        }))
+        let Some(row) = row else { return Ok(None) };
+        let answers = row.get_column_iter().filter(|(column, _)| is_answer_column(column, &options));
+        let respelled = Vec::from_iter(
+            answers
+                .filter(|(column, field)| may_be_respelled(field, &joined("", column), &meanings))
+                .map(|(column, _)| column.clone()),
+        );
+        let value = value(&Field::Group(row), "", &meanings);
+        if let Ok(record) = &value
+            && let Some(column) = respelled.iter().find(|column| is_plain_answer(record.get(column)))
+        {
+            warn_of_respelling(&name, column, record.get(column));
+        }
+        Ok(Some(Record { place: format!(", row {number}"), value }))
+    }))
+}
+
+fn nanos_per(unit: &TimeUnit) -> i128 {
+    match unit {
+        TimeUnit::MILLIS => 1_000_000,
+        TimeUnit::MICROS => 1_000,
+        TimeUnit::NANOS => 1,
+    }
+}
+
+/// A list's feature is that of its items. `datasets` writes it as `[feature]` or as `{"feature": …, "_type": …}`.
+fn find_labels(feature: &Value, path: &str, meanings: &mut Meanings) {
+    match (feature, feature.get("_type").as_text(), feature.get("names")) {
+        (_, Some("ClassLabel"), Value::List(names)) => _ = meanings.insert(path.into(), Meaning::Labels(names.clone())),
+        (_, Some(_), _) => find_labels(feature.get("feature"), path, meanings),
+        (Value::List(items), ..) => items.iter().for_each(|item| find_labels(item, path, meanings)),
+        _ => feature.members().iter().for_each(|(name, own)| find_labels(own, &joined(path, name), meanings)),
+    }
+}
+
+/// Parquet gives each row's object the keys of all, and keeps no spelling of a fraction or a time.
+fn may_be_respelled(field: &Field, path: &str, meanings: &Meanings) -> bool {
+    match field {
+        Field::Group(row) => {
+            row.get_column_iter().any(|(name, own)| may_be_respelled(own, &joined(path, name), meanings))
+        }
+        Field::ListInternal(list) => list.elements().iter().any(|item| may_be_respelled(item, path, meanings)),
+        Field::MapInternal(map) => map.entries().iter().any(|(_, own)| may_be_respelled(own, path, meanings)),
+        Field::Null | Field::Float(_) | Field::Double(_) | Field::Decimal(_) | Field::TimestampMillis(_) => true,
+        _ => matches!(meanings.get(path), Some(Meaning::Timestamp { .. } | Meaning::Time { .. })),
+    }
+}
+
+fn is_plain_answer(answer: &Value) -> bool {
+    !answer.is_blank() && !is_list_of_messages(answer)
+}
+
+/// Once, however many shards there are.
+fn warn_of_respelling(file: &Path, column: &str, answer: &Value) {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| {
+        log::warn!(
+            "{}: {column:?} is not stored as text, so its answers may have gained null keys, or lost the spelling of \
+             numbers and times, as in {}; if that matters, store them as strings",
+            file.display(),
+            excerpt(answer)
+        );
+    });
+}
+
+/// As Python prints it, but a midnight in no time zone is the date alone: pyarrow and pandas make one of each date.
+fn timestamp(nanos: i128, is_utc: bool) -> Result<String> {
+    let (days, time) = (nanos.div_euclid(NANOS_PER_DAY), nanos.rem_euclid(NANOS_PER_DAY));
+    let date = foreign::decoding(|| Ok(Field::Date(days.try_into()?).to_string()))?;
+    Ok(match (time, is_utc) {
+        (0, false) => date,
+        (_, false) => format!("{date} {}", time_of_day(time)),
+        (_, true) => format!("{date} {}+00:00", time_of_day(time)),
+    })
+}
+
+fn time_of_day(nanos: i128) -> String {
+    let (seconds, fraction) = (nanos / NANOS_PER_SECOND, nanos % NANOS_PER_SECOND);
+    let clock = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    match fraction {
+        0 => clock,
+        _ if fraction % 1000 == 0 => format!("{clock}.{:06}", fraction / 1000),
+        _ => format!("{clock}.{fraction:09}"),
+    }
+}
+
+/// A count of time or a label's number, as what it stands for.
+fn counted(field: &Field, meaning: Option<&Meaning>) -> Result<Option<Value>> {
+    let count = match *field {
+        Field::Int(count) | Field::TimeMillis(count) => i128::from(count),
+        Field::Long(count)
+        | Field::TimeMicros(count)
+        | Field::TimestampMillis(count)
+        | Field::TimestampMicros(count) => i128::from(count),
+        _ => return Ok(None),
+    };
+    Ok(Some(match (meaning, field) {
+        // -1 is a missing label.
+        (Some(Meaning::Labels(names)), _) => {
+            usize::try_from(count).ok().and_then(|index| names.get(index)).cloned().unwrap_or_default()
+        }
+        (Some(Meaning::Timestamp { nanos_per_unit, is_utc }), _) => {
+            Value::Text(timestamp(count * nanos_per_unit, *is_utc)?)
+        }
+        (Some(Meaning::Time { nanos_per_unit }), _) => Value::Text(time_of_day(count * nanos_per_unit)),
+        // Spark's INT96, and older writers, have no logical type.
+        (_, Field::TimestampMillis(_)) => Value::Text(timestamp(count * nanos_per(&TimeUnit::MILLIS), false)?),
+        (_, Field::TimestampMicros(_)) => Value::Text(timestamp(count * nanos_per(&TimeUnit::MICROS), false)?),
+        _ => return Ok(None),
     }))
 }
 
@@ -48,10 +188,13 @@ fn joined(path: &str, name: &str) -> String {
     if LIST_LEVELS.contains(&name) && !path.is_empty() { path.to_owned() } else { format!("{path}/{name}") }
 }
 
-fn value(field: &Field, path: &str, json_columns: &[String]) -> Result<Value> {
-    let member = |name: &str, field| Ok((name.to_owned(), value(field, &joined(path, name), json_columns)?));
+fn value(field: &Field, path: &str, meanings: &Meanings) -> Result<Value> {
+    if let Some(value) = counted(field, meanings.get(path)).with_context(|| path.to_owned())? {
+        return Ok(value);
+    }
+    let member = |name: &str, field| Ok((name.to_owned(), value(field, &joined(path, name), meanings)?));
     Ok(match field {
-        Field::Str(json) if json_columns.iter().any(|column| column == path) => {
+        Field::Str(json) if matches!(meanings.get(path), Some(Meaning::Json)) => {
             Value::parse(json).with_context(|| format!("{path} is not the JSON that its type promises"))?
         }
         Field::Str(text) => Value::Text(text.clone()),
@@ -60,7 +203,7 @@ fn value(field: &Field, path: &str, json_columns: &[String]) -> Result<Value> {
             Value::Object(row.get_column_iter().map(|(name, field)| member(name, field)).collect::<Result<_>>()?)
         }
         Field::ListInternal(list) => {
-            Value::List(list.elements().iter().map(|item| value(item, path, json_columns)).collect::<Result<_>>()?)
+            Value::List(list.elements().iter().map(|item| value(item, path, meanings)).collect::<Result<_>>()?)
         }
         Field::MapInternal(map) => {
             let name = |key: &Field| if let Field::Str(name) = key { name.clone() } else { key.to_string() };
@@ -72,6 +215,8 @@ fn value(field: &Field, path: &str, json_columns: &[String]) -> Result<Value> {
         Field::Null | Field::Float(_) | Field::Double(_) => Value::Null,
         other => {
             let text = foreign::decoding(|| Ok(other.to_string())).with_context(|| path.to_owned())?;
+            // A whole decimal is printed with a point at its end.
+            let text = text.trim_end_matches('.').to_owned();
             let is_literal = matches!(other, Field::Bool(_)) || text.parse::<f64>().is_ok();
             if is_literal { Value::Literal(text) } else { Value::Text(text) }
         }

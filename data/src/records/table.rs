@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::scanner::{Collected, Scanner};
 use super::{Record, Records};
 use crate::ReadOptions;
-use crate::layout::is_known_column;
+use crate::image::Source;
+use crate::layout::{is_known_column, is_messages_column};
 use crate::limits::RECORD_VALUES;
 use crate::value::{Value, excerpt};
 
@@ -61,15 +62,22 @@ pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) ->
 }
 
 /// The separator, the number of rows above the header, and the header: the first row that names two known columns, or
-/// else one.
+/// else one. A row that names an image is a record, whatever its other cells say.
 fn find_header(start: &[u8], options: &ReadOptions) -> Result<(u8, usize, Header)> {
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
         let mut rows = Rows { scanner: Scanner::new(Box::new(start)), separator };
+        let mut widest = 0;
         for (above, row) in std::iter::from_fn(|| rows.next_row().ok()?).take(START_ROWS).enumerate() {
             let cells = row.cells.unwrap_or_default();
             let known = cells.iter().filter(|cell| is_known_column(&cell.text, options)).count();
-            if known > 0 {
+            let width = cells.iter().filter(|cell| !cell.is_blank()).count();
+            // Only messages are a record by themselves. Any other lone name, under as full a row, is a cell's text.
+            let is_lone = known == 1 && !cells.iter().any(|cell| is_messages_column(&cell.text, options));
+            let is_record = (is_lone && width > 1 && width <= widest)
+                || cells.iter().any(|cell| Source::is_evident(&Value::Text(cell.text.clone())));
+            widest = widest.max(width);
+            if known > 0 && !is_record {
                 candidates.push(((Reverse(known.min(2)), above, Reverse(cells.len())), separator, cells));
             }
         }

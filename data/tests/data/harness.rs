@@ -44,6 +44,10 @@ pub(crate) fn processor(model: &Path) -> Result<Processor> {
     Processor::read(model, Box::new(OneToken), image_token as u32, vocabulary as usize)
 }
 
+pub(crate) fn question(prompt: &str, images: &[PathBuf]) -> Result<Dataset> {
+    Dataset::of_question(prompt, images, &PROCESSOR)
+}
+
 /// A folder with 0.png, 1.png and 2.png, and how its data files are read.
 pub(crate) struct Desk {
     folder: TempDir,
@@ -87,7 +91,12 @@ impl Desk {
     /// The record's sequence, with what is supervised in ⟦⟧ and each image as ▣.
     #[track_caller]
     pub(crate) fn shown(&self, record: impl ToString) -> String {
-        let dataset = self.read(&self.write("one.jsonl", record.to_string()), Split::Train);
+        self.first_shown(&self.write("one.jsonl", record.to_string()))
+    }
+
+    #[track_caller]
+    pub(crate) fn first_shown(&self, path: &Path) -> String {
+        let dataset = self.read(path, Split::Train);
         let runs = PROCESSOR.describe(&PROCESSOR.sequences(&dataset.examples[0]).unwrap()[0]).unwrap().into_iter();
         let text: String =
             runs.map(|(text, is_supervised)| if is_supervised { format!("⟦{text}⟧") } else { text }).collect();

@@ -164,6 +164,45 @@ fn a_size_or_a_page_count_past_the_limit_is_refused() {
     assert_mentions(&refusal(&pdf("3 0 R", &objects)), &["128 MiB"]);
 }
 
+/// A page with `content`, in which /F is `font`, and with `annotations`. Object 5 is an appearance that has `look`.
+fn page_with(font: &str, content: &str, annotations: &str, look: &str) -> Vec<u8> {
+    let resources = format!("/Resources<</Font<</F<</Type/Font{font}>>>>>>");
+    let stream = |text: &str| format!("/Length {}>> stream\n{text}\nendstream endobj\n", text.len());
+    let page = format!("3 0 obj <</Type/Page/Parent 2 0 R{resources}/Contents 4 0 R/Annots[{annotations}]>> endobj\n");
+    let (content, look) = (stream(content), stream(look));
+    pdf("3 0 R", format!("{page}4 0 obj <<{content}5 0 obj <</Subtype/Form/BBox[0 0 9 9]{resources}{look}").as_bytes())
+}
+
+const HELVETICA: &str = "/Subtype/Type1/BaseFont/Helvetica";
+
+#[test]
+fn a_pdf_whose_text_would_be_lost_is_refused() {
+    let japanese = "/Subtype/Type0/BaseFont/HeiseiMin-W3/Encoding/UniJIS-UCS2-H/DescendantFonts[<</Subtype/CIDFontType0\
+                    /BaseFont/HeiseiMin-W3/CIDSystemInfo<</Registry(Adobe)/Ordering(Japan1)/Supplement 2>>>>]";
+    let russian = "/Subtype/TrueType/BaseFont/Arial/Encoding<</Differences[200/afii10026]>>";
+    let shown = |font, text: &str| refusal(&page_with(font, &format!("BT /F 4 Tf 1 1 Td {text} Tj ET"), "", ""));
+    for (font, text) in [(japanese, "<8acb6c42>"), (russian, "<c8>")] {
+        assert_mentions(&shown(font, text), &["does not embed", "fonts embedded"]);
+        assert_eq!(shown(font, &format!("3 Tr {text}")), "", "a scan's hidden text");
+    }
+    assert_eq!(shown(japanese, "<003100200041>"), "");
+    assert_eq!(shown(&format!("{HELVETICA}/Encoding/WinAnsiEncoding"), "<4772f6df65a0200a80ad>"), "");
+}
+
+#[test]
+fn a_pdf_whose_filled_field_would_be_blank_is_refused() {
+    let with =
+        |keys: &str, look| refusal(&page_with(HELVETICA, "", &format!("<</Rect[0 0 9 9]/Subtype{keys}>>"), look));
+    for keys in ["/Widget/V(a)", "/Widget/Parent<</V(a)>>", "/Widget/V/Yes", "/Widget/V(a)/AP<</N 5 0 R>>", "/FreeText"]
+    {
+        assert_mentions(&with(keys, "/Tx BMC EMC"), &["would be drawn blank"]);
+    }
+    for keys in ["/Widget", "/Widget/V()", "/Widget/V/Off", "/Widget/V(a)/F 2", "/Widget/V(a)/AP<</N 5 0 R>>", "/Link"]
+    {
+        assert_eq!(with(keys, "BT /F 4 Tf (a) Tj ET"), "", "{keys}");
+    }
+}
+
 fn deflated(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
     std::io::Write::write_all(&mut encoder, bytes).unwrap();

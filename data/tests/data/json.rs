@@ -126,3 +126,21 @@ fn other_kinds_of_file_are_named() {
     desk.refuses("a.jsonl", b"\xff\xfe\0\0{\0\0\0", &["UTF-32"]);
     desk.refuses("a.parquet", "version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]);
 }
+
+#[test]
+fn pythons_nan_is_a_missing_value() {
+    let (desk, record) = (Desk::new(), |answer: &str| format!(r#"{{"image": "0.png", "n": NaN, "text": {answer}}}"#));
+    assert!(desk.shown(record(r#""é \" NaN""#)).ends_with("⟦é \" NaN⟧"));
+    assert!(desk.shown(record("[NaN,Infinity,-Infinity]")).ends_with("⟦[null, Infinity, -Infinity]⟧"));
+    desk.refuses("a.jsonl", record("NaN"), &["is empty"]);
+    desk.refuses("a.jsonl", record("NaNaN"), &["not JSON"]);
+}
+
+#[test]
+fn records_inside_an_object_are_told_to_come_out() {
+    let desk = Desk::new();
+    let wrapped = |count| format!("{{\"version\": 1, \"data\": [{}]}}", vec![SECOND; count].join(","));
+    desk.refuses("a.json", wrapped(2), &["inside \"data\"", "save their list alone"]);
+    desk.refuses("a.json", wrapped(60_000), &["save their list alone"]);
+    desk.refuses("a.json", r#"{"scan": "0.png", "lines": [{"text": "a"}]}"#, &["data.answer_column"]);
+}

@@ -5,7 +5,7 @@ use std::fs;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::harness::{Desk, chat, shared};
+use crate::harness::{Desk, chat, question, shared};
 
 fn share_gpt(question: &str) -> Value {
     json!([{"from": "human", "value": question}, {"from": "gpt", "value": "Yes"}])
@@ -135,4 +135,78 @@ fn what_cannot_be_trained_as_it_is_meant_is_refused() {
     ] {
         desk.refuses("a.jsonl", record.to_string(), &["a.jsonl:1: ", cause]);
     }
+}
+
+#[test]
+fn a_messages_own_images_are_read() {
+    let (desk, yes) = (Desk::new(), json!({"role": "assistant", "content": "Yes"}));
+    let twin = json!({"messages": chat("Read.", "Yes"), "images": ["1.png"]}).to_string();
+    for question in [
+        json!({"role": "user", "content": "Read.", "images": ["1.png"]}),
+        json!({"role": "user", "content": [{"type": "image"}, {"text": "Read."}], "Image URL": {"url": "1.png"}}),
+        json!({"from": "human", "value": "Read.", "image": "1.png", "loss": false}),
+        json!({"from": "human", "value": "<image>\nRead.", "image": "1.png"}),
+        json!({"from": "user", "value": "<img>1.png</img>Read."}),
+    ] {
+        let record = json!({"messages": [question, yes]}).to_string();
+        assert_eq!(desk.digest("a.jsonl", &record), desk.digest("twin.jsonl", &twin), "{record}");
+    }
+    let later = json!({"role": "user", "content": "b", "images": ["0.png", "1.png"]});
+    let record = json!({"messages": [{"role": "user", "content": "a"}, yes, later, yes]});
+    assert_eq!(desk.shown(record), "user\na\nassistant\n⟦Yes⟧\nuser\n▣▣b\nassistant\n⟦Yes⟧");
+    let tagged = json!({"conversations": share_gpt("Picture 1: <img>0.png</img>\nUse <img> and </img>")});
+    assert!(desk.shown(tagged).starts_with("user\nPicture 1: ▣\nUse <img> and </img>\n"));
+}
+
+#[test]
+fn what_a_message_says_beside_its_content_is_not_passed_over() {
+    let desk = Desk::new();
+    for (turn, key, value, cause) in [
+        (0, "attachment", json!(["0.png"]), "\"messages.attachment\" looks like an image"),
+        (0, "photo", json!(17), "\"messages.photo\" looks like an image"),
+        (0, "videos", json!(["a.mp4"]), "does not train on \"videos\""),
+        (0, "content", json!([{"text": "<img>0.png</img>"}]), "make it an image part"),
+        (1, "images", json!(["0.png"]), "only the user's messages"),
+        (1, "loss", json!(false), "remove \"loss\": false"),
+        (1, "loss_scale", json!(0.5), "remove \"loss_scale\": 0.5"),
+    ] {
+        let mut turns = chat("a", "b");
+        turns[turn][key] = value;
+        desk.refuses("a.jsonl", json!({"messages": turns}).to_string(), &[cause]);
+    }
+}
+
+#[test]
+fn a_pages_blocks_are_an_answer_in_json_and_parts_are_not() {
+    let desk = Desk::new();
+    let shown = |content: &str| desk.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", content));
+    for blocks in [
+        r#"[{"type": "text", "bbox": [1, 2], "text": "b"}, {"type": "text", "text": "c"}]"#,
+        r#"[{"type": "title", "text": "b", "page": 1}, {"type": "image", "page": 1}]"#,
+    ] {
+        assert!(shown(blocks).ends_with(&format!("⟦{blocks}⟧")));
+    }
+    for more in [r#""annotations": []"#, r#""index": null"#, r#""cache_control": {"type": "ephemeral"}"#] {
+        assert!(shown(&format!(r#"[{{"type": "text", "text": "b", {more}}}]"#)).ends_with("⟦b⟧"), "{more}");
+    }
+}
+
+#[test]
+fn a_marker_in_the_configs_prompt_places_the_image_in_training_and_in_a_question() {
+    let mut desk = Desk::new();
+    let pages = shared("fixtures/images/read/pages.tif");
+    for (prompt, images, asked) in [
+        ("See <image> now", vec![desk.path("0.png")], "See ▣ now"),
+        ("a<image>b<image>", vec![pages.clone(), desk.path("1.png")], "a▣▣▣b▣"),
+        ("a", vec![pages, desk.path("1.png")], "▣▣▣▣a"),
+    ] {
+        desk.options.prompt = Some(prompt.into());
+        let record = json!({"images": images, "text": "?"});
+        assert_eq!(desk.shown(&record), format!("user\n{asked}\nassistant\n⟦?⟧"));
+        assert_eq!(question(prompt, &images).unwrap().digest(), desk.digest("a.jsonl", record.to_string()));
+    }
+    let refusal = |prompt, name| format!("{:#}", question(prompt, &[desk.path(name)]).err().unwrap());
+    assert!(refusal("<image><image>", "0.png").contains("places for 2 images"));
+    assert!(refusal("a", "gone.png").contains("gone.png: "));
+    desk.refuses("a.jsonl", r#"{"image": "gone.png", "text": "a"}"#, &["gone.png (paths start at the data file)"]);
 }

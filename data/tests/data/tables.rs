@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use encoding_rs::{SHIFT_JIS, WINDOWS_1251};
+use encoding_rs::{SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
 use serde_json::json;
 use vlft_data::{ImageFile, Split};
 
@@ -94,4 +94,74 @@ fn an_encoding_is_guessed_only_where_the_text_looks_western() {
         assert_eq!(desk.digest("a.csv", encoding.encode(&sheet).0), desk.digest("utf-8.csv", &sheet));
     }
     Desk::new().refuses("mixed.csv", b"image,text\n0.png,Caf\xc3\xa9\n0.png,Caf\xe9\n", &["mixed.csv:3", "not UTF-8"]);
+}
+
+#[test]
+fn windows_1252_that_is_utf_8_here_and_there_by_chance_is_read() {
+    let desk = Desk::new();
+    for text in ["«\u{a0}payé\u{a0}»", "«\u{a0}créé\u{a0}»", "„Gruß“ an Müller", "CAFÉ® “OLÉ”", "„MENÜ“"]
+    {
+        let sheet = format!("image;text\n0.png;{text}\n");
+        assert_eq!(desk.digest("a.csv", WINDOWS_1252.encode(&sheet).0), desk.digest("utf-8.csv", &sheet), "{text}");
+    }
+}
+
+#[test]
+fn a_cell_is_not_taken_for_the_header() {
+    for rows in ["0.png;a\n1.png;Text\n", "16;a\n17;Text\n", "0.png;Question;Answer\n"] {
+        Desk::new().refuses("a.csv", format!("Bild;Antwort\n{rows}"), &["no row names the columns", "Bild;Antwort"]);
+    }
+}
+
+#[test]
+fn a_prompt_and_a_completion_in_cells_may_be_messages() {
+    let (desk, turns) = (Desk::new(), chat("Who?", "Alder"));
+    let twin = desk.digest("twin.jsonl", json!({"image": "0.png", "messages": turns}).to_string());
+    let (prompt, completion) = (json!([turns[0]]).to_string(), json!([turns[1]]).to_string());
+    let sheet = |prompt: &str, completion: &str| format!("image\tprompt\tcompletion\n0.png\t{prompt}\t{completion}");
+    for (prompt, completion) in [(&*prompt, &*completion), ("Who?", &completion), (&prompt, "Alder")] {
+        assert_eq!(desk.digest("a.tsv", sheet(prompt, completion)), twin);
+        desk.refuses("a.tsv", sheet(prompt, completion).replace('"', "'"), &["a.tsv:2", "json.dumps"]);
+    }
+    let transcript = json!({"image": "0.png", "text": turns.to_string()});
+    assert!(desk.shown(transcript).ends_with(&format!("⟦{turns}⟧")));
+}
+
+#[test]
+fn parquets_dates_decimals_and_labels_are_spelled_as_people_spell_them() {
+    let mut desk = Desk::new();
+    for (column, answer) in [
+        ("inferred", r#"{"date": "2024-01-05", "at": "2024-01-05 10:30:00"}"#),
+        ("nanoseconds", "1969-12-31 23:59:58.250000"),
+        ("zoned", "2024-01-05 00:00:00+00:00"),
+        ("time", "01:02:00"),
+        ("decimals", r#"{"whole": 12, "cents": -0.50}"#),
+        ("label", "receipt"),
+        ("labels", r#"{"kinds": ["receipt", null]}"#),
+    ] {
+        desk.options.answer_column = Some(column.into());
+        let shown = desk.first_shown(&shared("fixtures/tables/typed.parquet"));
+        assert!(shown.ends_with(&format!("⟦{answer}⟧")), "{shown}");
+    }
+}
+
+#[test]
+fn a_folders_splits_are_kept_apart() {
+    let desk = Desk::new();
+    let row = |path: &str, text: &str| format!("{}\n", json!({"file_name": path, "text": text}));
+    for folder in ["one/train", "one/test", "one/valid", "one/other", "two/data/train", "two/data/test"] {
+        desk.write(&format!("{folder}/0.png"), fs::read(desk.path("0.png")).unwrap());
+    }
+    desk.write("one/metadata.jsonl", row("test/0.png", "b") + &row("./train/0.png", "a"));
+    desk.write("two/data/train/metadata.jsonl", row("0.png", "a"));
+    desk.write("two/data/test/metadata.jsonl", row("0.png", "b"));
+    for (split, text) in [(Split::Train, "a"), (Split::Validation, "b")] {
+        let twin = desk.digest("twin.jsonl", row("0.png", text));
+        assert_eq!(["one", "two"].map(|name| desk.read(&desk.path(name), split).digest()), [twin.clone(), twin]);
+    }
+    assert_eq!(desk.read(&desk.path("one/metadata.jsonl"), Split::Train).len(), 2);
+    desk.write("one/metadata.jsonl", row("valid/0.png", "b") + &row("other/0.png", "a"));
+    assert_eq!(desk.read(&desk.path("one"), Split::Train).len(), 2);
+    desk.write("one/metadata.jsonl", row("valid/0.png", "b") + &row("test/0.png", "a"));
+    assert_mentions(&desk.faults(&desk.path("one")), &["none in \"train\""]);
 }

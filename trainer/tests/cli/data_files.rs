@@ -129,3 +129,20 @@ fn a_remote_image_is_fetched_only_where_that_is_allowed() {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert!(remote.adapter_bytes() == job("0.png").trained().adapter_bytes());
 }
+
+#[test]
+fn answers_that_parquet_may_have_respelled_are_warned_of_once() {
+    let warnings = |name: &str| {
+        let path = repository("tests/fixtures/tables").join(name);
+        let job = Job::fresh("qwen3-vl").set(&[&format!("data.train={}", path.display())]);
+        job.succeeds("check")[1].matches("is not stored as text").count()
+    };
+    assert_eq!(["zstd.parquet", "flat.parquet", "messages.parquet"].map(warnings), [1, 0, 0]);
+}
+
+#[test]
+fn a_messages_unused_keys_are_warned_of() {
+    let turns = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "c"}]);
+    let job = Job::fresh("qwen3-vl").with_records(&[json!({"messages": turns})]);
+    assert_mentions(&job.succeeds("check")[1], &["sees nothing of the keys [\"messages.thinking\"]"]);
+}
