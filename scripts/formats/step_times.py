@@ -2,20 +2,21 @@
 """Time a training step in each run-time layout, as a multiple of NF4's.
 
 The model is one layer of Qwen3-VL-30B-A3B with random codes, and a golden model's small vocabulary and tower, so
-that nearly all of a step is spent in quantized matrices. The times are one thread's CPU time. All layouts run at
-once, so that they meet the same machine. Needs numpy and Linux, and 3 GB of disk and 5 GB of memory.
+that nearly all of a step is spent in quantized matrices. The times are one thread's CPU time. The layouts take turns,
+a step each. Needs numpy and Linux, and 3 GB of disk and 5 GB of memory.
 """
 
 import argparse
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,6 @@ import numpy as np
 GOLDEN = Path(__file__).resolve().parents[2] / "tests" / "goldens" / "models" / "qwen3-vl-moe"
 HIDDEN, HEAD, HEADS, KV_HEADS, EXPERTS, EXPERT_WIDTH = 2048, 128, 32, 4, 128, 768
 LAYER = "model.language_model.layers.0"
-STEPS = 3
 
 Tensors = dict[str, tuple[str, np.ndarray]]  # with safetensors' name for each type
 random = np.random.default_rng(0)
@@ -118,34 +118,37 @@ def write_model(folder: Path, layout: str) -> None:
         file.writelines(values.tobytes() for _, values in tensors.values())
 
 
-def step_times(vlft: Path, work: Path, model: Path, quantize: str) -> tuple[list[float], int]:
-    """The CPU seconds of each step but the first, and a step's tokens."""
-    out = work / f"out-{model.name}-{quantize}"
-    shutil.rmtree(out, ignore_errors=True)
-    command = [str(vlft), "train", "run.toml", "--set", f"model.id={model}", "--set", f"model.quantize={quantize}"]
-    command += ["--set", f"train.output_dir={out}"]
-    settings = os.environ | {"RAYON_NUM_THREADS": "1"}
-    with subprocess.Popen(command, cwd=work, env=settings, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
-        metrics, ends = out / "metrics.jsonl", list[float]()
-        while len(ends) < STEPS:
-            is_over = run.poll() is not None
-            if metrics.exists() and metrics.read_text().count('"event":"step"') > len(ends):
-                user, system = Path(f"/proc/{run.pid}/stat").read_text().split()[13:15]
-                ends.append((int(user) + int(system)) / os.sysconf("SC_CLK_TCK"))
-            assert not is_over, run.communicate()[1].decode()
-            time.sleep(0.05)
-        run.kill()
-    tokens = json.loads(metrics.read_text().splitlines()[1])["tokens"]
-    return [after - before for before, after in zip(ends, ends[1:], strict=False)], tokens
+class Run:
+    """A training run that stands still between its steps."""
+
+    def __init__(self, vlft: Path, model: Path, quantize: str) -> None:
+        out = model.with_name(f"out-{model.name}-{quantize}")
+        settings = [f"model.id={model}", f"model.quantize={quantize}", f"train.output_dir={out}"]
+        command = [str(vlft), "train", "run.toml", *(f"--set={setting}" for setting in settings)]
+        variables = os.environ | {"RAYON_NUM_THREADS": "1"}
+        self.process = subprocess.Popen(command, cwd=model.parent, env=variables, stderr=subprocess.PIPE)
+        self.metrics, self.steps, self.seconds = out / "metrics.jsonl", 0, 0.0
+
+    def step(self) -> float:
+        """Its CPU seconds."""
+        self.process.send_signal(signal.SIGCONT)
+        while not self.metrics.exists() or self.metrics.read_text().count('"event":"step"') == self.steps:
+            assert self.process.poll() is None, self.process.communicate()[1].decode()
+            time.sleep(0.01)
+        self.process.send_signal(signal.SIGSTOP)
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
+        before, self.seconds = self.seconds, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        self.steps += 1
+        return self.seconds - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vlft", type=Path, default=Path("target/release/vlft"))
     parser.add_argument("--letters", type=int, default=500, help="of an answer: about a token each")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
         work = Path(scratch)
         answer = "".join(chr(code) for code in random.integers(33, 127, args.letters))
         messages = [{"role": "user", "content": "Read."}, {"role": "assistant", "content": answer}]
@@ -155,17 +158,18 @@ def main() -> None:
             '[data]\ntrain = "train.jsonl"\nvalidation_split = 0.0\n[train]\nmax_steps = 99\n'
             "gradient_accumulation = 1\nsave_every = 99\n"
         )
-        runs = {"nf4": (work / "0", "nf4")}
+        models = {"nf4": (work / "0", "nf4")}
         for number, layout in enumerate(LAYOUTS):
             write_model(work / str(number), layout)
-            runs[layout] = (work / str(number), "none")
-        times: dict[str, list[float]] = {layout: [] for layout in runs}
-        for _ in range(args.rounds):
-            with ThreadPoolExecutor(len(runs)) as pool:
-                started = [pool.submit(step_times, args.vlft.resolve(), work, *run) for run in runs.values()]
-            for layout, run in zip(runs, started, strict=True):
-                seconds, tokens = run.result()
-                times[layout] += seconds
+            models[layout] = (work / str(number), "none")
+        runs = {}
+        for layout, (model, quantize) in models.items():
+            runs[layout] = Run(args.vlft.resolve(), model, quantize)
+            cleanup.callback(runs[layout].process.kill)
+            runs[layout].step()  # with the loading
+        rounds = [{layout: run.step() for layout, run in runs.items()} for _ in range(args.rounds)]
+        times = {layout: [seconds[layout] for seconds in rounds] for layout in runs}
+        tokens = json.loads(runs["nf4"].metrics.read_text().splitlines()[1])["tokens"]
     print(f"| Layout, {tokens} tokens a step | CPU seconds | Range | Over NF4's |\n| --- | --- | --- | --- |")
     for layout, seconds in times.items():
         median, ratio = statistics.median(seconds), statistics.median(seconds) / statistics.median(times["nf4"])
