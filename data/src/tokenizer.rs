@@ -102,7 +102,7 @@ impl Tokenizer {
 fn load(folder: &Path, class: &str) -> Result<tokenizers::Tokenizer> {
     let [whole, vocabulary, merges] = ["tokenizer.json", "vocab.json", "merges.txt"].map(|name| folder.join(name));
     if whole.exists() {
-        let loaded = unboxed(tokenizers::Tokenizer::from_file(&whole));
+        let loaded = unboxed(tokenizers::Tokenizer::from_bytes(files::read(&whole)?));
         let mut tokenizer = loaded.with_context(|| format!("cannot read {}", whole.display()))?;
         if class.starts_with("GPT2Tokenizer") {
             // transformers builds this class's splitting itself, whatever the file says, and so does serving.
@@ -113,6 +113,8 @@ fn load(folder: &Path, class: &str) -> Result<tokenizers::Tokenizer> {
     if !(class.starts_with("Qwen2Tokenizer") && vocabulary.exists() && merges.exists()) {
         bail!("{} has no tokenizer.json; copy it from the model that this one was made from", folder.display());
     }
+    // The parser would not say that a file is a Git LFS pointer.
+    [&vocabulary, &merges].into_iter().try_for_each(|path| files::read(path).map(drop))?;
     let model = unboxed(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
     let mut tokenizer = tokenizers::Tokenizer::new(model.with_context(|| format!("cannot read {}", merges.display()))?);
     let words = unboxed(Split::new(SplitPattern::Regex(QWEN2_WORDS.into()), SplitDelimiterBehavior::Isolated, false))?;

@@ -40,6 +40,11 @@ impl Model {
         Ok(Self { folder: folder.to_owned(), schema, network, registry })
     }
 
+    /// Whether there is a family for this `model_type`.
+    pub fn is_known(model_type: &str) -> bool {
+        families::is_known(model_type)
+    }
+
     pub fn schema(&self) -> &Schema {
         &self.schema
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vlft_models::{Model, Selection};
-use vlft_weights::{Adapter, AdapterSettings, files};
+use vlft_weights::{Adapter, AdapterSettings, Packaging, files};
 
 use crate::config::{LoraSettings, Quantize, Settings};
 use crate::output::State;
@@ -29,6 +29,8 @@ pub(crate) struct Blueprint {
 pub(crate) struct Provenance {
     format_version: u32,
     pub(crate) quantize: Quantize,
+    /// How the model was stored. Older adapters do not say.
+    pub(crate) base: Option<Packaging>,
     pub(crate) max_pixels: Option<u32>,
     pub(crate) longest_edge: Option<u32>,
     /// The digest of the examples that were held out.
@@ -106,12 +108,12 @@ pub(crate) fn read(model: &Model, folder: &Path) -> Result<Adapter> {
     Adapter::read(folder, &model.targets(), model.schema())
 }
 
-pub(crate) fn write(adapter: &Adapter, model: &Model, state: &State, folder: &Path) -> Result<()> {
+pub(crate) fn write(adapter: &Adapter, model: &Model, base: &Packaging, state: &State, folder: &Path) -> Result<()> {
     let (settings, held_out) = (&state.config, state.identity.validation.clone());
     adapter.write(folder, &model.targets(), &settings.model.id)?;
     let (max_pixels, longest_edge) = (settings.data.max_pixels, settings.data.longest_edge);
-    let provenance =
-        Provenance { format_version: 1, quantize: settings.model.quantize, max_pixels, longest_edge, held_out };
+    let (quantize, base) = (settings.model.quantize, Some(base.clone()));
+    let provenance = Provenance { format_version: 1, quantize, base, max_pixels, longest_edge, held_out };
     files::write_json(&folder.join(PROVENANCE), &provenance)
 }
 

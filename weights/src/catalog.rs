@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use safetensors::Dtype;
 
 use crate::fault::{self, Fault, Repair};
 use crate::formats::{self, Pool, Quantizer};
 use crate::index::{self, Contents, ReadShard};
+use crate::shards::Bytes;
 use crate::spec::some_of;
-use crate::{LogicalWeight, StoredTensor, shards};
+use crate::{LogicalWeight, Packaging, Schema, StoredTensor, shards};
 
 /// Ends of the names of what a server needs to quantize activations and its cache. Training keeps both as they are.
 const ACTIVATION_SCALES: [&str; 12] = [
@@ -42,12 +44,24 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Reads the headers. A fatal fault is an error, and any other a warning.
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// Reads the headers, and holds them against any `schema`. A fatal fault is an error, and any other a warning.
+    pub fn open(folder: &Path, schema: Option<&Schema>) -> Result<Self> {
         let catalog = Self::survey(folder);
-        fault::refuse_fatal(&catalog.faults)?;
-        catalog.warn();
-        Ok(catalog)
+        let faults = catalog.faults_against(schema);
+        fault::refuse_fatal(&faults)?;
+        fault::warn(&faults);
+        Ok(Self { faults, ..catalog })
+    }
+
+    /// The names and shapes of a model whose shards are not at hand. It has no values.
+    pub fn outline(folder: &Path, schema: &Schema) -> Self {
+        let weights = schema.tensors.iter().filter(|spec| spec.parameters() > 0).map(|spec| {
+            let (name, shape, bytes) = (spec.name.clone(), spec.shape.clone(), Bytes::Owned(Default::default(), 0));
+            let tensor = StoredTensor { name, dtype: Dtype::BF16, shape, shard: "".into(), bytes };
+            (spec.name.clone(), formats::plain(tensor))
+        });
+        let (folder, weights) = (folder.to_owned(), weights.collect());
+        Self { folder, shards: vec![], weights, activation_scales: vec![], others: vec![], faults: vec![] }
     }
 
     /// Reads what can be read, and lists what cannot.
@@ -69,7 +83,9 @@ impl Catalog {
 
     pub(crate) fn survey_with(folder: &Path, read: ReadShard) -> Self {
         let Contents { shards, tensors, mut faults, is_whole } = index::gather(folder, read);
-        let (quantizer, is_known) = match Quantizer::read(folder) {
+        let is_plain = is_whole && tensors.values().all(shows_no_quantization);
+        let unused = |error| is_plain.then(|| Quantizer::in_name_only(folder)).flatten().ok_or(error);
+        let (quantizer, is_known) = match Quantizer::read(folder).or_else(unused) {
             Ok(quantizer) => (quantizer, true),
             Err(error) => {
                 faults.push(Fault::fatal("unknown format", error));
@@ -122,9 +138,32 @@ impl Catalog {
         of_weights.chain(&self.activation_scales).chain(&self.others)
     }
 
-    pub(crate) fn warn(&self) {
-        self.faults.iter().for_each(|fault| log::warn!("{}", fault.message));
+    pub fn packaging(&self) -> Packaging {
+        Packaging::of(self.weights.values())
     }
+
+    /// Its own faults, and its mismatch with any `schema`.
+    pub fn faults_against(&self, schema: Option<&Schema>) -> Vec<Fault> {
+        let if_whole = self.faults_if_whole();
+        // A fault that cannot be repaired would also show as missing tensors.
+        let Some(schema) = schema.filter(|_| if_whole.iter().all(Fault::is_repairable)) else {
+            return self.faults.clone();
+        };
+        let mismatch = self.mismatch(schema);
+        let own = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
+        own.into_iter().chain(mismatch).collect()
+    }
+
+    /// For whoever goes on to hold the weights against a schema.
+    pub(crate) fn faults_if_whole(&self) -> Vec<Fault> {
+        self.faults.iter().map(|fault| fault.if_whole.as_deref().unwrap_or(fault).clone()).collect()
+    }
+}
+
+/// Whether a tensor is plain in any format, known or not. HQQ can keep its codes, `W_q`, in floats.
+fn shows_no_quantization(tensor: &StoredTensor) -> bool {
+    let is_marked = ACTIVATION_SCALES.iter().chain(&[".W_q"]).any(|end| tensor.name.ends_with(end));
+    (tensor.is_real() || tensor.name.ends_with("position_ids")) && !is_marked && !formats::is_part_of_quantized(tensor)
 }
 
 /// `strays` are parts of quantized weights that no reader has claimed.

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::matching::{Entry, Matching};
 use crate::spec::some_of;
-use crate::{Catalog, Frozen, Layout, LogicalWeight, Quantization, Schema, Storage, TensorSpec, assemble, fault};
+use crate::{
+    Catalog, Frozen, Layout, LogicalWeight, Packaging, Quantization, Schema, Storage, TensorSpec, assemble, fault,
+};
 
 /// A checkpoint in which every tensor that the model needs has been found, in its right shape.
 #[derive(Clone)]
@@ -27,7 +29,8 @@ impl Checkpoint {
 
     /// `catalog` is a survey: its faults become errors and warnings here.
     pub fn new(catalog: &Catalog, schema: &Schema) -> Result<Self> {
-        fault::refuse_fatal(&catalog.faults)?;
+        let faults = catalog.faults_if_whole();
+        fault::refuse_fatal(&faults)?;
         let matching = Matching::new(catalog, schema, &BTreeMap::new());
         fault::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
         let Matching { entries, experts_transposed, .. } = matching;
@@ -37,12 +40,13 @@ impl Checkpoint {
             if let Some(entry) = checkpoint.entries.get(&spec.name) {
                 let [count, rows, cols] = spec.stack();
                 let stored = if checkpoint.is_transposed(entry) { [count, cols, rows] } else { [count, rows, cols] };
-                checkpoint.storage.insert(spec.name.clone(), entry.layout.storage(stored));
+                let has_four_bits = entry.parts.iter().any(|part| part.format.layout.is_four_bit());
+                checkpoint.storage.insert(spec.name.clone(), Storage { has_four_bits, ..entry.layout.storage(stored) });
             }
         }
         // What is still on the hub is opened again once it is here.
         if is_here {
-            catalog.warn();
+            fault::warn(&faults);
             checkpoint.warn_of_widened_stacks();
         }
         Ok(checkpoint)
@@ -84,6 +88,10 @@ impl Checkpoint {
     /// How each tensor is held in memory unless it is rounded, by its name there.
     pub fn storage(&self) -> &BTreeMap<String, Storage> {
         &self.storage
+    }
+
+    pub fn packaging(&self) -> Packaging {
+        Packaging::of(self.entries.values().flat_map(|entry| &entry.parts))
     }
 
     /// The stored weights that make up a tensor, in the order of its rows.

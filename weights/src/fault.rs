@@ -14,6 +14,8 @@ pub struct Fault {
     /// Otherwise the model loads, with a warning.
     pub is_fatal: bool,
     pub(crate) repair: Option<Repair>,
+    /// The lesser fault that it is if the shards prove to hold the whole model.
+    pub(crate) if_whole: Option<Box<Fault>>,
 }
 
 #[derive(Clone, Debug)]
@@ -29,13 +31,13 @@ pub(crate) enum Repair {
 
 impl Fault {
     pub fn fatal(kind: &'static str, message: impl Display) -> Self {
-        Self { kind, message: format!("{message:#}"), is_fatal: true, repair: None }
+        Self { kind, message: format!("{message:#}"), is_fatal: true, repair: None, if_whole: None }
     }
 
     /// One whose right answer is certain.
     pub(crate) fn repairable(kind: &'static str, message: impl Display, repair: Repair) -> Self {
         let message = format!("{message}; `vlft inspect --repair` writes a corrected copy");
-        Self { kind, message, is_fatal: false, repair: Some(repair) }
+        Self { kind, message, is_fatal: false, repair: Some(repair), if_whole: None }
     }
 
     pub fn is_repairable(&self) -> bool {
@@ -48,4 +50,8 @@ pub(crate) fn refuse_fatal(faults: &[Fault]) -> Result<()> {
     let fatal: Vec<_> = faults.iter().filter(|fault| fault.is_fatal).map(|fault| fault.message.as_str()).collect();
     ensure!(fatal.is_empty(), "{}", fatal.join("\n"));
     Ok(())
+}
+
+pub(crate) fn warn(faults: &[Fault]) {
+    faults.iter().for_each(|fault| log::warn!("{}", fault.message));
 }

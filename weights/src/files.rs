@@ -4,12 +4,17 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// How the file starts that a clone without Git LFS leaves in place of a large one.
+pub(crate) const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
 pub fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(!bytes.starts_with(LFS_POINTER), "{} is a Git LFS pointer; run `git lfs pull`", path.display());
+    Ok(bytes)
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -37,17 +37,18 @@ fn read_index(folder: &Path) -> Result<Option<BTreeMap<String, String>>> {
 }
 
 pub(crate) fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
-    let index = if folder.join(SINGLE_FILE).exists() { None } else { read_index(folder)? };
+    let index = read_index(folder).or_else(|error| folder.join(SINGLE_FILE).exists().then_some(None).ok_or(error))?;
     Ok(choose_shards(folder, index.as_ref()))
 }
 
 fn choose_shards(folder: &Path, index: Option<&BTreeMap<String, String>>) -> BTreeSet<String> {
     let single = [SINGLE_FILE.to_owned()].into();
-    // transformers also prefers the single file, which is what saving a smaller copy over a sharded model leaves.
-    if folder.join(SINGLE_FILE).exists() {
+    let named: BTreeSet<_> = index.into_iter().flat_map(BTreeMap::values).cloned().collect();
+    // transformers also prefers the single file, which is what saving a smaller copy over a sharded model leaves. But
+    // AutoRound gives its name to one shard among others.
+    if folder.join(SINGLE_FILE).exists() && !named.contains(SINGLE_FILE) {
         return single;
     }
-    let named: BTreeSet<_> = index.into_iter().flat_map(BTreeMap::values).cloned().collect();
     // While some of the named shards are here, another series may be what is left of an older model.
     let is_abandoned = !named.iter().any(|name| folder.join(name).exists());
     let series = numbered_series(folder).into_iter().filter(|series| is_abandoned || series.is_superset(&named));
@@ -64,7 +65,14 @@ fn numbered_series(folder: &Path) -> BTreeSet<BTreeSet<String>> {
         let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
         let (stem, own) = start.rsplit_once('-')?;
         let (count, digits) = (total.parse::<u16>().ok()?, own.len());
-        let names: BTreeSet<_> = (1..=count).map(|at| format!("{stem}-{at:0digits$}-of-{total}.safetensors")).collect();
+        let name_at = |at: u16| format!("{stem}-{at:0digits$}-of-{total}.safetensors");
+        // Where the numbers start at zero, the total is either the count or the last number.
+        let numbers = match [0, count].map(|at| folder.join(name_at(at)).exists()) {
+            [true, true] => 0..=count,
+            [true, false] => 0..=count.saturating_sub(1),
+            [false, _] => 1..=count,
+        };
+        let names: BTreeSet<_> = numbers.map(name_at).collect();
         (stem.starts_with("model") && names.contains(&name)).then_some(names)
     };
     let entries = folder.read_dir().into_iter().flatten().flatten();
@@ -90,8 +98,14 @@ pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
     };
     let shards = choose_shards(folder, index.as_ref());
     let (mut copies, mut missing, mut is_whole) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), true);
-    for path in shards.iter().map(|name| folder.join(name)) {
+    for (name, path) in shards.iter().map(|name| (name, folder.join(name))) {
+        // Taking out a duplicate may leave one of several shards empty, and the index then does without it.
+        let is_spare = shards.len() > 1 && index.as_ref().is_some_and(|index| index.values().all(|own| own != name));
         match read(&path) {
+            Ok(tensors) if tensors.is_empty() && !is_spare => {
+                let message = format!("{} holds no tensors; download or save the model again", path.display());
+                faults.push(Fault::fatal("broken shard", message));
+            }
             Ok(tensors) => {
                 tensors.into_iter().for_each(|tensor| copies.entry(tensor.name.clone()).or_default().push(tensor));
                 continue;
@@ -131,10 +145,24 @@ fn stale_index(
         Some(copies) if copies.iter().any(|copy| *copy.shard == **shard) => None,
         Some(copies) => Some(format!("{name} is in {} and not in {shard}", copies[0].shard)),
     });
-    let unlisted = copies.keys().filter(|name| !index.contains_key(*name)).map(|name| format!("{name} is not listed"));
-    let wrong: Vec<_> = misplaced.chain(unlisted).collect();
+    let unlisted = Vec::from_iter(copies.keys().filter(|name| !index.contains_key(*name)));
+    let wrong: Vec<_> = misplaced.chain(unlisted.iter().map(|name| format!("{name} is not listed"))).collect();
     let message = format!("the index {} is stale, so the shards are trusted: {}", path.display(), some_of(&wrong));
-    (!wrong.is_empty()).then(|| Fault::repairable("stale index", message, Repair::Index))
+    let stale = (!wrong.is_empty()).then(|| Fault::repairable("stale index", message, Repair::Index))?;
+
+    // A converter may copy its source's index, which then knows neither these files nor all of these names.
+    let is_foreign = !unlisted.is_empty() && !index.values().any(|shard| shards.contains(shard));
+    let lost: Vec<_> = index.keys().filter(|name| !copies.contains_key(*name)).cloned().collect();
+    if lost.is_empty() || is_foreign {
+        return Some(stale);
+    }
+    let message = format!(
+        "{} lists tensors that are in no shard: {}; download the model again or, if it needs none of them, take them \
+         out of the index",
+        path.display(),
+        some_of(&lost)
+    );
+    Some(Fault { if_whole: Some(stale.into()), ..Fault::fatal("lost tensor", message) })
 }
 
 /// Puts first the copy to keep: the one beside the most tensors of its module.

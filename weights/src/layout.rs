@@ -53,6 +53,10 @@ impl Layout {
         !matches!(self, Self::F32 | Self::Bf16 | Self::F16)
     }
 
+    pub(crate) fn is_four_bit(self) -> bool {
+        matches!(self, Self::Nf4 | Self::Integers { bits: 4, .. } | Self::Nvfp4)
+    }
+
     /// Of a stack of [matrices, rows, cols], in memory.
     pub fn storage(self, [count, rows, cols]: [usize; 3]) -> Storage {
         let (len, all_rows) = (count * rows * cols, count * rows);
@@ -68,7 +72,7 @@ impl Layout {
             }
             Self::Nvfp4 => all_rows * (row_bytes(4, cols) + cols / fp4::BLOCK + 4),
         };
-        Storage { format: self.name(), bytes }
+        Storage { format: self.name(), bytes, has_four_bits: self.is_four_bit() }
     }
 
     /// One that holds the values of both exactly, when matrices of `rows` by `cols` in each are stacked.

@@ -33,7 +33,7 @@ type Parts<'a> = Vec<(Place, &'a LogicalWeight)>;
 
 impl Catalog {
     /// What keeps these weights from being those of the model that has `schema`.
-    pub fn mismatch(&self, schema: &Schema) -> Option<Fault> {
+    pub(crate) fn mismatch(&self, schema: &Schema) -> Option<Fault> {
         Matching::new(self, schema, &BTreeMap::new()).fault(self, schema)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use safetensors::SafeTensors;
@@ -33,17 +33,13 @@ impl Catalog {
     pub fn repair(&self, faults: &[Fault], out: &Path) -> Result<Vec<String>> {
         let changes = Changes::of(faults)?;
         let original = fs::canonicalize(&self.folder).with_context(|| self.folder.display().to_string())?;
-        let absolute = std::path::absolute(out)?;
-        let nearest = absolute.ancestors().find_map(|folder| fs::canonicalize(folder).ok());
-        let is_inside = nearest.is_some_and(|folder| folder.starts_with(&original));
+        let destination = resolved(out)?;
         ensure!(
-            !is_inside,
+            !destination.starts_with(&original),
             "{} is inside the checkpoint, which a repair never changes; choose another folder",
             out.display()
         );
-        let is_free = out.read_dir().map_or(!out.exists(), |mut entries| entries.next().is_none());
-        ensure!(is_free, "{} exists already; give --repair a new or empty folder", out.display());
-        let staging = Staging::create(out)?;
+        let staging = Staging::create(&destination)?;
 
         let (mut weight_map, mut total_size, mut rewritten) = (BTreeMap::new(), 0, Vec::new());
         for shard in &self.shards {
@@ -110,6 +106,20 @@ impl<'a> Changes<'a> {
     }
 }
 
+/// Where `path` leads, through links and `..`, whether or not its folders exist.
+fn resolved(path: &Path) -> Result<PathBuf> {
+    let mut place = PathBuf::new();
+    for part in std::path::absolute(path)?.components() {
+        if part == Component::ParentDir {
+            place.pop();
+        } else {
+            place.push(part);
+            place = fs::canonicalize(&place).unwrap_or(place);
+        }
+    }
+    Ok(place)
+}
+
 /// The new shard keeps the metadata of the one in which `neighbour` lies.
 fn write_shard(neighbour: &StoredTensor, tensors: &[(&str, &StoredTensor)], to: &Path) -> Result<()> {
     let Bytes::Mapped(file, _) = &neighbour.bytes else { unreachable!("the shard was opened here") };
@@ -129,14 +139,14 @@ fn without_quantization(mut config: Value) -> Value {
     config
 }
 
-/// A hard link outlives the original. Across file systems only a symbolic one is possible.
+/// A hard link outlives the original. Across file systems, and for a folder, only a symbolic one is possible.
 fn link(from: &Path, to: &Path) -> Result<()> {
     let linked = fs::canonicalize(from)
         .and_then(|from| fs::hard_link(&from, to).or_else(|_| std::os::unix::fs::symlink(from, to)));
     linked.with_context(|| format!("cannot link {} to {}", to.display(), from.display()))
 }
 
-/// Hidden folders, such as `.git`, stay behind.
+/// Hidden folders, such as `.git`, stay behind. A link to a folder stays a link to that folder.
 fn copy_folder(from: &Path, to: &Path, is_left_out: &dyn Fn(&str) -> bool) -> Result<()> {
     files::create_folder(to)?;
     for entry in from.read_dir().with_context(|| format!("cannot list {}", from.display()))? {
@@ -145,10 +155,13 @@ fn copy_folder(from: &Path, to: &Path, is_left_out: &dyn Fn(&str) -> bool) -> Re
             (entry.file_name().to_string_lossy().into_owned(), entry.path(), to.join(entry.file_name()));
         match fs::metadata(&from) {
             _ if is_left_out(&name) => {}
-            _ if entry.file_type()?.is_dir() && !name.starts_with('.') => copy_folder(&from, &to, &|_| false)?,
-            Ok(file) if file.is_file() && file.len() > LARGEST_COPY => link(&from, &to)?,
-            Ok(file) if file.is_file() => files::write(&to, &files::read(&from)?)?,
-            _ => {}
+            Ok(file) if file.is_dir() && name.starts_with('.') => {}
+            _ if entry.file_type()?.is_dir() => copy_folder(&from, &to, &|_| false)?,
+            Ok(file) if file.is_dir() || file.len() > LARGEST_COPY => link(&from, &to)?,
+            Ok(file) if file.is_file() => {
+                files::write(&to, &fs::read(&from).with_context(|| format!("cannot read {}", from.display()))?)?
+            }
+            _ => log::warn!("{} leads to no file or folder, so it is left out", from.display()),
         }
     }
     Ok(())

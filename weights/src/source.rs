@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::IgnoredAny;
 
 use crate::hub::{Repository, Settings};
 use crate::index::{self, INDEX, SINGLE_FILE};
-use crate::{Catalog, Checkpoint, Schema, shards};
+use crate::{Catalog, Checkpoint, Fault, Schema, files, shards};
 
 /// Everything that describes a model, apart from config.json and its weights. Models have different ones of these.
 const METADATA: [&str; 9] = [
@@ -74,6 +75,21 @@ impl Source {
         let names = index::shard_names(&self.folder)?;
         let present = names.iter().filter(|name| self.folder.join(name).exists()).count();
         Ok(present == names.len() || (present > 0 && self.remote.is_none()))
+    }
+
+    /// Those of the tokenizer's, the template's and the processor's files that are here and cannot be read.
+    pub fn broken_files(&self) -> Vec<Fault> {
+        let check = |path: PathBuf| -> Result<()> {
+            let bytes = files::read(&path)?;
+            if path.extension().is_some_and(|end| end == "json") {
+                let parsed = serde_json::from_slice::<IgnoredAny>(&bytes);
+                parsed.with_context(|| format!("{} is not JSON; download it again", path.display()))?;
+            }
+            Ok(())
+        };
+        let names = METADATA.into_iter().filter(|&name| name != INDEX).chain(["vocab.json", "merges.txt"]);
+        let paths = names.map(|name| self.folder.join(name)).filter(|path| path.exists());
+        paths.filter_map(|path| Some(Fault::fatal("broken file", check(path).err()?))).collect()
     }
 
     /// What the shards' headers say: here, or else on the hub. None, if they are in neither.

@@ -44,12 +44,8 @@ pub struct Storage {
     pub format: &'static str,
     /// Scales included.
     pub bytes: usize,
-}
-
-impl Storage {
-    pub fn is_four_bit(self) -> bool {
-        matches!(self.format, "nf4" | "int4" | "nvfp4")
-    }
+    /// The files have it in four bits, or some of its experts.
+    pub has_four_bits: bool,
 }
 
 impl TensorSpec {
@@ -68,7 +64,7 @@ impl TensorSpec {
 
     /// Its storage in memory, if `quantization` changes it. What is already in four bits is not rounded again.
     pub fn rounded(&self, stored: Storage, quantization: Quantization) -> Option<Storage> {
-        let is_rounded = quantization == Quantization::Nf4 && self.is_projection() && !stored.is_four_bit();
+        let is_rounded = quantization == Quantization::Nf4 && self.is_projection() && !stored.has_four_bits;
         is_rounded.then(|| Layout::Nf4.storage(self.stack()))
     }
 

@@ -40,6 +40,10 @@ const FAMILIES: [(&str, Build); 4] = [
     ("idefics3", smolvlm::build),
 ];
 
+pub(crate) fn is_known(model_type: &str) -> bool {
+    FAMILIES.iter().any(|(name, _)| *name == model_type)
+}
+
 pub(crate) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let model_type = &config.0["model_type"];
     match FAMILIES.iter().find(|(name, _)| model_type == name) {

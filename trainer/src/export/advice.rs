@@ -10,13 +10,18 @@ use vlft_weights::export::{Lora, vllm_fit};
 use crate::adapter::Provenance;
 use crate::config::Quantize;
 
-/// A few lines for the user: the `vllm serve` command for this adapter or, if vLLM would ignore part of it, the reason
+/// A few lines for the user: the `vllm serve` command for this adapter or, if vLLM cannot serve all of it, the reason
 /// and the `vlft merge` command. Each command is a line of its own.
 pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path) -> Result<String> {
     let (fit, provenance) = (vllm_fit(&Lora::open(adapter_folder)?, None), Provenance::read(adapter_folder)?);
     let [adapter, merged] = [adapter_folder, &adapter_folder.with_file_name("merged")].map(argument);
     let model = argument(Path::new(model_id));
     let merge = command(["vlft", "merge", "--model", &model, "--adapter", &adapter, "--out", &merged]);
+    if provenance.iter().flat_map(|own| &own.base).any(|base| base.for_mlx) {
+        return Ok(format!(
+            "vLLM does not load MLX's weights. Merge the adapter, and serve the merged folder with mlx-vlm:\n  {merge}"
+        ));
+    }
     if !fit.obstacles.is_empty() {
         return Ok(format!("{}\nMerge the adapter, and serve the merged folder:\n  {merge}", fit.obstacles.join("\n")));
     }

@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
+use vlft_models::Model;
 use vlft_weights::export::{self, ImageSize, Merge};
-use vlft_weights::{Quantization, Source, human_bytes};
+use vlft_weights::{Catalog, Quantization, Source, human_bytes};
 
 use super::{folder_of, open_adapter};
 use crate::adapter::Provenance;
@@ -52,7 +53,7 @@ pub struct MergeOptions {
 /// A merge whose adapter has been opened and whose model is on the disk.
 pub struct Merger {
     adapter: export::Lora,
-    source: Source,
+    catalog: Catalog,
     format: Option<export::MergeFormat>,
     rounding: Quantization,
     image_size: Option<ImageSize>,
@@ -84,6 +85,7 @@ impl Merger {
         let rounding =
             if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
         let image_size = provenance
+            .as_ref()
             .and_then(|own| own.max_pixels.map(ImageSize::MaxPixels).or(own.longest_edge.map(ImageSize::LongestEdge)));
         let format = options.format.map(|format| match format {
             MergeFormat::Same => export::MergeFormat::Same,
@@ -104,7 +106,14 @@ impl Merger {
              model, or add --base stored",
             adapter.path().display()
         );
-        Ok(Self { adapter, source, format, rounding, image_size, stop: Arc::default() })
+        let known = Model::describe(source.folder()).ok();
+        let catalog = Catalog::open(source.folder(), known.as_ref().map(Model::schema))?;
+        source.broken_files().iter().for_each(|fault| log::warn!("{}", fault.message));
+        let found = catalog.packaging();
+        if let Some(trained) = provenance.and_then(|own| own.base).filter(|own| own.formats != found.formats) {
+            log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
+        }
+        Ok(Self { adapter, catalog, format, rounding, image_size, stop: Arc::default() })
     }
 
     /// Setting it makes [`Merger::run`] fail soon, and leave nothing behind.
@@ -114,9 +123,9 @@ impl Merger {
 
     /// Writes the merged model to `out`, a new or empty folder.
     pub fn run(self, out: &Path) -> Result<Merged> {
-        let Self { adapter, source, format, rounding, image_size, stop } = &self;
+        let Self { adapter, catalog, format, rounding, image_size, stop } = &self;
         let (format, rounding, image_size) = (*format, *rounding, *image_size);
-        let done = Merge { model: source.folder(), adapter, out, format, rounding, image_size, stop }.run()?;
+        let done = Merge { model: catalog, adapter, out, format, rounding, image_size, stop }.run()?;
         if !done.not_copied.is_empty() {
             log::info!("not copied from the model's folder: {}", done.not_copied.join(", "));
         }

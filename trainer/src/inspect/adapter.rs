@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::Value;
 use vlft_weights::export::{Layout, Lora, Update, VllmFit, check_fit, vllm_fit};
-use vlft_weights::{Adapter, Fault, files};
+use vlft_weights::{Adapter, Catalog, Fault, files};
 
 use super::model::Survey;
 use super::{field, names};
@@ -27,7 +27,9 @@ pub(super) struct AdapterSummary {
     vision_targets: BTreeSet<String>,
     /// The one that it was held against.
     model: Option<PathBuf>,
+    /// None, if there is no model or that could not be checked.
     fits_model: Option<bool>,
+    why_not_checked: Option<String>,
     fits_vllm: bool,
     vllm: VllmFit,
 }
@@ -39,8 +41,12 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
         Err(error) => return (None, vec![Fault::fatal("broken adapter", error)]),
     };
     let config: Value = files::read_json(&adapter.path().with_file_name(Adapter::CONFIG)).unwrap_or_default();
-    let misfit = model.map(|model| fit(&adapter, model).err().map(|error| Fault::fatal("misfit", error)));
-    let vllm = vllm_fit(&adapter, model.and_then(|model| model.config["model_type"].as_str()));
+    let checked = model.map(|model| fit(&adapter, model));
+    let mut vllm = vllm_fit(&adapter, model.and_then(|model| model.config["model_type"].as_str()));
+    if model.is_some_and(Survey::is_for_mlx) {
+        let remedy = "serve it with mlx-vlm, after `vlft merge` or `vlft convert --to mlx`";
+        vllm.obstacles = vec![format!("vLLM does not load MLX's weights; {remedy}")];
+    }
     let modules = adapter.updates().iter().map(|update| update.target.name.as_str());
     let [targets, vision_targets] = names::targets(modules);
     let size = |Update { target, rank, .. }: &Update| target.matrices() * rank * (target.inputs() + target.outputs);
@@ -54,21 +60,23 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
         targets,
         vision_targets,
         model: model.map(|model| model.folder.clone()),
-        fits_model: misfit.as_ref().map(Option::is_none),
+        fits_model: checked.as_ref().and_then(|checked| Some(checked.as_ref().ok()?.is_ok())),
+        why_not_checked: checked.as_ref().and_then(|checked| checked.as_ref().err().cloned()),
         fits_vllm: vllm.obstacles.is_empty(),
         vllm,
     };
-    (Some(summary), misfit.flatten().into_iter().collect())
+    let misfit = checked.and_then(|checked| Some(Fault::fatal("misfit", checked.ok()?.err()?)));
+    (Some(summary), model.iter().flat_map(|model| model.faults.clone()).chain(misfit).collect())
 }
 
-/// Without weights on the disk, a family that vlft trains still has its shapes from config.json.
-fn fit(adapter: &Lora, Survey { source, folder, model, .. }: &Survey) -> Result<()> {
-    match model {
-        _ if source.has_weights()? => check_fit(adapter, folder),
-        Ok(model) => {
-            Adapter::read(adapter.path().parent().unwrap_or(folder), &model.targets(), model.schema()).map(drop)
-        }
-        Err(reason) => Err(anyhow!("{reason:#}; download its weights to hold an adapter against them")),
+/// The verdict, or why there is none. Without weights on the disk, a family that vlft trains still has its shapes from
+/// config.json.
+fn fit(adapter: &Lora, survey: &Survey) -> Result<Result<()>, String> {
+    match (&survey.catalog, &survey.model) {
+        (Some(_), _) if !survey.has_usable_weights => Err("its weights have a fault".into()),
+        (Some(catalog), _) if survey.source.has_weights().unwrap_or(false) => Ok(check_fit(adapter, catalog)),
+        (_, Ok(model)) => Ok(check_fit(adapter, &Catalog::outline(&survey.folder, model.schema()))),
+        (_, Err(_)) => Err("its weights are not here, and vlft cannot tell their shapes from its config".into()),
     }
 }
 
@@ -89,10 +97,12 @@ impl fmt::Display for AdapterSummary {
         super::list(f, "targets", &self.targets)?;
         super::list(f, "vision targets", &self.vision_targets)?;
         self.base_model.iter().try_for_each(|name| field(f, "trained on", name))?;
-        match self.model.as_ref().zip(self.fits_model) {
-            Some((model, fits)) => {
-                field(f, "fits the model", format_args!("{} ({})", if fits { "yes" } else { "no" }, model.display()))?
-            }
+        let verdict = match &self.why_not_checked {
+            Some(reason) => format!("unknown, as {reason}"),
+            None => if self.fits_model == Some(true) { "yes" } else { "no" }.to_owned(),
+        };
+        match &self.model {
+            Some(model) => field(f, "fits the model", format_args!("{verdict} ({})", model.display()))?,
             None => field(f, "fits the model", "not checked; name one with --model")?,
         }
         if self.fits_vllm {

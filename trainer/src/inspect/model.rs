@@ -23,6 +23,8 @@ pub(super) struct Survey {
     pub(super) model: Result<Model>,
     /// None, for a folder with only a model's small files.
     pub(super) catalog: Option<Catalog>,
+    /// No fault of the weights is fatal.
+    pub(super) has_usable_weights: bool,
     pub(super) faults: Vec<Fault>,
 }
 
@@ -59,15 +61,28 @@ impl Survey {
     pub(super) fn of(id: &str) -> Result<Self> {
         let source = Source::open(id)?;
         let folder = source.folder().to_owned();
-        let (config, model) = (files::read_json(&folder.join("config.json"))?, Model::describe(&folder));
-        let catalog = source.survey();
-        let mut faults =
-            catalog.as_ref().map_or_else(|| Catalog::faults_without_shards(&folder), |own| own.faults.clone());
-        // A fault that cannot be repaired would also show as missing tensors.
-        if let (Some(catalog), Ok(model), true) = (&catalog, &model, faults.iter().all(Fault::is_repairable)) {
-            faults.extend(catalog.mismatch(model.schema()));
+        let config: Value = files::read_json(&folder.join("config.json"))?;
+        let (model, catalog) = (Model::describe(&folder), source.survey());
+        let mut faults = match &catalog {
+            Some(catalog) => catalog.faults_against(model.as_ref().ok().map(Model::schema)),
+            None => Catalog::faults_without_shards(&folder),
+        };
+        let has_usable_weights = catalog.is_some() && !faults.iter().any(|fault| fault.is_fatal);
+        let is_known = config["model_type"].as_str().is_some_and(Model::is_known);
+        faults.extend(model.as_ref().err().filter(|_| is_known).map(|error| Fault::fatal("unusable config", error)));
+        faults.extend(source.broken_files());
+        Ok(Self { source, folder, config, model, catalog, has_usable_weights, faults })
+    }
+
+    pub(super) fn is_for_mlx(&self) -> bool {
+        match &self.catalog {
+            Some(catalog) => catalog.packaging().for_mlx,
+            None => self.quantization().is_some_and(|said| said.starts_with("mlx")),
         }
-        Ok(Self { source, folder, config, model, catalog, faults })
+    }
+
+    fn quantization(&self) -> Option<String> {
+        Quantizer::read(&self.folder).ok()?.description
     }
 
     pub(super) fn summary(&self) -> Result<ModelSummary> {
@@ -96,7 +111,7 @@ impl Survey {
             experts: number(&["num_experts", "num_local_experts", "n_routed_experts"]),
             trainable: self.model.is_ok(),
             why_not_trainable: self.model.as_ref().err().map(|error| format!("{error:#}")),
-            quantization: Quantizer::read(&self.folder).ok().and_then(|quantizer| quantizer.description),
+            quantization: self.quantization(),
             shards: self.catalog.as_ref().map_or(0, |catalog| catalog.shards.len()),
             estimated: self.catalog.is_none(),
             parameters: total(|component| component.parameters),

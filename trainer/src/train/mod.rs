@@ -50,6 +50,7 @@ pub struct Trainer {
     train: Dataset,
     validation: Dataset,
     runner: Runner,
+    packaging: vlft_weights::Packaging,
     page: Page,
     lora: Lora,
     optimizer: Optimizer,
@@ -219,6 +220,6 @@ impl Trainer {
     }
 
     fn write_adapter(&self, folder: &Path) -> Result<()> {
-        adapter::write(&self.lora.adapter()?, &self.runner.model, &self.state, folder)
+        adapter::write(&self.lora.adapter()?, &self.runner.model, &self.packaging, &self.state, folder)
     }
 }

@@ -123,6 +123,7 @@ impl Trainer {
             train,
             validation,
             runner,
+            packaging: checkpoint.packaging(),
             page,
             lora,
             optimizer,

@@ -23,7 +23,7 @@ impl Staging {
         // A folder that exists may be a mount point or a shell's working directory, and so cannot be replaced.
         let folder = if destination.symlink_metadata().is_ok() {
             let is_empty = destination.read_dir().is_ok_and(|all| all.flatten().all(|one| one.file_name() == PARTIAL));
-            ensure!(is_empty, "{place} exists already; give --out a new or empty folder");
+            ensure!(is_empty, "{place} exists already; name a new or empty folder");
             destination.join(PARTIAL)
         } else {
             let name = destination.file_name().with_context(|| format!("{place} is no name for a folder"))?;

@@ -2,7 +2,7 @@
 //!
 //! Which tensors are quantized is read from the tensors: the configs' lists of exempt modules are unreliable.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -49,18 +49,7 @@ impl Quantizer {
 
     /// An unknown format is an error that names it.
     pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
-        let config: Value = if path.exists() { files::read_json(&path)? } else { Value::Null };
-        let places =
-            [&config["quantization"], &config["quantization_config"], &config["text_config"]["quantization_config"]];
-        let is_set = |settings: &&Value| settings.as_object().is_some_and(|settings| !settings.is_empty());
-        let (path, settings) = match places.into_iter().find(is_set) {
-            Some(settings) => (path, settings.clone()),
-            None => match Self::SIDE_FILES.map(|name| folder.join(name)).into_iter().find(|path| path.exists()) {
-                Some(path) => (path.clone(), files::read_json(&path)?),
-                None => return Ok(Self::default()),
-            },
-        };
+        let Some((path, settings)) = Self::settings(folder)? else { return Ok(Self::default()) };
         Self::configure(&settings).map_err(|error| {
             anyhow::anyhow!(
                 "{}: {error:#}; use the model's bf16 release, with model.quantize = \"nf4\" if that is too large, or \
@@ -69,6 +58,28 @@ impl Quantizer {
                 METHODS.map(|(name, _)| name).join(", ")
             )
         })
+    }
+
+    /// An unknown format over plain tensors. None if it may transform the activations, which no tensor would show.
+    pub(crate) fn in_name_only(folder: &Path) -> Option<Self> {
+        let (_, settings) = Self::settings(folder).ok()??;
+        let transforms = settings["transform_config"].as_object().is_some_and(|config| !config.is_empty());
+        let name = settings["quant_method"].as_str().unwrap_or("an unnamed method");
+        (!transforms).then(|| Self { description: Some(name.to_owned()), ..Self::default() })
+    }
+
+    /// With the file that has them.
+    fn settings(folder: &Path) -> Result<Option<(PathBuf, Value)>> {
+        let path = folder.join("config.json");
+        let config: Value = if path.exists() { files::read_json(&path)? } else { Value::Null };
+        let places =
+            [&config["quantization"], &config["quantization_config"], &config["text_config"]["quantization_config"]];
+        let is_set = |settings: &&Value| settings.as_object().is_some_and(|settings| !settings.is_empty());
+        if let Some(settings) = places.into_iter().find(is_set) {
+            return Ok(Some((path, settings.clone())));
+        }
+        let side_file = Self::SIDE_FILES.map(|name| folder.join(name)).into_iter().find(|path| path.exists());
+        side_file.map(|path| files::read_json(&path).map(|settings| (path, settings))).transpose()
     }
 
     fn configure(settings: &Value) -> Result<Self> {

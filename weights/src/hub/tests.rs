@@ -108,7 +108,7 @@ fn sizes_come_from_the_headers_before_any_download() {
         ..Schema::default()
     };
     let checkpoint = source.checkpoint(&schema(&[9, 100])).unwrap().unwrap();
-    assert_eq!(checkpoint.storage()["w"], Storage { format: "bf16", bytes: 1800 });
+    assert_eq!(checkpoint.storage()["w"], Storage { format: "bf16", bytes: 1800, has_four_bits: false });
     assert!(failure(source.checkpoint(&schema(&[9, 99]))).contains("w has the shape"));
     assert!(!source.has_weights().unwrap());
 }

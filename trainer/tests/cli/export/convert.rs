@@ -90,6 +90,8 @@ fn faulty_single_files_are_refused() {
         });
         refused(&job, "convert style.safetensors --out new", &["style.safetensors", "attn.to_q", phrase]);
     }
+    let flux = single_file(|name| format!("lora_unet_double_{}", name.replace('.', "_")));
+    refused(&flux, "convert style.safetensors --out new", &["lora_unet_double_", "not a module of a diffusers"]);
     let job = single_file(|name| name);
     refused(&job, "convert style.safetensors --out new --to mlx", &["--to peft"]);
     job.write("style.safetensors", &fs::read(job.path("style.safetensors")).unwrap()[..2000]);

@@ -5,7 +5,7 @@ use vlft_weights::Catalog;
 use super::*;
 
 fn decoded(folder: &Path, name: &str) -> Vec<f32> {
-    let weight = &Catalog::open(folder).unwrap().weights[name];
+    let weight = &Catalog::open(folder, None).unwrap().weights[name];
     let ([count, rows, _], mut values) = (weight.stack(), vec![0.0; weight.elements()]);
     weight.decode_rows(0..count * rows, &mut values).unwrap();
     values

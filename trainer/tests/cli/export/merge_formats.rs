@@ -55,8 +55,12 @@ fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
         let job = quantized(&fixture, case);
         job.copy_in(&format!("cases/{case}/init"), "adapter");
         for (format, tolerance) in [("bf16", BF16), ("fp8", FP8)] {
-            let [_, warnings] =
-                run(&job, &format!("merge --model model --adapter adapter --out {format} --format {format}"));
+            let words = format!("merge --model model --adapter adapter --out {format} --format {format}");
+            if fixture.starts_with("mlx") && format == "fp8" {
+                refused(&job, &words, &["MLX", "--format bf16"]);
+                continue;
+            }
+            let [_, warnings] = run(&job, &words);
             assert!(!warnings.contains("survived"), "{fixture}: {warnings}");
             assert_holds_the_sum(&job, format, Quantization::None, tolerance);
         }
@@ -75,4 +79,40 @@ fn a_format_that_vlft_does_not_write_becomes_bf16() {
     assert_mentions(&run(&job, MERGE)[1], &["writing bf16"]);
     // As published: [experts, inputs, outputs].
     assert_eq!(stored(&job.path("merged"))["model.language_model.layers.0.mlp.experts.down_proj"].shape, [4, 32, 64]);
+}
+
+#[test]
+fn a_stack_with_any_four_bit_expert_is_not_rounded_again() {
+    let job = quantized("auto-round", "qwen3-vl-moe").set(&["model.quantize=nf4"]);
+    assert_mentions(&job.succeeds("check")[0], &["experts, int8"]);
+    let model = Model::describe(&job.path("model")).unwrap();
+    let base = Checkpoint::open(&job.path("model"), model.schema()).unwrap();
+    let mut stacks = model.schema().tensors.iter().filter(|spec| spec.name.contains(".experts."));
+    assert!(stacks.all(|spec| !base.is_rounded(spec, Quantization::Nf4)));
+
+    job.copy_in("cases/qwen3-vl-moe/init", "adapter");
+    job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());
+    run(&job, MERGE);
+    assert_holds_the_sum(&job, "merged", Quantization::Nf4, BF16);
+
+    // Another family's experts stay apart.
+    job.edit_json("model/config.json", |config| config["model_type"] = json!("other"));
+    run(&job, "merge --model model --adapter adapter --out apart");
+    run(&job, "merge --model model --adapter adapter --out stored --base stored");
+    let wider = "model.language_model.layers.0.mlp.experts.1.up_proj.weight";
+    assert_eq!(stored(&job.path("apart"))[wider], stored(&job.path("stored"))[wider]);
+}
+
+#[test]
+fn an_adapter_knows_its_bases_formats_and_its_server() {
+    let job = quantized("mlx-4bit", "qwen3-vl-moe").set(&["train.max_steps=1"]);
+    let [advice, _] = job.succeeds("train");
+    assert!(advice.contains("vlft merge --model") && !advice.contains("vllm serve"), "{advice}");
+    let [report, _] = run(&job, "inspect out/adapter --model model");
+    assert_mentions(&report, &["no: vLLM does not load MLX's weights"]);
+
+    let merge = |model: &str| run(&job, &format!("merge --model {model} --adapter out/adapter --out {model}-merged"));
+    assert!(!merge("model")[1].contains("was trained on"));
+    job.copy_in("models/qwen3-vl-moe", "plain");
+    assert_mentions(&merge("plain")[1], &["was trained on weights in mlx int4", "plain has unquantized weights"]);
 }

@@ -47,6 +47,9 @@ pub struct LeftOut {
     pub reason: &'static str,
 }
 
+/// The reason for leaving out a key that belongs to no module.
+const NO_FACTOR: &str = "not a LoRA factor";
+
 pub struct Lora {
     layout: Layout,
     pub(super) file: TensorReader,
@@ -65,7 +68,7 @@ pub(super) struct Contents {
 }
 
 impl Lora {
-    /// Reads the header and the config. `path` is an adapter's folder, or its safetensors file.
+    /// Reads the header and the config. `path` is an adapter's folder, its config or its safetensors file.
     pub fn open(path: &Path) -> Result<Self> {
         let path = weights_file(path)?;
         let file = TensorReader::open(&path)?;
@@ -88,6 +91,11 @@ impl Lora {
             Layout::SingleFile => single_file::read(&file),
         };
         let contents = contents.with_context(|| format!("cannot use the adapter {}", path.display()))?;
+        if contents.updates.is_empty()
+            && let Some(LeftOut { key, reason }) = contents.left_out.first().filter(|own| own.reason != NO_FACTOR)
+        {
+            bail!("{} has no module that vlft can use: {key}, for one, is {reason}", path.display());
+        }
         ensure!(
             !contents.updates.is_empty(),
             "{} holds no LoRA factors that vlft knows; it reads PEFT's, MLX's, and those of ComfyUI and kohya for \
@@ -219,9 +227,12 @@ fn by_ending<'a>(key: &'a str, endings: &[[&str; 2]]) -> Option<(&'a str, usize)
 
 fn weights_file(path: &Path) -> Result<PathBuf> {
     ensure!(path.exists(), "there is no adapter at {}; name its folder or its safetensors file", path.display());
-    if !path.is_dir() {
-        return Ok(path.to_owned());
-    }
+    let path = match path.parent() {
+        _ if path.is_dir() => path,
+        Some(folder) if path.ends_with(Adapter::CONFIG) && folder.as_os_str().is_empty() => Path::new("."),
+        Some(folder) if path.ends_with(Adapter::CONFIG) => folder,
+        _ => return Ok(path.to_owned()),
+    };
     let names = [Adapter::WEIGHTS, mlx::WEIGHTS, "weights.safetensors"];
     names.iter().map(|name| path.join(name)).find(|file| file.exists()).with_context(|| {
         let remedy = if path.join("adapter").is_dir() {

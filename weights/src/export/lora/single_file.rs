@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::peft::{self, Scales};
-use super::{Contents, LeftOut, Update, by_ending, pairs};
+use super::{Contents, LeftOut, NO_FACTOR, Update, by_ending, pairs};
 use crate::tensor_file::TensorReader;
 
 const ENDINGS: [[&str; 2]; 2] = [[".lora_down.weight", ".lora_up.weight"], [".lora.down.weight", ".lora.up.weight"]];
@@ -51,7 +51,7 @@ pub(super) fn read(file: &TensorReader) -> Result<Contents> {
         };
         contents.updates.push(Update { scale, ..update });
     }
-    contents.left_out.extend(others.into_iter().map(|key| LeftOut { key, reason: "not a LoRA factor" }));
+    contents.left_out.extend(others.into_iter().map(|key| LeftOut { key, reason: NO_FACTOR }));
     Ok(contents)
 }
 

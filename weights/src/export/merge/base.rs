@@ -1,8 +1,7 @@
 //! The checkpoint that an adapter is merged into, with every matrix read as [outputs, inputs].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -17,6 +16,7 @@ use crate::{Catalog, Layout, LogicalWeight, Place, StoredTensor, files};
 
 pub(super) struct Base {
     pub(super) config: Value,
+    pub(super) for_mlx: bool,
     pub(super) weights: Vec<Weight>,
 }
 
@@ -29,6 +29,8 @@ pub(super) struct Weight {
     pub(super) is_transposed: bool,
     /// How it is stored, if vlft can write that.
     pub(super) encoding: Option<Encoding>,
+    /// It is in four bits, or a part of the same stack of experts is.
+    has_four_bits: bool,
     origin: Origin,
 }
 
@@ -43,14 +45,19 @@ enum Origin {
 }
 
 impl Base {
-    pub(super) fn open(folder: &Path) -> Result<Self> {
-        let catalog = Catalog::open(folder)?;
+    pub(super) fn new(catalog: &Catalog) -> Result<Self> {
+        let stack = |own: &LogicalWeight| Place::of(&names::common(&own.name)).name;
+        let narrow =
+            BTreeSet::from_iter(catalog.weights.values().filter(|own| own.format.layout.is_four_bit()).map(stack));
+        let stored =
+            |own: &LogicalWeight| Weight { has_four_bits: narrow.contains(&stack(own)), ..Weight::stored(own) };
         let beside = |tensor: &StoredTensor, origin: fn(_) -> _| Weight::new(tensor, None, origin(tensor.clone()));
-        let weights = catalog.weights.values().map(Weight::stored);
+        let weights = catalog.weights.values().map(stored);
         let scales = catalog.activation_scales.iter().map(|tensor| beside(tensor, Origin::ActivationScale));
         let others = catalog.others.iter().map(|tensor| beside(tensor, Origin::Other));
         let weights = weights.chain(scales).chain(others).collect();
-        let mut base = Self { config: files::read_json(&folder.join(CONFIG))?, weights };
+        let config = files::read_json(&catalog.folder.join(CONFIG))?;
+        let mut base = Self { config, for_mlx: catalog.packaging().for_mlx, weights };
         base.orient_experts();
         Ok(base)
     }
@@ -92,8 +99,17 @@ impl Base {
                 parts.len() == experts * halves && parts.iter().all(|part| part.shape == [rows, cols]),
                 "some of the matrices of {name} are missing or have another shape; download the model again"
             );
+            let has_four_bits = parts.iter().any(|part| part.format.layout.is_four_bit());
             let (shape, origin) = (vec![experts, cols, halves * rows], Origin::Experts(parts));
-            self.weights.push(Weight { name, shape, is_transposed: true, encoding: None, origin, ..first });
+            self.weights.push(Weight {
+                name,
+                shape,
+                is_transposed: true,
+                encoding: None,
+                has_four_bits,
+                origin,
+                ..first
+            });
         }
         Ok(())
     }
@@ -126,7 +142,7 @@ impl Base {
 impl Weight {
     fn new(tensor: &StoredTensor, encoding: Option<Encoding>, origin: Origin) -> Self {
         let StoredTensor { name, shape, shard, .. } = tensor.clone();
-        Self { name, shape, shard, is_transposed: false, encoding, origin }
+        Self { name, shape, shard, is_transposed: false, encoding, has_four_bits: false, origin }
     }
 
     fn stored(own: &LogicalWeight) -> Self {
@@ -193,7 +209,7 @@ impl Weight {
 
     /// As in training, what is already in four bits is not rounded again.
     pub(super) fn takes_nf4(&self) -> bool {
-        self.is_projection() && !self.sources().iter().all(|own| own.format.layout.storage(own.stack()).is_four_bit())
+        self.is_projection() && !self.has_four_bits
     }
 
     pub(super) fn format_name(&self) -> String {

@@ -16,7 +16,7 @@ use indicatif::ProgressBar;
 use super::Staging;
 use super::lora::Lora;
 use crate::tensor_file::{TensorReader, TensorWriter};
-use crate::{Quantization, byte_progress};
+use crate::{Catalog, Quantization, byte_progress};
 use base::Base;
 use placement::Changes;
 use plan::{Job, Outcome, Plan};
@@ -43,8 +43,8 @@ pub enum ImageSize {
 }
 
 pub struct Merge<'a> {
-    /// A model's folder.
-    pub model: &'a Path,
+    /// It has no fatal fault.
+    pub model: &'a Catalog,
     pub adapter: &'a Lora,
     pub out: &'a Path,
     /// By default the same where vlft can write that, and else bf16.
@@ -78,19 +78,19 @@ impl Merge<'_> {
     }
 
     fn write(&self) -> Result<Merged> {
-        let mut base = Base::open(self.model)?;
+        let (mut base, folder) = (Base::new(self.model)?, &self.model.folder);
         let through_nf4 = self.rounding == Quantization::Nf4;
-        let mut changes = placed(self.adapter, &base, self.model)?;
+        let mut changes = placed(self.adapter, &base, folder)?;
         let outcome = Outcome::choose(&base, &changes, self.format, through_nf4)?;
         if outcome.is_new_format() {
-            base.stack_experts().with_context(|| self.model.display().to_string())?;
-            changes = placed(self.adapter, &base, self.model)?;
+            base.stack_experts().with_context(|| folder.display().to_string())?;
+            changes = placed(self.adapter, &base, folder)?;
         }
         let plan = Plan::new(&base, changes, outcome, through_nf4);
 
         let staging = Staging::create(self.out)?;
         staging.ensure_room(plan.bytes())?;
-        let not_copied = companions::copy(self.model, &plan, &staging)?;
+        let not_copied = companions::copy(folder, &plan, &staging)?;
         if let Some(size) = self.image_size {
             companions::set_image_size(size, &staging)?;
         }
@@ -98,8 +98,8 @@ impl Merge<'_> {
         for jobs in plan.jobs.chunk_by(|a, b| a.weight.shard == b.weight.shard) {
             tally = tally + self.write_shard(jobs, &staging, &bar)?;
         }
-        companions::write_index(self.model, &plan, &staging)?;
-        companions::write_config(self.model, &plan, &staging)?;
+        companions::write_index(folder, &plan, &staging)?;
+        companions::write_config(folder, &plan, &staging)?;
         staging.publish(companions::CONFIG)?;
 
         let adapted = plan.jobs.iter().filter(|job| !job.changes.patches.is_empty());
@@ -117,7 +117,7 @@ impl Merge<'_> {
     fn write_shard(&self, jobs: &[Job], staging: &Staging, bar: &ProgressBar) -> Result<Tally> {
         let shard = &*jobs[0].weight.shard;
         // Loaders read the header's `format`: older mlx-vlm transposes the convolutions unless it says "mlx".
-        let mut notes = TensorReader::open(&self.model.join(shard))?.notes();
+        let mut notes = TensorReader::open(&self.model.folder.join(shard))?.notes();
         notes.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
         let writer = TensorWriter::create(&staging.path(shard), jobs.iter().flat_map(Job::tensors).collect(), &notes)?;
         let advance = |bytes: usize| {
@@ -144,9 +144,9 @@ impl Merge<'_> {
     }
 }
 
-/// Fails unless each of the adapter's keys has a weight of its shape in the model's folder. It reads only headers.
-pub fn check_fit(adapter: &Lora, model: &Path) -> Result<()> {
-    placed(adapter, &Base::open(model)?, model).map(drop)
+/// Fails unless each of the adapter's keys has a weight of its shape in the model. It reads only headers.
+pub fn check_fit(adapter: &Lora, model: &Catalog) -> Result<()> {
+    placed(adapter, &Base::new(model)?, &model.folder).map(drop)
 }
 
 fn placed(adapter: &Lora, base: &Base, model: &Path) -> Result<Vec<Changes>> {

@@ -55,6 +55,9 @@ impl Outcome {
             .map(|weight| format!("{} is stored as {}, which vlft does not write", weight.name, weight.format_name()));
         Ok(match (format, obstacle) {
             (Some(MergeFormat::Bf16), _) => Self::Bf16,
+            (Some(MergeFormat::Fp8), _) if base.for_mlx => {
+                bail!("only MLX reads this model's layout, and it reads no FP8; use --format same or --format bf16")
+            }
             (Some(MergeFormat::Fp8), None) if base.is_block_fp8() => Self::Same,
             (Some(MergeFormat::Fp8), _) => Self::Fp8 { block: fp8_block(base)? },
             (Some(MergeFormat::Same), Some(obstacle)) => bail!("{obstacle}; use --format bf16 or --format fp8"),

@@ -1,5 +1,7 @@
 //! Faults that users have met: what `inspect` says, what the loader does, and what `--repair` writes.
 
+mod soundness;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
