@@ -24,7 +24,7 @@ pub struct Answer {
     pub cut_off: bool,
 }
 
-/// Asks `prompt`, or else the config's `data.prompt`, after all of `images`.
+/// Asks `prompt`, or else the config's `data.prompt`, about all of `images`, which are placed as in training.
 pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
     let prompt = prompt.map(str::to_owned).or_else(|| config.data.prompt.clone());
     let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;

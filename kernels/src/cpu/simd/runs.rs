@@ -123,11 +123,11 @@ fn decode_batch(coding: Coding, lines: &[u32]) -> [[f32; BATCH]; 3] {
     };
     #[inline(always)]
     fn decode(coding: Coding, lines: &[u32; 2 * BATCH]) -> [[f32; BATCH]; 3] {
-        let mut all = [[0.0; BATCH]; 3];
+        let [mut scales, mut zeros, mut biases] = [[0.0; BATCH]; 3];
         for at in 0..BATCH {
-            Line { scale: all[0][at], zero: all[1][at], bias: all[2][at] } = coding.decode(lines, at);
+            Line { scale: scales[at], zero: zeros[at], bias: biases[at] } = coding.decode(lines, at);
         }
-        all
+        [scales, zeros, biases]
     }
     // Each arm's loop knows its coding, and so has no branch.
     match coding {
