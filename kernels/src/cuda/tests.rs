@@ -148,7 +148,9 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
     ];
     examine_both(|exam| {
         for (format, dtype) in Format::ALL.into_iter().flat_map(|format| DTYPES.map(|dtype| (format, dtype))) {
-            for (stored, layout) in cases {
+            for ([rows, cols], layout) in cases {
+                // FP4 has only whole blocks.
+                let stored = [rows, if format == Format::Fp4 { usize::next_multiple_of(cols, 16) } else { cols }];
                 exam.conservative_matmul(format, stored, false, layout, dtype)?;
                 exam.conservative_matmul(format, stored, true, layout, dtype)?;
             }
@@ -307,7 +309,7 @@ fn the_published_decoders_take_the_fast_path() {
         let fp8 = Elements::Fp8 { codes: &codes, scales: fp8_scales, block: [128, 128] };
         for elements in [fp8, Elements::Nf4 { codes: &codes[..rows * cols / 2], scales: &scales }] {
             let weights = gpu.place(elements, [1, rows, cols]).unwrap();
-            let (mut x, mut y) = (gpu.allocate(rows).unwrap(), gpu.allocate(cols).unwrap());
+            let (mut x, mut y) = (gpu.allocate(64 * rows).unwrap(), gpu.allocate(64 * cols).unwrap());
             gpu.matmul(x.view(), weights.matrices(), Grouping::default(), Dtype::Bf16, y.blank()).unwrap();
             gpu.matmul(y.view(), weights.matrices().t(), Grouping::default(), Dtype::Bf16, x.blank()).unwrap();
         }
