@@ -191,7 +191,7 @@ impl Plan {
         self.peak() <= self.limit
     }
 
-    /// Fails unless the plan fits. Writes its choices into the settings, with a notice of those that were not asked for.
+    /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
     pub(crate) fn settle(&self, data: &Data, settings: &mut Settings) -> Result<()> {
         if let Some(shortfall) = self.shortfall(settings) {
             bail!(shortfall);

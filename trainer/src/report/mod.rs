@@ -97,7 +97,8 @@ impl Page {
             Status::Finished(step) => ("finished", step),
         };
         let shown: Vec<_> = metrics.validations().filter(|validation| validation.step <= last).collect();
-        let scored: Vec<_> = shown.iter().copied().filter(|validation| validation.scores.is_some()).collect();
+        let scored = ends(&Vec::from_iter(shown.iter().copied().filter(|validation| validation.scores.is_some())));
+        let headlines = scored.iter().flat_map(|own| &own.scores).map(|scores| scores.headline());
         let planned = self.memory.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let memory = self.memory.iter().map(|(name, bytes)| (name, human_bytes(*bytes as u64), 100 * bytes / planned));
         let settings = self.config.flattened().into_iter().filter(|(_, value)| !value.is_null());
@@ -110,15 +111,15 @@ impl Page {
             steps => self.steps,
             time => indicatif::FormattedDuration(Duration::from_secs_f64(seconds_in_all)).to_string(),
             losses => serde(ends(&shown).iter().map(|own| format!("{:.3}", own.loss))),
-            headlines => serde(ends(&scored).iter().flat_map(|own| &own.scores).map(|scores| scores.headline()).map(|(name, figure)| (name, percent(figure)))),
-            scored => serde(ends(&scored)),
-            scores => serde(score_rows(&ends(&scored))),
+            headlines => serde(headlines.map(|(name, figure)| (name, percent(figure)))),
+            scored => serde(&scored),
+            scores => serde(score_rows(&scored)),
             charts => serde(charts),
             memory => serde(memory),
             planned => human_bytes(planned as u64),
             peak => Value::from(Serde(peak)),
             settings => serde(settings.map(|(key, value)| (key, value.to_string()))),
-            samples => serde(self.samples(&ends(&scored))),
+            samples => serde(self.samples(&scored)),
         };
         let mut environment = Environment::new();
         environment.set_auto_escape_callback(|_| AutoEscape::Html);

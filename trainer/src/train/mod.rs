@@ -176,8 +176,8 @@ impl Trainer {
         for (group, parameters) in self.runner.model.parameter_groups(&self.lora) {
             if !self.optimizer.has_had_gradient(&parameters)? {
                 log::warn!(
-                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or see with `vlft check \
-                     --show 1` that the examples have what it works on, such as images",
+                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or see with \
+                     `vlft check --show 1` that the examples have what it works on, such as images",
                     self.state.step
                 );
             }

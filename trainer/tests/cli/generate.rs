@@ -65,7 +65,7 @@ fn generate_asks_as_training_does() {
 /// The tiny model learns two answers by heart, and is then asked for one of them with a field changed.
 #[test]
 fn what_was_learnt_is_scored_by_field() {
-    let record = |question: &str, answer: &str| json!({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]});
+    let record = |question: &str, answer: &str| json!({"prompt": question, "completion": answer});
     let (first, second) = (record("a", r#"{"x":1,"y":2}"#), record("b", "<b>"));
     let job = Job::fresh("qwen3-vl").with_records(&[first.clone(), second.clone()]).set(&[
         "lora.rank=16",
