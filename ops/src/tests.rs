@@ -90,9 +90,10 @@ fn dropout_follows_a_row_wherever_it_stands() {
     let (weight, tape) = (weight([1, 11, 37], 20), Tape::inference(&engine()));
     let factors = low_rank(&Var::constant(matrix(3, 37, 1)), &Var::constant(matrix(3, 11, 2)), 0.5);
     let apply = |x: &Var| tape.linear(x, Linear { low_rank: Some(&factors), ..Linear::new(&weight) }).unwrap();
-    let plain = Var::constant(matrix(5, 37, 3));
-    let keyed = plain.clone().with_row_keys(&engine(), 10..15).unwrap();
-    let pick = |x: &Var| tape.select_rows(x, &RowIndex::new(&engine(), [4, 1]).unwrap()).unwrap();
+    // Enough rows on both sides for the same kernel, whose sums then agree to the bit.
+    let plain = Var::constant(matrix(9, 37, 3));
+    let keyed = plain.clone().with_row_keys(&engine(), 10..19).unwrap();
+    let pick = |x: &Var| tape.select_rows(x, &RowIndex::new(&engine(), [4, 1, 8, 0, 6]).unwrap()).unwrap();
     assert_eq!(values(pick(&apply(&keyed)).value()), values(apply(&pick(&keyed)).value()));
     assert_ne!(values(apply(&keyed).value()), values(apply(&plain).value()));
 }
