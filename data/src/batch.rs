@@ -70,6 +70,10 @@ impl Batch {
         self.sequences.iter().map(|sequence| sequence.supervised.len()).sum()
     }
 
+    pub fn tiles(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.tiles.len()).sum()
+    }
+
     /// Each sequence with the row at which it starts.
     pub fn placed(&self) -> impl Iterator<Item = (usize, &Sequence)> {
         self.sequences.iter().scan(0, |next, sequence| {

@@ -1,5 +1,6 @@
 //! The language model: embeddings, a family's blocks, and the loss.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,11 +12,13 @@ use crate::config::TextConfig;
 use crate::footprint::Footprint;
 use crate::layers::{Block, Norm, Past, Rope, Sequences, Table};
 use crate::registry::{Destination, Scope, Slot};
-use crate::{Pass, Selection, Workload};
+use crate::{Flow, Pass, Selection, Stage, Workload};
 
 pub(crate) struct Decoder {
     embeddings: Table,
     pub(crate) blocks: Vec<Arc<Block>>,
+    /// How the names of the blocks' tensors start.
+    blocks_name: String,
     norm: Norm,
     head: Slot<Weight>,
     pub(crate) is_tied: bool,
@@ -47,6 +50,7 @@ impl Decoder {
         Ok(Self {
             embeddings,
             blocks,
+            blocks_name: scope.at("layers").name,
             norm: norm(scope.at("norm")),
             head,
             is_tied: config.tie_word_embeddings,
@@ -59,66 +63,67 @@ impl Decoder {
         self.norm.width
     }
 
-    /// The last block's output for each sequence's tail. `pasts` has an entry for each layer, or none.
+    /// The block that a tensor belongs to, if any.
+    pub(crate) fn layer_of(&self, name: &str) -> Option<usize> {
+        name.strip_prefix(&self.blocks_name)?.split('.').nth(1)?.parse().ok()
+    }
+
+    /// Takes a batch through some blocks. `pasts` has an entry for each of them, or none.
     ///
     /// A tile's first features are its tokens' embeddings. Any more are added after the first blocks (DeepStack).
-    pub(crate) fn tails<'a>(
+    pub(crate) fn advance<'a>(
         &self,
         pass: &Pass,
         batch: &Batch,
-        features: Vec<Vec<Var>>,
+        Flow { rows: mut x, features }: Flow,
+        layers: Range<usize>,
         mut pasts: impl Iterator<Item = Past<'a>>,
-    ) -> Result<Var> {
+    ) -> Result<Flow> {
         let tape = pass.tape;
         let starts = batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |t| first + t.start));
         let mut tiles: Vec<_> = starts.zip(features.into_iter().map(Vec::into_iter)).collect();
         let [whole, last] = self.sequences(tape, batch)?;
-        let mut x = self.embed(tape, batch)?;
-        for (layer, block) in self.blocks.iter().enumerate() {
+        x = with_dropout_keys(tape.engine(), x, batch)?;
+        for (done, layer) in layers.enumerate() {
             let parts: Vec<_> = tiles.iter_mut().filter_map(|(start, levels)| Some((*start, levels.next()?))).collect();
             x = tape.add_rows(&x, &parts)?;
-            let sequences = if layer + 1 == self.blocks.len() { &last } else { &whole };
+            let (block, sequences) = (&self.blocks[layer], if layer + 1 == self.blocks.len() { &last } else { &whole });
             x = match pasts.next() {
-                None => block.run(tape, x, sequences, layer < pass.recomputed_layers)?,
+                None => block.run(tape, x, sequences, done < pass.recomputed_layers)?,
                 past => block.forward(tape, &x, sequences, past)?,
             };
         }
-        Ok(x)
+        Ok(Flow { rows: x, features: tiles.into_iter().map(|(_, levels)| levels.collect()).collect() })
     }
 
     pub(crate) fn logits(&self, tape: &Tape, x: &Var) -> Result<Vec<Vec<f32>>> {
         tape.logits(&self.norm.forward(tape, x)?, self.head.loaded()?)
     }
 
-    pub(crate) fn loss(&self, pass: &Pass, batch: &Batch, features: Vec<Vec<Var>>, scale: f32) -> Result<f64> {
-        let (tape, x) = (pass.tape, self.tails(pass, batch, features, std::iter::empty())?);
+    pub(crate) fn loss(&self, tape: &Tape, batch: &Batch, x: &Var, scale: f32) -> Result<f64> {
         let (mut rows, mut labels, mut first) = (Vec::new(), Vec::new(), 0);
         for sequence in &batch.sequences {
             rows.extend(sequence.supervised.iter().map(|at| first + at - sequence.supervised[0]));
             labels.extend(sequence.supervised.iter().map(|&at| sequence.ids[at]));
             first += sequence.tail().len();
         }
-        let x = self.norm.forward(tape, &tape.select_rows(&x, &RowIndex::new(tape.engine(), rows)?)?)?;
+        let x = self.norm.forward(tape, &tape.select_rows(x, &RowIndex::new(tape.engine(), rows)?)?)?;
         tape.cross_entropy(&x, self.head.loaded()?, &labels, scale)
     }
 
     /// Image tokens are left at zero.
-    fn embed(&self, tape: &Tape, batch: &Batch) -> Result<Var> {
-        let (mut rows, mut keys) = (Vec::new(), Vec::new());
+    pub(crate) fn embed(&self, engine: &Engine, batch: &Batch) -> Result<Var> {
+        let mut rows = Vec::new();
         for (first, sequence) in batch.placed() {
             rows.extend(sequence.ids.iter().copied().map(Some));
             sequence.tiles.iter().for_each(|tile| rows[first + tile.start..][..tile.tokens()].fill(None));
-            if let Some(key) = sequence.dropout_key {
-                keys.extend((0..sequence.ids.len() as u64).map(|position| random::hash(&[key, position])));
-            }
         }
-        let x = self.look_up(tape.engine(), rows.into_iter())?;
-        if keys.len() == x.rows() { x.with_row_keys(tape.engine(), keys) } else { Ok(x) }
+        self.look_up(engine, rows.into_iter())
     }
 
     pub(crate) fn look_up(&self, engine: &Engine, ids: impl Iterator<Item = Option<u32>>) -> Result<Var> {
         let x = self.embeddings.blend(engine, ids.map(|id| id.map(|id| (id as usize, 1.0))))?;
-        if !self.is_tied {
+        if !self.is_tied || self.head.get().is_none() {
             self.embeddings.release();
         }
         Ok(x)
@@ -137,18 +142,31 @@ impl Decoder {
         Ok(views.map(|(segments, tails)| Arc::new(Sequences { segments, causal: true, angles: angles.clone(), tails })))
     }
 
-    /// The most values that a training pass holds.
-    pub(crate) fn values_held(&self, selection: &Selection, work: Workload, recomputed_layers: usize) -> usize {
-        let mut blocks: Vec<_> = self.blocks.iter().map(|block| block.footprint(selection)).collect();
-        let last = blocks.pop().unwrap_or_default();
+    /// The most values that a training pass holds in a stage, and those of them that wait for its backward pass.
+    pub(crate) fn values_held(
+        &self,
+        stage: &Stage,
+        selection: &Selection,
+        work: Workload,
+        recomputed_layers: usize,
+    ) -> [usize; 2] {
+        let own = self.blocks[stage.layers.clone()].iter();
+        let mut blocks: Vec<_> = own.map(|block| block.footprint(selection)).collect();
+        let last = blocks.pop_if(|_| stage.layers.end == self.blocks.len()).unwrap_or_default();
         let stack = Footprint::of_stack(blocks.into_iter(), self.width(), recomputed_layers);
+        let supervised = if stage.has_head { work.supervised_tokens } else { 0 };
         // A bf16 copy of the logits' gradient stands beside it.
-        let logits =
-            work.supervised_tokens.div_ceil(work.supervised_tokens.div_ceil(LOGIT_ROWS).max(1)) * self.vocabulary * 3
-                / 2;
+        let logits = supervised.div_ceil(supervised.div_ceil(LOGIT_ROWS).max(1)) * self.vocabulary * 3 / 2;
         // The last block has all rows only in its input, its norm and their gradients.
-        let at_end =
-            work.tokens * 4 * self.width() + work.tail_tokens * last.kept + logits.max(work.tail_tokens * last.passing);
-        work.tokens * stack.kept + at_end.max(work.tokens * stack.passing)
+        let (in_stack, in_last) = (work.tokens * stack.kept, work.tail_tokens * last.kept);
+        let at_end = work.tokens * 4 * self.width() + in_last + logits.max(work.tail_tokens * last.passing);
+        [in_stack + at_end.max(work.tokens * stack.passing), in_stack + in_last + work.tokens * 2 * self.width()]
     }
+}
+
+/// Turns dropout on, if the batch has keys for it and `x` still has a row for each token.
+fn with_dropout_keys(engine: &Engine, x: Var, batch: &Batch) -> Result<Var> {
+    let keyed = batch.sequences.iter().filter_map(|sequence| Some((sequence.dropout_key?, sequence.ids.len() as u64)));
+    let keys: Vec<_> = keyed.flat_map(|(key, tokens)| (0..tokens).map(move |at| random::hash(&[key, at]))).collect();
+    if keys.len() == x.rows() { x.with_row_keys(engine, keys) } else { Ok(x) }
 }

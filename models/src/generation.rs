@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use vlft_data::{Batch, Sequence};
-use vlft_ops::{Engine, KeyValues, RowIndex, Segment, Spans, Tape, Var};
+use vlft_ops::{Engine, KeyValues, RowIndex, Segment, Spans, Tape};
 
 use crate::decoder::Decoder;
 use crate::layers::{Past, Placement, Sequences};
-use crate::{Model, Pass};
+use crate::{Flow, Model, Pass, Stage};
 
 pub struct Generation<'a> {
     decoder: &'a Decoder,
     tape: Tape,
     capacity: usize,
-    /// For each layer.
+    layers: Range<usize>,
+    /// For each of the layers.
     kept: Vec<Option<KeyValues>>,
     /// In the order in which their prompts were read.
     sequences: Vec<Growing>,
@@ -29,28 +30,23 @@ struct Growing {
 }
 
 impl Model {
-    /// With room for `capacity` tokens in all.
-    pub fn generation(&self, engine: &Engine, capacity: usize) -> Generation<'_> {
-        let (decoder, kept) = (&self.network.decoder, (0..self.layers()).map(|_| None).collect());
-        Generation { decoder, tape: Tape::inference(engine), capacity, kept, sequences: Vec::new() }
+    /// In a stage's layers, with room for `capacity` tokens in all.
+    pub fn generation(&self, engine: &Engine, stage: &Stage, capacity: usize) -> Generation<'_> {
+        let (decoder, layers) = (&self.network.decoder, stage.layers.clone());
+        let kept = layers.clone().map(|_| None).collect();
+        Generation { decoder, tape: Tape::inference(engine), capacity, layers, kept, sequences: Vec::new() }
     }
 
     /// What a [`Generation`] takes for each token of its capacity.
-    pub fn generation_bytes(&self) -> usize {
-        self.network.decoder.blocks.iter().map(|block| block.remembered()).sum::<usize>() * size_of::<f32>()
+    pub fn generation_bytes(&self, stage: &Stage) -> usize {
+        let blocks = &self.network.decoder.blocks[stage.layers.clone()];
+        blocks.iter().map(|block| block.remembered()).sum::<usize>() * size_of::<f32>()
     }
 }
 
 impl Generation<'_> {
-    /// Reads [`Sequence::prompt`]s, and leaves room for `new_tokens` after each. Returns the logits that follow them.
-    ///
-    /// `features` has an entry for each tile of the batch, in order.
-    pub fn read(
-        &mut self,
-        prompts: &Batch,
-        features: Vec<Vec<Var>>,
-        new_tokens: impl Iterator<Item = usize>,
-    ) -> Result<Vec<Vec<f32>>> {
+    /// Reads [`Sequence::prompt`]s, and leaves room for `new_tokens` after each.
+    pub fn read(&mut self, prompts: &Batch, flow: Flow, new_tokens: impl Iterator<Item = usize>) -> Result<Flow> {
         let mut rows = Vec::new();
         for (prompt, new_tokens) in prompts.sequences.iter().zip(new_tokens) {
             rows.extend(self.admit(prompt, new_tokens)?);
@@ -58,8 +54,7 @@ impl Generation<'_> {
         let (tape, rows) = (&self.tape, RowIndex::new(self.tape.engine(), rows)?);
         let placement = Placement { capacity: self.capacity, rows, spans: None };
         let pasts = self.kept.iter_mut().map(|kept| Past { placement: &placement, kept });
-        let x = self.decoder.tails(&Pass { tape, recomputed_layers: 0 }, prompts, features, pasts)?;
-        self.decoder.logits(tape, &x)
+        self.decoder.advance(&Pass { tape, recomputed_layers: 0 }, prompts, flow, self.layers.clone(), pasts)
     }
 
     fn admit(&mut self, prompt: &Sequence, new_tokens: usize) -> Result<Range<usize>> {
@@ -71,8 +66,18 @@ impl Generation<'_> {
         Ok(places)
     }
 
-    /// Adds a token to each of some sequences, named by their numbers. Returns the logits that follow them.
-    pub fn extend(&mut self, tokens: &[(usize, u32)]) -> Result<Vec<Vec<f32>>> {
+    /// The tokens of [`Generation::extend`], before the first layer.
+    pub fn embed(&self, tokens: &[(usize, u32)]) -> Result<Flow> {
+        self.decoder.look_up(self.tape.engine(), tokens.iter().map(|&(_, id)| Some(id))).map(Flow::from)
+    }
+
+    /// After the last layer: the logits that follow each sequence.
+    pub fn logits(&self, flow: Flow) -> Result<Vec<Vec<f32>>> {
+        self.decoder.logits(&self.tape, &flow.rows)
+    }
+
+    /// Adds a token to each of some sequences, named by their numbers.
+    pub fn extend(&mut self, tokens: &[(usize, u32)], flow: Flow) -> Result<Flow> {
         let (tape, engine, mut positions) = (&self.tape, self.tape.engine(), Vec::new());
         for &(number, _) in tokens {
             let sequence = &mut self.sequences[number];
@@ -88,10 +93,10 @@ impl Generation<'_> {
         let segments = vec![Segment::whole(1); tokens.len()];
         let sequences = Sequences { segments, causal: true, angles, tails: None };
 
-        let mut x = self.decoder.look_up(engine, tokens.iter().map(|&(_, id)| Some(id)))?;
-        for (block, kept) in self.decoder.blocks.iter().zip(&mut self.kept) {
+        let mut x = flow.rows;
+        for (block, kept) in self.decoder.blocks[self.layers.clone()].iter().zip(&mut self.kept) {
             x = block.forward(tape, &x, &sequences, Some(Past { placement: &placement, kept }))?;
         }
-        self.decoder.logits(tape, &x)
+        Ok(x.into())
     }
 }

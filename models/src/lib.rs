@@ -11,9 +11,11 @@ mod layers;
 mod lora;
 mod model;
 mod registry;
+mod stage;
 mod vision;
 
 pub use footprint::Workload;
 pub use generation::Generation;
 pub use lora::{Lora, Selection};
 pub use model::{Model, Pass};
+pub use stage::{Flow, Stage};

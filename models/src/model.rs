@@ -11,8 +11,8 @@ use vlft_weights::{Checkpoint, Quantization, Role, Schema, TensorSpec, byte_prog
 use crate::config::Config;
 use crate::families::{self, Network};
 use crate::footprint::Footprint;
-use crate::registry::{Component, Destination, Registry};
-use crate::{Selection, Workload};
+use crate::registry::{Component, Declared, Destination, Registry};
+use crate::{Flow, Selection, Stage, Workload};
 
 pub struct Model {
     folder: PathBuf,
@@ -24,7 +24,7 @@ pub struct Model {
 /// How a forward pass is run.
 pub struct Pass<'a> {
     pub tape: &'a Tape,
-    /// This many of the decoder's first blocks keep only their input. If any do, all of the tower's do too.
+    /// This many of a stage's first blocks keep only their input. If any do, all of the tower's do too.
     pub recomputed_layers: usize,
 }
 
@@ -49,17 +49,15 @@ impl Model {
         &self.schema
     }
 
-    /// Each tensor that stays in memory, with the part of the model that it belongs to. Token embeddings are looked
-    /// up in the file, unless they are also the output head.
-    pub fn parts(&self) -> impl Iterator<Item = (&'static str, &TensorSpec)> {
-        self.registry.tensors.iter().filter_map(|declared| {
-            let part = match (declared.component, &declared.destination, declared.spec.role) {
-                (Component::Vision, ..) => "vision tower",
-                (_, Destination::Table(_), _) if !self.network.decoder.is_tied => return None,
-                (_, _, Role::Experts) => "experts",
+    /// Each tensor that stays in a stage's memory, with the part of the model that it belongs to.
+    pub fn parts(&self, stage: &Stage) -> impl Iterator<Item = (&'static str, &TensorSpec)> {
+        self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared)).map(|declared| {
+            let part = match (declared.component, declared.spec.role) {
+                (Component::Vision, _) => "vision tower",
+                (_, Role::Experts) => "experts",
                 _ => "decoder",
             };
-            Some((part, &declared.spec))
+            (part, &declared.spec)
         })
     }
 
@@ -77,11 +75,20 @@ impl Model {
         Processor::read(&self.folder, image_processor(&self.folder, tower.as_ref())?, *image_token, decoder.vocabulary)
     }
 
-    pub fn load(&self, checkpoint: &Checkpoint, quantization: Quantization, engine: &Engine) -> Result<()> {
+    pub fn load(
+        &self,
+        stage: &Stage,
+        checkpoint: &Checkpoint,
+        quantization: Quantization,
+        engine: &Engine,
+    ) -> Result<()> {
         let (storage, is_copied) = (checkpoint.storage(), engine.gpu_memory()?.is_some());
         checkpoint.warn_if_not_rounded(&self.schema, quantization);
-        let bar = byte_progress("loading", storage.values().map(|stored| stored.bytes as u64).sum());
-        for declared in &self.registry.tensors {
+        let is_table = |declared: &Declared| matches!(declared.destination, Destination::Table(_));
+        let own = self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_table(declared));
+        let bytes = |declared: &Declared| storage.get(&declared.spec.name).map_or(0, |stored| stored.bytes as u64);
+        let bar = byte_progress("loading", own.clone().map(bytes).sum());
+        for declared in own {
             engine.check_stop()?;
             declared
                 .load(checkpoint, quantization, engine)
@@ -89,12 +96,12 @@ impl Model {
             if is_copied {
                 checkpoint.drop_from_cache(&declared.spec);
             }
-            bar.inc(storage.get(&declared.spec.name).map_or(0, |stored| stored.bytes as u64));
+            bar.inc(bytes(declared));
         }
         Ok(())
     }
 
-    /// The features of one tile, for [`Model::loss`].
+    /// The features of one tile, for [`Model::embed`].
     pub fn encode(&self, pass: &Pass, tile: Tile, dropout_key: Option<u64>) -> Result<Vec<Var>> {
         let (engine, tower) = (pass.tape.engine(), &self.network.tower);
         let rows = tile.grid[0] * tile.grid[1] * tower.patches().merge.pow(2);
@@ -106,11 +113,20 @@ impl Model {
         tower.forward(pass, &patches, tile.grid)
     }
 
-    /// The loss, summed over the batch's supervised tokens. The tape's backward pass starts from `scale` times that.
-    ///
-    /// `features` has an entry for each tile of the batch, in order.
-    pub fn loss(&self, pass: &Pass, batch: &Batch, features: Vec<Vec<Var>>, scale: f32) -> Result<f64> {
-        self.network.decoder.loss(pass, batch, features, scale)
+    /// A batch before the first layer. `features` has an entry for each of its tiles, in order.
+    pub fn embed(&self, engine: &Engine, batch: &Batch, features: Vec<Vec<Var>>) -> Result<Flow> {
+        Ok(Flow { rows: self.network.decoder.embed(engine, batch)?, features })
+    }
+
+    /// Takes a batch through a stage's layers.
+    pub fn advance(&self, pass: &Pass, stage: &Stage, batch: &Batch, flow: Flow) -> Result<Flow> {
+        self.network.decoder.advance(pass, batch, flow, stage.layers.clone(), std::iter::empty())
+    }
+
+    /// The loss after the last layer, summed over the batch's supervised tokens. The tape's backward pass starts from
+    /// `scale` times that.
+    pub fn loss(&self, tape: &Tape, batch: &Batch, flow: Flow, scale: f32) -> Result<f64> {
+        self.network.decoder.loss(tape, batch, &flow.rows, scale)
     }
 
     /// The matrices in [`Model::encode`]'s result, and their width.
@@ -129,16 +145,25 @@ impl Model {
         3 * patches.frames * patches.token_side().pow(2) * size_of::<f32>()
     }
 
-    /// The most memory that a training pass's activations take.
-    pub fn activation_bytes(&self, selection: &Selection, work: Workload, recomputed_layers: usize) -> usize {
+    /// The most memory that a training pass's activations take in a stage, and the part of it that waits for the
+    /// backward pass.
+    pub fn activation_bytes(
+        &self,
+        stage: &Stage,
+        selection: &Selection,
+        work: Workload,
+        recomputed_layers: usize,
+    ) -> [usize; 2] {
         let Network { decoder, tower, .. } = &self.network;
         let (patches, blocks) = (tower.patches(), tower.blocks());
         let recomputed = if recomputed_layers > 0 || !selection.has_vision { blocks.len() } else { 0 };
         let footprints = blocks.iter().map(|block| block.footprint(selection));
         let stack = Footprint::of_stack(footprints, blocks[0].width(), recomputed);
-        let kept = if selection.has_vision { work.image_tokens * stack.kept } else { 0 } * patches.merge.pow(2);
-        let in_tower = work.tile_tokens * patches.merge.pow(2) * stack.passing;
-        let values = kept + in_tower.max(decoder.values_held(selection, work, recomputed_layers));
-        values * size_of::<f32>() + work.image_tokens * self.feature_bytes()
+        let token_patches = if stage.has_tower { patches.merge.pow(2) } else { 0 };
+        let kept = if selection.has_vision { work.image_tokens * stack.kept } else { 0 } * token_patches;
+        let in_tower = work.tile_tokens * token_patches * stack.passing;
+        let [most, waiting] = decoder.values_held(stage, selection, work, recomputed_layers);
+        [most.max(in_tower), waiting]
+            .map(|own| (kept + own) * size_of::<f32>() + work.image_tokens * self.feature_bytes())
     }
 }

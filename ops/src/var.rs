@@ -72,6 +72,16 @@ impl Var {
         self.value.dims()[1]
     }
 
+    /// Whether a backward pass can reach it.
+    pub fn has_gradient(&self) -> bool {
+        self.gradient.is_some()
+    }
+
+    /// Adds a gradient that was worked out elsewhere, for a backward pass to start from.
+    pub fn add_gradient(&self, engine: &Engine, share: &Tensor) -> Result<()> {
+        self.gradient.as_ref().map_or(Ok(()), |own| engine.backend.add_scaled(share, 1.0, &own.sum(engine)?))
+    }
+
     /// Removes the gradient gathered so far, if any has arrived.
     pub fn take_gradient(&self) -> Result<Option<Tensor>> {
         self.gradient.as_ref().map_or(Ok(None), Gradient::take)

@@ -61,7 +61,7 @@ fn config() -> Value {
 fn count(case: Case) -> Result<[Costs; 2]> {
     let (folder, (engine, take_costs)) = (tempfile::tempdir()?, Engine::cuda_dry_run());
     let model = synthetic::write_model(folder.path(), config(), case.fp8, false)?;
-    model.load(&Checkpoint::open(folder.path(), model.schema())?, Quantization::None, &engine)?;
+    model.load(&model.whole(), &Checkpoint::open(folder.path(), model.schema())?, Quantization::None, &engine)?;
     let targets = ["q_proj", "k_proj", "v_proj", "o_proj", "experts"].map(String::from);
     let selection = model.select(Some(&targets[..4 + usize::from(case.experts)]), &[], 16)?;
     let settings = AdapterSettings { rank: RANK, alpha: 32.0, dropout: case.dropout, rslora: false };
@@ -96,7 +96,8 @@ fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
     let sequence = Sequence { ids, supervised, tiles: Vec::new(), dropout_key: (case.dropout > 0.0).then_some(0) };
     let (batch, tape) = (Batch { sequences: vec![sequence; EXAMPLES] }, Tape::training(engine));
     let recomputed_layers = if case.recomputed { model.layers() } else { 0 };
-    model.loss(&Pass { tape: &tape, recomputed_layers }, &batch, Vec::new(), 1.0)?;
+    let (pass, flow) = (Pass { tape: &tape, recomputed_layers }, model.embed(engine, &batch, Vec::new())?);
+    model.loss(&tape, &batch, model.advance(&pass, &model.whole(), &batch, flow)?, 1.0)?;
     tape.backward()
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vlft_models::{Model, Selection};
-use vlft_weights::{Adapter, AdapterSettings, Packaging, files};
+use vlft_weights::{Adapter, AdapterSettings, Factors, Packaging, files};
 
 use crate::config::{LoraSettings, Quantize, Settings};
 use crate::output::State;
@@ -22,6 +22,20 @@ pub(crate) struct Blueprint {
     pub(crate) selection: Selection,
     pub(crate) settings: AdapterSettings,
     start: Option<Adapter>,
+}
+
+/// An adapter without its values, as rank 0 describes it to the others.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outline {
+    settings: AdapterSettings,
+    targets: Vec<String>,
+}
+
+impl Outline {
+    pub(crate) fn empty_adapter(&self) -> Adapter {
+        let factors = self.targets.iter().map(|name| (name.clone(), Factors { a: Vec::new(), b: Vec::new() }));
+        Adapter { settings: self.settings, factors: factors.collect() }
+    }
 }
 
 /// What an adapter was trained on, which PEFT's files do not say.
@@ -89,6 +103,10 @@ impl Blueprint {
 
     pub(crate) fn parameters(&self) -> usize {
         self.selection.parameters()
+    }
+
+    pub(crate) fn outline(&self) -> Outline {
+        Outline { settings: self.settings, targets: self.selection.names().map(str::to_owned).collect() }
     }
 
     /// The adapter in a checkpoint, which is also the one that the blueprint started from, if any.

@@ -1,6 +1,7 @@
 //! What a run would do, worked out without its weights.
 
 use std::fmt;
+use std::num::NonZero;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -11,7 +12,7 @@ use crate::base::Base;
 use crate::data::{Data, Size};
 use crate::device;
 use crate::memory::Room;
-use crate::plan::{Plan, Planner, Traffic};
+use crate::plan::{Budget, Machine, Plan, Planner, Traffic};
 use crate::timetable::Timetable;
 
 /// What `vlft check` prints: as text through `Display`, and as JSON through `Serialize`.
@@ -20,8 +21,10 @@ pub struct Report {
     /// The adapter's included.
     parameters: usize,
     trainable_parameters: usize,
+    /// The largest of any rank.
     peak_memory_bytes: usize,
     fits_in_memory: bool,
+    ranks: Vec<Rank>,
     /// The training file's, in its order.
     examples: Vec<Size>,
     #[serde(flatten)]
@@ -40,6 +43,15 @@ struct Split {
     steps: usize,
 }
 
+#[derive(Debug, Serialize)]
+struct Rank {
+    first_layer: usize,
+    layers: usize,
+    /// Its layers' weights, and the output head's if it has that.
+    decoder_bytes: usize,
+    peak_memory_bytes: usize,
+}
+
 /// A sequence, with its supervised tokens between `⟦` and `⟧`.
 #[derive(Debug, Serialize)]
 struct Shown {
@@ -48,23 +60,31 @@ struct Shown {
 }
 
 /// Checks the config, the data and any weights that are on the disk. `show` examples are spelled out.
-pub fn check(Config(mut config): Config, show: usize) -> Result<Report> {
+pub fn check(config: Config, show: usize) -> Result<Report> {
+    check_ranks(config, show, NonZero::<usize>::MIN)
+}
+
+/// The same for a run on so many `ranks`, each with a machine like this one. None of them has to be started.
+pub fn check_ranks(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
     let (base, first) = (Base::open(&config.model.id)?, config.lora.init_from.clone());
     let blueprint = Blueprint::new(&base.model, &mut config.lora, first.as_deref())?;
     let (selection, trainable_parameters) = (&blueprint.selection, blueprint.parameters());
+    let room = Room::of(&device::open(&config.model)?)?;
+    let data = base.has_tokenizer().then(|| Data::for_training(base.model.processor()?, &config)).transpose()?;
+    let mut machine = Machine::here(room, &config);
+    // The limit stands for the machine, even if this one has less.
+    machine.limit = config.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
     let planner = Planner {
         base: &base,
         settings: &config,
-        room: Room::of(&device::open(&config.model)?)?,
+        machines: &vec![machine; ranks.get()],
         selection,
         adapter_parameters: trainable_parameters,
         earlier: None,
-        is_hypothetical: true,
     };
 
     let (mut examples, mut split, mut shown) = (Vec::new(), None, Vec::new());
-    let plan = if base.has_tokenizer() {
-        let mut data = Data::for_training(base.model.processor()?, &config)?;
+    let plan = if let Some(mut data) = data {
         let plan = planner.fit(&mut data)?;
         data.record_image_size(&mut config.data.clone());
         let timetable = Timetable::new(&config, data.train.len());
@@ -87,7 +107,24 @@ pub fn check(Config(mut config): Config, show: usize) -> Result<Report> {
     }
     let parameters = base.model.schema().parameters() + trainable_parameters;
     let (peak_memory_bytes, fits_in_memory) = (plan.peak(), plan.fits());
-    Ok(Report { parameters, trainable_parameters, peak_memory_bytes, fits_in_memory, examples, split, shown, plan })
+    let rank = |budget @ Budget { stage, .. }: &Budget| Rank {
+        first_layer: stage.layers.start,
+        layers: stage.layers.len(),
+        decoder_bytes: planner.decoder_bytes(stage, plan.quantization),
+        peak_memory_bytes: budget.peak(),
+    };
+    let ranks = plan.budgets.iter().map(rank).collect();
+    Ok(Report {
+        parameters,
+        trainable_parameters,
+        peak_memory_bytes,
+        fits_in_memory,
+        ranks,
+        examples,
+        split,
+        shown,
+        plan,
+    })
 }
 
 fn spell_out(data: &Data, count: usize) -> Result<Vec<Shown>> {

@@ -4,13 +4,15 @@ use anyhow::{Context, Result};
 use vlft_kernels::Cpu;
 use vlft_ops::Engine;
 
+use crate::Launch;
 use crate::config::{Device, ModelSettings};
 
 pub(crate) fn open(settings: &ModelSettings) -> Result<Engine> {
     let engine = match settings.device {
         Device::Cpu => cpu()?,
         Device::Cuda(number) => cuda(number)?,
-        Device::Auto if has_gpu() => cuda(0)?,
+        // Ranks on one machine take its GPUs in turn.
+        Device::Auto if gpus() > 0 => cuda(Launch::detect().local_rank % gpus())?,
         Device::Auto => {
             if let Some(reason) = why_no_gpu() {
                 log::warn!("using the CPU: {reason}");
@@ -38,15 +40,15 @@ fn cuda(number: usize) -> Result<Engine> {
 }
 
 #[cfg(feature = "cuda")]
-fn has_gpu() -> bool {
-    vlft_ops::Cuda::count().is_ok_and(|count| count > 0)
+fn gpus() -> usize {
+    vlft_ops::Cuda::count().unwrap_or(0)
 }
 
 /// What a user who may expect a GPU should be told, where none is used.
 #[cfg(feature = "cuda")]
 pub(crate) fn why_no_gpu() -> Option<String> {
     let cause = vlft_ops::Cuda::count().map_or_else(|error| format!("{error:#}"), |_| "there is no GPU".into());
-    (!has_gpu()).then(|| format!("{cause}; see what nvidia-smi says, and whether CUDA_VISIBLE_DEVICES is set"))
+    (gpus() == 0).then(|| format!("{cause}; see what nvidia-smi says, and whether CUDA_VISIBLE_DEVICES is set"))
 }
 
 #[cfg(not(feature = "cuda"))]
@@ -58,8 +60,8 @@ fn cuda(_: usize) -> Result<Engine> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn has_gpu() -> bool {
-    false
+fn gpus() -> usize {
+    0
 }
 
 /// What a user who may expect a GPU should be told, where none is used.

@@ -13,9 +13,9 @@ use crate::config::{Settings, When};
 use crate::data::Data;
 use crate::features::Cache;
 use crate::memory::Room;
-use crate::plan::Planner;
+use crate::plan::{Machine, Planner};
 use crate::step::Runner;
-use crate::{adapter, device, output};
+use crate::{Team, adapter, device, output};
 
 /// What to evaluate, or to ask.
 #[derive(Clone, Debug, Default)]
@@ -65,20 +65,20 @@ impl Inference {
         let planner = Planner {
             base: &base,
             settings: &config,
-            room: Room::of(&engine)?,
+            machines: &[Machine::here(Room::of(&engine)?, &config)],
             selection: &Selection::default(),
             adapter_parameters: 0,
             earlier: None,
-            is_hypothetical: false,
         };
         let plan = planner.fit(&mut data)?;
         plan.settle(&data, &mut config)?;
-        base.model.load(&base.checkpoint()?, plan.quantization, &engine)?;
+        base.model.load(&base.model.whole(), &base.checkpoint()?, plan.quantization, &engine)?;
         if let Some(adapter) = adapter {
             base.model.attach(&engine, adapter)?;
         }
-        let cache = config.train.cache_features.then(|| Cache::in_memory(base.model.feature_shape(), plan.cache_bytes));
-        Ok((Runner::new(engine, base.model, data.processor, &plan, cache), data.validation))
+        let (shape, bytes) = (base.model.feature_shape(), plan.budgets[0].cache_bytes);
+        let cache = config.train.cache_features.then(|| Cache::in_memory(shape, bytes));
+        Ok((Runner::new(&Team::alone(), engine, base.model, data.processor, &plan, cache), data.validation))
     }
 }
 

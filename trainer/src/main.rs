@@ -4,6 +4,7 @@ mod cli;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::num::NonZero;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,32 +12,42 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::Parser;
 use serde::Serialize;
-use vlft::{EvalOptions, Outcome, Start, Trainer};
+use vlft::{EvalOptions, Launch, Outcome, Start, Team, Trainer};
 
 use cli::Command;
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    cli::set_up_process().and_then(|()| run(command)).unwrap_or_else(|error| {
+    let (command, launch) = (Command::parse(), Launch::detect());
+    cli::set_up_process(launch).and_then(|()| run(command, launch)).unwrap_or_else(|error| {
         log::error!("{error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn run(command: Command) -> Result<ExitCode> {
+fn run(command: Command, launch: Launch) -> Result<ExitCode> {
+    ensure!(
+        launch.ranks == 1 || matches!(command, Command::Train { .. } | Command::Check { .. } | Command::Doctor { .. }),
+        "this process was started as one of {} ranks, and only train, check and doctor can be; start it alone",
+        launch.ranks
+    );
     match command {
         Command::Init { dir } => {
             let config = vlft::init(&dir)?;
             print(format_args!("wrote {0} and its sample invoices; next: vlft train {0}", config.display()))?;
         }
-        Command::Check { config, show, json } => report(&vlft::check(config.load()?, show)?, json)?,
+        Command::Check { .. } if launch.rank > 0 => {}
+        Command::Check { config, show, ranks, json } => {
+            let ranks = ranks.map(NonZero::from).or(NonZero::new(launch.ranks)).unwrap_or(NonZero::<usize>::MIN);
+            report(&vlft::check_ranks(config.load()?, show, ranks)?, json)?;
+        }
         Command::Train { config, resume, overwrite } => {
             let start = match resume {
                 Some(checkpoint) => checkpoint.map_or(Start::Resume, Start::ResumeFrom),
                 None if overwrite => Start::Overwrite,
                 None => Start::Fresh,
             };
-            return train(Trainer::new(config.load()?, start)?);
+            let status = Team::run(|team| train(Trainer::in_team(team, config.load()?, start)?))?;
+            return Ok(status.unwrap_or(ExitCode::SUCCESS));
         }
         Command::Eval { config, subject, data, generate, predictions, sampling, json } => {
             let mut options = EvalOptions::default();

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use vlft_ops::Engine;
 
 const RESERVE: &str = "VLFT_RESERVE_MIB";
@@ -16,7 +17,7 @@ const GPU_CONTEXT_BYTES: usize = 768 << 20;
 type Need = (&'static str, usize);
 
 /// Where a run's weights and activations lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Home {
     Host,
     /// With a GPU that shares the host's memory.
@@ -26,9 +27,11 @@ enum Home {
 }
 
 /// The memory that a run is planned in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Room {
     home: Home,
+    /// The ranks on this host.
+    sharers: usize,
     /// What is left to the rest of the machine. With less than half of this available, a run stops.
     pub(crate) reserve: usize,
 }
@@ -42,10 +45,18 @@ impl Room {
             Some((None, total)) => (Home::Unified, total / 32),
         };
         let Some(text) = std::env::var_os(RESERVE).filter(|text| !text.is_empty()) else {
-            return Ok(Self { home, reserve });
+            return Ok(Self { home, sharers: 1, reserve });
         };
         let reserve = text.to_str().and_then(|text| text.parse::<usize>().ok()?.checked_mul(1 << 20));
-        Ok(Self { home, reserve: reserve.with_context(|| format!("{RESERVE} must be a whole number of MiB"))? })
+        Ok(Self {
+            home,
+            sharers: 1,
+            reserve: reserve.with_context(|| format!("{RESERVE} must be a whole number of MiB"))?,
+        })
+    }
+
+    pub(crate) fn shared_by(self, sharers: usize) -> Self {
+        Self { sharers, ..self }
     }
 
     pub(crate) fn has_gpu(self) -> bool {
@@ -56,7 +67,7 @@ impl Room {
     pub(crate) fn limit(self, asked: Option<usize>) -> usize {
         let (all, reserve) = match self.home {
             Home::Discrete(free) => (free + GPU_CONTEXT_BYTES, 0),
-            _ => (available().map_or(usize::MAX, |free| free + resident()), self.reserve),
+            _ => (available().map_or(usize::MAX, |free| free / self.sharers + resident()), self.reserve / self.sharers),
         };
         asked.filter(|&asked| asked <= all).unwrap_or(all.saturating_sub(reserve))
     }
@@ -140,7 +151,7 @@ mod tests {
     #[test]
     fn a_discrete_gpu_is_planned_in_its_own_memory_and_a_unified_one_in_the_hosts() {
         let [host, unified, discrete] =
-            [Home::Host, Home::Unified, Home::Discrete(5 << 40)].map(|home| Room { home, reserve: 0 });
+            [Home::Host, Home::Unified, Home::Discrete(5 << 40)].map(|home| Room { home, sharers: 1, reserve: 0 });
         let overhead = |room: Room| room.overhead(&[("program", 7)], 800, 10).iter().map(|need| need.1).sum::<usize>();
         let gpu = GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + 100;
         assert_eq!([host, unified, discrete].map(overhead), [7, 37 + gpu, gpu]);

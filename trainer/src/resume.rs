@@ -95,7 +95,12 @@ pub(crate) fn compare(saved: &Saved, now: &State) -> Result<()> {
     if then.identity.validation != now.identity.validation {
         harmless.push("the validation data differs, so its earlier losses do not compare".into());
     }
-    if then.execution != now.execution {
+    if then.ranks != now.ranks {
+        harmless.push(format!(
+            "the number of ranks was {} and is now {}, which changes the rounding",
+            then.ranks, now.ranks
+        ));
+    } else if then.execution != now.execution {
         harmless.push("packing or recomputation differs, which changes the rounding".into());
     }
     let folder = saved.folder.display();

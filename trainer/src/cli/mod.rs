@@ -4,6 +4,7 @@ mod export;
 mod inspect;
 mod process;
 
+use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -25,11 +26,14 @@ pub(crate) enum Command {
         /// Print the first N examples, with their supervised tokens marked
         #[arg(long, value_name = "N", default_value_t = 0)]
         show: usize,
+        /// Plan for N ranks, each on a machine like this one: by default as many as mpirun or srun has started
+        #[arg(long, value_name = "N")]
+        ranks: Option<NonZero<u8>>,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
     },
-    /// Train an adapter
+    /// Train an adapter. Under mpirun or srun, all ranks train one together
     Train {
         #[command(flatten)]
         config: ConfigArgs,

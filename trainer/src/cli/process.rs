@@ -4,7 +4,17 @@ use std::io::Write;
 
 use anyhow::Result;
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use vlft::Launch;
+
+/// Open MPI sets one of these where the user has said which cores a rank is to have.
+const PLACEMENTS: [&str; 5] = [
+    "OMPI_MCA_hwloc_base_binding_policy",
+    "OMPI_MCA_hwloc_base_cpu_list",
+    "OMPI_MCA_hwloc_base_cpu_set",
+    "OMPI_MCA_orte_rankfile",
+    "OMPI_MCA_rmaps_base_mapping_policy",
+];
 
 struct StandardError;
 
@@ -28,19 +38,47 @@ impl Log for StandardError {
     fn flush(&self) {}
 }
 
-pub(crate) fn set_up_process() -> Result<()> {
+pub(crate) fn set_up_process(launch: Launch) -> Result<()> {
     log::set_logger(&StandardError)?;
-    log::set_max_level(LevelFilter::Info);
+    // Rank 0 speaks for all.
+    log::set_max_level(if launch.rank == 0 { LevelFilter::Info } else { LevelFilter::Error });
     keep_freed_memory();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(share_cores(launch).unwrap_or(0));
     // As one of the workers, this thread starts each kernel without waking another and going to sleep.
-    Ok(rayon::ThreadPoolBuilder::new().use_current_thread().build_global()?)
+    Ok(pool.use_current_thread().build_global()?)
+}
+
+/// The threads of a rank that shares its cores with others, unless the user has set their number.
+fn share_cores(launch: Launch) -> Option<usize> {
+    let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_bound = is_set("OMPI_MCA_orte_bound_at_launch");
+    if is_bound && PLACEMENTS.into_iter().any(is_set) {
+        return None;
+    }
+    if is_bound {
+        use_all_cores();
+    }
+    let cores = std::thread::available_parallelism().ok()?.get();
+    (launch.local_ranks > 1 && !is_set("RAYON_NUM_THREADS")).then(|| (cores / launch.local_ranks).max(1))
+}
+
+/// Unasked, `mpirun` binds each of two ranks to a single core, as suits programs without threads.
+#[allow(unsafe_code)]
+fn use_all_cores() {
+    #[cfg(target_os = "linux")]
+    {
+        let all = [u64::MAX; size_of::<libc::cpu_set_t>() / size_of::<u64>()];
+        // SAFETY: the call only reads the mask, which has the stated size. It leaves out cores that are not ours.
+        unsafe { libc::sched_setaffinity(0, size_of_val(&all), all.as_ptr().cast()) };
+    }
 }
 
 /// The signals on which a run saves and stops. A hang-up is one of them, unless `nohup` has turned it off.
+/// `mpirun` passes SIGUSR1 on without killing its ranks a second later.
 pub(crate) fn stop_signals() -> impl Iterator<Item = i32> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    [SIGINT, SIGTERM].into_iter().chain(ignored.filter(|mask| mask >> (SIGHUP - 1) & 1 == 0).map(|_| SIGHUP))
+    [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(ignored.filter(|mask| mask >> (SIGHUP - 1) & 1 == 0).map(|_| SIGHUP))
 }
 
 /// glibc would hand each large activation back to the system, and fault its pages in again for the next one.

@@ -15,7 +15,8 @@ use super::{Config, Settings};
 const INPUT_PATHS: [&str; 4] = ["model.id", "data.train", "data.validation", "lora.init_from"];
 const OUTPUT_PATH: &str = "train.output_dir";
 /// Their values may be in any letter case.
-const KEYWORDS: [&str; 5] = ["model.quantize", "model.dtype", "model.device", "train.schedule", "train.recompute"];
+const KEYWORDS: [&str; 6] =
+    ["model.quantize", "model.dtype", "model.device", "train.parallel", "train.schedule", "train.recompute"];
 
 struct Entry {
     value: Value,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use data::DataSettings;
 pub(crate) use generate::GenerateSettings;
-pub(crate) use values::{ByteSize, Device, Precision, Quantize, Schedule, Select, When};
+pub(crate) use values::{ByteSize, Device, Parallel, Precision, Quantize, Schedule, Select, When};
 
 /// A key, whether its value is in range, and what it must be.
 type Rule = (&'static str, bool, &'static str);
@@ -70,6 +70,7 @@ pub(crate) struct TrainSettings {
     pub(crate) max_grad_norm: f64,
     pub(crate) seed: u64,
     pub(crate) memory_limit: Option<ByteSize>,
+    pub(crate) parallel: Parallel,
     pub(crate) packing: bool,
     pub(crate) recompute: When,
     pub(crate) cache_features: bool,
@@ -97,6 +98,7 @@ impl Default for TrainSettings {
             max_grad_norm: 1.0,
             seed: 42,
             memory_limit: None,
+            parallel: Parallel::Data,
             packing: true,
             recompute: When::Auto,
             cache_features: true,

@@ -130,6 +130,14 @@ impl From<When> for Value {
     }
 }
 
+/// What several ranks divide among themselves: a step's examples, or the model's layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Parallel {
+    Data,
+    Pipeline,
+}
+
 /// Which of its adapters a run ends with: the last, or the best by a measure of the held-out examples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -6,7 +6,7 @@ mod prefetch;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Batch, Example, Processor, Tile, random};
+use vlft_data::{Batch, Processor, Sequence, Tile, random};
 use vlft_models::{Model, Pass};
 use vlft_ops::Var;
 
@@ -25,9 +25,9 @@ impl Features {
         Self { cache, prefetcher: Prefetcher::new(processor) }
     }
 
-    /// Starts to prepare the images of the examples that come next.
-    pub(crate) fn expect<'a>(&mut self, examples: impl Iterator<Item = &'a Example>) {
-        let images = examples.flat_map(|example| &example.images);
+    /// Starts to prepare the images of the batches that come next.
+    pub(crate) fn expect<'a>(&mut self, batches: impl Iterator<Item = &'a Batch>) {
+        let images = batches.flat_map(|batch| &batch.sequences).flat_map(Sequence::images).map(|tiles| &tiles[0].image);
         let is_cached = |image: &&_| self.cache.as_ref().is_some_and(|cache| cache.contains(image));
         self.prefetcher.expect(images.filter(|image| !is_cached(image)).cloned().collect());
     }

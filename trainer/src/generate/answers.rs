@@ -9,12 +9,12 @@ use vlft_ops::Tape;
 
 use super::sampling;
 use crate::config::GenerateSettings;
+use crate::plan::Seat;
 use crate::score::Prediction;
 use crate::step::Runner;
 
 /// An answer in the making.
-struct Reply<'a> {
-    example: &'a Example,
+struct Reply {
     question: Question,
     tokens: Vec<u32>,
     most_tokens: usize,
@@ -23,15 +23,35 @@ struct Reply<'a> {
     has_stopped: bool,
 }
 
-impl Reply<'_> {
+impl Reply {
     fn room(&self) -> usize {
         self.question.prompt.ids.len() + self.most_tokens
     }
 }
 
 impl Runner {
-    /// Answers each example's last turn. `progress` is told the share that is done.
+    /// Answers each example's last turn, together with the other ranks. `progress` is told the share that is done.
     pub(crate) fn answer(
+        &mut self,
+        examples: &[Arc<Example>],
+        settings: &GenerateSettings,
+        progress: impl Fn(f64),
+    ) -> Result<Vec<Prediction>> {
+        let Seat { lane, lanes, stages, .. } = self.seat;
+        let own: Vec<_> = examples.iter().skip(lane).step_by(lanes).cloned().collect();
+        let own = self.answer_in_lane(&own, settings, progress)?;
+        let by_lane: Vec<_> = self.team.gather(own)?.into_iter().step_by(stages).collect();
+        // The names are this machine's.
+        let named = |(number, example): (usize, &Arc<Example>)| Prediction {
+            place: example.place.clone(),
+            images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
+            ..by_lane[number % lanes][number / lanes].clone()
+        };
+        Ok(examples.iter().enumerate().map(named).collect())
+    }
+
+    /// They do not say yet which examples they are of.
+    fn answer_in_lane(
         &mut self,
         examples: &[Arc<Example>],
         settings: &GenerateSettings,
@@ -43,14 +63,13 @@ impl Runner {
             let mut replies = self.next_batch(&examples[done..], settings)?;
             let share = |finished: f64| progress((done as f64 + finished) / examples.len() as f64);
             self.complete(&mut replies, settings, share)?;
-            for Reply { example, question, tokens, has_stopped, .. } in replies {
+            for Reply { question, tokens, has_stopped, .. } in replies {
                 predictions.push(Prediction {
-                    place: example.place.clone(),
-                    images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
                     expected: self.processor.text(&question.answer)?,
                     generated: self.processor.text(&tokens)?,
                     tokens,
                     cut_off: !has_stopped,
+                    ..Prediction::default()
                 });
             }
         }
@@ -58,7 +77,7 @@ impl Runner {
     }
 
     /// As many of the first examples as the plan has room for, and at least one.
-    fn next_batch<'a>(&self, examples: &'a [Arc<Example>], settings: &GenerateSettings) -> Result<Vec<Reply<'a>>> {
+    fn next_batch(&self, examples: &[Arc<Example>], settings: &GenerateSettings) -> Result<Vec<Reply>> {
         let (mut replies, mut room) = (Vec::new(), 0);
         for example in examples.iter().take(settings.batch_size) {
             let question = self.processor.question(example)?;
@@ -69,7 +88,7 @@ impl Runner {
                 .flat_map(|image| image.digest.map(u32::from))
                 .chain(question.prompt.ids.iter().copied())
                 .fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
-            let reply = Reply { example, question, tokens: Vec::new(), most_tokens, key, has_stopped: false };
+            let reply = Reply { question, tokens: Vec::new(), most_tokens, key, has_stopped: false };
             room += reply.room();
             if room > self.generation_tokens && !replies.is_empty() {
                 break;
@@ -81,24 +100,33 @@ impl Runner {
 
     /// `progress` is told how many answers' worth of work is done. A prompt counts as half of one.
     fn complete(&mut self, replies: &mut [Reply], settings: &GenerateSettings, progress: impl Fn(f64)) -> Result<()> {
-        self.features.expect(replies.iter().map(|reply| reply.example));
-        let tape = Tape::inference(&self.engine);
-        let mut generation = self.model.generation(&self.engine, replies.iter().map(Reply::room).sum());
-        let (prompts, mut logits) = (replies.iter().map(|reply| reply.question.prompt.clone()), Vec::new());
-        for batch in Batch::pack(prompts, self.execution.batch_tokens) {
-            progress(logits.len() as f64 / 2.0);
-            let features = self.features.of(&batch, &self.model, &Pass { tape: &tape, recomputed_layers: 0 }, true)?;
-            let new_tokens = replies[logits.len()..].iter().map(|reply| reply.most_tokens);
-            logits.extend(generation.read(&batch, features, new_tokens)?);
+        let Self { engine, model, stage, seat, relay, processor, features, .. } = self;
+        let prompts = replies.iter().map(|reply| reply.question.prompt.clone());
+        let batches = Batch::pack(prompts, self.execution.batch_tokens);
+        features.expect(batches.iter().filter(|_| seat.is_first()));
+        let pass = Pass { tape: &Tape::inference(engine), recomputed_layers: 0 };
+        let mut generation = model.generation(engine, stage, replies.iter().map(Reply::room).sum());
+        let (mut read, mut logits) = (0, Vec::new());
+        for batch in &batches {
+            progress(read as f64 / 2.0);
+            let embed = || model.embed(engine, batch, features.of(batch, model, &pass, true)?);
+            let (flow, _) = relay.enter(batch.tiles(), embed)?;
+            let flow = generation.read(batch, flow, replies[read..].iter().map(|reply| reply.most_tokens))?;
+            relay.leave(flow, |flow| generation.logits(flow).map(|own| logits.extend(own)))?;
+            read += batch.sequences.len();
         }
 
         let mut open: Vec<_> = (0..replies.len()).collect();
         loop {
+            let choose = |(&number, logits): (&usize, Vec<f32>)| {
+                let Reply { key, tokens, .. } = &replies[number];
+                sampling::choose(&logits, settings, random::hash(&[*key, tokens.len() as u64]))
+            };
+            let ids = relay.hear_last(open.iter().zip(logits.drain(..)).map(choose).collect::<Result<Vec<_>>>()?)?;
             let mut next = Vec::new();
-            for (number, logits) in open.into_iter().zip(logits) {
+            for (number, id) in open.into_iter().zip(ids) {
                 let reply = &mut replies[number];
-                let id = sampling::choose(&logits, settings, random::hash(&[reply.key, reply.tokens.len() as u64]))?;
-                reply.has_stopped = self.processor.ends_answer(id);
+                reply.has_stopped = processor.ends_answer(id);
                 if !reply.has_stopped {
                     reply.tokens.push(id);
                     next.extend((reply.tokens.len() < reply.most_tokens).then_some((number, id)));
@@ -108,7 +136,10 @@ impl Runner {
                 return Ok(());
             }
             progress(replies.len() as f64 - next.len() as f64 / 2.0);
-            (logits, open) = (generation.extend(&next)?, next.iter().map(|&(number, _)| number).collect());
+            let (flow, _) = relay.enter(0, || generation.embed(&next))?;
+            let flow = generation.extend(&next, flow)?;
+            relay.leave(flow, |flow| generation.logits(flow).map(|own| logits = own))?;
+            open = next.iter().map(|&(number, _)| number).collect();
         }
     }
 }

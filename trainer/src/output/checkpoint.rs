@@ -34,9 +34,16 @@ pub(crate) struct State {
     /// With every "auto" settled.
     pub(crate) config: Settings,
     pub(crate) execution: Execution,
+    /// How many ranks the execution was planned for.
+    #[serde(default = "one")]
+    pub(crate) ranks: usize,
     pub(crate) identity: Identity,
     /// Validations before this step were on other examples.
     pub(crate) compared_from: usize,
+}
+
+fn one() -> usize {
+    1
 }
 
 #[derive(Serialize, Deserialize)]

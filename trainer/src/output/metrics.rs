@@ -34,7 +34,11 @@ pub(crate) enum Event {
     },
     Eval(Validation),
     End {
+        /// The largest of any rank.
         peak_memory_bytes: usize,
+        /// Each rank's, where there are several.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rank_peak_memory_bytes: Option<Vec<usize>>,
     },
 }
 

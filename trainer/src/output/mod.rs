@@ -37,6 +37,15 @@ pub(crate) fn adapter_folder(output: &Path) -> PathBuf {
     output.join(ADAPTER)
 }
 
+/// Each rank has its own, as ranks may share the output folder.
+pub(crate) fn cache_folder(output: &Path, rank: usize) -> PathBuf {
+    output.join(if rank == 0 { CACHE.into() } else { format!("{CACHE}-{rank}") })
+}
+
+pub(crate) fn remove_cache(output: &Path, rank: usize) -> Result<()> {
+    remove_own(&cache_folder(output, rank), Cache::owns)
+}
+
 pub(crate) fn has_adapter(output: &Path) -> bool {
     adapter::FILES.iter().any(|name| adapter_folder(output).join(name).exists())
 }
@@ -92,12 +101,12 @@ impl Output {
         self.folder.join("report.html")
     }
 
-    pub(crate) fn cache_folder(&self) -> PathBuf {
-        self.folder.join(CACHE)
-    }
-
+    /// Also those of other ranks that were killed before they could remove their own.
     pub(crate) fn remove_cache(&self) -> Result<()> {
-        remove_own(&self.cache_folder(), Cache::owns)
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let rank_of = |name: &str| name.strip_prefix(CACHE)?.strip_prefix('-')?.parse().ok();
+        let others = entries.filter_map(|entry| rank_of(entry.file_name().to_str()?));
+        others.chain([0]).try_for_each(|rank| remove_cache(&self.folder, rank))
     }
 
     /// Deletes what an earlier run wrote, and nothing else.

@@ -1,20 +1,23 @@
-//! The memory plan: what a run will hold, and the choices that make it fit.
+//! The memory plan: what each rank will hold, and the choices that make it fit.
 
+mod budget;
+mod machine;
+mod seat;
 mod traffic;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
-use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
-use vlft_models::{Selection, Workload};
-use vlft_weights::{Quantization, human_bytes};
+use anyhow::Result;
+use vlft_models::{Selection, Stage, Workload};
+use vlft_weights::Quantization;
 
 use crate::base::Base;
-use crate::config::{Quantize, Settings, When};
+use crate::config::{Settings, When};
 use crate::data::Data;
-use crate::features::images_ahead;
-use crate::memory::{self, Room};
+use crate::memory::Room;
+pub(crate) use budget::{Budget, Execution, Plan};
+pub(crate) use machine::Machine;
+pub(crate) use seat::Seat;
 pub(crate) use traffic::Traffic;
 
 /// On a CPU, matmuls gain nothing from more rows than this: of a dense model, and of experts that each take a few.
@@ -23,48 +26,33 @@ const CPU_BATCH_TOKENS: [usize; 2] = [512, 4096];
 const GPU_BATCH_TOKENS: [usize; 2] = [8192, usize::MAX];
 /// Below this, reading the experts again for each batch costs a GPU more than recomputing does.
 const FEWEST_GPU_EXPERT_TOKENS: usize = 3000;
+/// A pipeline's stages stand idle while it fills and drains, so a step is cut into this many batches for each: on a CPU,
+/// and on a GPU, which loses more by small ones.
+const BATCHES_A_STAGE: [usize; 2] = [4, 2];
 /// The matmul's panels, the threads' stacks, and what the allocator holds back.
 const SPARE_BYTES: usize = 32 << 20;
 
-/// How a step is carried out. It changes the result only by rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Execution {
-    /// Sequences are packed up to this many tokens. A longer one goes alone.
-    pub(crate) batch_tokens: usize,
-    pub(crate) recomputed_layers: usize,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Plan {
-    pub(crate) quantization: Quantization,
-    pub(crate) execution: Execution,
-    /// Bytes by purpose, without the cache.
-    needs: Vec<(String, usize)>,
-    pub(crate) cache_bytes: usize,
-    /// The most tokens whose keys and values generation keeps at a time.
-    pub(crate) generation_tokens: usize,
-    limit: usize,
-}
-
-/// What a plan is made for.
+/// What a plan is made for. Every rank has the same, and so makes the same plan.
 pub(crate) struct Planner<'a> {
     pub(crate) base: &'a Base,
     pub(crate) settings: &'a Settings,
-    pub(crate) room: Room,
+    /// By rank.
+    pub(crate) machines: &'a [Machine],
     /// Empty where nothing is trained.
     pub(crate) selection: &'a Selection,
     pub(crate) adapter_parameters: usize,
     /// A resumed run's earlier choice, which stands while it fits.
     pub(crate) earlier: Option<Execution>,
-    /// `train.memory_limit` stands for the machine, even if this one has less.
-    pub(crate) is_hypothetical: bool,
 }
+
+/// An execution, with its largest batches in training and in validation.
+type Candidate = (Execution, [Workload; 2]);
 
 impl Planner<'_> {
     /// The first plan that fits, with smaller images if none does; or else the smallest plan.
     pub(crate) fn fit(&self, data: &mut Data) -> Result<Plan> {
         loop {
-            let plan = self.plan(&Traffic::of(data, self.settings)?);
+            let plan = self.plan(&Traffic::of(data, self.settings, self.seat(0))?);
             if plan.fits() || !data.shrink_images("the run fits in memory".into()) {
                 return Ok(plan);
             }
@@ -72,31 +60,84 @@ impl Planner<'_> {
     }
 
     pub(crate) fn plan(&self, traffic: &Traffic) -> Plan {
-        let limit = match &self.settings.train.memory_limit {
-            Some(limit) if self.is_hypothetical => limit.bytes,
-            limit => self.room.limit(limit.as_ref().map(|limit| limit.bytes)),
-        };
-        let host = [("images being prepared", self.images(traffic)), ("program", memory::resident() + SPARE_BYTES)];
-        let (executions, mut plans) = (self.executions(traffic), Vec::new());
-        for &quantization in self.settings.model.quantize.candidates() {
-            let weights = self.weights(quantization);
-            for &(execution, batches) in &executions {
-                let (training @ [_, (_, activations)], idle) = self.training(batches, execution);
-                let overhead = self.room.overhead(&host, activations, self.adapter_parameters * size_of::<f32>());
-                let others = training.into_iter().chain(overhead);
-                let needs = weights.iter().cloned().chain(others.map(|(name, bytes)| (name.into(), bytes))).collect();
-                let mut plan = Plan { quantization, execution, needs, cache_bytes: 0, generation_tokens: 0, limit };
-                plan.add_generation(traffic.generation_tokens, self.base.model.generation_bytes(), idle);
-                if plan.fits() {
-                    if self.caches_features() {
-                        plan.cache_bytes = self.cache_bytes(traffic, limit - plan.peak());
-                    }
-                    return plan;
-                }
-                plans.push(plan);
+        let candidates = self.executions(traffic);
+        let mut plan = first_to_fit(self.settings.model.quantize.candidates().iter().map(|&quantization| {
+            let with = |burdens| self.plan_stages(traffic, &candidates, quantization, burdens);
+            // Equal shares of the weights are near to equal shares of the work. Failing that, each takes what it can.
+            let even = with(self.even_burdens(quantization));
+            let by_room = (self.seat(0).stages > 1).then(|| self.burdens_by_room(&even));
+            first_to_fit([even].into_iter().chain(by_room.into_iter().map(with)))
+        }));
+        if plan.fits() && self.caches_features() {
+            for (budget, machine) in plan.budgets.iter_mut().zip(self.machines) {
+                budget.cache_bytes = self.cache_bytes(traffic, machine.room, budget.limit - budget.peak());
             }
         }
-        plans.into_iter().min_by_key(Plan::peak).expect("there is always a candidate")
+        plan
+    }
+
+    fn seat(&self, rank: usize) -> Seat {
+        Seat::new(self.settings.train.parallel, rank, self.machines.len(), self.selection.has_vision())
+    }
+
+    /// The bytes of a stage's weights, without the vision tower's.
+    pub(crate) fn decoder_bytes(&self, stage: &Stage, quantization: Quantization) -> usize {
+        self.weights(&Stage { has_tower: false, ..stage.clone() }, quantization).iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// Only the output head counts beside the layers.
+    fn even_burdens(&self, quantization: Quantization) -> Vec<i128> {
+        let bare = |rank| Stage { has_tower: false, layers: 0..0, has_head: self.seat(rank).is_last() };
+        (0..self.seat(0).stages).map(|rank| self.decoder_bytes(&bare(rank), quantization) as i128).collect()
+    }
+
+    /// All that a rank needs beside its layers counts, less what it has.
+    fn burdens_by_room(&self, plan: &Plan) -> Vec<i128> {
+        let layers = |stage: &Stage| self.decoder_bytes(&Stage { has_head: false, ..stage.clone() }, plan.quantization);
+        plan.budgets.iter().map(|budget| budget.excess() - layers(&budget.stage) as i128).collect()
+    }
+
+    /// With the layers divided among stages that have these `burdens`.
+    fn plan_stages(
+        &self,
+        traffic: &Traffic,
+        candidates: &[Candidate],
+        quantization: Quantization,
+        burdens: Vec<i128>,
+    ) -> Plan {
+        let alone = |layer| Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
+        let layers = (0..self.base.model.layers()).map(|layer| self.decoder_bytes(&alone(layer), quantization));
+        let runs = seat::divide(&Vec::from_iter(layers), &burdens);
+        let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, .. })| {
+            let seat = self.seat(rank);
+            let layers = runs[seat.position].clone();
+            let stage = Stage { has_tower: seat.has_tower(), layers, has_head: seat.is_last() };
+            let needs = self.weights(&stage, quantization);
+            Budget { seat, stage, needs, cache_bytes: 0, generation_tokens: 0, limit }
+        });
+        let loaded: Vec<_> = loaded.collect();
+        first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
+            let budgets = loaded.iter().zip(self.machines);
+            let budgets = budgets.map(|(budget, machine)| self.at_work(budget.clone(), machine, traffic, candidate));
+            Plan { quantization, execution, budgets: budgets.collect() }
+        }))
+    }
+
+    /// Adds all else to a budget that has only its weights.
+    fn at_work(&self, mut budget: Budget, machine: &Machine, traffic: &Traffic, candidate: Candidate) -> Budget {
+        let adapter = self.adapter_parameters * size_of::<f32>();
+        let (activations, idle) = self.activations(&budget, candidate);
+        let host = [
+            ("images being prepared", if budget.stage.has_tower { self.images(traffic, machine) } else { 0 }),
+            ("messages between ranks", self.messages(budget.seat, candidate)),
+            ("program", machine.resident + SPARE_BYTES),
+        ];
+        // Values, gradients and two moments. Every rank has them whole, so that rank 0 can always save alone.
+        let training = [("adapter and optimizer", 4 * adapter), ("activations", activations)];
+        let others = training.into_iter().chain(machine.room.overhead(&host, activations, adapter));
+        budget.needs.extend(others.map(|(name, bytes)| (name.into(), bytes)));
+        budget.add_generation(traffic.generation_tokens, self.base.model.generation_bytes(&budget.stage), idle);
+        budget
     }
 
     pub(crate) fn caches_features(&self) -> bool {
@@ -104,18 +145,18 @@ impl Planner<'_> {
     }
 
     /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
-    fn cache_bytes(&self, traffic: &Traffic, spare: usize) -> usize {
+    fn cache_bytes(&self, traffic: &Traffic, room: Room, spare: usize) -> usize {
         let of_batch = traffic.largest_image[0].saturating_mul(self.settings.generate.batch_size);
         let (tokens, room) = match self.adapter_parameters {
             0 => (traffic.image_tokens.min(of_batch), spare / 2),
-            _ => (traffic.image_tokens, self.room.cache_bytes(spare)),
+            _ => (traffic.image_tokens, room.cache_bytes(spare)),
         };
         room.min(tokens * self.base.model.feature_bytes())
     }
 
-    fn weights(&self, quantization: Quantization) -> Vec<(String, usize)> {
+    fn weights(&self, stage: &Stage, quantization: Quantization) -> Vec<(String, usize)> {
         let mut parts = BTreeMap::new();
-        for (part, spec) in self.base.model.parts() {
+        for (part, spec) in self.base.model.parts(stage) {
             if let Some(storage) = self.base.storage(spec, quantization) {
                 *parts.entry((part, storage.format)).or_default() += storage.bytes;
             }
@@ -124,30 +165,41 @@ impl Planner<'_> {
     }
 
     /// The tiles of the images ahead and of the one in hand, and for each thread a decoded image and its resized copy.
-    fn images(&self, traffic: &Traffic) -> usize {
+    fn images(&self, traffic: &Traffic, &Machine { images_ahead, .. }: &Machine) -> usize {
         let [tokens, pixels] = traffic.largest_image;
-        (images_ahead() + 1) * tokens * self.base.model.pixel_bytes() + images_ahead() * pixels * 4
+        (images_ahead + 1) * tokens * self.base.model.pixel_bytes() + images_ahead * pixels * 4
     }
 
-    /// With the part of the activations' memory that a validation leaves idle.
-    fn training(&self, [step, validation]: [Workload; 2], execution: Execution) -> ([(&'static str, usize); 2], usize) {
-        let (model, adapter) = (&self.base.model, self.adapter_parameters * size_of::<f32>());
+    /// Every rank's gradients; and in a pipeline the batches that wait at a stage, coming and going.
+    fn messages(&self, seat: Seat, (_, [step, validation]): Candidate) -> usize {
+        let (model, ranks, work) = (&self.base.model, self.machines.len(), step.or_larger(validation));
+        let gradients = if ranks > 1 { ranks * self.adapter_parameters * size_of::<f32>() } else { 0 };
+        let [_, width] = model.feature_shape();
+        let flow = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
+        gradients + if seat.stages > 1 { 2 * seat.lead() * flow } else { 0 }
+    }
+
+    /// With the part of them that a validation leaves idle.
+    fn activations(&self, budget: &Budget, (execution, [step, validation]): Candidate) -> (usize, usize) {
+        let (model, stage, adapter) = (&self.base.model, &budget.stage, self.adapter_parameters * size_of::<f32>());
         // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
         let step = if adapter > 0 { step } else { Workload::default() };
-        let in_step = model.activation_bytes(self.selection, step, execution.recomputed_layers);
+        let [in_pass, waiting] = model.activation_bytes(stage, self.selection, step, execution.recomputed_layers);
+        let in_step = in_pass + (budget.seat.in_flight() - 1) * waiting;
         // A pass that keeps nothing needs no more than one that recomputes everything.
-        let in_validation = model.activation_bytes(&Selection::default(), validation, model.layers());
-        // Values, gradients and two moments. Saving copies both moments twice, when no activations are held.
+        let [in_validation, _] = model.activation_bytes(stage, &Selection::default(), validation, model.layers());
+        // Saving copies both moments twice, when no activations are held.
         let activations = in_step.max(in_validation).max(3 * adapter);
-        ([("adapter and optimizer", 4 * adapter), ("activations", activations)], activations - in_validation)
+        (activations, activations - in_validation)
     }
 
     /// Fastest first, each with its largest batches.
-    fn executions(&self, traffic: &Traffic) -> Vec<(Execution, [Workload; 2])> {
+    fn executions(&self, traffic: &Traffic) -> Vec<Candidate> {
         let (model, train, (longest, step)) = (&self.base.model, &self.settings.train, traffic.longest_and_largest());
-        let enough =
-            if self.room.has_gpu() { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
-        let most = if train.packing { step.min(enough).max(longest) } else { 0 };
+        let (has_gpu, stages) = (self.machines[0].room.has_gpu(), self.seat(0).stages);
+        let enough = if has_gpu { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
+        let batches = if stages > 1 { stages * BATCHES_A_STAGE[usize::from(has_gpu)] } else { 1 };
+        let most = if train.packing { step.div_ceil(batches).min(enough).max(longest) } else { 0 };
         let layers = match train.recompute {
             When::Auto => 0..=model.layers(),
             When::Always => model.layers()..=model.layers(),
@@ -161,77 +213,21 @@ impl Planner<'_> {
                 layers.clone().map(|recomputed_layers| (Execution { batch_tokens, recomputed_layers }, batches)),
             );
         }
-        let least = if model.is_sparse() && self.room.has_gpu() { most.min(FEWEST_GPU_EXPERT_TOKENS) } else { 0 };
+        let least = if model.is_sparse() && has_gpu { most.min(FEWEST_GPU_EXPERT_TOKENS) } else { 0 };
         all.sort_by_key(|(execution, _)| (execution.batch_tokens < least, execution.recomputed_layers));
         let earlier = self.earlier.map(|earlier| (earlier, traffic.largest_batches(earlier.batch_tokens)));
         earlier.into_iter().chain(all).collect()
     }
 }
 
-impl Plan {
-    /// Generation needs room for one answer. For more, it takes the memory that lies `idle` between steps, which leaves
-    /// the peak as it is; where there is none, up to half of what is free.
-    fn add_generation(&mut self, [one, batch]: [usize; 2], token_bytes: usize, idle: usize) {
-        let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
-        self.generation_tokens = ((idle + free) / token_bytes.max(1)).min(batch).max(one);
-        self.needs.push(("generation".into(), (self.generation_tokens * token_bytes).saturating_sub(idle)));
-    }
-
-    /// Bytes by purpose.
-    pub(crate) fn purposes(&self) -> Vec<(String, usize)> {
-        let all = self.needs.iter().cloned().chain([("vision feature cache".into(), self.cache_bytes)]);
-        all.filter(|&(_, bytes)| bytes > 0).collect()
-    }
-
-    pub(crate) fn peak(&self) -> usize {
-        self.needs.iter().map(|(_, bytes)| bytes).sum::<usize>() + self.cache_bytes
-    }
-
-    pub(crate) fn fits(&self) -> bool {
-        self.peak() <= self.limit
-    }
-
-    /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
-    pub(crate) fn settle(&self, data: &Data, settings: &mut Settings) -> Result<()> {
-        if let Some(shortfall) = self.shortfall(settings) {
-            bail!(shortfall);
+/// Or else the one that comes nearest.
+fn first_to_fit(plans: impl Iterator<Item = Plan>) -> Plan {
+    let mut misfits = Vec::new();
+    for plan in plans {
+        if plan.fits() {
+            return plan;
         }
-        if settings.model.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
-            log::warn!("the weights do not fit in memory as they are stored, so the decoder's are rounded to NF4");
-        }
-        settings.model.quantize = self.quantization.into();
-        data.record_image_size(&mut settings.data);
-        Ok(())
+        misfits.push(plan);
     }
-
-    /// Why the run does not fit, and what would help.
-    pub(crate) fn shortfall(&self, settings: &Settings) -> Option<String> {
-        let [peak, limit] = [self.peak(), self.limit].map(|bytes| human_bytes(bytes as u64));
-        let is_limited = settings.train.memory_limit.as_ref().is_some_and(|own| own.bytes == self.limit);
-        let remedies = [
-            (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
-            (settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
-            (self.generation_tokens > 0 && settings.generate.max_new_tokens.is_some(), "lower generate.max_new_tokens"),
-            (true, "use smaller images, a lower lora.rank or a smaller model"),
-            (true, if is_limited { "or raise train.memory_limit" } else { "or free some memory" }),
-        ];
-        let remedies: Vec<_> = remedies.iter().filter(|(applies, _)| *applies).map(|(_, remedy)| *remedy).collect();
-        let bound = if is_limited { "train.memory_limit is" } else { "this machine has free" };
-        let text =
-            format!("the run needs at least {peak}, and {bound} {limit}:\n{self}To fit, {}", remedies.join("; "));
-        (!self.fits()).then_some(text)
-    }
-}
-
-impl fmt::Display for Plan {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for (purpose, bytes) in self.purposes().into_iter().chain([("peak".into(), self.peak())]) {
-            writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
-        }
-        let Execution { batch_tokens, recomputed_layers } = self.execution;
-        let weights = if self.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
-        let packing =
-            if batch_tokens == 0 { "no packing".into() } else { format!("up to {batch_tokens} tokens a pass") };
-        writeln!(out, "  with weights {weights}, {packing}, and {recomputed_layers} layers recomputed")
-    }
+    misfits.into_iter().min_by_key(Plan::excess).expect("there is always a candidate")
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use vlft_data::{Dataset, Example, Question};
 use vlft_models::Workload;
 
+use super::Seat;
 use crate::config::{Settings, When};
 use crate::data::Data;
 use crate::step::EVALUATION_CHUNK;
@@ -16,7 +17,7 @@ const ENOUGH_EXAMPLES: usize = 20_000;
 
 #[derive(Default)]
 pub(crate) struct Traffic {
-    /// The sequences of each step, in order.
+    /// Each lane's sequences of each step, in order.
     steps: Vec<Vec<Workload>>,
     /// The same for each part of a validation.
     validation: Vec<Vec<Workload>>,
@@ -28,10 +29,11 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn of(data: &Data, settings: &Settings) -> Result<Self> {
+    pub(crate) fn of(data: &Data, settings: &Settings, seat: Seat) -> Result<Self> {
+        let deal = |sequences| seat.deal(sequences, |sequence: &Workload| sequence.tokens);
         let mut traffic = Self::default();
         let (train, validation) = (traffic.measure(data, &data.train)?, traffic.measure(data, &data.validation)?);
-        traffic.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).collect();
+        traffic.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(deal).collect();
         if settings.train.generate != When::Never {
             let room = |example: &Arc<Example>| {
                 let Question { prompt, answer } = data.processor.question(example)?;
@@ -47,7 +49,7 @@ impl Traffic {
             let enough = train.len().max(ENOUGH_EXAMPLES).div_ceil(settings.train.step_examples().min(train.len()));
             let sequences =
                 |done| timetable.examples(done).into_iter().flat_map(|index| train[index].clone()).collect();
-            traffic.steps = (0..timetable.steps.min(enough)).map(sequences).collect();
+            traffic.steps = (0..timetable.steps.min(enough)).map(sequences).flat_map(deal).collect();
         }
         Ok(traffic)
     }

@@ -80,7 +80,7 @@ impl Page {
                     seconds_in_all += seconds;
                 }
                 Event::Start { device: name, .. } => device = name,
-                Event::End { peak_memory_bytes } => peak = Some(human_bytes(*peak_memory_bytes as u64)),
+                Event::End { peak_memory_bytes, .. } => peak = Some(human_bytes(*peak_memory_bytes as u64)),
                 Event::Eval(_) => {}
             }
         }

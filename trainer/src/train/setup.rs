@@ -1,14 +1,15 @@
-//! From a config to a run that is ready for its first step.
+//! From a config to a run that is ready for its first step. Every rank goes through this, in step with the others.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
+use vlft_models::Selection;
 use vlft_ops::Engine;
-use vlft_weights::human_bytes;
+use vlft_weights::{files, human_bytes};
 
-use super::{Start, Trainer};
+use super::leader::Leader;
+use super::worker::Worker;
+use super::{Role, Start, Trainer, accord};
 use crate::adapter::Blueprint;
 use crate::base::Base;
 use crate::config::{Precision, Settings};
@@ -17,121 +18,115 @@ use crate::features::Cache;
 use crate::memory::Room;
 use crate::optimizer::Optimizer;
 use crate::output::{self, Output, Saved, State};
-use crate::plan::{Execution, Planner};
+use crate::plan::{Execution, Machine, Planner};
 use crate::report::Page;
 use crate::resume::{self, Identity};
 use crate::step::Runner;
 use crate::timetable::Timetable;
 use crate::watch::Watch;
-use crate::{Config, device};
+use crate::{Config, Team, device};
 
 impl Trainer {
     /// Everything that can be checked is checked before the weights are downloaded or read.
-    pub fn new(Config(mut config): Config, start: Start) -> Result<Self> {
-        let output = Output::lock(&config.train.output_dir)?;
-        let resumed = find_checkpoint(&config.train.output_dir, start)?;
-        let earlier = resumed.as_ref().map(|saved| &saved.state);
+    pub fn new(config: Config, start: Start) -> Result<Self> {
+        Self::in_team(&Team::alone(), config, start)
+    }
+
+    /// The same as one of a team's ranks, each of which must call this and then [`Trainer::run`]. Rank 0's `start` holds.
+    pub fn in_team(team: &Team, Config(mut config): Config, start: Start) -> Result<Self> {
+        accord::confirm_settings(team, &config)?;
+        let (output, resumed) = team.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
+        let resumed = resumed.flatten();
+        let earlier = team.broadcast(0, team.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
+        let earlier = earlier.as_ref();
         if let Some(earlier) = earlier {
             resume::adopt_choices(&mut config, &earlier.config);
         }
-        if let Some(first) = config.lora.init_from.as_ref().filter(|_| resumed.is_none()) {
-            ensure!(
-                !output::is_part_of_run(first, &config.train.output_dir),
-                "starting this run would delete {}, which lora.init_from names; set a new train.output_dir",
-                first.display()
-            );
-        }
-        let stop = Arc::<AtomicBool>::default();
-        let mut engine = device::open(&config.model)?.with_stop_flag(stop.clone());
-        let room = Room::of(&engine)?;
-        // A CPU goes on in the type that the run began in. A GPU would lose its tensor cores to another CPU's f32.
-        if let Some(dtype) = earlier.and_then(|earlier| earlier.config.model.dtype.dtype())
-            && config.model.dtype == Precision::Auto
-            && !room.has_gpu()
-        {
-            engine = engine.with_dtype(dtype);
-        }
+        let (engine, room) = open_device(team, &config, earlier)?;
         let base = Base::open(&config.model.id)?;
+        accord::confirm_model(team, &base)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
-        let blueprint = Blueprint::new(&base.model, &mut config.lora, first.as_deref())?;
+        let blueprint = team.is_leader().then(|| Blueprint::new(&base.model, &mut config.lora, first.as_deref()));
+        let blueprint = blueprint.transpose()?;
+        let outline = team.broadcast(0, blueprint.as_ref().map(Blueprint::outline))?;
+        let selection = base.model.selection_of(&outline.empty_adapter());
         let mut data = Data::for_training(base.model.processor()?, &config)?;
+        accord::confirm_data(team, &data)?;
 
-        let (selection, trainable_parameters) = (&blueprint.selection, blueprint.parameters());
+        let trainable_parameters = selection.parameters();
         let planner = Planner {
             base: &base,
             settings: &config,
-            room,
-            selection,
+            machines: &Machine::of_team(team, room, &config)?,
+            selection: &selection,
             adapter_parameters: trainable_parameters,
-            earlier: earlier.and_then(|earlier| earlier_execution(earlier, &config)),
-            is_hypothetical: false,
+            earlier: earlier.and_then(|earlier| earlier_execution(earlier, &config, team.ranks())),
         };
         let (plan, caches_features) = (planner.fit(&mut data)?, planner.caches_features());
         plan.settle(&data, &mut config)?;
         config.make_paths_absolute()?;
         config.model.dtype = engine.dtype().into();
-        let timetable = Timetable::new(&config, data.train.len());
+        let (timetable, budget) = (Timetable::new(&config, data.train.len()), &plan.budgets[team.rank()]);
         timetable.warn_of_long_warmup();
 
         let checkpoint = base.checkpoint()?;
-        let identity = Identity {
-            model: base.fingerprint(&checkpoint)?,
-            targets: blake3::hash(Vec::from_iter(selection.names()).join(" ").as_bytes()).to_hex().to_string(),
-            train: data.train.digest(),
-            validation: data.validation.digest(),
-        };
-        let step = resumed.as_ref().map_or(0, |saved| saved.state.step);
+        let identity = identify(base.fingerprint(&checkpoint)?, &selection, &data);
+        accord::confirm_weights(team, &identity.model)?;
+        let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
         let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
-        let state = State { step, config, execution: plan.execution, identity, compared_from };
-        let adapter = if let Some(saved) = &resumed {
-            resume::compare(saved, &state)?;
-            let steps = timetable.steps;
-            ensure!(
-                step <= steps,
-                "the checkpoint is at step {step} of a run that now has {steps}; raise train.max_steps"
-            );
-            log::info!("resuming from {}", saved.folder.display());
-            blueprint.into_resumed(&base.model, &saved.folder)?
-        } else {
-            blueprint.into_adapter(state.config.train.seed)
-        };
+        let state = State { step, config, execution: plan.execution, ranks: team.ranks(), identity, compared_from };
+        let adapter = blueprint.map(|blueprint| match &resumed {
+            Some(saved) => {
+                check_resume(saved, &state, timetable.steps)?;
+                blueprint.into_resumed(&base.model, &saved.folder)
+            }
+            None => Ok(blueprint.into_adapter(state.config.train.seed)),
+        });
+        let adapter = accord::share_adapter(team, adapter.transpose()?, &outline)?;
 
         let (examples, held_out, steps) = (data.train.len(), data.validation.len(), timetable.steps);
         log::info!("{examples} examples to train on and {held_out} held out; {steps} steps on {}", engine.name());
         log::info!("{trainable_parameters} trainable parameters; planned memory {}", human_bytes(plan.peak() as u64));
+        accord::introduce(team, &engine, &plan)?;
         // A GPU's memory cannot be reclaimed, so loading alone could freeze a machine that has since filled up.
-        let watch = room.has_gpu().then(|| Watch::start(&engine, stop.clone())).transpose()?;
-        base.model.load(&checkpoint, plan.quantization, &engine)?;
+        let watch = room.has_gpu().then(|| Watch::start(&engine, team.stop_flag())).transpose()?;
+        base.model.load(&budget.stage, &checkpoint, plan.quantization, &engine)?;
         drop(watch);
         let lora = base.model.attach(&engine, adapter)?;
         let mut optimizer = Optimizer::new(&engine, lora.parameters(), &state.config.train)?;
-        if let Some(saved) = &resumed {
-            optimizer.restore(saved.optimizer()?)?;
+        if earlier.is_some() {
+            optimizer.restore(accord::share_tensors(team, resumed.as_ref().map(Saved::optimizer).transpose()?)?)?;
         }
+        let cache = caches_features.then(|| open_cache(team, &state, &engine, &base, budget.cache_bytes));
         let Data { processor, train, validation, .. } = data;
-        let (context, shape) = (feature_context(&state, &engine), base.model.feature_shape());
-        let cache = caches_features.then(|| Cache::new(&context, shape, plan.cache_bytes, output.cache_folder()));
-        let runner = Runner::new(engine, base.model, processor, &plan, cache);
-        let page = Page::new(output.report(), &state.config, steps, plan.purposes(), &validation);
-        Ok(Self {
-            state,
-            resumed,
-            output,
-            timetable,
-            train,
-            validation,
-            runner,
-            packaging: checkpoint.packaging(),
-            page,
-            lora,
-            optimizer,
-            trainable_parameters,
-            stop,
-            is_sound: true,
-        })
+        let runner = Runner::new(team, engine, base.model, processor, &plan, cache);
+        let worker = Worker { config: state.config.clone(), timetable, train, validation, runner, optimizer };
+        // Rank 0 changes nothing in the output folder until all are ready.
+        team.gather(())?;
+
+        let Some(output) = output else { return Ok(Self { team: team.clone(), role: Role::Follower(worker.into()) }) };
+        let page = Page::new(output.report(), &state.config, steps, budget.purposes(), &worker.validation);
+        let packaging = checkpoint.packaging();
+        let leader =
+            Leader { worker, state, resumed, output, packaging, page, lora, trainable_parameters, is_sound: true };
+        Ok(Self { team: team.clone(), role: Role::Leader(leader.into()) })
     }
+}
+
+/// The locked folder, and the checkpoint to go on from.
+fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>)> {
+    let folder = &config.train.output_dir;
+    let (output, resumed) = (Output::lock(folder)?, find_checkpoint(folder, start)?);
+    if let Some(first) = config.lora.init_from.as_ref().filter(|_| resumed.is_none()) {
+        ensure!(
+            !output::is_part_of_run(first, folder),
+            "starting this run would delete {}, which lora.init_from names; set a new train.output_dir",
+            first.display()
+        );
+    }
+    Ok((output, resumed))
 }
 
 fn find_checkpoint(output: &Path, start: Start) -> Result<Option<Saved>> {
@@ -148,14 +143,43 @@ fn find_checkpoint(output: &Path, start: Start) -> Result<Option<Saved>> {
     }
 }
 
-/// A resumed run's execution stands, unless the settings that it came from have changed.
-fn earlier_execution(earlier: &State, config: &Settings) -> Option<Execution> {
-    let (then, now) = (&earlier.config.train, &config.train);
-    ((then.packing, then.recompute) == (now.packing, now.recompute)).then_some(earlier.execution)
+fn open_device(team: &Team, config: &Settings, earlier: Option<&State>) -> Result<(Engine, Room)> {
+    let mut engine = device::open(&config.model)?.with_stop_flag(team.stop_flag());
+    let room = Room::of(&engine)?;
+    // A CPU goes on in the type that the run began in. A GPU would lose its tensor cores to another CPU's f32.
+    if let Some(dtype) = earlier.and_then(|earlier| earlier.config.model.dtype.dtype())
+        && config.model.dtype == Precision::Auto
+        && !room.has_gpu()
+    {
+        engine = engine.with_dtype(dtype);
+    }
+    Ok((engine, room))
 }
 
-/// All that vision features depend on, apart from the image. The model's digest covers its image processor's settings.
-fn feature_context(state: &State, engine: &Engine) -> String {
-    let (data, version) = (&state.config.data, env!("CARGO_PKG_VERSION"));
-    format!("{:?}", (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version))
+/// A resumed run's execution stands, unless what it came from has changed.
+fn earlier_execution(earlier: &State, config: &Settings, ranks: usize) -> Option<Execution> {
+    let origin = |Settings { train, .. }: &Settings| (train.packing, train.recompute, train.parallel);
+    ((origin(&earlier.config), earlier.ranks) == (origin(config), ranks)).then_some(earlier.execution)
+}
+
+fn identify(model: String, selection: &Selection, data: &Data) -> Identity {
+    let targets = blake3::hash(Vec::from_iter(selection.names()).join(" ").as_bytes()).to_hex().to_string();
+    Identity { model, targets, train: data.train.digest(), validation: data.validation.digest() }
+}
+
+fn check_resume(saved: &Saved, state: &State, steps: usize) -> Result<()> {
+    resume::compare(saved, state)?;
+    let step = state.step;
+    ensure!(step <= steps, "the checkpoint is at step {step} of a run that now has {steps}; raise train.max_steps");
+    log::info!("resuming from {}", saved.folder.display());
+    Ok(())
+}
+
+fn open_cache(team: &Team, state: &State, engine: &Engine, base: &Base, bytes: usize) -> Cache {
+    let (data, output, version) = (&state.config.data, &state.config.train.output_dir, env!("CARGO_PKG_VERSION"));
+    // All that features depend on, apart from the image. The model's digest covers its image processor's settings.
+    let context = (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version);
+    // Another machine has no such folder yet. If it cannot have one, it keeps features only in memory.
+    files::create_folder(output).ok();
+    Cache::new(&format!("{context:?}"), base.model.feature_shape(), bytes, output::cache_folder(output, team.rank()))
 }

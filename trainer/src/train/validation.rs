@@ -4,26 +4,25 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::{Trainer, ranking};
+use super::leader::Leader;
+use super::ranking;
 use crate::config::Select;
 use crate::output::{Event, Metrics, Saved, Validation, predictions};
 use crate::progress::Progress;
 use crate::score::Scores;
-use crate::step::Totals;
 
-impl Trainer {
+impl Leader {
     /// A checkpoint is saved before its step's validation, so a resumed run may still owe one.
     pub(super) fn validate_if_due(&mut self, metrics: &mut Metrics, progress: &Progress) -> Result<()> {
-        let (step, mut totals) = (self.state.step, Totals::default());
-        let is_due = !self.validation.is_empty() && self.timetable.evaluates_after(step);
+        let step = self.state.step;
+        let is_due = !self.worker.validation.is_empty() && self.worker.timetable.evaluates_after(step);
         if !is_due || metrics.has_validated(step) {
             return Ok(());
         }
-        self.runner.measure(&self.validation.examples, &mut totals, |share| progress.working("validating", share))?;
-        let loss = totals.mean_loss();
+        let loss = self.worker.measure(|share| progress.working("validating", share))?;
         self.is_sound = loss.is_finite();
         ensure!(self.is_sound, self.diverged(&format!("the validation loss at step {step} is {loss}")));
-        let scores = self.timetable.generates_after(step).then(|| self.score(progress)).transpose()?;
+        let scores = self.worker.timetable.generates_after(step).then(|| self.score(progress)).transpose()?;
         let validation = Validation { step, loss, scores };
         progress.validated(&validation);
         metrics.log(Event::Eval(validation))?;
@@ -37,10 +36,8 @@ impl Trainer {
     }
 
     fn score(&mut self, progress: &Progress) -> Result<Scores> {
-        let config = &self.state.config;
-        let examples = &self.validation.examples[..self.validation.len().min(config.train.generate_examples)];
-        let answers = self.runner.answer(examples, &config.generate, |share| progress.working("answering", share))?;
-        predictions::write(&predictions::of_step(&config.train.output_dir, self.state.step), &answers)?;
+        let answers = self.worker.answer(|share| progress.working("answering", share))?;
+        predictions::write(&predictions::of_step(&self.state.config.train.output_dir, self.state.step), &answers)?;
         Ok(Scores::of(&answers))
     }
 

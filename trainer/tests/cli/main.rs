@@ -14,5 +14,6 @@ mod goldens;
 mod harness;
 mod inspect;
 mod machine;
+mod ranks;
 mod resume;
 mod selection;

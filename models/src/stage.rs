@@ -1,0 +1,65 @@
+//! A part of a model, for a process that holds only some of its layers, and what passes from one part to the next.
+
+use std::ops::Range;
+
+use vlft_ops::Var;
+
+use crate::Model;
+use crate::registry::{Component, Declared, Destination};
+
+/// What one process holds. Any can look up token embeddings, which stay in the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stage {
+    pub has_tower: bool,
+    /// It may be empty.
+    pub layers: Range<usize>,
+    /// With the last norm.
+    pub has_head: bool,
+}
+
+/// A batch between two layers.
+pub struct Flow {
+    /// A row for each token. After the last layer, only those of the sequences' tails.
+    pub rows: Var,
+    /// For each tile of the batch, the features that have yet to enter: one before each layer, as long as they last.
+    pub features: Vec<Vec<Var>>,
+}
+
+impl Flow {
+    /// The rows, then each tile's features.
+    pub fn into_matrices(self) -> Vec<Var> {
+        std::iter::once(self.rows).chain(self.features.into_iter().flatten()).collect()
+    }
+
+    pub fn from_matrices(matrices: &[Var], tiles: usize) -> Self {
+        Self { rows: matrices[0].clone(), features: Self::by_tile(&matrices[1..], tiles) }
+    }
+
+    /// Every tile has as many features as any other.
+    pub fn by_tile(features: &[Var], tiles: usize) -> Vec<Vec<Var>> {
+        features.chunks((features.len() / tiles.max(1)).max(1)).map(<[Var]>::to_vec).collect()
+    }
+}
+
+impl From<Var> for Flow {
+    fn from(rows: Var) -> Self {
+        Self { rows, features: Vec::new() }
+    }
+}
+
+impl Model {
+    pub fn whole(&self) -> Stage {
+        Stage { has_tower: true, layers: 0..self.layers(), has_head: true }
+    }
+
+    /// Whether the stage keeps the tensor in memory. Token embeddings count only where they are also the output head.
+    pub(crate) fn keeps(&self, stage: &Stage, declared: &Declared) -> bool {
+        let decoder = &self.network.decoder;
+        match (declared.component, &declared.destination, decoder.layer_of(&declared.spec.name)) {
+            (Component::Vision, ..) => stage.has_tower,
+            (_, Destination::Table(_), _) => stage.has_head && decoder.is_tied,
+            (_, _, Some(layer)) => stage.layers.contains(&layer),
+            (_, _, None) => stage.has_head,
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Which part of a step falls to which rank.
+//!
+//! The ranks form lanes of stages. A lane takes a share of the sequences, and a stage a share of the layers. Data mode
+//! has a lane for each rank, a pipeline has one lane with a stage for each, and a single process is either.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use crate::config::Parallel;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Seat {
+    pub(crate) lane: usize,
+    pub(crate) lanes: usize,
+    /// In a pipeline this is also the rank.
+    pub(crate) position: usize,
+    pub(crate) stages: usize,
+    /// The first so many stages take turns with the images. A tower that is trained stays on the first.
+    encoders: usize,
+}
+
+impl Seat {
+    pub(super) fn new(parallel: Parallel, rank: usize, ranks: usize, trains_tower: bool) -> Self {
+        let stages = if parallel == Parallel::Pipeline { ranks } else { 1 };
+        let encoders = if trains_tower { 1 } else { stages };
+        Self { lane: rank / stages, lanes: ranks / stages, position: rank % stages, stages, encoders }
+    }
+
+    pub(crate) fn is_first(self) -> bool {
+        self.position == 0
+    }
+
+    pub(crate) fn is_last(self) -> bool {
+        self.position + 1 == self.stages
+    }
+
+    pub(super) fn has_tower(self) -> bool {
+        self.position < self.encoders
+    }
+
+    /// The position of the stage that encodes the images of a step's `batch`-th batch.
+    pub(crate) fn encoder(self, batch: usize) -> usize {
+        batch % self.encoders
+    }
+
+    /// The most batches whose backward pass it still owes: one for itself, one for each later stage to work on
+    /// meanwhile, and one to spare, as batches differ in length.
+    pub(crate) fn in_flight(self) -> usize {
+        if self.is_last() { 1 } else { self.stages - self.position + 1 }
+    }
+
+    /// How many batches ahead of its own it encodes images: as far as the first stage can be ahead of it.
+    pub(crate) fn lead(self) -> usize {
+        self.stages + 1
+    }
+
+    /// Each lane's items, in their order. The longest is dealt first, and each to the lane with the fewest tokens.
+    pub(crate) fn deal<T>(self, items: Vec<T>, tokens: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
+        let mut longest_first = Vec::from_iter(0..items.len());
+        longest_first.sort_by_key(|&item| Reverse(tokens(&items[item])));
+        let (mut loads, mut lanes) = (vec![0; self.lanes], vec![0; items.len()]);
+        for item in longest_first {
+            lanes[item] = (0..self.lanes).min_by_key(|&lane| loads[lane]).unwrap_or(0);
+            loads[lanes[item]] += tokens(&items[item]);
+        }
+        let mut hands: Vec<_> = loads.iter().map(|_| Vec::new()).collect();
+        items.into_iter().zip(lanes).for_each(|(item, lane)| hands[lane].push(item));
+        hands
+    }
+}
+
+/// A run of `layers` for each stage, such that the fullest is as light as it can be. A stage starts with its `burden`.
+pub(super) fn divide(layers: &[usize], burdens: &[i128]) -> Vec<Range<usize>> {
+    let ends = layers.iter().scan(0, |sum, &bytes| {
+        *sum += bytes as i128;
+        Some(*sum)
+    });
+    let before: Vec<_> = std::iter::once(0).chain(ends).collect();
+    // For each number of first layers, their best division among the stages so far: its loads, fullest first.
+    let mut best = vec![(Vec::new(), Vec::new())];
+    for burden in burdens {
+        let ending_at = |end: usize| {
+            let divisions = best.iter().cloned().enumerate().take(end + 1).map(|(start, (mut loads, mut runs))| {
+                loads.push(burden + before[end] - before[start]);
+                loads.sort_by_key(|&load| Reverse(load));
+                runs.push(start..end);
+                (loads, runs)
+            });
+            divisions.min_by(|a, b| a.0.cmp(&b.0)).unwrap_or_default()
+        };
+        best = (0..=layers.len()).map(ending_at).collect();
+    }
+    best.pop().unwrap_or_default().1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_are_dealt_by_their_tokens_and_not_by_their_number() {
+        let deal = |ranks, tokens: &[usize]| Seat::new(Parallel::Data, 0, ranks, false).deal(tokens.to_vec(), |&n| n);
+        assert_eq!(deal(2, &[10, 90, 30, 20, 40]), [vec![10, 90], vec![30, 20, 40]]);
+        assert_eq!(deal(3, &[5, 7]), [vec![7], vec![5], vec![]]);
+        assert_eq!(deal(1, &[5, 7, 6]), [[5, 7, 6]]);
+    }
+
+    #[test]
+    fn layers_are_divided_by_their_bytes_and_by_what_else_a_stage_holds() {
+        assert_eq!(divide(&[5; 4], &[0, 0]), [0..2, 2..4]);
+        assert_eq!(divide(&[5; 4], &[0, 9]), [0..3, 3..4]);
+        assert_eq!(divide(&[9, 3, 3, 3], &[0, 0]), [0..1, 1..4]);
+        assert_eq!(divide(&[5; 4], &[0, 0, 100]), [0..2, 2..4, 4..4]);
+        assert_eq!(divide(&[5; 6], &[-40, -20]), [0..5, 5..6]);
+    }
+}

@@ -1,0 +1,196 @@
+//! The run as rank 0 leads it, from top to bottom: steps, validations, checkpoints and the adapter.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use vlft_models::Lora;
+use vlft_ops::Stopped;
+use vlft_weights::{Packaging, files};
+
+use super::worker::{Passes, Worker};
+use super::{Outcome, ranking};
+use crate::output::{self, Event, Metrics, Output, Saved, State};
+use crate::progress::Progress;
+use crate::report::{self, Page, Status};
+use crate::{adapter, export, memory};
+
+pub(super) struct Leader {
+    pub(super) worker: Worker,
+    pub(super) state: State,
+    pub(super) resumed: Option<Saved>,
+    pub(super) output: Output,
+    pub(super) packaging: Packaging,
+    pub(super) page: Page,
+    pub(super) lora: Lora,
+    pub(super) trainable_parameters: usize,
+    /// The adapter and the optimizer are those of a whole step, and have given no value that is not finite.
+    pub(super) is_sound: bool,
+}
+
+impl Leader {
+    pub(super) fn run(mut self) -> Result<Outcome> {
+        let mut metrics = self.begin()?;
+        let error = match self.train_to_end(&mut metrics).and_then(|()| self.worker.peaks()) {
+            Ok(peaks) => return self.finish(&mut metrics, peaks),
+            // Such as a vanished image, a GPU that has run out of memory, or a rank that has gone.
+            Err(error) => error,
+        };
+        let was_asked_to_stop = error.is::<Stopped>() && !self.worker.runner.team.has_fault();
+        let checkpoint = self.is_sound.then(|| self.rescue(&metrics));
+        self.page.update(&metrics, Status::Stopped);
+        match checkpoint {
+            Some(checkpoint) if was_asked_to_stop => return Ok(Outcome::Stopped { checkpoint: checkpoint? }),
+            Some(Ok(checkpoint)) => log::info!("saved {}; go on with --resume", checkpoint.display()),
+            // The first error is the one to report.
+            Some(Err(_)) => log::info!("{}. Once the cause is mended, go on with --resume", self.what_is_kept()),
+            None => {}
+        }
+        Err(error)
+    }
+
+    fn begin(&self) -> Result<Metrics> {
+        if let Some(saved) = &self.resumed {
+            let history = saved.metrics()?;
+            self.output.set_aside_after(self.state.step)?;
+            return self.output.begin(&self.state, history);
+        }
+        self.output.clear()?;
+        let mut metrics = self.output.begin(&self.state, String::new())?;
+        let trainable_parameters = self.trainable_parameters;
+        let parameters = self.worker.runner.model.schema().parameters() + trainable_parameters;
+        metrics.log(Event::Start { parameters, trainable_parameters, device: self.worker.runner.engine.name() })?;
+        Ok(metrics)
+    }
+
+    fn train_to_end(&mut self, metrics: &mut Metrics) -> Result<()> {
+        let (first, mut progress) = (self.state.step, Progress::new(self.state.step, self.worker.timetable.steps));
+        loop {
+            self.page.update(metrics, Status::Running);
+            self.validate_if_due(metrics, &progress)?;
+            if self.worker.timetable.saves_after(self.state.step)
+                || self.worker.timetable.evaluates_after(self.state.step)
+            {
+                progress.aside(|| self.prune_checkpoints(metrics))?;
+                self.page.update(metrics, Status::Running);
+            }
+            if self.state.step == self.worker.timetable.steps {
+                return Ok(());
+            }
+            if ranking::has_stalled(metrics, &self.state.config.train) {
+                progress.aside(|| log::info!("stopping early, as the validation has not improved (train.patience)"));
+                return Ok(());
+            }
+            if self.state.step == first {
+                progress.aside(|| self.output.set_adapter_aside())?;
+            }
+            self.step(metrics, &mut progress)?;
+            if self.worker.timetable.saves_after(self.state.step) {
+                self.save(metrics)?;
+            }
+            if self.state.step == self.worker.timetable.trial_steps() {
+                progress.aside(|| self.warn_of_idle_targets())?;
+            }
+        }
+    }
+
+    fn finish(&mut self, metrics: &mut Metrics, mut peaks: Vec<usize>) -> Result<Outcome> {
+        let (selected, config) = (self.selected_checkpoint(metrics)?, &self.state.config);
+        let step = selected.as_ref().map_or(self.state.step, |&(step, _)| step);
+        let validations: Vec<_> = metrics.validations().cloned().collect();
+        let card = report::model_card(config, self.worker.train.len(), step, &validations)?;
+        let adapter = self.output.write_adapter(|folder| {
+            files::write(&folder.join(adapter::CARD), card.as_bytes())?;
+            selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
+        })?;
+        self.output.remove_cache()?;
+        let serving = export::serving_advice(&config.model.id, &adapter)?;
+        peaks[0] = memory::peak(&self.worker.runner.engine)?;
+        let peak_memory_bytes = peaks.iter().copied().max().unwrap_or(0);
+        metrics
+            .log(Event::End { peak_memory_bytes, rank_peak_memory_bytes: Some(peaks).filter(|all| all.len() > 1) })?;
+        self.page.update(metrics, Status::Finished(step));
+        Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, serving })
+    }
+
+    fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
+        let (started, done) = (Instant::now(), self.state.step);
+        let Passes { totals, gradients, flops } = self.worker.passes(done)?;
+        self.is_sound = false;
+
+        let (step, loss, learning_rate) = (done + 1, totals.mean_loss(), self.worker.timetable.learning_rate(done));
+        ensure!(loss.is_finite(), self.diverged(&format!("the loss of step {step} ({}) is {loss}", self.places())));
+        let grad_norm = self.worker.update(done, gradients)?;
+        let gradient_is = || format!("step {step}'s ({}) gradient is {grad_norm}", self.places());
+        ensure!(grad_norm.is_finite(), self.diverged(&gradient_is()));
+        ensure!(
+            self.worker.optimizer.parameters_are_finite()?,
+            self.diverged(&format!("step {step} overflowed the adapter"))
+        );
+
+        (self.state.step, self.is_sound) = (step, true);
+        let (tokens, supervised_tokens, seconds) =
+            (totals.tokens, totals.supervised_tokens, started.elapsed().as_secs_f64());
+        progress.step(step, loss, tokens, seconds);
+        let flops = Some(flops).filter(|&flops| flops > 0);
+        metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })
+    }
+
+    /// Where the examples of the step in hand are from.
+    fn places(&self) -> String {
+        let examples = self.worker.timetable.examples(self.state.step).into_iter();
+        Vec::from_iter(examples.map(|index| self.worker.train.examples[index].place.as_str())).join(", ")
+    }
+
+    /// Names the groups of targets that nothing in the data has reached.
+    fn warn_of_idle_targets(&self) -> Result<()> {
+        for (group, parameters) in self.worker.runner.model.parameter_groups(&self.lora) {
+            if !self.worker.optimizer.has_had_gradient(&parameters)? {
+                log::warn!(
+                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or see with \
+                     `vlft check --show 1` that the examples have what it works on, such as images",
+                    self.state.step
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn what_is_kept(&self) -> String {
+        match output::checkpoints(&self.state.config.train.output_dir).first() {
+            Some((_, folder)) => format!("The last checkpoint is {}", folder.display()),
+            None => "No checkpoint had been saved".to_owned(),
+        }
+    }
+
+    pub(super) fn diverged(&self, symptom: &str) -> String {
+        let remedy = if self.state.step == 0 {
+            "the model's weights may be damaged, or train.learning_rate far too high"
+        } else {
+            "lower train.learning_rate"
+        };
+        format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.what_is_kept())
+    }
+
+    /// Saves when memory may be short: on a GPU that shares it, the abandoned step's would still be taken.
+    fn rescue(&self, metrics: &Metrics) -> Result<PathBuf> {
+        self.worker.runner.engine.trim()?;
+        self.save(metrics)
+    }
+
+    pub(super) fn save(&self, metrics: &Metrics) -> Result<PathBuf> {
+        let checkpoint = self.output.checkpoint_folder(self.state.step);
+        // One that is there holds this very step: later ones were set aside, and an earlier run's deleted.
+        if !checkpoint.exists() {
+            output::write_whole(&checkpoint, |folder| {
+                self.write_adapter(folder)?;
+                self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.history())
+            })?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn write_adapter(&self, folder: &Path) -> Result<()> {
+        adapter::write(&self.lora.adapter()?, &self.worker.runner.model, &self.packaging, &self.state, folder)
+    }
+}

@@ -1,0 +1,110 @@
+//! The work that all ranks do together. Rank 0 decides what comes next, and the others follow its orders.
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+use vlft_data::{Dataset, random};
+use vlft_kernels::Cpu;
+
+use crate::config::Settings;
+use crate::memory;
+use crate::optimizer::Optimizer;
+use crate::score::Prediction;
+use crate::step::{Runner, Step, Totals};
+use crate::team::{Arrays, Topic};
+use crate::timetable::Timetable;
+
+pub(super) struct Worker {
+    pub(super) config: Settings,
+    pub(super) timetable: Timetable,
+    pub(super) train: Dataset,
+    pub(super) validation: Dataset,
+    pub(super) runner: Runner,
+    /// Every rank's has the whole adapter, and makes the same update.
+    pub(super) optimizer: Optimizer,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    Step { done: usize },
+    Measure,
+    Answer,
+    Peaks,
+}
+
+/// A step's passes, summed over the ranks.
+pub(super) struct Passes {
+    pub(super) totals: Totals,
+    pub(super) gradients: Vec<Option<Tensor>>,
+    pub(super) flops: u64,
+}
+
+impl Worker {
+    /// Until rank 0 leaves, which stops this one.
+    pub(super) fn follow(&mut self) -> Result<Infallible> {
+        loop {
+            match self.runner.team.receive(0, Topic::Common)? {
+                Order::Step { done } => {
+                    let Passes { gradients, .. } = self.passes(done)?;
+                    self.update(done, gradients)?;
+                }
+                Order::Measure => _ = self.measure(|_| ())?,
+                Order::Answer => _ = self.answer(|_| ())?,
+                Order::Peaks => _ = self.peaks()?,
+            }
+        }
+    }
+
+    /// Rank 0 has the others do what it is about to.
+    fn call(&self, order: Order) -> Result<()> {
+        if self.runner.team.is_leader() { self.runner.team.announce(&order) } else { Ok(()) }
+    }
+
+    /// Of the step that follows `done` steps.
+    pub(super) fn passes(&mut self, done: usize) -> Result<Passes> {
+        self.call(Order::Step { done })?;
+        let (config, flops_before) = (&self.config, Cpu::flops_done());
+        let examples = |done| self.timetable.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
+        let dropout_key = random::hash(&[random::key(config.train.seed, "dropout"), done as u64]);
+        let totals = self.runner.accumulate(&Step {
+            examples: examples(done),
+            upcoming: examples(done + 1),
+            recurs: self.timetable.has_later_epoch(done),
+            dropout_key: (config.lora.dropout > 0.0).then_some(dropout_key),
+        })?;
+        let (team, mut gradients) = (&self.runner.team, self.optimizer.take_gradients()?);
+        if team.ranks() > 1 {
+            gradients = team.sum(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
+        }
+        let flops = team.gather(Cpu::flops_done() - flops_before)?.into_iter().sum();
+        Ok(Passes { totals: totals.of_team(team)?, gradients, flops })
+    }
+
+    /// Returns the gradients' norm.
+    pub(super) fn update(&mut self, done: usize, gradients: Vec<Option<Tensor>>) -> Result<f64> {
+        self.optimizer.update(&gradients, self.timetable.learning_rate(done))
+    }
+
+    /// The loss on the held-out examples.
+    pub(super) fn measure(&mut self, progress: impl Fn(f64)) -> Result<f64> {
+        self.call(Order::Measure)?;
+        let mut totals = Totals::default();
+        self.runner.measure(&self.validation.examples, &mut totals, progress)?;
+        Ok(totals.of_team(&self.runner.team)?.mean_loss())
+    }
+
+    /// The answers to those of them that are scored.
+    pub(super) fn answer(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
+        self.call(Order::Answer)?;
+        let asked = self.validation.len().min(self.config.train.generate_examples);
+        self.runner.answer(&self.validation.examples[..asked], &self.config.generate, progress)
+    }
+
+    /// The most memory that each rank has held.
+    pub(super) fn peaks(&self) -> Result<Vec<usize>> {
+        self.call(Order::Peaks)?;
+        self.runner.team.gather(memory::peak(&self.runner.engine)?)
+    }
+}
