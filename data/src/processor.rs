@@ -12,6 +12,9 @@ use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
+const NOT_THINKING: &str = ", where it leaves no room for reasoning; take the reasoning out, or put \
+                            `{%- set enable_thinking = true %}` at the start of the template in a copy of the model";
+
 /// A model's tokenizer, chat template and image processor.
 pub struct Processor {
     pub(crate) tokenizer: Tokenizer,
@@ -25,9 +28,16 @@ pub struct Processor {
 }
 
 impl Processor {
-    /// `vocabulary` is the number of tokens that the model has embeddings for.
-    pub fn read(folder: &Path, images: Box<dyn ImageProcessor>, image_token: u32, vocabulary: usize) -> Result<Self> {
-        let tokenizer = Tokenizer::read(folder)?;
+    /// `vocabulary` is the number of tokens that the model has embeddings for. `tokenizer_class` is the one that
+    /// transformers takes for this kind of model, where it does so whatever the files say.
+    pub fn read(
+        folder: &Path,
+        tokenizer_class: Option<&str>,
+        images: Box<dyn ImageProcessor>,
+        image_token: u32,
+        vocabulary: usize,
+    ) -> Result<Self> {
+        let tokenizer = Tokenizer::read(folder, tokenizer_class)?;
         let template = Template::read(folder, &tokenizer.named_tokens)?;
         let generation = folder.join("generation_config.json");
         let generation: Value = if generation.exists() { files::read_json(&generation)? } else { Value::Null };
@@ -68,7 +78,8 @@ impl Processor {
         let (number, earlier) = (messages.len(), &messages[..messages.len() - 1]);
         let (prompt, whole) = (self.template.render(earlier, true)?, self.template.render(messages, false)?);
         let answer = whole.strip_prefix(&prompt).with_context(|| {
-            format!("the chat template starts message {number} otherwise than it starts an answer at inference")
+            let remedy = if prompt.trim_end().ends_with("</think>") { NOT_THINKING } else { "" };
+            format!("the chat template starts message {number} otherwise than it starts an answer at inference{remedy}")
         })?;
         if let Some(reasoning) = &messages[number - 1].reasoning_content {
             let is_shown = answer.contains(reasoning.trim());

@@ -22,6 +22,11 @@ const LITERAL_GUARD: &str = "\u{fdd0}\u{fdd1}";
 /// Where Qwen2's tokenizer splits text. Only its tokenizer.json records this.
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen3.5's keeps combining marks with their letters.
+const QWEN3_5_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 
 pub(crate) struct Tokenizer {
     /// Reads special tokens as ordinary text.
@@ -38,14 +43,15 @@ fn unboxed<T>(result: tokenizers::Result<T>) -> Result<T> {
 }
 
 impl Tokenizer {
-    pub(crate) fn read(folder: &Path) -> Result<Self> {
+    /// `class` outranks the one that the files name.
+    pub(crate) fn read(folder: &Path, class: Option<&str>) -> Result<Self> {
         let mut config = serde_json::Map::new();
         for path in ["special_tokens_map.json", "tokenizer_config.json"].map(|name| folder.join(name)) {
             if path.exists() {
                 config.extend(files::read_json::<serde_json::Map<_, _>>(&path)?);
             }
         }
-        let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        let class = class.or(config.get("tokenizer_class").and_then(Value::as_str)).unwrap_or_default();
         let mut plain = load(folder, class)?;
         add_listed_tokens(&mut plain, config.get("added_tokens_decoder"))
             .with_context(|| folder.join("tokenizer_config.json").display().to_string())?;
@@ -101,23 +107,28 @@ impl Tokenizer {
 
 fn load(folder: &Path, class: &str) -> Result<tokenizers::Tokenizer> {
     let [whole, vocabulary, merges] = ["tokenizer.json", "vocab.json", "merges.txt"].map(|name| folder.join(name));
-    if whole.exists() {
+    let is = |name: &str| class.starts_with(name);
+    let mut tokenizer = if whole.exists() {
         let loaded = unboxed(tokenizers::Tokenizer::from_bytes(files::read(&whole)?));
-        let mut tokenizer = loaded.with_context(|| format!("cannot read {}", whole.display()))?;
-        if class.starts_with("GPT2Tokenizer") {
-            // transformers builds this class's splitting itself, whatever the file says, and so does serving.
-            tokenizer.with_pre_tokenizer(Some(ByteLevel::new(false, true, true)));
-        }
-        return Ok(tokenizer);
-    }
-    if !(class.starts_with("Qwen2Tokenizer") && vocabulary.exists() && merges.exists()) {
+        loaded.with_context(|| format!("cannot read {}", whole.display()))?
+    } else if (is("Qwen2Tokenizer") || is("Qwen3_5Tokenizer")) && vocabulary.exists() && merges.exists() {
+        // The parser would not say that a file is a Git LFS pointer.
+        [&vocabulary, &merges].into_iter().try_for_each(|path| files::read(path).map(drop))?;
+        let model = unboxed(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
+        let model = model.with_context(|| format!("cannot read {}", merges.display()))?;
+        in_qwen_style(tokenizers::Tokenizer::new(model), QWEN2_WORDS)?
+    } else {
         bail!("{} has no tokenizer.json; copy it from the model that this one was made from", folder.display());
+    };
+    // transformers builds the splitting of these classes itself, whatever the file says, and so does serving.
+    if is("GPT2Tokenizer") {
+        tokenizer.with_pre_tokenizer(Some(ByteLevel::new(false, true, true)));
     }
-    // The parser would not say that a file is a Git LFS pointer.
-    [&vocabulary, &merges].into_iter().try_for_each(|path| files::read(path).map(drop))?;
-    let model = unboxed(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
-    let mut tokenizer = tokenizers::Tokenizer::new(model.with_context(|| format!("cannot read {}", merges.display()))?);
-    let words = unboxed(Split::new(SplitPattern::Regex(QWEN2_WORDS.into()), SplitDelimiterBehavior::Isolated, false))?;
+    if is("Qwen3_5Tokenizer") { in_qwen_style(tokenizer, QWEN3_5_WORDS) } else { Ok(tokenizer) }
+}
+
+fn in_qwen_style(mut tokenizer: tokenizers::Tokenizer, words: &str) -> Result<tokenizers::Tokenizer> {
+    let words = unboxed(Split::new(SplitPattern::Regex(words.into()), SplitDelimiterBehavior::Isolated, false))?;
     let bytes = ByteLevel::new(false, false, false);
     unboxed(tokenizer.with_normalizer(Some(NFC)).map(drop))?;
     tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()]))).with_decoder(Some(bytes));
@@ -135,4 +146,22 @@ fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, listed: Option<&Valu
         ensure!(found == Some(id), "{:?} has the id {id} here, but another in the vocabulary", token.content);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+
+    use super::*;
+
+    #[test]
+    fn qwen3_5_keeps_marks_with_their_letters_whatever_its_file_says() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/goldens/models/qwen3.5");
+        let words = |class| {
+            let mut text = PreTokenizedString::from("कुल राशि");
+            load(&folder, class).unwrap().get_pre_tokenizer().unwrap().pre_tokenize(&mut text).unwrap();
+            text.get_splits(OffsetReferential::Original, OffsetType::Char).len()
+        };
+        assert_eq!([words("Qwen3_5Tokenizer"), words("")], [2, 7]);
+    }
 }

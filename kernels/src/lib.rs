@@ -7,12 +7,14 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod delta_net;
 pub mod format;
 mod matrix;
 mod problem;
 pub mod reference;
 
 pub use cpu::Cpu;
+pub use delta_net::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
 pub use matrix::{Elements, Matrix};
 pub use problem::{
     Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Dropout, Dtype, Grouping, Norm,

@@ -132,6 +132,7 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    Sigmoid,
 }
 
 /// Rotary embedding: in every head, turns the pair `(i, pairs + i)` by the row's `i`-th angle.

@@ -22,7 +22,6 @@ pub(crate) struct Config(pub(crate) Value);
 pub(crate) struct TextConfig {
     pub(crate) vocab_size: usize,
     pub(crate) hidden_size: usize,
-    pub(crate) intermediate_size: usize,
     pub(crate) num_hidden_layers: usize,
     pub(crate) num_attention_heads: usize,
     pub(crate) rms_norm_eps: f32,
@@ -32,6 +31,7 @@ pub(crate) struct TextConfig {
     pub(crate) tie_word_embeddings: bool,
     #[serde(flatten)]
     pub(crate) rope: RopeConfig,
+    intermediate_size: Option<usize>,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
 }
@@ -40,6 +40,7 @@ pub(crate) struct TextConfig {
 pub(crate) struct RopeConfig {
     pub(crate) rope_theta: f32,
     pub(crate) mrope_section: Option<[usize; 3]>,
+    partial_rotary_factor: Option<f64>,
 }
 
 impl TextConfig {
@@ -49,6 +50,16 @@ impl TextConfig {
 
     pub(crate) fn head_dim(&self) -> usize {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+    }
+
+    /// The pairs of each head that turn.
+    pub(crate) fn rotary_pairs(&self) -> usize {
+        (self.head_dim() as f64 * self.rope.partial_rotary_factor.unwrap_or(1.0) / 2.0).floor() as usize
+    }
+
+    /// A model whose layers all have experts needs none.
+    pub(crate) fn intermediate_size(&self) -> Result<usize> {
+        self.intermediate_size.filter(|&size| size > 0).context("intermediate_size must be at least 1")
     }
 }
 
@@ -75,7 +86,9 @@ impl Config {
         defaults
     }
 
+    /// A family that may turn only part of each head has a `partial_rotary_factor` among its `defaults`.
     pub(crate) fn text(&self, defaults: Value) -> Result<TextConfig> {
+        let may_turn_part = !defaults["partial_rotary_factor"].is_null();
         let settings = self.text_settings(defaults);
         let supported: [(&str, &[Value]); 6] = [
             ("rope_type", &["default".into(), "mrope".into()]),
@@ -83,16 +96,19 @@ impl Config {
             ("hidden_act", &["silu".into()]),
             ("use_sliding_window", &[false.into()]),
             ("mlp_bias", &[false.into()]),
-            ("partial_rotary_factor", &[1.0.into(), 1.into()]),
+            ("output_gate_type", &["silu".into(), "swish".into()]),
         ];
         for (key, values) in supported {
             let value = &settings[key];
             ensure!(value.is_null() || values.contains(value), "{key} is {value}; vlft supports {}", values[0]);
         }
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
-        ensure_positive!(text, vocab_size, hidden_size, intermediate_size, num_hidden_layers, num_attention_heads);
+        ensure_positive!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
         ensure!(text.head_dim() > 0 && text.head_dim().is_multiple_of(2), "head_dim must be even");
+        let (pairs, most) = (text.rotary_pairs(), text.head_dim() / 2);
+        ensure!((1..=most).contains(&pairs), "partial_rotary_factor must turn from two values to all of a head");
+        ensure!(may_turn_part || pairs == most, "partial_rotary_factor is below 1, which this family does not support");
         Ok(text)
     }
 

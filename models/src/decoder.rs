@@ -10,7 +10,7 @@ use vlft_weights::Role;
 
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
-use crate::layers::{Block, Norm, Past, Rope, Sequences, Table};
+use crate::layers::{Block, NewNorm, Norm, Past, Rope, Sequences, Table};
 use crate::registry::{Destination, Scope, Slot};
 use crate::{Flow, Pass, Selection, Stage, Workload};
 
@@ -32,9 +32,10 @@ impl Decoder {
         scope: &Scope,
         config: &TextConfig,
         rope: Rope,
+        norm: NewNorm,
         block: impl Fn(&Scope, usize, [Norm; 2]) -> Result<Arc<Block>>,
     ) -> Result<Self> {
-        let norm = |scope: Scope| Norm::rms(&scope, config.hidden_size, config.rms_norm_eps);
+        let norm = |scope: Scope| norm(&scope, config.hidden_size, config.rms_norm_eps);
         let embeddings = Table::new(&scope.at("embed_tokens"), config.vocab_size, config.hidden_size);
         let blocks = (0..config.num_hidden_layers).map(|layer| {
             let scope = scope.at("layers").at(layer);

@@ -4,19 +4,19 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use vlft_data::{Batch, Sequence};
-use vlft_ops::{Engine, KeyValues, RowIndex, Segment, Spans, Tape};
+use vlft_ops::{Engine, RowIndex, Segment, Spans, Tape};
 
 use crate::decoder::Decoder;
-use crate::layers::{Past, Placement, Sequences};
+use crate::layers::{Capacity, Kept, Past, Placement, Sequences};
 use crate::{Flow, Model, Pass, Stage};
 
 pub struct Generation<'a> {
     decoder: &'a Decoder,
     tape: Tape,
-    capacity: usize,
+    capacity: Capacity,
     layers: Range<usize>,
     /// For each of the layers.
-    kept: Vec<Option<KeyValues>>,
+    kept: Vec<Kept>,
     /// In the order in which their prompts were read.
     sequences: Vec<Growing>,
 }
@@ -30,29 +30,30 @@ struct Growing {
 }
 
 impl Model {
-    /// In a stage's layers, with room for `capacity` tokens in all.
-    pub fn generation(&self, engine: &Engine, stage: &Stage, capacity: usize) -> Generation<'_> {
+    /// In a stage's layers.
+    pub fn generation(&self, engine: &Engine, stage: &Stage, capacity: Capacity) -> Generation<'_> {
         let (decoder, layers) = (&self.network.decoder, stage.layers.clone());
-        let kept = layers.clone().map(|_| None).collect();
+        let kept = layers.clone().map(|_| Kept::default()).collect();
         Generation { decoder, tape: Tape::inference(engine), capacity, layers, kept, sequences: Vec::new() }
     }
 
-    /// What a [`Generation`] takes for each token of its capacity.
-    pub fn generation_bytes(&self, stage: &Stage) -> usize {
+    /// What a [`Generation`] keeps.
+    pub fn generation_bytes(&self, stage: &Stage, capacity: Capacity) -> usize {
         let blocks = &self.network.decoder.blocks[stage.layers.clone()];
-        blocks.iter().map(|block| block.remembered()).sum::<usize>() * size_of::<f32>()
+        blocks.iter().map(|block| block.remembered(capacity)).sum::<usize>() * size_of::<f32>()
     }
 }
 
 impl Generation<'_> {
     /// Reads [`Sequence::prompt`]s, and leaves room for `new_tokens` after each.
     pub fn read(&mut self, prompts: &Batch, flow: Flow, new_tokens: impl Iterator<Item = usize>) -> Result<Flow> {
-        let mut rows = Vec::new();
+        let (mut rows, first) = (Vec::new(), self.sequences.len());
         for (prompt, new_tokens) in prompts.sequences.iter().zip(new_tokens) {
             rows.extend(self.admit(prompt, new_tokens)?);
         }
         let (tape, rows) = (&self.tape, RowIndex::new(self.tape.engine(), rows)?);
-        let placement = Placement { capacity: self.capacity, rows, spans: None };
+        let sequences = RowIndex::new(tape.engine(), first..self.sequences.len())?;
+        let placement = Placement { capacity: self.capacity, rows, sequences, spans: None };
         let pasts = self.kept.iter_mut().map(|kept| Past { placement: &placement, kept });
         self.decoder.advance(&Pass { tape, recomputed_layers: 0 }, prompts, flow, self.layers.clone(), pasts)
     }
@@ -60,7 +61,8 @@ impl Generation<'_> {
     fn admit(&mut self, prompt: &Sequence, new_tokens: usize) -> Result<Range<usize>> {
         let start = self.sequences.last().map_or(0, |last| last.limit);
         let (places, limit) = (start..start + prompt.ids.len(), start + prompt.ids.len() + new_tokens);
-        ensure!(limit <= self.capacity, "a generation for {} tokens was given {limit}", self.capacity);
+        let Capacity { tokens, sequences } = self.capacity;
+        ensure!(limit <= tokens && self.sequences.len() < sequences, "a generation was given more than it holds");
         let position = self.decoder.rope.positions(prompt).iter().flatten().max().map_or(0, |last| last + 1);
         self.sequences.push(Growing { places: places.clone(), limit, position });
         Ok(places)
@@ -88,7 +90,9 @@ impl Generation<'_> {
         }
         let places = tokens.iter().map(|&(number, _)| self.sequences[number].places.clone());
         let rows = RowIndex::new(engine, places.clone().map(|places| places.end - 1))?;
-        let placement = Placement { capacity: self.capacity, rows, spans: Some(Spans::new(engine, places)?) };
+        let sequences = RowIndex::new(engine, tokens.iter().map(|&(number, _)| number))?;
+        let placement =
+            Placement { capacity: self.capacity, rows, sequences, spans: Some(Spans::new(engine, places)?) };
         let angles = Some(self.decoder.rope.angles(engine, positions.into_iter())?);
         let segments = vec![Segment::whole(1); tokens.len()];
         let sequences = Sequences { segments, causal: true, angles, tails: None };

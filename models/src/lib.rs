@@ -16,6 +16,7 @@ mod vision;
 
 pub use footprint::Workload;
 pub use generation::Generation;
+pub use layers::Capacity;
 pub use lora::{Lora, Selection};
 pub use model::{Model, Pass};
 pub use stage::{Flow, Stage};

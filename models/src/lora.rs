@@ -94,7 +94,10 @@ impl Model {
 
     /// The weights whose names end in one of the given ones. `language` is the family's attention unless given.
     pub fn select(&self, language: Option<&[String]>, vision: &[String], rank: usize) -> Result<Selection> {
-        let default: Vec<_> = self.network.default_targets.iter().map(|&name| name.to_owned()).collect();
+        let in_language = self.registry.adaptable.iter().filter(|own| own.component == Component::Language);
+        let is_present = |name: &&&str| in_language.clone().any(|own| own.matches(name));
+        let default: Vec<_> =
+            self.network.default_targets.iter().filter(is_present).map(|&name| name.to_owned()).collect();
         let requests = [
             ("lora.targets", "language model", Component::Language, language.unwrap_or(&default)),
             ("lora.vision_targets", "vision tower and connector", Component::Vision, vision),

@@ -36,7 +36,8 @@ impl Model {
         let network = families::build(&config, &registry).with_context(|| path.display().to_string())?;
         let registry = registry.into_inner();
         let tensors = registry.tensors.iter().map(|declared| declared.spec.clone()).collect();
-        let schema = Schema { tensors, renamed_prefixes: network.renamed_prefixes };
+        let Network { renamed_prefixes, ignored_modules, .. } = network;
+        let schema = Schema { tensors, renamed_prefixes, ignored_modules };
         Ok(Self { folder: folder.to_owned(), schema, network, registry })
     }
 
@@ -71,8 +72,14 @@ impl Model {
     }
 
     pub fn processor(&self) -> Result<Processor> {
-        let Network { decoder, tower, image_token, image_processor, .. } = &self.network;
-        Processor::read(&self.folder, image_processor(&self.folder, tower.as_ref())?, *image_token, decoder.vocabulary)
+        let Network { decoder, tower, image_token, image_processor, tokenizer_class, .. } = &self.network;
+        Processor::read(
+            &self.folder,
+            *tokenizer_class,
+            image_processor(&self.folder, tower.as_ref())?,
+            *image_token,
+            decoder.vocabulary,
+        )
     }
 
     pub fn load(

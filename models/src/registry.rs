@@ -50,6 +50,8 @@ pub(crate) enum Destination {
     /// The matrix of this spec's name if the checkpoint has one, and else the given one.
     Tied(Slot<Weight>, TensorSpec),
     Vector(Slot<Tensor>),
+    /// A vector to which one is added. MLX's copies have that done already.
+    GainLessOne(Slot<Tensor>),
     /// Rows that are looked up on the host.
     Table(Slot<LogicalWeight>),
 }
@@ -80,7 +82,13 @@ impl Declared {
                 slot.fill(engine.place(read(other)?)?)
             }
             Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(engine.place(read(&self.spec)?)?),
-            Destination::Vector(slot) => slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?),
+            Destination::GainLessOne(slot) if !checkpoint.packaging().for_mlx => {
+                let gains = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
+                slot.fill(engine.tensor(gains, self.spec.elements())?)
+            }
+            Destination::Vector(slot) | Destination::GainLessOne(slot) => {
+                slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?)
+            }
             Destination::Table(slot) => {
                 slot.fill(checkpoint.parts(&self.spec).first().context("it is absent")?.clone())
             }

@@ -12,16 +12,16 @@ impl Tape {
         Ok(self.record_unary(y, x, move |backend, dy, dx| backend.activate_backward(activation, &input, dy, dx)))
     }
 
-    /// `silu(gate) ∘ up`
-    pub fn swiglu(&self, gate: Var, up: Var) -> Result<Var> {
+    /// A gated linear unit: `activation(gate) ∘ up`
+    pub fn glu(&self, activation: Activation, gate: Var, up: Var) -> Result<Var> {
         let y = self.engine().output_like(&gate.value)?;
-        self.backend().swiglu(&gate.value, &up.value, &y)?;
+        self.backend().glu(activation, &gate.value, &up.value, &y)?;
         let needed = gate.gradient.is_some() || up.gradient.is_some();
         Ok(self.record(y.into_tensor(), &gate.clone(), needed, move |engine, dy| {
             if let Some(d_gate) = &gate.gradient {
-                engine.backend.swiglu_gate_backward(&gate.value, &up.value, &dy, &d_gate.sum(engine)?)?;
+                engine.backend.glu_gate_backward(activation, &gate.value, &up.value, &dy, &d_gate.sum(engine)?)?;
             }
-            up.gradient.map_or(Ok(()), |d_up| engine.backend.swiglu(&gate.value, &dy, &d_up.sum(engine)?))
+            up.gradient.map_or(Ok(()), |d_up| engine.backend.glu(activation, &gate.value, &dy, &d_up.sum(engine)?))
         }))
     }
 }

@@ -36,14 +36,29 @@ impl Tape {
         Ok(Var { row_keys, ..x.reshaped(x.width() * count)? })
     }
 
-    /// Cuts every row in three.
-    pub fn split_in_three(&self, x: &Var) -> Result<[Var; 3]> {
-        let thirds = x.reshaped(x.width() / 3)?;
-        let [first, second, third] = [0, 1, 2].map(|part| -> Result<Var> {
-            let index = RowIndex::new(self.engine(), (part..thirds.rows()).step_by(3))?;
-            Ok(Var { row_keys: x.row_keys.clone(), ..self.select_rows(&thirds, &index)? })
-        });
-        Ok([first?, second?, third?])
+    /// Cuts every row into pieces that are `piece` wide, and deals them out in turn to `N` matrices.
+    pub fn split<const N: usize>(&self, x: &Var, piece: usize) -> Result<[Var; N]> {
+        let (pieces, mut parts) = (x.reshaped(piece)?, std::array::from_fn(|_| x.clone()));
+        for (first, part) in parts.iter_mut().enumerate() {
+            let index = RowIndex::new(self.engine(), (first..pieces.rows()).step_by(N))?;
+            *part = Var { row_keys: x.row_keys.clone(), ..self.select_rows(&pieces, &index)?.reshaped(x.width() / N)? };
+        }
+        Ok(parts)
+    }
+
+    /// Two matrices of one shape, as the halves of each row.
+    pub fn side_by_side(&self, parts: [&Var; 2]) -> Result<Var> {
+        let (rows, width, mut d_parts) = (parts[0].rows(), parts[0].width(), Vec::new());
+        let y = self.engine().output_as(&parts[0].value, (2 * rows, width))?;
+        for (half, part) in parts.iter().enumerate() {
+            let index = RowIndex::new(self.engine(), (half..2 * rows).step_by(2))?.device;
+            self.backend().scatter_rows(&part.value, &index, &y)?;
+            d_parts.extend(part.gradient.clone().map(|gradient| (index, gradient)));
+        }
+        Ok(self.record(y.reshape((rows, 2 * width))?, parts[0], !d_parts.is_empty(), move |engine, dy| {
+            let dy = dy.reshape((2 * rows, width))?;
+            d_parts.iter().try_for_each(|(index, dx)| engine.backend.gather_rows(&dy, index, &dx.sum(engine)?))
+        }))
     }
 
     /// `x`, with each part added to the rows from its given one on.

@@ -123,10 +123,10 @@ fn norms() {
 
 #[test]
 fn activations() {
-    for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
+    for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid] {
         check(&[(3, 7)], |tape, x| tape.activate(&x[0], activation));
+        check(&[(3, 7), (3, 7)], |tape, x| tape.glu(activation, x[0].clone(), x[1].clone()));
     }
-    check(&[(3, 7), (3, 7)], |tape, x| tape.swiglu(x[0].clone(), x[1].clone()));
 }
 
 #[test]
@@ -147,13 +147,26 @@ fn attention_packed_and_grouped() {
 }
 
 #[test]
+fn delta_net_packed_and_grouped() {
+    let heads = DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 3, value_dim: 2, taps: 3 };
+    check(&[(7, heads.channels()), (7, 2), (7, 2)], |tape, x| {
+        let weights = DeltaWeights {
+            filters: matrix(heads.channels(), 3, 20),
+            log_rates: matrix(1, 2, 21),
+            step_biases: matrix(1, 2, 22),
+        };
+        tape.delta_net([0, 1, 2].map(|i| x[i].clone()), weights, DeltaNet { heads, lengths: vec![5, 2] }, None)
+    });
+}
+
+#[test]
 fn row_ops() {
     check(&[(5, 3)], |tape, x| tape.select_rows(&x[0], &RowIndex::new(tape.engine(), [3, 0, 4])?));
     check(&[(6, 3)], |tape, x| tape.activate(&tape.join_rows(&x[0], 3)?, Activation::Silu));
     check(&[(7, 3), (2, 3), (3, 3)], |tape, x| tape.add_rows(&x[0], &[(1, x[1].clone()), (4, x[2].clone())]));
-    check(&[(5, 9)], |tape, x| {
-        let [first, second, third] = tape.split_in_three(&x[0])?;
-        tape.swiglu(tape.swiglu(first, second)?, third)
+    check(&[(5, 12)], |tape, x| {
+        let [first, second, third] = tape.split(&x[0], 2)?;
+        tape.side_by_side([&tape.glu(Activation::Silu, first, second)?, &third])
     });
 }
 

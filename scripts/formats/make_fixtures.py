@@ -103,6 +103,7 @@ FIXTURES = [
     Fixture("modelopt", MOE, "nvidia.produce"),
     mlx("mlx-4bit", MOE, bits=4, group_size=32, dtype="bfloat16", wider="mlp.gate"),
     mlx("mlx-8bit", DENSE, bits=8, group_size=64, dtype="float16", wider="down_proj"),
+    mlx("mlx-qwen3.5", "qwen3.5-moe", bits=4, group_size=32, dtype="float32", wider="gate"),
     mlx("mlx-smolvlm", "smolvlm", bits=4, group_size=64, dtype="float32", wider="embed_tokens"),
 ]
 
@@ -122,11 +123,14 @@ SMOLVLM_PREFIXES = [
 def as_in_memory(stored: Weights, model: str) -> Weights:
     """Under transformers' names, with each layer's experts fused."""
     weights = {}
+    is_mlx_qwen3_5 = model.startswith("qwen3.5") and "language_model.model.norm.weight" in stored
     for name, values in stored.items():
         for pattern, prefix in SMOLVLM_PREFIXES if model == "smolvlm" else QWEN_PREFIXES:
             name = re.sub(pattern, prefix, name)
-        if "patch_embed" in name and values.shape[-1] == 3:
+        if "patch_embed" in name and values.shape[-1] == 3 or "conv1d" in name and values.shape[-1] == 1:
             values = values.movedim(-1, 1)
+        if is_mlx_qwen3_5 and re.search(r"(layernorm|model\.norm|[qk]_norm)\.weight$", name):
+            values = values - 1
         weights[name] = values
     for mlp in [name.removesuffix(".gate.weight") for name in weights if name.endswith(".mlp.gate.weight")]:
         if f"{mlp}.experts.down_proj" in weights:
@@ -143,7 +147,10 @@ def as_in_memory(stored: Weights, model: str) -> Weights:
 
 
 def golden_weights(model: str) -> Weights:
-    return checkpoints.transpose_experts(as_in_memory(read_tensors(GOLDENS / "models" / model), model))
+    weights = as_in_memory(read_tensors(GOLDENS / "models" / model), model)
+    if model == MOE:
+        return checkpoints.transpose_experts(weights)
+    return {name: values for name, values in weights.items() if not name.startswith("mtp.")}
 
 
 def write_plain(model: str, weights: Weights, folder: Path) -> Path:

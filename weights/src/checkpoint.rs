@@ -17,6 +17,7 @@ use crate::{
 pub struct Checkpoint {
     entries: Arc<BTreeMap<String, Entry>>,
     storage: BTreeMap<String, Storage>,
+    packaging: Packaging,
     experts_transposed: bool,
     is_here: bool,
 }
@@ -35,7 +36,9 @@ impl Checkpoint {
         fault::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
         let Matching { entries, experts_transposed, .. } = matching;
         let is_here = catalog.tensors().all(|tensor| tensor.is_here());
-        let mut checkpoint = Self { entries: entries.into(), storage: BTreeMap::new(), experts_transposed, is_here };
+        let packaging = Packaging::of(entries.values().flat_map(|entry| &entry.parts));
+        let mut checkpoint =
+            Self { entries: entries.into(), storage: BTreeMap::new(), packaging, experts_transposed, is_here };
         for spec in &schema.tensors {
             if let Some(entry) = checkpoint.entries.get(&spec.name) {
                 let [count, rows, cols] = spec.stack();
@@ -91,7 +94,7 @@ impl Checkpoint {
     }
 
     pub fn packaging(&self) -> Packaging {
-        Packaging::of(self.entries.values().flat_map(|entry| &entry.parts))
+        self.packaging.clone()
     }
 
     /// The stored weights that make up a tensor, in the order of its rows.

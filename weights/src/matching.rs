@@ -66,7 +66,10 @@ impl Matching {
         }
         let left = stored.into_values().flatten().filter(|(_, weight)| !catalog.is_idle_bias(weight));
         let left = left.map(|(_, weight)| &weight.name).chain(catalog.others.iter().map(|tensor| &tensor.name));
-        let is_known = |name: &String| KNOWN_EXTRAS.iter().any(|extra| name.ends_with(extra));
+        let is_known = |name: &String| {
+            KNOWN_EXTRAS.iter().any(|extra| name.ends_with(extra))
+                || name.split('.').any(|module| schema.ignored_modules.contains(&module))
+        };
         matching.unexpected = left.filter(|name| !is_known(name)).cloned().collect();
 
         // A square matrix fits either way, but a layer's two stacks are never both square.

@@ -30,6 +30,8 @@ pub struct Schema {
     pub tensors: Vec<TensorSpec>,
     /// Prefixes that files use, each with the one that it stands for in memory.
     pub renamed_prefixes: &'static [(&'static str, &'static str)],
+    /// Modules that files may hold, at any depth, and that the model does not run.
+    pub ignored_modules: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

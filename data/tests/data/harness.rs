@@ -41,7 +41,7 @@ pub(crate) fn processor(model: &Path) -> Result<Processor> {
     let config: Value = vlft_weights::files::read_json(&model.join("config.json"))?;
     let [image_token, vocabulary] =
         [&config["image_token_id"], &config["text_config"]["vocab_size"]].map(|number| number.as_u64().unwrap());
-    Processor::read(model, Box::new(OneToken), image_token as u32, vocabulary as usize)
+    Processor::read(model, None, Box::new(OneToken), image_token as u32, vocabulary as usize)
 }
 
 pub(crate) fn question(prompt: &str, images: &[PathBuf]) -> Result<Dataset> {

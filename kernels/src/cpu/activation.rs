@@ -13,9 +13,15 @@ const GELU_B: f32 = GELU_A * 0.044_715;
 // Each returns the value and the slope; the compiler drops whichever is not used.
 
 #[inline(always)]
-fn silu(x: f32) -> (f32, f32) {
+pub(super) fn silu(x: f32) -> (f32, f32) {
     let gate = sigmoid(x);
     (x * gate, gate * (1.0 + x * (1.0 - gate)))
+}
+
+#[inline(always)]
+fn logistic(x: f32) -> (f32, f32) {
+    let value = sigmoid(x);
+    (value, value * (1.0 - value))
 }
 
 #[inline(always)]
@@ -31,42 +37,43 @@ fn gelu_tanh(x: f32) -> (f32, f32) {
     (x * gate, gate * (1.0 + x * (1.0 - gate) * (x * x).mul_add(3.0 * GELU_B, GELU_A)))
 }
 
-/// [`Cpu::map`] with its closure marked for inlining.
+/// [`Cpu::map`], compiled for each activation. In `body`, `function` is the one that is asked for.
 macro_rules! map {
-    ($cpu:expr, $inputs:expr, $out:expr, |$old:pat_param, $values:pat_param| $body:expr) => {
+    ($cpu:expr, $activation:expr => $function:ident, $($rest:tt)+) => {
+        match $activation {
+            Activation::Silu => map!($cpu, $function = silu, $($rest)+),
+            Activation::Gelu => map!($cpu, $function = gelu, $($rest)+),
+            Activation::GeluTanh => map!($cpu, $function = gelu_tanh, $($rest)+),
+            Activation::Sigmoid => map!($cpu, $function = logistic, $($rest)+),
+        }
+    };
+    ($cpu:expr, $function:ident = $own:ident, $inputs:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
+        let $function = $own;
         $cpu.map(
             $inputs,
             $out,
             #[inline(always)]
-            |$old, $values| $body,
+            |$old, $new| $body,
         )
-    };
+    }};
 }
 
 impl Cpu {
     pub fn activate(self, activation: Activation, x: &[f32], out: &mut [f32]) {
-        match activation {
-            Activation::Silu => map!(self, [x], out, |_, [x]| silu(x).0),
-            Activation::Gelu => map!(self, [x], out, |_, [x]| gelu(x).0),
-            Activation::GeluTanh => map!(self, [x], out, |_, [x]| gelu_tanh(x).0),
-        }
+        map!(self, activation => f, [x], out, |_, [x]| f(x).0);
     }
 
     pub fn activate_backward(self, activation: Activation, x: &[f32], dy: &[f32], dx: &mut [f32]) {
-        match activation {
-            Activation::Silu => map!(self, [x, dy], dx, |dx, [x, dy]| dx + dy * silu(x).1),
-            Activation::Gelu => map!(self, [x, dy], dx, |dx, [x, dy]| dx + dy * gelu(x).1),
-            Activation::GeluTanh => map!(self, [x, dy], dx, |dx, [x, dy]| dx + dy * gelu_tanh(x).1),
-        }
+        map!(self, activation => f, [x, dy], dx, |dx, [x, dy]| dx + dy * f(x).1);
     }
 
-    /// `out += silu(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
-    pub fn swiglu(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        map!(self, [gate, up], out, |out, [gate, up]| out + silu(gate).0 * up);
+    /// A gated linear unit: `out += activation(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
+    pub fn glu(self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        map!(self, activation => f, [gate, up], out, |out, [gate, up]| out + f(gate).0 * up);
     }
 
-    pub fn swiglu_gate_backward(self, gate: &[f32], up: &[f32], dy: &[f32], d_gate: &mut [f32]) {
-        map!(self, [gate, up, dy], d_gate, |d_gate, [gate, up, dy]| d_gate + dy * up * silu(gate).1);
+    pub fn glu_gate_backward(self, activation: Activation, gate: &[f32], up: &[f32], dy: &[f32], d_gate: &mut [f32]) {
+        map!(self, activation => f, [gate, up, dy], d_gate, |d_gate, [gate, up, dy]| d_gate + dy * up * f(gate).1);
     }
 
     /// The experts' form: each row of `gate_up` is the gate and then `up`, and has its routing weight.

@@ -7,6 +7,7 @@ mod activation;
 mod attention;
 mod block;
 mod cached_attention;
+mod delta_net;
 mod few_rows;
 mod gemm;
 mod loss;

@@ -4,13 +4,14 @@ use super::launch::{Argument, Either, Launch};
 use super::{Gpu, Result, View, ViewMut};
 use crate::Activation;
 
-/// As in `activation.cu`.
+/// As in `activation.cuh`.
 impl Argument for Activation {
     fn encode(&self, words: &mut Vec<u64>) {
         words.push(match self {
             Self::Silu => 0,
             Self::Gelu => 1,
             Self::GeluTanh => 2,
+            Self::Sigmoid => 3,
         });
     }
 }
@@ -38,17 +39,27 @@ impl Gpu {
         )
     }
 
-    /// `out += silu(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
-    pub fn swiglu(&self, gate: View, up: View, out: ViewMut) -> Result<()> {
+    /// `out += activation(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
+    pub fn glu(&self, activation: Activation, gate: View, up: View, out: ViewMut) -> Result<()> {
         let len = common_length(&[gate, up], &out);
-        self.launch(Launch::per_value("swiglu_forward", gate.len), &[&Either(gate), &Either(up), &len, &Either(out)])
+        self.launch(
+            Launch::per_value("glu_forward", gate.len),
+            &[&activation, &Either(gate), &Either(up), &len, &Either(out)],
+        )
     }
 
-    pub fn swiglu_gate_backward(&self, gate: View, up: View, dy: View, d_gate: ViewMut) -> Result<()> {
+    pub fn glu_gate_backward(
+        &self,
+        activation: Activation,
+        gate: View,
+        up: View,
+        dy: View,
+        d_gate: ViewMut,
+    ) -> Result<()> {
         let len = common_length(&[gate, up, dy], &d_gate);
         self.launch(
-            Launch::per_value("swiglu_gate_backward", gate.len),
-            &[&Either(gate), &Either(up), &Either(dy), &len, &Either(d_gate)],
+            Launch::per_value("glu_gate_backward", gate.len),
+            &[&activation, &Either(gate), &Either(up), &Either(dy), &len, &Either(d_gate)],
         )
     }
 

@@ -1,25 +1,19 @@
 //! Attention over packed sequences: fused on tensor cores, or plain.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::convert::Rows;
 use super::launch::{Argument, Either, Launch, THREADS};
-use super::{Buffer, Error, Gpu, Result, View, ViewMut, lock};
+use super::{Buffer, Error, Gpu, Result, View, ViewMut};
 use crate::{Attention, CachedAttention, Dtype, Segment};
 
 // As in `attention_fused.cu`.
-pub(super) const FUSED_SIZES: [usize; 3] = [64, 80, 128];
+pub(super) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
 const FUSED_THREADS: usize = 128;
 const KEPT: usize = 64;
+const KEY_COLS: usize = 128;
 /// In every fused kernel, the kept and the streamed tiles come to this many vectors.
 const SHARED_VECTORS: usize = 192;
-
-/// More than a step has: the decoder's, its last layer's, and the vision tower's windows and images.
-const REMEMBERED_PACKINGS: usize = 16;
-
-/// Where each segment's queries start, and then each one's keys, for the latest packings. Layers share a packing.
-pub(super) type Packings = VecDeque<(Vec<Segment>, Arc<Buffer<u32>>)>;
 
 /// A problem with its segments on the device: the kernels' `Attention`.
 struct Placed<'a> {
@@ -53,7 +47,7 @@ impl Placed<'_> {
         2 * products * pairs.sum::<usize>() * self.problem.heads * self.problem.head_dim
     }
 
-    /// A fused kernel with a block for each tile of one side's `rows`, in each of its `heads`.
+    /// A fused kernel with a block for each tile of one side's `rows`, `heads` times over.
     fn fused<'a>(&self, kernel: &'a str, size: usize, rows: fn(&Segment) -> usize, heads: usize) -> Launch<'a> {
         let tiles: usize = self.problem.segments.iter().map(|segment| rows(segment).div_ceil(KEPT)).sum();
         // A `Tile` pads its rows by 8 values unless their length is a power of two.
@@ -122,7 +116,12 @@ impl Gpu {
             let rounded = self.heads_in_bf16(inputs, head_dim, size)?;
             return both(
                 placed.fused(&format!("{kernel}_q"), size, |segment| segment.queries, problem.heads),
-                placed.fused(&format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads),
+                placed.fused(
+                    &format!("{kernel}_kv"),
+                    size,
+                    |segment| segment.keys,
+                    problem.kv_heads * size.div_ceil(KEY_COLS),
+                ),
                 &(views_of::<4>(&rounded).map(View::bf16_bits), log_sums, means.view()),
                 [dq, dk, dv],
             );
@@ -166,26 +165,14 @@ impl Gpu {
     fn placed<'a>(&self, problem: &'a Attention, [q, k, v]: [View; 3]) -> Result<Placed<'a>> {
         let Attention { heads, kv_heads, head_dim, causal, ref segments } = *problem;
         let (queries, keys) = (q.rows(heads * head_dim), k.rows(kv_heads * head_dim));
-        let (mut query_starts, mut key_starts) = (vec![0], vec![0]);
-        for (segment, first_query, first_key) in problem.placed_segments() {
+        for segment in segments {
             let fewest_keys = if causal { segment.queries } else { segment.queries.min(1) };
             assert!(segment.keys >= fewest_keys, "a query sees no key");
-            query_starts.push((first_query + segment.queries) as u32);
-            key_starts.push((first_key + segment.keys) as u32);
         }
-        assert!([query_starts[segments.len()], key_starts[segments.len()]] == [queries as u32, keys as u32]);
+        let total = |rows: fn(&Segment) -> usize| segments.iter().map(rows).sum::<usize>();
+        assert!([total(|own| own.queries), total(|own| own.keys)] == [queries, keys]);
         assert!(heads.is_multiple_of(kv_heads) && v.len == k.len);
-
-        let mut packings = lock(&self.packings);
-        let packing = match packings.iter().position(|(known, _)| known == segments).and_then(|at| packings.remove(at))
-        {
-            Some(known) => known,
-            None => (segments.clone(), Arc::new(self.upload(&[query_starts, key_starts].concat())?)),
-        };
-        let offsets = packing.1.clone();
-        packings.push_front(packing);
-        packings.truncate(REMEMBERED_PACKINGS);
-        Ok(Placed { problem, offsets, queries, keys })
+        Ok(Placed { problem, offsets: self.starts_of(segments)?, queries, keys })
     }
 
     fn heads_in_bf16<'a, const N: usize>(

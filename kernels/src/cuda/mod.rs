@@ -10,9 +10,11 @@ mod activation;
 mod attention;
 mod blas;
 mod convert;
+mod delta_net;
 mod launch;
 mod matmul;
 mod memory;
+mod packings;
 mod routing;
 mod rows;
 mod self_test;
@@ -49,7 +51,7 @@ pub struct Gpu {
     /// The fast kernels that failed the self-test.
     switched_off: BTreeSet<String>,
     costs: Mutex<BTreeMap<String, Cost>>,
-    packings: Mutex<attention::Packings>,
+    packings: Mutex<packings::Packings>,
 }
 
 impl Gpu {

@@ -37,6 +37,7 @@ pub fn norm_backward(norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
 fn value(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Gelu => x * (1.0 + libm::erf(x / 2f64.sqrt())) / 2.0,
         Activation::GeluTanh => x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
     }

@@ -20,10 +20,13 @@ pub(crate) struct Network {
     pub(crate) tower: Box<dyn Tower>,
     pub(crate) image_token: u32,
     pub(crate) image_processor: ReadImageProcessor,
+    /// See [`vlft_data::Processor::read`].
+    pub(crate) tokenizer_class: Option<&'static str>,
     /// `lora.targets`, where it is not set.
     pub(crate) default_targets: &'static [&'static str],
     /// See [`vlft_weights::Schema`].
     pub(crate) renamed_prefixes: &'static [(&'static str, &'static str)],
+    pub(crate) ignored_modules: &'static [&'static str],
 }
 
 /// Reads the settings in a model's folder, and checks that they suit the tower.
@@ -33,10 +36,12 @@ type Build = fn(&Config, &RefCell<Registry>) -> Result<Network>;
 const ATTENTION: &[&str] = &["q_proj", "k_proj", "v_proj", "o_proj"];
 
 /// By `model_type`.
-const FAMILIES: [(&str, Build); 4] = [
+const FAMILIES: [(&str, Build); 6] = [
     ("qwen2_5_vl", qwen::qwen2_5_vl::build),
     ("qwen3_vl", qwen::qwen3_vl::build_dense),
     ("qwen3_vl_moe", qwen::qwen3_vl::build_sparse),
+    ("qwen3_5", qwen::qwen3_5::build_dense),
+    ("qwen3_5_moe", qwen::qwen3_5::build_sparse),
     ("idefics3", smolvlm::build),
 ];
 

@@ -1,9 +1,9 @@
 //! Self-attention, with three input projections or one.
 
 use anyhow::{Result, ensure};
-use vlft_ops::{Angles, Attention, CachedAttention, KeyValues, Tape, Var};
+use vlft_ops::{Activation, Angles, Attention, CachedAttention, KeyValues, Tape, Var};
 
-use super::{Linear, Mixer, Norm, Past, Sequences};
+use super::{Capacity, Linear, Mixer, NewNorm, Norm, Past, Sequences};
 use crate::Selection;
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
@@ -32,10 +32,7 @@ impl Heads {
         let (q, k) = (turn(q, sequences.query_angles())?, turn(k, sequences.angles.as_ref())?);
         let Self { queries: heads, keys: kv_heads, size: head_dim } = self;
         if let Some(Past { placement, kept }) = past {
-            let cache = match kept {
-                Some(cache) => cache,
-                None => kept.insert(KeyValues::new(tape.engine(), placement.capacity, k.width())?),
-            };
+            let cache = kept.get_or_create(|| KeyValues::new(tape.engine(), placement.capacity.tokens, k.width()))?;
             tape.remember(cache, [&k, &v], &placement.rows)?;
             if let Some(spans) = &placement.spans {
                 return tape.cached_attention(&q, cache, spans, CachedAttention { heads, kv_heads, head_dim });
@@ -45,8 +42,8 @@ impl Heads {
         tape.attention([q, k, v], Attention { heads, kv_heads, head_dim, causal, segments })
     }
 
-    fn remembered(self) -> usize {
-        2 * self.keys * self.size
+    fn remembered(self, capacity: Capacity) -> usize {
+        capacity.tokens * 2 * self.keys * self.size
     }
 
     /// Queries, keys, values and output are kept. Each has a gradient, and so has each head's copy of its keys.
@@ -62,40 +59,65 @@ pub(crate) struct SelfAttention {
     output: Linear,
     /// For each head of the queries and of the keys.
     norms: Option<[Norm; 2]>,
+    /// `q_proj` gives each head a query, and after it the logits of a gate on its output.
+    is_gated: bool,
 }
 
 impl SelfAttention {
     /// `output` is the last projection's name. `biases` says whether the first three, and the last, have one.
     pub(crate) fn new(scope: &Scope, width: usize, heads: Heads, output: &str, biases: [bool; 2]) -> Self {
-        let qkv = [("q_proj", heads.queries), ("k_proj", heads.keys), ("v_proj", heads.keys)]
-            .map(|(name, count)| Linear::new(&scope.at(name), width, count * heads.size, biases[0]));
-        let output = Linear::new(&scope.at(output), heads.queries * heads.size, width, biases[1]);
-        Self { heads, qkv, output, norms: None }
+        Self::build(scope, width, heads, output, biases, false)
     }
 
-    pub(crate) fn with_head_norms(self, scope: &Scope, eps: f32) -> Self {
-        Self { norms: Some(["q_norm", "k_norm"].map(|name| Norm::rms(&scope.at(name), self.heads.size, eps))), ..self }
+    pub(crate) fn gated(scope: &Scope, width: usize, heads: Heads, bias: bool) -> Self {
+        Self::build(scope, width, heads, "o_proj", [bias; 2], true)
+    }
+
+    fn build(scope: &Scope, width: usize, heads: Heads, output: &str, biases: [bool; 2], is_gated: bool) -> Self {
+        let queries = if is_gated { 2 * heads.queries } else { heads.queries };
+        let qkv = [("q_proj", queries), ("k_proj", heads.keys), ("v_proj", heads.keys)]
+            .map(|(name, count)| Linear::new(&scope.at(name), width, count * heads.size, biases[0]));
+        let output = Linear::new(&scope.at(output), heads.queries * heads.size, width, biases[1]);
+        Self { heads, qkv, output, norms: None, is_gated }
+    }
+
+    pub(crate) fn with_head_norms(self, scope: &Scope, norm: NewNorm, eps: f32) -> Self {
+        Self { norms: Some(["q_norm", "k_norm"].map(|name| norm(&scope.at(name), self.heads.size, eps))), ..self }
     }
 }
 
 impl Mixer for SelfAttention {
     fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
-        let [to_q, to_k, to_v] = &self.qkv;
+        let ([to_q, to_k, to_v], mut gate) = (&self.qkv, None);
         let (mut q, mut k) = (to_q.forward(tape, &sequences.wanted(tape, x)?)?, to_k.forward(tape, x)?);
+        if self.is_gated {
+            let [queries, logits] = tape.split(&q, self.heads.size)?;
+            (q, gate) = (queries, Some(logits));
+        }
         if let Some([q_norm, k_norm]) = &self.norms {
             (q, k) = (q_norm.forward(tape, &q)?, k_norm.forward(tape, &k)?);
         }
-        let mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences, past)?;
+        let mut mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences, past)?;
+        if let Some(gate) = gate {
+            mixed = tape.glu(Activation::Sigmoid, gate, mixed)?;
+        }
         self.output.add_to(tape, &mixed, Some(residual))
     }
 
-    fn remembered(&self) -> usize {
-        self.heads.remembered()
+    fn remembered(&self, capacity: Capacity) -> usize {
+        self.heads.remembered(capacity)
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {
-        let normalized = if self.norms.is_some() { self.qkv[0].outputs() + self.qkv[1].outputs() } else { 0 };
-        self.heads.footprint(Linear::kept(&self.qkv.each_ref(), selection) + self.output.rank(selection) + normalized)
+        let queries = self.output.inputs();
+        let normalized = if self.norms.is_some() { queries + self.qkv[1].outputs() } else { 0 };
+        // Without a gate, the last projection's input is the output that attention keeps.
+        let last = if self.is_gated {
+            queries + Linear::kept(&[&self.output], selection)
+        } else {
+            self.output.rank(selection)
+        };
+        self.heads.footprint(Linear::kept(&self.qkv.each_ref(), selection) + normalized + last)
     }
 }
 
@@ -116,12 +138,12 @@ impl FusedAttention {
 
 impl Mixer for FusedAttention {
     fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
-        let qkv = tape.split_in_three(&self.qkv.forward(tape, x)?)?;
+        let qkv = tape.split(&self.qkv.forward(tape, x)?, x.width())?;
         self.output.add_to(tape, &self.heads.attend(tape, qkv, sequences, past)?, Some(residual))
     }
 
-    fn remembered(&self) -> usize {
-        self.heads.remembered()
+    fn remembered(&self, capacity: Capacity) -> usize {
+        self.heads.remembered(capacity)
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use vlft_ops::{Tape, Var};
 
-use super::{Norm, Past, Sequences};
+use super::{Capacity, Norm, Past, Sequences};
 use crate::Selection;
 use crate::footprint::Footprint;
 
@@ -14,8 +14,8 @@ pub(crate) trait Mixer: Send + Sync {
     /// `residual + self(x)`, on the rows that [`Sequences::wanted`] picks. `residual` has only those.
     fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var>;
     fn footprint(&self, selection: &Selection) -> Footprint;
-    /// The values that it keeps of each token in a [`Past`].
-    fn remembered(&self) -> usize;
+    /// The values that it keeps in a [`Past`].
+    fn remembered(&self, capacity: Capacity) -> usize;
 }
 
 /// Works on each row alone.
@@ -37,7 +37,11 @@ impl Block {
         mixer: impl Mixer + 'static,
         feed_forward: impl FeedForward + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { norms, mixer: Box::new(mixer), feed_forward: Box::new(feed_forward) })
+        Self::of(norms, Box::new(mixer), Box::new(feed_forward))
+    }
+
+    pub(crate) fn of(norms: [Norm; 2], mixer: Box<dyn Mixer>, feed_forward: Box<dyn FeedForward>) -> Arc<Self> {
+        Arc::new(Self { norms, mixer, feed_forward })
     }
 
     pub(crate) fn run(
@@ -60,15 +64,15 @@ impl Block {
         self.feed_forward.forward(tape, &self.norms[1].forward(tape, &x)?, Some(&x))
     }
 
-    pub(crate) fn remembered(&self) -> usize {
-        self.mixer.remembered()
+    pub(crate) fn remembered(&self, capacity: Capacity) -> usize {
+        self.mixer.remembered(capacity)
     }
 
     pub(crate) fn width(&self) -> usize {
         self.norms[0].width
     }
 
-    /// Each norm keeps its input. The residual's gradient a norm's and an adapter's pass through as well.
+    /// Each norm keeps its input. The residual's gradient, a norm's and an adapter's pass through as well.
     pub(crate) fn footprint(&self, selection: &Selection) -> Footprint {
         let layers = self.mixer.footprint(selection).then(self.feed_forward.footprint(selection));
         Footprint {

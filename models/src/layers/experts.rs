@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use vlft_ops::{self as ops, Tape, Var, Weight};
+use vlft_ops::{self as ops, Activation, Tape, Var, Weight};
 use vlft_weights::Role;
 
-use super::{FeedForward, Linear};
+use super::{FeedForward, GatedMlp, Linear};
 use crate::Selection;
 use crate::config::ensure_positive;
 use crate::footprint::Footprint;
@@ -25,6 +25,8 @@ pub(crate) struct Experts {
     gate_up: Linear,
     down: Linear,
     top_k: usize,
+    /// An expert that every token visits, and the logit of its weight.
+    shared: Option<(GatedMlp, Linear)>,
 }
 
 impl Experts {
@@ -38,7 +40,14 @@ impl Experts {
             gate_up: Linear::stack(&scope.at("experts.gate_up_proj"), count, width, 2 * inner),
             down: Linear::stack(&scope.at("experts.down_proj"), count, inner, width),
             top_k: config.num_experts_per_tok,
+            shared: None,
         })
+    }
+
+    pub(crate) fn with_shared_expert(self, scope: &Scope, inner: usize) -> Self {
+        let width = self.gate_up.inputs();
+        let expert = GatedMlp::new(&scope.at("shared_expert"), width, inner, false);
+        Self { shared: Some((expert, Linear::exact(&scope.at("shared_expert_gate"), width, 1))), ..self }
     }
 }
 
@@ -47,13 +56,16 @@ impl FeedForward for Experts {
         let logits = tape.linear(x, ops::Linear { exact: true, ..ops::Linear::new(self.router.loaded()?) })?;
         let ([into, out_of], weights) = tape.route(&logits, self.top_k)?;
         let hidden = tape.weighted_swiglu(self.gate_up.grouped(tape, x, None, into)?, weights)?;
-        self.down.grouped(tape, &hidden, residual, out_of)
+        let routed = self.down.grouped(tape, &hidden, residual, out_of)?;
+        let Some((expert, logit)) = &self.shared else { return Ok(routed) };
+        expert.weighted(tape, x, tape.activate(&logit.forward(tape, x)?, Activation::Sigmoid)?, Some(&routed))
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {
         let rank = self.gate_up.rank(selection);
         let for_choice = self.gate_up.outputs() + rank + Linear::kept(&[&self.down], selection);
         let kept = if rank > 0 { self.gate_up.inputs() } else { 0 } + self.top_k * for_choice;
-        Footprint { kept, passing: self.top_k * (3 * self.down.inputs() + 2 * rank) }
+        let routed = Footprint { kept, passing: self.top_k * (3 * self.down.inputs() + 2 * rank) };
+        self.shared.iter().fold(routed, |routed, (expert, _)| routed.then(expert.footprint(selection)))
     }
 }

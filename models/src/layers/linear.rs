@@ -13,6 +13,7 @@ pub(crate) struct Linear {
     weight: Slot<Weight>,
     bias: Option<Slot<Tensor>>,
     update: Slot<LowRank>,
+    is_exact: bool,
 }
 
 impl Linear {
@@ -23,12 +24,22 @@ impl Linear {
     /// A convolution whose stride is its kernel: a matmul on rows that are patches of `input_shape`.
     pub(crate) fn over_patches(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool) -> Self {
         let role = if scope.is_language() { Role::Projection } else { Role::Plain };
+        Self::in_role(scope, input_shape, outputs, bias, role)
+    }
+
+    /// A few outputs that steer many others. Its weights are never rounded, and it multiplies in `f32`.
+    pub(crate) fn exact(scope: &Scope, inputs: usize, outputs: usize) -> Self {
+        Self { is_exact: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain) }
+    }
+
+    fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role) -> Self {
         let target = Target { name: scope.name.clone(), experts: None, outputs, input_shape: input_shape.to_vec() };
         Self {
             weight: scope.at("weight").declare(&[&[outputs], input_shape].concat(), role, Destination::Matrix),
             bias: bias.then(|| scope.at("bias").vector(outputs)),
             update: scope.adaptable(target.clone()),
             target,
+            is_exact: false,
         }
     }
 
@@ -36,7 +47,7 @@ impl Linear {
     pub(crate) fn stack(scope: &Scope, experts: usize, inputs: usize, outputs: usize) -> Self {
         let target = Target { name: scope.name.clone(), experts: Some(experts), outputs, input_shape: vec![inputs] };
         let weight = scope.declare(&[experts, outputs, inputs], Role::Experts, Destination::Matrix);
-        Self { weight, bias: None, update: scope.adaptable(target.clone()), target }
+        Self { weight, bias: None, update: scope.adaptable(target.clone()), target, is_exact: false }
     }
 
     pub(crate) fn inputs(&self) -> usize {
@@ -58,7 +69,10 @@ impl Linear {
 
     pub(crate) fn grouped(&self, tape: &Tape, x: &Var, residual: Option<&Var>, grouping: Grouping) -> Result<Var> {
         let (weight, bias) = (self.weight.loaded()?, self.bias.as_ref().map(Slot::loaded).transpose()?);
-        tape.linear(x, ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, exact: false })
+        tape.linear(
+            x,
+            ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, exact: self.is_exact },
+        )
     }
 
     /// What `linears` keep for their adapters: the one input that they share, and each its low-rank product.

@@ -23,11 +23,17 @@ impl GatedMlp {
             down: Linear::new(&scope.at("down_proj"), inner, width, bias),
         }
     }
+
+    /// `residual + weights ∘ self(x)`, with a weight for each row.
+    pub(crate) fn weighted(&self, tape: &Tape, x: &Var, weights: Var, residual: Option<&Var>) -> Result<Var> {
+        let gate_up = tape.side_by_side([&self.gate.forward(tape, x)?, &self.up.forward(tape, x)?])?;
+        self.down.add_to(tape, &tape.weighted_swiglu(gate_up, weights)?, residual)
+    }
 }
 
 impl FeedForward for GatedMlp {
     fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        let hidden = tape.swiglu(self.gate.forward(tape, x)?, self.up.forward(tape, x)?)?;
+        let hidden = tape.glu(Activation::Silu, self.gate.forward(tape, x)?, self.up.forward(tape, x)?)?;
         self.down.add_to(tape, &hidden, residual)
     }
 

@@ -3,8 +3,12 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use vlft_ops::{self as ops, Tape, Var};
+use vlft_weights::Role;
 
-use crate::registry::{Scope, Slot};
+use crate::registry::{Destination, Scope, Slot};
+
+/// Builds a norm from its scope, its width and its epsilon.
+pub(crate) type NewNorm = fn(&Scope, usize, f32) -> Norm;
 
 pub(crate) struct Norm {
     gain: Slot<Tensor>,
@@ -16,6 +20,16 @@ pub(crate) struct Norm {
 impl Norm {
     pub(crate) fn rms(scope: &Scope, width: usize, eps: f32) -> Self {
         Self { gain: scope.at("weight").vector(width), bias: None, eps, width }
+    }
+
+    /// Its gain is stored less one.
+    pub(crate) fn zero_centred(scope: &Scope, width: usize, eps: f32) -> Self {
+        Self {
+            gain: scope.at("weight").declare(&[width], Role::Plain, Destination::GainLessOne),
+            bias: None,
+            eps,
+            width,
+        }
     }
 
     pub(crate) fn layer(scope: &Scope, width: usize, eps: f32) -> Self {

@@ -1,19 +1,46 @@
 //! What a mixer keeps of the tokens so far, while the model generates.
 
-use vlft_ops::{KeyValues, RowIndex, Spans};
+use std::any::Any;
+
+use anyhow::{Context, Result};
+use vlft_ops::{RowIndex, Spans};
+
+/// A generation's size.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    /// In all sequences together.
+    pub tokens: usize,
+    pub sequences: usize,
+}
 
 /// Where a pass's tokens stand among all that are kept. Every layer sees the same.
 pub(crate) struct Placement {
-    /// The tokens that there is room for.
-    pub(crate) capacity: usize,
+    pub(crate) capacity: Capacity,
     /// The place of each of the pass's rows.
     pub(crate) rows: RowIndex,
+    /// The number of each of the pass's sequences.
+    pub(crate) sequences: RowIndex,
     /// Each sequence's places so far, where the pass adds one token to each. Absent where it holds whole prompts.
     pub(crate) spans: Option<Spans>,
 }
 
-/// One layer's view. The mixer fills `kept` in the first pass.
+/// Whatever one layer's mixer keeps.
+#[derive(Default)]
+pub(crate) struct Kept(Option<Box<dyn Any>>);
+
+/// One layer's view.
 pub(crate) struct Past<'a> {
     pub(crate) placement: &'a Placement,
-    pub(crate) kept: &'a mut Option<KeyValues>,
+    pub(crate) kept: &'a mut Kept,
+}
+
+impl Kept {
+    /// `create` runs in the first pass.
+    pub(crate) fn get_or_create<T: Any>(&mut self, create: impl FnOnce() -> Result<T>) -> Result<&T> {
+        let kept = match &mut self.0 {
+            Some(kept) => kept,
+            empty => empty.insert(Box::new(create()?)),
+        };
+        kept.downcast_ref().context("a mixer keeps values of one type")
+    }
 }

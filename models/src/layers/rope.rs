@@ -20,8 +20,8 @@ pub(crate) struct Rope {
 
 impl Rope {
     pub(crate) fn plain(config: &TextConfig) -> Self {
-        let head_dim = config.head_dim();
-        Self { frequencies: frequencies(config.rope.rope_theta, head_dim / 2), axes: None, head_dim }
+        let frequencies = frequencies(config.rope.rope_theta, config.rotary_pairs());
+        Self { frequencies, axes: None, head_dim: config.head_dim() }
     }
 
     /// Each axis has a run of pairs.
@@ -35,7 +35,7 @@ impl Rope {
     /// The axes take turns. Time has the pairs that are left once rows and columns have had their share.
     pub(crate) fn interleaved(config: &TextConfig) -> Result<Self> {
         let sections = config.rope.mrope_section.context("mrope_section is missing")?;
-        let axes = (0..config.head_dim() / 2).map(|pair| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 });
+        let axes = (0..config.rotary_pairs()).map(|pair| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 });
         Ok(Self { axes: Some(axes.collect()), ..Self::plain(config) })
     }
 

@@ -10,7 +10,8 @@ use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Shape, Storage,
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Cpu, Dtype, Matrix,
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Cpu, DeltaInputs,
+    DeltaNet, Dtype, Matrix,
 };
 use vlft_weights::Frozen;
 
@@ -190,6 +191,35 @@ impl Backend for Cpu {
         write(out, |out| Cpu::cached_attention(*self, problem, &read(spans), inputs, out))
     }
 
+    fn delta_net(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        carried: Option<Carried<&Tensor, &Tensor>>,
+        out: &Sum,
+    ) -> Result<()> {
+        let inputs = inputs.map(|tensor| read(tensor));
+        let kernel = |carried: Option<Carried<&[u32], &mut [f32]>>| {
+            write(out, |out| Cpu::delta_net(*self, problem, inputs.map(Deref::deref), carried, out))
+        };
+        let Some(Carried { slots, recent, states }) = carried else { return kernel(None) };
+        write(recent, |recent| write(states, |states| kernel(Some(Carried { slots: &read(slots), recent, states }))))??
+    }
+
+    fn delta_net_backward(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        d_out: &Tensor,
+        gradients: [&Sum; 3],
+    ) -> Result<()> {
+        let (inputs, [d_qkv, d_steps, d_strengths]) = (inputs.map(|tensor| read(tensor)), gradients);
+        let kernel = |gradients: [&mut [f32]; 3]| {
+            Cpu::delta_net_backward(*self, problem, inputs.map(Deref::deref), &read(d_out), gradients);
+        };
+        write(d_qkv, |first| write(d_steps, |second| write(d_strengths, |third| kernel([first, second, third]))))??
+    }
+
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {
         let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
         let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: angles.head_dim, inverse };
@@ -212,12 +242,19 @@ impl Backend for Cpu {
         write(dx, |dx| Cpu::activate_backward(*self, activation, &read(x), &read(dy), dx))
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
-        write(out, |out| Cpu::swiglu(*self, &read(gate), &read(up), out))
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
+        write(out, |out| Cpu::glu(*self, activation, &read(gate), &read(up), out))
     }
 
-    fn swiglu_gate_backward(&self, gate: &Tensor, up: &Tensor, dy: &Tensor, d_gate: &Sum) -> Result<()> {
-        write(d_gate, |d_gate| Cpu::swiglu_gate_backward(*self, &read(gate), &read(up), &read(dy), d_gate))
+    fn glu_gate_backward(
+        &self,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+        dy: &Tensor,
+        d_gate: &Sum,
+    ) -> Result<()> {
+        write(d_gate, |d_gate| Cpu::glu_gate_backward(*self, activation, &read(gate), &read(up), &read(dy), d_gate))
     }
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {

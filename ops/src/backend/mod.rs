@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Dtype};
+use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use crate::{Angles, Norm};
@@ -133,14 +133,35 @@ pub(crate) trait Backend: Send + Sync {
         gradients: [&Sum; 3],
     ) -> Result<()>;
     fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()>;
+    fn delta_net(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        carried: Option<Carried<&Tensor, &Tensor>>,
+        out: &Sum,
+    ) -> Result<()>;
+    fn delta_net_backward(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        d_out: &Tensor,
+        gradients: [&Sum; 3],
+    ) -> Result<()>;
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Sum) -> Result<()>;
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()>;
     fn activate(&self, activation: Activation, x: &Tensor, out: &Sum) -> Result<()>;
     fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()>;
-    fn swiglu(&self, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()>;
-    fn swiglu_gate_backward(&self, gate: &Tensor, up: &Tensor, dy: &Tensor, d_gate: &Sum) -> Result<()>;
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()>;
+    fn glu_gate_backward(
+        &self,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+        dy: &Tensor,
+        d_gate: &Sum,
+    ) -> Result<()>;
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes>;
     fn route_backward(&self, routes: &Routes, d_weights: &Tensor, d_logits: &Sum) -> Result<()>;

@@ -18,6 +18,7 @@ from goldens.files import write_json, write_json_lines
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ALL_SEVEN = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+LINEAR_ATTENTION = ["in_proj_qkv", "in_proj_z", "out_proj"]
 WITH_EXPERTS = ["q_proj", "v_proj", "experts"]
 
 
@@ -54,6 +55,10 @@ CASES = [
     Case("qwen3-vl-moe-fp8", "qwen3-vl-moe-fp8", WITH_EXPERTS),
     Case("qwen3-vl-moe-nf4", "qwen3-vl-moe-fp8", ATTENTION, quantize="nf4"),
     Case("qwen3-vl-moe-resaved", "qwen3-vl-moe-resaved", [*ATTENTION, "gate_proj", "experts"]),
+    Case("qwen3.5", "qwen3.5", [*ALL_SEVEN, *LINEAR_ATTENTION], ["qkv"], rank=2),
+    Case("qwen3.5-moe", "qwen3.5-moe", [*WITH_EXPERTS, *LINEAR_ATTENTION, "up_proj", "shared_expert_gate"], rank=2),
+    Case("qwen3.5-moe-fp8", "qwen3.5-moe-fp8", ["q_proj", "in_proj_qkv", "in_proj_a", "in_proj_b"]),
+    Case("qwen3.5-moe-nf4", "qwen3.5-moe", ["o_proj", "out_proj"], quantize="nf4"),
     Case(
         "smolvlm",
         "smolvlm",
@@ -128,7 +133,9 @@ def checked_encoder(checkpoint: Path, settings: dict) -> peft_train.Encoder:
     processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
     used = json.loads(processor.tokenizer.backend_tokenizer.to_str())
     described = json.loads(Tokenizer.from_file(str(checkpoint / "tokenizer.json")).to_str())
-    for stage in ("added_tokens", "normalizer", "pre_tokenizer", "model"):
+    # For Qwen3.5, transformers builds these anew whatever the files say, and vlft must do as it does.
+    rebuilt = ["pre_tokenizer", "model"] if "qwen3_5" in (checkpoint / "config.json").read_text() else []
+    for stage in {"added_tokens", "normalizer", "pre_tokenizer", "model"}.difference(rebuilt):
         assert used[stage] == described[stage], f"transformers replaced the {stage} of {checkpoint.name}'s tokenizer"
     return encode
 

@@ -1,6 +1,7 @@
 """Random weights for a tiny model, written in its on-disk layout."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -53,6 +54,51 @@ def save_qwen2_5_shards(weights: Weights, folder: Path) -> None:
     writer.close()
 
 
+def save_qwen3_5_shard(weights: Weights, folder: Path) -> None:
+    """As published: one oddly named shard, some vectors in f32, and a draft layer with the decoder's own names."""
+    wide = ("A_log", "linear_attn.norm.weight")
+    stored = {name: values.float() if name.endswith(wide) else values for name, values in weights.items()}
+    for name, values in weights.items():
+        if re.search(r"layers\.1\.(self_attn\.q_proj|input_layernorm)", name):
+            stored[name.replace("model.language_model.layers.1", "mtp.layers.0")] = values.clone()
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    save_file(stored, folder / shard, {"format": "pt"})
+    index = {"metadata": {"total_size": sum(values.nbytes for values in stored.values())}}
+    write_json(folder / "model.safetensors.index.json", index | {"weight_map": dict.fromkeys(stored, shard)})
+
+
+def declare_fp8(folder: Path, exceptions: dict[str, list[str]]) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    config["quantization_config"] = {**settings, "weight_block_size": [FP8_BLOCK, FP8_BLOCK], **exceptions}
+    write_json(folder / "config.json", config)
+
+
+def save_qwen3_5_fp8(weights: Weights, folder: Path) -> Weights:
+    """As `save_fp8`, with each expert's matrices on their own."""
+    stored, decoded = {}, {}
+    for name, values in weights.items():
+        module = name.removesuffix(".weight")
+        if "language_model" not in name or not module.endswith(("_proj", "in_proj_qkv", "in_proj_z")):
+            stored[name], decoded[name] = values, values.float()
+            continue
+        codes, scales, decoded[name] = to_fp8(values, FP8_BLOCK)
+        if ".experts." not in name:
+            stored[name], stored[f"{name}_scale_inv"] = codes, scales
+            continue
+        experts, stack = name.rsplit(".", 1)
+        matrices = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for suffix, whole in [("", codes), ("_scale_inv", scales)]:
+            for expert, own in enumerate(whole):
+                for matrix, part in zip(matrices, own.chunk(len(matrices)), strict=True):
+                    stored[f"{experts}.{expert}.{matrix}.weight{suffix}"] = part.clone()
+    save_qwen3_5_shard(stored, folder)
+    declare_fp8(
+        folder, {"modules_to_not_convert": ["lm_head", "conv1d", "in_proj_a", "in_proj_b", "shared_expert_gate"]}
+    )
+    return decoded
+
+
 def save_fp8(weights: Weights, folder: Path) -> Weights:
     """Store the decoder's projections as block FP8, and return the weights that the file stands for."""
     stored, decoded = {}, {}
@@ -62,15 +108,7 @@ def save_fp8(weights: Weights, folder: Path) -> Weights:
         else:
             stored[name], decoded[name] = values, values.float()
     save_single_file(stored, folder)
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
-        "ignored_layers": ["lm_head"],  # incomplete, as the published lists are
-    }
-    write_json(folder / "config.json", config)
+    declare_fp8(folder, {"ignored_layers": ["lm_head"]})  # incomplete, as the published lists are
     return transpose_experts(decoded)
 
 
@@ -83,8 +121,8 @@ def check_loads_as(weights: Weights, folder: Path) -> None:
 def write(model: Model, folder: Path, twin: Path) -> Path:
     """Write the checkpoint, and return a folder from which transformers reads the same weights.
 
-    That is `twin` where experts are stored [E, in, out]: transformers does not transpose square ones, and drops
-    their FP8 scales.
+    That is `twin` for FP8, and where experts are stored [E, in, out]: transformers does not transpose square ones,
+    and drops their FP8 scales.
     """
     torch.manual_seed(zlib.crc32(model.name.encode()))
     write_settings(model, twin)
@@ -100,10 +138,14 @@ def write(model: Model, folder: Path, twin: Path) -> Path:
             save_single_file(transpose_experts(weights), folder)
         case "fp8":
             weights = save_fp8(weights, folder)
+        case "qwen3.5":
+            save_qwen3_5_shard(weights, folder)
+        case "qwen3.5-fp8":
+            weights = save_qwen3_5_fp8(weights, folder)
     save_single_file(weights, twin)
     if model.layout == "resaved":
         AutoModelForImageTextToText.from_pretrained(twin, dtype=model.dtype).save_pretrained(folder)
         AutoProcessor.from_pretrained(twin).save_pretrained(folder)
-    readable = twin if model.layout in ("experts-in-out", "fp8") else folder
+    readable = twin if model.layout in ("experts-in-out", "fp8", "qwen3.5-fp8") else folder
     check_loads_as(weights, readable)
     return readable

@@ -36,7 +36,7 @@ class Model:
     name: str
     tokenizer: Tokenizer
     files: dict[str, dict | str]  # JSON or text, by file name
-    layout: Literal["plain", "qwen2.5-shards", "experts-in-out", "fp8", "resaved"] = "plain"
+    layout: Literal["plain", "qwen2.5-shards", "experts-in-out", "fp8", "resaved", "qwen3.5", "qwen3.5-fp8"] = "plain"
     dtype: torch.dtype = torch.bfloat16
 
 
@@ -159,6 +159,37 @@ def qwen3_moe_files(expert_width: int, dense_layers: list[int]) -> dict[str, dic
     return qwen3_files(text, {}) | {"chat_template.json": {"chat_template": templates.QWEN3}}
 
 
+def qwen3_5_files(layers: str, text: dict) -> dict[str, dict | str]:
+    """`layers` has a letter for each: l for linear attention, and f for full."""
+    suffix = "_moe" if "num_experts" in text else ""
+    rope = {"rope_type": "default", "rope_theta": ROPE_THETA, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    hybrid = {
+        "model_type": f"qwen3_5{suffix}_text",
+        "num_hidden_layers": len(layers),
+        "layer_types": [{"l": "linear_attention", "f": "full_attention"}[layer] for layer in layers],
+        "full_attention_interval": 2,  # mlx-vlm reads only this
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": rope,
+    }
+    files = qwen3_files(hybrid | text, {"model_type": f"qwen3_5{suffix}", "deepstack_visual_indexes": []})
+    config = files["config.json"]
+    assert isinstance(config, dict)
+    config["architectures"] = [f"Qwen3_5{'Moe' if suffix else ''}ForConditionalGeneration"]
+    config["model_type"] = f"qwen3_5{suffix}"
+    for key in ["rope_theta", "rope_scaling", *(["intermediate_size"] if suffix else [])]:
+        del config["text_config"][key]
+    return files | {"chat_template.jinja": templates.QWEN3_THINKING}
+
+
+def qwen3_5_moe_files() -> dict[str, dict | str]:
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    return qwen3_5_files("lf", {"num_experts": 4, "num_experts_per_tok": 2, **sizes})
+
+
 def smolvlm_files() -> dict[str, dict | str]:
     tile, scale_factor = 8 * PATCH, 2
     padding = {"pad_token_id": SMOLVLM.token_to_id("<|im_end|>")}
@@ -212,5 +243,8 @@ MODELS = [
     Model("qwen3-vl-moe", QWEN, qwen3_moe_files(32, dense_layers=[]), "experts-in-out"),
     Model("qwen3-vl-moe-fp8", QWEN, qwen3_moe_files(64, dense_layers=[]), "fp8"),
     Model("qwen3-vl-moe-resaved", QWEN, qwen3_moe_files(32, dense_layers=[0]), "resaved", torch.float16),
+    Model("qwen3.5", QWEN, qwen3_5_files("lfl", {"intermediate_size": 64}), "qwen3.5"),
+    Model("qwen3.5-moe", QWEN, qwen3_5_moe_files(), "qwen3.5"),
+    Model("qwen3.5-moe-fp8", QWEN, qwen3_5_moe_files(), "qwen3.5-fp8"),
     Model("smolvlm", SMOLVLM, smolvlm_files()),
 ]

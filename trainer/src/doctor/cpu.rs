@@ -179,12 +179,14 @@ impl Exam {
             reference::activate(Activation::Silu, &x, out);
             times(out, &dy);
         };
-        self.check("swiglu", 1e-5, LEN, backward, plain, |out| cpu.swiglu(&x, &dy, out));
+        self.check("glu", 1e-5, LEN, backward, plain, |out| cpu.glu(Activation::Silu, &x, &dy, out));
         let plain = |out: &mut [f32]| {
             reference::activate_backward(Activation::Silu, &x, &dy, out);
             times(out, &dy);
         };
-        self.check("swiglu_backward", 1e-5, LEN, backward, plain, |out| cpu.swiglu_gate_backward(&x, &dy, &dy, out));
+        self.check("glu_backward", 1e-5, LEN, backward, plain, |out| {
+            cpu.glu_gate_backward(Activation::Silu, &x, &dy, &dy, out)
+        });
 
         let (weights, half) = (&gain[..ROWS], &dy[..LEN / 2]);
         check!(self, "weighted_swiglu", LEN / 2, forward, |out| weighted_swiglu(&x, weights, out));

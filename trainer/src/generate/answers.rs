@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::{Batch, Example, Question, random};
-use vlft_models::Pass;
+use vlft_models::{Capacity, Pass};
 use vlft_ops::Tape;
 
 use super::sampling;
@@ -23,10 +23,9 @@ struct Reply {
     has_stopped: bool,
 }
 
-impl Reply {
-    fn room(&self) -> usize {
-        self.question.prompt.ids.len() + self.most_tokens
-    }
+fn capacity(replies: &[Reply]) -> Capacity {
+    let tokens = replies.iter().map(|reply| reply.question.prompt.ids.len() + reply.most_tokens).sum();
+    Capacity { tokens, sequences: replies.len() }
 }
 
 impl Runner {
@@ -78,7 +77,7 @@ impl Runner {
 
     /// As many of the first examples as the plan has room for, and at least one.
     fn next_batch(&self, examples: &[Arc<Example>], settings: &GenerateSettings) -> Result<Vec<Reply>> {
-        let (mut replies, mut room) = (Vec::new(), 0);
+        let mut replies = Vec::new();
         for example in examples.iter().take(settings.batch_size) {
             let question = self.processor.question(example)?;
             let most_tokens = settings.new_tokens(question.answer.len());
@@ -88,12 +87,12 @@ impl Runner {
                 .flat_map(|image| image.digest.map(u32::from))
                 .chain(question.prompt.ids.iter().copied())
                 .fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
-            let reply = Reply { question, tokens: Vec::new(), most_tokens, key, has_stopped: false };
-            room += reply.room();
-            if room > self.generation_tokens && !replies.is_empty() {
+            replies.push(Reply { question, tokens: Vec::new(), most_tokens, key, has_stopped: false });
+            let (size, mut stages) = (capacity(&replies), self.generation_room.iter());
+            if replies.len() > 1 && stages.any(|(stage, room)| self.model.generation_bytes(stage, size) > *room) {
+                replies.pop();
                 break;
             }
-            replies.push(reply);
         }
         Ok(replies)
     }
@@ -105,7 +104,7 @@ impl Runner {
         let batches = Batch::pack(prompts, self.execution.batch_tokens);
         features.expect(batches.iter().filter(|_| seat.is_first()));
         let pass = Pass { tape: &Tape::inference(engine), recomputed_layers: 0 };
-        let mut generation = model.generation(engine, stage, replies.iter().map(Reply::room).sum());
+        let mut generation = model.generation(engine, stage, capacity(replies));
         let (mut read, mut logits) = (0, Vec::new());
         for batch in &batches {
             progress(read as f64 / 2.0);

@@ -36,17 +36,17 @@ pub(crate) struct Budget {
     /// Bytes by purpose, without the cache.
     pub(super) needs: Vec<(String, usize)>,
     pub(crate) cache_bytes: usize,
-    pub(super) generation_tokens: usize,
+    pub(super) generation_bytes: usize,
     pub(super) limit: usize,
 }
 
 impl Budget {
     /// Generation needs room for one answer. For more, it takes the memory that lies `idle` between steps, which leaves
     /// the peak as it is; where there is none, up to half of what is free.
-    pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], token_bytes: usize, idle: usize) {
+    pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], idle: usize) {
         let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
-        self.generation_tokens = ((idle + free) / token_bytes.max(1)).min(batch).max(one);
-        self.needs.push(("generation".into(), (self.generation_tokens * token_bytes).saturating_sub(idle)));
+        self.generation_bytes = (idle + free).min(batch).max(one);
+        self.needs.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
     }
 
     /// Bytes by purpose.
@@ -97,9 +97,9 @@ impl Plan {
         self.budgets.iter().map(Budget::peak).max().unwrap_or(0)
     }
 
-    /// The most tokens whose keys and values generation keeps at a time.
-    pub(crate) fn generation_tokens(&self) -> usize {
-        self.budgets.iter().map(|budget| budget.generation_tokens).min().unwrap_or(0)
+    /// The bytes that generation may keep in each rank's stage.
+    pub(crate) fn generation_room(&self) -> Vec<(Stage, usize)> {
+        self.budgets.iter().map(|budget| (budget.stage.clone(), budget.generation_bytes)).collect()
     }
 
     /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
@@ -120,7 +120,7 @@ impl Plan {
         let (rank, budget) = self.tightest();
         let [peak, limit] = [budget.peak(), budget.limit].map(|bytes| human_bytes(bytes as u64));
         let is_limited = settings.train.memory_limit.as_ref().is_some_and(|own| own.bytes == budget.limit);
-        let generates = self.generation_tokens() > 0;
+        let generates = budget.generation_bytes > 0;
         let remedies = [
             (budget.seat.lanes > 1, "set train.parallel = \"pipeline\""),
             (budget.seat.stages > 1, "add a machine"),

@@ -113,7 +113,7 @@ impl Planner<'_> {
             let layers = runs[seat.position].clone();
             let stage = Stage { has_tower: seat.has_tower(), layers, has_head: seat.is_last() };
             let needs = self.weights(&stage, quantization);
-            Budget { seat, stage, needs, cache_bytes: 0, generation_tokens: 0, limit }
+            Budget { seat, stage, needs, cache_bytes: 0, generation_bytes: 0, limit }
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
@@ -136,7 +136,8 @@ impl Planner<'_> {
         let training = [("adapter and optimizer", 4 * adapter), ("activations", activations)];
         let others = training.into_iter().chain(machine.room.overhead(&host, activations, adapter));
         budget.needs.extend(others.map(|(name, bytes)| (name.into(), bytes)));
-        budget.add_generation(traffic.generation_tokens, self.base.model.generation_bytes(&budget.stage), idle);
+        let generation = traffic.generation.map(|size| self.base.model.generation_bytes(&budget.stage, size));
+        budget.add_generation(generation, idle);
         budget
     }
 

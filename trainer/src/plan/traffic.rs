@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::{Dataset, Example, Question};
-use vlft_models::Workload;
+use vlft_models::{Capacity, Workload};
 
 use super::Seat;
 use crate::config::{Settings, When};
@@ -25,7 +25,7 @@ pub(crate) struct Traffic {
     /// The most tokens of one image, and the most pixels before resizing.
     pub(super) largest_image: [usize; 2],
     /// What generation keeps for the longest answer with its prompt, and for the largest batch of them.
-    pub(super) generation_tokens: [usize; 2],
+    pub(super) generation: [Capacity; 2],
 }
 
 impl Traffic {
@@ -41,8 +41,11 @@ impl Traffic {
             };
             let asked = data.validation.examples.iter().take(settings.train.generate_examples);
             let rooms = asked.map(room).collect::<Result<Vec<_>>>()?;
-            let largest = |size| rooms.chunks(size).map(|batch| batch.iter().sum()).max().unwrap_or(0);
-            traffic.generation_tokens = [1, settings.generate.batch_size].map(largest);
+            let largest = |size| Capacity {
+                tokens: rooms.chunks(size).map(|batch| batch.iter().sum()).max().unwrap_or(0),
+                sequences: size.min(rooms.len()),
+            };
+            traffic.generation = [1, settings.generate.batch_size].map(largest);
         }
         if !train.is_empty() {
             let timetable = Timetable::new(settings, train.len());

@@ -27,8 +27,8 @@ pub(crate) struct Runner {
     pub(crate) team: Team,
     pub(crate) relay: Relay,
     pub(crate) execution: Execution,
-    /// The most tokens that generation keeps at a time.
-    pub(crate) generation_tokens: usize,
+    /// Of all ranks, which must form the same batches.
+    pub(crate) generation_room: Vec<(Stage, usize)>,
     pub(crate) processor: Arc<Processor>,
     pub(crate) features: Features,
 }
@@ -108,7 +108,7 @@ impl Runner {
             seat: budget.seat,
             team: team.clone(),
             execution: plan.execution,
-            generation_tokens: plan.generation_tokens(),
+            generation_room: plan.generation_room(),
             features: Features::new(processor.clone(), cache),
             processor,
         }

@@ -3,7 +3,7 @@
 use crate::harness::{Job, ROUNDING, assert_agrees};
 
 fn same(first: &[&str], second: &[&str]) {
-    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-thinking", "smolvlm"] {
+    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "qwen3.5-moe", "smolvlm"] {
         let [first, second] = [first, second].map(|own| Job::case(case).set(&["lora.dropout=0.2"]).set(own).trained());
         assert_agrees(&second, case, &first.events("step"), &first.adapter(), &ROUNDING);
     }

@@ -38,6 +38,7 @@ fixtures! {
     modelopt: "modelopt" of MOE,
     mlx_4bit: "mlx-4bit" of MOE,
     mlx_8bit: "mlx-8bit" of DENSE,
+    mlx_qwen3_5: "mlx-qwen3.5" of "qwen3.5-moe",
     mlx_smolvlm: "mlx-smolvlm" of "smolvlm",
 }
 

@@ -37,8 +37,10 @@ fn greedy_tokens_equal_those_of_transformers() {
 
 #[test]
 fn an_answer_does_not_depend_on_its_batch() {
+    for case in ["qwen3-vl-moe", "qwen3.5"] {
+        assert_eq!(tokens(&job(case), " --set generate.batch_size=3 --set train.packing=false"), expected(case));
+    }
     let job = job("qwen3-vl-moe");
-    assert_eq!(tokens(&job, " --set generate.batch_size=3 --set train.packing=false"), expected("qwen3-vl-moe"));
     let sampled = tokens(&job, " --temperature 1");
     assert_ne!(sampled, expected("qwen3-vl-moe"));
     assert_eq!(tokens(&job, " --temperature 1 --set generate.batch_size=1"), sampled);

@@ -32,6 +32,11 @@ cases! {
     qwen3_vl_moe_fp8: "qwen3-vl-moe-fp8" in "f32" within ROUNDING,
     qwen3_vl_moe_nf4: "qwen3-vl-moe-nf4" in "f32" within ROUNDING,
     qwen3_vl_moe_resaved: "qwen3-vl-moe-resaved" in "f32" within ROUNDING,
+    qwen3_5: "qwen3.5" in "f32" within ROUNDING,
+    qwen3_5_in_bf16: "qwen3.5" in "bf16" within BF16,
+    qwen3_5_moe: "qwen3.5-moe" in "f32" within ROUNDING,
+    qwen3_5_moe_fp8: "qwen3.5-moe-fp8" in "f32" within ROUNDING,
+    qwen3_5_moe_nf4: "qwen3.5-moe-nf4" in "f32" within ROUNDING,
     smolvlm: "smolvlm" in "f32" within ROUNDING,
     smolvlm_nf4: "smolvlm-nf4" in "f32" within ROUNDING,
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use harness::{Job, ROUNDING, Tolerance, assert_mentions};
 use models::Format::{self, Bf16, Fp8, Nf4};
-use models::{Family, MOE, QWEN2_5, QWEN3, SMOL, Trace};
+use models::{Family, HYBRID, MOE, QWEN2_5, QWEN3, SMOL, Trace};
 
 /// Against `f32`, as for the CPU's bf16.
 const BF16: Tolerance = Tolerance { loss: 3e-3, grad_norm: 3e-2, change: 0.37 };
@@ -53,6 +53,7 @@ cases! {
     qwen3_vl_moe_bf16: MOE in Bf16,
     qwen3_vl_moe_fp8: MOE in Fp8,
     qwen3_vl_moe_nf4: MOE in Nf4,
+    qwen3_5_moe_fp8: HYBRID in Fp8,
     smolvlm_bf16: SMOL in Bf16,
     smolvlm_fp8: SMOL in Fp8,
     smolvlm_nf4: SMOL in Nf4,

@@ -36,6 +36,8 @@ const fn family(golden: &'static str, head_sizes: [usize; 2], experts: usize, ta
 pub(crate) const QWEN2_5: Family = family("qwen2.5-vl", [128, 80], 0, ["'q_proj', 'k_proj', 'up_proj'", "'qkv'"]);
 pub(crate) const QWEN3: Family = family("qwen3-vl", [128, 64], 0, ["'v_proj', 'gate_proj', 'down_proj'", ""]);
 pub(crate) const MOE: Family = family("qwen3-vl-moe", [128, 72], 4, ["'q_proj', 'o_proj', 'experts'", "'qkv'"]);
+pub(crate) const HYBRID: Family =
+    family("qwen3.5-moe", [256, 72], 4, ["'q_proj', 'k_proj', 'in_proj_qkv', 'in_proj_a', 'up_proj'", ""]);
 pub(crate) const SMOL: Family = family("smolvlm", [64, 72], 0, ["'q_proj', 'o_proj'", "'patch_embedding', 'fc1'"]);
 
 impl Family {
@@ -48,11 +50,12 @@ impl Family {
         let text = json!({
             "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "head_dim": head,
             "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": experts, "moe_intermediate_size": inner,
-            "rope_scaling": {"mrope_section": [24, 20, 20]},
+            "rope_scaling": {"mrope_section": [24, 20, 20]}, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+            "linear_key_head_dim": 128, "linear_value_head_dim": 128,
         });
         let tower = json!({
             "hidden_size": 2 * tower_head, "out_hidden_size": hidden, "depth": layers, "num_hidden_layers": layers,
-            "deepstack_visual_indexes": [0],
+            "deepstack_visual_indexes": if self.golden.starts_with("qwen3.5") { &[][..] } else { &[0] },
         });
         let text_place = if config.get("text_config").is_some() { "/text_config" } else { "" };
         replace(config.pointer_mut(text_place).unwrap(), &text);

@@ -80,6 +80,10 @@ pub(crate) fn plain(tensor: StoredTensor) -> LogicalWeight {
         [outputs, side, .., _, 3] if side != 3 && tensor.name.contains("patch_embed") => {
             ([&[outputs, 3], &tensor.shape[1..tensor.shape.len() - 1]].concat(), Encoding::ChannelsLast)
         }
+        // MLX's [channels, taps, 1], where each channel is convolved with itself.
+        [channels, taps, 1] if taps > 1 && tensor.name.ends_with("conv1d.weight") => {
+            (vec![channels, 1, taps], Encoding::ChannelsLast)
+        }
         _ => (tensor.shape.clone(), Encoding::Plain),
     };
     let format = Format { packing: None, layout };

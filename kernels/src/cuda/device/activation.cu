@@ -1,36 +1,5 @@
 // Activations, plain and gated.
-#include "common.cuh"
-
-enum Activation { SILU, GELU, GELU_TANH };
-
-// The compiler drops whichever is not used.
-struct Point {
-    float value, slope;
-};
-
-// x · sigmoid(z), where z has the slope `dz`.
-INLINE Point gated(float x, float z, float dz) {
-    float gate = 1.0f / (1.0f + expf(-z));
-    return {x * gate, gate * (1.0f + x * (1.0f - gate) * dz)};
-}
-
-INLINE Point silu(float x) { return gated(x, x, 1.0f); }
-
-// Since (1 + tanh z) / 2 = sigmoid(2 z).
-INLINE Point gelu_tanh(float x) {
-    constexpr float A = 1.5957692f, B = A * 0.044715f;
-    return gated(x, x * (A + B * x * x), A + 3.0f * B * x * x);
-}
-
-INLINE Point gelu(float x) {
-    constexpr float ROOT_HALF = 0.70710678f, DENSITY_AT_ZERO = 0.39894228f;
-    float gate = 0.5f * (1.0f + erff(x * ROOT_HALF));
-    return {x * gate, gate + x * DENSITY_AT_ZERO * expf(-0.5f * x * x)};
-}
-
-INLINE Point apply(Activation activation, float x) {
-    return activation == SILU ? silu(x) : activation == GELU ? gelu(x) : gelu_tanh(x);
-}
+#include "activation.cuh"
 
 KERNEL activate_forward(Activation activation, Reals x, i64 length, Sum out) {
     FOR_EACH(at, length) out.add(at, apply(activation, x[at]).value);
@@ -40,12 +9,12 @@ KERNEL activate_backward(Activation activation, Reals x, Reals dy, i64 length, S
     FOR_EACH(at, length) dx.add(at, dy[at] * apply(activation, x[at]).slope);
 }
 
-KERNEL swiglu_forward(Reals gate, Reals up, i64 length, Sum out) {
-    FOR_EACH(at, length) out.add(at, silu(gate[at]).value * up[at]);
+KERNEL glu_forward(Activation activation, Reals gate, Reals up, i64 length, Sum out) {
+    FOR_EACH(at, length) out.add(at, apply(activation, gate[at]).value * up[at]);
 }
 
-KERNEL swiglu_gate_backward(Reals gate, Reals up, Reals dy, i64 length, Sum d_gate) {
-    FOR_EACH(at, length) d_gate.add(at, dy[at] * up[at] * silu(gate[at]).slope);
+KERNEL glu_gate_backward(Activation activation, Reals gate, Reals up, Reals dy, i64 length, Sum d_gate) {
+    FOR_EACH(at, length) d_gate.add(at, dy[at] * up[at] * apply(activation, gate[at]).slope);
 }
 
 // The experts' form: a row of `gate_up` is the gate and then up, and has its routing weight.

@@ -1,13 +1,15 @@
 // Attention on tensor cores, without a length-by-length matrix. The derivation is in attention.cuh.
 //
 // A block keeps 64 vectors of one head, 16 to a warp, and the other side's vectors stream past them. Two streamed
-// tiles take turns: one is refilled while the other is multiplied. That needs 48 KiB at most, so two blocks share
-// an SM of a GB10. Inputs are bf16, each vector padded with zeros to D values.
+// tiles take turns: one is refilled while the other is multiplied. Heads of 128 need 48 KiB for that, so two blocks
+// share an SM of a GB10; heads of 256 have one to themselves. Inputs are bf16, padded with zeros to D values.
 #include "attention.cuh"
 #include "tensor_core.cuh"
 
 constexpr int BLOCK = 128;
 constexpr int KEPT = 64;
+// The registers hold this many columns of both dK and dV. A longer head is shared out between blocks.
+constexpr int KEY_COLS = 128;
 constexpr float LOG2_E = 1.44269504f;
 
 INLINE int warp_row() { return warp() * 16; }
@@ -36,12 +38,13 @@ INLINE Strip<STREAMED> dots(Tile<KEPT, D> kept, Tile<STREAMED, D> streamed) {
     return result;
 }
 
-// sums += weights · streamed
-template <int STREAMED, int D>
-INLINE void add_weighted(Strip<D>& sums, const Strip<STREAMED>& weights, Tile<STREAMED, D> streamed) {
+// sums += weights · the columns of streamed from `first` on, which is a multiple of 64
+template <int COLS, int STREAMED, int D>
+INLINE void add_weighted(Strip<COLS>& sums, const Strip<STREAMED>& weights, Tile<STREAMED, D> streamed, int first = 0) {
+    streamed.chunks += first / 8;
     UNROLL for (int k = 0; k < STREAMED; k += 16) {
         Square left = weights.left(k);
-        UNROLL for (int n = 0; n < D; n += 16) sums.add_product(n, left, streamed.right(k, n));
+        UNROLL for (int n = 0; n < COLS; n += 16) sums.add_product(n, left, streamed.right(k, n));
     }
 }
 
@@ -205,14 +208,15 @@ struct Viewers {
 // Here the strips are transposed: a row for each key, a column for each query.
 template <int D>
 INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, Sum dv) {
-    constexpr int STREAMED = 32;
+    constexpr int STREAMED = 32, COLS = D < KEY_COLS ? D : KEY_COLS;
+    int number = blockIdx.x / (D / COLS), first_col = blockIdx.x % (D / COLS) * COLS;
     __shared__ float log_sums[STREAMED], means[STREAMED];
     Tile<KEPT, D> keys{shared_chunks}, values{keys.end()};
     Tile<STREAMED, D> queries{values.end()}, d_outs{queries.end()};
 
-    Piece piece = problem.keys.find<KEPT>(blockIdx.x / problem.kv_heads);
+    Piece piece = problem.keys.find<KEPT>(number / problem.kv_heads);
     Sequence sequence = problem.sequence(piece.group);
-    int kv_head = blockIdx.x % problem.kv_heads, first_key = piece.first - sequence.first_key;
+    int kv_head = number % problem.kv_heads, first_key = piece.first - sequence.first_key;
     int first_head = kv_head * problem.sharing();
     Viewers<STREAMED> viewers{problem, sequence, sequence.first_viewer(first_key), first_head + problem.sharing(),
                               first_head};
@@ -220,7 +224,7 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
     fetch_vectors(values, in.v, problem.key_vector(piece.first, kv_head), problem.kv_heads, piece.rows);
     viewers.fetch(d_outs, in.d_out);
 
-    Strip<D> key_sums, value_sums;
+    Strip<COLS> key_sums, value_sums;
     float to_exponent = problem.scale * LOG2_E;
     int own_key = first_key + warp_row() + key_sums.row(0);
     int first_viewer[] = {sequence.first_viewer(own_key), sequence.first_viewer(own_key + 8)};
@@ -239,18 +243,18 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
             p.values[f][i] = seen ? weight : 0.0f;
             ds.values[f][i] = p.values[f][i] * (ds.values[f][i] - means[col]) * problem.scale;
         }
-        add_weighted(value_sums, p, d_outs);
+        add_weighted(value_sums, p, d_outs, first_col);
         __syncthreads();
         viewers.advance();
         viewers.fetch(d_outs, in.d_out);
-        add_weighted(key_sums, ds, queries);
+        add_weighted(key_sums, ds, queries, first_col);
     }
     await_copies<0>();
 
     int size = problem.head_dim, rows = piece.rows - warp_row();
-    i64 corner = problem.key_vector(piece.first + warp_row(), kv_head) * size;
-    key_sums.add_to(dk, corner, problem.kv_heads * size, rows, size);
-    value_sums.add_to(dv, corner, problem.kv_heads * size, rows, size);
+    i64 corner = problem.key_vector(piece.first + warp_row(), kv_head) * size + first_col;
+    key_sums.add_to(dk, corner, problem.kv_heads * size, rows, size - first_col);
+    value_sums.add_to(dv, corner, problem.kv_heads * size, rows, size - first_col);
 }
 
 // For even head sizes up to D.
@@ -270,3 +274,4 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
 ATTENTION(64)
 ATTENTION(80)
 ATTENTION(128)
+ATTENTION(256)

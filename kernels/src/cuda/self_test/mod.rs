@@ -1,6 +1,7 @@
 //! Holds every kernel against its plain reference on the user's own GPU, so that nobody trains on a wrong one.
 
 mod attention;
+mod delta_net;
 mod exam;
 mod products;
 mod rowwise;
@@ -13,7 +14,7 @@ pub(super) use {exam::Exam, products::Layout, samples::Routing};
 use super::attention::FUSED_SIZES;
 use super::weights::Format;
 use super::{Cost, Gpu, Result};
-use crate::{Attention, Dtype, Segment};
+use crate::{Attention, DeltaHeads, DeltaNet, Dtype, Segment};
 
 /// How much of the self-test to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,8 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false)?;
     }
     exam.cached_attention()?;
+    // A sequence that is shorter than the convolution, and lines that not all of their lanes have a part of.
+    exam.delta_net(&delta_net([1, 2], [36, 8], &[7, 2]))?;
     exam.outer_products(3, 20, Layout::Gathering(&few), false)?;
 
     // More than one tile in each direction, more steps than stages, and an expert without tokens.
@@ -117,7 +120,8 @@ fn verify(exam: &mut Exam) -> Result<()> {
     Ok(())
 }
 
-/// A quarter of Qwen3-VL-30B-A3B's experts, each with as many rows as in a step of 4,000 tokens.
+/// A quarter of Qwen3-VL-30B-A3B's experts, each with as many rows as in a step of 4,000 tokens, and the
+/// mixers of that model and of Qwen3.5-35B-A3B.
 fn time(exam: &mut Exam, real: bool) -> Result<()> {
     let size = |real_size: usize, small_size: usize| if real { real_size } else { small_size };
     let (tokens, hidden, expert) = (size(4000, 8), size(2048, 48), [size(2048, 48), size(1536, 32)]);
@@ -142,6 +146,8 @@ fn time(exam: &mut Exam, real: bool) -> Result<()> {
     let decoder = packed(size(32, 2), size(4, 1), 128, true, &segments);
     exam.attention(&decoder, Dtype::Bf16, false)?;
     exam.attention(&decoder, Dtype::Bf16, true)?;
+    exam.attention(&packed(size(16, 1), size(2, 1), 256, true, &segments), Dtype::Bf16, true)?;
+    exam.delta_net(&delta_net([size(16, 1), size(32, 1)], [size(128, 4); 2], &[tokens / 4; 4]))?;
     for head_dim in [64, 72] {
         exam.attention(&packed(size(16, 1), size(16, 1), head_dim, false, &segments), Dtype::Bf16, true)?;
     }
@@ -158,4 +164,12 @@ pub(super) fn packed(
 ) -> Attention {
     let segments = segments.iter().map(|&[queries, keys]| Segment { queries, keys }).collect();
     Attention { heads, kv_heads, head_dim, causal, segments }
+}
+
+pub(super) fn delta_net(
+    [key_heads, value_heads]: [usize; 2],
+    [key_dim, value_dim]: [usize; 2],
+    lengths: &[usize],
+) -> DeltaNet {
+    DeltaNet { heads: DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps: 4 }, lengths: lengths.to_vec() }
 }

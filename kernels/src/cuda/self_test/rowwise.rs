@@ -133,7 +133,9 @@ impl Exam<'_> {
 
     fn activation_functions(&mut self, Rows { shape, x, dy, .. }: &Rows) -> Result<()> {
         let len = x.host.len();
-        for kind in [Activation::Gelu, Activation::GeluTanh, Activation::Silu] {
+        let up = self.activations(len, 1.0)?;
+        let times_up = |out: &mut [f32]| out.iter_mut().zip(&up.host).for_each(|(out, up)| *out *= up);
+        for kind in [Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid, Activation::Silu] {
             self.check(
                 Case::writing("activate_forward", shape),
                 [len],
@@ -146,27 +148,26 @@ impl Exam<'_> {
                 |[dx]| reference::activate_backward(kind, &x.host, &dy.host, dx),
                 |gpu, [dx]| gpu.activate_backward(kind, x.view(), dy.view(), dx),
             )?;
+            self.check(
+                Case::adding("glu_forward", shape),
+                [len],
+                |[out]| {
+                    reference::activate(kind, &x.host, out);
+                    times_up(out);
+                },
+                |gpu, [out]| gpu.glu(kind, x.view(), up.view(), out),
+            )?;
+            self.check(
+                Case::adding("glu_gate_backward", shape),
+                [len],
+                |[d_gate]| {
+                    reference::activate_backward(kind, &x.host, &dy.host, d_gate);
+                    times_up(d_gate);
+                },
+                |gpu, [d_gate]| gpu.glu_gate_backward(kind, x.view(), up.view(), dy.view(), d_gate),
+            )?;
         }
-        let up = self.activations(len, 1.0)?;
-        let times_up = |out: &mut [f32]| out.iter_mut().zip(&up.host).for_each(|(out, up)| *out *= up);
-        self.check(
-            Case::adding("swiglu_forward", shape),
-            [len],
-            |[out]| {
-                reference::activate(Activation::Silu, &x.host, out);
-                times_up(out);
-            },
-            |gpu, [out]| gpu.swiglu(x.view(), up.view(), out),
-        )?;
-        self.check(
-            Case::adding("swiglu_gate_backward", shape),
-            [len],
-            |[d_gate]| {
-                reference::activate_backward(Activation::Silu, &x.host, &dy.host, d_gate);
-                times_up(d_gate);
-            },
-            |gpu, [d_gate]| gpu.swiglu_gate_backward(x.view(), up.view(), dy.view(), d_gate),
-        )
+        Ok(())
     }
 
     fn weighted_swiglu(&mut self, &Rows { rows, width, ref shape, ref dy, .. }: &Rows) -> Result<()> {

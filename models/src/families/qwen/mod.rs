@@ -2,7 +2,9 @@
 
 mod processor;
 pub(super) mod qwen2_5_vl;
+pub(super) mod qwen3_5;
 pub(super) mod qwen3_vl;
+mod tower;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;

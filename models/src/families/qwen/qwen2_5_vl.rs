@@ -35,18 +35,20 @@ pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) 
     let text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5}))?;
     let tower = WindowTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
     let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
-    let decoder = Decoder::new(&scope, &text, Rope::sectioned(&text)?, |scope, _, norms| {
+    let decoder = Decoder::new(&scope, &text, Rope::sectioned(&text)?, Norm::rms, |scope, _, norms| {
         let attention =
             SelfAttention::new(&scope.at("self_attn"), width, Heads::of_decoder(&text), "o_proj", [true, false]);
-        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size, false)))
+        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size()?, false)))
     })?;
     Ok(Network {
         decoder,
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
+        tokenizer_class: None,
         default_targets: ATTENTION,
         renamed_prefixes: RENAMED,
+        ignored_modules: &[],
     })
 }
 

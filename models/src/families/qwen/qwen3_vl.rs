@@ -1,26 +1,18 @@
-//! Qwen3-VL, dense and MoE: interleaved M-RoPE, normalized heads, and a tower that also feeds the decoder's first
-//! blocks (DeepStack).
+//! Qwen3-VL, dense and MoE: interleaved M-RoPE, and normalized heads.
 
 use std::cell::RefCell;
-use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
-use vlft_data::image::Patches;
-use vlft_ops::{Activation, Tape, Var};
 
-use super::{LANGUAGE, TOWER_EPS, TowerConfig, VISION, processor};
-use crate::Pass;
-use crate::config::{Config, TextConfig, activation};
+use super::tower::DeepStackTower;
+use super::{LANGUAGE, VISION, processor};
+use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::families::{ATTENTION, Network};
-use crate::layers::{
-    Block, Experts, ExpertsConfig, FeedForward, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Rope,
-    SelfAttention, Sequences, Table,
-};
+use crate::layers::{Block, Experts, ExpertsConfig, GatedMlp, Heads, Norm, Rope, SelfAttention};
 use crate::registry::{Component, Registry, Scope};
-use crate::vision::{Tower, axial_angles};
 
 #[derive(Deserialize)]
 struct SparseConfig {
@@ -48,13 +40,13 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
     let text = config.text(json!({"rms_norm_eps": 1e-6, "mrope_section": [24, 20, 20]}))?;
     let tower = DeepStackTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
     let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
-    let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, |scope, layer, norms| {
+    let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::rms, |scope, layer, norms| {
         let (own, mlp) = (scope.at("self_attn"), scope.at("mlp"));
         let attention = SelfAttention::new(&own, width, Heads::of_decoder(&text), "o_proj", [text.attention_bias; 2])
-            .with_head_norms(&own, text.rms_norm_eps);
+            .with_head_norms(&own, Norm::rms, text.rms_norm_eps);
         Ok(match sparse.as_ref().filter(|sparse| sparse.has_experts(layer)) {
             Some(sparse) => Block::new(norms, attention, Experts::new(&mlp, width, &sparse.experts)?),
-            None => Block::new(norms, attention, GatedMlp::new(&mlp, width, text.intermediate_size, false)),
+            None => Block::new(norms, attention, GatedMlp::new(&mlp, width, text.intermediate_size()?, false)),
         })
     })?;
     Ok(Network {
@@ -62,119 +54,9 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
+        tokenizer_class: None,
         default_targets: ATTENTION,
         renamed_prefixes: &super::MLX_NAMES,
+        ignored_modules: &[],
     })
-}
-
-#[derive(Deserialize)]
-struct DeepStackConfig {
-    #[serde(flatten)]
-    tower: TowerConfig,
-    num_position_embeddings: usize,
-    deepstack_visual_indexes: Vec<usize>,
-}
-
-/// Joins each token's patches, and maps them to the decoder's width.
-struct Merger {
-    /// Over a patch or over a token, as its width says.
-    norm: Norm,
-    mlp: Mlp,
-    patches: usize,
-}
-
-impl Merger {
-    fn new(scope: &Scope, config: &TowerConfig, norm_width: usize) -> Self {
-        Self {
-            norm: Norm::layer(&scope.at("norm"), norm_width, TOWER_EPS),
-            mlp: Mlp::new(scope, ["linear_fc1", "linear_fc2"], config.merger_widths(), Activation::Gelu),
-            patches: config.spatial_merge_size.pow(2),
-        }
-    }
-
-    fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
-        self.mlp.forward(tape, &self.norm.forward(tape, &tape.join_rows(x, self.patches)?)?, None)
-    }
-}
-
-struct DeepStackTower {
-    patches: Patches,
-    head_size: usize,
-    patch_embedding: Linear,
-    /// A square grid, with this side.
-    positions: (Table, usize),
-    blocks: Vec<Arc<Block>>,
-    merger: Merger,
-    /// Each with the block that it follows.
-    deep_mergers: Vec<(usize, Merger)>,
-}
-
-impl DeepStackTower {
-    fn new(scope: &Scope, config: &Config, text: &TextConfig) -> Result<Self> {
-        let config: DeepStackConfig = config.vision(json!({"hidden_act": "gelu_pytorch_tanh"}))?;
-        let (tower, heads, side) = (&config.tower, config.tower.check(text)?, config.num_position_embeddings.isqrt());
-        ensure!(side > 0, "num_position_embeddings must be at least 1");
-        let (width, activation) = (tower.hidden_size, activation(&tower.hidden_act)?);
-        let blocks = (0..tower.depth).map(|layer| scope.at("blocks").at(layer)).map(|scope| {
-            let norms = ["norm1", "norm2"].map(|name| Norm::layer(&scope.at(name), width, TOWER_EPS));
-            let widths = [width, tower.intermediate_size, width];
-            let mlp = Mlp::new(&scope.at("mlp"), ["linear_fc1", "linear_fc2"], widths, activation);
-            Block::new(norms, FusedAttention::new(&scope.at("attn"), heads), mlp)
-        });
-        let deep_mergers = config.deepstack_visual_indexes.iter().enumerate().map(|(level, &block)| {
-            (block, Merger::new(&scope.at("deepstack_merger_list").at(level), tower, tower.merger_widths()[0]))
-        });
-        Ok(Self {
-            patches: tower.patches(),
-            head_size: heads.size,
-            patch_embedding: tower.patch_embedding(scope, true),
-            positions: (Table::new(&scope.at("pos_embed"), config.num_position_embeddings, width), side),
-            blocks: blocks.collect(),
-            merger: Merger::new(&scope.at("merger"), tower, width),
-            deep_mergers: deep_mergers.collect(),
-        })
-    }
-
-    /// The learned grid, stretched bilinearly so that its corners lie on the image's corner patches.
-    fn stretched_positions(&self, tape: &Tape, grid: [usize; 2]) -> Result<Var> {
-        let (table, side) = (&self.positions.0, self.positions.1);
-        let neighbours = |at: usize, tokens: usize| {
-            let source = (at * (side - 1)) as f32 / (tokens * self.patches.merge - 1).max(1) as f32;
-            [(source as usize, 1.0 - source.fract()), ((source as usize + 1).min(side - 1), source.fract())]
-        };
-        let blends = self.patches.places(grid).map(|[row, col]| {
-            let (rows, cols) = (neighbours(row, grid[0]), neighbours(col, grid[1]));
-            rows.into_iter().flat_map(move |(row, a)| cols.map(|(col, b)| (row * side + col, a * b)))
-        });
-        table.blend(tape.engine(), blends)
-    }
-}
-
-impl Tower for DeepStackTower {
-    fn patches(&self) -> Patches {
-        self.patches
-    }
-
-    fn blocks(&self) -> &[Arc<Block>] {
-        &self.blocks
-    }
-
-    fn levels(&self) -> usize {
-        1 + self.deep_mergers.len()
-    }
-
-    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
-        let (tape, mut features) = (pass.tape, Vec::new());
-        let angles = axial_angles(tape.engine(), self.patches.places(grid), self.head_size)?;
-        let sequences = Arc::new(Sequences::bidirectional([patches.rows()], Some(angles)));
-        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.stretched_positions(tape, grid)?))?;
-        for (layer, block) in self.blocks.iter().enumerate() {
-            x = block.run(tape, x, &sequences, pass.recomputed_layers > 0)?;
-            if let Some((_, merger)) = self.deep_mergers.iter().find(|(after, _)| *after == layer) {
-                features.push(merger.forward(tape, &x)?);
-            }
-        }
-        features.insert(0, self.merger.forward(tape, &x)?);
-        Ok(features)
-    }
 }

@@ -33,18 +33,20 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
     let text = config.text(json!({"rope_theta": 1e4, "rms_norm_eps": 1e-6, "num_attention_heads": 32}))?;
     let (scope, width) = (Scope::new(registry, Component::Language, "model.text_model"), text.hidden_size);
     let tower = Siglip::new(&Scope::new(registry, Component::Vision, "model.vision_model"), config, width)?;
-    let decoder = Decoder::new(&scope, &text, Rope::plain(&text), |scope, _, norms| {
+    let decoder = Decoder::new(&scope, &text, Rope::plain(&text), Norm::rms, |scope, _, norms| {
         let (heads, biases) = (Heads::of_decoder(&text), [text.attention_bias; 2]);
         let attention = SelfAttention::new(&scope.at("self_attn"), width, heads, "o_proj", biases);
-        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size, false)))
+        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size()?, false)))
     })?;
     Ok(Network {
         decoder,
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
+        tokenizer_class: None,
         default_targets: ATTENTION,
         renamed_prefixes: MLX_NAMES,
+        ignored_modules: &[],
     })
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage, Tensor};
 use vlft_kernels::cuda::{Dropout, Matrices, Memory, Rotation};
-use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Dtype};
+use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use super::Cuda;
@@ -133,6 +133,36 @@ impl Backend for Cuda {
         Ok(self.gpu.cached_attention(problem, read(spans), qkv.map(read), add_to(out))?)
     }
 
+    fn delta_net(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        carried: Option<Carried<&Tensor, &Tensor>>,
+        out: &Sum,
+    ) -> Result<()> {
+        let carried = carried.map(|own| Carried {
+            slots: read(own.slots),
+            recent: change(own.recent),
+            states: change(own.states),
+        });
+        Ok(self.gpu.delta_net(problem, inputs.map(|tensor| read(tensor)), carried, add_to(out))?)
+    }
+
+    fn delta_net_backward(
+        &self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&Tensor>,
+        d_out: &Tensor,
+        gradients: [&Sum; 3],
+    ) -> Result<()> {
+        Ok(self.gpu.delta_net_backward(
+            problem,
+            inputs.map(|tensor| read(tensor)),
+            read(d_out),
+            gradients.map(add_to),
+        )?)
+    }
+
     fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {
         let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
         Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: angles.head_dim, inverse }, read(x), add_to(out))?)
@@ -154,12 +184,19 @@ impl Backend for Cuda {
         Ok(self.gpu.activate_backward(activation, read(x), read(dy), add_to(dx))?)
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
-        Ok(self.gpu.swiglu(read(gate), read(up), add_to(out))?)
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
+        Ok(self.gpu.glu(activation, read(gate), read(up), add_to(out))?)
     }
 
-    fn swiglu_gate_backward(&self, gate: &Tensor, up: &Tensor, dy: &Tensor, d_gate: &Sum) -> Result<()> {
-        Ok(self.gpu.swiglu_gate_backward(read(gate), read(up), read(dy), add_to(d_gate))?)
+    fn glu_gate_backward(
+        &self,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+        dy: &Tensor,
+        d_gate: &Sum,
+    ) -> Result<()> {
+        Ok(self.gpu.glu_gate_backward(activation, read(gate), read(up), read(dy), add_to(d_gate))?)
     }
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {

@@ -32,7 +32,16 @@ fn assert_holds_the_sum(job: &Job, merged: &str, rounding: Quantization, toleran
 
 #[test]
 fn the_update_is_added_to_the_nf4_values_of_training() {
-    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-moe-fp8", "qwen3-vl-moe-resaved", "smolvlm"] {
+    for case in [
+        "qwen2.5-vl",
+        "qwen3-vl",
+        "qwen3-vl-moe",
+        "qwen3-vl-moe-fp8",
+        "qwen3-vl-moe-resaved",
+        "qwen3.5-moe",
+        "qwen3.5-moe-fp8",
+        "smolvlm",
+    ] {
         let job = desk(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
         job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());
         run(&job, &format!("{MERGE} --format bf16"));

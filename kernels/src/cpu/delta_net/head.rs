@@ -1,0 +1,158 @@
+//! One head of one sequence: from the op's inputs to a chunk's tokens, and their gradients back again.
+
+use std::ops::Range;
+
+use super::chunk::{Chunk, Tokens};
+use super::small::{Small, add_products, add_scaled, scale};
+use crate::cpu::activation::silu;
+use crate::cpu::block::Block;
+use crate::cpu::math::{dot, sigmoid};
+use crate::cpu::row;
+use crate::{Cpu, DeltaHeads, DeltaInputs, DeltaNet};
+
+/// Tokens in a chunk. Longer ones spend more on their scores, and shorter ones on packing the state.
+const CHUNK: usize = 64;
+
+pub(super) struct Head<'a> {
+    pub(super) cpu: Cpu,
+    pub(super) heads: DeltaHeads,
+    pub(super) index: usize,
+    /// With only this sequence's rows, and with the filters as [taps, channels].
+    pub(super) inputs: DeltaInputs<&'a [f32]>,
+    /// The `taps - 1` rows before them.
+    pub(super) recent: &'a [f32],
+}
+
+/// What takes a gradient back from a chunk's query, key or value.
+struct Prepared {
+    silu_slopes: Small,
+    /// Each row's length, and the one that it was given. Absent for values.
+    lengths: Option<(Vec<f32>, f32)>,
+}
+
+impl Head<'_> {
+    fn chunks(&self) -> Vec<Range<usize>> {
+        let rows = self.inputs.qkv.len() / self.heads.channels();
+        (0..rows).step_by(CHUNK).map(|first| first..rows.min(first + CHUNK)).collect()
+    }
+
+    #[inline(always)]
+    pub(super) fn forward(&self, state: &mut Small, mut out: Block) {
+        for rows in self.chunks() {
+            let tokens = self.tokens(&rows).0;
+            let chunk = Chunk::new(self.cpu, &tokens, state);
+            let result = chunk.output(state);
+            rows.enumerate().for_each(|(i, at)| out.row(at).copy_from_slice(&result[i]));
+            chunk.advance(state);
+        }
+    }
+
+    /// Finds the state at each chunk's start again, and goes back through the chunks.
+    #[inline(always)]
+    pub(super) fn backward(&self, d_out: &[f32], d_qkv: [&mut Block; 3], [mut d_steps, mut d_strengths]: [Block; 2]) {
+        let (DeltaHeads { value_heads, key_dim, value_dim, .. }, chunks) = (self.heads, self.chunks());
+        let mut states = vec![Small::zeros(value_dim, key_dim)];
+        for (number, rows) in chunks.iter().enumerate().take(chunks.len().saturating_sub(1)) {
+            let mut state = states[number].clone();
+            Chunk::new(self.cpu, &self.tokens(rows).0, &state).advance(&mut state);
+            states.push(state);
+        }
+        let (mut d_state, [dq, dk, dv]) = (states[0].clone(), d_qkv);
+        for (rows, state) in chunks.into_iter().zip(states).rev() {
+            let (tokens, prepared) = self.tokens(&rows);
+            let own = rows.clone().map(|at| row(d_out, at * value_heads + self.index, value_dim));
+            let d_out = Small { values: own.collect::<Vec<_>>().concat(), cols: value_dim };
+            let gradients = Chunk::new(self.cpu, &tokens, &state).backward(&state, &d_out, &mut d_state);
+            for (i, at) in rows.clone().enumerate() {
+                d_steps.row(at)[0] -= gradients.log_decays[i] * self.rate() * sigmoid(self.step(at));
+                d_strengths.row(at)[0] += gradients.strengths[i] * tokens.strengths[i] * (1.0 - tokens.strengths[i]);
+            }
+            let parts =
+                [(&tokens.q, gradients.q, &mut *dq), (&tokens.k, gradients.k, dk), (&tokens.v, gradients.v, dv)];
+            for (((y, dy, dx), prepared), cols) in parts.into_iter().zip(prepared).zip(self.heads.columns(self.index)) {
+                self.convolve_backward(&rows, &cols, &prepared.backward(y, dy), dx);
+            }
+        }
+    }
+
+    fn rate(&self) -> f32 {
+        self.inputs.log_rates[self.index].exp()
+    }
+
+    fn step(&self, at: usize) -> f32 {
+        self.inputs.steps[at * self.heads.value_heads + self.index] + self.inputs.step_biases[self.index]
+    }
+
+    #[inline(always)]
+    fn tokens(&self, rows: &Range<usize>) -> (Tokens, [Prepared; 3]) {
+        let ([q, k, v], rate) = (self.heads.columns(self.index), self.rate());
+        let (q, for_q) = Prepared::forward(self.convolve(rows, &q), Some(self.heads.query_length()));
+        let (k, for_k) = Prepared::forward(self.convolve(rows, &k), Some(1.0));
+        let (v, for_v) = Prepared::forward(self.convolve(rows, &v), None);
+        let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
+        let log_decays = rows.clone().map(|at| -rate * softplus(self.step(at))).collect();
+        let strengths = rows.clone().map(|at| sigmoid(self.inputs.strengths[at * self.heads.value_heads + self.index]));
+        (Tokens { q, k, v, log_decays, strengths: strengths.collect() }, [for_q, for_k, for_v])
+    }
+
+    /// The weights of the row that lies `back` rows before the one that is computed.
+    #[inline(always)]
+    fn filter(&self, back: usize, cols: &Range<usize>) -> &[f32] {
+        &row(self.inputs.filters, self.heads.taps - 1 - back, self.heads.channels())[cols.clone()]
+    }
+
+    #[inline(always)]
+    fn convolve(&self, rows: &Range<usize>, cols: &Range<usize>) -> Small {
+        let (mut sums, channels, taps) = (Small::zeros(rows.len(), cols.len()), self.heads.channels(), self.heads.taps);
+        for (i, at) in rows.clone().enumerate() {
+            for back in 0..taps {
+                let x = match at.checked_sub(back) {
+                    Some(earlier) => row(self.inputs.qkv, earlier, channels),
+                    None => row(self.recent, taps - 1 + at - back, channels),
+                };
+                add_products(&mut sums[i], &x[cols.clone()], self.filter(back, cols));
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn convolve_backward(&self, rows: &Range<usize>, cols: &Range<usize>, d_sums: &Small, dx: &mut Block) {
+        for (i, at) in rows.clone().enumerate() {
+            for back in 0..self.heads.taps.min(at + 1) {
+                add_products(dx.row(at - back), &d_sums[i], self.filter(back, cols));
+            }
+        }
+    }
+}
+
+impl Prepared {
+    /// SiLU, and then each row brought to the `wanted` length.
+    #[inline(always)]
+    fn forward(mut x: Small, wanted: Option<f32>) -> (Small, Self) {
+        let (mut silu_slopes, mut lengths) = (Small::zeros(x.rows(), x.cols), Vec::new());
+        for (x, slope) in x.values.iter_mut().zip(&mut silu_slopes.values) {
+            (*x, *slope) = silu(*x);
+        }
+        if let Some(wanted) = wanted {
+            for i in 0..x.rows() {
+                lengths.push((dot(&x[i], &x[i]) + DeltaNet::EPSILON).sqrt());
+                scale(&mut x[i], wanted / lengths[i]);
+            }
+        }
+        (x, Self { silu_slopes, lengths: wanted.map(|wanted| (lengths, wanted)) })
+    }
+
+    /// For `y = wanted · x / length`: `dx = wanted / length · (dy - y (y · dy) / wanted²)`.
+    #[inline(always)]
+    fn backward(self, y: &Small, mut dy: Small) -> Small {
+        if let Some((lengths, wanted)) = self.lengths {
+            for (i, length) in lengths.into_iter().enumerate() {
+                let along = dot(&y[i], &dy[i]) / (wanted * wanted);
+                add_scaled(&mut dy[i], -along, &y[i]);
+                scale(&mut dy[i], wanted / length);
+            }
+        }
+        dy.times(&self.silu_slopes)
+    }
+}

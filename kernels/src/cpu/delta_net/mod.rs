@@ -1,0 +1,119 @@
+//! Gated DeltaNet. A task takes a head of one sequence through it a chunk at a time, convolution and all, so it holds
+//! one state going forward and one for each chunk going back.
+
+mod chunk;
+mod head;
+mod small;
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use self::head::Head;
+use self::small::Small;
+use super::block::Block;
+use super::{Cpu, row};
+use crate::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
+
+impl Cpu {
+    /// Writes `out`, [rows, value_heads * value_dim].
+    pub fn delta_net(
+        self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&[f32]>,
+        mut carried: Option<Carried<&[u32], &mut [f32]>>,
+        out: &mut [f32],
+    ) {
+        let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
+        let ([kept, _], size, filters) = (heads.carried(), value_dim * key_dim, by_tap(heads, inputs.filters));
+        let (nothing, mut out, mut tasks) = (vec![0.0; kept], Block::new(out, heads.outputs()), Vec::new());
+        let mut states: Vec<_> = Vec::new();
+        let carried_in = carried.as_mut().map(|Carried { slots, recent, states: all }| {
+            states.extend(all.chunks_exact_mut(size).map(Some));
+            (*slots, &**recent)
+        });
+        for (sequence, rows) in problem.sequences().enumerate() {
+            let (inputs, mut out) = (of_sequence(heads, inputs, &rows, &filters), out.take_rows(rows.len()));
+            let recent = carried_in.map_or(&nothing[..], |(slots, recent)| row(recent, slots[sequence] as usize, kept));
+            for index in 0..value_heads {
+                let at = carried_in.map(|(slots, _)| slots[sequence] as usize * value_heads + index);
+                let stored = at.map(|at| states[at].take().expect("no slot is named twice"));
+                tasks.push((Head { cpu: self, heads, index, inputs, recent }, stored, out.take_cols(value_dim)));
+            }
+        }
+        tasks.into_par_iter().for_each(|(head, stored, out)| {
+            let values = stored.as_ref().map_or_else(|| vec![0.0; size], |stored| stored.to_vec());
+            let mut state = Small { values, cols: key_dim };
+            self.vectorized(
+                #[inline(always)]
+                || head.forward(&mut state, out),
+            );
+            if let Some(stored) = stored {
+                stored.copy_from_slice(&state.values);
+            }
+        });
+
+        let Some(Carried { slots, recent, .. }) = carried else { return };
+        for (rows, &slot) in problem.sequences().zip(slots) {
+            let (recent, new) = (&mut recent[slot as usize * kept..][..kept], kept.min(rows.len() * heads.channels()));
+            recent.copy_within(new.., 0);
+            recent[kept - new..].copy_from_slice(&inputs.qkv[rows.end * heads.channels() - new..][..new]);
+        }
+    }
+
+    /// Adds to the gradients of `qkv`, the steps and the strengths, for sequences that start from zeros.
+    pub fn delta_net_backward(
+        self,
+        problem: &DeltaNet,
+        inputs: DeltaInputs<&[f32]>,
+        d_out: &[f32],
+        [d_qkv, d_steps, d_strengths]: [&mut [f32]; 3],
+    ) {
+        let heads @ DeltaHeads { key_heads, value_heads, key_dim, value_dim, .. } = problem.heads;
+        let (recent, filters) = (&vec![0.0; heads.carried()[0]][..], by_tap(heads, inputs.filters));
+        let (mut d_qkv, mut tasks) = (Block::new(d_qkv, heads.channels()), Vec::new());
+        let mut d_gates = [d_steps, d_strengths].map(|all| Block::new(all, value_heads));
+        // The heads that share keys add to the same columns, so they are one task.
+        for rows in problem.sequences() {
+            let (mut d_qkv, mut d_gates) =
+                (d_qkv.take_rows(rows.len()), d_gates.each_mut().map(|all| all.take_rows(rows.len())));
+            let [mut dq, mut dk] = [(); 2].map(|()| d_qkv.take_cols(key_heads * key_dim));
+            let inputs = of_sequence(heads, inputs, &rows, &filters);
+            for first in (0..value_heads).step_by(heads.sharing()) {
+                let sharers = (first..first + heads.sharing()).map(|index| {
+                    let head = Head { cpu: self, heads, index, inputs, recent };
+                    (head, d_qkv.take_cols(value_dim), d_gates.each_mut().map(|all| all.take_cols(1)))
+                });
+                let d_out = rows_of(d_out, &rows, heads.outputs());
+                tasks.push((d_out, dq.take_cols(key_dim), dk.take_cols(key_dim), Vec::from_iter(sharers)));
+            }
+        }
+        tasks.into_par_iter().with_max_len(1).for_each(|(d_out, mut dq, mut dk, sharers)| {
+            for (head, mut dv, d_gates) in sharers {
+                self.vectorized(
+                    #[inline(always)]
+                    || head.backward(d_out, [&mut dq, &mut dk, &mut dv], d_gates),
+                );
+            }
+        });
+    }
+}
+
+/// The filters as [taps, channels].
+fn by_tap(heads: DeltaHeads, filters: &[f32]) -> Vec<f32> {
+    (0..heads.taps).flat_map(|tap| filters[tap..].iter().step_by(heads.taps).copied()).collect()
+}
+
+fn rows_of<'a>(all: &'a [f32], rows: &Range<usize>, width: usize) -> &'a [f32] {
+    &all[rows.start * width..rows.end * width]
+}
+
+fn of_sequence<'a>(
+    heads: DeltaHeads,
+    inputs: DeltaInputs<&'a [f32]>,
+    rows: &Range<usize>,
+    filters: &'a [f32],
+) -> DeltaInputs<&'a [f32]> {
+    let [steps, strengths] = [inputs.steps, inputs.strengths].map(|all| rows_of(all, rows, heads.value_heads));
+    DeltaInputs { qkv: rows_of(inputs.qkv, rows, heads.channels()), steps, strengths, filters, ..inputs }
+}

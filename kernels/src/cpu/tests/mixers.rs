@@ -1,0 +1,113 @@
+//! The kernels that pass information between rows.
+
+use super::*;
+
+#[test]
+fn cached_attention() {
+    let spans = [40, 131, 0, 1, 3, 33];
+    for (heads, kv_heads, head_dim) in [(6, 2, 9), (2, 2, 72)] {
+        let (problem, q) =
+            (CachedAttention { heads, kv_heads, head_dim }, scaled(random(3 * heads * head_dim, 1), 3.0));
+        let [k, v] = [2, 3].map(|seed| random(180 * kv_heads * head_dim, seed));
+        let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+        let plain = |out: &mut [f32]| reference::cached_attention(problem, &spans, inputs, out);
+        compare(q.len(), 2e-6, "cached", plain, |cpu, out| cpu.cached_attention(problem, &spans, inputs, out));
+    }
+}
+
+#[test]
+fn attention_forward_and_backward() {
+    let ragged = vec![Segment::whole(1), Segment { queries: 101, keys: 131 }, Segment::whole(7)];
+    let long = vec![Segment { queries: 9, keys: 803 }];
+    for (heads, kv_heads, head_dim, segments) in [(6, 2, 9, &ragged), (2, 2, 72, &ragged), (2, 1, 128, &long)] {
+        for causal in [false, true] {
+            let problem = Attention { heads, kv_heads, head_dim, causal, segments: segments.clone() };
+            let queries = heads * segments.iter().map(|segment| segment.queries).sum::<usize>();
+            let keys = kv_heads * segments.iter().map(|segment| segment.keys).sum::<usize>();
+            let (q_len, k_len) = (queries * head_dim, keys * head_dim);
+            let (q, k, v, d_out) =
+                (scaled(random(q_len, 1), 4.0), random(k_len, 2), random(k_len, 3), random(q_len, 4));
+            let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+            fn split(all: &mut [f32], q_len: usize) -> AttentionGradients<'_> {
+                let (q, rest) = all.split_at_mut(q_len);
+                let (k, v) = rest.split_at_mut(rest.len() / 2);
+                AttentionGradients { q, k, v }
+            }
+            let (mut out, mut log_sums) = (vec![0.0; q_len], vec![0.0; queries]);
+            reference::attention(&problem, inputs, &mut out, &mut log_sums);
+            for (dtype, tolerance) in [(Dtype::F32, 1e-5), (Dtype::Bf16, 1e-2)] {
+                let case = format!("{problem:?} in {dtype:?}");
+                for cpu in Cpu::available() {
+                    let (mut got, mut got_sums) = (vec![f32::NAN; q_len], vec![f32::NAN; queries]);
+                    cpu.attention(&problem, inputs, dtype, &mut got, &mut got_sums);
+                    assert_close(&got, &out, tolerance, &case);
+                    assert_close(&got_sums, &log_sums, tolerance, &case);
+                }
+                compare(
+                    q_len + 2 * k_len,
+                    tolerance,
+                    &case,
+                    |all| reference::attention_backward(&problem, inputs, &d_out, split(all, q_len)),
+                    |cpu, all| {
+                        cpu.attention_backward(&problem, inputs, dtype, [&out, &log_sums, &d_out], split(all, q_len))
+                    },
+                );
+            }
+        }
+    }
+}
+
+const HEADS: DeltaHeads = DeltaHeads { key_heads: 2, value_heads: 4, key_dim: 10, value_dim: 19, taps: 4 };
+
+/// One head hardly forgets, so that its state counts across chunks, and one forgets at once.
+fn delta_inputs(rows: usize) -> DeltaInputs<Vec<f32>> {
+    DeltaInputs {
+        qkv: scaled(random(rows * HEADS.channels(), 1), 2.0),
+        steps: scaled(random(rows * 4, 2), 3.0),
+        strengths: scaled(random(rows * 4, 3), 3.0),
+        filters: random(HEADS.channels() * 4, 4),
+        log_rates: vec![-6.0, -2.0, 0.0, 4.0],
+        step_biases: random(4, 5),
+    }
+}
+
+#[test]
+fn delta_net_forward_and_backward() {
+    let problem = DeltaNet { heads: HEADS, lengths: vec![133, 2, 64] };
+    let (values, d_out) = (delta_inputs(problem.rows()), random(problem.rows() * HEADS.outputs(), 6));
+    let inputs = values.map(Vec::as_slice);
+    let plain = |out: &mut [f32]| reference::delta_net(&problem, inputs, None, out);
+    compare(d_out.len(), 1e-5, "forward", plain, |cpu, out| cpu.delta_net(&problem, inputs, None, out));
+
+    let start = [&values.qkv, &values.steps, &values.strengths].map(|input| scaled(random(input.len(), 7), 0.1));
+    let mut want = start.clone();
+    reference::delta_net_backward(&problem, inputs, &d_out, want.each_mut().map(Vec::as_mut_slice));
+    for cpu in Cpu::available() {
+        let mut got = start.clone();
+        cpu.delta_net_backward(&problem, inputs, &d_out, got.each_mut().map(Vec::as_mut_slice));
+        for (input, (got, want)) in got.iter().zip(&want).enumerate() {
+            assert_close(got, want, 1e-5, &format!("gradient {input} on {cpu:?}"));
+        }
+    }
+}
+
+#[test]
+fn a_delta_net_that_carries_its_state_equals_one_that_reads_all_at_once() {
+    let (values, mut want) = (delta_inputs(75), vec![0.0; 75 * HEADS.outputs()]);
+    reference::delta_net(&DeltaNet { heads: HEADS, lengths: vec![75] }, values.map(Vec::as_slice), None, &mut want);
+    for cpu in Cpu::available() {
+        let ([mut recent, mut states], mut got) = (HEADS.carried().map(|len| vec![0.0; 2 * len]), Vec::new());
+        for rows in [0..2, 2..72, 72..73, 73..75] {
+            let all = values.map(Vec::as_slice);
+            let [qkv, steps, strengths] = [all.qkv, all.steps, all.strengths]
+                .map(|all| &all[rows.start * all.len() / 75..rows.end * all.len() / 75]);
+            let (problem, mut out) =
+                (DeltaNet { heads: HEADS, lengths: vec![rows.len()] }, vec![0.0; rows.len() * HEADS.outputs()]);
+            let carried = Carried { slots: &[1][..], recent: &mut recent[..], states: &mut states[..] };
+            cpu.delta_net(&problem, DeltaInputs { qkv, steps, strengths, ..all }, Some(carried), &mut out);
+            got.extend(out);
+        }
+        assert_close(&got, &want, 1e-5, &format!("{cpu:?}"));
+        assert!(states[..HEADS.carried()[1]].iter().all(|&value| value == 0.0), "another slot has changed");
+    }
+}

@@ -1,0 +1,342 @@
+// Gated DeltaNet, as kernels/src/delta_net.rs defines it.
+//
+// Each row of a head's state changes without regard to the others, and so does each column once the writes are known.
+// So a few lanes keep one such line in registers, and scan the sequence with it. No state goes to memory, but for
+// those that generation carries. Going back, the scans of rows give dW, and the scans of columns dQ and dK.
+#include "activation.cuh"
+
+struct DeltaNet {
+    Groups sequences;
+    FIELD int key_heads;
+    FIELD int value_heads;
+    FIELD int key_dim;
+    FIELD int value_dim;
+    FIELD int taps;
+    FIELD float query_length;
+    FIELD float epsilon;
+
+    INLINE int keys() const { return key_heads * key_dim; }
+    INLINE int channels() const { return 2 * keys() + value_heads * value_dim; }
+    INLINE int sharing() const { return value_heads / key_heads; }
+
+    // Where a value head's vectors start in a row of channels.
+    INLINE int query(int head) const { return head / sharing() * key_dim; }
+    INLINE int key(int head) const { return keys() + query(head); }
+    INLINE int value(int head) const { return 2 * keys() + head * value_dim; }
+};
+
+// `recent` and `states` are null where nothing is carried.
+struct Carried {
+    Index slots;
+    float *recent, *states;
+};
+
+// The convolution at the team's row, whose sequence has the rows first..end.
+struct Convolution {
+    const DeltaNet& problem;
+    Reals x;
+    const float* filters;
+    int sequence, first, end;
+
+    INLINE Convolution(const DeltaNet& problem, Reals x, const float* filters, i64 row)
+        : problem(problem), x(x), filters(filters), sequence(problem.sequences.find<1>(row).group),
+          first(problem.sequences.start(sequence)), end(problem.sequences.start(sequence + 1)) {}
+
+    INLINE float filter(int col, int back) const { return filters[(col + 1) * problem.taps - 1 - back]; }
+
+    // `recent` is the sequence's own, or null for zeros.
+    INLINE float sum(i64 row, int col, const float* recent = nullptr) const {
+        float total = 0.0f;
+        ROLLED for (int back = 0; back < problem.taps; ++back) {
+            i64 before = row - back - first + problem.taps - 1;
+            if (row - back >= first) {
+                total += filter(col, back) * x[(row - back) * problem.channels() + col];
+            } else if (recent) {
+                total += filter(col, back) * recent[before * problem.channels() + col];
+            }
+        }
+        return total;
+    }
+};
+
+// A warp has one head's query, key or value in one row.
+struct HeadVector {
+    i64 row, start;
+    int number, col, size;
+    // The length that it is given, or zero if it keeps its own.
+    float wanted;
+
+    INLINE HeadVector(const DeltaNet& problem) {
+        int keyed = 2 * problem.key_heads, in_row = keyed + problem.value_heads;
+        row = team_row() / in_row, number = team_row() % in_row;
+        size = number < keyed ? problem.key_dim : problem.value_dim;
+        col = number < keyed ? number * size : problem.value(number - keyed);
+        start = row * problem.channels() + col;
+        wanted = number < problem.key_heads ? problem.query_length : number < keyed ? 1.0f : 0.0f;
+    }
+};
+
+// Writes the rule's queries, keys and values: `prepared`, shaped like `x`.
+KERNEL delta_prepare(DeltaNet problem, Reals x, const float* filters, Carried carried, float* prepared) {
+    HeadVector own(problem);
+    if (own.row >= problem.sequences.rows) return;
+    Convolution convolution(problem, x, filters, own.row);
+    const float* recent = carried.recent;
+    if (recent) recent += carried.slots(convolution.sequence) * (problem.taps - 1) * problem.channels();
+    float squares = 0.0f;
+    FOR_COLS(i, own.size) {
+        float value = prepared[own.start + i] = silu(convolution.sum(own.row, own.col + i, recent)).value;
+        squares += value * value;
+    }
+    float length = sqrtf(across_lanes(squares, Plus()) + problem.epsilon);
+    if (own.wanted > 0.0f) FOR_COLS(i, own.size) prepared[own.start + i] *= own.wanted / length;
+}
+
+struct Gates {
+    const float *steps, *strengths, *log_rates, *step_biases;
+
+    INLINE float step(i64 at, int head) const { return steps[at] + step_biases[head]; }
+};
+
+// Writes each token's decay and strength in each head.
+KERNEL delta_gates(Gates in, int heads, i64 length, float2* gates) {
+    FOR_EACH(at, length) {
+        float step = in.step(at, at % heads), softplus = fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)));
+        gates[at] = {expf(-expf(in.log_rates[at % heads]) * softplus), sigmoid(in.strengths[at]).value};
+    }
+}
+
+// Moves each sequence's latest rows into its slot.
+KERNEL delta_remember(DeltaNet problem, Reals x, Carried carried) {
+    int channels = problem.channels(), kept = problem.taps - 1;
+    FOR_EACH(at, i64(problem.sequences.count) * channels) {
+        int sequence = at / channels, col = at % channels;
+        int first = problem.sequences.start(sequence), end = problem.sequences.start(sequence + 1);
+        float* recent = carried.recent + carried.slots(sequence) * kept * channels + col;
+        ROLLED for (int i = 0; i < kept; ++i) {
+            i64 row = end - kept + i;
+            recent[i * channels] = row >= first ? x[row * channels + col] : recent[(i + end - first) * channels];
+        }
+    }
+}
+
+// As in `delta_net.rs`.
+constexpr int LINE_LANES = 8;
+constexpr int LONGEST_LINE = 128;
+
+// A vector in the registers of LINE_LANES lanes. Its size is a multiple of four.
+struct Line {
+    static constexpr int PIECES = LONGEST_LINE / LINE_LANES / 4;
+
+    int size;
+    float4 pieces[PIECES] = {};
+
+#define FOR_PIECES(p) UNROLL for (int p = 0; p < PIECES; ++p) if (place(p) * 4 < size)
+
+    static INLINE int place(int piece) { return piece * LINE_LANES + lane() % LINE_LANES; }
+
+    INLINE explicit Line(int size) : size(size) {}
+
+    INLINE Line(const float* values, int size) : size(size) {
+        FOR_PIECES(p) pieces[p] = reinterpret_cast<const float4*>(values)[place(p)];
+    }
+
+    INLINE void store(float* values) const { FOR_PIECES(p) reinterpret_cast<float4*>(values)[place(p)] = pieces[p]; }
+
+    INLINE void scale(float factor) {
+        FOR_PIECES(p) {
+            float4& own = pieces[p];
+            own = {own.x * factor, own.y * factor, own.z * factor, own.w * factor};
+        }
+    }
+
+    INLINE void add(float factor, const Line& other) {
+        FOR_PIECES(p) {
+            float4 &own = pieces[p], x = other.pieces[p];
+            own = {own.x + factor * x.x, own.y + factor * x.y, own.z + factor * x.z, own.w + factor * x.w};
+        }
+    }
+
+    // Call it with the whole warp.
+    INLINE float dot(const Line& other) const {
+        float sum = 0.0f;
+        FOR_PIECES(p) {
+            float4 a = pieces[p], b = other.pieces[p];
+            sum += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+        }
+        return across_lanes<LINE_LANES>(sum, Plus());
+    }
+};
+
+// The line that this lane works on, where each state has `lines` of them. A warp's lines are of one state.
+struct Scan {
+    const DeltaNet& problem;
+    int line, head, sequence, first = 0, end = 0;
+    bool is_idle, writes = lane() % LINE_LANES == 0;
+
+    INLINE Scan(const DeltaNet& problem, int lines) : problem(problem) {
+        int number = (i64(blockIdx.x) * THREADS + threadIdx.x) / LINE_LANES;
+        line = number % lines, head = number / lines % problem.value_heads;
+        sequence = number / lines / problem.value_heads;
+        is_idle = sequence >= problem.sequences.count;
+        if (!is_idle) first = problem.sequences.start(sequence), end = problem.sequences.start(sequence + 1);
+    }
+
+    // The number of this head's vector in a row, among those of all rows.
+    INLINE i64 vector(int row) const { return i64(row) * problem.value_heads + head; }
+    INLINE i64 query(int row) const { return i64(row) * problem.channels() + problem.query(head); }
+    INLINE i64 key(int row) const { return i64(row) * problem.channels() + problem.key(head); }
+    INLINE i64 value(int row) const { return i64(row) * problem.channels() + problem.value(head); }
+};
+
+// Writes each token's output, or else its w.
+KERNEL delta_forward(DeltaNet problem, const float* prepared, const float2* gates, Carried carried, int wants_w,
+                     Sum out) {
+    Scan scan(problem, problem.value_dim);
+    if (scan.is_idle) return;
+    int size = problem.key_dim;
+    float* stored = carried.states;
+    if (stored) stored += (scan.vector(carried.slots(scan.sequence)) * problem.value_dim + scan.line) * size;
+    Line state = stored ? Line(stored, size) : Line(size);
+    ROLLED for (int row = scan.first; row < scan.end; ++row) {
+        Line q(prepared + scan.query(row), size), k(prepared + scan.key(row), size);
+        float2 gate = gates[scan.vector(row)];
+        state.scale(gate.x);
+        float w = prepared[scan.value(row) + scan.line] - state.dot(k);
+        state.add(gate.y * w, k);
+        float result = wants_w ? w : state.dot(q);
+        if (scan.writes) out.add(scan.vector(row) * problem.value_dim + scan.line, result);
+    }
+    if (stored) state.store(stored);
+}
+
+// All in f32. `d_out`, `w` and `du`, the gradient of what a token writes, are shaped like the output.
+struct Backward {
+    const float* prepared;
+    const float2* gates;
+    const float *d_out, *w, *du;
+};
+
+// dS += d_out qᵀ;  du = dS k;  dS ← α (dS - β du kᵀ)
+KERNEL delta_backward_writes(DeltaNet problem, Backward in, float* du) {
+    Scan scan(problem, problem.value_dim);
+    Line d_state(problem.key_dim);
+    ROLLED for (int row = scan.end - 1; row >= scan.first; --row) {
+        Line q(in.prepared + scan.query(row), d_state.size), k(in.prepared + scan.key(row), d_state.size);
+        float2 gate = in.gates[scan.vector(row)];
+        i64 at = scan.vector(row) * problem.value_dim + scan.line;
+        d_state.add(in.d_out[at], q);
+        float own = d_state.dot(k);
+        d_state.add(-gate.y * own, k);
+        d_state.scale(gate.x);
+        if (scan.writes) du[at] = own;
+    }
+}
+
+// Each value head's share of the gradients of its query, of its key as a reader, and of its key as a writer:
+// [rows, value_heads, 3, key_dim]. A column of S gives the first two going forward, and one of dS the third going back.
+KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* shares) {
+    Scan scan(problem, problem.key_dim);
+    int size = problem.value_dim;
+    auto write = [&](int row, int part, float value) {
+        if (scan.writes) shares[(scan.vector(row) * 3 + part) * problem.key_dim + scan.line] = value;
+    };
+    auto of = [&](const float* all, int row) { return Line(all + scan.vector(row) * size, size); };
+    Line state(size);
+    ROLLED for (int row = scan.first; row < scan.end; ++row) {
+        Line d_out = of(in.d_out, row), w = of(in.w, row), du = of(in.du, row);
+        float2 gate = in.gates[scan.vector(row)];
+        state.scale(gate.x);
+        write(row, 1, -gate.y * state.dot(du));
+        state.add(gate.y * in.prepared[scan.key(row) + scan.line], w);
+        write(row, 0, state.dot(d_out));
+    }
+    Line d_state(size);
+    ROLLED for (int row = scan.end - 1; row >= scan.first; --row) {
+        Line d_out = of(in.d_out, row), w = of(in.w, row), du = of(in.du, row);
+        float2 gate = in.gates[scan.vector(row)];
+        d_state.add(in.prepared[scan.query(row) + scan.line], d_out);
+        write(row, 2, gate.y * d_state.dot(w));
+        d_state.add(-gate.y * in.prepared[scan.key(row) + scan.line], du);
+        d_state.scale(gate.x);
+    }
+}
+
+// A warp has one head in one row. The running sum of the log-decays scales what a token reads, and divides the key
+// that it writes with: `d_sums` is that sum's gradient.
+KERNEL delta_backward_gates(DeltaNet problem, Backward in, const float* shares, float* d_sums, Sum d_strengths) {
+    i64 at = team_row(), row = at / problem.value_heads;
+    if (row >= problem.sequences.rows) return;
+    int head = at % problem.value_heads, size = problem.key_dim;
+    const float *vectors = in.prepared + row * problem.channels(), *own = shares + at * 3 * size;
+    float d_sum = 0.0f, d_strength = 0.0f, strength = in.gates[at].y;
+    FOR_COLS(i, size) {
+        d_sum += vectors[problem.query(head) + i] * own[i];
+        d_sum += vectors[problem.key(head) + i] * (own[size + i] - own[2 * size + i]);
+    }
+    FOR_COLS(i, problem.value_dim) d_strength += in.du[at * problem.value_dim + i] * in.w[at * problem.value_dim + i];
+    d_sum = across_lanes(d_sum, Plus()), d_strength = across_lanes(d_strength, Plus());
+    if (lane() == 0) d_sums[at] = d_sum, d_strengths.add(at, d_strength * strength * (1.0f - strength));
+}
+
+// A log-decay is a term of its own token's running sum, and of all later ones.
+KERNEL delta_backward_steps(DeltaNet problem, Gates in, const float* d_sums, Sum d_steps) {
+    FOR_EACH(number, i64(problem.sequences.count) * problem.value_heads) {
+        int sequence = number / problem.value_heads, head = number % problem.value_heads;
+        float later = 0.0f, rate = expf(in.log_rates[head]);
+        for (int row = problem.sequences.start(sequence + 1) - 1; row >= problem.sequences.start(sequence); --row) {
+            i64 at = i64(row) * problem.value_heads + head;
+            later += d_sums[at];
+            d_steps.add(at, -later * rate * sigmoid(in.step(at, head)).value);
+        }
+    }
+}
+
+// Back through `delta_prepare`, as far as the convolution's sums.
+// For y = wanted · x / length: dx = wanted / length · (dy - x (x · dy) / length²).
+KERNEL delta_backward_prepare(DeltaNet problem, Reals x, const float* filters, Backward in, const float* shares,
+                              float* d_sums) {
+    HeadVector own(problem);
+    if (own.row >= problem.sequences.rows) return;
+    Convolution convolution(problem, x, filters, own.row);
+    auto dy = [&](int i) {
+        if (own.wanted == 0.0f) {
+            i64 at = own.row * problem.value_heads + own.number - 2 * problem.key_heads;
+            return in.gates[at].y * in.du[at * own.size + i];
+        }
+        float sum = 0.0f;
+        ROLLED for (int sharer = 0; sharer < problem.sharing(); ++sharer) {
+            i64 at = own.row * problem.value_heads + own.number % problem.key_heads * problem.sharing() + sharer;
+            const float* share = shares + at * 3 * own.size + i;
+            sum += own.number < problem.key_heads ? share[0] : share[own.size] + share[2 * own.size];
+        }
+        return sum;
+    };
+    float factor = 1.0f, along = 0.0f;
+    if (own.wanted > 0.0f) {
+        float squares = 0.0f;
+        FOR_COLS(i, own.size) {
+            float value = silu(convolution.sum(own.row, own.col + i)).value;
+            squares += value * value, along += value * dy(i);
+        }
+        squares = across_lanes(squares, Plus()) + problem.epsilon;
+        factor = own.wanted / sqrtf(squares), along = across_lanes(along, Plus()) / squares;
+    }
+    FOR_COLS(i, own.size) {
+        Point point = silu(convolution.sum(own.row, own.col + i));
+        d_sums[own.start + i] = factor * (dy(i) - point.value * along) * point.slope;
+    }
+}
+
+KERNEL delta_backward_convolve(DeltaNet problem, const float* filters, const float* d_sums, Sum dx) {
+    i64 row = team_row();
+    if (row >= problem.sequences.rows) return;
+    Convolution convolution(problem, {}, filters, row);
+    FOR_COLS(col, problem.channels()) {
+        float sum = 0.0f;
+        ROLLED for (int back = 0; back < problem.taps && row + back < convolution.end; ++back) {
+            sum += convolution.filter(col, back) * d_sums[(row + back) * problem.channels() + col];
+        }
+        dx.add(row * problem.channels() + col, sum);
+    }
+}

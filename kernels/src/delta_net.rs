@@ -1,0 +1,112 @@
+//! Gated DeltaNet's problem: linear attention, in which each head has a matrix for its state in place of a cache.
+//!
+//! A row of `qkv` holds the queries, keys and values of all heads. It passes through a causal convolution of each
+//! channel with itself, and SiLU. Keys then get unit length, and queries the length `1 / sqrt(key_dim)`. With a
+//! token's decay `α = exp(-exp(log_rate) · softplus(step + step_bias))` and strength `β = sigmoid(strength)`, a
+//! head's state `S`, [value_dim, key_dim], takes these steps:
+//!
+//! ```text
+//! S ← α S      w = v - S k      S ← S + β w kᵀ      out = S q
+//! ```
+
+use std::ops::Range;
+
+/// Sequences that lie end to end. Each has a convolution and states of its own.
+#[derive(Clone, Debug)]
+pub struct DeltaNet {
+    pub heads: DeltaHeads,
+    pub lengths: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaHeads {
+    /// A head of queries and keys serves consecutive heads of values.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The rows that the convolution sees.
+    pub taps: usize,
+}
+
+/// `V` is a run of values, wherever it lies.
+#[derive(Clone, Copy)]
+pub struct DeltaInputs<V> {
+    /// [rows, channels]
+    pub qkv: V,
+    /// [rows, value_heads]
+    pub steps: V,
+    pub strengths: V,
+    /// [channels, taps], with the oldest row's weight first.
+    pub filters: V,
+    /// [value_heads]
+    pub log_rates: V,
+    pub step_biases: V,
+}
+
+/// What sequences carry from one call to the next. Without it, they start from zeros.
+pub struct Carried<I, M> {
+    /// Each sequence's slot, none of them twice.
+    pub slots: I,
+    /// [slots, taps - 1, channels]: the latest rows of `qkv`.
+    pub recent: M,
+    /// [slots, value_heads, value_dim, key_dim]
+    pub states: M,
+}
+
+impl DeltaNet {
+    /// Added to the squared length of a query or a key.
+    pub(crate) const EPSILON: f32 = 1e-6;
+
+    pub fn rows(&self) -> usize {
+        self.lengths.iter().sum()
+    }
+
+    pub(crate) fn sequences(&self) -> impl Iterator<Item = Range<usize>> {
+        self.lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length)..*next))
+    }
+}
+
+impl DeltaHeads {
+    pub fn channels(self) -> usize {
+        2 * self.key_heads * self.key_dim + self.outputs()
+    }
+
+    pub fn outputs(self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// The values in a slot of [`Carried::recent`], and in one of [`Carried::states`].
+    pub fn carried(self) -> [usize; 2] {
+        [(self.taps - 1) * self.channels(), self.outputs() * self.key_dim]
+    }
+
+    pub(crate) fn sharing(self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    /// The channels of a value head's query, key and value.
+    pub(crate) fn columns(self, head: usize) -> [Range<usize>; 3] {
+        let (query, keys) = (head / self.sharing() * self.key_dim, self.key_heads * self.key_dim);
+        let parts =
+            [(query, self.key_dim), (keys + query, self.key_dim), (2 * keys + head * self.value_dim, self.value_dim)];
+        parts.map(|(first, count)| first..first + count)
+    }
+
+    pub(crate) fn query_length(self) -> f32 {
+        (self.key_dim as f32).sqrt().recip()
+    }
+}
+
+impl<V> DeltaInputs<V> {
+    pub fn map<'a, W>(&'a self, convert: impl Fn(&'a V) -> W) -> DeltaInputs<W> {
+        DeltaInputs {
+            qkv: convert(&self.qkv),
+            steps: convert(&self.steps),
+            strengths: convert(&self.strengths),
+            filters: convert(&self.filters),
+            log_rates: convert(&self.log_rates),
+            step_biases: convert(&self.step_biases),
+        }
+    }
+}

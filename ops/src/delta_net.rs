@@ -1,0 +1,56 @@
+//! Gated DeltaNet over packed sequences, from its convolution to its output. See [`DeltaNet`].
+
+use anyhow::Result;
+use candle_core::Tensor;
+use vlft_kernels::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
+
+use crate::var::Gradient;
+use crate::{Engine, RowIndex, Tape, Var};
+
+/// The frozen part of [`DeltaInputs`].
+pub struct DeltaWeights {
+    pub filters: Tensor,
+    pub log_rates: Tensor,
+    pub step_biases: Tensor,
+}
+
+/// What one layer carries while it generates, with a slot for each sequence.
+pub struct DeltaStates([Tensor; 2]);
+
+impl DeltaStates {
+    pub fn new(engine: &Engine, slots: usize, heads: DeltaHeads) -> Result<Self> {
+        let [recent, states] = heads.carried().map(|width| engine.zeros((slots, width)));
+        Ok(Self([recent?, states?]))
+    }
+}
+
+impl DeltaWeights {
+    fn with<'a>(&'a self, inputs: &'a [Var; 3]) -> DeltaInputs<&'a Tensor> {
+        let ([qkv, steps, strengths], Self { filters, log_rates, step_biases }) =
+            (inputs.each_ref().map(Var::value), self);
+        DeltaInputs { qkv, steps, strengths, filters, log_rates, step_biases }
+    }
+}
+
+impl Tape {
+    /// `inputs`: `qkv`, and in `f32` the steps and the strengths. Nothing else is kept for the backward step.
+    ///
+    /// With `carried` states and each sequence's slot in them, the sequences go on from there, without a gradient.
+    pub fn delta_net(
+        &self,
+        inputs: [Var; 3],
+        weights: DeltaWeights,
+        problem: DeltaNet,
+        carried: Option<(&DeltaStates, &RowIndex)>,
+    ) -> Result<Var> {
+        let y = self.engine().output_as(&inputs[0].value, (problem.rows(), problem.heads.outputs()))?;
+        let needed = carried.is_none() && inputs.iter().any(|input| input.gradient.is_some());
+        let carried =
+            carried.map(|(DeltaStates([recent, states]), slots)| Carried { slots: &slots.device, recent, states });
+        self.backend().delta_net(&problem, weights.with(&inputs), carried, &y)?;
+        Ok(self.record(y.into_tensor(), &inputs[0].clone(), needed, move |engine, dy| {
+            let [d_qkv, d_steps, d_strengths] = inputs.each_ref().map(|input| Gradient::sum_or_scratch(input, engine));
+            engine.backend.delta_net_backward(&problem, weights.with(&inputs), &dy, [&d_qkv?, &d_steps?, &d_strengths?])
+        }))
+    }
+}
