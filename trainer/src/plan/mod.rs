@@ -26,8 +26,8 @@ const CPU_BATCH_TOKENS: [usize; 2] = [512, 4096];
 const GPU_BATCH_TOKENS: [usize; 2] = [8192, usize::MAX];
 /// Below this, reading the experts again for each batch costs a GPU more than recomputing does.
 const FEWEST_GPU_EXPERT_TOKENS: usize = 3000;
-/// A pipeline's stages stand idle while it fills and drains, so a step is cut into this many batches for each: on a CPU,
-/// and on a GPU, which loses more by small ones.
+/// A pipeline's stages stand idle while it fills and drains, so a step is cut into this many batches for each: on a
+/// CPU, and on a GPU, which loses more by small ones.
 const BATCHES_A_STAGE: [usize; 2] = [4, 2];
 /// The matmul's panels, the threads' stacks, and what the allocator holds back.
 const SPARE_BYTES: usize = 32 << 20;

@@ -22,7 +22,8 @@ impl Relay {
         Self { team, engine, previous, next }
     }
 
-    /// A batch of so many `tiles` as it enters this stage, and the matrices that it came in. The first has to `embed` it.
+    /// A batch of so many `tiles` as it enters this stage, and the matrices that it came in. The first stage has to
+    /// `embed` it.
     pub(crate) fn enter(&self, tiles: usize, embed: impl FnOnce() -> Result<Flow>) -> Result<(Flow, Vec<Var>)> {
         let Some(from) = self.previous else { return Ok((embed()?, Vec::new())) };
         let matrices = self.receive(from, Topic::Forward)?;

@@ -26,6 +26,7 @@ pub(super) fn connect(launch: Launch) -> Result<Box<dyn Wire>> {
 pub(super) fn connect(Launch { rank, ranks, .. }: Launch) -> Result<Box<dyn Wire>> {
     anyhow::bail!(
         "this process was started as rank {rank} of {ranks}, but this build has no MPI; start it alone, or run \
-         `cargo install --locked --path trainer --features mpi` (with CUDA, `--features cuda,mpi`) in vlft's source folder"
+         `cargo install --locked --path trainer --features mpi` (with CUDA, `--features cuda,mpi`) in vlft's \
+         source folder"
     )
 }

@@ -53,15 +53,9 @@ pub(super) fn confirm_data(team: &Team, data: &Data) -> Result<()> {
 
 /// Says where each rank runs, and what it holds.
 pub(super) fn introduce(team: &Team, engine: &Engine, plan: &Plan) -> Result<()> {
-    let (budget, threads) = (&plan.budgets[team.rank()], rayon::current_num_threads());
-    let own = format!(
-        "on {}: {} with {threads} thread{}; {}; planned memory {}",
-        team::host(),
-        engine.name(),
-        if threads == 1 { "" } else { "s" },
-        budget.holdings(),
-        human_bytes(budget.peak() as u64)
-    );
+    let budget = &plan.budgets[team.rank()];
+    let (holdings, peak) = (budget.holdings(), human_bytes(budget.peak() as u64));
+    let own = format!("on {}: {}; {holdings}; planned memory {peak}", team::host(), engine.name());
     if team.ranks() > 1 {
         team.gather(own)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
     }

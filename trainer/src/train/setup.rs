@@ -32,7 +32,7 @@ impl Trainer {
         Self::in_team(&Team::alone(), config, start)
     }
 
-    /// The same as one of a team's ranks, each of which must call this and then [`Trainer::run`]. Rank 0's `start` holds.
+    /// The same for a team, whose every rank must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
     pub fn in_team(team: &Team, Config(mut config): Config, start: Start) -> Result<Self> {
         accord::confirm_settings(team, &config)?;
         let (output, resumed) = team.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();

@@ -48,6 +48,18 @@ fn a_pipeline_fits_a_model_that_no_rank_could_hold() {
 }
 
 #[test]
+fn a_stage_that_has_no_room_for_its_share_passes_a_layer_on() {
+    // Without a tokenizer the plan is for long examples, whose activations weigh most on the first stage.
+    let mut job = large().set(&["train.parallel=pipeline", "train.recompute=false"]);
+    fs::remove_file(job.path("model/tokenizer.json")).unwrap();
+    for (limit, layers) in [("train.memory_limit=10GiB", [6, 6]), ("train.memory_limit=9GiB", [5, 7])] {
+        job = job.set(&[limit]);
+        let report = job.json("check --ranks 2");
+        assert_eq!((&report["fits_in_memory"], of_ranks(&report, "layers")), (&true.into(), layers.to_vec()));
+    }
+}
+
+#[test]
 fn under_a_launcher_rank_0_checks_for_all_and_other_commands_are_refused() {
     let job = Job::case("qwen3-vl");
     let as_rank =
