@@ -44,6 +44,11 @@ fn experts_with_a_frozen_tower_and_fewer_layers_than_ranks() {
 }
 
 #[test]
+fn layers_of_two_kinds() {
+    agrees_on("qwen3.5-moe", &[2]);
+}
+
+#[test]
 fn images_of_several_tiles() {
     agrees_on("smolvlm", &[2]);
 }

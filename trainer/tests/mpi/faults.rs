@@ -26,11 +26,11 @@ fn assert_saved_last_step(job: &Job) {
 fn a_killed_rank_stops_all_and_the_last_checkpoint_stands() {
     for (mode, killed) in [(MODES[0], 0), (MODES[1], 1)] {
         let job = endless().set(&[mode]);
-        let run = Run::start(&[&job; 3], "train").after_steps(3);
+        let mut run = Run::start(&[&job; 3], "train").after_steps(3);
         let ids = [0, 1, 2].map(|rank| run.id_of_rank(rank));
         signal(ids[killed], "KILL");
+        run.wait_until(|_| ids.iter().all(|&id| status(id, "State:").is_none_or(|state| state.starts_with('Z'))));
         assert_mentions(&run.ends_with(137), &[&format!("rank {killed} with PID")]);
-        assert!(ids.iter().all(|&id| status(id, "State:").is_none_or(|state| state.starts_with('Z'))));
         assert_resumes(job);
     }
 }

@@ -57,7 +57,7 @@ impl<'a> Run<'a> {
         fs::read_to_string(self.leader.path("log")).unwrap()
     }
 
-    fn wait_until(&mut self, is_done: impl Fn(&mut Self) -> bool) {
+    pub(crate) fn wait_until(&mut self, is_done: impl Fn(&mut Self) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(120);
         while !is_done(self) {
             assert!(Instant::now() < deadline, "the run hangs: {}", self.log());
