@@ -77,6 +77,7 @@ def main() -> None:
     check_converted("qwen2.5-vl", work, '["qkv", "merger.mlp.0"]', verdicts)
     check_converted("qwen3-vl", work, '["qkv", "linear_fc1"]', verdicts)
     check_converted("qwen3-vl-moe", work, "[]", verdicts)
+    check_converted("qwen3.5", work, "[]", verdicts)
     check_converted("smolvlm", work, '["fc1", "modality_projection.proj"]', verdicts)
     verdicts.finish()
 

@@ -40,12 +40,13 @@ def without_fp8(folder: Path) -> Path:
     config = json.loads((twin / "config.json").read_text())
     rows, columns = config.pop("quantization_config")["weight_block_size"]
     (twin / "config.json").write_text(json.dumps(config))
-    tensors = load_file(folder / "model.safetensors")
+    [shard] = folder.glob("*.safetensors")
+    tensors = load_file(shard)
     for key in [key for key in tensors if key.endswith("_scale_inv")]:
         name = key.removesuffix("_scale_inv")
         scales = tensors.pop(key).float().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
         tensors[name] = tensors[name].float() * scales
-    save_file(tensors, twin / "model.safetensors", {"format": "pt"})
+    save_file(tensors, twin / shard.name, {"format": "pt"})
     return twin
 
 
