@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::block::Block;
 use super::gemm::{Gemm, Target};
-use super::math::{dot, exponentiate, probability};
+use super::math::{exponentiate, probability, sum_of};
 use super::pack::{Buffer, Panels, Word, f32_row, left_words};
 use super::{Cpu, row};
 use crate::{Attention, AttentionGradients, AttentionInputs, Dtype, Matrix, Segment};
@@ -219,7 +219,8 @@ impl Head<'_> {
                         queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
                     {
                         let (seen, log_sum) = (self.problem.visible(self.segment, query), log_sums.get(query, 0));
-                        let mean = dot(f32_row(&d_out, query), f32_row(&out, query));
+                        // dO as the product saw it. Where values are alike, dS is a small difference of the two.
+                        let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
                         for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {
                             *p = probability(p.mul_add(scale, -log_sum));
                             *ds = flush(*p * (*ds - mean) * scale);

@@ -34,6 +34,12 @@ impl Word {
         if self == Self::Pair { 2 } else { 1 }
     }
 
+    /// What a product takes `value` for.
+    #[inline(always)]
+    pub(super) fn rounded(self, value: f32) -> f32 {
+        if self == Self::F32 { value } else { f32::from_bits(round_to_bf16(value)) }
+    }
+
     /// The words that hold `values` values.
     pub(super) fn count(self, values: usize) -> usize {
         values.div_ceil(self.values())
