@@ -76,6 +76,13 @@ impl Message {
         texts.chain(&mut self.reasoning_content)
     }
 
+    /// What a `<think>…</think>` that is not at the start follows.
+    pub(crate) fn text_before_reasoning(&self) -> Option<&str> {
+        let Some(Part::Text { text }) = self.content.first() else { return None };
+        let (before, rest) = text.split_once("<think>")?;
+        (rest.contains("</think>") && !before.trim().is_empty()).then_some(before.trim_start())
+    }
+
     fn is_blank(&self) -> bool {
         self.content.iter().all(|part| matches!(part, Part::Text { text } if text.trim().is_empty()))
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::Message;
+use crate::conversation::{Message, Part, Role};
 use crate::drafts::Draft;
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
@@ -77,6 +77,11 @@ impl Processor {
     fn encode_turn(&self, messages: &[Message]) -> Result<(Vec<u32>, Vec<u32>)> {
         let (number, earlier) = (messages.len(), &messages[..messages.len() - 1]);
         let (prompt, whole) = (self.template.render(earlier, true)?, self.template.render(messages, false)?);
+        ensure!(
+            messages[number - 1].text_before_reasoning().is_none_or(|text| whole.contains(&format!("{text}<think>"))),
+            "the chat template drops what stands before the `<think>` of message {number}; start the answer with its \
+             reasoning, or take the tags out"
+        );
         let answer = whole.strip_prefix(&prompt).with_context(|| {
             let remedy = if prompt.trim_end().ends_with("</think>") { NOT_THINKING } else { "" };
             format!("the chat template starts message {number} otherwise than it starts an answer at inference{remedy}")
@@ -96,6 +101,16 @@ impl Processor {
         let unknown = prompt.iter().chain(&answer).find(|&&id| id as usize >= self.vocabulary);
         ensure!(unknown.is_none(), "the tokenizer has tokens that the model lacks; use the model's own tokenizer");
         Ok((prompt, answer))
+    }
+
+    /// Whether a prompt leaves the model in its reasoning, which its answer must then close.
+    pub fn opens_reasoning(&self) -> bool {
+        let question = [Message::new(Role::User, [Part::Text { text: "?".into() }])];
+        self.template.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
+    }
+
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
     }
 
     /// The example's sequences at the current image size.

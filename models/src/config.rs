@@ -59,7 +59,9 @@ impl TextConfig {
 
     /// A model whose layers all have experts needs none.
     pub(crate) fn intermediate_size(&self) -> Result<usize> {
-        self.intermediate_size.filter(|&size| size > 0).context("intermediate_size must be at least 1")
+        let size = self.intermediate_size.context("intermediate_size is missing")?;
+        ensure!(size > 0, "intermediate_size must be at least 1");
+        Ok(size)
     }
 }
 

@@ -82,7 +82,7 @@ impl Declared {
                 slot.fill(engine.place(read(other)?)?)
             }
             Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(engine.place(read(&self.spec)?)?),
-            Destination::GainLessOne(slot) if !checkpoint.packaging().for_mlx => {
+            Destination::GainLessOne(slot) if !checkpoint.has_whole_gains() => {
                 let gains = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
                 slot.fill(engine.tensor(gains, self.spec.elements())?)
             }

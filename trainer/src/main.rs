@@ -27,7 +27,8 @@ fn main() -> ExitCode {
 fn run(command: Command, launch: Launch) -> Result<ExitCode> {
     ensure!(
         launch.ranks == 1 || matches!(command, Command::Train { .. } | Command::Check { .. } | Command::Doctor { .. }),
-        "this process was started as one of {} ranks, and only train, check and doctor can be; start it alone",
+        "this process was started as one of {} ranks, and only train, check and doctor can be; start it alone \
+         (in a shell of srun's, unset SLURM_STEP_NUM_TASKS)",
         launch.ranks
     );
     match command {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::formats::Encoding;
 use crate::matching::{Entry, Matching};
 use crate::spec::some_of;
 use crate::{
@@ -18,6 +19,7 @@ pub struct Checkpoint {
     entries: Arc<BTreeMap<String, Entry>>,
     storage: BTreeMap<String, Storage>,
     packaging: Packaging,
+    has_whole_gains: bool,
     experts_transposed: bool,
     is_here: bool,
 }
@@ -36,9 +38,21 @@ impl Checkpoint {
         fault::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
         let Matching { entries, experts_transposed, .. } = matching;
         let is_here = catalog.tensors().all(|tensor| tensor.is_here());
-        let packaging = Packaging::of(entries.values().flat_map(|entry| &entry.parts));
-        let mut checkpoint =
-            Self { entries: entries.into(), storage: BTreeMap::new(), packaging, experts_transposed, is_here };
+        let weights = entries.values().flat_map(|entry| &entry.parts);
+        let packaging = Packaging::of(weights.clone());
+        let has_whole_gains = weights
+            .filter(|own| own.name.ends_with("conv1d.weight"))
+            .map(|own| matches!(own.encoding, Encoding::ChannelsLast))
+            .next()
+            .unwrap_or(packaging.for_mlx);
+        let mut checkpoint = Self {
+            entries: entries.into(),
+            storage: BTreeMap::new(),
+            packaging,
+            has_whole_gains,
+            experts_transposed,
+            is_here,
+        };
         for spec in &schema.tensors {
             if let Some(entry) = checkpoint.entries.get(&spec.name) {
                 let [count, rows, cols] = spec.stack();
@@ -76,6 +90,11 @@ impl Checkpoint {
     /// Whether experts that are stored as one tensor are [experts, inputs, outputs].
     pub fn experts_transposed(&self) -> bool {
         self.experts_transposed
+    }
+
+    /// Whether MLX has added the one to gains that are published without it. It does so as it reorders a `conv1d`.
+    pub fn has_whole_gains(&self) -> bool {
+        self.has_whole_gains
     }
 
     /// Otherwise some shards are still on the hub, and only their headers have been read.

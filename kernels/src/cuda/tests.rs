@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 
 use super::matmul::tensor_core_kernel;
-use super::self_test::{Exam, Layout, Routing, Stack, packed};
+use super::self_test::{Exam, Layout, Routing, Stack, delta_net, packed};
 use super::weights::Format;
 use super::*;
 use crate::{Dtype, Elements};
@@ -198,6 +198,8 @@ fn fused_attention_at_every_head_size() {
             let (heads, kv_heads) = if causal { (4, 2) } else { (1, 1) };
             exam.attention(&packed(heads, kv_heads, head_dim, causal, &segments), Dtype::Bf16, true)?;
         }
+        // A head whose second block of keys' gradients is mostly padding.
+        exam.attention(&packed(2, 1, 150, true, &[[5, 70], [66, 66]]), Dtype::Bf16, true)?;
         // More sequences than a warp has lanes, and a head that is mostly padding.
         exam.attention(&packed(1, 1, 10, false, &[[3, 4]; 35]), Dtype::Bf16, true)
     });
@@ -211,6 +213,15 @@ fn plain_attention_at_any_head_size() {
             exam.attention(&packed(2, 1, 130, causal, &[[2, 5], [4, 4]]), dtype, false)?;
         }
         Ok(())
+    });
+}
+
+#[test]
+fn delta_net_at_the_published_head_size_and_others() {
+    examine_both(|exam| {
+        exam.delta_net(&delta_net([1, 1], [128, 128], &[5]))?;
+        exam.delta_net(&delta_net([2, 6], [4, 12], &[70, 1, 3]))?;
+        exam.delta_net(&delta_net([1, 1], [4, 4], &[2; 35]))
     });
 }
 

@@ -42,6 +42,13 @@ pub(crate) fn set_up_process(launch: Launch) -> Result<()> {
     log::set_logger(&StandardError)?;
     // Rank 0 speaks for all.
     log::set_max_level(if launch.rank == 0 { LevelFilter::Info } else { LevelFilter::Error });
+    if launch.ranks > 1 {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            log::error!("rank {} has crashed", launch.rank);
+            report(panic);
+        }));
+    }
     keep_freed_memory();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(share_cores(launch).unwrap_or(0));
     // As one of the workers, this thread starts each kernel without waking another and going to sleep.

@@ -6,8 +6,8 @@ use half::{bf16, f16};
 use vlft_data::random;
 use vlft_kernels::format::{Sample, nf4};
 use vlft_kernels::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, Cpu, Dropout, Dtype, Elements, Grouping, Matrix,
-    Norm, Rotation, Segment, reference,
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, Cpu, DeltaHeads, DeltaInputs, DeltaNet, Dropout,
+    Dtype, Elements, Grouping, Matrix, Norm, Rotation, Segment, reference,
 };
 
 use super::{Examined, Kernel};
@@ -34,6 +34,7 @@ pub(super) fn examine(cpu: Cpu) -> Examined {
     let mut exam = Exam { cpu, kernels: Vec::new() };
     exam.products();
     exam.attention();
+    exam.delta_net();
     exam.rowwise();
     exam.training();
     Examined { name: format!("cpu ({})", cpu.name()), kernels: exam.kernels }
@@ -157,6 +158,33 @@ impl Exam {
                 cpu.attention_backward(&problem, inputs, dtype, saved, AttentionGradients { q, k, v });
             });
         }
+    }
+
+    fn delta_net(&mut self) {
+        let (cpu, heads) = (self.cpu, DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 20, value_dim: 18, taps: 4 });
+        let (problem, len, outputs) =
+            (DeltaNet { heads, lengths: vec![ROWS] }, ROWS * heads.channels(), ROWS * heads.outputs());
+        let values = DeltaInputs {
+            qkv: noise(len, 1),
+            steps: noise(2 * ROWS, 2),
+            strengths: noise(2 * ROWS, 3),
+            filters: noise(heads.channels() * heads.taps, 4),
+            log_rates: vec![-4.0, 0.0],
+            step_biases: noise(2, 5),
+        };
+        let (inputs, d_out, work) = (values.map(Vec::as_slice), noise(outputs, 6), |passes: usize| {
+            Work::Flops(passes * 6 * outputs * heads.key_dim)
+        });
+        check!(self, "delta_net", outputs, work(1), |out| delta_net(&problem, inputs, None, out));
+        fn gradients(all: &mut [f32]) -> [&mut [f32]; 3] {
+            let (qkv, gates) = all.split_at_mut(all.len() - 4 * ROWS);
+            let (steps, strengths) = gates.split_at_mut(2 * ROWS);
+            [qkv, steps, strengths]
+        }
+        let plain = |all: &mut [f32]| reference::delta_net_backward(&problem, inputs, &d_out, gradients(all));
+        self.check("delta_net_backward", 1e-5, len + 4 * ROWS, work(2), plain, |all| {
+            cpu.delta_net_backward(&problem, inputs, &d_out, gradients(all));
+        });
     }
 
     fn rowwise(&mut self) {

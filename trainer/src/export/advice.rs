@@ -12,7 +12,9 @@ use crate::config::Quantize;
 
 /// A few lines for the user: the `vllm serve` command for this adapter or, if vLLM cannot serve all of it, the reason
 /// and the `vlft merge` command. Each command is a line of its own.
-pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path) -> Result<String> {
+///
+/// A model that `thinks` writes up to a `</think>` before each answer, which vLLM takes off only if it is told to.
+pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path, thinks: bool) -> Result<String> {
     let (fit, provenance) = (vllm_fit(&Lora::open(adapter_folder)?, None), Provenance::read(adapter_folder)?);
     let [adapter, merged] = [adapter_folder, &adapter_folder.with_file_name("merged")].map(argument);
     let model = argument(Path::new(model_id));
@@ -37,6 +39,7 @@ pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path) -> Result<St
     });
     let words = ["vllm", "serve", &model, "--enable-lora", "--lora-modules", &module].into_iter();
     let words = words.chain(fit.flags.iter().map(String::as_str));
+    let words = words.chain(["--reasoning-parser", "qwen3"].into_iter().filter(|_| thinks));
     let serve = command(words.chain(image_size.iter().flat_map(|size| ["--mm-processor-kwargs", size])));
     let mut advice = format!("Serve it with vLLM, and ask for the model \"adapter\":\n  {serve}");
     if provenance.is_some_and(|own| own.quantize == Quantize::Nf4) {
@@ -87,7 +90,9 @@ mod tests {
         files::write_json(&folder.join(Adapter::CONFIG), &config).unwrap();
         (provenance["format_version"], provenance["held_out"]) = (json!(1), json!(""));
         files::write_json(&folder.join("vlft.json"), &provenance).unwrap();
-        serving_advice("Qwen/Qwen3-VL-2B-Instruct", &folder).unwrap().replace(parent.path().to_str().unwrap(), "FOLDER")
+        serving_advice("Qwen/Qwen3-VL-2B-Instruct", &folder, false)
+            .unwrap()
+            .replace(parent.path().to_str().unwrap(), "FOLDER")
     }
 
     /// The last line's words, as a shell reads them.

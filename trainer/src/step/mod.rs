@@ -50,11 +50,18 @@ pub(crate) struct Totals {
     loss: f64,
     pub(crate) tokens: usize,
     pub(crate) supervised_tokens: usize,
+    /// Among several ranks, the first whose loss is not finite.
+    diverged_rank: Option<usize>,
 }
 
 impl Totals {
     pub(crate) fn mean_loss(&self) -> f64 {
         self.loss / self.supervised_tokens as f64
+    }
+
+    /// For the end of a sentence about a loss that is not finite.
+    pub(crate) fn culprit(&self) -> String {
+        self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
     }
 
     fn add(&mut self, loss: f64, tokens: usize, supervised_tokens: usize) {
@@ -66,7 +73,9 @@ impl Totals {
     pub(crate) fn of_team(self, team: &Team) -> Result<Self> {
         let mut sum = Self::default();
         // As bits, since JSON has no NaN.
-        for (loss, tokens, supervised) in team.gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))? {
+        let all = team.gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
+        sum.diverged_rank = all.iter().position(|own| !f64::from_bits(own.0).is_finite() && team.ranks() > 1);
+        for (loss, tokens, supervised) in all {
             sum.add(f64::from_bits(loss), tokens, supervised);
         }
         Ok(sum)

@@ -9,7 +9,7 @@ mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -66,7 +66,13 @@ impl Team {
             connected.send(())?;
             anyhow::Ok(Courier::new(wire, mailbox, [rank, ranks], name, patience).run(&to_do))
         })?;
-        let result = is_connected.recv().map_err(Into::into).and_then(|()| work(&team));
+        // A launcher may take long to start them all, so this is no error.
+        let mut connection = is_connected.recv_timeout(Duration::from_secs(patience.into()));
+        if connection == Err(RecvTimeoutError::Timeout) {
+            log::warn!("{} has waited {patience} s for the other ranks to start, and goes on waiting", team.name());
+            connection = is_connected.recv().map_err(Into::into);
+        }
+        let result = connection.map_err(Into::into).and_then(|()| work(&team));
         let result = result.map_err(|error| team.blame(error));
         let fault = result.as_ref().err().filter(|error| !error.is::<Stopped>()).map(|error| format!("{error:#}"));
         team.hand_over(Errand::Leave { fault });

@@ -37,8 +37,9 @@ pub(super) fn confirm_settings(team: &Team, settings: &Settings) -> Result<()> {
 }
 
 /// As far as it is known before a download.
-pub(super) fn confirm_model(team: &Team, base: &Base) -> Result<()> {
-    team.confirm(vec![fact("model.id: the number of parameters", base.model.schema().parameters())])
+pub(super) fn confirm_model(team: &Team, base: &Base, engine: &Engine) -> Result<()> {
+    let parameters = fact("model.id: the number of parameters", base.model.schema().parameters());
+    team.confirm(vec![parameters, fact("model.dtype", format_args!("{:?}", engine.dtype()))])
 }
 
 pub(super) fn confirm_weights(team: &Team, fingerprint: &str) -> Result<()> {
@@ -48,7 +49,8 @@ pub(super) fn confirm_weights(team: &Team, fingerprint: &str) -> Result<()> {
 pub(super) fn confirm_data(team: &Team, data: &Data) -> Result<()> {
     let facts = [("data.train", &data.train), ("data.validation", &data.validation)]
         .map(|(key, own)| fact(key, format_args!("{} examples with the digest {}", own.len(), short(&own.digest()))));
-    team.confirm(facts.into())
+    let stop_tokens = fact("model.id: the list of stop tokens", format_args!("{:?}", data.processor.stop_tokens()));
+    team.confirm(facts.into_iter().chain([stop_tokens]).collect())
 }
 
 /// Says where each rank runs, and what it holds.

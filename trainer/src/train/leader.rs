@@ -104,7 +104,8 @@ impl Leader {
             selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
         })?;
         self.output.remove_cache()?;
-        let serving = export::serving_advice(&config.model.id, &adapter)?;
+        let serving =
+            export::serving_advice(&config.model.id, &adapter, self.worker.runner.processor.opens_reasoning())?;
         peaks[0] = memory::peak(&self.worker.runner.engine)?;
         let peak_memory_bytes = peaks.iter().copied().max().unwrap_or(0);
         metrics
@@ -119,7 +120,10 @@ impl Leader {
         self.is_sound = false;
 
         let (step, loss, learning_rate) = (done + 1, totals.mean_loss(), self.worker.timetable.learning_rate(done));
-        ensure!(loss.is_finite(), self.diverged(&format!("the loss of step {step} ({}) is {loss}", self.places())));
+        ensure!(
+            loss.is_finite(),
+            self.diverged(&format!("the loss of step {step} ({}) is {loss}{}", self.places(), totals.culprit()))
+        );
         let grad_norm = self.worker.update(done, gradients)?;
         let gradient_is = || format!("step {step}'s ({}) gradient is {grad_norm}", self.places());
         ensure!(grad_norm.is_finite(), self.diverged(&gradient_is()));
@@ -174,6 +178,10 @@ impl Leader {
 
     /// Saves when memory may be short: on a GPU that shares it, the abandoned step's would still be taken.
     fn rescue(&self, metrics: &Metrics) -> Result<PathBuf> {
+        if self.worker.runner.team.ranks() > 1 {
+            // The launcher may kill this rank before it can say more.
+            log::info!("{}. Saving step {}", self.what_is_kept(), self.state.step);
+        }
         self.worker.runner.engine.trim()?;
         self.save(metrics)
     }

@@ -44,7 +44,7 @@ impl Trainer {
         }
         let (engine, room) = open_device(team, &config, earlier)?;
         let base = Base::open(&config.model.id)?;
-        accord::confirm_model(team, &base)?;
+        accord::confirm_model(team, &base, &engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
         let blueprint = team.is_leader().then(|| Blueprint::new(&base.model, &mut config.lora, first.as_deref()));

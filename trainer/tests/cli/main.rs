@@ -14,6 +14,7 @@ mod goldens;
 mod harness;
 mod inspect;
 mod machine;
+mod qwen3_5;
 mod ranks;
 mod resume;
 mod selection;

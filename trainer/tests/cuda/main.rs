@@ -16,6 +16,8 @@ use models::{Family, HYBRID, MOE, QWEN2_5, QWEN3, SMOL, Trace};
 /// Against `f32`, as for the CPU's bf16.
 const BF16: Tolerance = Tolerance { loss: 3e-3, grad_norm: 3e-2, change: 0.37 };
 const CONSERVATIVE: (&str, &str) = ("VLFT_CONSERVATIVE", "1");
+/// scripts/check-cuda skips it for the other tests.
+const SELF_TEST: (&str, &str) = ("VLFT_SKIP_SELF_TEST", "0");
 
 fn trains_as_the_cpu(family: Family, format: Format) {
     let case = family.case(format);
@@ -24,7 +26,7 @@ fn trains_as_the_cpu(family: Family, format: Format) {
 
     let trace = Trace::of_training(&fast, &[]);
     assert_eq!(trace.fast_kernels(), family.fast_kernels(format));
-    assert!(!trace.has_conservative_kernels() && !trace.messages.contains("SELF-TEST"));
+    assert!(!trace.has_conservative_kernels());
     case.assert_agrees(&fast, &cpu, &BF16);
 
     let trace = Trace::of_training(&conservative, &[CONSERVATIVE]);
@@ -74,7 +76,6 @@ fn quantized_releases_train_on_both_paths() {
             harness::quantized(fixture, "qwen3-vl-moe").set(&settings)
         });
         let trace = Trace::of_training(&fast, &[]);
-        assert!(!trace.messages.contains("SELF-TEST"));
         let kernels = layouts.iter().flat_map(|layout| ['n', 't'].map(|side| format!("matmul_{layout}_{side}")));
         assert!(trace.fast_kernels().is_superset(&kernels.collect()), "{fixture}: {:?}", trace.fast_kernels());
         assert!(conservative.command("train").envs([CONSERVATIVE]).output().unwrap().status.success());
@@ -128,7 +129,7 @@ fn the_host_never_waits_in_a_layer_and_experts_add_no_launches() {
 fn a_broken_fast_kernel_is_replaced_with_a_warning() {
     let case = MOE.case(Fp8);
     let job = case.job("cuda", "bf16");
-    let trace = Trace::of_training(&job, &[("CUDA_SIM_BREAK", "matmul_fp8_t,attention_128_backward_kv")]);
+    let trace = Trace::of_training(&job, &[SELF_TEST, ("CUDA_SIM_BREAK", "matmul_fp8_t,attention_128_backward_kv")]);
     assert_mentions(&trace.messages, &["warning: THE CUDA KERNEL matmul_fp8_t", "attention_128_backward FAILS"]);
     let mut expected = MOE.fast_kernels(Fp8);
     expected.retain(|name| name != "matmul_fp8_t" && !name.starts_with("attention_128_backward"));
@@ -139,7 +140,7 @@ fn a_broken_fast_kernel_is_replaced_with_a_warning() {
 #[test]
 fn nobody_trains_on_a_broken_kernel_that_has_no_substitute() {
     let job = Job::case("qwen3-vl");
-    let output = job.command("train").env("CUDA_SIM_BREAK", "norm_backward").output().unwrap();
+    let output = job.command("train").envs([SELF_TEST, ("CUDA_SIM_BREAK", "norm_backward")]).output().unwrap();
     assert_mentions(&String::from_utf8(output.stderr).unwrap(), &["norm_backward fails its self-test", "\"cpu\""]);
     assert!(output.status.code() == Some(1) && job.events("start").is_empty());
 }

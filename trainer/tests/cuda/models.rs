@@ -37,7 +37,7 @@ pub(crate) const QWEN2_5: Family = family("qwen2.5-vl", [128, 80], 0, ["'q_proj'
 pub(crate) const QWEN3: Family = family("qwen3-vl", [128, 64], 0, ["'v_proj', 'gate_proj', 'down_proj'", ""]);
 pub(crate) const MOE: Family = family("qwen3-vl-moe", [128, 72], 4, ["'q_proj', 'o_proj', 'experts'", "'qkv'"]);
 pub(crate) const HYBRID: Family =
-    family("qwen3.5-moe", [256, 72], 4, ["'q_proj', 'k_proj', 'in_proj_qkv', 'in_proj_a', 'up_proj'", ""]);
+    family("qwen3.5-moe", [256, 72], 4, ["'q_proj', 'k_proj', 'in_proj_qkv', 'up_proj', 'experts'", ""]);
 pub(crate) const SMOL: Family = family("smolvlm", [64, 72], 0, ["'q_proj', 'o_proj'", "'patch_embedding', 'fc1'"]);
 
 impl Family {
@@ -163,10 +163,11 @@ impl Trace {
                 job.command(command).envs(variables.iter().copied()).env("CUDA_SIM_LOG", &log).output().unwrap();
             let messages = String::from_utf8(output.stderr).unwrap();
             assert!(output.status.success(), "{command}: {messages}");
-            (fs::read_to_string(log).expect("these tests need the interpreter: run scripts/check-cuda"), messages)
+            (fs::read_to_string(log).unwrap_or_default(), messages)
         });
-        let last_launch = self_test.lines().enumerate().filter(|(_, line)| !line.starts_with("wait")).last().unwrap().0;
-        Self { lines: log.lines().skip(last_launch + 1).map(str::to_owned).collect(), messages }
+        assert!(!log.is_empty(), "these tests need the interpreter: run scripts/check-cuda");
+        let last_launch = self_test.lines().enumerate().filter(|(_, line)| !line.starts_with("wait")).last();
+        Self { lines: log.lines().skip(last_launch.map_or(0, |(at, _)| at + 1)).map(str::to_owned).collect(), messages }
     }
 
     /// Of "launch", "cublas" or "wait".

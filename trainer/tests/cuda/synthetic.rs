@@ -38,7 +38,8 @@ impl Tensor {
     }
 }
 
-fn stored(spec: &TensorSpec, fp8: bool) -> Vec<Tensor> {
+/// `less_one`: the decoder's gains are stored less one, as in Qwen3.5.
+fn stored(spec: &TensorSpec, fp8: bool, less_one: bool) -> Vec<Tensor> {
     let (name, mut shape) = (spec.name.clone(), spec.shape.clone());
     let inputs = if spec.role == Role::Experts { shape[2] } else { spec.elements() / shape[0] };
     let size = (2.0 / inputs as f32).sqrt();
@@ -46,7 +47,8 @@ fn stored(spec: &TensorSpec, fp8: bool) -> Vec<Tensor> {
         shape.swap(1, 2);
     }
     if !(fp8 && spec.is_projection()) {
-        let vector = [f32::from(name.ends_with("weight")), 0.2];
+        let is_centred = less_one && name.contains("language_model") && !name.contains("linear_attn");
+        let vector = [f32::from(name.ends_with("weight") && !is_centred), 0.2];
         return vec![Tensor { range: if shape.len() == 1 { vector } else { [0.0, size] }, name, dtype: "BF16", shape }];
     }
     let mut blocks = shape.clone();
@@ -63,10 +65,11 @@ pub(crate) fn write_model(folder: &Path, mut config: Value, fp8: bool, random: b
         config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]});
     }
     std::fs::write(folder.join("config.json"), config.to_string())?;
+    let less_one = config["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5"));
     let model = Model::describe(folder)?;
     let specs = model.schema().tensors.iter().filter(|spec| spec.role != Role::Alias);
     let (mut header, mut placed, mut end) = (Map::new(), Vec::new(), 0);
-    for tensor in specs.flat_map(|spec| stored(spec, fp8)) {
+    for tensor in specs.flat_map(|spec| stored(spec, fp8, less_one)) {
         let offsets = [end, end + tensor.bytes()];
         header.insert(
             tensor.name.clone(),

@@ -80,7 +80,10 @@ fn ranks_that_differ_are_refused_before_anything_is_written() {
     let (other_image, other_model) = (same(), same().with_model_copy("qwen3-vl-moe"));
     fs::copy(other_image.path("data/1.png"), other_image.path("data/0.png")).unwrap();
     other_model.edit_json("model/config.json", |config| config["text_config"]["rms_norm_eps"] = 0.01.into());
+    let other_stops = same().with_model_copy("qwen3-vl-moe");
+    other_stops.edit_json("model/generation_config.json", |config| config["eos_token_id"][1] = 151.into());
     for (other, phrases) in [
+        (other_stops, ["model.id: the list of stop tokens", "for rank 1 on "]),
         (same().set(&["train.seed=7"]), ["train.seed is 7 for rank 1 on ", "but 42 for rank 0"]),
         (other_image, ["data.train is 19 examples with the digest", "for rank 1 on "]),
         (other_model, ["model.id: the digest of the weights and settings", "for rank 1 on "]),

@@ -43,6 +43,10 @@ pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
         let has = |stack| adapted.contains(format!("{module}.{stack}").as_str());
         update.target.experts.is_some() && !(has(GATE_UP) && has(DOWN))
     };
+    let lacks_qkv = |update: &Update| {
+        let module = update.target.name.strip_suffix(".in_proj_z");
+        module.is_some_and(|module| !adapted.contains(format!("{module}.in_proj_qkv").as_str()))
+    };
     // These never had `model.layers`, and vLLM has no rule for that prefix.
     let is_recent =
         model_type.is_some_and(|own| own.starts_with("qwen3_vl") || own == "qwen3_5" || own == "qwen3_5_moe");
@@ -53,10 +57,11 @@ pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
             || (is_recent && name.starts_with("model.layers."))
     };
     type Applies<'a> = &'a dyn Fn(&Update) -> bool;
-    let rules: [(&str, Applies); 5] = [
+    let rules: [(&str, Applies); 6] = [
         ("ignores an adapter on a convolution", &Update::is_convolution),
         ("ignores keys with another prefix than the model's", &is_misnamed),
         ("needs both gate_up_proj and down_proj of the experts adapted", &is_unpaired),
+        ("fails on in_proj_z without in_proj_qkv", &lacks_qkv),
         ("misreads the exchanged factors that PEFT 0.18 saves for experts", &|update| update.is_exchanged),
         ("takes no rank above 512", &|update| update.rank > HIGHEST_RANK),
     ];

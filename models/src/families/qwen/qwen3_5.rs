@@ -65,6 +65,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         "rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
     }))?;
     let hybrid: HybridConfig = config.more_text(json!({"full_attention_interval": 4}))?;
+    ensure_positive!(hybrid, full_attention_interval);
     let layers = text.num_hidden_layers;
     ensure!(hybrid.layer_types.iter().all(|all| all.len() == layers), "layer_types must name all {layers} layers");
 

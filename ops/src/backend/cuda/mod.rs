@@ -16,6 +16,8 @@ use crate::Engine;
 
 /// Set to 1, it keeps every kernel on the conservative path.
 const CONSERVATIVE: &str = "VLFT_CONSERVATIVE";
+/// Set to 1 in a development build, it spares the tests a self-test at each start: seconds, on the interpreter.
+const SKIP_SELF_TEST: &str = "VLFT_SKIP_SELF_TEST";
 
 /// One GPU, with one stream that candle and the kernels share.
 pub struct Cuda {
@@ -69,7 +71,8 @@ impl Engine {
     /// A GPU, in bf16, once it has passed the short self-test.
     pub fn cuda(number: usize) -> Result<Self> {
         let mut cuda = Cuda::open(number)?;
-        for Finding { kernel, fault, .. } in cuda.self_test(Form::Short)? {
+        let is_skipped = cfg!(debug_assertions) && std::env::var_os(SKIP_SELF_TEST).is_some_and(|value| value == "1");
+        for Finding { kernel, fault, .. } in if is_skipped { Vec::new() } else { cuda.self_test(Form::Short)? } {
             if let Some(fault) = fault {
                 log::warn!(
                     "THE CUDA KERNEL {kernel} FAILS ITS SELF-TEST: {fault}. The conservative path takes its place, \

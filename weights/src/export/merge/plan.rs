@@ -42,6 +42,8 @@ pub(super) struct Rewrite {
     pub(super) encoding: Encoding,
     /// In the order in which `encoding` gives their bytes.
     pub(super) parts: Vec<Declaration>,
+    /// Where a stack is written as its experts' own matrices: the rows of each. `parts` then has theirs in turn.
+    pub(super) expert_rows: Option<usize>,
     /// The adapter was trained on this weight rounded to NF4.
     pub(super) through_nf4: bool,
 }
@@ -82,6 +84,8 @@ fn is_changed(weight: &Weight, changes: &Changes, through_nf4: bool) -> bool {
 impl<'a> Plan<'a> {
     pub(super) fn new(base: &'a Base, changes: Vec<Changes>, outcome: Outcome, through_nf4: bool) -> Self {
         let main_float = base.main_float().map(Encoding::Float);
+        // As Qwen publishes this family's FP8, and as loaders therefore expect it.
+        let unstacks = matches!(outcome, Outcome::Fp8 { .. }) && base.config["model_type"] == "qwen3_5_moe";
         let kept = base.weights.iter().zip(changes);
         let kept = kept.filter(|(weight, _)| outcome == Outcome::Same || !weight.is_activation_scale());
         let jobs = kept.map(|(weight, changes)| {
@@ -100,8 +104,10 @@ impl<'a> Plan<'a> {
                 let parts =
                     if outcome.is_new_format() { encoding.parts(&weight.name, &weight.shape) } else { stored.clone() };
                 let through_nf4 = through_nf4 && weight.takes_nf4();
-                (is_changed || parts != stored).then_some(Rewrite { encoding, parts, through_nf4 })
+                (is_changed || parts != stored).then_some(Rewrite { encoding, parts, expert_rows: None, through_nf4 })
             });
+            let is_unstacked = unstacks && weight.is_projection() && weight.is_stack() && !weight.is_transposed;
+            let rewrite = rewrite.map(|rewrite| if is_unstacked { rewrite.unstacked(weight) } else { rewrite });
             Job { weight, changes, rewrite }
         });
         let mut jobs: Vec<_> = jobs.collect();
@@ -111,6 +117,20 @@ impl<'a> Plan<'a> {
 
     pub(super) fn bytes(&self) -> u64 {
         self.jobs.iter().flat_map(Job::tensors).map(|tensor| tensor.bytes() as u64).sum()
+    }
+}
+
+impl Rewrite {
+    fn unstacked(self, stack: &Weight) -> Self {
+        let ([experts, rows, cols], name) = (stack.stack(), stack.name.trim_end_matches(".weight"));
+        let (module, matrices) = match name.strip_suffix(names::GATE_UP) {
+            Some(module) => (module, &[names::GATE, names::UP][..]),
+            None => (name.trim_end_matches(names::DOWN), &[names::DOWN][..]),
+        };
+        let shape = [rows / matrices.len(), cols];
+        let named = |expert| matrices.iter().map(move |matrix| format!("{module}{expert}.{matrix}.weight"));
+        let parts = (0..experts).flat_map(named).flat_map(|name| self.encoding.parts(&name, &shape)).collect();
+        Self { parts, expert_rows: Some(shape[0]), ..self }
     }
 }
 

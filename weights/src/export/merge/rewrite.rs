@@ -54,8 +54,12 @@ pub(super) fn batches<'a>(jobs: &'a [Job]) -> Vec<Vec<Band<'a>>> {
         let [matrices, rows, cols] = job.weight.stack();
         let step = (BAND_VALUES / cols).max(1).next_multiple_of(rewrite.encoding.row_step());
         let step = if job.weight.is_transposed { rows } else { step };
-        for (matrix, first) in (0..matrices).flat_map(|matrix| (0..rows).step_by(step).map(move |row| (matrix, row))) {
-            let band = Band { job, rewrite, matrix, rows: first..rows.min(first + step) };
+        let height = rewrite.expert_rows.unwrap_or(rows);
+        let cut =
+            move |top: usize| (top..top + height).step_by(step).map(move |row| row..(row + step).min(top + height));
+        let of_matrix = |matrix| (0..rows).step_by(height).flat_map(cut).map(move |rows| (matrix, rows));
+        for (matrix, rows) in (0..matrices).flat_map(of_matrix) {
+            let band = Band { job, rewrite, matrix, rows };
             values += band.rows.len() * cols;
             match batches.last_mut().filter(|_| values <= BATCH_VALUES) {
                 Some(batch) => batch.push(band),
@@ -126,14 +130,18 @@ impl<'a> Rewriter<'a> {
             weight.name,
             encoding.name()
         );
+        // The parts that the band lies in: how many matrices they hold and how high, and its place there.
+        let (parts, [matrices, rows], [matrix, row]) = match band.rewrite.expert_rows {
+            None => (&parts[..], [matrices, rows], [band.matrix, band.rows.start]),
+            Some(height) => {
+                let row = band.matrix * rows + band.rows.start;
+                (&parts[row / height * bytes.len()..], [1, height], [0, row % height])
+            }
+        };
         for (index, (part, bytes)) in parts.iter().zip(&bytes).enumerate() {
             // The second part of FP8 has a row for each block of rows. Any other part has one for each row.
             let (step, size) = (if index == 1 { encoding.row_step() } else { 1 }, part.bytes() / matrices);
-            writer.write(
-                &part.name,
-                band.matrix * size + band.rows.start / step * (size / rows.div_ceil(step)),
-                bytes,
-            )?;
+            writer.write(&part.name, matrix * size + row / step * (size / rows.div_ceil(step)), bytes)?;
         }
         let tally = update.map(|update| tally(&start, &update, &values)).unwrap_or_default();
         Ok((tally, bytes.iter().map(Vec::len).sum()))
