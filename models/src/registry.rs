@@ -72,6 +72,8 @@ pub(crate) struct Adaptable {
 pub(crate) struct Registry {
     pub(crate) tensors: Vec<Declared>,
     pub(crate) adaptable: Vec<Adaptable>,
+    /// Of each stack of experts.
+    pub(crate) matrices_a_token: usize,
 }
 
 impl Declared {
@@ -132,6 +134,10 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn vector(&self, len: usize) -> Slot<Tensor> {
         self.declare(&[len], Role::Plain, Destination::Vector)
+    }
+
+    pub(crate) fn routes_to(&self, experts: usize) {
+        self.registry.borrow_mut().matrices_a_token = experts;
     }
 
     pub(crate) fn adaptable(&self, target: Target) -> Slot<LowRank> {

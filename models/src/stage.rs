@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use vlft_ops::Var;
+use vlft_weights::Role;
 
-use crate::Model;
 use crate::registry::{Component, Declared, Destination};
+use crate::{Model, Workload};
 
 /// What one process holds. Any can look up token embeddings, which stay in the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +51,33 @@ impl From<Var> for Flow {
 impl Model {
     pub fn whole(&self) -> Stage {
         Stage { has_tower: true, layers: 0..self.layers(), has_head: true }
+    }
+
+    /// About how many multiplications take a batch forward through the stage's part of the decoder.
+    pub fn decoder_products(&self, stage: &Stage, work: Workload) -> usize {
+        let own =
+            self.registry.tensors.iter().filter(|own| own.component == Component::Language && self.keeps(stage, own));
+        let products = own.map(|Declared { spec, .. }| {
+            let rows = match self.network.decoder.layer_of(&spec.name) {
+                None => work.supervised_tokens,
+                Some(layer) if layer + 1 == self.layers() => work.tail_tokens,
+                Some(_) => work.tokens,
+            };
+            let [_, outputs, inputs] = spec.stack();
+            rows * outputs * inputs * if spec.role == Role::Experts { self.registry.matrices_a_token } else { 1 }
+        });
+        products.sum()
+    }
+
+    /// The same for the tower. Its blocks see every patch, and attend within a tile; its mergers see only tokens.
+    pub fn tower_products(&self, work: Workload) -> usize {
+        let (tower, weights) = (&self.network.tower, self.registry.tensors.iter());
+        let (patches, width) = (tower.patches().merge.pow(2), tower.blocks()[0].width());
+        let is_in_block = |own: &Declared| own.spec.shape.contains(&width);
+        let weights = weights.filter(|own| own.component == Component::Vision);
+        let matrices = weights.map(|own| own.spec.elements() * if is_in_block(own) { patches } else { 1 });
+        let attention = tower.blocks().len() * 2 * width * patches * patches * work.tile_tokens;
+        work.image_tokens * (matrices.sum::<usize>() + attention)
     }
 
     /// Whether the stage keeps the tensor in memory. Token embeddings count only where they are also the output head.

@@ -47,10 +47,10 @@ macro_rules! map {
             Activation::Sigmoid => map!($cpu, $function = logistic, $($rest)+),
         }
     };
-    ($cpu:expr, $function:ident = $own:ident, $inputs:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
+    ($cpu:expr, $function:ident = $own:ident, $x:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
         let $function = $own;
         $cpu.map(
-            $inputs,
+            $x,
             $out,
             #[inline(always)]
             |$old, $new| $body,

@@ -35,6 +35,7 @@ impl Experts {
         let (count, inner) =
             (config.num_experts.or(config.num_local_experts).unwrap_or(0), config.moe_intermediate_size);
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");
+        scope.routes_to(config.num_experts_per_tok);
         Ok(Self {
             router: scope.at("gate.weight").declare(&[count, width], Role::Plain, Destination::Matrix),
             gate_up: Linear::stack(&scope.at("experts.gate_up_proj"), count, width, 2 * inner),

@@ -177,7 +177,7 @@ impl Planner<'_> {
         let gradients = if ranks > 1 { ranks * self.adapter_parameters * size_of::<f32>() } else { 0 };
         let [_, width] = model.feature_shape();
         let flow = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
-        gradients + if seat.stages > 1 { 2 * seat.lead() * flow } else { 0 }
+        gradients + if seat.stages > 1 { 2 * (seat.lead() + 1) * flow } else { 0 }
     }
 
     /// With the part of them that a validation leaves idle.

@@ -15,7 +15,7 @@ pub(crate) struct Seat {
     /// In a pipeline this is also the rank.
     pub(crate) position: usize,
     pub(crate) stages: usize,
-    /// The first so many stages take turns with the images. A tower that is trained stays on the first.
+    /// The first so many stages share the images. A tower that is trained stays on the first.
     encoders: usize,
 }
 
@@ -38,9 +38,15 @@ impl Seat {
         self.position < self.encoders
     }
 
-    /// The position of the stage that encodes the images of a step's `batch`-th batch.
-    pub(crate) fn encoder(self, batch: usize) -> usize {
-        batch % self.encoders
+    /// For each batch, the position of the stage that encodes its images: the one with the least work so far. `loads`
+    /// is the other work of each. The first batch stays with the first stage, which could only wait for it.
+    pub(crate) fn encoders(self, mut loads: Vec<usize>, batches: impl Iterator<Item = usize>) -> Vec<usize> {
+        let choose = |(number, work)| {
+            let position = (0..self.encoders).filter(|_| number > 0).min_by_key(|&own| loads[own]).unwrap_or(0);
+            loads[position] += work;
+            position
+        };
+        batches.enumerate().map(choose).collect()
     }
 
     /// The most batches whose backward pass it still owes: one for itself, one for each later stage to work on
@@ -51,7 +57,7 @@ impl Seat {
 
     /// How many batches ahead of its own it encodes images: as far as the first stage can be ahead of it.
     pub(crate) fn lead(self) -> usize {
-        self.stages + 1
+        self.stages
     }
 
     /// Each lane's items, in their order. The longest is dealt first, and each to the lane with the fewest tokens.
@@ -103,6 +109,16 @@ mod tests {
         assert_eq!(deal(2, &[10, 90, 30, 20, 40]), [vec![10, 90], vec![30, 20, 40]]);
         assert_eq!(deal(3, &[5, 7]), [vec![7], vec![5], vec![]]);
         assert_eq!(deal(1, &[5, 7, 6]), [[5, 7, 6]]);
+    }
+
+    #[test]
+    fn images_go_to_the_stage_with_the_least_work_unless_the_tower_is_trained() {
+        let encoders = |loads: [usize; 2], trains_tower| {
+            Seat::new(Parallel::Pipeline, 0, 2, trains_tower).encoders(loads.into(), [10; 4].into_iter())
+        };
+        assert_eq!(encoders([50, 51], false), [0, 1, 0, 1]);
+        assert_eq!(encoders([50, 10], false), [0, 1, 1, 1]);
+        assert_eq!(encoders([50, 10], true), [0; 4]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::{Batch, Example, Processor, random};
-use vlft_models::{Model, Pass, Stage};
+use vlft_models::{Model, Pass, Stage, Workload};
 use vlft_ops::{Engine, Tape, Var};
 
 use crate::features::{Cache, Features};
@@ -23,6 +23,8 @@ pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
     pub(crate) stage: Stage,
+    /// All of this lane's.
+    stages: Vec<Stage>,
     pub(crate) seat: Seat,
     pub(crate) team: Team,
     pub(crate) relay: Relay,
@@ -114,6 +116,12 @@ impl Runner {
             engine,
             model,
             stage: budget.stage.clone(),
+            stages: plan
+                .budgets
+                .iter()
+                .filter(|own| own.seat.lane == budget.seat.lane)
+                .map(|own| own.stage.clone())
+                .collect(),
             seat: budget.seat,
             team: team.clone(),
             execution: plan.execution,
@@ -166,23 +174,31 @@ impl Runner {
 
     /// The batches whose images fall to this stage.
     fn to_encode<'a>(&self, batches: &'a [Batch]) -> impl Iterator<Item = &'a Batch> + use<'a> {
-        let seat = self.seat;
-        batches.iter().enumerate().filter(move |&(number, _)| seat.encoder(number) == seat.position).map(|own| own.1)
+        let position = self.seat.position;
+        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == position).map(|own| own.0)
+    }
+
+    /// See [`Seat::encoders`]. The decoder's backward pass counts as much as its forward one.
+    fn encoders(&self, batches: &[Batch]) -> Vec<usize> {
+        let work =
+            |batch: &Batch| batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with);
+        let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
+        let loads = self.stages.iter().map(|stage| 2 * self.model.decoder_products(stage, all)).collect();
+        self.seat.encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }
 
     /// Once enough batches are on their way to keep the later stages busy, one goes back for each that goes forward.
     /// An evaluation keeps the same pace, so that no stage is flooded.
     fn run(&mut self, batches: &[Batch], purpose: Purpose, totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
-        let (seat, mut trips) = (self.seat, VecDeque::new());
-        let mut for_first =
-            (0..batches.len()).filter(|&n| !seat.is_first() && seat.encoder(n) == seat.position).peekable();
+        let (seat, encoders, mut trips) = (self.seat, self.encoders(batches), VecDeque::new());
+        let mut for_first = (0..batches.len()).filter(|&n| !seat.is_first() && encoders[n] == seat.position).peekable();
         for (number, batch) in batches.iter().enumerate() {
             progress(number as f64 / batches.len() as f64);
             while let Some(ahead) = for_first.next_if(|&ahead| ahead <= number + seat.lead()) {
                 let pass = Pass { tape: &Tape::inference(&self.engine), recomputed_layers: 0 };
                 self.relay.send_features(self.features.of(&batches[ahead], &self.model, &pass, purpose.recurs)?)?;
             }
-            trips.push_back(self.forward(number, batch, purpose, totals)?);
+            trips.push_back(self.forward(encoders[number], batch, purpose, totals)?);
             if trips.len() == seat.in_flight() {
                 trips.drain(..1).try_for_each(|trip| self.backward(trip))?;
             }
@@ -190,11 +206,11 @@ impl Runner {
         trips.into_iter().try_for_each(|trip| self.backward(trip))
     }
 
-    fn forward(&mut self, number: usize, batch: &Batch, purpose: Purpose, totals: &mut Totals) -> Result<Trip> {
+    fn forward(&mut self, encoder: usize, batch: &Batch, purpose: Purpose, totals: &mut Totals) -> Result<Trip> {
         let tape = if purpose.scale.is_some() { Tape::training(&self.engine) } else { Tape::inference(&self.engine) };
         let pass = Pass { tape: &tape, recomputed_layers: self.execution.recomputed_layers };
         let (flow, inputs) = self.relay.enter(batch.tiles(), || {
-            let features = match self.seat.encoder(number) {
+            let features = match encoder {
                 0 => self.features.of(batch, &self.model, &pass, purpose.recurs)?,
                 other => self.relay.receive_features(other, batch.tiles())?,
             };
