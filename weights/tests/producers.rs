@@ -60,5 +60,6 @@ fixtures! {
     modelopt: "modelopt" has ["fp8", "modelopt nvfp4"] within 0.0,
     mlx_4bit: "mlx-4bit" has ["mlx int4", "mlx int8"] within 0.0,
     mlx_8bit: "mlx-8bit" has ["mlx int8"] within 0.0,
+    mlx_qwen3_5: "mlx-qwen3.5" has ["mlx int4", "mlx int8"] within 0.0,
     mlx_smolvlm: "mlx-smolvlm" has ["mlx int4", "mlx int8"] within 0.0,
 }

@@ -38,7 +38,7 @@ fn a_merge_to_fp8_has_the_published_layout() {
     job.copy_in("cases/qwen3.5-moe/init", "adapter");
     let merge = |format: &str| {
         let words = ["merge", "--model", "model", "--adapter", "adapter", "--out", format, "--format", format];
-        assert!(job.program().args(words).status().unwrap().success());
+        assert!(job.program().args(words).output().unwrap().status.success());
         Catalog::open(&job.path(format), None).unwrap()
     };
     let (wide, narrow) = (merge("bf16"), merge("fp8"));

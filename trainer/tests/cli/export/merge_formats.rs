@@ -58,6 +58,7 @@ fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
         let config: Value = files::read_json(&fixtures.join(&fixture).join("config.json")).unwrap();
         let case = match config["model_type"].as_str().unwrap() {
             "qwen2_5_vl" => "qwen2.5-vl",
+            "qwen3_5_moe" => "qwen3.5-moe",
             "idefics3" => "smolvlm",
             _ => "qwen3-vl-moe",
         };

@@ -278,7 +278,7 @@ fn every_published_config_is_described() {
     let describe = |name: &str| report(&job, &[&repository("../shared/hub").join(name).display().to_string()]);
     for folder in folders.flatten().filter(|folder| folder.path().join("config.json").exists()) {
         let found = describe(folder.file_name().to_str().unwrap());
-        assert_eq!(found["trainable"], !found["model_type"].as_str().unwrap().starts_with("qwen3_5"), "{found}");
+        assert_eq!(found["trainable"], true, "{found}");
         assert!(found["layers"].is_u64(), "{found}");
         assert!(found["faults"].as_array().unwrap().iter().all(|fault| fault["kind"] == "missing shard"), "{found}");
     }
