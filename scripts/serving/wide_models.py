@@ -22,6 +22,7 @@ def write_model(name: str, work: Path) -> Path:
     text.update(WIDTHS, intermediate_size=256)
     if "rope_scaling" in text:
         text["rope_scaling"]["mrope_section"] = [12, 10, 10]
+    if "out_hidden_size" in config["vision_config"]:
         config["vision_config"]["out_hidden_size"] = WIDTHS["hidden_size"]
     if "num_experts" in text:
         text["moe_intermediate_size"] = 96

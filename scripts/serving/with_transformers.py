@@ -40,13 +40,12 @@ def without_fp8(folder: Path) -> Path:
     config = json.loads((twin / "config.json").read_text())
     rows, columns = config.pop("quantization_config")["weight_block_size"]
     (twin / "config.json").write_text(json.dumps(config))
-    [shard] = folder.glob("*.safetensors")
-    tensors = load_file(shard)
+    tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if key.endswith("_scale_inv")]:
         name = key.removesuffix("_scale_inv")
         scales = tensors.pop(key).float().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
         tensors[name] = tensors[name].float() * scales
-    save_file(tensors, twin / shard.name, {"format": "pt"})
+    save_file(tensors, twin / "model.safetensors", {"format": "pt"})
     return twin
 
 
@@ -55,7 +54,7 @@ def check_merges(case: str, work: Path, verdicts: Verdicts) -> None:
     ours = run.losses(DATA)
     for kind in ("bf16", "fp8"):
         name, folder = f"transformers, {case} merged to {kind}", run.merge(kind, "--format", kind)
-        folder = without_fp8(folder) if kind == "fp8" and "moe" in case else folder
+        folder = without_fp8(folder) if kind == "fp8" and "vl-moe" in case else folder
         verdicts.compare_losses(name, loss(load(name, folder, verdicts), folder), ours)
 
 
