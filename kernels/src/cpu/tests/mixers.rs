@@ -57,6 +57,33 @@ fn attention_forward_and_backward() {
     }
 }
 
+/// As in a tower's late blocks on a mostly white page, where the scores' gradient is a small difference.
+#[test]
+fn queries_keep_their_gradient_in_bf16_among_tokens_that_are_alike() {
+    let problem = Attention { heads: 1, kv_heads: 1, head_dim: 32, causal: false, segments: vec![Segment::whole(200)] };
+    let len = 200 * 32;
+    let around = |centre: f32, spread: f32, seed| -> Vec<f32> {
+        random(len, seed).iter().map(|value| half::bf16::from_f32(centre + spread * value).to_f32()).collect()
+    };
+    let (q, k, v, d_out) = (around(0.0, 1.0, 1), around(2.0, 1.0, 2), around(4.0, 0.25, 3), random(len, 4));
+    let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+    let [mut want, mut dk, mut dv] = [(); 3].map(|()| vec![0.0; len]);
+    reference::attention_backward(
+        &problem,
+        inputs,
+        &d_out,
+        AttentionGradients { q: &mut want, k: &mut dk, v: &mut dv },
+    );
+    for cpu in Cpu::available() {
+        let (mut out, mut log_sums, mut got) = (vec![0.0; len], vec![0.0; 200], vec![0.0; len]);
+        cpu.attention(&problem, inputs, Dtype::Bf16, &mut out, &mut log_sums);
+        let gradients = AttentionGradients { q: &mut got, k: &mut dk, v: &mut dv };
+        cpu.attention_backward(&problem, inputs, Dtype::Bf16, [&out, &log_sums, &d_out], gradients);
+        // Rounding P costs about 0.2 here. With two roundings of dO that differ, it would be 1.5.
+        assert_close(&got, &want, 0.5, &format!("{cpu:?}"));
+    }
+}
+
 const HEADS: DeltaHeads = DeltaHeads { key_heads: 2, value_heads: 4, key_dim: 10, value_dim: 19, taps: 4 };
 
 /// One head hardly forgets, so that its state counts across chunks, and one forgets at once.
