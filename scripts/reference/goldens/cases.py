@@ -56,7 +56,7 @@ CASES = [
     Case("qwen3-vl-moe-nf4", "qwen3-vl-moe-fp8", ATTENTION, quantize="nf4"),
     Case("qwen3-vl-moe-resaved", "qwen3-vl-moe-resaved", [*ATTENTION, "gate_proj", "experts"]),
     Case("qwen3.5", "qwen3.5", [*ALL_SEVEN, *LINEAR_ATTENTION], ["qkv"], rank=2),
-    Case("qwen3.5-moe", "qwen3.5-moe", [*WITH_EXPERTS, *LINEAR_ATTENTION, "up_proj", "shared_expert_gate"], rank=2),
+    Case("qwen3.5-moe", "qwen3.5-moe", [*WITH_EXPERTS, *LINEAR_ATTENTION, "up_proj", "shared_expert_gate"]),
     Case("qwen3.5-moe-fp8", "qwen3.5-moe-fp8", ["q_proj", "in_proj_qkv", "in_proj_a", "in_proj_b"]),
     Case("qwen3.5-moe-nf4", "qwen3.5-moe", ["o_proj", "out_proj"], quantize="nf4"),
     Case(

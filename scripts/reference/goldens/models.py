@@ -170,8 +170,9 @@ def qwen3_5_files(layers: str, text: dict) -> dict[str, dict | str]:
         "full_attention_interval": 2,  # mlx-vlm reads only this
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 16,
+        # With heads of 8 and 16, bf16 moves a gradient's norm by up to 4%, in transformers too: that would hide faults.
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 48,
         "linear_conv_kernel_dim": 4,
         "rope_parameters": rope,
     }
