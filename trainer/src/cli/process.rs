@@ -16,11 +16,26 @@ const PLACEMENTS: [&str; 5] = [
     "OMPI_MCA_rmaps_base_mapping_policy",
 ];
 
-struct StandardError;
+/// Rank 0 speaks for all, except in these modules, which warn of what is wrong on one rank's machine.
+const OF_ONE_MACHINE: [&str; 6] = [
+    "vlft::device",
+    "vlft::features::cache",
+    "vlft::team",
+    "vlft::watch",
+    "vlft_ops::backend::cuda",
+    "vlft_weights::hub",
+];
+
+struct StandardError(Launch);
+
+fn is_of_one_machine(metadata: &Metadata) -> bool {
+    metadata.level() <= Level::Warn && OF_ONE_MACHINE.contains(&metadata.target())
+}
 
 impl Log for StandardError {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.target().starts_with("vlft")
+            && (self.0.rank == 0 || metadata.level() == Level::Error || is_of_one_machine(metadata))
     }
 
     fn log(&self, record: &Record) {
@@ -30,8 +45,10 @@ impl Log for StandardError {
             _ => "",
         };
         if self.enabled(record.metadata()) {
-            // A closed terminal must not keep a run from saving.
-            writeln!(std::io::stderr(), "{label}{}", record.args()).ok();
+            let is_named = self.0.ranks > 1 && is_of_one_machine(record.metadata());
+            let rank = if is_named { format!("{}: ", self.0) } else { String::new() };
+            // In one piece, so that ranks' lines do not mix. A closed terminal must not keep a run from saving.
+            std::io::stderr().write_all(format!("{label}{rank}{}\n", record.args()).as_bytes()).ok();
         }
     }
 
@@ -39,9 +56,8 @@ impl Log for StandardError {
 }
 
 pub(crate) fn set_up_process(launch: Launch) -> Result<()> {
-    log::set_logger(&StandardError)?;
-    // Rank 0 speaks for all.
-    log::set_max_level(if launch.rank == 0 { LevelFilter::Info } else { LevelFilter::Error });
+    log::set_boxed_logger(Box::new(StandardError(launch)))?;
+    log::set_max_level(if launch.rank == 0 { LevelFilter::Info } else { LevelFilter::Warn });
     if launch.ranks > 1 {
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
@@ -96,5 +112,22 @@ fn keep_freed_memory() {
     unsafe {
         libc::mallopt(libc::M_MMAP_MAX, 0);
         libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_ranks_warn_only_of_their_own_machine() {
+        let speaks = |rank, level, target| {
+            let mut launch = Launch::detect();
+            (launch.rank, launch.ranks) = (rank, 2);
+            StandardError(launch).enabled(&Metadata::builder().level(level).target(target).build())
+        };
+        assert!(speaks(0, Level::Warn, "vlft::data") && !speaks(1, Level::Warn, "vlft::data"));
+        assert!(speaks(1, Level::Warn, "vlft_weights::hub") && !speaks(1, Level::Info, "vlft_weights::hub"));
+        assert!(speaks(1, Level::Error, "vlft"));
     }
 }

@@ -22,6 +22,13 @@ pub struct Launch {
     pub local_ranks: usize,
 }
 
+/// As in "rank 1 on spark-2".
+impl std::fmt::Display for Launch {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "rank {} on {}", self.rank, super::host())
+    }
+}
+
 impl Launch {
     pub fn detect() -> Self {
         let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();

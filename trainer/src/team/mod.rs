@@ -69,7 +69,7 @@ impl Team {
         // A launcher may take long to start them all, so this is no error.
         let mut connection = is_connected.recv_timeout(Duration::from_secs(patience.into()));
         if connection == Err(RecvTimeoutError::Timeout) {
-            log::warn!("{} has waited {patience} s for the other ranks to start, and goes on waiting", team.name());
+            log::warn!("the other ranks have not started after {patience} s; still waiting");
             connection = is_connected.recv().map_err(Into::into);
         }
         let result = connection.map_err(Into::into).and_then(|()| work(&team));

@@ -75,6 +75,14 @@ fn a_signal_to_the_launcher_or_to_any_rank_stops_all_with_a_checkpoint() {
 }
 
 #[test]
+fn a_rank_that_is_short_of_memory_is_named() {
+    let job = endless().set(&["train.memory_limit=2GiB"]);
+    let log = Run::start_with(&[&job; 2], "train", &[("VLFT_RESERVE_MIB", "1000000000")]).ends_with(1);
+    let is_named = |line: &str| line.starts_with("error: rank 1 on ") && line.contains("running out of memory");
+    assert!(log.lines().any(is_named), "{log}");
+}
+
+#[test]
 fn ranks_that_differ_are_refused_before_anything_is_written() {
     let same = || job("qwen3-vl-moe");
     let (other_image, other_model) = (same(), same().with_model_copy("qwen3-vl-moe"));
