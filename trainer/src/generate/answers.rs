@@ -88,8 +88,10 @@ impl Runner {
                 .chain(question.prompt.ids.iter().copied())
                 .fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
             replies.push(Reply { question, tokens: Vec::new(), most_tokens, key, has_stopped: false });
-            let (size, mut stages) = (capacity(&replies), self.generation_room.iter());
-            if replies.len() > 1 && stages.any(|(stage, room)| self.model.generation_bytes(stage, size) > *room) {
+            let (size, mut ranks) = (capacity(&replies), self.budgets.iter());
+            if replies.len() > 1
+                && ranks.any(|own| self.model.generation_bytes(&own.stage, size) > own.generation_bytes)
+            {
                 replies.pop();
                 break;
             }

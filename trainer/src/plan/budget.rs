@@ -36,7 +36,8 @@ pub(crate) struct Budget {
     /// Bytes by purpose, without the cache.
     pub(super) needs: Vec<(String, usize)>,
     pub(crate) cache_bytes: usize,
-    pub(super) generation_bytes: usize,
+    /// What generation may keep in this stage.
+    pub(crate) generation_bytes: usize,
     pub(super) limit: usize,
 }
 
@@ -95,11 +96,6 @@ impl Plan {
     /// The largest of any rank.
     pub(crate) fn peak(&self) -> usize {
         self.budgets.iter().map(Budget::peak).max().unwrap_or(0)
-    }
-
-    /// The bytes that generation may keep in each rank's stage.
-    pub(crate) fn generation_room(&self) -> Vec<(Stage, usize)> {
-        self.budgets.iter().map(|budget| (budget.stage.clone(), budget.generation_bytes)).collect()
     }
 
     /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.

@@ -12,7 +12,7 @@ use vlft_models::{Model, Pass, Stage, Workload};
 use vlft_ops::{Engine, Tape, Var};
 
 use crate::features::{Cache, Features};
-use crate::plan::{Execution, Plan, Seat};
+use crate::plan::{Budget, Execution, Plan, Seat};
 use crate::team::Team;
 pub(crate) use relay::Relay;
 
@@ -23,14 +23,12 @@ pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
     pub(crate) stage: Stage,
-    /// All of this lane's.
-    stages: Vec<Stage>,
     pub(crate) seat: Seat,
     pub(crate) team: Team,
     pub(crate) relay: Relay,
     pub(crate) execution: Execution,
     /// Of all ranks, which must form the same batches.
-    pub(crate) generation_room: Vec<(Stage, usize)>,
+    pub(crate) budgets: Vec<Budget>,
     pub(crate) processor: Arc<Processor>,
     pub(crate) features: Features,
 }
@@ -116,16 +114,10 @@ impl Runner {
             engine,
             model,
             stage: budget.stage.clone(),
-            stages: plan
-                .budgets
-                .iter()
-                .filter(|own| own.seat.lane == budget.seat.lane)
-                .map(|own| own.stage.clone())
-                .collect(),
             seat: budget.seat,
             team: team.clone(),
             execution: plan.execution,
-            generation_room: plan.generation_room(),
+            budgets: plan.budgets.clone(),
             features: Features::new(processor.clone(), cache),
             processor,
         }
@@ -180,10 +172,14 @@ impl Runner {
 
     /// See [`Seat::encoders`]. The decoder's backward pass counts as much as its forward one.
     fn encoders(&self, batches: &[Batch]) -> Vec<usize> {
+        if self.seat.stages == 1 {
+            return vec![0; batches.len()];
+        }
         let work =
             |batch: &Batch| batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with);
         let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let loads = self.stages.iter().map(|stage| 2 * self.model.decoder_products(stage, all)).collect();
+        let lane = self.budgets.iter().filter(|own| own.seat.lane == self.seat.lane);
+        let loads = lane.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
         self.seat.encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }
 
