@@ -7,10 +7,17 @@ use serde_json::Value;
 use vlft_ops::Activation;
 use vlft_weights::files;
 
-/// Fails unless each named field is above zero.
+/// Far beyond any model's, and so small that a product of three cannot overflow.
+pub(crate) const LARGEST_SIZE: usize = 1 << 20;
+
+/// Fails unless each named field is from one to [`LARGEST_SIZE`].
 macro_rules! ensure_positive {
     ($config:expr, $($field:ident),+) => {
-        $(anyhow::ensure!($config.$field > 0, "{} must be at least 1", stringify!($field));)+
+        $(
+            let (name, most) = (stringify!($field), $crate::config::LARGEST_SIZE);
+            anyhow::ensure!($config.$field > 0, "{name} must be at least 1");
+            anyhow::ensure!($config.$field <= most, "{name} must be at most {most}");
+        )+
     };
 }
 pub(crate) use ensure_positive;
@@ -107,6 +114,7 @@ impl Config {
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
         ensure_positive!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
+        ensure!(text.head_dim() <= LARGEST_SIZE, "head_dim must be at most {LARGEST_SIZE}");
         ensure!(text.head_dim() > 0 && text.head_dim().is_multiple_of(2), "head_dim must be even");
         let (pairs, most) = (text.rotary_pairs(), text.head_dim() / 2);
         ensure!((1..=most).contains(&pairs), "partial_rotary_factor must turn from two values to all of a head");

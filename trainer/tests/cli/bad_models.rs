@@ -79,6 +79,8 @@ fn a_config_that_vlft_would_compute_wrongly_is_refused() {
         ("/model_type", json!("llava"), "qwen3_vl_moe"),
         ("/text_config/rope_scaling/rope_type", json!("yarn"), "yarn"),
         ("/text_config/num_attention_heads", json!(0), "num_attention_heads"),
+        ("/text_config/hidden_size", json!(1u64 << 62), "hidden_size must be at most"),
+        ("/text_config/head_dim", json!(1u64 << 62), "head_dim must be at most"),
         ("/text_config/num_key_value_heads", json!(3), "num_key_value_heads"),
         ("/text_config/num_experts_per_tok", json!(9), "num_experts"),
         ("/vision_config/depth", json!("deep"), "vision_config"),
