@@ -75,7 +75,9 @@ impl AdapterSettings {
     /// The settings of any plain LoRA adapter.
     pub(crate) fn from_config(config: &Value) -> Result<Self> {
         ensure!(config["peft_type"] == "LORA", "peft_type is {}; vlft reads LoRA adapters only", config["peft_type"]);
-        refuse(config, &NOT_PLAIN)?;
+        if let Some(key) = first_set(config, &NOT_PLAIN) {
+            bail!("vlft does not support {key} = {}; use a plain LoRA adapter", config[key]);
+        }
         let start = config["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
         ensure!(
             !CHANGES_THE_BASE.iter().any(|method| start.starts_with(method)),
@@ -183,7 +185,7 @@ impl Adapter {
         let (path, weights_path) = (folder.join(Self::CONFIG), folder.join(Self::WEIGHTS));
         ensure!(path.exists(), "{} is no adapter: it has no {}", folder.display(), Self::CONFIG);
         let config: Value = files::read_json(&path)?;
-        let settings = refuse(&config, &NOT_TRAINABLE).and_then(|()| AdapterSettings::from_config(&config));
+        let settings = ensure_trainable(&config).and_then(|()| AdapterSettings::from_config(&config));
         let settings = settings.with_context(|| path.display().to_string())?;
         let is_listed = |name: &str| lists_parameter(&config, name);
 
@@ -243,10 +245,14 @@ impl Adapter {
     }
 }
 
-fn refuse(config: &Value, keys: &[&str]) -> Result<()> {
-    for key in keys {
-        let is_unset = [Value::Null, json!(false), json!({}), json!([])].contains(&config[key]);
-        ensure!(is_unset, "vlft does not support {key} = {}; use a plain LoRA adapter", config[key]);
+fn first_set(config: &Value, keys: &[&'static str]) -> Option<&'static str> {
+    keys.iter().copied().find(|&key| ![Value::Null, json!(false), json!({}), json!([])].contains(&config[key]))
+}
+
+fn ensure_trainable(config: &Value) -> Result<()> {
+    ensure!(!config["peft_type"].is_null(), "peft_type is missing; if the adapter is MLX's, run `vlft convert` on it");
+    if let Some(key) = first_set(config, &NOT_TRAINABLE) {
+        bail!("an adapter with {key} cannot be trained or evaluated; run `vlft merge`, and use the merged model");
     }
     Ok(())
 }

@@ -45,6 +45,7 @@ pub(crate) enum Command {
         overwrite: bool,
     },
     /// Measure the loss, and score answers: by default the run's adapter's, on its held-out examples
+    #[command(mut_arg("max_new_tokens", only_with_generate), mut_arg("temperature", only_with_generate))]
     Eval {
         #[command(flatten)]
         config: ConfigArgs,
@@ -123,6 +124,10 @@ pub(crate) struct SamplingArgs {
     /// Sample at this temperature. 0, the default, takes the likeliest token
     #[arg(long, value_name = "T")]
     temperature: Option<f64>,
+}
+
+fn only_with_generate(flag: clap::Arg) -> clap::Arg {
+    flag.requires("generate")
 }
 
 impl From<SubjectArgs> for Subject {

@@ -25,7 +25,8 @@ pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path, thinks: bool
         ));
     }
     if !fit.obstacles.is_empty() {
-        return Ok(format!("{}\nMerge the adapter, and serve the merged folder:\n  {merge}", fit.obstacles.join("\n")));
+        let (reasons, how) = (fit.obstacles.join("\n"), if thinks { " with --reasoning-parser qwen3" } else { "" });
+        return Ok(format!("{reasons}\nMerge the adapter, and serve the merged folder{how}:\n  {merge}"));
     }
 
     // vLLM takes anything with a comma for JSON.

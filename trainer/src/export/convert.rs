@@ -14,7 +14,7 @@ use crate::adapter::PROVENANCE;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum AdapterLayout {
-    /// For PEFT, vLLM, vLLM-Omni and vlft
+    /// For PEFT, vLLM and vLLM-Omni; also for vlft, where all modules have one rank
     Peft,
     /// For mlx-vlm and mlx-lm
     Mlx,

@@ -19,7 +19,7 @@ fn the_advice_parses_reasoning_and_knows_what_vllm_cannot_split() {
         job.succeeds("train")[0].clone()
     };
     assert_mentions(&advice("['in_proj_qkv', 'in_proj_z']"), &["vllm serve", "--reasoning-parser qwen3"]);
-    assert_mentions(&advice("['in_proj_z']"), &["in_proj_z without in_proj_qkv", "vlft merge"]);
+    assert_mentions(&advice("['in_proj_z']"), &["in_proj_z without in_proj_qkv", "vlft merge", "--reasoning-parser"]);
 }
 
 #[test]
