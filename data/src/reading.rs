@@ -46,14 +46,12 @@ impl Faults {
         self.runs.iter().map(|(places, _)| places.len()).sum()
     }
 
-    /// A control character in the data must not reach the terminal as a command.
     pub fn lines(&self) -> Vec<String> {
         let lines = self.runs.iter().flat_map(|(places, cause)| match &places[..] {
             [first, .., last] if places.len() > LISTED_ALIKE => vec![format!("{first} to {last}, each: {cause}")],
             _ => places.iter().map(|place| format!("{place}: {cause}")).collect(),
         });
-        let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-        lines.map(|line| line.chars().map(visible).collect()).collect()
+        lines.map(|line| crate::text::for_terminal(&line, &[])).collect()
     }
 }
 

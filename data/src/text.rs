@@ -1,4 +1,4 @@
-//! Text files in the encodings that editors and spreadsheets save, read as UTF-8.
+//! Text files in the encodings that editors and spreadsheets save, read as UTF-8, and their text made safe to print.
 
 use std::io::{self, BufRead, Read};
 
@@ -20,6 +20,13 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
         anyhow!("line {} is not UTF-8; save the file in that encoding", valid.split(|&byte| byte == b'\n').count())
     })?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// With its control characters escaped, but for those `kept`: the data must not give the terminal commands.
+pub fn for_terminal(text: &str, kept: &[char]) -> String {
+    let visible =
+        |c: char| if c.is_control() && !kept.contains(&c) { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(visible).collect()
 }
 
 /// Whether `data.encoding` may be this.

@@ -8,19 +8,21 @@ use vlft_ops::Activation;
 use vlft_weights::files;
 
 /// Far beyond any model's, and so small that a product of three cannot overflow.
-pub(crate) const LARGEST_SIZE: usize = 1 << 20;
+const LARGEST_SIZE: usize = 1 << 20;
 
-/// Fails unless each named field is from one to [`LARGEST_SIZE`].
-macro_rules! ensure_positive {
+pub(crate) fn checked_size(name: &str, size: usize) -> Result<usize> {
+    ensure!(size > 0, "{name} must be at least 1");
+    ensure!(size <= LARGEST_SIZE, "{name} must be at most {LARGEST_SIZE}");
+    Ok(size)
+}
+
+/// Passes each named field through [`checked_size`].
+macro_rules! ensure_sizes {
     ($config:expr, $($field:ident),+) => {
-        $(
-            let (name, most) = (stringify!($field), $crate::config::LARGEST_SIZE);
-            anyhow::ensure!($config.$field > 0, "{name} must be at least 1");
-            anyhow::ensure!($config.$field <= most, "{name} must be at most {most}");
-        )+
+        $($crate::config::checked_size(stringify!($field), $config.$field)?;)+
     };
 }
-pub(crate) use ensure_positive;
+pub(crate) use ensure_sizes;
 
 pub(crate) struct Config(pub(crate) Value);
 
@@ -66,9 +68,7 @@ impl TextConfig {
 
     /// A model whose layers all have experts needs none.
     pub(crate) fn intermediate_size(&self) -> Result<usize> {
-        let size = self.intermediate_size.context("intermediate_size is missing")?;
-        ensure!(size > 0, "intermediate_size must be at least 1");
-        Ok(size)
+        checked_size("intermediate_size", self.intermediate_size.context("intermediate_size is missing")?)
     }
 }
 
@@ -112,10 +112,9 @@ impl Config {
             ensure!(value.is_null() || values.contains(value), "{key} is {value}; vlft supports {}", values[0]);
         }
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
-        ensure_positive!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
+        ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
-        ensure!(text.head_dim() <= LARGEST_SIZE, "head_dim must be at most {LARGEST_SIZE}");
-        ensure!(text.head_dim() > 0 && text.head_dim().is_multiple_of(2), "head_dim must be even");
+        ensure!(checked_size("head_dim", text.head_dim())?.is_multiple_of(2), "head_dim must be even");
         let (pairs, most) = (text.rotary_pairs(), text.head_dim() / 2);
         ensure!((1..=most).contains(&pairs), "partial_rotary_factor must turn from two values to all of a head");
         ensure!(may_turn_part || pairs == most, "partial_rotary_factor is below 1, which this family does not support");

@@ -142,10 +142,7 @@ fn spell_out(data: &Data, count: usize) -> Result<Vec<Shown>> {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         for Shown { place, text } in &self.shown {
-            // A control character in the data must not reach the terminal as a command.
-            let visible =
-                |c: char| if c.is_control() && !"\n\t".contains(c) { c.escape_default().to_string() } else { c.into() };
-            writeln!(out, "--- {place} (⟦supervised⟧)\n{}\n", text.chars().map(visible).collect::<String>())?;
+            writeln!(out, "--- {place} (⟦supervised⟧)\n{}\n", vlft_data::text::for_terminal(text, &['\n', '\t']))?;
         }
         let [trainable, all] =
             [self.trainable_parameters, self.parameters].map(|count| indicatif::HumanCount(count as u64));

@@ -15,7 +15,7 @@ pub(crate) fn open(settings: &ModelSettings) -> Result<Engine> {
         Device::Auto if gpus() > 0 => cuda(Launch::detect().local_rank % gpus())?,
         Device::Auto => {
             if let Some(reason) = why_no_gpu() {
-                log::warn!("using the CPU: {reason}");
+                log::warn!(target: vlft_weights::OF_THIS_MACHINE, "using the CPU: {reason}");
             }
             cpu()?
         }

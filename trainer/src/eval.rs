@@ -43,6 +43,8 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
     let is_base = matches!(options.subject, Subject::Base);
     let mut inference = Inference::open(config, options.subject)?;
     inference.config.train.generate = if options.generate { When::Always } else { When::Never };
+    // An image is seen twice only where it is both measured and answered.
+    inference.config.train.cache_features &= options.generate;
     let config = inference.config.clone();
     let file = options.data.as_ref().or(config.data.validation.as_ref());
     let data = match file {

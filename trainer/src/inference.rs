@@ -60,8 +60,6 @@ impl Inference {
     /// Returns the loaded model and the held-out examples.
     pub(crate) fn load(self, mut data: Data) -> Result<(Runner, Dataset)> {
         let Self { mut config, engine, base, adapter, .. } = self;
-        // An image is seen twice only where it is both measured and answered.
-        config.train.cache_features &= config.train.generate == When::Always;
         let planner = Planner {
             base: &base,
             settings: &config,

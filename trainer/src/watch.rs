@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use vlft_ops::Engine;
-use vlft_weights::human_bytes;
+use vlft_weights::{OF_THIS_MACHINE, human_bytes};
 
 use crate::memory::{self, Room};
 
@@ -29,6 +29,7 @@ impl Watch {
             let Some(left) = available().filter(|&left| left < floor) else { return false };
             let [left, floor] = [left, floor].map(|bytes| human_bytes(bytes as u64));
             log::error!(
+                target: OF_THIS_MACHINE,
                 "the machine is running out of memory: {left} is available, less than {floor}. Stopping, with a \
                  checkpoint if training has begun; end other programs or lower train.memory_limit before you resume"
             );

@@ -8,12 +8,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// How the file starts that a clone without Git LFS leaves in place of a large one.
-pub(crate) const LFS_POINTER: &[u8] = b"version https://git-lfs";
+/// Whether a file that has this `start` is what a clone without Git LFS leaves in place of a large one.
+pub fn is_lfs_pointer(start: &[u8]) -> bool {
+    start.starts_with(b"version https://git-lfs")
+}
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(!bytes.starts_with(LFS_POINTER), "{} is a Git LFS pointer; run `git lfs pull`", path.display());
+    ensure!(!is_lfs_pointer(&bytes), "{} is a Git LFS pointer; run `git lfs pull`", path.display());
     Ok(bytes)
 }
 

@@ -35,7 +35,7 @@ pub use hub::tls_config;
 pub use layout::{Format, Layout};
 pub use packaging::Packaging;
 pub use place::Place;
-pub use progress::{byte_progress, human_bytes};
+pub use progress::{OF_THIS_MACHINE, byte_progress, human_bytes};
 pub use shards::StoredTensor;
 pub use source::Source;
 pub use spec::{Quantization, Role, Schema, Storage, TensorSpec};

@@ -2,6 +2,9 @@
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
+/// The log target for what concerns one machine and not the whole run. Each rank prints its own.
+pub const OF_THIS_MACHINE: &str = "vlft::machine";
+
 pub fn human_bytes(bytes: u64) -> String {
     HumanBytes(bytes).to_string()
 }

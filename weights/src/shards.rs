@@ -176,7 +176,7 @@ pub(crate) fn open(path: &Path) -> Result<Vec<StoredTensor>> {
     };
     // SAFETY: nothing here writes to the file. As for any loader that maps, it must not change during a run.
     let map = Arc::new(Shard { map: unsafe { Mmap::map(&file) }?, file });
-    ensure!(!map.starts_with(crate::files::LFS_POINTER), "this is a Git LFS pointer; run `git lfs pull`");
+    ensure!(!crate::files::is_lfs_pointer(&map), "this is a Git LFS pointer; run `git lfs pull`");
     let (header_bytes, header) =
         SafeTensors::read_metadata(&map).context("the file is cut short (truncated) or damaged; download it again")?;
     let start = size_of::<u64>() + header_bytes;

@@ -32,7 +32,7 @@ impl Format {
             _ if has(8, b"WEBP") => return Ok(Self::Raster(ImageFormat::WebP)),
             _ if mentions(b"%PDF-", SIGNATURE_BYTES) => return Ok(Self::Pdf),
             [] => bail!("the file is empty; copy it again"),
-            _ if has(0, b"version https://git-lfs") => bail!("it is a Git LFS pointer; run `git lfs pull`"),
+            _ if vlft_weights::files::is_lfs_pointer(start) => bail!("it is a Git LFS pointer; run `git lfs pull`"),
             _ if has(4, b"ftyp") && mentions(b"avif", 32) => "AVIF",
             _ if has(4, b"ftyp") && [b"heic", b"heix", b"mif1", b"msf1"].iter().any(|brand| mentions(*brand, 32)) => {
                 "HEIC"

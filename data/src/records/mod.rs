@@ -70,7 +70,7 @@ fn refuse_binary(start: &[u8]) -> Result<()> {
         [0xff, 0xff, 0xff, 0xff, ..] | [b'A', b'R', b'R', b'O', b'W', b'1', ..] => {
             bail!("this is an Arrow file; save the data set with `to_parquet`")
         }
-        _ if start.starts_with(b"version https://git-lfs") => bail!("this is a Git LFS pointer; run `git lfs pull`"),
+        _ if vlft_weights::files::is_lfs_pointer(start) => bail!("this is a Git LFS pointer; run `git lfs pull`"),
         _ => ensure!(!start.iter().take(16).any(|&byte| byte == 0), "this is not JSON, CSV, TSV or Parquet"),
     }
     Ok(())

@@ -8,7 +8,7 @@ use vlft_weights::Role;
 
 use super::{Capacity, Linear, Mixer, Norm, Past, Sequences};
 use crate::Selection;
-use crate::config::ensure_positive;
+use crate::config::ensure_sizes;
 use crate::footprint::Footprint;
 use crate::registry::{Destination, Scope, Slot};
 
@@ -23,8 +23,8 @@ pub(crate) struct DeltaNetConfig {
 
 impl DeltaNetConfig {
     pub(crate) fn heads(&self) -> Result<DeltaHeads> {
-        ensure_positive!(self, linear_num_key_heads, linear_num_value_heads, linear_conv_kernel_dim);
-        ensure_positive!(self, linear_key_head_dim, linear_value_head_dim);
+        ensure_sizes!(self, linear_num_key_heads, linear_num_value_heads, linear_conv_kernel_dim);
+        ensure_sizes!(self, linear_key_head_dim, linear_value_head_dim);
         let (key_heads, value_heads) = (self.linear_num_key_heads, self.linear_num_value_heads);
         ensure!(value_heads.is_multiple_of(key_heads), "linear_num_key_heads must divide linear_num_value_heads");
         let (key_dim, value_dim) = (self.linear_key_head_dim, self.linear_value_head_dim);

@@ -7,7 +7,7 @@ use vlft_weights::Role;
 
 use super::{FeedForward, GatedMlp, Linear};
 use crate::Selection;
-use crate::config::ensure_positive;
+use crate::config::ensure_sizes;
 use crate::footprint::Footprint;
 use crate::registry::{Destination, Scope, Slot};
 
@@ -31,7 +31,7 @@ pub(crate) struct Experts {
 
 impl Experts {
     pub(crate) fn new(scope: &Scope, width: usize, config: &ExpertsConfig) -> Result<Self> {
-        ensure_positive!(config, num_experts_per_tok, moe_intermediate_size);
+        ensure_sizes!(config, num_experts_per_tok, moe_intermediate_size);
         let (count, inner) =
             (config.num_experts.or(config.num_local_experts).unwrap_or(0), config.moe_intermediate_size);
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");

@@ -6,6 +6,7 @@ use anyhow::Result;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use vlft::Launch;
+use vlft_weights::OF_THIS_MACHINE;
 
 /// Open MPI sets one of these where the user has said which cores a rank is to have.
 const PLACEMENTS: [&str; 5] = [
@@ -16,20 +17,11 @@ const PLACEMENTS: [&str; 5] = [
     "OMPI_MCA_rmaps_base_mapping_policy",
 ];
 
-/// Rank 0 speaks for all, except in these modules, which warn of what is wrong on one rank's machine.
-const OF_ONE_MACHINE: [&str; 6] = [
-    "vlft::device",
-    "vlft::features::cache",
-    "vlft::team",
-    "vlft::watch",
-    "vlft_ops::backend::cuda",
-    "vlft_weights::hub",
-];
-
+/// Rank 0 speaks for all, except of errors and of what is wrong on one rank's machine.
 struct StandardError(Launch);
 
 fn is_of_one_machine(metadata: &Metadata) -> bool {
-    metadata.level() <= Level::Warn && OF_ONE_MACHINE.contains(&metadata.target())
+    metadata.level() <= Level::Warn && metadata.target() == OF_THIS_MACHINE
 }
 
 impl Log for StandardError {
@@ -127,7 +119,7 @@ mod tests {
             StandardError(launch).enabled(&Metadata::builder().level(level).target(target).build())
         };
         assert!(speaks(0, Level::Warn, "vlft::data") && !speaks(1, Level::Warn, "vlft::data"));
-        assert!(speaks(1, Level::Warn, "vlft_weights::hub") && !speaks(1, Level::Info, "vlft_weights::hub"));
+        assert!(speaks(1, Level::Warn, OF_THIS_MACHINE) && !speaks(1, Level::Info, OF_THIS_MACHINE));
         assert!(speaks(1, Level::Error, "vlft"));
     }
 }

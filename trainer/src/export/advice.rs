@@ -10,6 +10,8 @@ use vlft_weights::export::{Lora, vllm_fit};
 use crate::adapter::Provenance;
 use crate::config::Quantize;
 
+const REASONING_PARSER: [&str; 2] = ["--reasoning-parser", "qwen3"];
+
 /// A few lines for the user: the `vllm serve` command for this adapter or, if vLLM cannot serve all of it, the reason
 /// and the `vlft merge` command. Each command is a line of its own.
 ///
@@ -25,7 +27,8 @@ pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path, thinks: bool
         ));
     }
     if !fit.obstacles.is_empty() {
-        let (reasons, how) = (fit.obstacles.join("\n"), if thinks { " with --reasoning-parser qwen3" } else { "" });
+        let reasons = fit.obstacles.join("\n");
+        let how = if thinks { format!(" with {}", command(REASONING_PARSER)) } else { String::new() };
         return Ok(format!("{reasons}\nMerge the adapter, and serve the merged folder{how}:\n  {merge}"));
     }
 
@@ -40,7 +43,7 @@ pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path, thinks: bool
     });
     let words = ["vllm", "serve", &model, "--enable-lora", "--lora-modules", &module].into_iter();
     let words = words.chain(fit.flags.iter().map(String::as_str));
-    let words = words.chain(["--reasoning-parser", "qwen3"].into_iter().filter(|_| thinks));
+    let words = words.chain(REASONING_PARSER.into_iter().filter(|_| thinks));
     let serve = command(words.chain(image_size.iter().flat_map(|size| ["--mm-processor-kwargs", size])));
     let mut advice = format!("Serve it with vLLM, and ask for the model \"adapter\":\n  {serve}");
     if provenance.is_some_and(|own| own.quantize == Quantize::Nf4) {

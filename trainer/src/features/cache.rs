@@ -97,7 +97,10 @@ impl Cache {
             self.disk_room = room.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.disk_room.is_none() {
                 let folder = path.parent().unwrap_or(&path).display();
-                log::warn!("{folder} can take no more vision features; the rest are computed again in each epoch");
+                log::warn!(
+                    target: vlft_weights::OF_THIS_MACHINE,
+                    "{folder} can take no more vision features; the rest are computed again in each epoch"
+                );
             }
         }
         Ok(())

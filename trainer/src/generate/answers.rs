@@ -36,7 +36,7 @@ impl Runner {
         settings: &GenerateSettings,
         progress: impl Fn(f64),
     ) -> Result<Vec<Prediction>> {
-        let Seat { lane, lanes, stages, .. } = self.seat;
+        let Seat { lane, lanes, stages, .. } = self.seat();
         let own: Vec<_> = examples.iter().skip(lane).step_by(lanes).cloned().collect();
         let own = self.answer_in_lane(&own, settings, progress)?;
         let by_lane: Vec<_> = self.team.gather(own)?.into_iter().step_by(stages).collect();
@@ -101,12 +101,13 @@ impl Runner {
 
     /// `progress` is told how many answers' worth of work is done. A prompt counts as half of one.
     fn complete(&mut self, replies: &mut [Reply], settings: &GenerateSettings, progress: impl Fn(f64)) -> Result<()> {
-        let Self { engine, model, stage, seat, relay, processor, features, .. } = self;
+        let (seat, stage) = (self.seat(), self.stage().clone());
+        let Self { engine, model, relay, processor, features, .. } = self;
         let prompts = replies.iter().map(|reply| reply.question.prompt.clone());
         let batches = Batch::pack(prompts, self.execution.batch_tokens);
         features.expect(batches.iter().filter(|_| seat.is_first()));
         let pass = Pass { tape: &Tape::inference(engine), recomputed_layers: 0 };
-        let mut generation = model.generation(engine, stage, capacity(replies));
+        let mut generation = model.generation(engine, &stage, capacity(replies));
         let (mut read, mut logits) = (0, Vec::new());
         for batch in &batches {
             progress(read as f64 / 2.0);

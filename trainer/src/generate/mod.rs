@@ -29,7 +29,7 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     let prompt = prompt.map(str::to_owned).or_else(|| config.data.prompt.clone());
     let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
     let mut inference = Inference::open(config, subject)?;
-    inference.config.train.generate = When::Always;
+    (inference.config.train.generate, inference.config.train.cache_features) = (When::Always, false);
     let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
     let data = Data::for_question(inference.processor()?, &inference.config.data, &prompt, images)?;
     let settings = inference.config.generate.clone();

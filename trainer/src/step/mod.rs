@@ -22,8 +22,6 @@ pub(crate) const EVALUATION_CHUNK: usize = 64;
 pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
-    pub(crate) stage: Stage,
-    pub(crate) seat: Seat,
     pub(crate) team: Team,
     pub(crate) relay: Relay,
     pub(crate) execution: Execution,
@@ -108,19 +106,25 @@ impl Runner {
         plan: &Plan,
         cache: Option<Cache>,
     ) -> Self {
-        let (processor, budget) = (Arc::new(processor), &plan.budgets[team.rank()]);
+        let processor = Arc::new(processor);
         Self {
-            relay: Relay::new(team.clone(), engine.clone(), budget.seat),
+            relay: Relay::new(team.clone(), engine.clone(), plan.budgets[team.rank()].seat),
             engine,
             model,
-            stage: budget.stage.clone(),
-            seat: budget.seat,
             team: team.clone(),
             execution: plan.execution,
             budgets: plan.budgets.clone(),
             features: Features::new(processor.clone(), cache),
             processor,
         }
+    }
+
+    pub(crate) fn seat(&self) -> Seat {
+        self.budgets[self.team.rank()].seat
+    }
+
+    pub(crate) fn stage(&self) -> &Stage {
+        &self.budgets[self.team.rank()].stage
     }
 
     /// Adds this rank's share of the gradient of the step's mean loss to the adapter's.
@@ -160,33 +164,33 @@ impl Runner {
             sequence.dropout_key = dropout_key.map(|key| random::hash(&[key, number]));
         }
         let supervised_tokens = sequences.iter().map(|sequence| sequence.supervised.len()).sum();
-        let own = self.seat.deal(sequences, |sequence| sequence.ids.len()).swap_remove(self.seat.lane);
+        let own = self.seat().deal(sequences, |sequence| sequence.ids.len()).swap_remove(self.seat().lane);
         Ok((Batch::pack(own, self.execution.batch_tokens), supervised_tokens))
     }
 
     /// The batches whose images fall to this stage.
     fn to_encode<'a>(&self, batches: &'a [Batch]) -> impl Iterator<Item = &'a Batch> + use<'a> {
-        let position = self.seat.position;
+        let position = self.seat().position;
         batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == position).map(|own| own.0)
     }
 
     /// See [`Seat::encoders`]. The decoder's backward pass counts as much as its forward one.
     fn encoders(&self, batches: &[Batch]) -> Vec<usize> {
-        if self.seat.stages == 1 {
+        if self.seat().stages == 1 {
             return vec![0; batches.len()];
         }
         let work =
             |batch: &Batch| batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with);
         let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let lane = self.budgets.iter().filter(|own| own.seat.lane == self.seat.lane);
+        let lane = self.budgets.iter().filter(|own| own.seat.lane == self.seat().lane);
         let loads = lane.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
-        self.seat.encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
+        self.seat().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }
 
     /// Once enough batches are on their way to keep the later stages busy, one goes back for each that goes forward.
     /// An evaluation keeps the same pace, so that no stage is flooded.
     fn run(&mut self, batches: &[Batch], purpose: Purpose, totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
-        let (seat, encoders, mut trips) = (self.seat, self.encoders(batches), VecDeque::new());
+        let (seat, encoders, mut trips) = (self.seat(), self.encoders(batches), VecDeque::new());
         let mut for_first = (0..batches.len()).filter(|&n| !seat.is_first() && encoders[n] == seat.position).peekable();
         for (number, batch) in batches.iter().enumerate() {
             progress(number as f64 / batches.len() as f64);
@@ -212,7 +216,7 @@ impl Runner {
             };
             self.model.embed(&self.engine, batch, features)
         })?;
-        let outputs = self.relay.leave(self.model.advance(&pass, &self.stage, batch, flow)?, |flow| {
+        let outputs = self.relay.leave(self.model.advance(&pass, self.stage(), batch, flow)?, |flow| {
             let loss = self.model.loss(&tape, batch, flow, purpose.scale.unwrap_or(1.0))?;
             totals.add(loss, batch.tokens(), batch.supervised_tokens());
             Ok(())

@@ -25,7 +25,7 @@ pub struct Launch {
 /// As in "rank 1 on spark-2".
 impl std::fmt::Display for Launch {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "rank {} on {}", self.rank, super::host())
+        formatter.write_str(&super::name_of(self.rank))
     }
 }
 

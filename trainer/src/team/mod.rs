@@ -15,6 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use vlft_data::Dataset;
 use vlft_ops::Stopped;
+use vlft_weights::OF_THIS_MACHINE;
 
 use courier::{Courier, Errand, Mailbox};
 pub use launch::Launch;
@@ -48,6 +49,11 @@ pub(crate) fn host() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").map_or("this machine".into(), |name| name.trim().to_owned())
 }
 
+/// Of a rank on this machine, as in "rank 1 on spark-2".
+fn name_of(rank: usize) -> String {
+    format!("rank {rank} on {}", host())
+}
+
 impl Team {
     /// Joins the other ranks, if `mpirun` or `srun` has started any, does `work`, and takes leave of them.
     ///
@@ -69,7 +75,7 @@ impl Team {
         // A launcher may take long to start them all, so this is no error.
         let mut connection = is_connected.recv_timeout(Duration::from_secs(patience.into()));
         if connection == Err(RecvTimeoutError::Timeout) {
-            log::warn!("the other ranks have not started after {patience} s; still waiting");
+            log::warn!(target: OF_THIS_MACHINE, "the other ranks have not started after {patience} s; still waiting");
             connection = is_connected.recv().map_err(Into::into);
         }
         let result = connection.map_err(Into::into).and_then(|()| work(&team));
@@ -97,7 +103,7 @@ impl Team {
     }
 
     fn name(&self) -> String {
-        format!("rank {} on {}", self.rank, host())
+        name_of(self.rank)
     }
 
     /// It is also set when another rank stops.

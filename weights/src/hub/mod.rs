@@ -48,7 +48,7 @@ impl Repository {
                 Ok((snapshot(&home, &commit), Some(Self { id: id.to_owned(), client, commit, home, locks })))
             }
             (Err(error), Some(cached)) => {
-                log::warn!("using the cached copy of {id}: {error:#}");
+                log::warn!(target: crate::OF_THIS_MACHINE, "using the cached copy of {id}: {error:#}");
                 Ok((cached, None))
             }
             (Err(error), None) => Err(error.context(format!("model.id {id:?} is not a folder, nor can it be fetched"))),

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use vlft_data::image::Patches;
 
-use crate::config::{TextConfig, ensure_positive};
+use crate::config::{TextConfig, ensure_sizes};
 use crate::layers::{Heads, Linear};
 use crate::registry::Scope;
 
@@ -40,8 +40,8 @@ struct TowerConfig {
 
 impl TowerConfig {
     fn check(&self, text: &TextConfig) -> Result<Heads> {
-        ensure_positive!(self, depth, hidden_size, intermediate_size, num_heads);
-        ensure_positive!(self, patch_size, spatial_merge_size, temporal_patch_size);
+        ensure_sizes!(self, depth, hidden_size, intermediate_size, num_heads);
+        ensure_sizes!(self, patch_size, spatial_merge_size, temporal_patch_size);
         ensure!(self.out_hidden_size == text.hidden_size, "out_hidden_size must be the language model's hidden_size");
         let heads = Heads::dividing(self.hidden_size, self.num_heads)?;
         ensure!(heads.size.is_multiple_of(4), "the tower's head size must be a multiple of 4");

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::tower::DeepStackTower;
 use super::{LANGUAGE, VISION, processor};
-use crate::config::{Config, ensure_positive};
+use crate::config::{Config, ensure_sizes};
 use crate::decoder::Decoder;
 use crate::families::Network;
 use crate::layers::{
@@ -56,7 +56,7 @@ pub(in crate::families) fn build_dense(config: &Config, registry: &RefCell<Regis
 
 pub(in crate::families) fn build_sparse(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let sparse: SparseConfig = config.more_text(json!({}))?;
-    ensure_positive!(sparse, shared_expert_intermediate_size);
+    ensure_sizes!(sparse, shared_expert_intermediate_size);
     build(config, registry, Some(sparse))
 }
 
@@ -65,7 +65,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         "rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
     }))?;
     let hybrid: HybridConfig = config.more_text(json!({"full_attention_interval": 4}))?;
-    ensure_positive!(hybrid, full_attention_interval);
+    ensure_sizes!(hybrid, full_attention_interval);
     let layers = text.num_hidden_layers;
     ensure!(hybrid.layer_types.iter().all(|all| all.len() == layers), "layer_types must name all {layers} layers");
 

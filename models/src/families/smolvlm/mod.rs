@@ -13,7 +13,7 @@ use vlft_ops::Var;
 
 use super::{ATTENTION, Network};
 use crate::Pass;
-use crate::config::{Config, activation, ensure_positive};
+use crate::config::{Config, activation, ensure_sizes};
 use crate::decoder::Decoder;
 use crate::layers::{Block, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences, Table};
 use crate::registry::{Component, Registry, Scope};
@@ -80,7 +80,7 @@ impl Siglip {
             "num_hidden_layers": 12, "hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16,
             "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "image_size": 224, "patch_size": 32,
         }))?;
-        ensure_positive!(config, num_hidden_layers, hidden_size, intermediate_size, image_size, patch_size);
+        ensure_sizes!(config, num_hidden_layers, hidden_size, intermediate_size, image_size, patch_size);
         let (width, patch, side) = (config.hidden_size, config.patch_size, config.image_size / config.patch_size);
         ensure!(side > 0 && side.is_multiple_of(merge), "scale_factor must divide a tile's patches");
         let (heads, activation) =

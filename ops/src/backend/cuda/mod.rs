@@ -75,6 +75,7 @@ impl Engine {
         for Finding { kernel, fault, .. } in if is_skipped { Vec::new() } else { cuda.self_test(Form::Short)? } {
             if let Some(fault) = fault {
                 log::warn!(
+                    target: vlft_weights::OF_THIS_MACHINE,
                     "THE CUDA KERNEL {kernel} FAILS ITS SELF-TEST: {fault}. The conservative path takes its place, \
                      and is right but slower. Please report this, with the output of `vlft doctor`"
                 );
