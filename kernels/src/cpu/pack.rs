@@ -220,17 +220,3 @@ pub(super) fn f32_values<'a>(matrix: &Matrix<'a>) -> &'a [f32] {
 pub(super) fn f32_row<'a>(matrix: &Matrix<'a>, row: usize) -> &'a [f32] {
     &f32_values(matrix)[matrix.stored_row(row) * matrix.stride + matrix.origin[1]..][..matrix.extent[1]]
 }
-
-impl Cpu {
-    /// [`Cpu::unpack`] for a matrix whose stored rows become columns.
-    pub(super) fn unpack_transposed(self, matrix: Matrix, out: &mut [f32]) {
-        let (mut panels, width) = (Panels::default(), self.panel_width());
-        for first in (0..matrix.cols()).step_by(width) {
-            let cols = first..(first + width).min(matrix.cols());
-            panels.pack(self, Word::F32, matrix.slice_cols(cols.clone()));
-            for (out, panel_row) in out.chunks_exact_mut(matrix.cols()).zip(panels.words().chunks(width)) {
-                out[cols.clone()].copy_from_slice(&panel_row[..cols.len()]);
-            }
-        }
-    }
-}

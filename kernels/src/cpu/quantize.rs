@@ -1,7 +1,7 @@
 //! Rounds weights to NF4.
 
 use super::Cpu;
-use crate::format::nf4::{BLOCK, BLOCK_BYTES, LEVELS};
+use crate::format::nf4::{BLOCK, BLOCK_BYTES};
 
 impl Cpu {
     /// Fills one scale and [`BLOCK_BYTES`] codes for each block of `values`, on the calling thread.
@@ -11,10 +11,16 @@ impl Cpu {
         self.vectorized(
             #[inline(always)]
             || {
-                for ((block, codes), scale) in blocks.iter().zip(&mut *codes).zip(&mut *scales) {
-                    *scale = largest_magnitude(block);
-                    let reciprocal = scale.max(SMALLEST_SCALE).recip();
-                    encode(block, |value| value * reciprocal, codes);
+                // The scales go first, a batch at a time, so that no block waits for its own.
+                for ((blocks, codes), scales) in
+                    blocks.chunks(BATCH).zip(codes.chunks_mut(BATCH)).zip(scales.chunks_mut(BATCH))
+                {
+                    for (block, scale) in blocks.iter().zip(&mut *scales) {
+                        *scale = largest_magnitude(block);
+                    }
+                    for ((block, codes), scale) in blocks.iter().zip(codes).zip(scales) {
+                        self.encode_nf4(block, scale.max(SMALLEST_SCALE).recip(), codes);
+                    }
                 }
             },
         );
@@ -24,30 +30,17 @@ impl Cpu {
             block[..rest.len()].copy_from_slice(rest);
             let scale = largest_magnitude(&block).max(SMALLEST_SCALE);
             scales[blocks.len()] = scale;
-            encode(&block, |value| value / scale, &mut codes[blocks.len()]);
+            self.encode_nf4(&block.map(|value| value / scale), 1.0, &mut codes[blocks.len()]);
         }
     }
 }
 
 const SMALLEST_SCALE: f32 = 1e-38;
+/// In blocks.
+const BATCH: usize = 16;
 
 /// Magnitudes are ordered as their bits are, with NaN on top: a broken weight stays broken, and shows in the loss.
 #[inline(always)]
 fn largest_magnitude(block: &[f32; BLOCK]) -> f32 {
     f32::from_bits(block.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
-}
-
-/// A value's code is the number of midpoints between levels that lie below it.
-#[inline(always)]
-fn encode(block: &[f32; BLOCK], normalize: impl Fn(f32) -> f32, codes: &mut [u8; BLOCK_BYTES]) {
-    let mut levels = [0u32; BLOCK];
-    for (level, &value) in levels.iter_mut().zip(block) {
-        let value = normalize(value);
-        for i in 0..15 {
-            *level += u32::from(value > (LEVELS[i] + LEVELS[i + 1]) / 2.0);
-        }
-    }
-    for (i, code) in codes.iter_mut().enumerate() {
-        *code = (levels[i] | levels[BLOCK_BYTES + i] << 4) as u8;
-    }
 }

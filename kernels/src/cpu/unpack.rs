@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 
 use super::Cpu;
-use super::simd::{Runs, prefetch};
+use super::simd::{Runs, SQUARE, prefetch};
 use crate::format::affine::Coding;
 use crate::format::{Affine, Fp4, RUN, divided, fp4, nf4, row_bytes};
 use crate::{Elements, Matrix};
@@ -20,6 +20,31 @@ impl Cpu {
             || {
                 for (row, out) in out.chunks_exact_mut(matrix.cols()).enumerate() {
                     self.unpack_row(&matrix, row, out);
+                }
+            },
+        );
+    }
+
+    /// Stored rows become columns, a strip of them at a time.
+    fn unpack_transposed(self, matrix: Matrix, out: &mut [f32]) {
+        let (rows, cols) = (matrix.rows(), matrix.cols());
+        let mut strip = vec![0.0; SQUARE * rows];
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for first in (0..cols).step_by(SQUARE) {
+                    for (col, values) in (first..cols).zip(strip.chunks_exact_mut(rows)) {
+                        // These rows may be as short as one cache line.
+                        prefetch_row(&matrix, col + 2 * SQUARE);
+                        self.unpack_row(&matrix, col, values);
+                    }
+                    if rows.is_multiple_of(SQUARE) && first + SQUARE <= cols {
+                        self.transpose(&strip, &mut out[first..], cols);
+                    } else {
+                        for (col, values) in (first..cols).zip(strip.chunks_exact(rows)) {
+                            out[col..].iter_mut().step_by(cols).zip(values).for_each(|(out, &value)| *out = value);
+                        }
+                    }
                 }
             },
         );

@@ -26,6 +26,16 @@ pub const LEVELS: [f32; 16] = [
     1.0,
 ];
 
+/// A value above one of these, and not above the next, rounds to that level.
+pub(crate) const BOUNDS: [f32; 16] = {
+    let (mut bounds, mut level) = ([f32::NEG_INFINITY; 16], 1);
+    while level < bounds.len() {
+        bounds[level] = (LEVELS[level - 1] + LEVELS[level]) / 2.0;
+        level += 1;
+    }
+    bounds
+};
+
 /// The `at`-th value.
 pub(crate) fn value(codes: &[u8], scales: &[f32], at: usize) -> f32 {
     let byte = codes[at / BLOCK * BLOCK_BYTES + at % BLOCK_BYTES];

@@ -118,6 +118,27 @@ pub(super) unsafe fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out:
     }
 }
 
+/// A binary search among the levels' bounds, which fill one register.
+#[inline]
+#[target_feature(enable = "avx512f")]
+pub(super) unsafe fn encode_nf4(block: &[f32; nf4::BLOCK], factor: f32, codes: &mut [u8; nf4::BLOCK_BYTES]) {
+    let bounds = __m512::load(nf4::BOUNDS.as_ptr());
+    let search = |at: usize| {
+        let values = _mm512_mul_ps(__m512::load(block[at..].as_ptr()), __m512::splat(factor));
+        let mut found = _mm512_setzero_si512();
+        for bit in [8, 4, 2, 1] {
+            let higher = _mm512_or_si512(found, _mm512_set1_epi32(bit));
+            let is_above = _mm512_cmp_ps_mask::<_CMP_GT_OQ>(values, _mm512_permutexvar_ps(higher, bounds));
+            found = _mm512_mask_mov_epi32(found, is_above, higher);
+        }
+        found
+    };
+    for at in [0, 16] {
+        let bytes = _mm512_or_si512(search(at), _mm512_slli_epi32::<4>(search(32 + at)));
+        _mm_storeu_si128(codes[at..].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(bytes));
+    }
+}
+
 /// Rounds 32 values at a time to bf16, neighbours sharing a word. Returns how many words it wrote.
 #[target_feature(enable = "avx512f,avx512bf16")]
 pub(super) unsafe fn pair_neighbours(values: &[f32], out: &mut [f32]) -> usize {

@@ -194,6 +194,17 @@ impl Cpu {
         }
     }
 
+    /// Rounds each value times `factor` to its nearest level.
+    #[inline(always)]
+    pub(super) fn encode_nf4(self, block: &[f32; nf4::BLOCK], factor: f32, codes: &mut [u8; nf4::BLOCK_BYTES]) {
+        match self.0 {
+            // SAFETY: the level was detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => unsafe { avx512::encode_nf4(block, factor, codes) },
+            _ => portable::encode_nf4(block, factor, codes),
+        }
+    }
+
     /// Unpacks one block for each scale.
     #[inline(always)]
     pub(super) fn unpack_nf4(self, codes: &[u8], scales: &[f32], out: &mut [f32]) {

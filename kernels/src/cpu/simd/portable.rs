@@ -63,3 +63,18 @@ pub(super) fn unpack_runs(runs: Runs, out: &mut [Run]) {
     };
     runs::unpack(runs, out, look_up, runs::widen, runs::select_singly);
 }
+
+/// A value's code is the number of bounds between levels that lie below it.
+#[inline(always)]
+pub(super) fn encode_nf4(block: &[f32; nf4::BLOCK], factor: f32, codes: &mut [u8; nf4::BLOCK_BYTES]) {
+    let mut levels = [0u32; nf4::BLOCK];
+    for (level, &value) in levels.iter_mut().zip(block) {
+        let value = value * factor;
+        for &bound in &nf4::BOUNDS[1..] {
+            *level += u32::from(value > bound);
+        }
+    }
+    for (i, code) in codes.iter_mut().enumerate() {
+        *code = (levels[i] | levels[nf4::BLOCK_BYTES + i] << 4) as u8;
+    }
+}

@@ -126,7 +126,8 @@ fn outer_products() {
 #[test]
 fn unpack_gives_the_exact_values() {
     with_each_format(71, 203, |format, stored| {
-        for matrix in [stored, stored.t(), stored.slice_rows(3..40).slice_cols(50..199)] {
+        let in_whole_squares = stored.t().slice_rows(5..69);
+        for matrix in [stored, stored.t(), in_whole_squares, stored.slice_rows(3..40).slice_cols(50..199)] {
             let cols = matrix.cols();
             let plain = |out: &mut [f32]| (0..out.len()).for_each(|at| out[at] = matrix.get(at / cols, at % cols));
             compare(matrix.rows() * cols, 0.0, format, plain, |cpu, out| cpu.unpack(matrix, out));
@@ -136,9 +137,9 @@ fn unpack_gives_the_exact_values() {
 
 #[test]
 fn nf4_picks_the_nearest_level() {
-    let values = random(64 * 5 + 9, 1);
+    let values = random(64 * 37 + 9, 1);
     for cpu in Cpu::available() {
-        let (mut codes, mut scales) = (vec![0; 6 * nf4::BLOCK_BYTES], vec![0.0; 6]);
+        let (mut codes, mut scales) = (vec![0; 38 * nf4::BLOCK_BYTES], vec![0.0; 38]);
         cpu.quantize_nf4(&values, &mut codes, &mut scales);
         for (at, value) in values.iter().enumerate() {
             let scale = values.chunks(64).nth(at / 64).unwrap().iter().fold(0f32, |a, b| a.max(b.abs()));
@@ -146,5 +147,21 @@ fn nf4_picks_the_nearest_level() {
             let nearest = levels.into_iter().min_by(|a, b| (a - value).abs().total_cmp(&(b - value).abs()));
             assert_eq!(Some(nf4::value(&codes, &scales, at)), nearest, "{cpu:?}");
         }
+    }
+}
+
+/// As in bitsandbytes, which asks whether a value is above each midpoint.
+#[test]
+fn a_value_midway_between_two_nf4_levels_takes_the_lower() {
+    let (mut values, mut wanted) = ([1.0; nf4::BLOCK], [1.0; nf4::BLOCK]);
+    for (at, pair) in nf4::LEVELS.windows(2).enumerate() {
+        let midpoint = (pair[0] + pair[1]) / 2.0;
+        values[4 * at..][..3].copy_from_slice(&[midpoint.next_down(), midpoint, midpoint.next_up()]);
+        wanted[4 * at..][..3].copy_from_slice(&[pair[0], pair[0], pair[1]]);
+    }
+    for cpu in Cpu::available() {
+        let (mut codes, mut scales) = ([0; nf4::BLOCK_BYTES], [0.0]);
+        cpu.quantize_nf4(&values, &mut codes, &mut scales);
+        assert_eq!(std::array::from_fn(|at| nf4::value(&codes, &scales, at)), wanted, "{cpu:?}");
     }
 }
