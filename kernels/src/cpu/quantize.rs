@@ -11,7 +11,7 @@ impl Cpu {
         self.vectorized(
             #[inline(always)]
             || {
-                // The scales go first, a batch at a time, so that no block waits for its own.
+                // Finding a batch of scales first hides the latency of each reduction.
                 for ((blocks, codes), scales) in
                     blocks.chunks(BATCH).zip(codes.chunks_mut(BATCH)).zip(scales.chunks_mut(BATCH))
                 {

@@ -26,7 +26,7 @@ pub const LEVELS: [f32; 16] = [
     1.0,
 ];
 
-/// A value above one of these, and not above the next, rounds to that level.
+/// The values above `BOUNDS[i]`, up to the next bound, round to `LEVELS[i]`.
 pub(crate) const BOUNDS: [f32; 16] = {
     let (mut bounds, mut level) = ([f32::NEG_INFINITY; 16], 1);
     while level < bounds.len() {

@@ -7,7 +7,7 @@ use vlft_weights::Role;
 
 use super::{FeedForward, GatedMlp, Linear};
 use crate::Selection;
-use crate::config::ensure_sizes;
+use crate::config::{checked_size, ensure_sizes};
 use crate::footprint::Footprint;
 use crate::registry::{Destination, Scope, Slot};
 
@@ -35,6 +35,7 @@ impl Experts {
         let (count, inner) =
             (config.num_experts.or(config.num_local_experts).unwrap_or(0), config.moe_intermediate_size);
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");
+        checked_size("num_experts", count)?;
         scope.routes_to(config.num_experts_per_tok);
         Ok(Self {
             router: scope.at("gate.weight").declare(&[count, width], Role::Plain, Destination::Matrix),

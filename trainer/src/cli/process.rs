@@ -20,14 +20,14 @@ const PLACEMENTS: [&str; 5] = [
 /// Rank 0 speaks for all, except of errors and of what is wrong on one rank's machine.
 struct StandardError(Launch);
 
-fn is_of_one_machine(metadata: &Metadata) -> bool {
+fn is_of_this_machine(metadata: &Metadata) -> bool {
     metadata.level() <= Level::Warn && metadata.target() == OF_THIS_MACHINE
 }
 
 impl Log for StandardError {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.target().starts_with("vlft")
-            && (self.0.rank == 0 || metadata.level() == Level::Error || is_of_one_machine(metadata))
+            && (self.0.rank == 0 || metadata.level() == Level::Error || is_of_this_machine(metadata))
     }
 
     fn log(&self, record: &Record) {
@@ -37,7 +37,7 @@ impl Log for StandardError {
             _ => "",
         };
         if self.enabled(record.metadata()) {
-            let is_named = self.0.ranks > 1 && is_of_one_machine(record.metadata());
+            let is_named = self.0.ranks > 1 && is_of_this_machine(record.metadata());
             let rank = if is_named { format!("{}: ", self.0) } else { String::new() };
             // In one piece, so that ranks' lines do not mix. A closed terminal must not keep a run from saving.
             std::io::stderr().write_all(format!("{label}{rank}{}\n", record.args()).as_bytes()).ok();

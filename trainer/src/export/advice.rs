@@ -46,9 +46,11 @@ pub(crate) fn serving_advice(model_id: &str, adapter_folder: &Path, thinks: bool
     let words = words.chain(REASONING_PARSER.into_iter().filter(|_| thinks));
     let serve = command(words.chain(image_size.iter().flat_map(|size| ["--mm-processor-kwargs", size])));
     let mut advice = format!("Serve it with vLLM, and ask for the model \"adapter\":\n  {serve}");
-    if provenance.is_some_and(|own| own.quantize == Quantize::Nf4) {
-        advice +=
-            &format!("\nIt was trained on weights rounded to NF4. For exactly that model, serve a merge:\n  {merge}");
+    if let Some(own) = provenance.filter(|own| own.quantize == Quantize::Nf4) {
+        // By default a merge would round to the base's own format, on top of NF4.
+        let format = if own.base.is_some_and(|base| !base.formats.is_empty()) { " --format bf16" } else { "" };
+        advice += "\nIt was trained on weights rounded to NF4. For exactly that model, serve a merge:";
+        advice += &format!("\n  {merge}{format}");
     }
     Ok(advice)
 }
@@ -126,6 +128,9 @@ mod tests {
         assert!(text.contains("patch_embed.proj") && !text.contains("vllm serve"), "{text}");
         let rounded = advice("a", QUERY, 2, &[4], json!({"quantize": "nf4"}));
         assert!(rounded.contains("vllm serve") && rounded.ends_with(merge), "{rounded}");
+        let base = json!({"formats": ["fp8"], "for_mlx": false});
+        let twice = advice("a", QUERY, 2, &[4], json!({"quantize": "nf4", "base": base}));
+        assert!(twice.ends_with(&format!("{merge} --format bf16")), "{twice}");
     }
 
     #[test]

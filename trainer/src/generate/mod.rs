@@ -29,7 +29,8 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     let prompt = prompt.map(str::to_owned).or_else(|| config.data.prompt.clone());
     let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
     let mut inference = Inference::open(config, subject)?;
-    (inference.config.train.generate, inference.config.train.cache_features) = (When::Always, false);
+    inference.config.train.generate = When::Always;
+    inference.config.train.cache_features = false;
     let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
     let data = Data::for_question(inference.processor()?, &inference.config.data, &prompt, images)?;
     let settings = inference.config.generate.clone();
@@ -43,8 +44,20 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     Ok(Answer { text: answer.generated, tokens: answer.tokens, cut_off: answer.cut_off })
 }
 
+/// For a terminal. [`Answer::text`] has the exact characters.
 impl fmt::Display for Answer {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(self.text.trim())
+        out.write_str(&vlft_data::text::for_terminal(self.text.trim(), &['\n', '\t']))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_gives_the_terminal_no_commands() {
+        let answer = Answer { text: "a\x1b[2J\n\tb\n".into(), tokens: Vec::new(), cut_off: false };
+        assert_eq!(answer.to_string(), "a\\u{1b}[2J\n\tb");
     }
 }
