@@ -44,6 +44,7 @@ class Contender:
     validation_loss: float | None = None
 
     def run(self, overrides: list[str]) -> None:
+        (ROOT / "target").mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=ROOT / "target") as output:
             command = [*self.command, *options([*overrides, f"train.output_dir={output}"])]
             started = time.perf_counter()
