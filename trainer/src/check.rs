@@ -33,6 +33,8 @@ pub struct Report {
     shown: Vec<Shown>,
     #[serde(skip)]
     plan: Plan,
+    #[serde(skip)]
+    verdict: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -86,7 +88,9 @@ pub fn check_ranks(Config(mut config): Config, show: usize, ranks: NonZero<usize
     let (mut examples, mut split, mut shown) = (Vec::new(), None, Vec::new());
     let plan = if let Some(mut data) = data {
         let plan = planner.fit(&mut data)?;
-        data.record_image_size(&mut config.data.clone());
+        if plan.fits() {
+            data.record_image_size(&mut config.data.clone());
+        }
         let timetable = Timetable::new(&config, data.train.len());
         timetable.warn_of_long_warmup();
         let (train_examples, validation_examples) = (data.train.len(), data.validation.len());
@@ -102,8 +106,9 @@ pub fn check_ranks(Config(mut config): Config, show: usize, ranks: NonZero<usize
         );
         planner.plan(&Traffic::of_text(tokens))
     };
-    if let Some(shortfall) = plan.shortfall(&config) {
-        log::warn!("{shortfall}");
+    let verdict = plan.verdict(&config);
+    if !plan.fits() {
+        log::warn!("{verdict}");
     }
     let parameters = base.model.schema().parameters() + trainable_parameters;
     let (peak_memory_bytes, fits_in_memory) = (plan.peak(), plan.fits());
@@ -124,6 +129,7 @@ pub fn check_ranks(Config(mut config): Config, show: usize, ranks: NonZero<usize
         split,
         shown,
         plan,
+        verdict,
     })
 }
 
@@ -154,7 +160,8 @@ impl fmt::Display for Report {
             writeln!(out, "examples: {train_examples} to train on, {validation_examples} held out; {steps} steps")?;
             let range = |count: fn(&Size) -> usize| {
                 let counts = self.examples.iter().map(count);
-                format!("{} to {}", counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0))
+                let (least, most) = (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0));
+                if least == most { most.to_string() } else { format!("{least} to {most}") }
             };
             let (tokens, supervised) = (range(|size| size.tokens), range(|size| size.supervised_tokens));
             let images = range(|size| size.image_tokens);
@@ -163,6 +170,12 @@ impl fmt::Display for Report {
                 "tokens in an example: {tokens}, of which {images} are for images and {supervised} supervised"
             )?;
         }
-        write!(out, "memory plan:\n{}", self.plan.to_string().trim_end())
+        // The verdict on a run that does not fit has been given as a warning.
+        write!(
+            out,
+            "memory plan:\n{}{}",
+            self.plan,
+            if self.fits_in_memory { &self.verdict } else { "it does not fit" }
+        )
     }
 }

@@ -30,7 +30,17 @@ const RESOLVED_CONFIG: &str = "resolved-config.toml";
 /// The folder, locked against other runs for as long as this lives.
 pub(crate) struct Output {
     folder: PathBuf,
+    /// This run made it, and so removes it if it stays empty.
+    is_new: bool,
     _lock: File,
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if self.is_new {
+            fs::remove_dir(&self.folder).ok();
+        }
+    }
 }
 
 pub(crate) fn adapter_folder(output: &Path) -> PathBuf {
@@ -75,6 +85,8 @@ pub(crate) fn checkpoints(output: &Path) -> Vec<(usize, PathBuf)> {
 
 impl Output {
     pub(crate) fn lock(folder: &Path) -> Result<Self> {
+        let has_parent = folder.parent().is_some_and(|parent| fs::create_dir_all(parent).is_ok());
+        let is_new = has_parent && fs::create_dir(folder).is_ok();
         files::create_folder(folder)?;
         let lock = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
         match lock.try_lock() {
@@ -86,7 +98,7 @@ impl Output {
                 log::warn!("cannot lock {} against other runs: {error}", folder.display())
             }
         }
-        Ok(Self { folder: folder.to_owned(), _lock: lock })
+        Ok(Self { folder: folder.to_owned(), is_new, _lock: lock })
     }
 
     pub(crate) fn checkpoint_folder(&self, step: usize) -> PathBuf {

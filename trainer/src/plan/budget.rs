@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vlft_models::Stage;
 use vlft_weights::{Quantization, human_bytes};
@@ -35,6 +35,8 @@ pub(crate) struct Budget {
     pub(crate) stage: Stage,
     /// Bytes by purpose, without the cache.
     pub(super) needs: Vec<(String, usize)>,
+    /// What no setting saves: the program, and the weights in NF4.
+    pub(super) fixed_bytes: usize,
     pub(crate) cache_bytes: usize,
     /// What generation may keep in this stage.
     pub(crate) generation_bytes: usize,
@@ -100,9 +102,7 @@ impl Plan {
 
     /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
     pub(crate) fn settle(&self, data: &Data, settings: &mut Settings) -> Result<()> {
-        if let Some(shortfall) = self.shortfall(settings) {
-            bail!(shortfall);
-        }
+        ensure!(self.fits(), "{}. The smallest plan:\n{}", self.verdict(settings), self.to_string().trim_end());
         if settings.model.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
             log::warn!("the weights do not fit in memory as they are stored, so the decoder's are rounded to NF4");
         }
@@ -111,29 +111,42 @@ impl Plan {
         Ok(())
     }
 
-    /// Why the run does not fit, and what would help.
-    pub(crate) fn shortfall(&self, settings: &Settings) -> Option<String> {
+    /// Whether the run fits, and if not, what would help.
+    pub(crate) fn verdict(&self, settings: &Settings) -> String {
         let (rank, budget) = self.tightest();
         let [peak, limit] = [budget.peak(), budget.limit].map(|bytes| human_bytes(bytes as u64));
         let is_limited = settings.train.memory_limit.as_ref().is_some_and(|own| own.bytes == budget.limit);
-        let generates = budget.generation_bytes > 0;
+        let subject = if self.budgets.len() == 1 { "the run".into() } else { format!("rank {rank}") };
+        let bound = if is_limited { format!("train.memory_limit is {limit}") } else { format!("{limit} is free") };
+        if self.fits() {
+            return format!("it fits: {subject} needs {peak}, and {bound}");
+        }
+        let remedies = self.remedies(settings, is_limited).join("; ");
+        format!("{subject} needs at least {peak}, and {bound}. To fit, do one or more of these: {remedies}")
+    }
+
+    fn remedies(&self, settings: &Settings, is_limited: bool) -> Vec<String> {
+        let (budget, excess) = (self.tightest().1, self.excess() as usize);
+        // Where the weights alone are too much, no smaller step helps.
+        let step_could_shrink = budget.fixed_bytes < budget.limit;
+        let generates = budget.generation_bytes > 0 && settings.generate.max_new_tokens.is_some();
+        // With room for the program, whose size differs a little from start to start.
+        let enough = (budget.peak().div_ceil(1 << 20) + 16).next_multiple_of(32);
+        let more_memory = match is_limited {
+            true => format!("raise train.memory_limit to \"{enough}MiB\" or more"),
+            false => format!("free {} more", human_bytes(excess as u64)),
+        };
         let remedies = [
             (budget.seat.lanes > 1, "set train.parallel = \"pipeline\""),
             (budget.seat.stages > 1, "add a machine"),
             (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
-            (settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
-            (generates && settings.generate.max_new_tokens.is_some(), "lower generate.max_new_tokens"),
-            (true, "use smaller images, a lower lora.rank or a smaller model"),
-            (true, if is_limited { "or raise train.memory_limit" } else { "or free some memory" }),
+            (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
+            (step_could_shrink && generates, "lower generate.max_new_tokens"),
+            (step_could_shrink, "use smaller images, shorter examples or a lower lora.rank"),
+            (true, "use a smaller model"),
+            (true, &more_memory),
         ];
-        let remedies: Vec<_> = remedies.iter().filter(|(applies, _)| *applies).map(|(_, remedy)| *remedy).collect();
-        let (subject, free) = match self.budgets.len() {
-            1 => ("the run".into(), "this machine has free"),
-            _ => (format!("rank {rank}"), "its machine has free for it"),
-        };
-        let (bound, remedies) = (if is_limited { "train.memory_limit is" } else { free }, remedies.join("; "));
-        let text = format!("{subject} needs at least {peak}, and {bound} {limit}:\n{self}To fit, {remedies}");
-        (!self.fits()).then_some(text)
+        remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy.into()).collect()
     }
 }
 
@@ -151,7 +164,8 @@ impl fmt::Display for Plan {
                 writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
             }
             let recomputed = recomputed_layers.min(budget.stage.layers.len());
-            writeln!(out, "  with weights {weights}, {packing}, and {recomputed} layers recomputed")?;
+            let layers = if recomputed == 1 { "layer" } else { "layers" };
+            writeln!(out, "  with weights {weights}, {packing}, and {recomputed} {layers} recomputed")?;
         }
         Ok(())
     }

@@ -108,12 +108,15 @@ impl Planner<'_> {
         let alone = |layer| Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
         let layers = (0..self.base.model.layers()).map(|layer| self.decoder_bytes(&alone(layer), quantization));
         let runs = seat::divide(&Vec::from_iter(layers), &burdens);
-        let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, .. })| {
+        let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, room, resident, .. })| {
             let seat = self.seat(rank);
             let layers = runs[seat.position].clone();
             let stage = Stage { has_tower: seat.has_tower(), layers, has_head: seat.is_last() };
             let needs = self.weights(&stage, quantization);
-            Budget { seat, stage, needs, cache_bytes: 0, generation_bytes: 0, limit }
+            let idle = room.overhead(&[("program", resident + SPARE_BYTES)], 0, 0);
+            let least = self.weights(&stage, Quantization::Nf4);
+            let fixed_bytes = least.iter().map(|need| need.1).chain(idle.iter().map(|need| need.1)).sum();
+            Budget { seat, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit }
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {

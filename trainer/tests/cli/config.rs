@@ -72,7 +72,32 @@ fn a_warm_up_that_outlasts_the_run_is_warned_of() {
 
 #[test]
 fn a_run_that_cannot_fit_is_refused() {
-    Job::case("qwen3-vl").fails("train --set train.memory_limit=1MiB", &["train.memory_limit is 1.00 MiB", "nf4"]);
+    let job = Job::case("qwen3-vl").set(&["train.memory_limit=1MiB"]);
+    job.fails("train", &["train.memory_limit is 1.00 MiB", "nf4"]);
+    assert!(!job.path("out").exists());
+
+    std::fs::create_dir(job.path("kept")).unwrap();
+    job.fails(&format!("train --set train.output_dir={}", job.path("absent/../kept").display()), &["1.00 MiB"]);
+    assert!(job.path("kept").exists());
+}
+
+#[test]
+fn a_run_that_does_not_fit_is_not_told_that_smaller_images_made_it_fit() {
+    let [_, advice] = Job::case("qwen3-vl-moe").succeeds("check --set train.memory_limit=1MiB");
+    assert!(advice.contains("needs at least") && !advice.contains("lowered"), "{advice}");
+}
+
+#[test]
+fn the_advice_to_a_run_that_does_not_fit_would_make_it_fit() {
+    let job = Job::case("qwen3-vl");
+    let [plan, advice] = job.succeeds("check --set train.memory_limit=1MiB");
+    assert!(plan.contains("it does not fit") && !advice.contains("lora.rank") && !advice.contains("peak"), "{advice}");
+    let limit = advice.split_once("raise train.memory_limit to \"").unwrap().1.split('"').next().unwrap();
+    assert_mentions(&job.succeeds(&format!("check --set train.memory_limit={limit}"))[0], &["it fits"]);
+
+    let job = Job::fresh("qwen3-vl").set(&["train.memory_limit=160MiB"]);
+    assert_mentions(&job.succeeds("check --set lora.rank=4096")[1], &["lower lora.rank"]);
+    assert_eq!(job.json("check")["fits_in_memory"], true);
 }
 
 #[test]
