@@ -83,6 +83,11 @@ impl Engine {
         self.backend.upload(Tensor::from_vec(values, shape.into(), &Device::Cpu)?)
     }
 
+    /// [`Engine::tensor`] for values that stay the caller's. A GPU takes them without another copy on the host.
+    pub fn tensor_from(&self, values: &[f32], shape: impl Into<Shape>) -> Result<Tensor> {
+        self.backend.upload_borrowed(values, &shape.into())
+    }
+
     pub fn zeros(&self, shape: impl Into<Shape>) -> Result<Tensor> {
         self.backend.zeros(&shape.into())
     }

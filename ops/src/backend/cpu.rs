@@ -121,6 +121,10 @@ impl Backend for Cpu {
         Ok(tensor)
     }
 
+    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
+        Ok(Tensor::from_slice(values, shape, &Device::Cpu)?)
+    }
+
     fn output(&self, shape: &Shape, _: DType) -> Result<Sum> {
         Backend::zeros(self, shape).map(Sum::onto)
     }

@@ -102,6 +102,8 @@ pub(crate) trait Backend: Send + Sync {
     fn place(&self, frozen: Arc<Frozen>) -> Result<Weight>;
     /// Brings a tensor from the host, without waiting for the device.
     fn upload(&self, tensor: Tensor) -> Result<Tensor>;
+    /// The same for values that stay the caller's.
+    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor>;
     fn zeros(&self, shape: &Shape) -> Result<Tensor>;
     /// An empty sum, in `f32` or in the compact type.
     fn output(&self, shape: &Shape, stored_as: DType) -> Result<Sum>;

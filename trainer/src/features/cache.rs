@@ -1,5 +1,6 @@
 //! A frozen tower's features, so that it runs once for each image and not once an epoch.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -64,13 +65,13 @@ impl Cache {
     pub(super) fn get(&self, tiles: &[PlacedTile], engine: &Engine) -> Result<Option<Vec<Vec<Var>>>> {
         let (image, [levels, width]) = (&tiles[0].image, self.shape);
         let expected = tiles.iter().map(PlacedTile::tokens).sum::<usize>() * levels * width;
-        let values = self.memory.get(&image.digest).cloned().or_else(|| self.read(image));
+        let values = self.memory.get(&image.digest).map(Cow::from).or_else(|| self.read(image).map(Cow::from));
         let Some(values) = values.filter(|values| values.len() == expected) else { return Ok(None) };
         let mut rest = &values[..];
         let mut matrix = |tile: &PlacedTile| {
             let own;
             (own, rest) = rest.split_at(tile.tokens() * width);
-            Ok(Var::constant(engine.tensor(own.to_vec(), (tile.tokens(), width))?))
+            Ok(Var::constant(engine.tensor_from(own, (tile.tokens(), width))?))
         };
         tiles.iter().map(|tile| (0..levels).map(|_| matrix(tile)).collect()).collect::<Result<_>>().map(Some)
     }

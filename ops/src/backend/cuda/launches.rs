@@ -62,6 +62,12 @@ impl Backend for Cuda {
         Ok(out)
     }
 
+    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
+        let out = unset(&self.device, shape, DType::F32)?;
+        self.gpu.write(values, change(&out))?;
+        Ok(out)
+    }
+
     fn zeros(&self, shape: &Shape) -> Result<Tensor> {
         let out = unset(&self.device, shape, DType::F32)?;
         self.gpu.clear(change::<f32>(&out))?;
