@@ -32,7 +32,7 @@ impl Gpu {
         }
         let rows = x.rows(width);
         let mut copy = self.allocate_in(Dtype::Bf16, rows * stride)?;
-        let launch = Launch::per_row("round_rows", rows, stride / 2);
+        let launch = Launch::per_row("round_rows", rows, stride);
         self.launch(launch, &[&Either(x), &(rows as u64), &width, &stride, &Either(copy.blank())])?;
         Ok(Rows { input: x, copy: Some(copy), stride })
     }

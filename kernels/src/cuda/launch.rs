@@ -25,7 +25,7 @@ pub(super) const THREADS: usize = 256;
 /// The widest row that a single warp takes.
 const NARROW_ROW: usize = 512;
 /// Values for each thread of an element-wise kernel.
-const VALUES_A_THREAD: usize = 4;
+const VALUES_A_THREAD: usize = 8;
 
 /// The work of some launches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -9,7 +9,8 @@ use super::{Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
 use crate::format::affine::Coding;
 
-// As in `matmul.cu`.
+// As in `matmul.cu` and `weight_stream.cuh`.
+const BLOCK: usize = 128;
 const SIDE: usize = 128;
 const STEP: usize = 32;
 const BAND: usize = 8;
@@ -17,8 +18,9 @@ const RUN: usize = 16;
 /// Threads in a block of `low_rank.cu`.
 const LOW_RANK_THREADS: usize = 128;
 
-/// As in `few_rows.cu`.
+// As in `few_rows.cu`.
 const FEW_ROWS: usize = 4;
+const FEW_ROWS_RUN: usize = 8;
 
 /// The most weights that the conservative path unpacks at a time.
 const UNPACKED_VALUES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -44,13 +46,18 @@ impl Product<'_> {
         self.rows.div_ceil(rows) + self.grouping.count() - 1
     }
 
-    /// A piece of rows at most, or among experts half of one each.
+    /// Four pieces of rows at most, or among experts half of one each.
     fn has_few_rows(&self) -> bool {
-        self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS / 2)
+        self.rows <= (4 * FEW_ROWS).max(self.grouping.count() * FEW_ROWS / 2)
     }
 
-    /// The tensor-core kernels fetch runs of values that are aligned and share a scale, and write aligned pairs.
+    /// The tensor-core kernels write aligned pairs.
     fn suits_tensor_cores(&self, out: &ViewMut) -> bool {
+        self.has_whole_runs() && self.width.is_multiple_of(2) && out.address.is_multiple_of(8)
+    }
+
+    /// The fast kernels fetch runs of values that are aligned and share a scale.
+    fn has_whole_runs(&self) -> bool {
         let Matrices { format, shape: [_, _, cols], block, coding, data, extra, .. } = self.matrices;
         let in_one_block = block[1].is_multiple_of(RUN) || block[1] >= cols;
         let one_scale = match format {
@@ -60,8 +67,7 @@ impl Product<'_> {
             Format::Int4 | Format::Int8 => in_one_block && coding.words() == 1,
             _ => true,
         };
-        let whole_runs = cols.is_multiple_of(RUN) && data.address.is_multiple_of(16);
-        one_scale && whole_runs && self.width.is_multiple_of(2) && out.address.is_multiple_of(8)
+        one_scale && cols.is_multiple_of(RUN) && data.address.is_multiple_of(16)
     }
 }
 
@@ -139,7 +145,10 @@ impl Gpu {
             // cuBLAS is at home here, and needs neither unpacking nor offsets.
             _ if format == Format::of(dtype) && !grouped => self.multiply_conservatively(product, dtype, out),
             Dtype::Bf16
-                if product.has_few_rows() && !self.tiles_only && self.trusts(&few_rows_kernel(format, transposed)) =>
+                if product.has_few_rows()
+                    && product.has_whole_runs()
+                    && !self.tiles_only
+                    && self.trusts(&few_rows_kernel(format, transposed)) =>
             {
                 self.multiply_few_rows(product, out)
             }
@@ -165,7 +174,7 @@ impl Gpu {
                 Format::F32 => 2 * (2 + 4),
             };
         let blocks = product.row_tiles(SIDE).next_multiple_of(BAND) * width.div_ceil(SIDE);
-        let launch = Launch::new(kernel, blocks, THREADS).shared_bytes(bytes * SIDE * STEP).flops(product.flops());
+        let launch = Launch::new(kernel, blocks, BLOCK).shared_bytes(bytes * SIDE * STEP).flops(product.flops());
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
         let matrices = Partly(matrices, [rows, grouping.count()]);
         self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])
@@ -175,9 +184,9 @@ impl Gpu {
         let Product { x, matrices, grouping, rows, depth, width } = product;
         let (kernel, rounded) = (
             few_rows_kernel(matrices.format, matrices.transposed),
-            self.rows_in_bf16(x, depth, depth.next_multiple_of(2))?,
+            self.rows_in_bf16(x, depth, depth.next_multiple_of(FEW_ROWS_RUN))?,
         );
-        let blocks = product.row_tiles(FEW_ROWS).min(rows) * width.div_ceil(if matrices.transposed { 8 } else { 32 });
+        let blocks = product.row_tiles(FEW_ROWS).min(rows) * width.div_ceil(if matrices.transposed { 8 } else { 64 });
         let launch = Launch::new(&kernel, blocks, THREADS).flops(product.flops());
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
         let matrices = Partly(matrices, [rows, grouping.count()]);

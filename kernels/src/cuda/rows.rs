@@ -85,11 +85,11 @@ impl Gpu {
     pub fn rotate(&self, rotation: Rotation, x: View, out: ViewMut) -> Result<()> {
         let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
         assert!(x.len == out.len && sin.len == cos.len && 2 * pairs <= head_dim);
-        let (vectors, heads) = (x.rows(head_dim), x.width(cos.rows(pairs) * head_dim));
-        let (launch, direction) = (Launch::per_row("rotate", vectors, pairs), if inverse { -1f32 } else { 1f32 });
+        let (rows, heads) = (cos.rows(pairs), x.width(cos.rows(pairs) * head_dim));
+        let (launch, direction) = (Launch::per_row("rotate", rows, heads * pairs), if inverse { -1f32 } else { 1f32 });
         self.launch(
             launch,
-            &[&Either(x), &cos, &sin, &direction, &(vectors as u64), &heads, &head_dim, &pairs, &Either(out)],
+            &[&Either(x), &cos, &sin, &direction, &(rows as u64), &heads, &head_dim, &pairs, &Either(out)],
         )
     }
 

@@ -162,7 +162,7 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
 #[test]
 fn few_rows_in_every_format_and_orientation() {
     let routing = Routing::lopsided(9, 40, 3);
-    let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 144], Layout::Plain(4))];
+    let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 272], Layout::Plain(14))];
     examine_both(|exam| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
             // A single bf16 matrix is left to cuBLAS.

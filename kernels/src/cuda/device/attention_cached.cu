@@ -1,7 +1,7 @@
 // Attention of one new query for each sequence, to the keys and values that a cache holds for it.
 //
 // A block has one head of one query, and its warps share out the keys, 32 at a time: first a lane for each, to find
-// their weights, then a lane for each dimension, to add them up. At the end the warps' partial softmaxes are joined.
+// their weights, then a lane for four dimensions, to add them up. Last, the warps' partial softmaxes are joined.
 #include "common.cuh"
 
 constexpr int WARPS = THREADS / WARP;
@@ -15,8 +15,8 @@ KERNEL cached_attention(Reals q, Reals k, Reals v, const u32* spans, u32 rows, i
     if (first > rows || count > rows - first) __trap();
     i64 own = i64(blockIdx.x) * size, stride = i64(kv_heads) * size;
     i64 start = first * stride + blockIdx.x % heads / (heads / kv_heads) * size;
-    if (threadIdx.x < size) query[threadIdx.x] = q[own + threadIdx.x] * scale;
-    ROLLED for (int i = lane(); i < size; i += WARP) sums[warp()][i] = 0.0f;
+    query[threadIdx.x] = threadIdx.x < size ? q[own + threadIdx.x] * scale : 0.0f;
+    ROLLED for (int i = lane(); i < LARGEST_HEAD; i += WARP) sums[warp()][i] = 0.0f;
     __syncthreads();
 
     float peak = -INFINITE, total = 0.0f;
@@ -25,17 +25,24 @@ KERNEL cached_attention(Reals q, Reals k, Reals v, const u32* spans, u32 rows, i
         Reals key = k + (start + (base + lane()) * stride), values = v + (start + base * stride);
         float score = lane() < keys ? 0.0f : -INFINITE;
         if (lane() < keys) {
-            for (int i = 0; i < size; ++i) score += query[i] * key[i];
+            ROLLED for (int col = 0; col < size; col += QUAD) {
+                Quad own = key.quad(col, size - col);
+                UNROLL for (int i = 0; i < QUAD; ++i) score += query[col + i] * own[i];
+            }
         }
         float new_peak = fmaxf(peak, across_lanes(score, Larger()));
         float fade = expf(peak - new_peak), weight = expf(score - new_peak);
         peak = new_peak, total = fade * total + across_lanes(weight, Plus());
         weights[warp()][lane()] = weight;
         __syncwarp();
-        ROLLED for (int i = lane(); i < size; i += WARP) {
-            float sum = fade * sums[warp()][i];
-            for (int j = 0; j < keys; ++j) sum += weights[warp()][j] * values[j * stride + i];
-            sums[warp()][i] = sum;
+        ROLLED for (int col = lane() * QUAD; col < size; col += WARP * QUAD) {
+            float* own = &sums[warp()][col];
+            Quad sum = QUAD_OF(i, fade * own[i]);
+            ROLLED for (int j = 0; j < keys; ++j) {
+                Quad value = values.quad(j * stride + col, size - col);
+                sum = QUAD_OF(i, sum[i] + weights[warp()][j] * value[i]);
+            }
+            UNROLL for (int i = 0; i < QUAD; ++i) own[i] = sum[i];
         }
         __syncwarp();
     }

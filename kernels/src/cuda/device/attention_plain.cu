@@ -69,7 +69,10 @@ KERNEL plain_attention_forward(Attention problem, const float* q, const float* k
 KERNEL attention_means(Reals out, Reals d_out, i64 vectors, int size, float* means) {
     if (team_row() >= vectors) return;
     float sum = 0.0f;
-    FOR_COLS(i, size) sum += out[team_row() * size + i] * d_out[team_row() * size + i];
+    FOR_QUADS(col, size) {
+        Quad a = out.quad(team_row() * size + col, size - col), b = d_out.quad(team_row() * size + col, size - col);
+        UNROLL for (int i = 0; i < QUAD; ++i) sum += a[i] * b[i];
+    }
     sum = across_team(sum, Plus());
     if (threadIdx.x == 0) means[team_row()] = sum;
 }

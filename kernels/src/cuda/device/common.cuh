@@ -36,6 +36,28 @@ INLINE u32 bf16_pair(float first, float second) {
 INLINE float rounded_to_bf16(float value) { return __uint_as_float(bf16_pair(0.0f, value)); }
 INLINE float bf16_value(u32 bits) { return __uint_as_float(bits << 16); }
 
+// Four consecutive values. Moving them as one keeps enough bytes in flight to fill the memory's bandwidth.
+constexpr int QUAD = 4;
+
+struct Quad {
+    float values[QUAD] = {};
+
+    INLINE float operator[](int i) const { return values[i]; }
+
+    template <class Value>
+    static INLINE Quad of(Value value) {
+        return {value(0), value(1), value(2), value(3)};
+    }
+};
+
+// A quad whose `i`-th value is `value`.
+#define QUAD_OF(i, value) Quad::of([&](int i) { return value; })
+
+template <class Vector>
+INLINE bool can_hold(const void* pointer) {
+    return reinterpret_cast<u64>(pointer) % sizeof(Vector) == 0;
+}
+
 // An input that is stored in f32 or in bf16. The whole grid takes the same branch, and arithmetic is f32 either way.
 struct Reals {
     const void* values;
@@ -48,7 +70,23 @@ struct Reals {
     INLINE Reals operator+(i64 count) const {
         return {static_cast<const u8*>(values) + count * (in_bf16 ? 2 : 4), in_bf16};
     }
+
+    // The values from `at` on, with zeros after the first `count`.
+    INLINE Quad quad(i64 at, i64 count) const {
+        Reals own = *this + at;
+        if (count >= QUAD && in_bf16 && can_hold<uint2>(own.values)) {
+            uint2 pairs = *static_cast<const uint2*>(own.values);
+            return {bf16_value(pairs.x), bf16_value(pairs.x >> 16), bf16_value(pairs.y), bf16_value(pairs.y >> 16)};
+        }
+        if (count >= QUAD && !in_bf16 && can_hold<float4>(own.values)) {
+            float4 four = *static_cast<const float4*>(own.values);
+            return {four.x, four.y, four.z, four.w};
+        }
+        return QUAD_OF(i, i < count ? own[i] : 0.0f);
+    }
 };
+
+INLINE Reals in_f32(const float* values) { return {values, false}; }
 
 // An output that is added to, in f32 or in bf16. A blank one stands for zeros, and is never read.
 struct Sum {
@@ -63,6 +101,25 @@ struct Sum {
             halves()[at] = bf16_pair(blank ? value : bf16_value(halves()[at]) + value, 0.0f);
         } else {
             values[at] = blank ? value : values[at] + value;
+        }
+    }
+
+    // Adds the first `count` values, or all four.
+    INLINE void add(i64 at, i64 count, Quad quad) const {
+        if (count < QUAD || !(in_bf16 ? can_hold<uint2>(halves() + at) : can_hold<float4>(values + at))) {
+            UNROLL for (int i = 0; i < QUAD; ++i) {
+                if (i < count) add(at + i, quad[i]);
+            }
+            return;
+        }
+        if (!blank) {
+            Quad before = Reals{values, in_bf16}.quad(at, QUAD);
+            quad = QUAD_OF(i, before[i] + quad[i]);
+        }
+        if (in_bf16) {
+            *reinterpret_cast<uint2*>(halves() + at) = {bf16_pair(quad[0], quad[1]), bf16_pair(quad[2], quad[3])};
+        } else {
+            *reinterpret_cast<float4*>(values + at) = {quad[0], quad[1], quad[2], quad[3]};
         }
     }
 };
@@ -84,9 +141,15 @@ struct Index {
 #define FOR_EACH(at, length) \
     ROLLED for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < (length); at += i64(gridDim.x) * THREADS)
 
+// The same for every fourth.
+#define FOR_EACH_QUAD(at, length)                                                      \
+    ROLLED for (i64 at = (i64(blockIdx.x) * THREADS + threadIdx.x) * QUAD; at < (length); \
+                at += i64(gridDim.x) * THREADS * QUAD)
+
 // A row-wise kernel gives each row a team, threadIdx.x: one warp for a narrow row, the block for a wide one.
 INLINE i64 team_row() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
 #define FOR_COLS(col, width) for (int col = threadIdx.x; col < (width); col += blockDim.x)
+#define FOR_QUADS(col, width) ROLLED for (int col = threadIdx.x * QUAD; col < (width); col += blockDim.x * QUAD)
 
 struct Plus {
     INLINE float operator()(float a, float b) const { return a + b; }

@@ -1,14 +1,11 @@
 // Rounding activations and unpacking weights, for the matmuls and attention to read.
 #include "weights.cuh"
 
-// Rows of bf16, padded with zeros to an even `padded` values.
-KERNEL round_rows(Reals x, i64 rows, int width, int padded, u32* out) {
+// Rows of bf16, padded with zeros to `padded` values.
+KERNEL round_rows(Reals x, i64 rows, int width, int padded, Sum out) {
     if (team_row() >= rows) return;
-    x = x + team_row() * width;
-    out += team_row() * (padded / 2);
-    FOR_COLS(pair, padded / 2) {
-        int col = 2 * pair;
-        out[pair] = bf16_pair(col < width ? x[col] : 0.0f, col + 1 < width ? x[col + 1] : 0.0f);
+    FOR_QUADS(col, padded) {
+        out.add(team_row() * padded + col, padded - col, x.quad(team_row() * width + col, width - col));
     }
 }
 

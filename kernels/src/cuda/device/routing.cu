@@ -87,9 +87,12 @@ KERNEL sort_choices(Index choices, int count, int top_k, u32* offsets, u32* toke
 // out[token] += the sum of its choices' rows of `product`, in the order of the choices.
 KERNEL combine_choices(Reals product, Index rows, int tokens, int top_k, int width, Sum out) {
     if (team_row() >= tokens) return;
-    FOR_COLS(col, width) {
-        float sum = 0.0f;
-        for (int i = 0; i < top_k; ++i) sum += product[rows(team_row() * top_k + i) * width + col];
-        out.add(team_row() * width + col, sum);
+    FOR_QUADS(col, width) {
+        Quad sum;
+        ROLLED for (int choice = 0; choice < top_k; ++choice) {
+            Quad term = product.quad(rows(team_row() * top_k + choice) * width + col, width - col);
+            sum = QUAD_OF(i, sum[i] + term[i]);
+        }
+        out.add(team_row() * width + col, width - col, sum);
     }
 }

@@ -2,25 +2,28 @@
 #include "common.cuh"
 
 KERNEL add_scaled(Reals x, float scale, i64 length, Sum out) {
-    FOR_EACH(at, length) out.add(at, scale * x[at]);
+    FOR_EACH_QUAD(at, length) {
+        Quad own = x.quad(at, length - at);
+        out.add(at, length - at, QUAD_OF(i, scale * own[i]));
+    }
 }
 
 KERNEL add_bias(const float* bias, i64 rows, int width, Sum out) {
     if (team_row() >= rows) return;
-    FOR_COLS(col, width) out.add(team_row() * width + col, bias[col]);
+    FOR_QUADS(col, width) out.add(team_row() * width + col, width - col, in_f32(bias).quad(col, width - col));
 }
 
 KERNEL gather_rows(Reals x, Index index, i64 rows, int width, Sum out) {
     if (team_row() >= rows) return;
     x = x + index(team_row()) * width;
-    FOR_COLS(col, width) out.add(team_row() * width + col, x[col]);
+    FOR_QUADS(col, width) out.add(team_row() * width + col, width - col, x.quad(col, width - col));
 }
 
 // `index` names no row twice.
 KERNEL scatter_rows(Reals x, Index index, i64 rows, int width, Sum out) {
     if (team_row() >= rows) return;
     i64 to = index(team_row()) * width;
-    FOR_COLS(col, width) out.add(to + col, x[team_row() * width + col]);
+    FOR_QUADS(col, width) out.add(to + col, width - col, x.quad(team_row() * width + col, width - col));
 }
 
 INLINE u32 scramble(u32 bits) {
@@ -34,22 +37,35 @@ KERNEL dropout(Reals x, const u64* row_keys, u64 module_key, u32 threshold, floa
                Sum out) {
     if (team_row() >= rows) return;
     u64 key = row_keys[team_row()] ^ module_key;
-    FOR_COLS(col, width) {
-        u32 draw = scramble(scramble(u32(key) ^ col) ^ u32(key >> 32));
+    auto factor = [&](int col) {
+        return scramble(scramble(u32(key) ^ col) ^ u32(key >> 32)) < threshold ? 0.0f : kept;
+    };
+    FOR_QUADS(col, width) {
         i64 at = team_row() * width + col;
-        out.add(at, __fmul_rn(draw < threshold ? 0.0f : kept, x[at]));
+        Quad own = x.quad(at, width - col);
+        out.add(at, width - col, QUAD_OF(i, __fmul_rn(factor(col + i), own[i])));
     }
 }
 
-// A team has one head of one row. `direction` is 1, or -1 for the inverse.
-KERNEL rotate(Reals x, const float* cos, const float* sin, float direction, i64 vectors, int heads,
-              int head_dim, int pairs, Sum out) {
-    if (team_row() >= vectors) return;
-    i64 start = team_row() * head_dim, angles = team_row() / heads * pairs;
-    FOR_COLS(i, pairs) {
-        float a = x[start + i], b = x[start + pairs + i], c = cos[angles + i], s = sin[angles + i] * direction;
-        out.add(start + i, a * c - b * s);
-        out.add(start + pairs + i, b * c + a * s);
-    }
-    FOR_COLS(i, head_dim - 2 * pairs) out.add(start + 2 * pairs + i, x[start + 2 * pairs + i]);
+// A team has all heads of one row, and a thread four pairs at a time. `direction` is 1, or -1 for the inverse.
+KERNEL rotate(Reals x, const float* cos, const float* sin, float direction, i64 rows, int heads, int head_dim,
+              int pairs, Sum out) {
+    if (team_row() >= rows) return;
+    auto visit = [&](int length, auto visitor) {
+        u32 quads = pieces(length, QUAD);
+        ROLLED FOR_COLS(number, heads * quads) {
+            int col = number % quads * QUAD;
+            visitor((team_row() * heads + number / quads) * head_dim + col, col, length - col);
+        }
+    };
+    visit(pairs, [&](i64 at, int col, int count) {
+        i64 angle = team_row() * pairs + col;
+        Quad a = x.quad(at, count), b = x.quad(at + pairs, count);
+        Quad c = in_f32(cos).quad(angle, count), s = in_f32(sin).quad(angle, count);
+        out.add(at, count, QUAD_OF(i, a[i] * c[i] - b[i] * (s[i] * direction)));
+        out.add(at + pairs, count, QUAD_OF(i, b[i] * c[i] + a[i] * (s[i] * direction)));
+    });
+    visit(head_dim - 2 * pairs, [&](i64 at, int, int count) {
+        out.add(at + 2 * pairs, count, x.quad(at + 2 * pairs, count));
+    });
 }

@@ -27,6 +27,17 @@ INLINE float fp8_value(u32 code) {
 // The same for the e2m1 code in the four low bits, over 2^126.
 INLINE float fp4_value(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
 
+// Two codes, in the order of memory.
+INLINE float2 fp8_pair(u16 codes) {
+#if __CUDA_ARCH__ >= 890
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+    return {f16_value(halves), f16_value(halves >> 16)};
+#else
+    return {fp8_value(codes), fp8_value(codes >> 8)};
+#endif
+}
+
 // From a group's integer codes to its values.
 struct Line {
     float scale, zero, bias;

@@ -103,6 +103,11 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.few_rows(format, [19, 48], false, Layout::Gathering(&handful))?;
         exam.few_rows(format, [19, 48], true, Layout::Scattering(&handful))?;
     }
+    // Deep enough for a whole turn of the unrolled loops, and a part of the next.
+    for format in Format::ALL {
+        exam.few_rows(format, [170, 16], false, Layout::Gathering(&handful))?;
+        exam.few_rows(format, [3, 1328], true, Layout::Scattering(&handful))?;
+    }
     // More experts than a warp searches at a time, and a dense projection with more than one band of tiles.
     let crowd = Routing::lopsided(24, 128, 3);
     exam.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;

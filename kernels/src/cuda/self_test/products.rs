@@ -118,6 +118,9 @@ impl Exam<'_> {
             let (format, fast) = (if bits == 4 { Format::Int4 } else { Format::Int8 }, coding.words() == 1);
             let kernel = if fast { tensor_core_kernel(format, transposed) } else { "unpack_bf16".into() };
             self.matmul(&kernel, fast, &stack, transposed, layout, Dtype::Bf16)?;
+            if fast {
+                self.few_rows_of(format, &stack, transposed, layout)?;
+            }
         }
         Ok(())
     }
@@ -153,8 +156,12 @@ impl Exam<'_> {
         layout: Layout,
     ) -> Result<()> {
         let stack = Stack::new(format, [layout.count(), rows, cols], fp8_block(rows));
+        self.few_rows_of(format, &stack, transposed, layout)
+    }
+
+    fn few_rows_of(&mut self, format: Format, stack: &Stack, transposed: bool, layout: Layout) -> Result<()> {
         self.gpu.tiles_only = false;
-        let verdict = self.matmul(&few_rows_kernel(format, transposed), true, &stack, transposed, layout, Dtype::Bf16);
+        let verdict = self.matmul(&few_rows_kernel(format, transposed), true, stack, transposed, layout, Dtype::Bf16);
         self.gpu.tiles_only = true;
         verdict
     }
