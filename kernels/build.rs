@@ -1,12 +1,14 @@
-//! With the feature `cuda`, compiles each `.cu` file to PTX, and lists the results for `include!`.
+//! With the feature `cuda`, compiles each `.cu` file to PTX and to a cubin for each GPU, and lists them for `include!`.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
+use rayon::prelude::*;
+
 const SOURCES: &str = "src/cuda/device";
-/// The first with bf16 tensor cores and `cp.async`.
-const OLDEST_CAPABILITY: u32 = 80;
+/// A100 and RTX 30, RTX 40, H100, RTX 50, GB10. The first is the oldest with bf16 tensor cores and `cp.async`.
+const CAPABILITIES: [u32; 5] = [80, 89, 90, 120, 121];
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build.rs");
@@ -21,25 +23,98 @@ fn main() -> ExitCode {
 
 fn compile_all() -> Result<(), String> {
     println!("cargo::rerun-if-changed={SOURCES}");
-    let (nvcc, capability) = (find_nvcc()?, compute_capability()?);
+    let nvcc = Nvcc::find()?;
+    let capabilities = capabilities(&nvcc)?;
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let files = fs::read_dir(SOURCES).map_err(|error| format!("cannot list {SOURCES}: {error}"))?;
     let mut sources: Vec<_> = files.flatten().map(|file| file.path()).collect();
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     sources.sort();
 
-    let mut list = String::new();
-    for source in sources {
-        let ptx = out.join(source.file_name().expect("a listed file has a name")).with_extension("ptx");
-        let mut command = Command::new(&nvcc);
-        command.args(["-ptx", "-std=c++17", &format!("-arch=sm_{capability}")]).arg(&source).arg("-o").arg(&ptx);
-        if let Some(compiler) = setting("NVCC_CCBIN") {
-            command.args(["-ccbin", &compiler]);
-        }
-        output_of(&mut command).map_err(|error| format!("nvcc cannot compile {}:\n{error}", source.display()))?;
-        list += &format!("include_str!({ptx:?}),");
+    let modules = sources.par_iter().map(|source| module(&nvcc, source, &capabilities, &out));
+    let modules = modules.collect::<Result<String, _>>()?;
+    let table = format!(
+        "pub(super) const TOOLKIT_MAJOR: i32 = {};\n\
+         pub(super) const CAPABILITIES: &[u32] = &{capabilities:?};\n\
+         static MODULES: &[Module] = &[{modules}];\n",
+        nvcc.major_version
+    );
+    fs::write(out.join("modules.rs"), table).map_err(|error| format!("cannot list the kernels: {error}"))
+}
+
+/// Compiles one file for every GPU, and returns its `Module` as Rust source.
+fn module(nvcc: &Nvcc, source: &Path, capabilities: &[u32], out: &Path) -> Result<String, String> {
+    let name = source.file_stem().expect("a listed file has a name").to_string_lossy();
+    let output = |capability: u32, extension: &str| out.join(format!("{name}.sm_{capability}.{extension}"));
+    let images = capabilities.par_iter().map(|&capability| {
+        let ptx = output(capability, "ptx");
+        let cubin = output(capability, "cubin");
+        nvcc.compile("-ptx", capability, source, &ptx)?;
+        nvcc.compile("-cubin", capability, &ptx, &cubin)?;
+        Ok(format!(
+            "Image {{ capability: {capability}, cubin: include_bytes!({cubin:?}), ptx: include_str!({ptx:?}) }},"
+        ))
+    });
+    let images = images.collect::<Result<String, String>>()?;
+    let ptx =
+        fs::read_to_string(output(capabilities[0], "ptx")).map_err(|error| format!("no PTX of {name}: {error}"))?;
+    let kernels: Vec<_> = ptx.split(".entry ").skip(1).filter_map(|entry| entry.split('(').next()).collect();
+    Ok(format!("Module {{ name: {name:?}, kernels: &{kernels:?}, images: &[{images}] }},\n"))
+}
+
+struct Nvcc {
+    program: PathBuf,
+    major_version: u32,
+    host_compiler: Option<String>,
+}
+
+impl Nvcc {
+    fn find() -> Result<Self, String> {
+        let toolkits = [setting("CUDA_HOME"), setting("CUDA_PATH"), Some("/usr/local/cuda".into())];
+        let in_toolkits = toolkits.into_iter().flatten().map(|toolkit| Path::new(&toolkit).join("bin/nvcc"));
+        let mut places = setting("NVCC").into_iter().chain(["nvcc".into()]).map(PathBuf::from).chain(in_toolkits);
+        let found = places.find_map(|program| {
+            let banner = output_of(Command::new(&program).arg("--version")).ok()?;
+            let major_version = banner.split_once("release ")?.1.split('.').next()?.parse().ok()?;
+            Some(Self { program, major_version, host_compiler: setting("NVCC_CCBIN") })
+        });
+        found.ok_or_else(|| {
+            "The feature `cuda` needs nvcc. Install the CUDA toolkit (13.0 or later for a GB10) and put its bin \
+             folder, usually /usr/local/cuda/bin, on PATH."
+                .into()
+        })
     }
-    fs::write(out.join("modules.rs"), format!("&[{list}]")).map_err(|error| format!("cannot list the PTX: {error}"))
+
+    fn compile(&self, phase: &str, capability: u32, input: &Path, output: &Path) -> Result<(), String> {
+        let mut command = Command::new(&self.program);
+        command.args([phase, "-std=c++17", &format!("-arch=sm_{capability}")]).arg(input).arg("-o").arg(output);
+        command.args(self.host_compiler.iter().flat_map(|compiler| ["-ccbin", compiler]));
+        let failure = |error| format!("nvcc cannot compile {} for sm_{capability}:\n{error}", input.display());
+        output_of(&mut command).map(drop).map_err(failure)
+    }
+}
+
+/// Those that `CUDA_COMPUTE_CAP` lists, or else all that this nvcc knows. "12.1", "121" and "sm_121a" are the same.
+fn capabilities(nvcc: &Nvcc) -> Result<Vec<u32>, String> {
+    let number = |text: &str| text.chars().filter(char::is_ascii_digit).collect::<String>().parse::<u32>().ok();
+    let mut capabilities = match setting("CUDA_COMPUTE_CAP") {
+        Some(list) => {
+            let parsed = list.split(',').map(|text| number(text).filter(|&number| number >= CAPABILITIES[0]));
+            parsed.collect::<Option<Vec<_>>>().ok_or_else(|| {
+                format!(
+                    "CUDA_COMPUTE_CAP is {list}, but must list compute capabilities of 80 or more, such as 121 for a \
+                     GB10 or 90,121 for an H100 too. Unset it to build for all."
+                )
+            })?
+        }
+        None => {
+            let known = output_of(Command::new(&nvcc.program).arg("--list-gpu-code"))?;
+            known.lines().filter_map(number).filter(|number| CAPABILITIES.contains(number)).collect()
+        }
+    };
+    capabilities.sort();
+    capabilities.dedup();
+    if capabilities.is_empty() { Err("This nvcc is too old: install CUDA 13.".into()) } else { Ok(capabilities) }
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -51,30 +126,4 @@ fn output_of(command: &mut Command) -> Result<String, String> {
     let output = command.output().map_err(|error| error.to_string())?;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stdout) + &text(&output.stderr)) }
-}
-
-fn find_nvcc() -> Result<PathBuf, String> {
-    let toolkits = [setting("CUDA_HOME"), setting("CUDA_PATH"), Some("/usr/local/cuda".into())];
-    let in_toolkits = toolkits.into_iter().flatten().map(|toolkit| Path::new(&toolkit).join("bin/nvcc"));
-    let mut places = setting("NVCC").into_iter().chain(["nvcc".into()]).map(PathBuf::from).chain(in_toolkits);
-    places.find(|nvcc| output_of(Command::new(nvcc).arg("--version")).is_ok()).ok_or_else(|| {
-        "The feature `cuda` needs nvcc. Install the CUDA toolkit (13.0 or later for a GB10) and put its bin folder, \
-         usually /usr/local/cuda/bin, on PATH."
-            .into()
-    })
-}
-
-/// `CUDA_COMPUTE_CAP`, or else that of this machine's first GPU. "12.1", "121" and "sm_121a" are the same.
-fn compute_capability() -> Result<u32, String> {
-    let of_gpu = || output_of(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]));
-    let advice = "Set CUDA_COMPUTE_CAP to the GPU's compute capability: 121 for a GB10, 90 for an H100.";
-    let text = setting("CUDA_COMPUTE_CAP").or_else(|| of_gpu().ok());
-    let text = text.ok_or_else(|| format!("nvidia-smi finds no GPU to compile for. {advice}"))?;
-    let text = text.lines().next().unwrap_or_default();
-    match text.chars().filter(char::is_ascii_digit).collect::<String>().parse() {
-        Ok(capability) if capability >= OLDEST_CAPABILITY => Ok(capability),
-        _ => {
-            Err(format!("The CUDA kernels need compute capability {OLDEST_CAPABILITY} or later, not {text}. {advice}"))
-        }
-    }
 }

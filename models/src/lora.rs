@@ -175,11 +175,10 @@ impl Lora {
 
     /// The values as they are now.
     pub fn adapter(&self) -> Result<Adapter> {
-        let values = |var: &Var| var.value().flatten_all()?.to_vec1();
         let factors = self
             .updates
             .iter()
-            .map(|(name, update)| Ok((name.clone(), Factors { a: values(&update.a)?, b: values(&update.b)? })));
+            .map(|(name, update)| Ok((name.clone(), Factors { a: update.a.to_vec()?, b: update.b.to_vec()? })));
         Ok(Adapter { settings: self.settings, factors: factors.collect::<Result<_>>()? })
     }
 }

@@ -5,8 +5,7 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
-use vlft_ops::{Engine, LowRank, Weight};
+use vlft_ops::{Engine, LowRank, Tensor, Weight};
 use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
 /// A value that is shared by a layer and the registry, and set once.

@@ -1,11 +1,10 @@
 //! Rotary embedding, and attention over packed sequences.
 
 use anyhow::Result;
-use candle_core::Tensor;
 use vlft_kernels::Attention;
 
 use crate::var::Gradient;
-use crate::{Engine, Tape, Var};
+use crate::{Engine, Tape, Tensor, Var};
 
 /// Each row's rotation: in every head, the pair `(i, pairs + i)` turns by the row's `i`-th angle.
 #[derive(Clone)]

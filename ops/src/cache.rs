@@ -1,11 +1,10 @@
 //! The keys and values that generation keeps, and attention to them. Neither has a backward pass.
 
 use anyhow::Result;
-use candle_core::Tensor;
 use vlft_kernels::CachedAttention;
 
 use crate::backend::Sum;
-use crate::{Engine, RowIndex, Tape, Var};
+use crate::{Engine, RowIndex, Tape, Tensor, Var};
 
 /// One layer's keys and values: [rows, kv_heads * head_dim] each.
 pub struct KeyValues([Sum; 2]);

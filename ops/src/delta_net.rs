@@ -1,11 +1,10 @@
 //! Gated DeltaNet over packed sequences, from its convolution to its output. See [`DeltaNet`].
 
 use anyhow::Result;
-use candle_core::Tensor;
 use vlft_kernels::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
 
 use crate::var::Gradient;
-use crate::{Engine, RowIndex, Tape, Var};
+use crate::{Engine, RowIndex, Tape, Tensor, Var};
 
 /// The frozen part of [`DeltaInputs`].
 pub struct DeltaWeights {

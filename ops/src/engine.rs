@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use candle_core::{DType, Device, Shape, Tensor, WithDType};
+use candle_core::{DType, Shape, WithDType};
 use vlft_kernels::{AdamW, Cpu, Dtype};
 use vlft_weights::Frozen;
 
 use crate::backend::{Backend, Sum};
-use crate::{GpuMemory, Var, Weight};
+use crate::{GpuMemory, Profile, Tensor, Var, Weight};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -71,16 +71,26 @@ impl Engine {
         self.backend.trim()
     }
 
+    /// Times each of a GPU's launches from now on.
+    pub fn start_profile(&self) {
+        self.backend.start_profile();
+    }
+
+    /// Empty for a CPU.
+    pub fn finish_profile(&self) -> Result<Profile> {
+        self.backend.finish_profile()
+    }
+
     pub fn check_stop(&self) -> Result<()> {
         if self.stop.load(Ordering::Relaxed) { Err(Stopped.into()) } else { Ok(()) }
     }
 
     pub fn place(&self, frozen: Arc<Frozen>) -> Result<Weight> {
-        self.backend.place(frozen)
+        self.backend.place(frozen, self.dtype)
     }
 
     pub fn tensor<T: WithDType>(&self, values: Vec<T>, shape: impl Into<Shape>) -> Result<Tensor> {
-        self.backend.upload(Tensor::from_vec(values, shape.into(), &Device::Cpu)?)
+        self.backend.upload(Tensor::on_host(values, shape)?)
     }
 
     /// [`Engine::tensor`] for values that stay the caller's. A GPU takes them without another copy on the host.

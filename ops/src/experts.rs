@@ -17,7 +17,7 @@ impl Tape {
     pub fn route(&self, logits: &Var, top_k: usize) -> Result<([Grouping; 2], Var)> {
         let routes = Arc::new(self.backend().route(&logits.value, top_k)?);
         let sorted = self.engine().output((routes.rows.elem_count(), 1))?;
-        self.backend().scatter_rows(&routes.weights.reshape(((), 1))?, &routes.rows, &sorted)?;
+        self.backend().scatter_rows(&routes.weights.reshape(sorted.shape())?, &routes.rows, &sorted)?;
         let into = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
         let weights = self.record_unary(sorted, logits, move |backend, d_sorted, d_logits| {
             let d_weights = backend.output(d_sorted.shape(), d_sorted.dtype())?;

@@ -1,12 +1,12 @@
 //! A frozen matmul, with its bias, residual and LoRA update summed into one output.
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use vlft_kernels::Dtype;
 
 use crate::backend::{Mask, Product, Sum};
 use crate::var::Gradient;
-use crate::{Engine, Grouping, Tape, Var, Weight};
+use crate::{Engine, Grouping, Tape, Tensor, Var, Weight};
 
 /// `y = residual + x Wᵀ + bias + scale · dropout(x) Aᵀ Bᵀ`
 pub struct Linear<'a> {

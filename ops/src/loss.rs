@@ -1,7 +1,6 @@
 //! The output head and the cross-entropy, fused so that only a few rows of logits exist at a time.
 
 use anyhow::Result;
-use candle_core::Device;
 
 use crate::backend::{Product, Sum};
 use crate::{Grouping, Tape, Var, Weight};
@@ -14,7 +13,7 @@ impl Tape {
     pub fn logits(&self, x: &Var, head: &Weight) -> Result<Vec<Vec<f32>>> {
         let (engine, logits) = (self.engine(), self.engine().output((x.rows(), head.shape[1]))?);
         self.backend().matmul(&x.value, head, Product::Transposed, &Grouping::default(), engine.dtype, &logits)?;
-        Ok(logits.to_device(&Device::Cpu)?.to_vec2()?)
+        Ok(logits.to_vec()?.chunks(head.shape[1]).map(<[f32]>::to_vec).collect())
     }
 
     /// The loss, summed over the rows of `x`. The backward pass starts from `scale` times this sum.
@@ -23,15 +22,16 @@ impl Tape {
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
         // The logits' gradient is at hand here, so it goes back through the head at once.
         let dx = gradient.as_ref().map(|_| engine.zeros(x.value.shape())).transpose()?;
-        let (mut losses, rows) = (Vec::new(), labels.len().div_ceil(labels.len().div_ceil(LOGIT_ROWS).max(1)).max(1));
+        let rows = labels.len().div_ceil(labels.len().div_ceil(LOGIT_ROWS).max(1)).max(1);
+        let mut loss = None;
         for (chunk, labels) in labels.chunks(rows).enumerate() {
             engine.check_stop()?;
             let logits = engine.output((labels.len(), head.shape[1]))?;
-            let input = x.value.narrow(0, chunk * rows, labels.len())?;
+            let input = x.value.rows(chunk * rows, labels.len())?;
             backend.matmul(&input, head, Product::Transposed, &plain, engine.dtype, &logits)?;
-            losses.push(backend.cross_entropy(&logits, labels)?);
+            loss = Some(backend.cross_entropy(&logits, labels, loss)?);
             if let Some(dx) = &dx {
-                let dx = Sum::onto(dx.narrow(0, chunk * rows, labels.len())?);
+                let dx = Sum::onto(dx.rows(chunk * rows, labels.len())?);
                 backend.matmul(&logits, head, Product::Plain, &plain, engine.dtype, &dx)?;
             }
         }
@@ -39,6 +39,6 @@ impl Tape {
             self.push(move |engine| engine.backend.add_scaled(&dx, scale, &gradient.sum(engine)?));
         }
         // Only now does the host wait for the device.
-        losses.iter().try_fold(0.0, |sum, loss| Ok(sum + loss.to_scalar::<f64>()?))
+        loss.map_or(Ok(0.0), |loss| loss.to_scalar())
     }
 }

@@ -1,9 +1,8 @@
 //! RMSNorm and LayerNorm, with frozen gains.
 
 use anyhow::Result;
-use candle_core::Tensor;
 
-use crate::{Tape, Var};
+use crate::{Tape, Tensor, Var};
 
 /// Normalizes each run of as many values as `gain` has: LayerNorm where there is a bias, RMSNorm where there is none.
 pub struct Norm {

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::Tensor;
 
 use crate::backend::Sum;
-use crate::{Engine, Tape, Var};
+use crate::{Engine, Tape, Tensor, Var};
 
 /// Row numbers, none of them twice.
 #[derive(Clone)]
@@ -68,12 +67,12 @@ impl Tape {
         }
         let (y, dx, mut d_parts) = (self.backend().copy(&x.value)?, x.gradient.clone(), Vec::new());
         for &(first, ref part) in parts {
-            self.backend().add_scaled(&part.value, 1.0, &Sum::onto(y.narrow(0, first, part.rows())?))?;
+            self.backend().add_scaled(&part.value, 1.0, &Sum::onto(y.rows(first, part.rows())?))?;
             d_parts.extend(part.gradient.clone().map(|gradient| (first, part.rows(), gradient)));
         }
         Ok(self.record(y, x, dx.is_some() || !d_parts.is_empty(), move |engine, dy| {
             for (first, rows, gradient) in d_parts {
-                engine.backend.add_scaled(&dy.narrow(0, first, rows)?, 1.0, &gradient.sum(engine)?)?;
+                engine.backend.add_scaled(&dy.rows(first, rows)?, 1.0, &gradient.sum(engine)?)?;
             }
             dx.map_or(Ok(()), |dx| dx.add(engine, dy))
         }))

@@ -3,11 +3,10 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
-use candle_core::Tensor;
 
 use crate::backend::{Backend, Sum};
 use crate::var::Gradient;
-use crate::{Engine, Var};
+use crate::{Engine, Tensor, Var};
 
 type Step = Box<dyn FnOnce(&Engine) -> Result<()>>;
 

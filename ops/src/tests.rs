@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::Tensor;
 use vlft_weights::Frozen;
 
 use crate::*;
@@ -25,7 +24,7 @@ fn weight(shape: [usize; 3], seed: usize) -> Weight {
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.flatten_all().unwrap().to_vec1().unwrap()
+    tensor.to_vec().unwrap()
 }
 
 /// Holds each input's gradient against the differences of `loss`, one value at a time.

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::Result;
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Shape};
 
-use crate::Engine;
 use crate::backend::Sum;
+use crate::{Engine, Tensor};
 
 /// A matrix in a forward pass. It has a gradient only if it depends on a parameter.
 #[derive(Clone)]
@@ -61,7 +61,7 @@ impl Var {
 
     /// The values, row by row. This waits for a GPU.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        Ok(self.value.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+        self.value.to_vec()
     }
 
     pub fn rows(&self) -> usize {
@@ -89,7 +89,7 @@ impl Var {
 
     /// The same values and gradient in rows of another width, without keys.
     pub(crate) fn reshaped(&self, width: usize) -> Result<Self> {
-        let value = self.value.reshape(((), width))?;
+        let value = self.value.reshape((self.value.elem_count() / width, width))?;
         let gradient = self.gradient.clone().map(|gradient| Gradient { shape: value.shape().clone(), ..gradient });
         Ok(Self { gradient, ..Self::constant(value) })
     }
@@ -123,7 +123,7 @@ impl Gradient {
     }
 
     pub(crate) fn take(&self) -> Result<Option<Tensor>> {
-        Ok(self.lock().take().map(|sum| sum.reshape(&self.shape)).transpose()?)
+        self.lock().take().map(|sum| sum.reshape(&self.shape)).transpose()
     }
 
     /// The sum so far, for a kernel to add to.

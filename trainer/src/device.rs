@@ -1,24 +1,26 @@
 //! Opens the device that the config names.
 
+use std::fs;
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use vlft_kernels::Cpu;
 use vlft_ops::Engine;
 
-use crate::Launch;
 use crate::config::{Device, ModelSettings};
 
 pub(crate) fn open(settings: &ModelSettings) -> Result<Engine> {
     let engine = match settings.device {
         Device::Cpu => cpu()?,
-        Device::Cuda(number) => cuda(number)?,
-        // Ranks on one machine take its GPUs in turn.
-        Device::Auto if gpus() > 0 => cuda(Launch::detect().local_rank % gpus())?,
-        Device::Auto => {
-            if let Some(reason) = why_no_gpu() {
+        Device::Cuda(number) => gpu::open(number).context("model.device")?,
+        Device::Auto => match gpu::choose() {
+            Choice::Gpu(number) => gpu::open(number).context("model.device")?,
+            Choice::NoGpu => cpu()?,
+            Choice::Unusable(reason) => {
                 log::warn!(target: vlft_weights::OF_THIS_MACHINE, "using the CPU: {reason}");
+                cpu()?
             }
-            cpu()?
-        }
+        },
     };
     Ok(match settings.dtype.dtype() {
         Some(dtype) => engine.with_dtype(dtype),
@@ -34,57 +36,93 @@ fn cpu() -> Result<Engine> {
     cpu.map(Engine::with_kernels).with_context(|| format!("VLFT_CPU is {name:?}; this CPU has {names}"))
 }
 
-#[cfg(feature = "cuda")]
-fn cuda(number: usize) -> Result<Engine> {
-    Engine::cuda(number).context("model.device")
-}
-
-#[cfg(feature = "cuda")]
-fn gpus() -> usize {
-    vlft_ops::Cuda::count().unwrap_or(0)
-}
-
-/// What a user who may expect a GPU should be told, where none is used.
-#[cfg(feature = "cuda")]
-pub(crate) fn why_no_gpu() -> Option<String> {
-    let cause = vlft_ops::Cuda::count().map_or_else(|error| format!("{error:#}"), |_| "there is no GPU".into());
-    (gpus() == 0).then(|| format!("{cause}; see what nvidia-smi says, and whether CUDA_VISIBLE_DEVICES is set"))
-}
-
-#[cfg(not(feature = "cuda"))]
-const CUDA_BUILD: &str = "run `cargo install --locked --path trainer --features cuda` in vlft's source folder";
-
-#[cfg(not(feature = "cuda"))]
-fn cuda(_: usize) -> Result<Engine> {
-    anyhow::bail!("model.device asks for CUDA, which this build does not have; set it to \"cpu\", or {CUDA_BUILD}")
-}
-
-#[cfg(not(feature = "cuda"))]
-fn gpus() -> usize {
-    0
+/// What `model.device = "auto"` finds.
+enum Choice {
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    Gpu(usize),
+    NoGpu,
+    /// There is a GPU or its driver, so the user must be told why it is not used, and what to do.
+    Unusable(String),
 }
 
 /// What a user who may expect a GPU should be told, where none is used.
-#[cfg(not(feature = "cuda"))]
 pub(crate) fn why_no_gpu() -> Option<String> {
-    advice_for("/".as_ref())
+    if let Choice::Unusable(reason) = gpu::choose() { Some(reason) } else { None }
 }
 
-/// The driver's files show a GPU: on Linux, in a container, and under WSL.
+#[cfg(feature = "cuda")]
+mod gpu {
+    use vlft_kernels::cuda::{Unusable, check_gpu, gpu_count};
+
+    use super::*;
+    use crate::Launch;
+
+    pub(super) fn open(number: usize) -> Result<Engine> {
+        Engine::cuda(number)
+    }
+
+    pub(super) fn choose() -> Choice {
+        // Ranks on one machine take its GPUs in turn.
+        let number = gpu_count().map(|count| Launch::detect().local_rank % count);
+        match number.and_then(|number| check_gpu(number).map(|_| number)) {
+            Ok(number) => Choice::Gpu(number),
+            Err(Unusable::NoDriver) if !has_nvidia_gpu("/".as_ref()) => Choice::NoGpu,
+            Err(reason) => Choice::Unusable(reason.to_string()),
+        }
+    }
+}
+
 #[cfg(not(feature = "cuda"))]
-fn advice_for(root: &std::path::Path) -> Option<String> {
-    let signs = ["proc/driver/nvidia/gpus", "dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"];
-    let advice = format!("this machine has an NVIDIA GPU, but this build has no CUDA; to use it, {CUDA_BUILD}");
-    signs.iter().any(|sign| root.join(sign).exists()).then_some(advice)
+mod gpu {
+    use super::*;
+
+    const REMEDY: &str = "install a released binary, or build with `--features cuda`";
+
+    pub(super) fn open(_: usize) -> Result<Engine> {
+        anyhow::bail!("this build does not have CUDA; set the device to \"cpu\", or {REMEDY}")
+    }
+
+    pub(super) fn choose() -> Choice {
+        if !has_nvidia_gpu("/".as_ref()) {
+            return Choice::NoGpu;
+        }
+        Choice::Unusable(format!("this machine has an NVIDIA GPU, but this build has no CUDA; to use it, {REMEDY}"))
+    }
 }
 
-#[cfg(all(test, not(feature = "cuda")))]
+/// The driver's files show a GPU on Linux, in a container and under WSL. The PCI bus shows one without any driver.
+fn has_nvidia_gpu(root: &Path) -> bool {
+    const NVIDIA: &str = "0x10de";
+    const DISPLAY_CONTROLLER: &str = "0x03";
+    let driver_files = ["proc/driver/nvidia/gpus", "dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"];
+    let mut pci_devices = fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten();
+    driver_files.iter().any(|file| root.join(file).exists())
+        || pci_devices.any(|device| {
+            let attribute = |name: &str| fs::read_to_string(device.path().join(name)).unwrap_or_default();
+            attribute("vendor").starts_with(NVIDIA) && attribute("class").starts_with(DISPLAY_CONTROLLER)
+        })
+}
+
+#[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
-    fn a_machine_with_a_gpu_is_told_of_the_cuda_build() {
-        let root = tempfile::tempdir().unwrap();
-        assert_eq!(super::advice_for(root.path()), None);
-        std::fs::create_dir_all(root.path().join("proc/driver/nvidia/gpus")).unwrap();
-        assert!(super::advice_for(root.path()).unwrap().contains("--features cuda"));
+    fn a_gpu_is_seen_with_its_driver_or_without() {
+        let has_gpu = |files: &[(&str, &str)]| {
+            let root = tempfile::tempdir().unwrap();
+            for (name, text) in files {
+                fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+                fs::write(root.path().join(name), text).unwrap();
+            }
+            has_nvidia_gpu(root.path())
+        };
+        let on_pci = |vendor, class| {
+            has_gpu(&[("sys/bus/pci/devices/0/vendor", vendor), ("sys/bus/pci/devices/0/class", class)])
+        };
+        assert!(!has_gpu(&[]) && has_gpu(&[("dev/nvidiactl", "")]));
+        assert!(on_pci("0x10de\n", "0x030200\n"));
+        // NVIDIA's PCI bridge, and Intel's graphics.
+        assert!(!on_pci("0x10de\n", "0x060400\n") && !on_pci("0x8086\n", "0x030000\n"));
     }
 }

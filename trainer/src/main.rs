@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde::Serialize;
 use vlft::{EvalOptions, Launch, Outcome, Start, Team, Trainer};
 
@@ -65,6 +65,11 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
             let diagnosis = vlft::doctor();
             report(&diagnosis, json)?;
             ensure!(diagnosis.faults.is_empty(), "some kernels are wrong on this machine");
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "vlft", &mut script);
+            print(String::from_utf8(script)?.trim_end())?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::Tensor;
-use vlft_ops::{AdamW, Engine, Var};
+use vlft_ops::{AdamW, Engine, Tensor, Var};
 use vlft_weights::{Array, TensorFile};
 
 use crate::config::TrainSettings;
@@ -74,7 +73,7 @@ impl Optimizer {
         let mut file = TensorFile::default();
         for Entry { name, moments, updates, .. } in &self.entries {
             for (suffix, moment) in MOMENTS.iter().zip(moments) {
-                let array = Array { shape: moment.dims().to_vec(), values: moment.flatten_all()?.to_vec1()? };
+                let array = Array { shape: moment.dims().to_vec(), values: moment.to_vec()? };
                 file.0.insert(format!("{name}.{suffix}"), array);
             }
             file.0.insert(format!("{name}.step"), Array { shape: vec![], values: vec![*updates as f32] });
@@ -140,8 +139,7 @@ mod tests {
                 assert!((timetable.learning_rate(done) - rates[done]).abs() <= 1e-12, "{schedule}, step {done}");
                 assert!((norm - norms[done]).abs() <= 1e-6 * norms[done], "{schedule}, step {done}");
             }
-            let ours: Vec<_> =
-                parameters.iter().flat_map(|own| own.value().to_vec2::<f32>().unwrap().concat()).collect();
+            let ours: Vec<_> = parameters.iter().flat_map(|own| own.to_vec().unwrap()).collect();
             assert_eq!(ours.len(), numbers(&run["end"]).len());
             for (ours, theirs) in ours.into_iter().zip(numbers(&run["end"])) {
                 assert!((f64::from(ours) - theirs).abs() <= 1e-6, "{schedule}: {ours}, not {theirs}");

@@ -14,6 +14,9 @@ pub(crate) struct Prediction {
     pub(crate) expected: String,
     pub(crate) generated: String,
     pub(crate) tokens: Vec<u32>,
+    /// Of each of the tokens. They stay in this process: their last bits depend on the batch.
+    #[serde(skip)]
+    pub(crate) logprobs: Vec<f32>,
     pub(crate) cut_off: bool,
 }
 

@@ -7,13 +7,8 @@ use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Buffer, Error, Gpu, Result, View, ViewMut};
 use crate::{Attention, CachedAttention, Dtype, Segment};
 
-// As in `attention_fused.cu`.
+/// The head sizes that `attention_fused.cu` has kernels for.
 pub(super) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
-const FUSED_THREADS: usize = 128;
-const KEPT: usize = 64;
-const KEY_COLS: usize = 128;
-/// In every fused kernel, the kept and the streamed tiles come to this many vectors.
-const SHARED_VECTORS: usize = 192;
 
 /// A problem with its segments on the device: the kernels' `Attention`.
 struct Placed<'a> {
@@ -47,12 +42,19 @@ impl Placed<'_> {
         2 * products * pairs.sum::<usize>() * self.problem.heads * self.problem.head_dim
     }
 
-    /// A fused kernel with a block for each tile of one side's `rows`, `heads` times over.
-    fn fused<'a>(&self, kernel: &'a str, size: usize, rows: fn(&Segment) -> usize, heads: usize) -> Launch<'a> {
-        let tiles: usize = self.problem.segments.iter().map(|segment| rows(segment).div_ceil(KEPT)).sum();
-        // A `Tile` pads its rows by 8 values unless their length is a power of two.
-        let pitch = if size.is_power_of_two() { size } else { size + 8 };
-        Launch::new(kernel, tiles * heads, FUSED_THREADS).shared_bytes(SHARED_VECTORS * pitch * size_of::<u16>())
+    /// A fused kernel for heads of `size`, with a block for each tile of one side's `rows` in each of `heads`.
+    fn fused<'a>(
+        &self,
+        gpu: &Gpu,
+        kernel: &'a str,
+        size: usize,
+        rows: fn(&Segment) -> usize,
+        heads: usize,
+    ) -> Result<Launch<'a>> {
+        let tiling = gpu.tiling(kernel)?;
+        let tiles: usize = self.problem.segments.iter().map(|segment| rows(segment).div_ceil(tiling.rows)).sum();
+        let launch = Launch::tiled(kernel, tiles * heads * size.div_ceil(tiling.cols), tiling);
+        Ok(launch.shape([self.queries, self.problem.heads, self.problem.head_dim]))
     }
 }
 
@@ -78,7 +80,8 @@ impl Gpu {
         assert!(out.len == q.len && log_sums.len == placed.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
             let rounded = self.heads_in_bf16([q, k, v], problem.head_dim, size)?;
-            let launch = placed.fused(&kernel, size, |segment| segment.queries, problem.heads).flops(placed.flops(2));
+            let launch = placed.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
+            let launch = launch.flops(placed.flops(2));
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
             return self.launch(launch, &[&placed, &q, &k, &v, &Either(out), &log_sums]);
         }
@@ -115,13 +118,8 @@ impl Gpu {
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "backward", &outputs) {
             let rounded = self.heads_in_bf16(inputs, head_dim, size)?;
             return both(
-                placed.fused(&format!("{kernel}_q"), size, |segment| segment.queries, problem.heads),
-                placed.fused(
-                    &format!("{kernel}_kv"),
-                    size,
-                    |segment| segment.keys,
-                    problem.kv_heads * size.div_ceil(KEY_COLS),
-                ),
+                placed.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
+                placed.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
                 &(views_of::<4>(&rounded).map(View::bf16_bits), log_sums, means.view()),
                 [dq, dk, dv],
             );
@@ -149,7 +147,9 @@ impl Gpu {
         let (queries, rows) = (q.rows(heads * head_dim), k.rows(kv_heads * head_dim));
         assert!(out.len == q.len && v.len == k.len && spans.len == 2 * queries && heads.is_multiple_of(kv_heads));
         if head_dim > THREADS {
-            return Err(Error(format!("a GPU generates with heads of up to {THREADS}; set model.device = \"cpu\"")));
+            return Err(Error::Message(format!(
+                "a GPU generates with heads of up to {THREADS}; set model.device = \"cpu\""
+            )));
         }
         let ([q, k, v], out) = ([q, k, v].map(Either), Either(out.blank()));
         let launch = Launch::new("cached_attention", queries * heads, THREADS);

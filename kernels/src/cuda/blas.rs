@@ -2,13 +2,51 @@
 #![allow(unsafe_code)]
 
 use std::ptr::from_ref;
+use std::sync::Arc;
 
-use cudarc::cublas::result::gemm_ex;
-use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+use cudarc::cublas::result::{create_handle, destroy_handle, gemm_ex, set_stream};
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cublasSetMathMode,
+    cudaDataType,
+};
+use cudarc::driver::CudaStream;
 
 use super::launch::{Argument, Cost, Partly};
 use super::{Gpu, Result, View, ViewMut};
 use crate::Dtype;
+
+/// A cuBLAS handle. cudarc's own panics if it is dropped after a fault, which would hide the fault's error.
+pub(super) struct Blas {
+    handle: cublasHandle_t,
+    /// The handle must not outlive its context.
+    _stream: Arc<CudaStream>,
+}
+
+// SAFETY: cuBLAS lets any thread use a handle whose settings no longer change.
+unsafe impl Send for Blas {}
+// SAFETY: as above.
+unsafe impl Sync for Blas {}
+
+impl Blas {
+    pub(super) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        let blas = Self { handle: create_handle()?, _stream: stream.clone() };
+        // Otherwise cuBLAS may sum the parts of a long product in its output's type, bf16.
+        let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the handle is alive, and holds the stream.
+        unsafe {
+            set_stream(blas.handle, stream.cu_stream().cast())?;
+            cublasSetMathMode(blas.handle, mode).result()?;
+        }
+        Ok(blas)
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        // SAFETY: the handle is alive until here.
+        unsafe { destroy_handle(self.handle) }.ok();
+    }
+}
 
 /// Stored rows of `f32` or bf16 values that lie `stride` values apart, seen as they are or transposed.
 #[derive(Clone, Copy)]
@@ -65,12 +103,12 @@ impl Gpu {
         let (alpha, beta, to, len) = (1f32, f32::from(!out.blank), out.address, out.len);
         let bytes = (rows + width) * depth * size_of_value(left.dtype) + Partly(out, [rows * width, len]).traffic();
         let int = |value: usize| i32::try_from(value).expect("a dimension is below 2^31");
-        self.dispatch(name, Cost::once(2 * rows * depth * width, bytes), |device| {
+        self.dispatch(name, shape, Cost::once(2 * rows * depth * width, bytes), |device| {
             // cuBLAS is column-major, and so it is asked for the transpose: outᵀ += rightᵀ · leftᵀ.
             // SAFETY: all three matrices lie within their views, as asserted, and the scalars are read at once.
             Ok(unsafe {
                 gemm_ex(
-                    *device.blas.handle(),
+                    device.blas.handle,
                     right.operation(),
                     left.operation(),
                     int(width),

@@ -144,7 +144,7 @@ impl Gpu {
         let (heads, rows) = (problem.heads, problem.rows());
         if [heads.key_dim, heads.value_dim].iter().any(|&size| size > LONGEST_LINE || !size.is_multiple_of(4)) {
             let limit = format!("a multiple of 4 up to {LONGEST_LINE}");
-            return Err(Error(format!(
+            return Err(Error::Message(format!(
                 "on a GPU, linear attention's head size is {limit}; set model.device = \"cpu\""
             )));
         }

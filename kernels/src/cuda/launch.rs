@@ -1,22 +1,14 @@
-//! The one place through which all work reaches the device, and where it is counted.
+//! A kernel's grid and arguments, and its launch.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ops::AddAssign;
-use std::sync::{Arc, Mutex};
 
-use cudarc::cublas::CudaBlas;
-use cudarc::cublas::sys::{cublasMath_t, cublasSetMathMode};
-use cudarc::driver::sys::CUfunction_attribute as Attribute;
-use cudarc::driver::{CudaFunction, CudaModule, CudaStream, result};
-use cudarc::nvrtc::Ptx;
+use cudarc::driver::result;
 
-use super::staging::Staging;
-use super::{Error, Gpu, Result, View, ViewMut, lock};
-
-/// The PTX of each `.cu` file.
-const MODULES: &[&str] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
+use super::modules::Tiling;
+use super::profile::Shape;
+use super::{Gpu, Result, View, ViewMut, lock};
 
 // As in `common.cuh`.
 const WARP: usize = 32;
@@ -58,29 +50,38 @@ pub(super) struct Launch<'a> {
     threads: [usize; 2],
     shared_bytes: usize,
     flops: usize,
+    shape: Shape,
 }
 
 impl<'a> Launch<'a> {
     pub(super) fn new(name: &'a str, blocks: usize, threads: usize) -> Self {
-        Self { name, blocks, threads: [threads, 1], shared_bytes: 0, flops: 0 }
+        Self { name, blocks, threads: [threads, 1], shared_bytes: 0, flops: 0, shape: [0; 3] }
+    }
+
+    /// For a kernel that declares its [`Tiling`].
+    pub(super) fn tiled(name: &'a str, blocks: usize, tiling: Tiling) -> Self {
+        Self { shared_bytes: tiling.shared_bytes, ..Self::new(name, blocks, tiling.threads) }
     }
 
     /// For a kernel that uses `FOR_EACH`.
     pub(super) fn per_value(name: &'a str, values: usize) -> Self {
-        Self::new(name, values.div_ceil(THREADS * VALUES_A_THREAD), THREADS)
+        Self::new(name, values.div_ceil(THREADS * VALUES_A_THREAD), THREADS).shape([values, 0, 0])
     }
 
     /// For a kernel that uses `team_row`.
     pub(super) fn per_row(name: &'a str, rows: usize, width: usize) -> Self {
-        if width <= NARROW_ROW { Self::warp_per_row(name, rows) } else { Self::new(name, rows, THREADS) }
+        let launch = if width <= NARROW_ROW { Self::warp_per_row(name, rows) } else { Self::new(name, rows, THREADS) };
+        launch.shape([rows, width, 0])
     }
 
     pub(super) fn warp_per_row(name: &'a str, rows: usize) -> Self {
-        Self { threads: [WARP, THREADS / WARP], ..Self::new(name, rows.div_ceil(THREADS / WARP), THREADS) }
+        let blocks = rows.div_ceil(THREADS / WARP);
+        Self { threads: [WARP, THREADS / WARP], ..Self::new(name, blocks, THREADS) }.shape([rows, 0, 0])
     }
 
-    pub(super) fn shared_bytes(self, shared_bytes: usize) -> Self {
-        Self { shared_bytes, ..self }
+    /// What a profile lists it under.
+    pub(super) fn shape(self, shape: Shape) -> Self {
+        Self { shape, ..self }
     }
 
     pub(super) fn flops(self, flops: usize) -> Self {
@@ -218,72 +219,14 @@ impl<A: Argument> Argument for Partly<A> {
     }
 }
 
-pub(super) struct Device {
-    pub(super) stream: Arc<CudaStream>,
-    pub(super) blas: CudaBlas,
-    pub(super) staging: Mutex<Staging>,
-    /// Loaded on first use, so that a module which the driver rejects takes no other with it.
-    modules: Mutex<HashMap<usize, Arc<CudaModule>>>,
-    functions: Mutex<HashMap<String, CudaFunction>>,
-}
-
-impl Device {
-    pub(super) fn new(stream: Arc<CudaStream>) -> Result<Self> {
-        let (blas, staging) = (CudaBlas::new(stream.clone())?, Mutex::new(Staging::new(&stream)?));
-        // Otherwise cuBLAS may sum the parts of a long product in its output's type, bf16.
-        // SAFETY: the handle is alive.
-        unsafe { cublasSetMathMode(*blas.handle(), cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) }
-            .result()?;
-        Ok(Self { stream, blas, staging, modules: Mutex::default(), functions: Mutex::default() })
-    }
-
-    fn function(&self, launch: &Launch) -> Result<CudaFunction> {
-        let mut functions = lock(&self.functions);
-        if let Some(function) = functions.get(launch.name) {
-            return Ok(function.clone());
-        }
-        let function = self.module_of(launch.name)?.load_function(launch.name)?;
-        if launch.shared_bytes > 0 {
-            let bytes = launch.shared_bytes as i32;
-            function.set_attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes)?;
-            function.set_attribute(Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
-        }
-        functions.insert(launch.name.into(), function.clone());
-        Ok(function)
-    }
-
-    fn module_of(&self, kernel: &str) -> Result<Arc<CudaModule>> {
-        let entry = format!(".entry {kernel}(");
-        let index = MODULES.iter().position(|ptx| ptx.contains(&entry)).expect("every kernel is in a module");
-        let mut modules = lock(&self.modules);
-        if let Some(module) = modules.get(&index) {
-            return Ok(module.clone());
-        }
-        let module = self.stream.context().load_module(Ptx::from_src(MODULES[index])).map_err(|error| {
-            let advice = "build with this GPU's CUDA_COMPUTE_CAP, and a toolkit that is no newer than the driver";
-            Error(format!("the driver cannot load the kernel ({:?}): {advice}", error.0))
-        })?;
-        modules.insert(index, module.clone());
-        Ok(module)
-    }
-}
-
 impl Gpu {
-    /// Counts `work`, and does it unless this is a dry run.
-    pub(super) fn dispatch(&self, name: &str, cost: Cost, work: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
-        *lock(&self.costs).entry(name.into()).or_default() += cost;
-        let Some(device) = &self.device else { return Ok(()) };
-        let done = device.stream.context().bind_to_thread().map_err(Error::from).and_then(|()| work(device));
-        done.map_err(|error| Error(format!("{name}: {error}")))
-    }
-
     /// The caller answers for the order of `arguments`, and has asserted that their lengths fit the sizes among them.
     pub(super) fn launch(&self, launch: Launch, arguments: &[&dyn Argument]) -> Result<()> {
         if launch.blocks == 0 {
             return Ok(());
         }
         let cost = Cost::once(launch.flops, arguments.iter().map(|argument| argument.traffic()).sum());
-        self.dispatch(launch.name, cost, |device| {
+        self.dispatch(launch.name, launch.shape, cost, |device| {
             let (mut words, mut starts) = (Vec::new(), Vec::new());
             for argument in arguments {
                 starts.push(words.len());
@@ -291,7 +234,8 @@ impl Gpu {
             }
             let base = words.as_mut_ptr();
             let mut pointers: Vec<*mut c_void> = starts.iter().map(|&start| base.wrapping_add(start).cast()).collect();
-            let (function, stream) = (device.function(&launch)?, device.stream.cu_stream());
+            let function = lock(&device.loaded).function(launch.name, launch.shared_bytes)?;
+            let stream = device.stream.cu_stream();
             let grid = (u32::try_from(launch.blocks).expect("a grid is below 2^31 blocks"), 1, 1);
             let (block, shared) = ((launch.threads[0] as u32, launch.threads[1] as u32, 1), launch.shared_bytes as u32);
             // SAFETY: there is a pointer into `words` for each of the kernel's parameters. Their device addresses come

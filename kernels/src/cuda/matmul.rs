@@ -3,24 +3,18 @@
 use std::ops::Range;
 
 use super::blas::{Operand, size_of_value};
-use super::launch::{Either, Launch, Partly, THREADS};
+use super::launch::{Either, Launch, Partly};
+use super::modules::Tiling;
 use super::weights::Format;
 use super::{Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
 use crate::format::affine::Coding;
 
-// As in `matmul.cu` and `weight_stream.cuh`.
-const BLOCK: usize = 128;
-const SIDE: usize = 128;
-const STEP: usize = 32;
-const BAND: usize = 8;
+/// The fast kernels read stored rows in runs of this many values, or of a divisor of it.
 const RUN: usize = 16;
-/// Threads in a block of `low_rank.cu`.
-const LOW_RANK_THREADS: usize = 128;
-
-// As in `few_rows.cu`.
-const FEW_ROWS: usize = 4;
-const FEW_ROWS_RUN: usize = 8;
+/// A product is left to the few-rows kernels up to this many rows in all, or this many for each expert on average.
+const FEW_ROWS: usize = 16;
+const FEW_ROWS_AN_EXPERT: usize = 2;
 
 /// The most weights that the conservative path unpacks at a time.
 const UNPACKED_VALUES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -37,18 +31,20 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
-    fn flops(&self) -> usize {
-        2 * self.rows * self.depth * self.width
+    /// A kernel with a block for each tile of the output.
+    fn launch<'a>(&self, kernel: &'a str, tiling: Tiling) -> Launch<'a> {
+        let Self { rows, depth, width, .. } = *self;
+        let blocks = self.row_tiles(tiling).next_multiple_of(tiling.band) * width.div_ceil(tiling.cols);
+        Launch::tiled(kernel, blocks, tiling).flops(2 * rows * depth * width).shape([rows, depth, width])
     }
 
-    /// Enough tiles of `rows` rows, however the offsets fall.
-    fn row_tiles(&self, rows: usize) -> usize {
-        self.rows.div_ceil(rows) + self.grouping.count() - 1
+    /// Enough tiles, however the offsets fall. Each has at least one row.
+    fn row_tiles(&self, tiling: Tiling) -> usize {
+        (self.rows.div_ceil(tiling.rows) + self.grouping.count() - 1).min(self.rows)
     }
 
-    /// Four pieces of rows at most, or among experts half of one each.
     fn has_few_rows(&self) -> bool {
-        self.rows <= (4 * FEW_ROWS).max(self.grouping.count() * FEW_ROWS / 2)
+        self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS_AN_EXPERT)
     }
 
     /// The tensor-core kernels write aligned pairs.
@@ -79,9 +75,9 @@ pub(super) fn few_rows_kernel(format: Format, transposed: bool) -> String {
     tensor_core_kernel(format, transposed).replace("matmul", "few_rows")
 }
 
-/// The kernel for a grouped `f32` product, and the rows and columns of its tile.
-pub(super) fn low_rank_kernel(width: usize) -> (&'static str, [usize; 2]) {
-    if width <= 32 { ("low_rank_down", [128, 16]) } else { ("low_rank_up", [32, 64]) }
+/// The kernel for a grouped `f32` product.
+pub(super) fn low_rank_kernel(width: usize) -> &'static str {
+    if width <= 32 { "low_rank_down" } else { "low_rank_up" }
 }
 
 impl Gpu {
@@ -114,8 +110,10 @@ impl Gpu {
         let (rows, width) = (narrow.rows(rank), out.view().width(grouping.count() * rank));
         assert_eq!(rows, grouping.product_rows(wide.rows(width)));
         if grouping.sorted.is_some() && self.trusts("low_rank_outer") {
-            let blocks = grouping.count() * rank.div_ceil(16) * width.div_ceil(128);
-            let launch = Launch::new("low_rank_outer", blocks, LOW_RANK_THREADS).flops(2 * rows * rank * width);
+            let tiling = self.tiling("low_rank_outer")?;
+            let blocks = grouping.count() * rank.div_ceil(tiling.rows) * width.div_ceil(tiling.cols);
+            let launch = Launch::tiled("low_rank_outer", blocks, tiling);
+            let launch = launch.flops(2 * rows * rank * width).shape([rank, rows, width]);
             let (groups, gather) = (grouping.groups(rows), grouping.gather_from(wide.rows(width)));
             return self.launch(launch, &[&narrow, &rank, &Either(wide), &width, &groups, &gather, &out]);
         }
@@ -147,57 +145,36 @@ impl Gpu {
             Dtype::Bf16
                 if product.has_few_rows()
                     && product.has_whole_runs()
-                    && !self.tiles_only
+                    && self.allows_few_rows()
                     && self.trusts(&few_rows_kernel(format, transposed)) =>
             {
-                self.multiply_few_rows(product, out)
+                self.multiply_fast(&few_rows_kernel(format, transposed), product, out)
             }
             Dtype::Bf16 if product.suits_tensor_cores(&out) && self.trusts(&kernel) => {
-                self.multiply_on_tensor_cores(&kernel, product, out)
+                self.multiply_fast(&kernel, product, out)
             }
-            Dtype::F32 if format == Format::F32 && self.trusts(low_rank_kernel(product.width).0) => {
+            Dtype::F32 if format == Format::F32 && self.trusts(low_rank_kernel(product.width)) => {
                 self.multiply_low_rank(product, out)
             }
             _ => self.multiply_conservatively(product, dtype, out),
         }
     }
 
-    fn multiply_on_tensor_cores(&self, kernel: &str, product: Product, out: ViewMut) -> Result<()> {
-        let Product { x, matrices, grouping, rows, depth, width } = product;
-        let rounded = self.rows_in_bf16(x, depth, depth.next_multiple_of(STEP))?;
-        // Bytes for each value of a step's tile: three stages of x in bf16, and then the weights' buffers.
-        let bytes = 3 * 2
-            + match matrices.format {
-                Format::Bf16 => 3 * 2,
-                Format::Fp8 | Format::Nf4 | Format::Int4 | Format::Int8 | Format::Fp4 => 2 * (2 + 1),
-                Format::F16 => 2 * (2 + 2),
-                Format::F32 => 2 * (2 + 4),
-            };
-        let blocks = product.row_tiles(SIDE).next_multiple_of(BAND) * width.div_ceil(SIDE);
-        let launch = Launch::new(kernel, blocks, BLOCK).shared_bytes(bytes * SIDE * STEP).flops(product.flops());
+    /// With a tensor-core or a few-rows kernel, which take the same arguments.
+    fn multiply_fast(&self, kernel: &str, product: Product, out: ViewMut) -> Result<()> {
+        let Product { x, matrices, grouping, rows, depth, .. } = product;
+        let tiling = self.tiling(kernel)?;
+        let rounded = self.rows_in_bf16(x, depth, depth.next_multiple_of(tiling.depth))?;
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
         let matrices = Partly(matrices, [rows, grouping.count()]);
-        self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])
-    }
-
-    fn multiply_few_rows(&self, product: Product, out: ViewMut) -> Result<()> {
-        let Product { x, matrices, grouping, rows, depth, width } = product;
-        let (kernel, rounded) = (
-            few_rows_kernel(matrices.format, matrices.transposed),
-            self.rows_in_bf16(x, depth, depth.next_multiple_of(FEW_ROWS_RUN))?,
-        );
-        let blocks = product.row_tiles(FEW_ROWS).min(rows) * width.div_ceil(if matrices.transposed { 8 } else { 64 });
-        let launch = Launch::new(&kernel, blocks, THREADS).flops(product.flops());
-        let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
-        let matrices = Partly(matrices, [rows, grouping.count()]);
+        let launch = product.launch(kernel, tiling);
         self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])
     }
 
     fn multiply_low_rank(&self, product: Product, out: ViewMut) -> Result<()> {
         let Product { x, matrices, grouping, rows, depth, width } = product;
-        let (kernel, [tile_rows, tile_cols]) = low_rank_kernel(width);
-        let blocks = product.row_tiles(tile_rows) * width.div_ceil(tile_cols);
-        let launch = Launch::new(kernel, blocks, LOW_RANK_THREADS).flops(product.flops());
+        let kernel = low_rank_kernel(width);
+        let launch = product.launch(kernel, self.tiling(kernel)?);
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
         let (x, out) = (Either(x), Either(out));
         self.launch(launch, &[&x, &matrices.data, &depth, &width, &matrices.transposed, &groups, &gather, &out])

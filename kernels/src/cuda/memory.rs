@@ -5,12 +5,13 @@ use std::io;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use cudarc::driver::result;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
-use cudarc::driver::sys::CUmemPool_attribute::{CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH};
-use cudarc::driver::{CudaContext, CudaSlice, DevicePtr, result};
+use half::bf16;
 
-use super::launch::{Cost, Device};
-use super::{Gpu, Result, View, ViewMut, lock};
+use super::allocation::{Allocation, Heap};
+use super::context::Device;
+use super::{Cost, Gpu, Result, View, ViewMut, lock};
 use crate::Dtype;
 
 /// A GPU's memory, in bytes.
@@ -24,10 +25,10 @@ pub struct Memory {
     pub peak: usize,
 }
 
-/// Owned values on the device. They are freed in stream order, so dropping them after a launch is safe.
+/// Owned values on the device. They are freed after all queued work, so dropping them after a launch is safe.
 pub struct Buffer<T = f32> {
     /// None in a dry run, and where there are no values.
-    bytes: Option<CudaSlice<u8>>,
+    bytes: Option<Allocation>,
     len: usize,
     in_bf16: bool,
     element: PhantomData<T>,
@@ -42,11 +43,14 @@ impl<T> Buffer<T> {
         self.whole()
     }
 
+    /// Zero in a dry run.
+    pub fn address(&self) -> u64 {
+        self.bytes.as_ref().map_or(0, |bytes| bytes.address)
+    }
+
     fn whole(&self) -> ViewMut<'_, T> {
-        // The guard that comes with a pointer orders uses on several streams, and there is only one.
-        let address = self.bytes.as_ref().map_or(0, |bytes| bytes.device_ptr(bytes.stream()).0);
         // SAFETY: the view borrows the buffer, which owns these values.
-        unsafe { ViewMut::from_raw(address, self.len, self.in_bf16) }
+        unsafe { ViewMut::from_raw(self.address(), self.len, self.in_bf16) }
     }
 
     /// See [`ViewMut::blank`].
@@ -58,9 +62,13 @@ impl<T> Buffer<T> {
 impl Gpu {
     /// A buffer that holds anything.
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let device = self.device.as_ref().filter(|_| len > 0);
-        // SAFETY: the bytes are unset, but any bytes are a valid `T`.
-        let bytes = device.map(|device| unsafe { device.stream.alloc(len * size_of::<T>()) }).transpose()?;
+        self.allocate_on(Heap::Pool, len)
+    }
+
+    pub(super) fn allocate_on<T: Pod>(&self, heap: Heap, len: usize) -> Result<Buffer<T>> {
+        let allocate =
+            |device: &Device| device.call("an allocation", || device.allocator.allocate(heap, len * size_of::<T>()));
+        let bytes = self.device.as_ref().filter(|_| len > 0).map(allocate).transpose()?;
         Ok(Buffer { bytes, len, in_bf16: false, element: PhantomData })
     }
 
@@ -95,7 +103,11 @@ impl Gpu {
     }
 
     pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
-        let mut buffer = self.allocate(values.len())?;
+        self.upload_to(Heap::Pool, values)
+    }
+
+    pub(super) fn upload_to<T: Pod>(&self, heap: Heap, values: &[T]) -> Result<Buffer<T>> {
+        let mut buffer = self.allocate_on(heap, values.len())?;
         self.write(values, buffer.view_mut())?;
         Ok(buffer)
     }
@@ -117,42 +129,38 @@ impl Gpu {
 
     /// Nothing, in a dry run.
     pub fn memory(&self) -> Result<Option<Memory>> {
-        let Some(context) = self.device.as_ref().map(|device| device.stream.context()) else { return Ok(None) };
-        context.bind_to_thread()?;
-        let (free, total) = result::mem_get_info()?;
-        let mut peak = 0u64;
-        if context.has_async_alloc() {
-            // SAFETY: the device and so its pool are alive, and this attribute is a `u64`.
-            unsafe {
-                let pool = result::device::get_mem_pool(context.cu_device())?;
-                result::mem_pool::get_attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, (&raw mut peak).cast())?;
-            }
-        }
-        let is_unified = context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        Ok(Some(Memory { is_unified, total, free, peak: peak as usize }))
+        let Some(device) = &self.device else { return Ok(None) };
+        device.call("a query of its memory", || {
+            let (free, total) = result::mem_get_info()?;
+            let is_unified = device.stream.context().attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+            Ok(Some(Memory { is_unified, total, free, peak: device.allocator.peak()? }))
+        })
     }
 
     /// Waits, and gives all freed memory back to the system.
     pub fn trim(&self) -> Result<()> {
-        let Some(stream) = self.device.as_ref().map(|device| &device.stream) else { return Ok(()) };
-        stream.synchronize()?;
-        if stream.context().has_async_alloc() {
-            // SAFETY: the device and so its pool are alive.
-            unsafe { result::mem_pool::trim_to(result::device::get_mem_pool(stream.context().cu_device())?, 0) }?;
-        }
-        Ok(())
+        self.device.as_ref().map_or(Ok(()), |device| device.call("a wait", || device.allocator.trim()))
     }
 
-    /// Waits for all that has been queued.
+    /// Waits for all that has been queued. It is the only way to the host: a copy alone need not have arrived when
+    /// its call returns, on a GPU that can address the host's memory.
     pub fn download<T: Pod>(&self, x: View<T>) -> Result<Vec<T>> {
         assert!(!x.in_bf16);
         let mut values = vec![T::zeroed(); x.len];
         self.transfer("download", x.bytes(), |device| {
             // SAFETY: both sides have `x.len` values, and `values` outlives the wait.
             unsafe { result::memcpy_dtoh_async(&mut values, x.address, device.stream.cu_stream()) }?;
-            lock(&device.staging).wait()
+            device.wait()
         })?;
         Ok(values)
+    }
+
+    /// [`Gpu::download`] for values that may be stored in bf16.
+    pub fn download_reals(&self, x: View) -> Result<Vec<f32>> {
+        if !x.in_bf16 {
+            return self.download(x);
+        }
+        Ok(self.download(x.bf16_bits())?.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
     }
 
     /// Makes a blank output ready for a kernel that adds to only a part of it.
@@ -164,19 +172,6 @@ impl Gpu {
     }
 
     fn transfer(&self, name: &str, bytes: usize, work: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
-        if bytes == 0 { Ok(()) } else { self.dispatch(name, Cost::once(0, bytes), work) }
+        if bytes == 0 { Ok(()) } else { self.dispatch(name, [0; 3], Cost::once(0, bytes), work) }
     }
-}
-
-/// By default the driver returns freed memory to the system at every wait, and each step would map it all again.
-pub(super) fn keep_freed_memory(context: &CudaContext) -> Result<()> {
-    if context.has_async_alloc() {
-        let mut threshold = u64::MAX;
-        // SAFETY: the device and so its pool are alive, and this attribute is a `u64`.
-        unsafe {
-            let pool = result::device::get_mem_pool(context.cu_device())?;
-            result::mem_pool::set_attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut threshold).cast())?;
-        }
-    }
-    Ok(())
 }

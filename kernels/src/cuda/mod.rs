@@ -7,14 +7,20 @@
 //! stands in for a fast kernel that [`Gpu::self_test`] has found wrong.
 
 mod activation;
+mod allocation;
 mod attention;
 mod blas;
+mod context;
 mod convert;
 mod delta_net;
+mod driver;
+mod error;
 mod launch;
 mod matmul;
 mod memory;
+mod modules;
 mod packings;
+mod profile;
 mod routing;
 mod rows;
 mod self_test;
@@ -26,15 +32,14 @@ mod view;
 mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cudarc::cublas::result::CublasError;
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{CudaStream, DriverError};
-
+pub use context::{Options, SYNC_VARIABLE};
+pub use driver::{Unusable, check_gpu, gpu_count};
+pub use error::{Error, Result};
 pub use launch::Cost;
 pub use memory::{Buffer, Memory};
+pub use profile::KernelTime;
 pub use routing::{Grouping, Sorted};
 pub use rows::{Dropout, Norm, Rotation};
 pub use self_test::{Finding, Form, Speed};
@@ -44,38 +49,40 @@ pub use weights::{Matrices, Weights};
 /// The kernels, on one stream of one GPU.
 pub struct Gpu {
     /// None in a dry run.
-    device: Option<launch::Device>,
+    device: Option<context::Device>,
+    paths: Mutex<Paths>,
+    costs: Mutex<BTreeMap<String, Cost>>,
+    packings: Mutex<packings::Packings>,
+}
+
+/// Which of the fast kernels may run.
+#[derive(Default)]
+struct Paths {
     conservative: bool,
     /// Sends few rows to the tensor cores too, so that the self-test can check those on small shapes.
     tiles_only: bool,
     /// The fast kernels that failed the self-test.
     switched_off: BTreeSet<String>,
-    costs: Mutex<BTreeMap<String, Cost>>,
-    packings: Mutex<packings::Packings>,
 }
 
 impl Gpu {
-    /// All memory that it is given must be used on `stream` alone. From now on the device's pool keeps freed memory.
-    pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
-        memory::keep_freed_memory(stream.context())?;
-        Ok(Self { device: Some(launch::Device::new(stream)?), ..Self::dry_run() })
+    /// Loads the driver and cuBLAS, and opens the GPU of this number.
+    pub fn open(number: usize, options: &Options) -> Result<Self> {
+        Ok(Self { device: Some(context::Device::open(number, options)?), ..Self::dry_run() })
     }
 
     /// Counts costs and does nothing else: it needs no GPU, its buffers take no memory, and downloads are zeros.
     pub fn dry_run() -> Self {
-        Self {
-            device: None,
-            conservative: false,
-            tiles_only: false,
-            switched_off: BTreeSet::new(),
-            costs: Mutex::default(),
-            packings: Mutex::default(),
-        }
+        Self { device: None, paths: Mutex::default(), costs: Mutex::default(), packings: Mutex::default() }
+    }
+
+    pub fn name(&self) -> &str {
+        self.device.as_ref().map_or("a dry run", |device| &device.name)
     }
 
     /// Takes the conservative path everywhere, or again only where it must.
-    pub fn set_conservative(&mut self, conservative: bool) {
-        self.conservative = conservative;
+    pub fn set_conservative(&self, conservative: bool) {
+        self.paths().conservative = conservative;
     }
 
     /// What has been launched since the last call, by kernel. Each wait for the device is a "download".
@@ -83,41 +90,21 @@ impl Gpu {
         std::mem::take(&mut lock(&self.costs))
     }
 
+    fn paths(&self) -> MutexGuard<'_, Paths> {
+        lock(&self.paths)
+    }
+
     fn trusts(&self, fast_kernel: &str) -> bool {
-        !self.conservative && !self.switched_off.contains(fast_kernel)
+        let paths = self.paths();
+        !paths.conservative && !paths.switched_off.contains(fast_kernel)
+    }
+
+    fn allows_few_rows(&self) -> bool {
+        !self.paths().tiles_only
     }
 }
 
 /// A panic leaves none of these tables half changed.
 fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
     table.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A failure of the driver, of cuBLAS or of the self-test.
-#[derive(Debug)]
-pub struct Error(String);
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl fmt::Display for Error {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}
-
-impl From<DriverError> for Error {
-    fn from(error: DriverError) -> Self {
-        match error.0 {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self("the GPU is out of memory".into()),
-            code => Self(format!("{code:?}")),
-        }
-    }
-}
-
-impl From<CublasError> for Error {
-    fn from(error: CublasError) -> Self {
-        Self(format!("{:?}", error.0))
-    }
 }

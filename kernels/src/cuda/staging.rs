@@ -59,7 +59,7 @@ impl Staging {
             let start = self.memory.wrapping_add(self.half * HALF_BYTES + self.used);
             // SAFETY: the piece lies within this half, after all that queued copies still read.
             let piece = unsafe { std::slice::from_raw_parts_mut(start, size) };
-            read(offset, piece).map_err(|error| Error(error.to_string()))?;
+            read(offset, piece).map_err(|error| Error::Message(error.to_string()))?;
             self.used += size;
             // SAFETY: the caller answers for the destination, and the piece is left alone until the copy is done.
             unsafe { result::memcpy_htod_async(to + offset as u64, piece, self.stream.cu_stream()) }?;

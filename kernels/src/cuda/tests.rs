@@ -1,17 +1,15 @@
 //! Every kernel, on both paths, against its reference, on odd shapes. These need a GPU or a simulated one.
 
-use cudarc::driver::CudaContext;
-
 use super::matmul::tensor_core_kernel;
 use super::self_test::{Exam, Layout, Routing, Stack, delta_net, packed};
 use super::weights::Format;
 use super::*;
-use crate::{Dtype, Elements};
+use crate::{Dtype, Elements, Matrix};
 
 const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
 
 fn gpu() -> Gpu {
-    Gpu::new(CudaContext::new(0).unwrap().default_stream()).unwrap()
+    Gpu::open(0, &Options::default()).unwrap()
 }
 
 #[track_caller]
@@ -23,8 +21,8 @@ fn assert_no_fault(findings: &[Finding]) {
 /// Here a fast kernel that falls back has failed.
 #[track_caller]
 fn examine(checks: impl FnOnce(&mut Exam) -> Result<()>) {
-    let mut gpu = gpu();
-    let mut exam = Exam::new(&mut gpu);
+    let gpu = gpu();
+    let mut exam = Exam::new(&gpu);
     checks(&mut exam).unwrap();
     assert_no_fault(&exam.findings());
 }
@@ -42,14 +40,78 @@ fn examine_both(checks: impl Fn(&mut Exam) -> Result<()>) {
 
 #[test]
 fn the_long_self_test_passes_and_leaves_no_trace() {
-    let mut gpu = gpu();
+    let gpu = gpu();
     let findings = gpu.self_test(Form::LongButSmall).unwrap();
     assert_no_fault(&findings);
     for finding in findings.iter().filter(|finding| finding.kernel.starts_with("matmul")) {
         let speed = finding.speed.as_ref().unwrap();
         assert!(speed.cost.flops > 0 && speed.seconds > 0.0 && speed.cublas_seconds.is_some());
     }
-    assert!(gpu.take_costs().is_empty() && !gpu.conservative);
+    assert!(gpu.take_costs().is_empty() && !gpu.paths().conservative);
+}
+
+#[test]
+fn the_test_of_a_models_weights_finds_other_values_on_the_device_but_passes_damaged_ones() {
+    let (gpu, [rows, cols]) = (gpu(), [48, 64]);
+    for experts in [1, 2, 9] {
+        let sound: Vec<_> = (0..experts * rows * cols).map(|at| (at % 119) as u8).collect();
+        let scales = vec![0.01; experts];
+        let fp8 = |codes| Elements::Fp8 { codes, scales: &scales, block: [128, 128] };
+        let test = |on_device, on_host| {
+            let weights = gpu.place(fp8(on_device), [experts, rows, cols]).unwrap();
+            let matrices: Vec<_> =
+                <[u8]>::chunks(on_host, rows * cols).map(|codes| Matrix::new(fp8(codes), rows, cols)).collect();
+            gpu.test_weights(weights.matrices(), &matrices, Dtype::Bf16)
+        };
+        let mut damaged = sound.clone();
+        *damaged.last_mut().unwrap() = 0x7f;
+        let findings = test(&damaged, &damaged).unwrap();
+        assert_no_fault(&findings);
+        let kernels = ["matmul_fp8_n", "matmul_fp8_t", "few_rows_fp8_n", "few_rows_fp8_t"];
+        assert!(findings.iter().map(|finding| &finding.kernel).eq(kernels));
+
+        let mut shifted = sound.clone();
+        shifted[(experts - 1) * rows * cols..].rotate_left(9);
+        assert!(test(&shifted, &sound).unwrap_err().to_string().contains("matmul_fp8_n fails its self-test"));
+        gpu.paths().switched_off.clear();
+    }
+}
+
+#[test]
+fn weights_count_towards_the_peak() {
+    let (gpu, values) = (gpu(), vec![0.0; 1 << 20]);
+    let _weights = gpu.place(Elements::F32(&values), [1, 1024, 1024]).unwrap();
+    assert!(gpu.memory().unwrap().unwrap().peak >= size_of_val(&values[..]));
+}
+
+/// In a process of its own, where the interpreter has 30 MiB, and so a pool of 10.
+#[test]
+fn weights_may_take_more_than_the_pool_and_what_it_has_kept() {
+    const MEMORY: &str = "CUDA_SIM_MEMORY_MIB";
+    if std::env::var_os(MEMORY).is_none() {
+        let mut this_test = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = this_test.args(["--exact", std::thread::current().name().unwrap()]).env(MEMORY, "30").output();
+        let report = String::from_utf8(output.unwrap().stdout).unwrap();
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    let gpu = gpu();
+    drop(gpu.zeros::<u8>(9 << 20).unwrap());
+    gpu.place(Elements::F32(&vec![0.0; 7 << 20]), [7, 1024, 1024]).unwrap();
+}
+
+#[test]
+fn a_profile_sums_launches_by_kernel_and_shape() {
+    let gpu = gpu();
+    let (x, mut out) = (gpu.zeros(64).unwrap(), gpu.zeros(64).unwrap());
+    gpu.start_profile();
+    for len in [64, 8, 64] {
+        gpu.add_scaled(x.view().slice(0..len), 1.0, out.blank().slice(0..len)).unwrap();
+    }
+    let mut times = gpu.finish_profile().unwrap();
+    times.sort_by_key(|time| time.shape.clone());
+    let rows = times.iter().map(|time| (&time.kernel[..], &time.shape[..], time.cost.launches, time.cost.bytes));
+    assert_eq!(Vec::from_iter(rows), [("add_scaled", &[8][..], 1, 64), ("add_scaled", &[64], 2, 1024)]);
+    assert!(times.iter().all(|time| time.seconds > 0.0) && gpu.finish_profile().unwrap().is_empty());
 }
 
 #[test]
@@ -88,7 +150,7 @@ fn an_expert_and_a_sequence_of_real_size() {
 #[test]
 #[ignore = "takes 3 GB of memory"]
 fn weights_past_two_to_the_31_values() {
-    let (mut gpu, [experts, rows, cols]) = (gpu(), [8200, 512, 512]);
+    let (gpu, [experts, rows, cols]) = (gpu(), [8200, 512, 512]);
     let (mut codes, scales) = (vec![0; experts * rows * cols], vec![0.5; experts]);
     // The last expert is all ones, and has the only token.
     codes[(experts - 1) * rows * cols..].fill(0x38);
@@ -122,10 +184,11 @@ fn fp8_blocks_of_any_size() {
 
 #[test]
 fn every_fp8_code_has_its_value_on_every_path() {
-    let (mut gpu, codes) = (gpu(), (0..=255).collect::<Vec<u8>>());
+    let (gpu, codes) = (gpu(), (0..=255).collect::<Vec<u8>>());
     let weights = gpu.place(Elements::Fp8 { codes: &codes, scales: &[1.0], block: [1, 256] }, [1, 1, 256]).unwrap();
     for kernel in ["few_rows_fp8_n", "matmul_fp8_n", "unpack_bf16"] {
-        (gpu.tiles_only, gpu.conservative) = (kernel == "matmul_fp8_n", kernel == "unpack_bf16");
+        gpu.paths().tiles_only = kernel == "matmul_fp8_n";
+        gpu.set_conservative(kernel == "unpack_bf16");
         let (x, mut out) = (gpu.upload(&[1.0]).unwrap(), gpu.allocate(256).unwrap());
         gpu.matmul(x.view(), weights.matrices(), Grouping::default(), Dtype::Bf16, out.blank()).unwrap();
         assert!(gpu.take_costs().contains_key(kernel));
@@ -299,7 +362,7 @@ fn experts_cost_four_launches_and_no_wait_however_many_they_are() {
 
 #[test]
 fn the_conservative_path_can_be_forced() {
-    let mut gpu = Gpu::dry_run();
+    let gpu = Gpu::dry_run();
     gpu.set_conservative(true);
     let costs = expert_costs(&gpu, 8).unwrap();
     assert!(!costs.contains_key("matmul_fp8_n") && costs["download"].launches == 1);

@@ -76,7 +76,7 @@ impl<'a> View<'a> {
 }
 
 impl<'a> View<'a, i64> {
-    /// The same bits: candle has no `u64` tensors.
+    /// The same bits: there are no `u64` tensors.
     pub fn cast_unsigned(self) -> View<'a, u64> {
         View::new(self.address, self.len)
     }

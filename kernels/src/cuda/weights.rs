@@ -2,6 +2,7 @@
 
 use bytemuck::cast_slice;
 
+use super::allocation::Heap;
 use super::launch::Argument;
 use super::{Buffer, Gpu, Result, View};
 use crate::format::affine::Coding;
@@ -69,7 +70,7 @@ impl Gpu {
     ///
     /// Each matrix starts a new row of FP8 blocks, whereas NF4 blocks run on from one matrix to the next.
     pub fn place(&self, elements: Elements, shape: [usize; 3]) -> Result<Weights> {
-        self.place_with(elements, shape, |data| self.upload(data))
+        self.place_with(elements, shape, |data| self.upload_to(Heap::Plain, data))
     }
 
     /// The same without touching the values or codes of `elements`, which may be a mapped file: a GB10 copies from one
@@ -81,7 +82,7 @@ impl Gpu {
         read: impl Fn(usize, &mut [u8]) -> std::io::Result<()>,
     ) -> Result<Weights> {
         self.place_with(elements, shape, |data| {
-            let mut buffer = self.allocate(data.len())?;
+            let mut buffer = self.allocate_on(Heap::Plain, data.len())?;
             self.fill(buffer.view_mut(), &read)?;
             Ok(buffer)
         })
@@ -127,12 +128,20 @@ impl Gpu {
         let fits = [data.len(), scales.len()] == lengths && extra.len() == extra_len;
         assert!(len > 0 && fits, "the values do not have the shape {shape:?}");
         let levels = self.upload(if format == Format::Nf4 { &nf4::LEVELS[..] } else { &[] })?;
-        let (data, scales, extra) = (upload(data)?, self.upload(scales)?, self.upload(extra)?);
+        let data = upload(data)?;
+        let scales = self.upload_to(Heap::Plain, scales)?;
+        let extra = self.upload_to(Heap::Plain, extra)?;
         Ok(Weights { format, shape, block, coding, data, scales, extra, levels })
     }
 }
 
 impl Weights {
+    /// Equal for stacks that the kernels read in the same way.
+    pub fn layout(&self) -> String {
+        let Self { format, shape, block, coding, .. } = self;
+        format!("{format:?} {shape:?} in blocks of {block:?}, {coding:?}, {} more bytes", self.extra.view().len)
+    }
+
     /// The matrices as they are stored.
     pub fn matrices(&self) -> Matrices<'_> {
         let Self { format, shape, block, coding, .. } = *self;

@@ -1,9 +1,8 @@
 //! Gated DeltaNet: linear attention, whose memory of a sequence is a matrix for each head.
 
 use anyhow::{Result, ensure};
-use candle_core::Tensor;
 use serde::Deserialize;
-use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tape, Var};
+use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tape, Tensor, Var};
 use vlft_weights::Role;
 
 use super::{Capacity, Linear, Mixer, Norm, Past, Sequences};

@@ -1,8 +1,7 @@
 //! A frozen matrix, or a stack of them, that can take a LoRA update.
 
 use anyhow::Result;
-use candle_core::Tensor;
-use vlft_ops::{self as ops, Grouping, LowRank, Tape, Var, Weight};
+use vlft_ops::{self as ops, Grouping, LowRank, Tape, Tensor, Var, Weight};
 use vlft_weights::{Role, Target};
 
 use crate::Selection;

@@ -1,8 +1,7 @@
 //! RMSNorm and LayerNorm.
 
 use anyhow::Result;
-use candle_core::Tensor;
-use vlft_ops::{self as ops, Tape, Var};
+use vlft_ops::{self as ops, Tape, Tensor, Var};
 use vlft_weights::Role;
 
 use crate::registry::{Destination, Scope, Slot};

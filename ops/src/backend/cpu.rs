@@ -6,7 +6,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, Tensor, WithDType};
+use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDType};
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
@@ -16,7 +16,7 @@ use vlft_kernels::{
 use vlft_weights::Frozen;
 
 use super::{Backend, GpuMemory, Grouping, Mask, Place, Product, Routes, Sum, Weight};
-use crate::{Angles, Norm};
+use crate::{Angles, Norm, Tensor};
 
 /// A tensor's values, locked for reading.
 struct Values<G, T> {
@@ -40,7 +40,7 @@ fn range(layout: &Layout) -> Range<usize> {
 }
 
 fn read<T: WithDType>(tensor: &Tensor) -> impl Deref<Target = [T]> {
-    let (storage, layout) = tensor.storage_and_layout();
+    let (storage, layout) = tensor.host().storage_and_layout();
     Values { storage, range: range(layout), element: PhantomData }
 }
 
@@ -62,7 +62,7 @@ fn write<R>(tensor: &Tensor, kernel: impl FnOnce(&mut [f32]) -> R) -> Result<R> 
     }
 
     let op = Once(Cell::new(Some(kernel)), Cell::new(None));
-    tensor.inplace_op1(&op)?;
+    tensor.host().inplace_op1(&op)?;
     op.1.take().context("a kernel's output is not f32")
 }
 
@@ -112,7 +112,7 @@ impl Backend for Cpu {
         DType::F32
     }
 
-    fn place(&self, frozen: Arc<Frozen>) -> Result<Weight> {
+    fn place(&self, frozen: Arc<Frozen>, _: Dtype) -> Result<Weight> {
         frozen.populate();
         Ok(Weight { shape: frozen.shape(), place: Place::Host(frozen) })
     }
@@ -122,7 +122,7 @@ impl Backend for Cpu {
     }
 
     fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
-        Ok(Tensor::from_slice(values, shape, &Device::Cpu)?)
+        Tensor::on_host(values.to_vec(), shape)
     }
 
     fn output(&self, shape: &Shape, _: DType) -> Result<Sum> {
@@ -130,12 +130,12 @@ impl Backend for Cpu {
     }
 
     fn zeros(&self, shape: &Shape) -> Result<Tensor> {
-        Ok(Tensor::from_vec(Cpu::zeros(*self, shape.elem_count()), shape, &Device::Cpu)?)
+        Tensor::on_host(Cpu::zeros(*self, shape.elem_count()), shape)
     }
 
     fn copy(&self, x: &Tensor) -> Result<Tensor> {
         let values: Vec<f32> = read(x).par_iter().with_min_len(1 << 15).copied().collect();
-        Ok(Tensor::from_vec(values, x.shape(), &Device::Cpu)?)
+        Tensor::on_host(values, x.shape())
     }
 
     fn matmul(&self, x: &Tensor, w: &Weight, side: Product, rows: &Grouping, dtype: Dtype, out: &Sum) -> Result<()> {
@@ -165,11 +165,11 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
-        let (shape, [q, k, v]) = (qkv[0].dims2()?, qkv.map(read));
+        let (shape, [q, k, v]) = (qkv[0].shape().dims2()?, qkv.map(read));
         let (mut out, mut log_sums) = (Cpu::zeros(*self, q.len()), vec![0.0; shape.0 * problem.heads]);
         Cpu::attention(*self, problem, AttentionInputs { q: &q, k: &k, v: &v }, dtype, &mut out, &mut log_sums);
-        let log_sums = Tensor::from_vec(log_sums, (shape.0, problem.heads), &Device::Cpu)?;
-        Ok([Tensor::from_vec(out, shape, &Device::Cpu)?, log_sums])
+        let log_sums = Tensor::on_host(log_sums, (shape.0, problem.heads))?;
+        Ok([Tensor::on_host(out, shape)?, log_sums])
     }
 
     fn attention_backward(
@@ -262,7 +262,7 @@ impl Backend for Cpu {
     }
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {
-        let (count, experts) = logits.dims2()?;
+        let (count, experts) = logits.shape().dims2()?;
         let (choices, weights) = Cpu::route(*self, &read(logits), experts, top_k);
         // A counting sort, which keeps each expert's tokens in order.
         let mut offsets = vec![0u32; experts + 1];
@@ -276,11 +276,11 @@ impl Backend for Cpu {
             *row += 1;
         }
         Ok(Routes {
-            choices: Tensor::from_vec(choices, (count, top_k), &Device::Cpu)?,
-            weights: Tensor::from_vec(weights, (count, top_k), &Device::Cpu)?,
-            offsets: Tensor::new(offsets, &Device::Cpu)?,
-            tokens: Tensor::new(tokens, &Device::Cpu)?,
-            rows: Tensor::new(rows, &Device::Cpu)?,
+            choices: Tensor::on_host(choices, (count, top_k))?,
+            weights: Tensor::on_host(weights, (count, top_k))?,
+            offsets: Tensor::on_host(offsets, experts + 1)?,
+            tokens: Tensor::on_host(tokens, count * top_k)?,
+            rows: Tensor::on_host(rows, count * top_k)?,
         })
     }
 
@@ -300,8 +300,9 @@ impl Backend for Cpu {
         })?
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
-        Ok(Tensor::new(write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?, &Device::Cpu)?)
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
+        let earlier = earlier.map_or(Ok(0.0), |loss| loss.to_scalar())?;
+        Tensor::on_host(vec![earlier + write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?], ())
     }
 
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()> {

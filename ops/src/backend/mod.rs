@@ -11,11 +11,11 @@ mod sum;
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::{DType, Shape, Tensor};
+use candle_core::{DType, Shape};
 use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
-use crate::{Angles, Norm};
+use crate::{Angles, Norm, Profile, Tensor};
 
 pub(crate) use sum::Sum;
 
@@ -97,9 +97,14 @@ pub(crate) trait Backend: Send + Sync {
     fn trim(&self) -> Result<()> {
         Ok(())
     }
+    fn start_profile(&self) {}
+    fn finish_profile(&self) -> Result<Profile> {
+        Ok(Profile::default())
+    }
     /// The type in which to store activations that only matmuls in `dtype` and element-wise ops will read.
     fn compact_type(&self, dtype: Dtype) -> DType;
-    fn place(&self, frozen: Arc<Frozen>) -> Result<Weight>;
+    /// `dtype` is the type in which it will be multiplied.
+    fn place(&self, frozen: Arc<Frozen>, dtype: Dtype) -> Result<Weight>;
     /// Brings a tensor from the host, without waiting for the device.
     fn upload(&self, tensor: Tensor) -> Result<Tensor>;
     /// The same for values that stay the caller's.
@@ -171,8 +176,9 @@ pub(crate) trait Backend: Send + Sync {
     /// `saved` is `gate_up`, `weights` and the output's gradient.
     fn weighted_swiglu_backward(&self, saved: [&Tensor; 3], d_gate_up: &Sum, d_weights: &Sum) -> Result<()>;
 
-    /// Replaces the logits by their gradient. The summed loss is one `f64`, so that reading it can wait.
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor>;
+    /// Replaces the logits by their gradient. Returns the summed loss added to `earlier`, as an `f64` scalar that stays
+    /// on the device until it is read.
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor>;
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()>;
     fn add_bias(&self, bias: &Tensor, out: &Sum) -> Result<()>;
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;

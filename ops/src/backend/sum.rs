@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Deref;
 
-use candle_core::Tensor;
+use crate::Tensor;
 
 /// A tensor that kernels add to.
 ///

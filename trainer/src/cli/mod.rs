@@ -94,6 +94,8 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a script that completes vlft's commands and options in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

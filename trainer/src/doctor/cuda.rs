@@ -1,14 +1,19 @@
 //! A GPU's long self-test.
 
 use anyhow::Result;
-use vlft_kernels::cuda::{Finding, Form};
+use vlft_kernels::cuda::{Finding, Form, check_gpu, gpu_count};
 use vlft_ops::Cuda;
 use vlft_weights::human_bytes;
 
 use super::{Examined, Kernel};
 
-pub(super) fn examine(number: usize) -> Result<Examined> {
-    let mut cuda = Cuda::open(number)?;
+/// Every GPU that can be used. The diagnosis has a notice for one that cannot.
+pub(super) fn examine_all() -> impl Iterator<Item = Result<Examined>> {
+    (0..gpu_count().unwrap_or(0)).filter(|&number| check_gpu(number).is_ok()).map(examine)
+}
+
+fn examine(number: usize) -> Result<Examined> {
+    let cuda = Cuda::open(number)?;
     let memory = cuda.memory()?;
     let free = memory.free.map_or("shared with the CPU".into(), |free| format!("{} free", human_bytes(free as u64)));
     let name = format!("{}, {}, {free}", cuda.name(), human_bytes(memory.total as u64));

@@ -51,7 +51,7 @@ pub fn doctor() -> Diagnosis {
     let (memory_bytes, available_memory_bytes) = (memory::total(), memory::available());
     let devices = Cpu::available().into_iter().map(|cpu| anyhow::Ok(cpu::examine(cpu)));
     #[cfg(feature = "cuda")]
-    let devices = devices.chain((0..vlft_ops::Cuda::count().unwrap_or(0)).map(cuda::examine));
+    let devices = devices.chain(cuda::examine_all());
 
     let (mut examined, mut faults) = (Vec::new(), Vec::new());
     for device in devices {

@@ -132,7 +132,7 @@ mod tests {
         let found = |cache: &Cache, number| {
             let tiles = [0, 1].map(|index| PlacedTile { start: 0, grid: [1, 2], image: image(number), index });
             let features = cache.get(&tiles, &engine).unwrap()?;
-            Some(features.iter().flatten().flat_map(|var| var.value().to_vec2::<f32>().unwrap().concat()).collect())
+            Some(features.iter().flatten().flat_map(|var| var.to_vec().unwrap()).collect())
         };
         let mut cache = open("bf16");
         for (number, recurs) in [(0, true), (1, true), (2, false)] {

@@ -7,7 +7,7 @@ use vlft_data::{Batch, Example, Question, random};
 use vlft_models::{Capacity, Pass};
 use vlft_ops::Tape;
 
-use super::sampling;
+use super::sampling::{Sampler, Token};
 use crate::config::GenerateSettings;
 use crate::plan::Seat;
 use crate::score::Prediction;
@@ -17,9 +17,11 @@ use crate::step::Runner;
 struct Reply {
     question: Question,
     tokens: Vec<u32>,
+    /// Of each of the tokens.
+    logprobs: Vec<f32>,
     most_tokens: usize,
     /// Its draws follow from the seed and the question, whichever batch it is in.
-    key: u64,
+    sampler: Sampler,
     has_stopped: bool,
 }
 
@@ -61,12 +63,13 @@ impl Runner {
             let done = predictions.len();
             let mut replies = self.next_batch(&examples[done..], settings)?;
             let share = |finished: f64| progress((done as f64 + finished) / examples.len() as f64);
-            self.complete(&mut replies, settings, share)?;
-            for Reply { question, tokens, has_stopped, .. } in replies {
+            self.complete(&mut replies, share)?;
+            for Reply { question, tokens, logprobs, has_stopped, .. } in replies {
                 predictions.push(Prediction {
                     expected: self.processor.text(&question.answer)?,
                     generated: self.processor.text(&tokens)?,
                     tokens,
+                    logprobs,
                     cut_off: !has_stopped,
                     ..Prediction::default()
                 });
@@ -87,7 +90,15 @@ impl Runner {
                 .flat_map(|image| image.digest.map(u32::from))
                 .chain(question.prompt.ids.iter().copied())
                 .fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
-            replies.push(Reply { question, tokens: Vec::new(), most_tokens, key, has_stopped: false });
+            let sampler = Sampler::new(settings, key);
+            replies.push(Reply {
+                question,
+                tokens: Vec::new(),
+                logprobs: Vec::new(),
+                most_tokens,
+                sampler,
+                has_stopped: false,
+            });
             let (size, mut ranks) = (capacity(&replies), self.budgets.iter());
             if replies.len() > 1
                 && ranks.any(|own| self.model.generation_bytes(&own.stage, size) > own.generation_bytes)
@@ -100,7 +111,7 @@ impl Runner {
     }
 
     /// `progress` is told how many answers' worth of work is done. A prompt counts as half of one.
-    fn complete(&mut self, replies: &mut [Reply], settings: &GenerateSettings, progress: impl Fn(f64)) -> Result<()> {
+    fn complete(&mut self, replies: &mut [Reply], progress: impl Fn(f64)) -> Result<()> {
         let (seat, stage) = (self.seat(), self.stage().clone());
         let Self { engine, model, relay, processor, features, .. } = self;
         let prompts = replies.iter().map(|reply| reply.question.prompt.clone());
@@ -120,17 +131,16 @@ impl Runner {
 
         let mut open: Vec<_> = (0..replies.len()).collect();
         loop {
-            let choose = |(&number, logits): (&usize, Vec<f32>)| {
-                let Reply { key, tokens, .. } = &replies[number];
-                sampling::choose(&logits, settings, random::hash(&[*key, tokens.len() as u64]))
-            };
-            let ids = relay.hear_last(open.iter().zip(logits.drain(..)).map(choose).collect::<Result<Vec<_>>>()?)?;
+            let chosen =
+                open.iter().zip(logits.drain(..)).map(|(&number, logits)| replies[number].sampler.sample(logits));
+            let tokens = relay.hear_last(chosen.collect::<Result<Vec<_>>>()?)?;
             let mut next = Vec::new();
-            for (number, id) in open.into_iter().zip(ids) {
+            for (number, Token { id, logprob }) in open.into_iter().zip(tokens) {
                 let reply = &mut replies[number];
                 reply.has_stopped = processor.ends_answer(id);
                 if !reply.has_stopped {
                     reply.tokens.push(id);
+                    reply.logprobs.push(logprob);
                     next.extend((reply.tokens.len() < reply.most_tokens).then_some((number, id)));
                 }
             }

@@ -20,6 +20,8 @@ pub struct Answer {
     pub text: String,
     /// Without the stop token.
     pub tokens: Vec<u32>,
+    /// The natural logarithm of each token's probability under the model, before any temperature.
+    pub logprobs: Vec<f32>,
     /// It reached `generate.max_new_tokens` before it ended.
     pub cut_off: bool,
 }
@@ -41,7 +43,7 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     if answer.cut_off {
         log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");
     }
-    Ok(Answer { text: answer.generated, tokens: answer.tokens, cut_off: answer.cut_off })
+    Ok(Answer { text: answer.generated, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
 }
 
 /// For a terminal. [`Answer::text`] has the exact characters.
@@ -57,7 +59,8 @@ mod tests {
 
     #[test]
     fn an_answer_gives_the_terminal_no_commands() {
-        let answer = Answer { text: "a\x1b[2J\n\tb\n".into(), tokens: Vec::new(), cut_off: false };
+        let answer =
+            Answer { text: "a\x1b[2J\n\tb\n".into(), tokens: Vec::new(), logprobs: Vec::new(), cut_off: false };
         assert_eq!(answer.to_string(), "a\\u{1b}[2J\n\tb");
     }
 }

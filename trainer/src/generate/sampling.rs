@@ -1,71 +1,92 @@
-//! From logits to a token.
+//! From logits to a token and its log-probability.
 
 use anyhow::{Result, ensure};
-use vlft_data::random;
+use candle_core::{Device, Tensor};
+use candle_transformers::generation::LogitsProcessor;
+use serde::{Deserialize, Serialize};
 
 use crate::config::GenerateSettings;
 
-/// The likeliest token at temperature 0, and otherwise the draw that `key` gives.
-pub(super) fn choose(logits: &[f32], settings: &GenerateSettings, key: u64) -> Result<u32> {
-    let is_sound = logits.iter().all(|logit| logit.is_finite());
-    ensure!(is_sound, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
-    if settings.temperature == 0.0 {
-        // Of equals, the first.
-        return Ok((1..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best }) as u32);
-    }
-    let candidates = candidates(logits, settings);
-    let share = (f64::from(random::uniform(key, 0)) + 1.0) / 2.0;
-    let mut rest = share * candidates.iter().map(|(_, weight)| weight).sum::<f64>();
-    let drawn = candidates.iter().find(|(_, weight)| {
-        rest -= weight;
-        rest < 0.0
-    });
-    Ok(drawn.unwrap_or(&candidates[0]).0)
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Token {
+    pub(super) id: u32,
+    /// Under the model's own distribution: before the temperature, top-k and top-p.
+    pub(super) logprob: f32,
 }
 
-/// Tokens and their weights. As in transformers, the temperature comes first, then top-k, then top-p.
-fn candidates(logits: &[f32], settings: &GenerateSettings) -> Vec<(u32, f64)> {
-    let peak = logits.iter().copied().fold(f32::MIN, f32::max);
-    let weights = logits.iter().map(|logit| (f64::from(logit - peak) / settings.temperature).exp());
-    let mut candidates: Vec<_> = (0..).zip(weights).collect();
-    if settings.top_k == 0 && settings.top_p == 1.0 {
-        return candidates;
+/// Chooses one answer's tokens: the likeliest at temperature 0, and otherwise the draws that its seed gives.
+pub(super) struct Sampler {
+    processor: LogitsProcessor,
+    top_k: usize,
+}
+
+impl Sampler {
+    pub(super) fn new(settings: &GenerateSettings, seed: u64) -> Self {
+        // candle computes in `f32`, where a smaller top-p would be zero and a larger temperature infinite.
+        let temperature = settings.temperature.min(1e30);
+        let top_p = settings.top_p.max(1e-30);
+        let processor = LogitsProcessor::new(seed, Some(temperature), Some(top_p));
+        Self { processor, top_k: settings.top_k }
     }
-    candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
-    if settings.top_k > 0 {
-        candidates.truncate(settings.top_k);
+
+    /// As in transformers, the temperature comes first, then top-k, then top-p of what remains.
+    pub(super) fn sample(&mut self, mut logits: Vec<f32>) -> Result<Token> {
+        let is_sound = logits.iter().all(|logit| logit.is_finite());
+        ensure!(is_sound, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
+        let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?;
+        // candle's own top-k does not renormalize before top-p, so the other tokens are masked here.
+        if (1..logits.len()).contains(&self.top_k) {
+            let mut ids: Vec<_> = (0..logits.len()).collect();
+            ids.select_nth_unstable_by(self.top_k, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
+            ids[self.top_k..].iter().for_each(|&id| logits[id] = f32::NEG_INFINITY);
+        }
+        let id = self.processor.sample(&Tensor::new(logits, &Device::Cpu)?)?;
+        Ok(Token { id, logprob: logprobs.get(id as usize)?.to_scalar()? })
     }
-    let mut missing = settings.top_p * candidates.iter().map(|(_, weight)| weight).sum::<f64>();
-    candidates.retain(|(_, weight)| {
-        let is_needed = missing > 0.0;
-        missing -= weight;
-        is_needed
-    });
-    candidates
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+
+    fn logits() -> Vec<f32> {
+        PROBABILITIES.iter().map(|probability| probability.ln() + 7.0).collect()
+    }
+
     #[test]
     fn draws_follow_the_probabilities_that_remain() {
-        let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         for (temperature, top_k, top_p, expected) in [
             (0.0, 0, 1.0, [0.0, 1.0, 0.0, 0.0]),
+            (1e-40, 0, 1.0, [0.0, 1.0, 0.0, 0.0]),
             (1.0, 0, 1.0, [0.1, 0.4, 0.2, 0.3]),
+            (1.0, 9, 1.0, [0.1, 0.4, 0.2, 0.3]),
             (0.5, 0, 1.0, [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
             (1.0, 3, 1.0, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
             (1.0, 0, 0.75, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
+            (1.0, 0, 1e-60, [0.0, 1.0, 0.0, 0.0]),
             (1.0, 3, 0.75, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (1e60, 2, 1.0, [0.0, 0.5, 0.0, 0.5]),
         ] {
-            let (settings, mut shares) =
-                (GenerateSettings { temperature, top_k, top_p, ..Default::default() }, [0.0; 4]);
-            (0..10_000).for_each(|key| shares[choose(&logits, &settings, key).unwrap() as usize] += 1e-4);
+            let settings = GenerateSettings { temperature, top_k, top_p, ..Default::default() };
+            let mut sampler = Sampler::new(&settings, 0);
+            let mut shares = [0.0; 4];
+            for _ in 0..10_000 {
+                let Token { id, logprob } = sampler.sample(logits()).unwrap();
+                assert!((logprob.exp() - PROBABILITIES[id as usize]).abs() < 1e-6);
+                shares[id as usize] += 1e-4;
+            }
             for (share, expected) in shares.into_iter().zip::<[f64; 4]>(expected) {
                 assert!((expected - share).abs() <= 0.04 * expected.sqrt(), "{settings:?}: {shares:?}");
             }
         }
-        assert!(choose(&[0.0, f32::NAN], &GenerateSettings::default(), 0).is_err());
+    }
+
+    #[test]
+    fn greedy_takes_the_first_of_equals_and_refuses_nan() {
+        let mut sampler = Sampler::new(&GenerateSettings::default(), 0);
+        assert_eq!(sampler.sample(vec![0.0, 2.0, 2.0]).unwrap().id, 1);
+        assert!(sampler.sample(vec![0.0, f32::NAN]).is_err());
     }
 }

@@ -1,6 +1,8 @@
 //! Hands batches from each stage of a pipeline to the next, and their gradients back.
 
 use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use vlft_models::Flow;
 use vlft_ops::{Engine, Var};
 
@@ -39,7 +41,7 @@ impl Relay {
     }
 
     /// Passes the tokens that the last stage has `chosen` back to all the others.
-    pub(crate) fn hear_last(&self, chosen: Vec<u32>) -> Result<Vec<u32>> {
+    pub(crate) fn hear_last<T: Serialize + DeserializeOwned>(&self, chosen: Vec<T>) -> Result<Vec<T>> {
         let chosen = self.next.map_or(Ok(chosen), |from| self.team.receive(from, Topic::Backward))?;
         self.previous.map_or(Ok(()), |to| self.team.send(to, Topic::Backward, &chosen))?;
         Ok(chosen)

@@ -1,10 +1,9 @@
 //! What ranks send each other, as bytes.
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use vlft_ops::{Engine, Var};
+use vlft_ops::{Engine, Tensor};
 use vlft_weights::Array;
 
 pub(crate) trait Message: Sized {
@@ -28,8 +27,7 @@ pub(crate) struct Arrays(pub(crate) Vec<Option<Array>>);
 
 impl Arrays {
     pub(crate) fn of(tensors: impl IntoIterator<Item = Option<Tensor>>) -> Result<Self> {
-        let array =
-            |tensor: Tensor| Ok(Array { shape: tensor.dims().to_vec(), values: Var::constant(tensor).to_vec()? });
+        let array = |tensor: Tensor| Ok(Array { shape: tensor.dims().to_vec(), values: tensor.to_vec()? });
         tensors.into_iter().map(|tensor| tensor.map(array).transpose()).collect::<Result<_>>().map(Self)
     }
 

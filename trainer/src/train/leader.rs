@@ -8,6 +8,7 @@ use vlft_models::Lora;
 use vlft_ops::Stopped;
 use vlft_weights::{Packaging, files};
 
+use super::profile::Profiler;
 use super::worker::{Passes, Worker};
 use super::{Outcome, ranking};
 use crate::output::{self, Event, Metrics, Output, Saved, State};
@@ -24,6 +25,7 @@ pub(super) struct Leader {
     pub(super) page: Page,
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
+    pub(super) profiler: Option<Profiler>,
     /// The adapter and the optimizer are those of a whole step, and have given no value that is not finite.
     pub(super) is_sound: bool,
 }
@@ -115,6 +117,7 @@ impl Leader {
     }
 
     fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
+        self.profiler.iter().for_each(Profiler::start_step);
         let (started, done) = (Instant::now(), self.state.step);
         let Passes { totals, gradients, flops } = self.worker.passes(done)?;
         self.is_sound = false;
@@ -137,7 +140,8 @@ impl Leader {
             (totals.tokens, totals.supervised_tokens, started.elapsed().as_secs_f64());
         progress.step(step, loss, tokens, seconds);
         let flops = Some(flops).filter(|&flops| flops > 0);
-        metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })
+        metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })?;
+        self.profiler.as_mut().map_or(Ok(()), |profiler| profiler.finish_step(step, seconds))
     }
 
     /// Where the examples of the step in hand are from.

@@ -3,6 +3,7 @@
 mod accord;
 mod leader;
 mod outcome;
+mod profile;
 mod ranking;
 mod setup;
 mod validation;

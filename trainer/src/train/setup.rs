@@ -8,6 +8,7 @@ use vlft_ops::Engine;
 use vlft_weights::{files, human_bytes};
 
 use super::leader::Leader;
+use super::profile::Profiler;
 use super::worker::Worker;
 use super::{Role, Start, Trainer, accord};
 use crate::adapter::Blueprint;
@@ -43,6 +44,7 @@ impl Trainer {
             resume::adopt_choices(&mut config, &earlier.config);
         }
         let (engine, room) = open_device(team, &config, earlier)?;
+        let profiler = if team.is_leader() { Profiler::from_environment(&engine)? } else { None };
         let base = Base::open(&config.model.id)?;
         accord::confirm_model(team, &base, &engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
@@ -109,8 +111,18 @@ impl Trainer {
         let Some(output) = output else { return Ok(Self { team: team.clone(), role: Role::Follower(worker.into()) }) };
         let page = Page::new(output.report(), &state.config, steps, budget.purposes(), &worker.validation);
         let packaging = checkpoint.packaging();
-        let leader =
-            Leader { worker, state, resumed, output, packaging, page, lora, trainable_parameters, is_sound: true };
+        let leader = Leader {
+            worker,
+            state,
+            resumed,
+            output,
+            packaging,
+            page,
+            lora,
+            trainable_parameters,
+            profiler,
+            is_sound: true,
+        };
         Ok(Self { team: team.clone(), role: Role::Leader(leader.into()) })
     }
 }

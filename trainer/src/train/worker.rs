@@ -3,10 +3,10 @@
 use std::convert::Infallible;
 
 use anyhow::Result;
-use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 use vlft_data::{Dataset, random};
 use vlft_kernels::Cpu;
+use vlft_ops::Tensor;
 
 use crate::config::Settings;
 use crate::memory;

@@ -1,5 +1,6 @@
 //! Runs the CUDA build as a user does, on the PTX interpreter. scripts/check-cuda sets that up.
 
+mod device;
 mod generation;
 #[allow(dead_code)]
 #[path = "../cli/harness.rs"]

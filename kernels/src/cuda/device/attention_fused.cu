@@ -8,6 +8,8 @@
 
 constexpr int BLOCK = 128;
 constexpr int KEPT = 64;
+// The vectors in each of the two streamed tiles. The backward kernels keep two tiles, and so stream smaller ones.
+constexpr int FORWARD_STREAMED = 64, BACKWARD_STREAMED = 32;
 // The registers hold this many columns of both dK and dV. A longer head is shared out between blocks.
 constexpr int KEY_COLS = 128;
 constexpr float LOG2_E = 1.44269504f;
@@ -92,7 +94,7 @@ struct QueryBlock {
 // score is finite from the first tile on.
 template <int D>
 INLINE void forward(const Attention& problem, const u16* q, const u16* k, const u16* v, Sum out, float* log_sums) {
-    constexpr int STREAMED = 64;
+    constexpr int STREAMED = FORWARD_STREAMED;
     QueryBlock block(problem);
     Tile<KEPT, D> queries{shared_chunks};
     Tile<STREAMED, D> keys{queries.end()}, values{keys.end()};
@@ -144,7 +146,7 @@ struct Backward {
 
 template <int D>
 INLINE void query_gradient(const Attention& problem, const Backward& in, Sum dq) {
-    constexpr int STREAMED = 32;
+    constexpr int STREAMED = BACKWARD_STREAMED;
     QueryBlock block(problem);
     Tile<KEPT, D> queries{shared_chunks}, d_outs{queries.end()};
     Tile<STREAMED, D> keys{d_outs.end()}, values{keys.end()};
@@ -208,7 +210,7 @@ struct Viewers {
 // Here the strips are transposed: a row for each key, a column for each query.
 template <int D>
 INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, Sum dv) {
-    constexpr int STREAMED = 32, COLS = D < KEY_COLS ? D : KEY_COLS;
+    constexpr int STREAMED = BACKWARD_STREAMED, COLS = D < KEY_COLS ? D : KEY_COLS;
     int number = blockIdx.x / (D / COLS), first_col = blockIdx.x % (D / COLS) * COLS;
     __shared__ float log_sums[STREAMED], means[STREAMED];
     Tile<KEPT, D> keys{shared_chunks}, values{keys.end()};
@@ -257,8 +259,14 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
     value_sums.add_to(dv, corner, problem.kv_heads * size, rows, size - first_col);
 }
 
+template <int D, int KEPT_TILES, int STREAMED>
+constexpr int SHARED_BYTES = sizeof(Chunk) * (KEPT_TILES * Tile<KEPT, D>::CHUNKS + 2 * Tile<STREAMED, D>::CHUNKS);
+
 // For even head sizes up to D.
 #define ATTENTION(D)                                                                                            \
+    TILING(attention_##D##_forward, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 1, FORWARD_STREAMED>)                 \
+    TILING(attention_##D##_backward_q, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)             \
+    TILING(attention_##D##_backward_kv, BLOCK, KEPT, KEY_COLS, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)     \
     KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_forward(Attention problem, const u16* q, const u16* k,   \
                                                                const u16* v, Sum out, float* log_sums) {        \
         forward<D>(problem, q, k, v, out, log_sums);                                                            \

@@ -20,6 +20,20 @@ constexpr u32 ALL_LANES = 0xffffffff;
 // Threads in a block, unless a kernel has its own number.
 constexpr int THREADS = 256;
 
+// How a kernel divides its work. The host reads this from the module, so a tile can change without a change in Rust.
+struct Tiling {
+    int threads;
+    // The outputs of one block.
+    int rows, cols;
+    // The host pads input rows to a multiple of `depth`, and the grid to a multiple of `band` row tiles.
+    int depth = 1, band = 1;
+    int shared_bytes = 0;
+};
+#define TILING(kernel, ...)                           \
+    extern "C" {                                      \
+    __constant__ Tiling kernel##_tiling{__VA_ARGS__}; \
+    }
+
 #define INFINITE __int_as_float(0x7f800000)
 
 INLINE int lane() { return threadIdx.x % WARP; }

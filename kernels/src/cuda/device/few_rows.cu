@@ -6,6 +6,8 @@
 
 constexpr int ROWS = 4;
 constexpr int WARPS = THREADS / WARP;
+// A block's outputs in x · W.
+constexpr int OUTPUTS = THREADS / ROWS;
 // A thread reads this many values of a stored row at once. They share a scale.
 constexpr int RUN = 8;
 
@@ -127,7 +129,7 @@ INLINE void dot_with_rows(const u16* x, const Weights& weights, Groups groups, I
 // x · W: a thread has a run of outputs, and a share of their terms.
 template <Format FORMAT>
 INLINE void sum_of_rows(const u16* x, const Weights& weights, Groups groups, Index gather, Sum out) {
-    constexpr int OUTPUTS = THREADS / ROWS, ABREAST = OUTPUTS / RUN, SHARING = THREADS / ABREAST;
+    constexpr int ABREAST = OUTPUTS / RUN, SHARING = THREADS / ABREAST;
     __shared__ float partial[SHARING][ROWS][OUTPUTS + 1];
     Share share(x, weights.rows, weights.cols, OUTPUTS, groups, gather);
     if (share.piece.rows == 0) return;
@@ -153,6 +155,8 @@ INLINE void sum_of_rows(const u16* x, const Weights& weights, Groups groups, Ind
 
 // Stored rows are a whole number of runs long. The rows of x are bf16, and padded to that.
 #define FEW_ROWS(name, FORMAT)                                                                        \
+    TILING(few_rows_##name##_n, THREADS, ROWS, OUTPUTS, RUN)                                          \
+    TILING(few_rows_##name##_t, THREADS, ROWS, WARPS, RUN)                                            \
     KERNEL few_rows_##name##_n(const u16* x, Weights weights, Groups groups, Index gather, Sum out) { \
         sum_of_rows<FORMAT>(x, weights, groups, gather, out);                                         \
     }                                                                                                 \

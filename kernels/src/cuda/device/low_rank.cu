@@ -104,21 +104,27 @@ INLINE void multiply(Reals x, const float* factors, int depth, int width, bool t
 }
 
 // From a wide input to the rank.
+constexpr int DOWN_ROWS = 128, DOWN_COLS = 16;
+TILING(low_rank_down, BLOCK, DOWN_ROWS, DOWN_COLS)
 LOW_RANK_KERNEL low_rank_down(Reals x, const float* factors, int depth, int width, int transposed,
                               Groups groups, Index gather, Sum out) {
-    multiply<128, 16, 32>(x, factors, depth, width, transposed, groups, gather, out);
+    multiply<DOWN_ROWS, DOWN_COLS, 32>(x, factors, depth, width, transposed, groups, gather, out);
 }
 
 // From the rank to a wide output.
+constexpr int UP_ROWS = 32, UP_COLS = 64;
+TILING(low_rank_up, BLOCK, UP_ROWS, UP_COLS)
 LOW_RANK_KERNEL low_rank_up(Reals x, const float* factors, int depth, int width, int transposed,
                             Groups groups, Index gather, Sum out) {
-    multiply<32, 64, 16>(x, factors, depth, width, transposed, groups, gather, out);
+    multiply<UP_ROWS, UP_COLS, 16>(x, factors, depth, width, transposed, groups, gather, out);
 }
 
 // out[g] += narrow[rows of g]ᵀ · wide[gather[rows of g]]. One block walks all of a group's rows, in order.
+constexpr int OUTER_ROWS = 16, OUTER_COLS = 128;
+TILING(low_rank_outer, BLOCK, OUTER_ROWS, OUTER_COLS)
 LOW_RANK_KERNEL low_rank_outer(const float* narrow, int rank, Reals wide, int width, Groups groups,
                                Index gather, Sum out) {
-    constexpr int ROWS = 16, COLS = 128, DEPTH = 16;
+    constexpr int ROWS = OUTER_ROWS, COLS = OUTER_COLS, DEPTH = 16;
     __shared__ Panel<ROWS, DEPTH> left;
     __shared__ Panel<COLS, DEPTH> right;
     __shared__ u32 sources[DEPTH];

@@ -102,18 +102,21 @@ INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index ga
 }
 
 template <Format FORMAT, bool TRANSPOSED>
-INLINE void matmul_in(const u16* x, const Weights& weights, Groups groups, Index gather, Sum out) {
-    if constexpr (FORMAT == BF16) {
-        matmul<TRANSPOSED, Direct<TRANSPOSED>>(x, weights, groups, gather, out);
-    } else {
-        matmul<TRANSPOSED, Unpacked<FORMAT, TRANSPOSED>>(x, weights, groups, gather, out);
-    }
-}
+struct SourceOf {
+    using Type = Unpacked<FORMAT, TRANSPOSED>;
+};
+
+template <bool TRANSPOSED>
+struct SourceOf<BF16, TRANSPOSED> {
+    using Type = Direct<TRANSPOSED>;
+};
 
 // Stored rows are a whole number of runs long, and the outputs' width is even.
 #define MATMUL(name, FORMAT, TRANSPOSED)                                                                           \
+    TILING(name, BLOCK, SIDE, SIDE, STEP, BAND,                                                                    \
+           sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS))       \
     KERNEL __launch_bounds__(BLOCK, 2) name(const u16* x, Weights weights, Groups groups, Index gather, Sum out) { \
-        matmul_in<FORMAT, TRANSPOSED>(x, weights, groups, gather, out);                                            \
+        matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(x, weights, groups, gather, out);                   \
     }
 
 MATMUL(matmul_f32_n, F32, false)

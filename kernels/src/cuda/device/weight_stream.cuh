@@ -39,6 +39,7 @@ struct Place {
 template <bool TRANSPOSED>
 struct Direct {
     static constexpr int LEAD = 0, WIDTH = StepTile<TRANSPOSED>::WIDTH, TURNS = SIDE * STEP / 8 / BLOCK;
+    static constexpr int SHARED_CHUNKS = STAGES * StepTile<TRANSPOSED>::CHUNKS;
 
     Chunk* memory;
     const u16* from[TURNS];
@@ -192,6 +193,7 @@ template <Format FORMAT, bool TRANSPOSED>
 struct Unpacked {
     using Own = Run<FORMAT, TRANSPOSED>;
     static constexpr int LEAD = 1, TURNS = SIDE * STEP / RUN / BLOCK, TILE = StepTile<TRANSPOSED>::CHUNKS;
+    static constexpr int SHARED_CHUNKS = 2 * (TILE + TURNS * Own::CHUNKS * BLOCK);
     // Neighbouring threads take this many runs of a row. Each 8 lanes then store to 8 different bank groups.
     static constexpr int ABREAST = TRANSPOSED ? 2 : 4, ROWS = TRANSPOSED ? SIDE : STEP;
 

@@ -50,10 +50,19 @@ impl Exam<'_> {
             Some((kernel, _)) => Case { fast, tolerance: FUSED_TOLERANCE, ..Case::writing(&kernel, &shape) },
             None => Case::writing(&format!("plain_attention_{pass}"), &shape),
         };
+        let tuned_cpu = self.tuned_cpu();
+        let (mut expected_out, mut expected_log_sums) = (vec![0.0; q_len], vec![0.0; queries * heads]);
+        match tuned_cpu {
+            Some(cpu) => cpu.attention(problem, on_host, Dtype::F32, &mut expected_out, &mut expected_log_sums),
+            None => reference::attention(problem, on_host, &mut expected_out, &mut expected_log_sums),
+        }
         self.check(
             Case { wide_outputs: 1, ..case("forward") },
             [q_len, queries * heads],
-            |[out, log_sums]| reference::attention(problem, on_host, out, log_sums),
+            |[out, log_sums]| {
+                out.copy_from_slice(&expected_out);
+                log_sums.copy_from_slice(&expected_log_sums);
+            },
             |gpu, [out, log_sums]| gpu.attention(problem, on_device, dtype, out, log_sums),
         )?;
 
@@ -64,7 +73,14 @@ impl Exam<'_> {
         self.check(
             Case { adds: true, ..case("backward") },
             [q_len, k_len, k_len],
-            |[q, k, v]| reference::attention_backward(problem, on_host, &d_out.host, AttentionGradients { q, k, v }),
+            |[q, k, v]| {
+                let gradients = AttentionGradients { q, k, v };
+                let saved = [&expected_out[..], &expected_log_sums, &d_out.host];
+                match tuned_cpu {
+                    Some(cpu) => cpu.attention_backward(problem, on_host, Dtype::F32, saved, gradients),
+                    None => reference::attention_backward(problem, on_host, &d_out.host, gradients),
+                }
+            },
             |gpu, gradients| gpu.attention_backward(problem, on_device, dtype, saved, gradients),
         )
     }

@@ -20,6 +20,8 @@ impl Exam<'_> {
         let (on_host, on_device) = (samples.map(|sample| &sample.host[..]), samples.map(Sample::view));
         let shape = format!("{rows} rows in {sequences} sequences, {} heads of {}", heads.value_heads, heads.value_dim);
 
+        let tuned_cpu = self.tuned_cpu();
+
         // The slots are in reverse, and one stays as it is.
         let slots = Sample::new(self.gpu, (1..=sequences as u32).rev().collect())?;
         let [kept, size] = heads.carried().map(|len| len * (sequences + 1));
@@ -30,7 +32,11 @@ impl Exam<'_> {
             |[out, recent, states]| {
                 recent.copy_from_slice(&before[0].host);
                 states.copy_from_slice(&before[1].host);
-                reference::delta_net(problem, on_host, Some(Carried { slots: &slots.host, recent, states }), out);
+                let carried = Some(Carried { slots: &slots.host[..], recent, states });
+                match tuned_cpu {
+                    Some(cpu) => cpu.delta_net(problem, on_host, carried, out),
+                    None => reference::delta_net(problem, on_host, carried, out),
+                }
             },
             |gpu, [out, mut recent, mut states]| {
                 gpu.copy(before[0].view(), recent.reborrow())?;
@@ -43,7 +49,10 @@ impl Exam<'_> {
         self.check(
             Case { wide_outputs: 2, ..Case::adding("delta_backward", &shape) },
             [channels, vectors, vectors],
-            |gradients| reference::delta_net_backward(problem, on_host, &d_out.host, gradients),
+            |gradients| match tuned_cpu {
+                Some(cpu) => cpu.delta_net_backward(problem, on_host, &d_out.host, gradients),
+                None => reference::delta_net_backward(problem, on_host, &d_out.host, gradients),
+            },
             |gpu, gradients| gpu.delta_net_backward(problem, on_device, d_out.view(), gradients),
         )
     }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use super::samples::{Random, Sample};
 use super::{Finding, Speed};
-use crate::Dtype;
 use crate::cuda::{Cost, Error, Gpu, Result, ViewMut, lock};
+use crate::{Cpu, Dtype};
 
 /// What storing outputs in bf16 adds to a tolerance. One rounding costs up to 2^-8 of a value, and a sum may be twice
 /// the largest expected value. The terms that a scattering product sums have been rounded as well.
@@ -24,12 +24,22 @@ pub(super) struct Case {
     pub(super) adds: bool,
     /// How many of its last outputs are `f32` however activations are stored.
     pub(super) wide_outputs: usize,
+    /// The only places of its output that are compared with the reference, where that would take too long for all.
+    pub(super) sampled: Option<Vec<usize>>,
 }
 
 impl Case {
     /// A kernel without a substitute that computes in `f32` and overwrites its outputs.
     pub(super) fn writing(kernel: &str, shape: &str) -> Self {
-        Self { kernel: kernel.into(), shape: shape.into(), tolerance: 1e-5, fast: false, adds: false, wide_outputs: 0 }
+        Self {
+            kernel: kernel.into(),
+            shape: shape.into(),
+            tolerance: 1e-5,
+            fast: false,
+            adds: false,
+            wide_outputs: 0,
+            sampled: None,
+        }
     }
 
     pub(super) fn adding(kernel: &str, shape: &str) -> Self {
@@ -42,7 +52,7 @@ type Run<'a, const N: usize> = &'a dyn Fn(&Gpu, [ViewMut; N]) -> Result<()>;
 
 /// A series of checks. It leaves the GPU's path and costs as it found them.
 pub(in crate::cuda) struct Exam<'a> {
-    pub(super) gpu: &'a mut Gpu,
+    pub(super) gpu: &'a Gpu,
     pub(super) random: Random,
     /// The type in which activations are stored.
     pub(in crate::cuda) storage: Dtype,
@@ -55,15 +65,17 @@ pub(in crate::cuda) struct Exam<'a> {
 
 impl Drop for Exam<'_> {
     fn drop(&mut self) {
-        (self.gpu.conservative, self.gpu.tiles_only) = (self.was_conservative, false);
+        self.restore_path();
+        self.gpu.paths().tiles_only = false;
         *lock(&self.gpu.costs) = std::mem::take(&mut self.earlier_costs);
     }
 }
 
 impl<'a> Exam<'a> {
-    pub(in crate::cuda) fn new(gpu: &'a mut Gpu) -> Self {
-        let (was_conservative, earlier_costs) = (gpu.conservative, gpu.take_costs());
-        gpu.tiles_only = true;
+    pub(in crate::cuda) fn new(gpu: &'a Gpu) -> Self {
+        let was_conservative = gpu.paths().conservative;
+        let earlier_costs = gpu.take_costs();
+        gpu.paths().tiles_only = true;
         Self {
             gpu,
             random: Random::default(),
@@ -75,9 +87,18 @@ impl<'a> Exam<'a> {
         }
     }
 
-    /// From here on, shapes may be too large for the references, and the conservative path takes their place.
+    /// Each check chooses a path, and leaves the GPU on it.
+    pub(super) fn restore_path(&self) {
+        self.gpu.set_conservative(self.was_conservative);
+    }
+
     pub(super) fn start_timing(&mut self, calls: u32) {
         self.timed_calls = Some(calls);
+    }
+
+    /// Timed products are too large for the plain references, so the CPU's tuned kernels give their expected values.
+    pub(super) fn tuned_cpu(&self) -> Option<Cpu> {
+        self.timed_calls.map(|_| Cpu::fastest())
     }
 
     pub(in crate::cuda) fn findings(mut self) -> Vec<Finding> {
@@ -102,35 +123,31 @@ impl<'a> Exam<'a> {
         plain: impl FnOnce([&mut [f32]; N]),
         run: impl Fn(&Gpu, [ViewMut; N]) -> Result<()>,
     ) -> Result<()> {
-        if case.fast && (self.was_conservative || self.gpu.switched_off.contains(&case.kernel)) {
+        if case.fast && (self.was_conservative || self.gpu.paths().switched_off.contains(&case.kernel)) {
             return Ok(());
         }
         if self.storage == Dtype::Bf16 {
             case.tolerance += BF16_STORAGE;
         }
         let mut expected = lens.map(|len| vec![0.0; len]);
-        self.gpu.conservative = true;
-        match self.timed_calls {
-            Some(_) => expected = self.on_blank_outputs(&case, lens, &run)?,
-            None => plain(expected.each_mut().map(Vec::as_mut_slice)),
-        }
+        plain(expected.each_mut().map(Vec::as_mut_slice));
         self.hold_against(&expected, case, &run)
     }
 
     fn hold_against<const N: usize>(&mut self, expected: &[Vec<f32>; N], case: Case, run: Run<N>) -> Result<()> {
-        self.gpu.conservative = !case.fast;
+        self.gpu.set_conservative(!case.fast);
         let mut finding = self.judge(&case, expected, run);
         if let Some(fault) = &finding.fault {
             let mut failure = format!("the CUDA kernel {} fails its self-test on {}: {fault}", case.kernel, case.shape);
             if !case.fast {
-                return Err(Error(failure));
+                return Err(Error::Message(failure));
             }
-            self.gpu.switched_off.insert(case.kernel.clone());
-            self.gpu.conservative = true;
+            self.gpu.paths().switched_off.insert(case.kernel.clone());
+            self.gpu.set_conservative(true);
             if let Some(fault) = self.judge(&Case { fast: false, ..case }, expected, run).fault {
                 // A bad address spoils the context for every later launch, so a new process may do better.
                 failure += &format!("; and so does its substitute: {fault}. Try the conservative path from the start");
-                return Err(Error(failure));
+                return Err(Error::Message(failure));
             }
             finding.speed = None;
         }
@@ -154,7 +171,7 @@ impl<'a> Exam<'a> {
             Ok((error, speed)) if error <= *tolerance => (error, speed, None),
             Ok((error, _)) if error.is_infinite() => (error, None, Some("it gives NaN or infinity".into())),
             Ok((error, _)) => (error, None, Some(format!("its error is {error:.1e}, above {tolerance:.1e}"))),
-            Err(failure) => (f64::INFINITY, None, Some(failure.0)),
+            Err(failure) => (f64::INFINITY, None, Some(failure.to_string())),
         };
         Finding { kernel: kernel.clone(), error, tolerance: *tolerance, fault, speed }
     }
@@ -166,23 +183,31 @@ impl<'a> Exam<'a> {
         run: Run<N>,
     ) -> Result<(f64, Option<Speed>)> {
         let lens = expected.each_ref().map(Vec::len);
+        let mut outputs = self.outputs_of_nan(case, lens)?;
         self.gpu.take_costs();
-        let first = self.on_blank_outputs(case, lens, run)?;
+        run(self.gpu, blank(&mut outputs))?;
+        let first = self.download_all(&outputs)?;
         let launched = self.gpu.take_costs().keys().any(|name| name.starts_with(&case.kernel));
         assert!(launched || !case.fast, "the check of {} does not launch it", case.kernel);
-        let mut error = first.iter().zip(expected).map(|(got, want)| relative_error(got, want)).fold(0.0, f64::max);
+        let errors = first.iter().zip(expected).map(|(got, want)| match &case.sampled {
+            Some(places) => relative_error(&pick(got, places), &pick(want, places)),
+            None => relative_error(got, want),
+        });
+        let mut error = errors.fold(0.0, f64::max);
 
-        if let Some(calls) = self.timed_calls {
-            let mut outputs = self.upload_all(case, first.clone())?;
-            self.gpu.take_costs();
-            run(self.gpu, blank(&mut outputs))?;
-            let mut cost = Cost::default();
-            self.gpu.take_costs().into_values().for_each(|part| cost += part);
-            let seconds = seconds_a_call(self.gpu, calls, || run(self.gpu, blank(&mut outputs)))?;
-            let same_bits = |a: &[f32], b: &[f32]| a.iter().zip(b).all(|(a, b)| a.to_bits() == b.to_bits());
-            if !self.download_all(&outputs)?.iter().zip(&first).all(|(last, first)| same_bits(last, first)) {
-                return Err(Error("its results do not repeat".into()));
-            }
+        // A race shows as results that differ from one run to the next.
+        let mut outputs = self.outputs_of_nan(case, lens)?;
+        self.gpu.take_costs();
+        run(self.gpu, blank(&mut outputs))?;
+        let mut cost = Cost::default();
+        self.gpu.take_costs().into_values().for_each(|part| cost += part);
+        let time = |calls| seconds_a_call(self.gpu, calls, || run(self.gpu, blank(&mut outputs)));
+        let seconds = self.timed_calls.map(time).transpose()?;
+        let same_bits = |a: &[f32], b: &[f32]| a.iter().zip(b).all(|(a, b)| a.to_bits() == b.to_bits());
+        if !self.download_all(&outputs)?.iter().zip(&first).all(|(last, first)| same_bits(last, first)) {
+            return Err(Error::Message("its results do not repeat".into()));
+        }
+        if let Some(seconds) = seconds {
             return Ok((error, Some(Speed { shape: case.shape.clone(), seconds, cost, cublas_seconds: None })));
         }
         if case.adds {
@@ -198,11 +223,9 @@ impl<'a> Exam<'a> {
         Ok((error, None))
     }
 
-    /// They hold NaN, which shows any value that is read or is not written.
-    fn on_blank_outputs<const N: usize>(&self, case: &Case, lens: [usize; N], run: Run<N>) -> Result<[Vec<f32>; N]> {
-        let mut outputs = self.upload_all(case, lens.map(|len| vec![f32::NAN; len]))?;
-        run(self.gpu, blank(&mut outputs))?;
-        self.download_all(&outputs)
+    /// NaN shows any value that a kernel reads, or does not write.
+    fn outputs_of_nan<const N: usize>(&self, case: &Case, lens: [usize; N]) -> Result<[Sample; N]> {
+        self.upload_all(case, lens.map(|len| vec![f32::NAN; len]))
     }
 
     fn upload_all<const N: usize>(&self, case: &Case, all: [Vec<f32>; N]) -> Result<[Sample; N]> {
@@ -211,7 +234,7 @@ impl<'a> Exam<'a> {
     }
 
     fn download_all<const N: usize>(&self, outputs: &[Sample; N]) -> Result<[Vec<f32>; N]> {
-        array_of(outputs.iter().map(|output| output.download(self.gpu)))
+        array_of(outputs.iter().map(|output| self.gpu.download_reals(output.view())))
     }
 
     /// Keeps one finding for each kernel: that of its worst check, with its latest speed.
@@ -238,12 +261,15 @@ fn blank<const N: usize>(outputs: &mut [Sample; N]) -> [ViewMut<'_>; N] {
 
 /// The mean time of `call`, which should have run once before.
 pub(super) fn seconds_a_call(gpu: &Gpu, calls: u32, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    let wait = || gpu.dispatch("wait", Cost::default(), |device| Ok(device.stream.synchronize()?));
-    wait()?;
+    gpu.wait()?;
     let start = Instant::now();
     (0..calls).try_for_each(|_| call())?;
-    wait()?;
+    gpu.wait()?;
     Ok(start.elapsed().as_secs_f64() / f64::from(calls))
+}
+
+fn pick(values: &[f32], places: &[usize]) -> Vec<f32> {
+    places.iter().map(|&place| values[place]).collect()
 }
 
 fn largest(values: &[f32]) -> f32 {
@@ -260,15 +286,16 @@ fn relative_error(got: &[f32], want: &[f32]) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use cudarc::driver::CudaContext;
+    use std::cell::Cell;
 
     use super::*;
+    use crate::cuda::Options;
 
     /// Checks a kernel that should add ones, and adds `values[0]` on the fast path and `values[1]` on the other.
     /// `None` is a launch that fails.
     fn verdict(fast: bool, values: [Option<f32>; 2]) -> Result<(Finding, Gpu)> {
-        let mut gpu = Gpu::new(CudaContext::new(0)?.default_stream())?;
-        let mut exam = Exam::new(&mut gpu);
+        let gpu = Gpu::open(0, &Options::default())?;
+        let mut exam = Exam::new(&gpu);
         let (case, x) = (Case { fast, ..Case::adding("add_scaled", "3") }, Sample::new(exam.gpu, vec![1.0; 3])?);
         exam.check(
             case,
@@ -276,7 +303,7 @@ mod tests {
             |[out]| out.fill(1.0),
             |gpu, [out]| {
                 let value = values[usize::from(!gpu.trusts("add_scaled"))];
-                gpu.add_scaled(x.view(), value.ok_or_else(|| Error("refused".into()))?, out)
+                gpu.add_scaled(x.view(), value.ok_or_else(|| Error::Message("refused".into()))?, out)
             },
         )?;
         Ok((exam.findings().remove(0), gpu))
@@ -289,6 +316,17 @@ mod tests {
             assert!(finding.fault.unwrap().contains(fault));
             assert!(!gpu.trusts("add_scaled") && gpu.trusts("another"));
         }
+    }
+
+    #[test]
+    fn a_result_within_the_tolerance_must_still_repeat() {
+        let gpu = Gpu::open(0, &Options::default()).unwrap();
+        let x = Sample::new(&gpu, vec![1.0; 3]).unwrap();
+        let scale = Cell::new(1f32);
+        let drifting =
+            |gpu: &Gpu, [out]: [ViewMut; 1]| gpu.add_scaled(x.view(), scale.replace(scale.get().next_up()), out);
+        let verdict = Exam::new(&gpu).check(Case::writing("add_scaled", "3"), [3], |[out]| out.fill(1.0), drifting);
+        assert!(verdict.unwrap_err().to_string().contains("do not repeat"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod exam;
+mod model;
 mod products;
 mod rowwise;
 mod samples;
@@ -16,12 +17,17 @@ use super::weights::Format;
 use super::{Cost, Gpu, Result};
 use crate::{Attention, DeltaHeads, DeltaNet, Dtype, Segment};
 
+/// An expert without rows, with one, with the mean of the 30B recipe's step, and with one more than a tile.
+const UNEVEN_EXPERT_ROWS: [usize; 4] = [0, 1, 78, 129];
+/// Qwen's.
+const VOCABULARY: usize = 151_936;
+
 /// How much of the self-test to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// Each kernel against its reference, on small shapes.
+    /// Each kernel against its reference, on small shapes. Its results must also repeat bit for bit.
     Short,
-    /// Then each kernel's speed on a 30B model's shapes, where it must agree with the conservative path and repeat.
+    /// Then each kernel's speed on a 30B model's shapes, where it must again agree with the CPU.
     Long,
     /// The long form on tiny shapes, for a simulated GPU. Its speeds mean nothing.
     LongButSmall,
@@ -52,7 +58,7 @@ pub struct Speed {
 
 impl Gpu {
     /// Switches off each fast kernel that is wrong. Fails if a kernel is wrong that nothing can replace.
-    pub fn self_test(&mut self, form: Form) -> Result<Vec<Finding>> {
+    pub fn self_test(&self, form: Form) -> Result<Vec<Finding>> {
         let mut exam = Exam::new(self);
         for storage in [Dtype::F32, Dtype::Bf16] {
             exam.storage = storage;
@@ -71,8 +77,10 @@ fn verify(exam: &mut Exam) -> Result<()> {
     // A row for a warp, and a row for a block.
     exam.rowwise(9, 70)?;
     exam.rowwise(2, 600)?;
+    exam.download(1 << 17)?;
     if exam.storage == Dtype::F32 {
         exam.routing(40, 37, 3)?;
+        exam.cross_entropy(2, VOCABULARY)?;
     }
 
     let few = Routing::lopsided(5, 3, 2);
@@ -89,6 +97,7 @@ fn verify(exam: &mut Exam) -> Result<()> {
     // A sequence that is shorter than the convolution, and lines that not all of their lanes have a part of.
     exam.delta_net(&delta_net([1, 2], [36, 8], &[7, 2]))?;
     exam.outer_products(3, 20, Layout::Gathering(&few), false)?;
+    exam.dense_low_rank(16, 2048, 78)?;
 
     // More than one tile in each direction, more steps than stages, and an expert without tokens.
     let many = Routing::lopsided(140, 3, 1);
@@ -96,6 +105,10 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.fast_matmul(format, [136, 144], false, Layout::Gathering(&many))?;
         exam.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
     }
+    // The published FP8 blocks of 128, and a depth of many steps.
+    let uneven = Routing::with_rows(&UNEVEN_EXPERT_ROWS);
+    exam.fast_matmul(Format::Fp8, [520, 144], false, Layout::Gathering(&uneven))?;
+    exam.fast_matmul(Format::Fp8, [264, 272], true, Layout::Scattering(&uneven))?;
     exam.integer_codings(&few)?;
     // An expert with more than one piece of rows, and one with none.
     let handful = Routing::lopsided(6, 3, 1);
@@ -122,15 +135,16 @@ fn verify(exam: &mut Exam) -> Result<()> {
         let (head_dim, causal) = if size == 80 { (72, false) } else { (size, true) };
         exam.attention(&packed(2, 1, head_dim, causal, &[[70, 75], [3, 3]]), Dtype::Bf16, true)?;
     }
-    Ok(())
+    // As many keys as an invoice has tokens.
+    exam.attention(&packed(2, 1, 128, true, &[[70, 313]]), Dtype::Bf16, true)
 }
 
-/// A quarter of Qwen3-VL-30B-A3B's experts, each with as many rows as in a step of 4,000 tokens, and the
+/// A quarter of Qwen3-VL-30B-A3B's experts, with their uneven rows in a step of 4,000 tokens, and the
 /// mixers of that model and of Qwen3.5-35B-A3B.
 fn time(exam: &mut Exam, real: bool) -> Result<()> {
     let size = |real_size: usize, small_size: usize| if real { real_size } else { small_size };
     let (tokens, hidden, expert) = (size(4000, 8), size(2048, 48), [size(2048, 48), size(1536, 32)]);
-    let routing = Routing::even(size(1000, 8), size(32, 2), size(8, 1));
+    let routing = Routing::uneven(size(1000, 8), size(32, 2), size(8, 1));
     let one_token = Routing::even(1, size(32, 2), size(8, 1));
     exam.storage = Dtype::F32;
     exam.rowwise(tokens, hidden)?;

@@ -20,7 +20,7 @@ pub(in crate::cuda) enum Layout<'a> {
 }
 
 /// A [`Layout`], in the forms that the reference and the GPU take.
-struct Dealt<'a> {
+pub(super) struct Dealt<'a> {
     layout: Layout<'a>,
     offsets: Vec<usize>,
     lists: Vec<Buffer<u32>>,
@@ -39,7 +39,7 @@ impl<'a> Layout<'a> {
     }
 
     /// Of the input, the product and the output.
-    fn rows(self) -> [usize; 3] {
+    pub(super) fn rows(self) -> [usize; 3] {
         match self {
             Self::Plain(rows) => [rows; 3],
             Self::Gathering(routing) => [routing.token_count, routing.rows.len(), routing.rows.len()],
@@ -47,12 +47,12 @@ impl<'a> Layout<'a> {
         }
     }
 
-    fn describe(self, depth: usize, width: usize) -> String {
+    pub(super) fn describe(self, depth: usize, width: usize) -> String {
         let experts = self.routing().map_or(String::new(), |_| format!(", {} experts", self.count()));
         format!("{} x {depth} x {width}{experts}", self.rows()[1])
     }
 
-    fn deal(self, gpu: &Gpu) -> Result<Dealt<'a>> {
+    pub(super) fn deal(self, gpu: &Gpu) -> Result<Dealt<'a>> {
         let lists = self.routing().into_iter().flat_map(|routing| [&routing.offsets, &routing.tokens, &routing.rows]);
         let offsets = lists.clone().take(1).flatten().map(|&offset| offset as usize).collect();
         Ok(Dealt { layout: self, offsets, lists: lists.map(|list| gpu.upload(list)).collect::<Result<_>>()? })
@@ -60,13 +60,13 @@ impl<'a> Layout<'a> {
 }
 
 impl Dealt<'_> {
-    fn on_host(&self) -> crate::Grouping<'_> {
+    pub(super) fn on_host(&self) -> crate::Grouping<'_> {
         let Some(routing) = self.layout.routing() else { return crate::Grouping::default() };
         let gathering = crate::Grouping { offsets: Some(&self.offsets), gather: Some(&routing.tokens), scatter: None };
         if matches!(self.layout, Layout::Gathering(_)) { gathering } else { gathering.reversed() }
     }
 
-    fn on_device(&self) -> Grouping<'_> {
+    pub(super) fn on_device(&self) -> Grouping<'_> {
         let [offsets, tokens, rows] = &self.lists[..] else { return Grouping::default() };
         let sorted = Some(Sorted { offsets: offsets.view(), tokens: tokens.view(), rows: rows.view() });
         let gather = matches!(self.layout, Layout::Gathering(_));
@@ -76,7 +76,7 @@ impl Dealt<'_> {
 
 /// The inputs are rounded alike on both sides, so only the sums differ. Tensor cores truncate theirs, which may lose
 /// a last bit of `f32` with every term.
-fn sum_tolerance(terms: usize) -> f64 {
+pub(super) fn sum_tolerance(terms: usize) -> f64 {
     2e-6 + terms as f64 * f64::from(f32::EPSILON) / 2.0
 }
 
@@ -160,17 +160,26 @@ impl Exam<'_> {
     }
 
     fn few_rows_of(&mut self, format: Format, stack: &Stack, transposed: bool, layout: Layout) -> Result<()> {
-        self.gpu.tiles_only = false;
+        self.gpu.paths().tiles_only = false;
         let verdict = self.matmul(&few_rows_kernel(format, transposed), true, stack, transposed, layout, Dtype::Bf16);
-        self.gpu.tiles_only = true;
+        self.gpu.paths().tiles_only = true;
         verdict
+    }
+
+    /// The three products of an adapter on a dense projection, which cuBLAS makes.
+    pub(super) fn dense_low_rank(&mut self, rank: usize, width: usize, rows: usize) -> Result<()> {
+        for transposed in [false, true] {
+            let format = Format::of(self.storage);
+            self.conservative_matmul(format, [rank, width], transposed, Layout::Plain(rows), self.storage)?;
+        }
+        self.outer_products(rank, width, Layout::Plain(rows), false)
     }
 
     /// Both products with a stack of factors, [rank, width] each.
     pub(in crate::cuda) fn low_rank(&mut self, rank: usize, width: usize, layout: Layout) -> Result<()> {
         let stack = Stack::new(Format::F32, [layout.count(), rank, width], [1, 1]);
-        self.matmul(low_rank_kernel(rank).0, true, &stack, true, layout, Dtype::F32)?;
-        self.matmul(low_rank_kernel(width).0, true, &stack, false, layout, Dtype::F32)
+        self.matmul(low_rank_kernel(rank), true, &stack, true, layout, Dtype::F32)?;
+        self.matmul(low_rank_kernel(width), true, &stack, false, layout, Dtype::F32)
     }
 
     pub(in crate::cuda) fn matmul(
@@ -188,10 +197,14 @@ impl Exam<'_> {
         let on_host: Vec<_> = stored.map(|matrix| if transposed { matrix.t() } else { matrix }).collect();
         let ([depth, width], [inputs, _, outputs]) = (on_device.depth_and_width(), layout.rows());
         let x = self.activations(inputs * depth, 1.0)?;
+        let tuned_cpu = self.tuned_cpu();
         self.check(
             Case { fast, tolerance: sum_tolerance(depth), ..Case::adding(kernel, &layout.describe(depth, width)) },
             [outputs * width],
-            |[out]| reference::matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+            |[out]| match tuned_cpu {
+                Some(cpu) => cpu.matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+                None => reference::matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+            },
             |gpu, [out]| gpu.matmul(x.view(), on_device, dealt.on_device(), dtype, out),
         )
     }

@@ -215,10 +215,30 @@ impl Exam<'_> {
         )
     }
 
-    fn training(&mut self, &Rows { rows, width, ref shape, ref x, ref dy }: &Rows) -> Result<()> {
+    /// A download that directly follows a queue of launches must bring what the last of them wrote.
+    pub(super) fn download(&mut self, len: usize) -> Result<()> {
+        const LAUNCHES: u8 = 8;
+        let x = self.activations(len, 1.0)?;
+        let storage = self.storage;
+        self.check(
+            Case::writing("download", &format!("{len} values")),
+            [len - 1],
+            |[out]| out.iter_mut().zip(&x.host[1..]).for_each(|(out, x)| *out = f32::from(LAUNCHES) * x),
+            |gpu, [out]| {
+                let mut scaled = gpu.allocate_in(storage, len)?;
+                (1..=LAUNCHES).try_for_each(|scale| gpu.add_scaled(x.view(), scale.into(), scaled.blank()))?;
+                let arrived = gpu.download_reals(scaled.view().slice(1..len))?;
+                gpu.copy(Sample::stored_as(gpu, storage, arrived)?.view(), out)
+            },
+        )
+    }
+
+    pub(super) fn cross_entropy(&mut self, rows: usize, width: usize) -> Result<()> {
+        // Far enough apart that the likeliest of many columns have a probability worth comparing.
+        let x = self.sample(rows * width, 12.0)?;
         let labels = Sample::new(self.gpu, (0..rows).map(|_| self.random.bits() % width as u32).collect())?;
         self.check(
-            Case::writing("cross_entropy", shape),
+            Case::writing("cross_entropy", &format!("{rows} x {width}")),
             [rows * width, 1],
             |[logits, loss]| {
                 logits.copy_from_slice(&x.host);
@@ -228,7 +248,11 @@ impl Exam<'_> {
                 gpu.copy(x.view(), logits.reborrow())?;
                 added_to_total(gpu, loss, |loss| gpu.cross_entropy(logits, labels.view(), loss))
             },
-        )?;
+        )
+    }
+
+    fn training(&mut self, &Rows { rows, width, ref shape, ref x, ref dy }: &Rows) -> Result<()> {
+        self.cross_entropy(rows, width)?;
         self.check(
             Case::writing("partial_squares", shape),
             [1],

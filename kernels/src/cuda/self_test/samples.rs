@@ -59,14 +59,6 @@ impl Sample {
     pub(super) fn view_mut(&mut self) -> ViewMut<'_> {
         self.device.view_mut()
     }
-
-    /// What the device holds now.
-    pub(super) fn download(&self, gpu: &Gpu) -> Result<Vec<f32>> {
-        if !self.view().in_bf16 {
-            return gpu.download(self.view());
-        }
-        Ok(gpu.download(self.view().bf16_bits())?.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
-    }
 }
 
 /// Stored weights on the host.
@@ -151,6 +143,23 @@ pub(in crate::cuda) struct Routing {
 impl Routing {
     pub(in crate::cuda) fn even(tokens: usize, experts: usize, top_k: usize) -> Self {
         let logits = Random::default().values(tokens * experts, 1.0);
+        Self::sorted(&reference::route(&logits, experts, top_k).0, experts, top_k)
+    }
+
+    /// Each token has one expert, and each expert has this many tokens, which are not neighbours.
+    pub(in crate::cuda) fn with_rows(rows: &[usize]) -> Self {
+        let mut choices: Vec<u32> = (0..).zip(rows).flat_map(|(expert, &rows)| vec![expert; rows]).collect();
+        let mut random = Random::default();
+        choices.sort_by_cached_key(|_| random.bits());
+        Self::sorted(&choices, rows.len(), 1)
+    }
+
+    /// As in a trained model, some experts have several times the mean of tokens, and some next to none.
+    pub(in crate::cuda) fn uneven(tokens: usize, experts: usize, top_k: usize) -> Self {
+        let mut random = Random::default();
+        let biases = random.values(experts, 0.5);
+        let mut logits = random.values(tokens * experts, 1.0);
+        logits.iter_mut().zip(biases.iter().cycle()).for_each(|(logit, bias)| *logit += bias);
         Self::sorted(&reference::route(&logits, experts, top_k).0, experts, top_k)
     }
 

@@ -1,17 +1,18 @@
-//! Hands tensors to the CUDA kernels. On the fast path only `sum_of_squares` waits for the device.
+//! Hands tensors to the CUDA kernels. On the fast path only `sum_of_squares`, and the self-test of a shape that is
+//! new, wait for the device.
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use candle_core::{CpuStorage, DType, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Shape, Storage};
 use vlft_kernels::cuda::{Dropout, Matrices, Memory, Rotation};
 use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
-use super::Cuda;
-use super::views::{self, add_to, change, grouping, read, unset};
+use super::views::{self, add_to, change, grouping, on_device, read};
+use super::{Cuda, lock};
 use crate::backend::{Backend, GpuMemory, Grouping, Mask, Place, Product, Routes, Sum, Weight};
-use crate::{Angles, Norm};
+use crate::{Angles, KernelTime, Norm, Profile, Tensor};
 
 fn width(tensor: &Tensor) -> usize {
     tensor.dims()[1]
@@ -36,6 +37,27 @@ impl Backend for Cuda {
         Ok(self.gpu.trim()?)
     }
 
+    fn start_profile(&self) {
+        *lock(&self.profiled_offsets) = Some(Vec::new());
+        self.gpu.start_profile();
+    }
+
+    fn finish_profile(&self) -> Result<Profile> {
+        let kernels = self.gpu.finish_profile()?.into_iter().map(|time| KernelTime {
+            kernel: time.kernel,
+            shape: time.shape,
+            launches: time.cost.launches,
+            seconds: time.seconds,
+            flops: time.cost.flops,
+            bytes: time.cost.bytes,
+        });
+        let routings = lock(&self.profiled_offsets).take().unwrap_or_default();
+        let expert_rows = routings.iter().map(|offsets| {
+            Ok(on_device(offsets).download::<u32>()?.windows(2).map(|pair| pair[1] - pair[0]).collect())
+        });
+        Ok(Profile { kernels: kernels.collect(), expert_rows: expert_rows.collect::<Result<_>>()? })
+    }
+
     fn fastest_dtype(&self) -> Dtype {
         Dtype::Bf16
     }
@@ -44,16 +66,20 @@ impl Backend for Cuda {
         if dtype == Dtype::Bf16 { DType::BF16 } else { DType::F32 }
     }
 
-    fn place(&self, frozen: Arc<Frozen>) -> Result<Weight> {
+    fn place(&self, frozen: Arc<Frozen>, dtype: Dtype) -> Result<Weight> {
         let (shape @ [count, outputs, inputs], transposed) = (frozen.shape(), frozen.is_transposed());
         let stored = if transposed { [count, inputs, outputs] } else { shape };
         let weights = self.gpu.place_read(frozen.elements(), stored, |offset, out| frozen.read_stored(offset, out))?;
+        self.test_once(format!("{} in {dtype:?}", weights.layout()), || {
+            let as_stored = frozen.matrices().map(|matrix| if transposed { matrix.t() } else { matrix });
+            self.gpu.test_weights(weights.matrices(), &Vec::from_iter(as_stored), dtype)
+        })?;
         Ok(Weight { shape, place: Place::Device(Arc::new(weights), transposed) })
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
-        let out = unset(&self.device, tensor.shape(), tensor.dtype())?;
-        match &*tensor.storage_and_layout().0 {
+        let out = self.unset(tensor.shape(), tensor.dtype())?;
+        match &*tensor.host().storage_and_layout().0 {
             Storage::Cpu(CpuStorage::F32(values)) => self.gpu.write(values, change(&out))?,
             Storage::Cpu(CpuStorage::U32(values)) => self.gpu.write(values, change(&out))?,
             Storage::Cpu(CpuStorage::I64(values)) => self.gpu.write(values, change(&out))?,
@@ -63,19 +89,19 @@ impl Backend for Cuda {
     }
 
     fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
-        let out = unset(&self.device, shape, DType::F32)?;
+        let out = self.unset(shape, DType::F32)?;
         self.gpu.write(values, change(&out))?;
         Ok(out)
     }
 
     fn zeros(&self, shape: &Shape) -> Result<Tensor> {
-        let out = unset(&self.device, shape, DType::F32)?;
+        let out = self.unset(shape, DType::F32)?;
         self.gpu.clear(change::<f32>(&out))?;
         Ok(out)
     }
 
     fn output(&self, shape: &Shape, stored_as: DType) -> Result<Sum> {
-        unset(&self.device, shape, stored_as).map(Sum::blank)
+        self.unset(shape, stored_as).map(Sum::blank)
     }
 
     fn copy(&self, x: &Tensor) -> Result<Tensor> {
@@ -118,8 +144,11 @@ impl Backend for Cuda {
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
-        let out = unset(&self.device, qkv[0].shape(), qkv[0].dtype())?;
-        let log_sums = unset(&self.device, (out.dims()[0], problem.heads), DType::F32)?;
+        let Attention { heads, kv_heads, head_dim, causal, .. } = problem;
+        let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, causal: {causal}");
+        self.test_once(shape, || self.gpu.test_attention(problem, dtype))?;
+        let out = self.unset(qkv[0].shape(), qkv[0].dtype())?;
+        let log_sums = self.unset((out.dims()[0], problem.heads), DType::F32)?;
         self.gpu.attention(problem, qkv.map(read), dtype, change(&out), change(&log_sums))?;
         Ok([out, log_sums])
     }
@@ -206,17 +235,18 @@ impl Backend for Cuda {
     }
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {
-        let ((count, experts), device) = (logits.dims2()?, &self.device);
+        let (count, experts) = logits.shape().dims2()?;
         let routes = Routes {
-            choices: unset(device, (count, top_k), DType::U32)?,
-            weights: unset(device, (count, top_k), DType::F32)?,
-            offsets: unset(device, experts + 1, DType::U32)?,
-            tokens: unset(device, count * top_k, DType::U32)?,
-            rows: unset(device, count * top_k, DType::U32)?,
+            choices: self.unset((count, top_k), DType::U32)?,
+            weights: self.unset((count, top_k), DType::F32)?,
+            offsets: self.unset(experts + 1, DType::U32)?,
+            tokens: self.unset(count * top_k, DType::U32)?,
+            rows: self.unset(count * top_k, DType::U32)?,
         };
         self.gpu.route(read(logits), experts, top_k, change(&routes.choices), change(&routes.weights))?;
         let sorted = [&routes.offsets, &routes.tokens, &routes.rows].map(change);
         self.gpu.sort_choices(read(&routes.choices), top_k, sorted)?;
+        lock(&self.profiled_offsets).iter_mut().for_each(|all| all.push(routes.offsets.clone()));
         Ok(routes)
     }
 
@@ -234,9 +264,12 @@ impl Backend for Cuda {
         Ok(self.gpu.weighted_swiglu_backward(gate_up, weights, dy, add_to(d_gate_up), add_to(d_weights))?)
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
-        let (labels, loss) = (self.gpu.upload(labels)?, Tensor::zeros((), DType::F64, &self.device)?);
-        self.gpu.cross_entropy(change(logits), labels.view(), change(&loss))?;
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
+        let labels = self.gpu.upload(labels)?;
+        let is_first = earlier.is_none();
+        let loss = earlier.map_or_else(|| self.unset((), DType::F64), Ok)?;
+        let total = if is_first { change(&loss).blank() } else { change(&loss) };
+        self.gpu.cross_entropy(change(logits), labels.view(), total)?;
         Ok(loss)
     }
 

@@ -23,7 +23,7 @@ extern "C" fn cublasCreate_v2(handle: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasDestroy_v2(handle: Handle) -> Status {
-    Cublas.release("cublasDestroy", |device| device.cublas.remove(handle))
+    Cublas.call("cublasDestroy", |device| device.cublas.remove(handle))
 }
 
 #[unsafe(no_mangle)]

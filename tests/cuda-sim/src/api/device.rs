@@ -9,7 +9,7 @@ use crate::error::{ensure, error};
 use crate::{Result, gb10};
 
 const PRIMARY_CONTEXT: Handle = 0x100;
-const VERSION: c_int = 13_000;
+const NO_DEVICE: Status = 100;
 
 thread_local! {
     static CURRENT_CONTEXT: Cell<Handle> = const { Cell::new(0) };
@@ -22,12 +22,13 @@ pub(super) fn check_device(device: c_int) -> Result {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: c_uint) -> Status {
-    0
+    let is_hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.split(',').next() != Some("0"));
+    if is_hidden { NO_DEVICE } else { 0 }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Status {
-    Driver.call("cuDriverGetVersion", |_| put(version, VERSION))
+    Driver.call("cuDriverGetVersion", |_| put(version, gb10::driver_version()))
 }
 
 #[unsafe(no_mangle)]
@@ -54,7 +55,7 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: c_int, device: c_i
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: c_int) -> Status {
-    Driver.call("cuDeviceTotalMem", |_| check_device(device).and_then(|()| put(bytes, gb10::MEMORY_BYTES)))
+    Driver.call("cuDeviceTotalMem", |_| check_device(device).and_then(|()| put(bytes, gb10::memory_bytes())))
 }
 
 #[unsafe(no_mangle)]
@@ -69,8 +70,8 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: c_int, device: c_
             10 => 32, // WARP_SIZE
             16 => gb10::MULTIPROCESSORS,
             18 | 41 | 115 => 1, // INTEGRATED, UNIFIED_ADDRESSING, MEMORY_POOLS_SUPPORTED
-            75 => gb10::COMPUTE_CAPABILITY.0,
-            76 => gb10::COMPUTE_CAPABILITY.1,
+            75 => gb10::compute_capability() / 10,
+            76 => gb10::compute_capability() % 10,
             81 => (gb10::MAX_SHARED_BYTES + gb10::RESERVED_SHARED_BYTES) as u32, // per multiprocessor
             97 => gb10::MAX_SHARED_BYTES as u32,
             _ => return Err(error!(Unsupported, "unknown attribute {attribute}")),
@@ -89,9 +90,10 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Status {
     Driver.call("cuDevicePrimaryCtxRelease", |_| check_device(device))
 }
 
+/// Works after a fault, as it asks nothing of the device.
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Status {
-    Driver.call("cuCtxGetCurrent", |_| put(context, CURRENT_CONTEXT.get()))
+    put(context, CURRENT_CONTEXT.get()).is_err().into()
 }
 
 #[unsafe(no_mangle)]
@@ -106,7 +108,7 @@ extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
     log::wait("cuCtxSynchronize");
-    Driver.call("cuCtxSynchronize", |device| device.pinned.wait_for_all())
+    Driver.call("cuCtxSynchronize", |device| device.wait_for_all())
 }
 
 /// Works after a fault, which is when it is needed.
@@ -116,6 +118,7 @@ extern "C" fn cuGetErrorName(status: Status, name: Out<*const c_char>) -> Status
         0 => c"CUDA_SUCCESS",
         1 => c"CUDA_ERROR_INVALID_VALUE",
         2 => c"CUDA_ERROR_OUT_OF_MEMORY",
+        NO_DEVICE => c"CUDA_ERROR_NO_DEVICE",
         500 => c"CUDA_ERROR_NOT_FOUND",
         719 => c"CUDA_ERROR_LAUNCH_FAILED",
         801 => c"CUDA_ERROR_NOT_SUPPORTED",

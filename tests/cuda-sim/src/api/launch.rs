@@ -8,6 +8,8 @@ use super::{Handle, Out, Status, log, put};
 use crate::error::{ensure, error};
 use crate::{Launch, Module, Result};
 
+const NO_BINARY_FOR_GPU: Status = 209;
+
 const MAX_THREADS_PER_BLOCK: c_int = 0;
 const SHARED_SIZE_BYTES: c_int = 1;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
@@ -18,20 +20,29 @@ const PREFERRED_SHARED_MEMORY_CARVEOUT: c_int = 9;
 unsafe fn string<'a>(text: *const c_char) -> Result<&'a str> {
     ensure!(!text.is_null(), Invalid, "a string is null");
     // SAFETY: as the caller promises.
-    unsafe { CStr::from_ptr(text) }.to_str().map_err(|_| error!(Unsupported, "only PTX text can be interpreted"))
+    unsafe { CStr::from_ptr(text) }.to_str().map_err(|_| error!(Unsupported, "a string is not UTF-8"))
 }
 
-/// Whether `CUDA_SIM_BREAK`, a list with commas, has a part of this kernel's name.
-fn is_to_break(name: &str) -> bool {
-    let parts = std::env::var("CUDA_SIM_BREAK").unwrap_or_default();
+/// Whether `variable`, a list with commas, has a part of this kernel's name.
+fn is_listed(variable: &str, name: &str) -> bool {
+    let parts = std::env::var(variable).unwrap_or_default();
     parts.split(',').any(|part| !part.is_empty() && name.contains(part))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char) -> Status {
+    // SAFETY: PTX ends with a zero byte, and a cubin has one in its header.
+    if !image.is_null() && unsafe { CStr::from_ptr(image) }.to_bytes().starts_with(b"\x7fELF") {
+        log::line(format_args!("module cubin, refused"));
+        return NO_BINARY_FOR_GPU;
+    }
     Driver.call("cuModuleLoadData", |device| {
-        // SAFETY: PTX ends with a zero byte, and a binary image has one in its header.
-        let loaded = Module::load(unsafe { string(image) }?, &mut device.memory)?;
+        // SAFETY: as above.
+        let text = unsafe { string(image) }?;
+        let loaded = Module::load(text, &mut device.memory)?;
+        if let Some(target) = text.lines().find_map(|line| line.strip_prefix(".target ")) {
+            log::line(format_args!("module PTX for {target}"));
+        }
         put(module, device.modules.insert((loaded, BTreeMap::new())))
     })
 }
@@ -52,7 +63,8 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, 
         let name = unsafe { string(name) }?;
         let (module, functions) = device.modules.get(module)?;
         if !functions.contains_key(name) {
-            let kernel = if is_to_break(name) { module.broken_kernel(name) } else { module.kernel(name) }?;
+            let kernel =
+                if is_listed("CUDA_SIM_BREAK", name) { module.broken_kernel(name) } else { module.kernel(name) }?;
             functions.insert(name.to_owned(), device.functions.insert(kernel));
         }
         put(function, functions[name])
@@ -115,7 +127,7 @@ unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     extra: *const *const u8,
 ) -> Status {
-    Driver.call("cuLaunchKernel", |device| {
+    Driver.launch("cuLaunchKernel", |device| {
         device.check_stream(stream)?;
         let kernel = device.functions.get(function)?;
         let name = &kernel.name;
@@ -124,6 +136,7 @@ unsafe extern "C" fn cuLaunchKernel(
         log::line(format_args!(
             "launch {name} grid={grid_x},{grid_y},{grid_z} block={block_x},{block_y},{block_z} shared={shared_bytes}"
         ));
+        ensure!(!is_listed("CUDA_SIM_FAULT", name), Fault, "a fault that CUDA_SIM_FAULT asks for");
         // SAFETY: the caller passes a pointer for each of the kernel's parameters, to a value of its size.
         let argument = |(index, bytes)| unsafe { std::slice::from_raw_parts(*arguments.add(index), bytes) };
         let arguments: Vec<_> = kernel.parameter_sizes().enumerate().map(argument).collect();

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use super::device::check_device;
+use super::pool::Heap;
 use super::state::{Device, Library::Driver};
 use super::{Handle, Out, Status, log, put};
 use crate::error::ensure;
@@ -23,15 +24,16 @@ extern "C" fn cuDeviceGetMemPool(pool: Out<Handle>, device: c_int) -> Status {
     Driver.call("cuDeviceGetMemPool", |_| check_device(device).and_then(|()| put(pool, POOL)))
 }
 
-/// Neither this nor the release threshold changes anything here: freed memory goes straight back to the host.
 #[unsafe(no_mangle)]
-extern "C" fn cuMemPoolTrimTo(pool: Handle, _bytes_to_keep: usize) -> Status {
-    Driver.call("cuMemPoolTrimTo", |_| {
+extern "C" fn cuMemPoolTrimTo(pool: Handle, bytes_to_keep: usize) -> Status {
+    Driver.call("cuMemPoolTrimTo", |device| {
         ensure!(pool == POOL, Invalid, "it needs the device's pool");
+        device.heaps.trim(bytes_to_keep);
         Ok(())
     })
 }
 
+/// The pool here keeps all that is freed, whatever its release threshold.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemPoolSetAttribute(pool: Handle, attribute: c_int, value: Option<&u64>) -> Status {
     Driver.call("cuMemPoolSetAttribute", |_| {
@@ -46,20 +48,24 @@ extern "C" fn cuMemPoolGetAttribute(pool: Handle, attribute: c_int, value: Out<u
     Driver.call("cuMemPoolGetAttribute", |device| {
         ensure!(attribute == RESERVED_MEM_HIGH, Unsupported, "unknown attribute {attribute}");
         ensure!(pool == POOL, Invalid, "it needs the device's pool");
-        put(value, device.memory.peak() as u64)
+        put(value, device.heaps.pool_peak as u64)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Status {
-    Driver.call("cuMemGetInfo", |device| put(free, device.memory.available()).and(put(total, gb10::MEMORY_BYTES)))
+    Driver.call("cuMemGetInfo", |device| put(free, device.heaps.available()).and(put(total, gb10::memory_bytes())))
+}
+
+fn allocate(device: &mut Device, heap: Heap, bytes: usize) -> Result<u64> {
+    device.heaps.take(heap, bytes, || device.memory.allocate(bytes))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> Status {
     Driver.call("cuMemAlloc", |device| {
         ensure!(bytes > 0, Invalid, "it cannot allocate 0 bytes");
-        put(address, device.memory.allocate(bytes)?)
+        put(address, allocate(device, Heap::Plain, bytes)?)
     })
 }
 
@@ -67,7 +73,7 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> Status {
 extern "C" fn cuMemAllocAsync(address: Out<u64>, bytes: usize, stream: Handle) -> Status {
     Driver.call("cuMemAllocAsync", |device| {
         device.check_stream(stream)?;
-        put(address, if bytes == 0 { 0 } else { device.memory.allocate(bytes)? })
+        put(address, if bytes == 0 { 0 } else { allocate(device, Heap::Pool, bytes)? })
     })
 }
 
@@ -81,6 +87,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
 extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> Status {
     Driver.call("cuMemFreeAsync", |device| {
         device.check_stream(stream)?;
+        device.heaps.release(address);
         if address == 0 { Ok(()) } else { device.memory.free(address) }
     })
 }
@@ -137,7 +144,7 @@ unsafe extern "C" fn cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) -> 
 unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Status {
     log::wait("cuMemcpyDtoH");
     Driver.call("cuMemcpyDtoHAsync", |device| {
-        device.pinned.wait_for_all()?;
+        device.downloading.insert(std::thread::current().id());
         let from = device_bytes(device, from, bytes, stream)?;
         // SAFETY: the caller has room for that many bytes at `to`, and the host has no pointer into device memory.
         unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
@@ -148,7 +155,10 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) -> Status {
     // SAFETY: the contract is the same.
-    unsafe { cuMemcpyDtoHAsync_v2(to, from, bytes, 0) }
+    match unsafe { cuMemcpyDtoHAsync_v2(to, from, bytes, 0) } {
+        0 => Driver.call("cuStreamSynchronize", |device| device.wait_for_all()),
+        failure => failure,
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -6,16 +6,14 @@
 #![allow(non_snake_case)]
 
 mod cublas;
-mod curand;
 mod device;
 mod launch;
 mod log;
 mod memory;
 mod pinned;
-mod runtime;
+mod pool;
 mod state;
 mod stream;
-mod unsupported;
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;

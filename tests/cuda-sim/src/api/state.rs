@@ -1,13 +1,15 @@
 //! The one simulated device, and how a call's outcome is reported.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
+use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use super::pinned::Pinned;
+use super::pool::Heaps;
 use super::{Handle, Status, log};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::{ErrorKind, Kernel, Memory, Module, Result};
 
 static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(Mutex::default);
@@ -15,14 +17,16 @@ static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(Mutex::default);
 #[derive(Default)]
 pub(super) struct Device {
     pub(super) memory: Memory,
+    pub(super) heaps: Heaps,
     pub(super) pinned: Pinned,
+    /// The threads that have queued a copy to the host, and have not waited since.
+    pub(super) downloading: HashSet<ThreadId>,
     /// Each with the functions that were taken from it.
     pub(super) modules: Table<(Module, BTreeMap<String, Handle>)>,
     pub(super) functions: Table<Kernel>,
     pub(super) streams: Table<()>,
     pub(super) events: Table<Option<Record>>,
     pub(super) cublas: Table<()>,
-    pub(super) generators: Table<()>,
     /// As on a GPU, nothing works after a fault, so that no caller can take it for a passing trouble.
     faulted: bool,
 }
@@ -62,6 +66,21 @@ impl<T> Table<T> {
 }
 
 impl Device {
+    /// The host has waited for all that is queued.
+    pub(super) fn wait_for_all(&mut self) -> Result {
+        self.downloading.remove(&thread::current().id());
+        self.pinned.wait_for_all()
+    }
+
+    /// A host that goes on to other work has taken a download for done. CUDA says only that it might be.
+    fn check_download(&self, call: &str) -> Result {
+        const BEFORE_A_WAIT: [&str; 4] =
+            ["cuMemcpyDtoHAsync", "cuCtxSetCurrent", "cuCtxSynchronize", "cuStreamSynchronize"];
+        let is_allowed = !self.downloading.contains(&thread::current().id()) || BEFORE_A_WAIT.contains(&call);
+        ensure!(is_allowed, Fault, "missing wait: the host goes on after a download that may not have arrived");
+        Ok(())
+    }
+
     pub(super) fn check_stream(&mut self, stream: Handle) -> Result {
         // The default, legacy and per-thread streams are 0, 1 and 2.
         if stream <= 2 { Ok(()) } else { self.streams.get(stream).map(drop) }
@@ -72,7 +91,6 @@ impl Device {
 pub(super) enum Library {
     Driver,
     Cublas,
-    Curand,
 }
 
 impl Library {
@@ -82,30 +100,33 @@ impl Library {
         if device.faulted {
             return self.code(ErrorKind::Fault);
         }
-        let Err(error) = body(&mut device) else { return 0 };
+        let Err(error) = device.check_download(name).and_then(|()| body(&mut device)) else { return 0 };
         device.faulted = error.kind() == ErrorKind::Fault;
         log::error(name, &error);
         self.code(error.kind())
     }
 
-    /// A call that works even after a fault. cudarc would panic in a destructor, and hide the fault's own error.
-    pub(super) fn release(self, name: &str, body: impl FnOnce(&mut Device) -> Result) -> Status {
-        let status = self.call(name, body);
-        if status == self.code(ErrorKind::Fault) { 0 } else { status }
+    /// [`Library::call`] for a kernel's launch. As on a GPU, its fault is the status of the calls that follow.
+    pub(super) fn launch(self, name: &str, body: impl FnOnce(&mut Device) -> Result) -> Status {
+        let mut has_run = false;
+        let status = self.call(name, |device| {
+            has_run = true;
+            body(device)
+        });
+        if has_run && status == self.code(ErrorKind::Fault) { 0 } else { status }
     }
 
     fn code(self, kind: ErrorKind) -> Status {
-        let [driver, cublas, curand] = match kind {
-            ErrorKind::Invalid => [1, 7, 104],
-            ErrorKind::OutOfMemory => [2, 3, 102],
-            ErrorKind::NotFound => [500, 7, 104],
-            ErrorKind::Fault => [719, 13, 201],
-            ErrorKind::Unsupported => [801, 15, 103],
+        let [driver, cublas] = match kind {
+            ErrorKind::Invalid => [1, 7],
+            ErrorKind::OutOfMemory => [2, 3],
+            ErrorKind::NotFound => [500, 7],
+            ErrorKind::Fault => [719, 13],
+            ErrorKind::Unsupported => [801, 15],
         };
         match self {
             Self::Driver => driver,
             Self::Cublas => cublas,
-            Self::Curand => curand,
         }
     }
 }

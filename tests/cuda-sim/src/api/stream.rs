@@ -21,7 +21,7 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     log::wait("cuStreamSynchronize");
-    Driver.call("cuStreamSynchronize", |device| device.check_stream(stream).and(device.pinned.wait_for_all()))
+    Driver.call("cuStreamSynchronize", |device| device.check_stream(stream).and(device.wait_for_all()))
 }
 
 #[unsafe(no_mangle)]

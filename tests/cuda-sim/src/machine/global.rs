@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 
 use super::POISON;
 use crate::error::{ensure, error};
-use crate::{Error, Result, gb10};
+use crate::{Error, Result};
 
 const OFFSET_BITS: u32 = 36;
 /// Above every host pointer, so that passing one to a kernel is caught.
@@ -18,8 +18,6 @@ const ORIGIN: u64 = (1 << (OFFSET_BITS - 1)) + 256;
 #[derive(Default)]
 pub struct Memory {
     allocations: Vec<Option<Box<[UnsafeCell<u8>]>>>,
-    used: usize,
-    peak: usize,
 }
 
 // SAFETY: through a shared reference, bytes are written only by the raw pointers that `span` gives to the blocks of
@@ -36,28 +34,17 @@ pub(super) struct Span {
 impl Memory {
     pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
         let mut data = Vec::new();
-        let fits = bytes <= self.available().min((1 << OFFSET_BITS) - ORIGIN as usize);
+        let fits = bytes <= (1 << OFFSET_BITS) - ORIGIN as usize;
         ensure!(fits && data.try_reserve_exact(bytes).is_ok(), OutOfMemory, "no room for {bytes} bytes");
         data.resize_with(bytes, || UnsafeCell::new(POISON));
         self.allocations.push(Some(data.into()));
-        self.used += bytes;
-        self.peak = self.peak.max(self.used);
         Ok(start_of(self.allocations.len() - 1))
     }
 
     pub fn free(&mut self, address: u64) -> Result {
         let index = index_of(address);
         let data = self.allocations.get_mut(index).filter(|_| address == start_of(index)).and_then(Option::take);
-        self.used -= data.ok_or_else(|| error!(Invalid, "{address:#x} is not the start of a live allocation"))?.len();
-        Ok(())
-    }
-
-    pub fn peak(&self) -> usize {
-        self.peak
-    }
-
-    pub fn available(&self) -> usize {
-        gb10::MEMORY_BYTES - self.used
+        data.map(drop).ok_or_else(|| error!(Invalid, "{address:#x} is not the start of a live allocation"))
     }
 
     pub fn bytes_mut(&mut self, address: u64, bytes: usize) -> Result<&mut [u8]> {

@@ -77,11 +77,10 @@ fn check_target(lexer: &mut Lexer) -> Result {
     let target = lexer.peek();
     let number = target.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches(['a', 'f']).parse::<u32>().ok());
     let number = number.ok_or_else(|| lexer.unexpected())?;
-    let (major, minor) = gb10::COMPUTE_CAPABILITY;
-    let own = major * 10 + minor;
+    let own = gb10::compute_capability();
     let oldest = match target.chars().last() {
         Some('a') => own,
-        Some('f') => major * 10,
+        Some('f') => own / 10 * 10,
         _ => 0,
     };
     ensure!((oldest..=own).contains(&number), Invalid, "PTX for {target} does not run on sm_{own}");

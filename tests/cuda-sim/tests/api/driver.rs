@@ -50,8 +50,9 @@ fn memory_is_counted_filled_and_copied() {
         assert_eq!([cuMemsetD8Async(to + 1, 7, 1, 0), cuMemcpyDtoDAsync_v2(to + 2, from, 3, 0)], [0, 0]);
         assert_eq!(download::<u8>(to, 6), [0xff, 7, 1, 2, 3, 0xff]);
         assert_eq!([cuMemFreeAsync(to, 0), cuMemFreeAsync(to, 0)], [0, INVALID_VALUE]);
-        assert_eq!(before - free(), 3);
-        assert_eq!(cuMemAllocAsync(&mut 0, before, 0), OUT_OF_MEMORY);
+        assert_eq!(before - free(), 9);
+        assert_eq!((cuMemPoolTrimTo(get(|pool| cuDeviceGetMemPool(pool, 0)), 0), before - free()), (0, 3));
+        assert_eq!([cuMemAllocAsync(&mut 0, before / 3, 0), cuMemAlloc_v2(&mut 0, before)], [OUT_OF_MEMORY; 2]);
     });
 }
 
@@ -69,11 +70,21 @@ fn a_staging_buffer_is_refilled_only_after_its_own_event() {
 }
 
 #[test]
-fn stale_handles_and_unknown_calls_fail() {
+fn a_download_without_a_wait_is_a_fault() {
+    let output = isolated("", || {
+        let (from, mut to) = (upload(&[7u8]), 0);
+        assert_eq!([start_download(&mut to, from), cuStreamSynchronize(0), cuMemsetD8Async(from, 1, 1, 0)], [0; 3]);
+        assert_eq!([start_download(&mut to, from), cuMemFreeAsync(from, 0)], [0, LAUNCH_FAILED]);
+    });
+    assert!(output.is_none_or(|(_, errors)| errors.contains("missing wait: the host goes on after a download")));
+}
+
+#[test]
+fn stale_handles_and_unknown_attributes_fail() {
     let event = get(|event| cuEventCreate(event, 0));
     assert_eq!([cuEventRecord(event, 0), cuEventRecord(event, event)], [0, INVALID_VALUE]);
     assert_eq!([cuEventDestroy_v2(event), cuEventRecord(event, 0)], [0, INVALID_VALUE]);
-    assert_eq!([cuGraphLaunch(0, 0), cuDeviceGetAttribute(&mut 0, 9999, 0)], [NOT_SUPPORTED; 2]);
+    assert_eq!(cuDeviceGetAttribute(&mut 0, 9999, 0), NOT_SUPPORTED);
 }
 
 #[test]
@@ -109,12 +120,12 @@ fn only_the_named_kernels_are_broken() {
 }
 
 #[test]
-fn a_fault_is_loud_and_final() {
+fn a_fault_is_loud_and_final_and_the_status_of_later_calls() {
     let output = isolated("", || {
-        let (kernel, cublas) = (store_four(c"overrun"), get(|handle| cublasCreate_v2(handle)));
+        let (kernel, too_small) = (store_four(c"overrun"), allocate(3));
         assert_eq!([launch(kernel, 60_000, allocate(4)), cuStreamSynchronize(0)], [INVALID_VALUE, 0]);
-        assert_eq!([launch(kernel, 0, allocate(3)), cuStreamSynchronize(0)], [LAUNCH_FAILED; 2]);
-        assert_eq!(cublasDestroy_v2(cublas), 0);
+        assert_eq!(launch(kernel, 0, too_small), 0);
+        assert_eq!([launch(kernel, 0, too_small), cuStreamSynchronize(0)], [LAUNCH_FAILED; 2]);
     });
     let Some((log, errors)) = output else { return };
     let message = "cuLaunchKernel: kernel overrun: block [0, 0, 0], warp 0: PTX line 1: lane 0: out of bounds";

@@ -15,6 +15,8 @@ unsafe extern "C" {
     pub(crate) safe fn cuDeviceGetMemPool(pool: &mut Handle, device: i32) -> Status;
     pub(crate) safe fn cuMemPoolSetAttribute(pool: Handle, attribute: i32, value: &u64) -> Status;
     pub(crate) safe fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status;
+    pub(crate) safe fn cuMemPoolTrimTo(pool: Handle, bytes_to_keep: usize) -> Status;
+    pub(crate) safe fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status;
     pub(crate) safe fn cuMemAllocAsync(address: &mut u64, bytes: usize, stream: Handle) -> Status;
     pub(crate) safe fn cuMemFreeAsync(address: u64, stream: Handle) -> Status;
     pub(crate) safe fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: Handle) -> Status;
@@ -25,9 +27,7 @@ unsafe extern "C" {
     pub(crate) safe fn cuEventSynchronize(event: Handle) -> Status;
     pub(crate) safe fn cuEventDestroy_v2(event: Handle) -> Status;
     pub(crate) safe fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32) -> Status;
-    pub(crate) safe fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status;
     pub(crate) safe fn cublasCreate_v2(handle: &mut Handle) -> Status;
-    pub(crate) safe fn cublasDestroy_v2(handle: Handle) -> Status;
     pub(crate) safe fn cublasGemmStridedBatchedEx(
         handle: Handle, op_a: i32, op_b: i32, m: i32, n: i32, k: i32, alpha: &f32,
         a: u64, a_type: i32, lda: i32, stride_a: i64, b: u64, b_type: i32, ldb: i32, stride_b: i64, beta: &f32,
@@ -50,6 +50,7 @@ unsafe extern "C" {
     fn cuMemHostAlloc(host: &mut *mut u8, bytes: usize, flags: u32) -> Status;
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: Handle) -> Status;
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Status;
+    fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) -> Status;
     fn cuModuleLoadData(module: &mut Handle, image: *const c_char) -> Status;
     fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char) -> Status;
     fn cuLaunchKernel(
@@ -80,8 +81,13 @@ pub(crate) fn upload<T: Pod>(values: &[T]) -> u64 {
 pub(crate) fn download<T: Pod>(address: u64, count: usize) -> Vec<T> {
     let mut values = vec![T::zeroed(); count];
     // SAFETY: the vector has that many bytes, and any are valid.
-    assert_eq!(unsafe { cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), address, count * size_of::<T>(), 0) }, 0);
+    assert_eq!(unsafe { cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), address, count * size_of::<T>()) }, 0);
     values
+}
+
+pub(crate) fn start_download(to: &mut u8, address: u64) -> Status {
+    // SAFETY: there is room for one byte.
+    unsafe { cuMemcpyDtoHAsync_v2(to, address, 1, 0) }
 }
 
 /// One byte of pinned memory. The closure sets it and starts to copy it to the device.

@@ -1,0 +1,23 @@
+//! Where a GPU's time goes.
+
+use serde::Serialize;
+
+/// What a GPU did between [`crate::Engine::start_profile`] and [`crate::Engine::finish_profile`].
+#[derive(Debug, Default, Serialize)]
+pub struct Profile {
+    /// Longest first.
+    pub kernels: Vec<KernelTime>,
+    /// For each mixture of experts that ran, the rows of each expert.
+    pub expert_rows: Vec<Vec<u32>>,
+}
+
+/// All launches of one kernel on one shape.
+#[derive(Debug, Serialize)]
+pub struct KernelTime {
+    pub kernel: String,
+    pub shape: Vec<usize>,
+    pub launches: u64,
+    pub seconds: f64,
+    pub flops: u64,
+    pub bytes: u64,
+}
