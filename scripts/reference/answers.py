@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -19,20 +20,36 @@ import peft_train
 PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids")
 
 
-def greedy_tokens(model: PeftModel, encode: peft_train.Encoder, conversations: list, limit: int) -> Iterator[list[int]]:
-    """Each answer's tokens, without the stop token. Nothing is taken from the model's generation_config.json."""
-    model.eval()
+def stop_tokens(model: PeftModel, encode: peft_train.Encoder) -> list[int]:
     listed = model.generation_config.eos_token_id or []
-    stops = [*(listed if isinstance(listed, list) else [listed]), encode.processor.tokenizer.eos_token_id]
+    return [*(listed if isinstance(listed, list) else [listed]), encode.processor.tokenizer.eos_token_id]
+
+
+@torch.no_grad()
+def generate(model: PeftModel, encode: peft_train.Encoder, conversation: tuple, limit: int, **options: bool) -> Any:
+    """transformers' greedy output. Nothing but the stop tokens is taken from the model's generation_config.json."""
+    model.eval()
+    inputs, positions = encode(*conversation)[-1]
+    supervised = positions.tolist()
+    start = max(at for at in supervised if at - 1 not in supervised)
+    prompt = {key: value[:, :start] if key in PER_TOKEN else value for key, value in inputs.items()}
+    stops = stop_tokens(model, encode)
+    settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
+    output = model.generate(**prompt, **settings, **options, max_new_tokens=limit, return_dict_in_generate=True)
+    output.sequences = output.sequences[:, start:]
+    return output
+
+
+def greedy_tokens(model: PeftModel, encode: peft_train.Encoder, conversations: list, limit: int) -> Iterator[list[int]]:
+    """Each answer's tokens, without the stop token."""
     for conversation in conversations:
-        inputs, positions = encode(*conversation)[-1]
-        supervised = positions.tolist()
-        start = max(at for at in supervised if at - 1 not in supervised)
-        prompt = {key: value[:, :start] if key in PER_TOKEN else value for key, value in inputs.items()}
-        settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
-        with torch.no_grad():
-            tokens = model.generate(**prompt, **settings, max_new_tokens=limit)[0, start:].tolist()
-        yield tokens[:-1] if tokens[-1] in stops else tokens
+        tokens = generate(model, encode, conversation, limit).sequences[0].tolist()
+        yield tokens[:-1] if tokens[-1] in stop_tokens(model, encode) else tokens
+
+
+def greedy_logprobs(model: PeftModel, encode: peft_train.Encoder, conversation: tuple, limit: int) -> list[float]:
+    logits = generate(model, encode, conversation, limit, output_logits=True).logits
+    return torch.cat(logits).log_softmax(-1).amax(-1).tolist()
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from peft import PeftModel
 from tokenizers import Tokenizer
 
 import peft_train
-from answers import greedy_tokens
+from answers import greedy_logprobs, greedy_tokens
 from goldens import data
 from goldens.files import write_json, write_json_lines
 
@@ -32,6 +32,7 @@ class Case:
     quantize: str = "none"
     rank: int = 3
     rslora: bool = False
+    logprobs: bool = False  # also record those of the first answer's tokens
 
 
 CASES = [
@@ -67,6 +68,8 @@ CASES = [
         rank=2,
     ),
     Case("smolvlm-nf4", "smolvlm", ATTENTION, image_size={"longest_edge": 64}, quantize="nf4"),
+    Case("all-experts-qwen3-vl", "all-experts-qwen3-vl", WITH_EXPERTS, logprobs=True),
+    Case("all-experts-qwen3.5", "all-experts-qwen3.5", [*WITH_EXPERTS, "in_proj_qkv"]),
 ]
 
 
@@ -153,7 +156,11 @@ def write(case: Case, folder: Path, checkpoint: Path) -> None:
     model = peft_train.load_model(config)
     conversations = peft_train.read_conversations(config["data"]["train"], config["data"]["prompt"])
     encode = checked_encoder(checkpoint, config["data"])
-    (folder / "answers.json").write_text(json.dumps(list(greedy_tokens(model, encode, conversations, limit=24))) + "\n")
+    answers = list(greedy_tokens(model, encode, conversations, limit=24))
+    (folder / "answers.json").write_text(json.dumps(answers) + "\n")
+    if case.logprobs:
+        logprobs = greedy_logprobs(model, encode, conversations[0], limit=24)
+        (folder / "logprobs.json").write_text(json.dumps(logprobs[: len(answers[0])]) + "\n")
     steps = list(peft_train.train(model, encode, conversations, config["train"]))
     for step in steps:
         del step["seconds"]

@@ -147,10 +147,10 @@ def qwen3_thinking_files() -> dict[str, dict | str]:
     return files | {"chat_template.jinja": templates.QWEN3_THINKING}
 
 
-def qwen3_moe_files(expert_width: int, dense_layers: list[int]) -> dict[str, dict | str]:
+def qwen3_moe_files(expert_width: int, dense_layers: list[int], chosen: int = 2) -> dict[str, dict | str]:
     text = {
         "num_experts": 4,
-        "num_experts_per_tok": 2,
+        "num_experts_per_tok": chosen,
         "moe_intermediate_size": expert_width,
         "norm_topk_prob": True,
         "decoder_sparse_step": 1,
@@ -186,9 +186,9 @@ def qwen3_5_files(layers: str, text: dict) -> dict[str, dict | str]:
     return files | {"chat_template.jinja": templates.QWEN3_THINKING}
 
 
-def qwen3_5_moe_files() -> dict[str, dict | str]:
+def qwen3_5_moe_files(chosen: int = 2) -> dict[str, dict | str]:
     sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
-    return qwen3_5_files("lf", {"num_experts": 4, "num_experts_per_tok": 2, **sizes})
+    return qwen3_5_files("lf", {"num_experts": 4, "num_experts_per_tok": chosen, **sizes})
 
 
 def smolvlm_files() -> dict[str, dict | str]:
@@ -248,4 +248,7 @@ MODELS = [
     Model("qwen3.5-moe", QWEN, qwen3_5_moe_files(), "qwen3.5"),
     Model("qwen3.5-moe-fp8", QWEN, qwen3_5_moe_files(), "qwen3.5-fp8"),
     Model("smolvlm", SMOLVLM, smolvlm_files()),
+    # Every token goes to every expert, so that rounding to bf16 cannot choose other ones.
+    Model("all-experts-qwen3-vl", QWEN, qwen3_moe_files(64, dense_layers=[], chosen=4), "fp8"),
+    Model("all-experts-qwen3.5", QWEN, qwen3_5_moe_files(chosen=4), "qwen3.5-fp8"),
 ]

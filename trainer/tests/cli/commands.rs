@@ -19,6 +19,21 @@ fn init_writes_a_config_that_checks_and_replaces_nothing() {
     assert!(!init() && fs::read(job.path("new/invoice.toml")).unwrap() == b"# mine");
 }
 
+#[test]
+fn bash_completes_commands_and_options() {
+    let job = Job::case("qwen3-vl");
+    job.write("completions", job.program().args(["completions", "bash"]).output().unwrap().stdout);
+    let complete = |words: &str| {
+        let script = format!(
+            "source completions; COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
+             _vlft vlft ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[@]}}"
+        );
+        let output = std::process::Command::new("bash").args(["-c", &script]).current_dir(job.path("")).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    assert_eq!([complete("vlft tra"), complete("vlft train --res")], ["train\n", "--resume\n"]);
+}
+
 /// The expected counts are PEFT's `get_nb_trainable_parameters`.
 #[test]
 fn check_counts_the_parameters_of_30b_a3b_from_its_dimensions_alone() {

@@ -36,6 +36,16 @@ fn greedy_tokens_equal_those_of_transformers() {
 }
 
 #[test]
+fn log_probabilities_equal_those_of_transformers() {
+    let case = "all-experts-qwen3-vl";
+    let theirs: Vec<f64> = read_json(&golden("cases").join(case).join("logprobs.json")).unwrap();
+    let ours = job(case).json("generate --adapter init data/0.png")["logprobs"].take();
+    let ours: Vec<f64> = serde_json::from_value(ours).unwrap();
+    assert!(!ours.is_empty() && ours.len() == theirs.len());
+    assert!(ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{ours:?}, not {theirs:?}");
+}
+
+#[test]
 fn an_answer_does_not_depend_on_its_batch() {
     for case in ["qwen3-vl-moe", "qwen3.5"] {
         assert_eq!(tokens(&job(case), " --set generate.batch_size=3 --set train.packing=false"), expected(case));

@@ -37,6 +37,13 @@ cases! {
     qwen3_5_moe: "qwen3.5-moe" in "f32" within ROUNDING,
     qwen3_5_moe_fp8: "qwen3.5-moe-fp8" in "f32" within ROUNDING,
     qwen3_5_moe_nf4: "qwen3.5-moe-nf4" in "f32" within ROUNDING,
+    all_experts_qwen3_vl: "all-experts-qwen3-vl" in "f32" within ROUNDING,
+    all_experts_qwen3_vl_in_bf16: "all-experts-qwen3-vl" in "bf16" within BF16,
+    all_experts_qwen3_5: "all-experts-qwen3.5" in "f32" within ROUNDING,
+    all_experts_qwen3_5_in_bf16: "all-experts-qwen3.5" in "bf16" within BF16,
+    qwen3_vl_thinking_in_bf16: "qwen3-vl-thinking" in "bf16" within BF16,
+    smolvlm_in_bf16: "smolvlm" in "bf16" within BF16,
+    smolvlm_nf4_in_bf16: "smolvlm-nf4" in "bf16" within BF16,
     smolvlm: "smolvlm" in "f32" within ROUNDING,
     smolvlm_nf4: "smolvlm-nf4" in "f32" within ROUNDING,
 }

@@ -64,7 +64,7 @@ fn each_familys_merged_model_has_the_adapters_loss() {
             other => other.trim_end_matches("-nf4"),
         };
         let (job, folder) = (Job::case(&case), golden("models").join(model));
-        let is_fp8 = model.ends_with("fp8");
+        let is_fp8 = model.ends_with("fp8") || model.starts_with("all-experts");
         assert_keeps_the_loss(&job, &case, &folder, if is_fp8 { " --format bf16" } else { "" });
         assert_eq!(listing(&job.path("merged")), listing(&folder));
         assert!(read_json(&job, "merged/config.json")["quantization_config"].is_null());
