@@ -2,7 +2,7 @@
 """Run a vlft config through transformers and PEFT.
 
 Writes metrics.jsonl and adapter/ as vlft does, so that compare.py
-can hold the two runs side by side. It is also the speed baseline: it computes
+can hold the two runs side by side. It is also the CPU's speed baseline: it computes
 logits at supervised positions only and does not recompute activations.
 It takes examples in file order, makes no validation split, and validates once, at the end.
 """
@@ -61,11 +61,15 @@ def round_to_nf4(model: torch.nn.Module) -> None:
 
 
 def load_model(config: dict) -> PeftModel:
-    model, lora = config["model"], config["lora"]
+    model = config["model"]
     base = AutoModelForImageTextToText.from_pretrained(model["id"], dtype=DTYPES[model.get("dtype", "bf16")])
     if model.get("quantize") == "nf4":
         round_to_nf4(base)
     base.to(model.get("device", "auto").replace("auto", "cpu"))
+    return add_adapter(base, config["lora"])
+
+
+def add_adapter(base: torch.nn.Module, lora: dict) -> PeftModel:
     if "init_from" in lora:
         return PeftModel.from_pretrained(base, lora["init_from"], is_trainable=True)
     modules = [target for target in lora["targets"] if target != "experts"]
@@ -164,23 +168,31 @@ def evaluate(model: PeftModel, encode: Encoder, conversations: list) -> float:
     return sum(loss for loss, _ in losses) / sum(count for _, count in losses)
 
 
-def train(model: PeftModel, encode: Encoder, conversations: list, settings: dict) -> Iterator[dict]:
-    """Yield one metrics record per optimizer step."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+def step_batches(conversations: list, settings: dict) -> list[list]:
+    """Each step's conversations."""
     size = settings.get("batch_size", 1) * settings.get("gradient_accumulation", 4)
     per_epoch = math.ceil(len(conversations) / size)
     steps = settings.get("max_steps", per_epoch * settings.get("epochs", 3))
+    return [conversations[step % per_epoch * size :][:size] for step in range(steps)]
+
+
+def make_optimizer(weights: list, settings: dict, steps: int, fused: bool | None = None) -> tuple:
+    """AdamW and its schedule."""
     optimizer = torch.optim.AdamW(
-        weights, settings.get("learning_rate", 2e-4), weight_decay=settings.get("weight_decay", 0.0)
+        weights, settings.get("learning_rate", 2e-4), weight_decay=settings.get("weight_decay", 0.0), fused=fused
     )
     schedule = settings.get("schedule", "cosine").replace("constant", "constant_with_warmup")
-    scheduler = get_scheduler(schedule, optimizer, settings.get("warmup_steps", 0), steps)
+    return optimizer, get_scheduler(schedule, optimizer, settings.get("warmup_steps", 0), steps)
+
+
+def train(model: PeftModel, encode: Encoder, conversations: list, settings: dict) -> Iterator[dict]:
+    """Yield one metrics record per optimizer step."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    batches = step_batches(conversations, settings)
+    optimizer, scheduler = make_optimizer(weights, settings, len(batches))
     model.train()
-    for step in range(steps):
-        first = step % per_epoch * size
-        examples = [
-            sequence for conversation in conversations[first : first + size] for sequence in encode(*conversation)
-        ]
+    for step, batch in enumerate(batches):
+        examples = [sequence for conversation in batch for sequence in encode(*conversation)]
         started = time.perf_counter()  # preprocessing is left out, in the baseline's favour
         supervised, loss = sum(len(positions) for _, positions in examples), 0.0
         for example in examples:

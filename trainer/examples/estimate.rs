@@ -8,13 +8,13 @@ mod synthetic;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serde_json::{Value, json};
 use vlft_data::{Batch, Sequence, Tile};
 use vlft_kernels::cuda::Cost;
 use vlft_models::{Model, Pass};
 use vlft_ops::{AdamW, Engine, Tape};
 use vlft_weights::{AdapterSettings, Checkpoint, Quantization};
 
+const CONFIG: &str = include_str!("../../scripts/gpu_check/qwen3-vl-30b.json");
 const EXAMPLES: usize = 4;
 const TOKENS: usize = 1000;
 const SUPERVISED: usize = 100;
@@ -39,28 +39,10 @@ struct Case {
     recomputed: bool,
 }
 
-fn config() -> Value {
-    json!({
-        "model_type": "qwen3_vl_moe", "image_token_id": 151_655, "tie_word_embeddings": false,
-        "text_config": {
-            "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
-            "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "hidden_act": "silu",
-            "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
-            "rms_norm_eps": 1e-6, "rope_theta": 5e6,
-            "rope_scaling": {"rope_type": "default", "mrope_interleaved": true, "mrope_section": [24, 20, 20]},
-        },
-        "vision_config": {
-            "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 2048, "num_heads": 16,
-            "hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2,
-            "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24],
-        },
-    })
-}
-
 /// The costs of the decoder's step with the optimizer's, and of the frozen tower on its images.
 fn count(case: Case) -> Result<[Costs; 2]> {
     let (folder, (engine, take_costs)) = (tempfile::tempdir()?, Engine::cuda_dry_run());
-    let model = synthetic::write_model(folder.path(), config(), case.fp8, false)?;
+    let model = synthetic::write_model(folder.path(), serde_json::from_str(CONFIG)?, case.fp8, false)?;
     model.load(&model.whole(), &Checkpoint::open(folder.path(), model.schema())?, Quantization::None, &engine)?;
     let targets = ["q_proj", "k_proj", "v_proj", "o_proj", "experts"].map(String::from);
     let selection = model.select(Some(&targets[..4 + usize::from(case.experts)]), &[], 16)?;

@@ -1,0 +1,1 @@
+"""The stages of scripts/gpu-check. They need only the standard library."""

@@ -1,0 +1,36 @@
+"""The stage `doctor`: every kernel against its reference, and its speed beside cuBLAS."""
+
+import json
+from collections.abc import Mapping
+
+from gpu_check.harness import Check, Json
+
+
+def diagnose(check: Check, name: str, variables: Mapping[str, str]) -> tuple[list[Json], list[str]]:
+    """The GPU's kernels, and the faults."""
+    output = check.run(name, [check.vlft, "doctor", "--json"], variables)
+    if not output.stdout:
+        return [], [output.cause()]
+    diagnosis = json.loads(output.stdout)
+    gpus = [device for device in diagnosis["devices"] if device["name"].startswith("cuda:")]
+    if not gpus and not diagnosis["faults"]:
+        return [], [f"no GPU was tested: {diagnosis['notice'] or 'this build of vlft has no CUDA'}"]
+    return gpus[0]["kernels"] if gpus else [], diagnosis["faults"]
+
+
+def doctor(check: Check, variables: Mapping[str, str] | None = None) -> None:
+    variables = variables or {}
+    kernels, faults = diagnose(check, "doctor", variables)
+    check.report.figures["doctor"] = kernels
+    check.note(f"{sum(not kernel['fault'] for kernel in kernels)} kernels agree with their references")
+    for kernel in kernels:
+        if kernel["name"].startswith("matmul_fp8") and kernel["share_of_cublas"]:
+            teraflops = kernel["flops_per_second"] / 1e12
+            check.note(f"{kernel['name']}: {teraflops:.3g} TFLOP/s, {kernel['share_of_cublas']:.0%} of cuBLAS")
+    for fault in faults:
+        check.fault(fault)
+    if faults:
+        # The first finds the launch that faults, and the second whether there is a way to train at all.
+        for switch in ("VLFT_CUDA_SYNC", "VLFT_CONSERVATIVE"):
+            _, remaining = diagnose(check, f"doctor-{switch}", {**variables, switch: "1"})
+            check.note(f"with {switch}=1: {remaining[0] if remaining else 'no fault'}")

@@ -1,0 +1,54 @@
+"""The stage `pack`, run before leaving for a GPU machine: a stripped and compressed binary to take along."""
+
+import lzma
+import re
+import shutil
+from pathlib import Path
+
+from gpu_check.harness import ROOT, Check, Failure
+
+PACKED = ROOT / "target" / "gpu-check" / "vlft.xz"
+MOST_BYTES = 60 * 2**20
+
+
+def unpack(packed: Path, work: Path) -> Path:
+    program = work / "vlft"
+    with lzma.open(packed) as source, program.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    program.chmod(0o755)
+    return program
+
+
+def output_of(check: Check, name: str, command: list[str | Path]) -> str:
+    output = check.run(name, command)
+    if output.status:
+        raise Failure(f"{name}: {output.cause()}")
+    return output.stdout
+
+
+def source_bytes(check: Check) -> int:
+    """Of the checkout's files that git does not ignore, or of all in an unpacked tarball."""
+    if (ROOT / ".git").exists():
+        names = output_of(check, "files", ["git", "-C", ROOT, "ls-files", "-z", "-co", "--exclude-standard"])
+        paths = [ROOT / name for name in names.split("\0")]
+    else:
+        paths = [path for folder in ("configs", "kernels", "scripts", "tests") for path in (ROOT / folder).rglob("*")]
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def pack(check: Check) -> None:
+    stripped = check.work_path("vlft")
+    output_of(check, "strip", ["strip", "-o", stripped, check.vlft])
+    versions = re.findall(r"GLIBC_2\.(\d+)", output_of(check, "versions", ["readelf", "--version-info", stripped]))
+    packed = check.work_path(PACKED.name) if check.rehearsal else PACKED
+    packed.parent.mkdir(parents=True, exist_ok=True)
+    packed.write_bytes(lzma.compress(stripped.read_bytes(), preset=0 if check.rehearsal else 6))
+
+    binary, sources, glibc = packed.stat().st_size, source_bytes(check), f"2.{max(map(int, versions))}"
+    check.report.figures |= {"binary_bytes": binary, "source_bytes": sources, "glibc": glibc}
+    check.note(f"{packed}: {binary / 2**20:.1f} MiB, and {(binary + sources) / 2**20:.1f} MiB with the checkout")
+    check.note(f"it needs glibc {glibc} or later")
+    if binary + sources >= MOST_BYTES:
+        raise Failure(f"that is not under {MOST_BYTES >> 20} MiB; build for one GPU, as with CUDA_COMPUTE_CAP=90")
+    # The later stages check what would travel.
+    check.vlft = unpack(packed, check.work)

@@ -1,0 +1,128 @@
+"""The stage `parity`: the golden cases against what transformers and PEFT gave, and runs that must repeat."""
+
+import array
+import json
+import math
+import os
+import tomllib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from gpu_check.harness import GOLDENS, Check, Failure, Json, events, read_json_lines
+
+CASES = GOLDENS / "cases"
+ADAPTER = "adapter_model.safetensors"
+GOLDEN_ANSWER_TOKENS = 24
+MOST_PROCESSES = 8
+
+
+class Tolerance(NamedTuple):
+    """Relative errors. That of an adapter's tensor is relative to its change in training."""
+
+    loss: float
+    grad_norm: float
+    change: float
+
+
+# Those of the CPU's tests.
+TOLERANCES = {"f32": Tolerance(1e-5, 1e-4, 1e-2), "bf16": Tolerance(3e-3, 3e-2, 0.37)}
+
+
+def read_tensors(path: Path) -> dict[str, array.array]:
+    """A safetensors file of f32."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    spans = {name: entry["data_offsets"] for name, entry in json.loads(data[8:start]).items() if name != "__metadata__"}
+    return {name: array.array("f", data[start + first : start + end]) for name, (first, end) in spans.items()}
+
+
+def chooses_experts(case: str) -> bool:
+    """If so, rounding to bf16 sends some tokens to other experts, and the run leaves the golden one."""
+    model = CASES / case / tomllib.loads((CASES / case / "run.toml").read_text())["model"]["id"]
+    text = json.loads((model / "config.json").read_text()).get("text_config", {})
+    return text.get("num_experts_per_tok", 0) < text.get("num_experts", text.get("num_local_experts", 0))
+
+
+def step_errors(ours: list[Json], theirs: list[Json], key: str) -> list[float]:
+    if len(ours) != len(theirs):
+        raise Failure(f"{len(ours)} steps, not {len(theirs)}")
+    return [abs(own[key] - other[key]) / other[key] for own, other in zip(ours, theirs, strict=True)]
+
+
+def hold(errors: dict[str, list[float]], tolerance: Tolerance) -> Json:
+    """The largest error of each kind."""
+    for kind, values in errors.items():
+        limit = getattr(tolerance, kind)
+        if beyond := [error for error in values if not error <= limit]:
+            raise Failure(f"{kind} is off by {max(beyond):.2g}, and the limit is {limit}")
+    return {kind: max(values) for kind, values in errors.items()}
+
+
+def against_golden(check: Check, case: str, dtype: str) -> Json:
+    golden = CASES / case
+    run = check.train(f"{case}-{dtype}", golden / "run.toml", [f"model.dtype={dtype}"])
+    errors = {key: step_errors(events(run, "step"), events(golden, "step"), key) for key in ("loss", "grad_norm")}
+    start, ours = read_tensors(golden / "init" / ADAPTER), read_tensors(run / "adapter" / ADAPTER)
+    errors["change"] = [
+        math.dist(ours[name], values) / math.dist(start[name], values)
+        for name, values in read_tensors(golden / "adapter.safetensors").items()
+    ]
+    return hold(errors, TOLERANCES[dtype])
+
+
+def against_conservative_path(check: Check, case: str) -> Json:
+    settings = ["model.dtype=bf16", "train.max_steps=1"]
+    fast, conservative = (
+        events(check.train(f"{case}-{name}", CASES / case / "run.toml", settings, {"VLFT_CONSERVATIVE": on}), "step")
+        for name, on in (("fast", "0"), ("conservative", "1"))
+    )
+    return hold({key: step_errors(fast, conservative, key) for key in ("loss", "grad_norm")}, TOLERANCES["bf16"])
+
+
+def greedy_tokens(check: Check, case: str) -> Json:
+    golden, predictions = CASES / case, check.result_path(f"{case}-answers.jsonl")
+    files = ["--adapter", str(golden / "init"), "--data", str(GOLDENS / "data" / "train.jsonl")]
+    arguments = ["eval", str(golden / "run.toml"), *files, "--generate", "--predictions", str(predictions)]
+    settings = [f"generate.max_new_tokens={GOLDEN_ANSWER_TOKENS}", f"train.output_dir={check.work_path(case)}"]
+    check.run_vlft(f"{case}-answers", arguments, settings)
+    ours = [prediction["tokens"] for prediction in read_json_lines(predictions)]
+    if ours != json.loads((golden / "answers.json").read_text()):
+        raise Failure("the tokens differ from transformers'")
+    return {"tokens": sum(map(len, ours))}
+
+
+def repeat_and_resume(check: Check) -> Json:
+    config = CASES / "qwen3-vl-moe-fp8" / "run.toml"
+    settings = ["model.dtype=bf16", "lora.dropout=0.1", "train.schedule=constant", "train.max_steps=2"]
+    runs = {name: check.train(name, config, settings) for name in ("first", "repeated")}
+    runs["resumed"] = check.train("resumed", config, [*settings, "train.max_steps=1"])
+    check.run_vlft("resume", ["train", config, "--resume"], [*settings, f"train.output_dir={runs['resumed']}"])
+    adapters = {name: (run / "adapter" / ADAPTER).read_bytes() for name, run in runs.items()}
+    for name, adapter in adapters.items():
+        if adapter != adapters["first"]:
+            raise Failure(f"the {name} run ends with another adapter")
+    return {"equal_bytes": len(adapters["first"])}
+
+
+def parity(check: Check) -> None:
+    comparisons: dict[str, Callable[[], Json]] = {"a repeat and a resume": partial(repeat_and_resume, check)}
+    for case in check.cases:
+        comparisons[f"{case} in f32"] = partial(against_golden, check, case, "f32")
+        comparisons[f"{case}'s greedy tokens"] = partial(greedy_tokens, check, case)
+        if chooses_experts(case):
+            comparisons[f"{case} in bf16, on both paths"] = partial(against_conservative_path, check, case)
+        else:
+            comparisons[f"{case} in bf16"] = partial(against_golden, check, case, "bf16")
+
+    def compare(title: str) -> None:
+        try:
+            check.report.figures[title] = comparisons[title]()
+        except Failure as failure:
+            check.fault(f"{title}: {failure}")
+
+    with ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
+        list(pool.map(compare, comparisons))
+    check.note(f"{len(check.report.figures)} of {len(comparisons)} comparisons agree; golden cases: {len(check.cases)}")
