@@ -57,14 +57,18 @@ def compare_times(check: Check, load: workload.Workload) -> None:
     """Both run the vision tower in every step. vlft's time includes reading the images, and PEFT's does not."""
     warm_up, timed = (1, 1) if check.rehearsal else (WARM_UP_STEPS, TIMED_STEPS)
     load = load.extended(f"train.max_steps={warm_up + timed}", "train.cache_features=false")
-    runs = {"vlft": check.train("vlft", load.config, load.settings), "PEFT": train_with_peft(check, "peft", load)}
-    require_same_tokens(*(events(run, "step") for run in runs.values()))
-    for name, run in runs.items():
+
+    def note_speed(name: str, run: Path) -> Path:
         step = median_step(events(run, "step")[warm_up:])
         memory = events(run, "end")[0]["peak_memory_bytes"]
         check.report.figures[name] = step | {"peak_memory_bytes": memory}
         check.note(f"{name}: {describe_step(step)}, in {gibibytes(memory)}")
-    baseline = check.report.figures["baseline"] = events(runs["PEFT"], "start")[0]["baseline"]
+        return run
+
+    vlft = note_speed("vlft", check.train("vlft", load.config, load.settings))
+    peft = note_speed("PEFT", train_with_peft(check, "peft", load))
+    require_same_tokens(events(vlft, "step"), events(peft, "step"))
+    baseline = check.report.figures["baseline"] = events(peft, "start")[0]["baseline"]
     check.note("PEFT ran with " + ", ".join(f"{key} {value}" for key, value in baseline.items()))
     ratio = check.report.figures["PEFT"]["seconds"] / check.report.figures["vlft"]["seconds"]
     check.note(f"vlft's speed is {ratio:.3g} times PEFT's")

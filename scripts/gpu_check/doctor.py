@@ -3,25 +3,33 @@
 import json
 from collections.abc import Mapping
 
-from gpu_check.harness import Check, Json
+from gpu_check.harness import Check, Failure, Json
 
 
-def diagnose(check: Check, name: str, variables: Mapping[str, str]) -> tuple[list[Json], list[str]]:
-    """The GPU's kernels, and the faults."""
-    output = check.run(name, [check.vlft, "doctor", "--json"], variables)
+def diagnose(check: Check, name: str, variables: Mapping[str, str]) -> tuple[Json, list[str]]:
+    """What was found on the GPU, and the faults."""
+    try:
+        with check.half_of_the_time():
+            output = check.run(name, [check.vlft, "doctor", "--json"], variables)
+    except Failure as hang:
+        return {}, [str(hang)]
     if not output.stdout:
-        return [], [output.cause()]
+        return {}, [output.cause()]
     diagnosis = json.loads(output.stdout)
     gpus = [device for device in diagnosis["devices"] if device["name"].startswith("cuda:")]
     if not gpus and not diagnosis["faults"]:
-        return [], [f"no GPU was tested: {diagnosis['notice'] or 'this build of vlft has no CUDA'}"]
-    return gpus[0]["kernels"] if gpus else [], diagnosis["faults"]
+        return {}, [f"no GPU was tested: {diagnosis['notice'] or 'this build of vlft has no CUDA'}"]
+    return gpus[0] if gpus else {}, diagnosis["faults"]
 
 
 def doctor(check: Check, variables: Mapping[str, str] | None = None) -> None:
     variables = variables or {}
-    kernels, faults = diagnose(check, "doctor", variables)
-    check.report.figures["doctor"] = kernels
+    gpu, faults = diagnose(check, "doctor", variables)
+    check.report.figures["doctor"] = gpu
+    kernels, origins = gpu.get("kernels", []), set(gpu.get("modules", {}).values())
+    for origin in sorted(origin for origin in origins if origin.startswith(("cubin", "PTX"))):
+        # The interpreter refuses every cubin.
+        (check.fault if "refused" in origin and not check.rehearsal else check.note)(f"the driver loaded {origin}")
     check.note(f"{sum(not kernel['fault'] for kernel in kernels)} kernels agree with their references")
     for kernel in kernels:
         if kernel["name"].startswith("matmul_fp8") and kernel["share_of_cublas"]:

@@ -6,8 +6,8 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,9 @@ class Output:
         text = self.stderr[start:] if start >= 0 else "\n".join(self.stderr.splitlines()[-3:])
         return text.strip()[:1000] or f"exit status {self.status}"
 
+    def replaced_kernel(self) -> str | None:
+        return next((line for line in self.stderr.splitlines() if REPLACED_KERNEL in line), None)
+
 
 @dataclass
 class Check:
@@ -88,6 +91,16 @@ class Check:
     def require_time(self, task: str) -> None:
         if time.monotonic() > self.deadline:
             raise Failure(f"{task} ran out of time")
+
+    @contextmanager
+    def half_of_the_time(self) -> Iterator[None]:
+        """Leaves the other half for what must follow, even after a hang."""
+        whole = self.deadline
+        self.deadline = (time.monotonic() + whole) / 2
+        try:
+            yield
+        finally:
+            self.deadline = whole
 
     def run(
         self,
@@ -136,10 +149,8 @@ class Check:
         output = self.run(
             name, [self.vlft, *arguments, *set_options(["model.device=cuda", *settings])], variables, poll
         )
-        if output.status:
-            raise Failure(f"{name}: {output.cause()}")
-        if replaced := [line for line in output.stderr.splitlines() if REPLACED_KERNEL in line]:
-            raise Failure(f"{name}: {replaced[0]}")
+        if failure := output.cause() if output.status else output.replaced_kernel():
+            raise Failure(f"{name}: {failure}")
         return output
 
     def train(

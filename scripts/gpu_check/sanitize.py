@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from gpu_check.harness import GOLDENS, Check, Failure, Output, Skipped, events, set_options
 from gpu_check.probe import find_tool
 
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 CONFIG = GOLDENS / "cases" / "qwen3-vl-moe-fp8" / "run.toml"
 SETTINGS = ["model.device=cuda", "model.dtype=bf16", "train.max_steps=1"]
+# cuBLAS's kernels synchronise in ways that the tools may not follow. initcheck must see them, for what they write.
+WITHOUT_CUBLAS = ["--kernel-name-exclude", "regex=^(_Z|nvjet|sm[0-9]+_|ampere_|cutlass)"]
+TOOLS = {"memcheck": [], "racecheck": WITHOUT_CUBLAS, "initcheck": [], "synccheck": WITHOUT_CUBLAS}
 PREFIX = "========= "  # of the sanitizer's own lines
 # Lines that say nothing of a kernel.
 FRAME = re.compile(r"COMPUTE-SANITIZER|.*SUMMARY|Target application returned|Error: process didn't terminate|$")
@@ -25,6 +27,8 @@ def verdict(output: Output) -> str:
         raise Skipped(f"compute-sanitizer was refused: {refusals[0]}")
     if findings or output.status:
         raise Failure("; ".join(findings[:2]) or output.cause())
+    if warning := output.replaced_kernel():
+        raise Failure(warning)
     if not lines:
         raise Failure("compute-sanitizer printed no summary")
     return lines[-1]
@@ -40,7 +44,8 @@ def sanitize(check: Check) -> None:
 
     def run(tool: str) -> None:
         options = set_options([*SETTINGS, f"train.output_dir={check.work_path(tool)}"])
-        command = [sanitizer, "--tool", tool, "--error-exitcode", "1", str(check.vlft), "train", str(CONFIG), *options]
+        command = [sanitizer, "--tool", tool, *TOOLS[tool], "--error-exitcode", "1"]
+        command += [str(check.vlft), "train", str(CONFIG), *options]
         try:
             check.note(f"{tool}: {verdict(check.run(tool, command))}")
         except Failure as failure:

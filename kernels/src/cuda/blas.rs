@@ -1,22 +1,22 @@
 //! cuBLAS's matrix product, on row-major operands.
 #![allow(unsafe_code)]
 
-use std::ptr::from_ref;
+use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
-use cudarc::cublas::result::{create_handle, destroy_handle, gemm_ex, set_stream};
 use cudarc::cublas::sys::{
-    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cublasSetMathMode,
-    cudaDataType,
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType,
 };
 use cudarc::driver::CudaStream;
 
+use super::cublas_library::{CUBLAS, Cublas};
 use super::launch::{Argument, Cost, Partly};
 use super::{Gpu, Result, View, ViewMut};
 use crate::Dtype;
 
-/// A cuBLAS handle. cudarc's own panics if it is dropped after a fault, which would hide the fault's error.
+/// A cuBLAS handle.
 pub(super) struct Blas {
+    library: &'static Cublas,
     handle: cublasHandle_t,
     /// The handle must not outlive its context.
     _stream: Arc<CudaStream>,
@@ -29,13 +29,17 @@ unsafe impl Sync for Blas {}
 
 impl Blas {
     pub(super) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let blas = Self { handle: create_handle()?, _stream: stream.clone() };
+        let library = CUBLAS.as_ref().expect("a GPU is checked before it is opened");
+        let mut handle = null_mut();
+        // SAFETY: the stream's context is current, and cuBLAS writes one pointer.
+        unsafe { (library.create)(&mut handle) }.result()?;
+        let blas = Self { library, handle, _stream: stream.clone() };
         // Otherwise cuBLAS may sum the parts of a long product in its output's type, bf16.
         let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle is alive, and holds the stream.
         unsafe {
-            set_stream(blas.handle, stream.cu_stream().cast())?;
-            cublasSetMathMode(blas.handle, mode).result()?;
+            (library.set_stream)(handle, stream.cu_stream()).result()?;
+            (library.set_math_mode)(handle, mode).result()?;
         }
         Ok(blas)
     }
@@ -44,7 +48,7 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: the handle is alive until here.
-        unsafe { destroy_handle(self.handle) }.ok();
+        unsafe { (self.library.destroy)(self.handle) };
     }
 }
 
@@ -107,7 +111,7 @@ impl Gpu {
             // cuBLAS is column-major, and so it is asked for the transpose: outᵀ += rightᵀ · leftᵀ.
             // SAFETY: all three matrices lie within their views, as asserted, and the scalars are read at once.
             Ok(unsafe {
-                gemm_ex(
+                (device.blas.library.gemm_ex)(
                     device.blas.handle,
                     right.operation(),
                     left.operation(),
@@ -128,7 +132,8 @@ impl Gpu {
                     cublasComputeType_t::CUBLAS_COMPUTE_32F,
                     cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
                 )
-            }?)
+            }
+            .result()?)
         })
     }
 }

@@ -11,6 +11,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 use cudarc::driver::sys::{CUresult, cuDriverGetVersion};
 
+use super::cublas_library::CUBLAS;
 use super::modules::{CAPABILITIES, TOOLKIT_MAJOR};
 
 /// Why no GPU, or not this one, can be used.
@@ -28,7 +29,8 @@ pub enum Unusable {
         name: String,
         capability: u32,
     },
-    NoCublas,
+    /// With what the loader said.
+    NoCublas(String),
 }
 
 impl From<result::DriverError> for Unusable {
@@ -70,8 +72,7 @@ pub fn check_gpu(number: usize) -> Result<u32, Unusable> {
     if capability < CAPABILITIES[0] {
         return Err(Unusable::OldGpu { name: result::device::get_name(device)?, capability });
     }
-    // SAFETY: loading cuBLAS runs only its own initializers.
-    if unsafe { cudarc::cublas::sys::is_culib_present() } { Ok(capability) } else { Err(Unusable::NoCublas) }
+    CUBLAS.as_ref().map(|_| capability).map_err(|cause| Unusable::NoCublas(cause.clone()))
 }
 
 impl fmt::Display for Unusable {
@@ -120,10 +121,11 @@ impl fmt::Display for Unusable {
                  binary, or build without CUDA_COMPUTE_CAP",
                 CAPABILITIES[0]
             ),
-            Self::NoCublas => write!(
+            Self::NoCublas(cause) => write!(
                 out,
-                "cuBLAS, libcublas.so.13, was not found; install the CUDA 13 toolkit, or only the package \
-                 libcublas-13-0 (apt) or nvidia-cublas (pip), and put the library's folder on LD_LIBRARY_PATH"
+                "cuBLAS cannot be loaded ({cause}); install the CUDA {TOOLKIT_MAJOR} toolkit, or only the package \
+                 libcublas-{TOOLKIT_MAJOR}-0 (apt) or nvidia-cublas (pip), and put the library's folder on \
+                 LD_LIBRARY_PATH"
             ),
         }
     }

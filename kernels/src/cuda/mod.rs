@@ -12,6 +12,7 @@ mod attention;
 mod blas;
 mod context;
 mod convert;
+mod cublas_library;
 mod delta_net;
 mod driver;
 mod error;

@@ -1,6 +1,6 @@
 //! The compiled kernels: which image of each `.cu` file a GPU loads, and what the kernels say of their tiles.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -49,6 +49,8 @@ pub(super) struct Loaded {
     /// The files that stand in for embedded modules, by module.
     replacements: HashMap<&'static str, PathBuf>,
     modules: HashMap<&'static str, Arc<CudaModule>>,
+    /// Where each of `modules` came from.
+    origins: BTreeMap<&'static str, String>,
     functions: HashMap<String, CudaFunction>,
     tilings: HashMap<String, Tiling>,
 }
@@ -68,8 +70,8 @@ impl Loaded {
                 "{folder} holds no compiled kernels, such as matmul.cubin or matmul.ptx"
             )));
         }
-        let (modules, functions, tilings) = Default::default();
-        Ok(Self { stream, capability, replacements, modules, functions, tilings })
+        let (modules, origins, functions, tilings) = Default::default();
+        Ok(Self { stream, capability, replacements, modules, origins, functions, tilings })
     }
 
     pub(super) fn function(&mut self, kernel: &str, shared_bytes: usize) -> Result<CudaFunction> {
@@ -97,11 +99,12 @@ impl Loaded {
         if let Some(loaded) = self.modules.get(module.name) {
             return Ok(loaded.clone());
         }
-        let loaded = match self.replacements.get(module.name) {
-            Some(path) => self.load_file(path)?,
+        let (loaded, origin) = match self.replacements.get(module.name) {
+            Some(path) => (self.load_file(path)?, path.display().to_string()),
             None => self.load_embedded(module)?,
         };
         self.modules.insert(module.name, loaded.clone());
+        self.origins.insert(module.name, origin);
         Ok(loaded)
     }
 
@@ -115,16 +118,20 @@ impl Loaded {
     }
 
     /// A cubin runs on later GPUs of its own major version. Any other GPU has its driver compile the PTX.
-    fn load_embedded(&self, module: &Module) -> Result<Arc<CudaModule>> {
+    fn load_embedded(&self, module: &Module) -> Result<(Arc<CudaModule>, String)> {
         let context = self.stream.context();
         let image = module.images.iter().rfind(|image| image.capability <= self.capability);
         let image = image.expect("an older GPU is refused before it is opened");
-        if image.capability / 10 == self.capability / 10
-            && let Ok(loaded) = context.load_module(Ptx::from_binary(image.cubin.to_vec()))
-        {
-            return Ok(loaded);
+        let mut origin = format!("PTX for sm_{}", image.capability);
+        if image.capability / 10 == self.capability / 10 {
+            match context.load_module(Ptx::from_binary(image.cubin.to_vec())).map_err(Error::from) {
+                Ok(loaded) => return Ok((loaded, format!("cubin for sm_{}", image.capability))),
+                Err(Error::Status(status)) => origin += &format!(", as the cubin was refused ({status})"),
+                Err(other) => return Err(other),
+            }
         }
-        context.load_module(Ptx::from_src(image.ptx)).map_err(|error| match Error::from(error) {
+        let loaded = context.load_module(Ptx::from_src(image.ptx));
+        loaded.map(|loaded| (loaded, origin)).map_err(|error| match Error::from(error) {
             Error::Status(status) if status.contains("PTX") || status.contains("JIT") => Error::Message(format!(
                 "the driver cannot compile {}.cu's PTX for sm_{} ({status}); update the driver",
                 module.name, self.capability
@@ -135,6 +142,11 @@ impl Loaded {
 }
 
 impl Gpu {
+    /// For each `.cu` file whose kernels have run, what the driver loaded: a cubin, PTX or a file.
+    pub fn module_origins(&self) -> BTreeMap<&'static str, String> {
+        self.device.as_ref().map(|device| lock(&device.loaded).origins.clone()).unwrap_or_default()
+    }
+
     /// The first call for each kernel waits for the device.
     pub(super) fn tiling(&self, kernel: &str) -> Result<Tiling> {
         let Some(device) = &self.device else {

@@ -9,11 +9,14 @@ fn pick(index: Option<&[u32]>, row: usize) -> usize {
 pub fn matmul(x: &[f32], matrices: &[Matrix], grouping: Grouping, dtype: Dtype, out: &mut [f32]) {
     let round = |value: f32| if dtype == Dtype::Bf16 { bf16::from_f32(value).to_f64() } else { f64::from(value) };
     let (depth, width) = (matrices[0].rows(), matrices[0].cols());
-    for (rows, matrix) in grouping.ranges(x.len() / depth).into_iter().zip(matrices) {
-        for row in rows {
-            let (from, to) = (pick(grouping.gather, row), pick(grouping.scatter, row));
-            for col in 0..width {
-                let sum: f64 = (0..depth).map(|k| round(x[from * depth + k]) * round(matrix.get(k, col))).sum();
+    let x: Vec<_> = x.iter().copied().map(round).collect();
+    let groups = grouping.ranges(x.len() / depth).into_iter().zip(matrices);
+    for (rows, matrix) in groups.filter(|(rows, _)| !rows.is_empty()) {
+        for col in 0..width {
+            let column: Vec<_> = (0..depth).map(|k| round(matrix.get(k, col))).collect();
+            for row in rows.clone() {
+                let (from, to) = (pick(grouping.gather, row), pick(grouping.scatter, row));
+                let sum: f64 = x[from * depth..].iter().zip(&column).map(|(x, weight)| x * weight).sum();
                 out[to * width + col] += sum as f32;
             }
         }

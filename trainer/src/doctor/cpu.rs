@@ -37,7 +37,7 @@ pub(super) fn examine(cpu: Cpu) -> Examined {
     exam.delta_net();
     exam.rowwise();
     exam.training();
-    Examined { name: format!("cpu ({})", cpu.name()), kernels: exam.kernels }
+    Examined { name: format!("cpu ({})", cpu.name()), kernels: exam.kernels, modules: Default::default() }
 }
 
 fn noise(len: usize, key: u64) -> Vec<f32> {

@@ -20,7 +20,8 @@ fn examine(number: usize) -> Result<Examined> {
     log::info!("testing {}", cuda.name());
     // An interpreter would take hours over a real model's shapes.
     let form = if name.contains("interpreter") { Form::LongButSmall } else { Form::Long };
-    Ok(Examined { name, kernels: cuda.self_test(form)?.into_iter().map(describe).collect() })
+    let kernels = cuda.self_test(form)?.into_iter().map(describe).collect();
+    Ok(Examined { name, kernels, modules: cuda.module_origins() })
 }
 
 fn describe(Finding { kernel, error, tolerance, fault, speed }: Finding) -> Kernel {

@@ -4,6 +4,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
@@ -30,6 +31,8 @@ pub struct Diagnosis {
 struct Examined {
     name: String,
     kernels: Vec<Kernel>,
+    /// On a GPU, what the driver loaded for each source file.
+    modules: BTreeMap<&'static str, String>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -74,8 +77,9 @@ impl fmt::Display for Diagnosis {
         let (version, threads) = (env!("CARGO_PKG_VERSION"), rayon::current_num_threads());
         writeln!(out, "vlft {version} on {}, {threads} threads", std::env::consts::ARCH)?;
         writeln!(out, "memory: {total}, of which {available} is available")?;
-        for Examined { name, kernels } in &self.devices {
+        for Examined { name, kernels, modules } in &self.devices {
             writeln!(out, "\n{name}")?;
+            BTreeSet::from_iter(modules.values()).iter().try_for_each(|origin| writeln!(out, "  loaded: {origin}"))?;
             let numbers = ["error", "allowed", "GFLOP/s", "GB/s", "of cuBLAS"].map(|title| format!("{title:>10}"));
             writeln!(out, "  {:<28}{}  timed on", "kernel", numbers.concat())?;
             kernels.iter().try_for_each(|kernel| writeln!(out, "  {kernel}"))?;

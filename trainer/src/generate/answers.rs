@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use rayon::prelude::*;
 use vlft_data::{Batch, Example, Question, random};
 use vlft_models::{Capacity, Pass};
 use vlft_ops::Tape;
@@ -131,8 +132,9 @@ impl Runner {
 
         let mut open: Vec<_> = (0..replies.len()).collect();
         loop {
-            let chosen =
-                open.iter().zip(logits.drain(..)).map(|(&number, logits)| replies[number].sampler.sample(logits));
+            let growing = replies.iter_mut().enumerate().filter(|(number, _)| open.contains(number));
+            let rows: Vec<_> = growing.zip(logits.drain(..)).collect();
+            let chosen = rows.into_par_iter().map(|((_, reply), logits)| reply.sampler.sample(logits));
             let tokens = relay.hear_last(chosen.collect::<Result<Vec<_>>>()?)?;
             let mut next = Vec::new();
             for (number, Token { id, logprob }) in open.into_iter().zip(tokens) {

@@ -49,7 +49,9 @@ fn a_missing_library_is_named() {
     let only_driver = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(drivers.find(|path| path.exists()).unwrap(), only_driver.path().join("libcuda.so.1"))
         .unwrap();
-    if !is_installed("libcublas.so") {
+    // An older toolkit's cuBLAS goes by this name, and must not be taken.
+    std::os::unix::fs::symlink("libcuda.so.1", only_driver.path().join("libcublas.so")).unwrap();
+    if !is_installed("libcublas.so.13") {
         assert_unusable(("LD_LIBRARY_PATH", only_driver.path().to_str().unwrap()), &["libcublas.so.13", "install"]);
     }
     if !is_installed("libcuda.so") {

@@ -156,6 +156,8 @@ fn doctor_passes_unless_a_kernel_is_broken() {
     assert_eq!([sound.0, broken.0], [Some(0), Some(1)], "{}", sound.1["faults"]);
     assert_mentions(&broken.1["faults"].to_string(), &["cuda:0", "matmul_nf4_n"]);
     let kernels = sound.1["devices"].as_array().unwrap().last().unwrap()["kernels"].as_array().unwrap();
+    let origin = &sound.1["devices"].as_array().unwrap().last().unwrap()["modules"]["matmul"];
+    assert_eq!(origin, "PTX for sm_121, as the cubin was refused (CUDA_ERROR_NO_BINARY_FOR_GPU)");
     let matmul = kernels.iter().find(|kernel| kernel["name"] == "matmul_fp8_t").unwrap();
     assert!(["error", "flops_per_second", "share_of_cublas"].iter().all(|key| matmul[key].is_f64()));
 }

@@ -136,7 +136,7 @@ impl<'a> Exam<'a> {
 
     fn hold_against<const N: usize>(&mut self, expected: &[Vec<f32>; N], case: Case, run: Run<N>) -> Result<()> {
         self.gpu.set_conservative(!case.fast);
-        let mut finding = self.judge(&case, expected, run);
+        let mut finding = self.judge(&case, expected, run)?;
         if let Some(fault) = &finding.fault {
             let mut failure = format!("the CUDA kernel {} fails its self-test on {}: {fault}", case.kernel, case.shape);
             if !case.fast {
@@ -144,7 +144,7 @@ impl<'a> Exam<'a> {
             }
             self.gpu.paths().switched_off.insert(case.kernel.clone());
             self.gpu.set_conservative(true);
-            if let Some(fault) = self.judge(&Case { fast: false, ..case }, expected, run).fault {
+            if let Some(fault) = self.judge(&Case { fast: false, ..case }, expected, run)?.fault {
                 // A bad address spoils the context for every later launch, so a new process may do better.
                 failure += &format!("; and so does its substitute: {fault}. Try the conservative path from the start");
                 return Err(Error::Message(failure));
@@ -165,15 +165,16 @@ impl<'a> Exam<'a> {
         Ok(())
     }
 
-    fn judge<const N: usize>(&mut self, case: &Case, expected: &[Vec<f32>; N], run: Run<N>) -> Finding {
+    fn judge<const N: usize>(&mut self, case: &Case, expected: &[Vec<f32>; N], run: Run<N>) -> Result<Finding> {
         let Case { kernel, tolerance, .. } = case;
         let (error, speed, fault) = match self.measure(case, expected, run) {
             Ok((error, speed)) if error <= *tolerance => (error, speed, None),
             Ok((error, _)) if error.is_infinite() => (error, None, Some("it gives NaN or infinity".into())),
             Ok((error, _)) => (error, None, Some(format!("its error is {error:.1e}, above {tolerance:.1e}"))),
+            Err(Error::OutOfMemory) => return Err(Error::OutOfMemory),
             Err(failure) => (f64::INFINITY, None, Some(failure.to_string())),
         };
-        Finding { kernel: kernel.clone(), error, tolerance: *tolerance, fault, speed }
+        Ok(Finding { kernel: kernel.clone(), error, tolerance: *tolerance, fault, speed })
     }
 
     fn measure<const N: usize>(
@@ -316,6 +317,14 @@ mod tests {
             assert!(finding.fault.unwrap().contains(fault));
             assert!(!gpu.trusts("add_scaled") && gpu.trusts("another"));
         }
+    }
+
+    #[test]
+    fn a_lack_of_memory_is_no_fault_of_a_kernel() {
+        let gpu = Gpu::dry_run();
+        let case = Case { fast: true, ..Case::writing("any", "") };
+        let outcome = Exam::new(&gpu).check(case, [1], |_| (), |_, _| Err(Error::OutOfMemory));
+        assert!(matches!(outcome, Err(Error::OutOfMemory)) && gpu.trusts("any"));
     }
 
     #[test]

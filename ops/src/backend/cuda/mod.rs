@@ -74,6 +74,10 @@ impl Cuda {
         self.gpu_memory()?.context("a dry run has no memory")
     }
 
+    pub fn module_origins(&self) -> BTreeMap<&'static str, String> {
+        self.gpu.module_origins()
+    }
+
     /// Holds each kernel against its reference. A fast one that is wrong is switched off, and any other is an error.
     pub fn self_test(&self, form: Form) -> Result<Vec<Finding>> {
         self.verdict(self.gpu.self_test(form))
