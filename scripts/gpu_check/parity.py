@@ -17,6 +17,8 @@ CASES = GOLDENS / "cases"
 ADAPTER = "adapter_model.safetensors"
 GOLDEN_ANSWER_TOKENS = 24
 MOST_PROCESSES = 8
+# The share of the experts' rows that rounding may move. On the interpreter it moves at most 0.8%.
+MOST_MOVED_ROWS = 0.03
 
 
 class Tolerance(NamedTuple):
@@ -39,11 +41,11 @@ def read_tensors(path: Path) -> dict[str, array.array]:
     return {name: array.array("f", data[start + first : start + end]) for name, (first, end) in spans.items()}
 
 
-def chooses_experts(case: str) -> bool:
-    """If so, rounding to bf16 sends some tokens to other experts, and the run leaves the golden one."""
+def experts(case: str) -> tuple[int, int]:
+    """How many a token goes to, and how many there are."""
     model = CASES / case / tomllib.loads((CASES / case / "run.toml").read_text())["model"]["id"]
     text = json.loads((model / "config.json").read_text()).get("text_config", {})
-    return text.get("num_experts_per_tok", 0) < text.get("num_experts", text.get("num_local_experts", 0))
+    return text.get("num_experts_per_tok", 0), text.get("num_experts", text.get("num_local_experts", 0))
 
 
 def step_errors(ours: list[Json], theirs: list[Json], key: str) -> list[float]:
@@ -74,12 +76,22 @@ def against_golden(check: Check, case: str, dtype: str) -> Json:
 
 
 def against_conservative_path(check: Check, case: str) -> Json:
-    settings = ["model.dtype=bf16", "train.max_steps=1"]
-    fast, conservative = (
-        events(check.train(f"{case}-{name}", CASES / case / "run.toml", settings, {"VLFT_CONSERVATIVE": on}), "step")
-        for name, on in (("fast", "0"), ("conservative", "1"))
-    )
-    return hold({key: step_errors(fast, conservative, key) for key in ("loss", "grad_norm")}, TOLERANCES["bf16"])
+    """One step. The paths round differently too, and their losses compare only where they choose the same experts."""
+
+    def step(path: str) -> tuple[list[Json], list[int]]:
+        profile = check.result_path(f"{case}-{path}-profile.jsonl")
+        variables = {"VLFT_CONSERVATIVE": str(int(path == "conservative")), "VLFT_PROFILE": str(profile)}
+        run = check.train(
+            f"{case}-{path}", CASES / case / "run.toml", ["model.dtype=bf16", "train.max_steps=1"], variables
+        )
+        return events(run, "step"), [rows for layer in read_json_lines(profile)[0]["expert_rows"] for rows in layer]
+
+    (fast, fast_rows), (conservative, rows) = step("fast"), step("conservative")
+    errors = {key: step_errors(fast, conservative, key) for key in ("loss", "grad_norm")}
+    moved = sum(abs(ours - theirs) for ours, theirs in zip(fast_rows, rows, strict=True)) / 2 / sum(rows)
+    if moved > MOST_MOVED_ROWS:
+        raise Failure(f"{moved:.0%} of the rows go to other experts")
+    return {"moved_rows": moved, **(errors if moved else hold(errors, TOLERANCES["bf16"]))}
 
 
 def greedy_tokens(check: Check, case: str) -> Json:
@@ -112,9 +124,11 @@ def parity(check: Check) -> None:
     for case in check.cases:
         comparisons[f"{case} in f32"] = partial(against_golden, check, case, "f32")
         comparisons[f"{case}'s greedy tokens"] = partial(greedy_tokens, check, case)
-        if chooses_experts(case):
+        chosen, count = experts(case)
+        if count:
             comparisons[f"{case} in bf16, on both paths"] = partial(against_conservative_path, check, case)
-        else:
+        # Otherwise rounding to bf16 sends some tokens to other experts, and the run leaves the golden one.
+        if chosen == count:
             comparisons[f"{case} in bf16"] = partial(against_golden, check, case, "bf16")
 
     def compare(title: str) -> None:
@@ -126,3 +140,7 @@ def parity(check: Check) -> None:
     with ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
         list(pool.map(compare, comparisons))
     check.note(f"{len(check.report.figures)} of {len(comparisons)} comparisons agree; golden cases: {len(check.cases)}")
+    if rerouted := sum(bool(figures.get("moved_rows")) for figures in check.report.figures.values()):
+        check.note(
+            f"in {rerouted} of them the two paths chose other experts for a few rows, so only the routing compares"
+        )

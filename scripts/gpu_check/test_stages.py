@@ -73,5 +73,6 @@ class Stages(unittest.TestCase):
                 parity.hold({"change": [0.1, error]}, limits)
 
     def test_only_models_that_choose_experts_are_spared_the_bf16_golden(self) -> None:
-        spared = {case.name for case in parity.CASES.iterdir() if parity.chooses_experts(case.name)}
+        experts = {case.name: parity.experts(case.name) for case in parity.CASES.iterdir()}
+        spared = {name for name, (chosen, count) in experts.items() if chosen != count}
         self.assertEqual(spared, {case.name for case in parity.CASES.glob("*-moe*")})
