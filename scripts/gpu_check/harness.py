@@ -34,7 +34,7 @@ class Report:
     """A stage's outcome. It is filled as the stage goes, so a failure keeps what came before it."""
 
     stage: str
-    status: str = "running"
+    status: str = "not run"
     seconds: float = 0.0
     lines: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -74,11 +74,11 @@ class Check:
 
     def note(self, line: str) -> None:
         self.report.lines.append(line)
-        print(f"  {line}", flush=True)
+        say(f"  {line}")
 
     def fault(self, line: str) -> None:
         self.report.faults.append(line)
-        print(f"  FAULT: {line}", flush=True)
+        say(f"  FAULT: {line}")
 
     def result_path(self, name: str) -> Path:
         path = self.results / self.report.stage / name
@@ -100,7 +100,7 @@ class Check:
         try:
             yield
         finally:
-            self.deadline = whole
+            self.deadline = self.deadline and whole  # an interruption has set it to zero
 
     def run(
         self,
@@ -169,6 +169,12 @@ class Check:
             with suppress(FileNotFoundError):
                 self.result_path(f"{name}.jsonl").write_bytes((run / "metrics.jsonl").read_bytes())
         return run
+
+
+def say(text: str) -> None:
+    """A closed terminal or pipe must not cost the archive."""
+    with suppress(OSError):
+        print(text, flush=True)
 
 
 def set_options(settings: Iterable[str]) -> list[str]:

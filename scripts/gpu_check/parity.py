@@ -139,7 +139,9 @@ def parity(check: Check) -> None:
 
     with ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
         list(pool.map(compare, comparisons))
-    check.note(f"{len(check.report.figures)} of {len(comparisons)} comparisons agree; golden cases: {len(check.cases)}")
+    check.note(
+        f"{len(check.report.figures)} of {len(comparisons)} comparisons passed; golden cases: {len(check.cases)}"
+    )
     if rerouted := sum(bool(figures.get("moved_rows")) for figures in check.report.figures.values()):
         check.note(
             f"in {rerouted} of them the two paths chose other experts for a few rows, so only the routing compares"

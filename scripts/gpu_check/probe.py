@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpu_check.harness import Check, Failure, gibibytes
+from gpu_check.harness import GOLDENS, Check, Failure, gibibytes
 
 CUBLAS = "libcublas.so.13"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
@@ -37,6 +37,18 @@ def find_cublas(check: Check) -> None:
     folders = [check.environment.get("LD_LIBRARY_PATH"), str(library.parent)]
     check.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     check.note(f"cuBLAS is not on the loader's path; to run vlft yourself, add {library.parent} to LD_LIBRARY_PATH")
+
+
+def require_usable_gpu(check: Check) -> None:
+    """Whether vlft opens it. A self-test that fails or hangs after that is for `doctor` to explain."""
+    command = [str(check.vlft), "check", str(GOLDENS / "cases" / "qwen3-vl" / "run.toml"), "--set", "model.device=cuda"]
+    try:
+        with check.half_of_the_time():
+            output = check.run("open", command)
+    except Failure:
+        return
+    if "cannot use cuda:" in output.stderr or "does not have CUDA" in output.stderr:
+        raise Failure(output.cause())
 
 
 def probe(check: Check) -> None:
@@ -76,4 +88,5 @@ def probe(check: Check) -> None:
     if "interpreter" in gpu["name"] and not check.rehearsal:
         raise Failure("this driver is the PTX interpreter; take it off LD_LIBRARY_PATH, or pass --rehearse")
     find_cublas(check)
+    require_usable_gpu(check)
     check.gpu = gpu

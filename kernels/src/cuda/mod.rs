@@ -47,6 +47,9 @@ pub use self_test::{Finding, Form, Speed};
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};
 
+/// The variable that asks for [`Gpu::set_conservative`].
+pub const CONSERVATIVE_VARIABLE: &str = "VLFT_CONSERVATIVE";
+
 /// The kernels, on one stream of one GPU.
 pub struct Gpu {
     /// None in a dry run.

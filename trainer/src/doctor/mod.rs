@@ -85,13 +85,15 @@ impl fmt::Display for Diagnosis {
             kernels.iter().try_for_each(|kernel| writeln!(out, "  {kernel}"))?;
         }
         writeln!(out)?;
-        self.notice.iter().try_for_each(|notice| writeln!(out, "no GPU was tested: {notice}"))?;
         self.faults.iter().try_for_each(|fault| writeln!(out, "FAULT: {fault}"))?;
-        if self.faults.is_empty() {
-            write!(out, "every kernel agrees with its reference")
-        } else {
-            write!(out, "please report these faults, with this output")
+        if !self.faults.is_empty() {
+            return write!(out, "please report these faults, with this output");
         }
+        if self.devices.iter().any(|device| device.name.starts_with("cuda")) {
+            return write!(out, "every kernel agrees with its reference");
+        }
+        let reason = self.notice.as_deref().unwrap_or("found no NVIDIA GPU or driver");
+        write!(out, "on the CPU, every kernel agrees with its reference\nno GPU was tested: {reason}")
     }
 }
 

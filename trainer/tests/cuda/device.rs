@@ -37,6 +37,13 @@ fn a_gpu_that_cannot_be_used_is_never_passed_over_in_silence() {
     assert_unusable(("CUDA_VISIBLE_DEVICES", ""), &["offers no GPU", "CUDA_VISIBLE_DEVICES"]);
 }
 
+#[test]
+fn doctor_ends_with_why_it_tested_no_gpu() {
+    let output = job("auto").program().arg("doctor").env("CUDA_SIM_DRIVER", "12040").output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert_mentions(report.lines().last().unwrap(), &["no GPU was tested", "only CUDA 12.4"]);
+}
+
 /// Whether the loader finds a library without the interpreter's folder.
 fn is_installed(library: &str) -> bool {
     fs::read("/etc/ld.so.cache").is_ok_and(|cache| String::from_utf8_lossy(&cache).contains(library))

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::samples::{Random, Sample};
 use super::{Finding, Speed};
-use crate::cuda::{Cost, Error, Gpu, Result, ViewMut, lock};
+use crate::cuda::{CONSERVATIVE_VARIABLE, Cost, Error, Gpu, Result, ViewMut, lock};
 use crate::{Cpu, Dtype};
 
 /// What storing outputs in bf16 adds to a tolerance. One rounding costs up to 2^-8 of a value, and a sum may be twice
@@ -146,7 +146,7 @@ impl<'a> Exam<'a> {
             self.gpu.set_conservative(true);
             if let Some(fault) = self.judge(&Case { fast: false, ..case }, expected, run)?.fault {
                 // A bad address spoils the context for every later launch, so a new process may do better.
-                failure += &format!("; and so does its substitute: {fault}. Try the conservative path from the start");
+                failure += &format!("; and so does its substitute: {fault}. Try {CONSERVATIVE_VARIABLE}=1");
                 return Err(Error::Message(failure));
             }
             finding.speed = None;

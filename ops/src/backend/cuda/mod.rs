@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Shape};
-use vlft_kernels::cuda::{self as kernels, Cost, Finding, Form, Gpu, Options, SYNC_VARIABLE};
+use vlft_kernels::cuda::{self as kernels, CONSERVATIVE_VARIABLE, Cost, Finding, Form, Gpu, Options, SYNC_VARIABLE};
 
 use super::{Backend, GpuMemory};
 use crate::tensor::Storage;
@@ -18,8 +18,6 @@ use crate::{Engine, Tensor};
 
 pub(crate) use tensor::DeviceTensor;
 
-/// Set to 1, it keeps every kernel on the conservative path.
-const CONSERVATIVE: &str = "VLFT_CONSERVATIVE";
 /// A folder of compiled kernels, which take the place of the embedded ones.
 const KERNELS: &str = "VLFT_KERNELS";
 /// Set to 1 in a development build, it spares the tests a self-test at each start: seconds, on the interpreter.
@@ -53,7 +51,7 @@ impl Cuda {
     }
 
     pub fn open(number: usize) -> Result<Self> {
-        let conservative = is_switched_on(CONSERVATIVE)?;
+        let conservative = is_switched_on(CONSERVATIVE_VARIABLE)?;
         let options = Options {
             waits_after_each_launch: is_switched_on(SYNC_VARIABLE)?,
             kernel_folder: std::env::var_os(KERNELS).filter(|folder| !folder.is_empty()).map(PathBuf::from),
@@ -94,9 +92,9 @@ impl Cuda {
     fn verdict(&self, findings: kernels::Result<Vec<Finding>>) -> Result<Vec<Finding>> {
         match findings {
             Err(error @ kernels::Error::OutOfMemory) => Err(error.into()),
-            findings => findings.with_context(|| {
-                format!("{} cannot be trusted (try {CONSERVATIVE}=1, or model.device = \"cpu\")", self.name)
-            }),
+            findings => {
+                findings.with_context(|| format!("{} cannot be trusted (model.device = \"cpu\" avoids it)", self.name))
+            }
         }
     }
 
