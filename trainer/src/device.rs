@@ -13,7 +13,7 @@ pub(crate) fn open(settings: &ModelSettings) -> Result<Engine> {
     let engine = match settings.device {
         Device::Cpu => cpu()?,
         Device::Cuda(number) => gpu::open(number).context("model.device")?,
-        Device::Auto => match gpu::choose() {
+        Device::Auto => match gpu::choose("/".as_ref()) {
             Choice::Gpu(number) => gpu::open(number).context("model.device")?,
             Choice::NoGpu => cpu()?,
             Choice::Unusable(reason) => {
@@ -47,7 +47,7 @@ enum Choice {
 
 /// What a user who may expect a GPU should be told, where none is used.
 pub(crate) fn why_no_gpu() -> Option<String> {
-    if let Choice::Unusable(reason) = gpu::choose() { Some(reason) } else { None }
+    if let Choice::Unusable(reason) = gpu::choose("/".as_ref()) { Some(reason) } else { None }
 }
 
 #[cfg(feature = "cuda")]
@@ -61,12 +61,12 @@ mod gpu {
         Engine::cuda(number)
     }
 
-    pub(super) fn choose() -> Choice {
+    pub(super) fn choose(root: &Path) -> Choice {
         // Ranks on one machine take its GPUs in turn.
         let number = gpu_count().map(|count| Launch::detect().local_rank % count);
         match number.and_then(|number| check_gpu(number).map(|_| number)) {
             Ok(number) => Choice::Gpu(number),
-            Err(Unusable::NoDriver) if !has_nvidia_gpu("/".as_ref()) => Choice::NoGpu,
+            Err(Unusable::NoDriver) if !has_nvidia_gpu(root) => Choice::NoGpu,
             Err(reason) => Choice::Unusable(reason.to_string()),
         }
     }
@@ -82,8 +82,8 @@ mod gpu {
         anyhow::bail!("this build does not have CUDA; set the device to \"cpu\", or {REMEDY}")
     }
 
-    pub(super) fn choose() -> Choice {
-        if !has_nvidia_gpu("/".as_ref()) {
+    pub(super) fn choose(root: &Path) -> Choice {
+        if !has_nvidia_gpu(root) {
             return Choice::NoGpu;
         }
         Choice::Unusable(format!("this machine has an NVIDIA GPU, but this build has no CUDA; to use it, {REMEDY}"))
@@ -106,6 +106,15 @@ fn has_nvidia_gpu(root: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[cfg(not(feature = "cuda"))]
+    #[test]
+    fn a_machine_with_a_gpu_is_told_of_the_cuda_build() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(matches!(gpu::choose(root.path()), Choice::NoGpu));
+        fs::create_dir_all(root.path().join("proc/driver/nvidia/gpus")).unwrap();
+        assert!(matches!(gpu::choose(root.path()), Choice::Unusable(advice) if advice.contains("--features cuda")));
+    }
 
     #[test]
     fn a_gpu_is_seen_with_its_driver_or_without() {

@@ -86,14 +86,20 @@ impl fmt::Display for Diagnosis {
         }
         writeln!(out)?;
         self.faults.iter().try_for_each(|fault| writeln!(out, "FAULT: {fault}"))?;
-        if !self.faults.is_empty() {
-            return write!(out, "please report these faults, with this output");
+        let has_gpu = self.devices.iter().any(|device| device.name.starts_with("cuda"));
+        out.write_str(match (self.faults.is_empty(), has_gpu) {
+            (false, _) => "please report these faults, with this output",
+            (true, true) => "every kernel agrees with its reference",
+            (true, false) => "on the CPU, every kernel agrees with its reference",
+        })?;
+        match &self.notice {
+            Some(notice) => write!(out, "\nno GPU was tested: {notice}"),
+            // A GPU that fails its self-test is among the faults, and not among the devices.
+            None if self.faults.is_empty() && !has_gpu => {
+                write!(out, "\nno GPU was tested: found no NVIDIA GPU or driver")
+            }
+            None => Ok(()),
         }
-        if self.devices.iter().any(|device| device.name.starts_with("cuda")) {
-            return write!(out, "every kernel agrees with its reference");
-        }
-        let reason = self.notice.as_deref().unwrap_or("found no NVIDIA GPU or driver");
-        write!(out, "on the CPU, every kernel agrees with its reference\nno GPU was tested: {reason}")
     }
 }
 
