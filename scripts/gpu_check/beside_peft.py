@@ -40,7 +40,7 @@ def compare_losses(check: Check, load: workload.Workload) -> None:
     vlft = check.train("vlft-losses", load.config, [*load.settings, f"lora.init_from={peft / 'init'}"])
     ours, theirs = events(vlft, "step"), events(peft, "step")
     require_same_tokens(ours, theirs)
-    errors = {key: step_errors(ours, theirs, key) for key in ("loss", "grad_norm")}
+    errors = step_errors(ours, theirs)
     check.report.figures["errors"] = errors
     layers = json.loads((shallow / "config.json").read_text())["text_config"]["num_hidden_layers"]
     check.note(
@@ -75,7 +75,8 @@ def compare_times(check: Check, load: workload.Workload) -> None:
 
 
 def peft(check: Check) -> None:
-    if missing := [name for name in PACKAGES if name not in package_versions()]:
+    installed = package_versions()
+    if missing := [name for name in PACKAGES if name not in installed]:
         raise Skipped(f"{sys.executable} lacks {', '.join(missing)}")
     load = workload.recipe(check).extended(*workload.ONLY_STEPS, "model.dtype=bf16")
     if not check.config:

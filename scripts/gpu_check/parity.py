@@ -48,10 +48,12 @@ def experts(case: str) -> tuple[int, int]:
     return text.get("num_experts_per_tok", 0), text.get("num_experts", text.get("num_local_experts", 0))
 
 
-def step_errors(ours: list[Json], theirs: list[Json], key: str) -> list[float]:
+def step_errors(ours: list[Json], theirs: list[Json]) -> dict[str, list[float]]:
+    """The relative errors of each step's loss and gradient norm."""
     if len(ours) != len(theirs):
         raise Failure(f"{len(ours)} steps, not {len(theirs)}")
-    return [abs(own[key] - other[key]) / other[key] for own, other in zip(ours, theirs, strict=True)]
+    pairs = list(zip(ours, theirs, strict=True))
+    return {key: [abs(own[key] - other[key]) / other[key] for own, other in pairs] for key in ("loss", "grad_norm")}
 
 
 def hold(errors: dict[str, list[float]], tolerance: Tolerance) -> Json:
@@ -66,7 +68,7 @@ def hold(errors: dict[str, list[float]], tolerance: Tolerance) -> Json:
 def against_golden(check: Check, case: str, dtype: str) -> Json:
     golden = CASES / case
     run = check.train(f"{case}-{dtype}", golden / "run.toml", [f"model.dtype={dtype}"])
-    errors = {key: step_errors(events(run, "step"), events(golden, "step"), key) for key in ("loss", "grad_norm")}
+    errors = step_errors(events(run, "step"), events(golden, "step"))
     start, ours = read_tensors(golden / "init" / ADAPTER), read_tensors(run / "adapter" / ADAPTER)
     errors["change"] = [
         math.dist(ours[name], values) / math.dist(start[name], values)
@@ -87,7 +89,7 @@ def against_conservative_path(check: Check, case: str) -> Json:
         return events(run, "step"), [rows for layer in read_json_lines(profile)[0]["expert_rows"] for rows in layer]
 
     (fast, fast_rows), (conservative, rows) = step("fast"), step("conservative")
-    errors = {key: step_errors(fast, conservative, key) for key in ("loss", "grad_norm")}
+    errors = step_errors(fast, conservative)
     moved = sum(abs(ours - theirs) for ours, theirs in zip(fast_rows, rows, strict=True)) / 2 / sum(rows)
     if moved > MOST_MOVED_ROWS:
         raise Failure(f"{moved:.0%} of the rows go to other experts")

@@ -20,10 +20,7 @@ def find_tool(name: str) -> str | None:
 
 
 def package_versions() -> dict[str, str]:
-    found = {
-        package.name: package.version for name in PACKAGES for package in importlib.metadata.distributions(name=name)
-    }
-    return {name: found[name] for name in PACKAGES if name in found}
+    return {name: package.version for name in PACKAGES for package in importlib.metadata.distributions(name=name)}
 
 
 def find_cublas(check: Check) -> None:

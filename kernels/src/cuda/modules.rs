@@ -48,9 +48,8 @@ pub(super) struct Loaded {
     capability: u32,
     /// The files that stand in for embedded modules, by module.
     replacements: HashMap<&'static str, PathBuf>,
-    modules: HashMap<&'static str, Arc<CudaModule>>,
-    /// Where each of `modules` came from.
-    origins: BTreeMap<&'static str, String>,
+    /// Each with where it came from.
+    modules: HashMap<&'static str, (Arc<CudaModule>, String)>,
     functions: HashMap<String, CudaFunction>,
     tilings: HashMap<String, Tiling>,
 }
@@ -70,8 +69,8 @@ impl Loaded {
                 "{folder} holds no compiled kernels, such as matmul.cubin or matmul.ptx"
             )));
         }
-        let (modules, origins, functions, tilings) = Default::default();
-        Ok(Self { stream, capability, replacements, modules, origins, functions, tilings })
+        let (modules, functions, tilings) = Default::default();
+        Ok(Self { stream, capability, replacements, modules, functions, tilings })
     }
 
     pub(super) fn function(&mut self, kernel: &str, shared_bytes: usize) -> Result<CudaFunction> {
@@ -96,15 +95,14 @@ impl Loaded {
 
     fn module_of(&mut self, kernel: &str) -> Result<Arc<CudaModule>> {
         let module = MODULES.iter().find(|module| module.kernels.contains(&kernel)).expect("every kernel has a module");
-        if let Some(loaded) = self.modules.get(module.name) {
+        if let Some((loaded, _)) = self.modules.get(module.name) {
             return Ok(loaded.clone());
         }
         let (loaded, origin) = match self.replacements.get(module.name) {
             Some(path) => (self.load_file(path)?, path.display().to_string()),
             None => self.load_embedded(module)?,
         };
-        self.modules.insert(module.name, loaded.clone());
-        self.origins.insert(module.name, origin);
+        self.modules.insert(module.name, (loaded.clone(), origin));
         Ok(loaded)
     }
 
@@ -144,7 +142,8 @@ impl Loaded {
 impl Gpu {
     /// For each `.cu` file whose kernels have run, what the driver loaded: a cubin, PTX or a file.
     pub fn module_origins(&self) -> BTreeMap<&'static str, String> {
-        self.device.as_ref().map(|device| lock(&device.loaded).origins.clone()).unwrap_or_default()
+        let Some(device) = &self.device else { return BTreeMap::new() };
+        lock(&device.loaded).modules.iter().map(|(&name, (_, origin))| (name, origin.clone())).collect()
     }
 
     /// The first call for each kernel waits for the device.

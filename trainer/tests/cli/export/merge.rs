@@ -64,7 +64,8 @@ fn each_familys_merged_model_has_the_adapters_loss() {
             other => other.trim_end_matches("-nf4"),
         };
         let (job, folder) = (Job::case(&case), golden("models").join(model));
-        let is_fp8 = model.ends_with("fp8") || model.starts_with("all-experts");
+        let config: Value = files::read_json(&folder.join("config.json")).unwrap();
+        let is_fp8 = config["quantization_config"]["quant_method"] == "fp8";
         assert_keeps_the_loss(&job, &case, &folder, if is_fp8 { " --format bf16" } else { "" });
         assert_eq!(listing(&job.path("merged")), listing(&folder));
         assert!(read_json(&job, "merged/config.json")["quantization_config"].is_null());
