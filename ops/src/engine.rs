@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use candle_core::{DType, Shape, WithDType};
-use vlft_kernels::{AdamW, Cpu, Dtype};
+use candle_core::{Shape, WithDType};
+use vlft_kernels::{Cpu, Dtype};
 use vlft_weights::Frozen;
 
 use crate::backend::{Backend, Sum};
-use crate::{GpuMemory, Profile, Tensor, Var, Weight};
+use crate::{GpuMemory, ParameterUpdate, Profile, Tensor, Weight};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -102,11 +102,6 @@ impl Engine {
         self.backend.zeros(&shape.into())
     }
 
-    /// An empty sum in `f32`.
-    pub(crate) fn output(&self, shape: impl Into<Shape>) -> Result<Sum> {
-        self.backend.output(&shape.into(), DType::F32)
-    }
-
     /// An empty sum that may be stored in the type of the matmuls.
     pub(crate) fn compact_output(&self, shape: impl Into<Shape>) -> Result<Sum> {
         self.backend.output(&shape.into(), self.backend.compact_type(self.dtype))
@@ -136,8 +131,8 @@ impl Engine {
         Ok(self.backend.sum_of_squares(tensors)?.sqrt())
     }
 
-    /// Updates `parameter` and its two moments in place.
-    pub fn adamw(&self, update: AdamW, parameter: &Var, gradient: &Tensor, moments: &[Tensor; 2]) -> Result<()> {
-        self.backend.adamw(update, gradient, parameter.value(), moments.each_ref())
+    /// Updates each parameter and its two moments in place.
+    pub fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
+        self.backend.adamw(updates)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::backend::Sum;
 use crate::var::Gradient;
 use crate::{Grouping, Tape, Var};
 
@@ -15,14 +16,11 @@ impl Tape {
     ///
     /// Returns the groupings into and out of the experts, and each sorted row's softmax weight, [tokens * top_k, 1].
     pub fn route(&self, logits: &Var, top_k: usize) -> Result<([Grouping; 2], Var)> {
-        let routes = Arc::new(self.backend().route(&logits.value, top_k)?);
-        let sorted = self.engine().output((routes.rows.elem_count(), 1))?;
-        self.backend().scatter_rows(&routes.weights.reshape(sorted.shape())?, &routes.rows, &sorted)?;
+        let (routes, sorted) = self.backend().route(&logits.value, top_k)?;
+        let routes = Arc::new(routes);
         let into = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
-        let weights = self.record_unary(sorted, logits, move |backend, d_sorted, d_logits| {
-            let d_weights = backend.output(d_sorted.shape(), d_sorted.dtype())?;
-            backend.gather_rows(d_sorted, &routes.rows, &d_weights)?;
-            backend.route_backward(&routes, &d_weights, d_logits)
+        let weights = self.record_unary(Sum::onto(sorted), logits, move |backend, d_sorted, d_logits| {
+            backend.route_backward(&routes, d_sorted, d_logits)
         });
         Ok(([into.clone(), into.reversed()], Var { row_keys: None, ..weights }))
     }

@@ -26,7 +26,7 @@ mod var;
 pub use attention::Angles;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::Cuda;
-pub use backend::{GpuMemory, Grouping, Weight};
+pub use backend::{GpuMemory, Grouping, ParameterUpdate, Weight};
 pub use cache::{KeyValues, Spans};
 pub use delta_net::{DeltaStates, DeltaWeights};
 pub use engine::{Engine, Stopped};

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType;
 use vlft_kernels::Dtype;
 
-use crate::backend::{Mask, Product, Sum};
+use crate::backend::{Addends, Mask, Masked, Product, Update};
 use crate::var::Gradient;
 use crate::{Engine, Grouping, Tape, Tensor, Var, Weight};
 
@@ -15,7 +15,8 @@ pub struct Linear<'a> {
     pub low_rank: Option<&'a LowRank>,
     pub residual: Option<&'a Var>,
     pub grouping: Grouping,
-    /// Multiply in `f32` whatever the engine's type: for routers, whose choices rounding would flip.
+    /// Multiply in `f32` whatever the engine's type: for routers, whose choices rounding would flip. The input must
+    /// be `f32` too.
     pub exact: bool,
 }
 
@@ -27,7 +28,7 @@ pub struct LowRank {
     /// `Bᵀ`: [matrices * rank, outputs]
     pub b: Var,
     pub scale: f32,
-    /// Applies to inputs that have row keys.
+    /// Applies to inputs that have row keys. Zero for a stack.
     pub dropout: f32,
     /// Gives each module a mask of its own.
     pub dropout_key: u64,
@@ -41,45 +42,41 @@ impl<'a> Linear<'a> {
 
 impl Tape {
     pub fn linear(&self, x: &Var, linear: Linear) -> Result<Var> {
-        let (engine, Linear { weight, residual, grouping, .. }) = (self.engine(), &linear);
+        let (engine, Linear { weight, bias, low_rank, residual, grouping, exact }) = (self.engine(), linear);
         engine.check_stop()?;
-        let (exact, shape) = (linear.exact, (grouping.output_rows(x.rows()), weight.shape[1]));
+        assert!(!exact || x.value.dtype() == DType::F32, "an exact product was given a rounded input");
         let (dtype, input) = if exact { (Dtype::F32, x.value.clone()) } else { (engine.dtype, x.compacted(engine)?) };
-        let y = match residual {
-            Some(residual) => Sum::onto(self.backend().copy(&residual.value)?),
-            None if exact => engine.output(shape)?,
-            None => engine.compact_output(shape)?,
-        };
-        let add_frozen = || {
-            self.backend().matmul(&input, weight, Product::Transposed, grouping, dtype, &y)?;
-            linear.bias.map_or(Ok(()), |bias| self.backend().add_bias(bias, &y))
-        };
-        let add_update =
-            || linear.low_rank.map(|factors| Update::forward(engine, factors, x, grouping, &y)).transpose();
-        // Added to a product that has been rounded to bf16, a small update would be lost.
-        let update = if y.dtype() == DType::BF16 {
-            add_update().and_then(|update| add_frozen().map(|()| update))?
-        } else {
-            add_frozen().and_then(|()| add_update())?
-        };
+        let mut product = Product { weight: weight.clone(), rows: grouping.clone(), dtype };
+        let lora = low_rank.map(|factors| Lora::forward(engine, factors, x, input.clone(), &product)).transpose()?;
+        let update =
+            lora.as_ref().map(|lora| Update { narrow: &lora.narrow, factor: &lora.factors.b.value, mask: None });
+        let addends = Addends { residual: residual.map(Var::value), bias, update };
+        let stored_as = if residual.is_some() { DType::F32 } else { input.dtype() };
+        let y = self.backend().linear(&input, &product, addends, stored_as)?;
 
         let (dx, d_residual) = (x.gradient.clone(), residual.and_then(|residual| residual.gradient.clone()));
-        let needed = update.is_some() || dx.is_some() || d_residual.is_some();
-        let (weight, grouping) = (linear.weight.clone(), grouping.clone());
+        let needed = lora.is_some() || dx.is_some() || d_residual.is_some();
         let like = residual.filter(|_| grouping.scatter).unwrap_or(x);
-        let mut out = self.record(y.into_tensor(), like, needed, move |engine, dy| {
+        let mut out = self.record(y, like, needed, move |engine, dy| {
             engine.check_stop()?;
             let dx = dx.map(|dx| dx.sum(engine)).transpose()?;
             let rounded = if exact { dy.clone() } else { engine.compacted(&dy)? };
-            if let Some(dx) = &dx {
-                engine.backend.matmul(&rounded, &weight, Product::Plain, &grouping.reversed(), dtype, dx)?;
-            }
-            if let Some(update) = update {
-                update.backward(engine, &grouping, &rounded, dx.as_ref())?;
+            let g = lora.as_ref().map(|lora| lora.backward(engine, &product, &rounded)).transpose()?;
+            if let Some(dx) = dx {
+                // A gradient that is stored in bf16 has no use for an exact product.
+                if dx.dtype() == DType::BF16 {
+                    product.dtype = Dtype::Bf16;
+                }
+                let update = lora.as_ref().zip(g.as_ref()).map(|(lora, narrow)| Update {
+                    narrow,
+                    factor: &lora.factors.a.value,
+                    mask: lora.input.mask.as_ref(),
+                });
+                engine.backend.linear_backward(&rounded, &product, update, &dx)?;
             }
             d_residual.map_or(Ok(()), |gradient| gradient.add(engine, dy))
         });
-        if linear.grouping.gather {
+        if grouping.gather {
             out.row_keys = None;
         }
         Ok(out)
@@ -87,61 +84,33 @@ impl Tape {
 }
 
 /// What a LoRA update keeps for its backward step.
-struct Update {
+struct Lora {
     factors: LowRank,
-    x: Tensor,
-    mask: Option<Mask>,
+    input: Masked,
     /// `h = scale · dropout(x) Aᵀ`: [product rows, rank]
     narrow: Tensor,
 }
 
-impl Update {
-    fn forward(engine: &Engine, factors: &LowRank, x: &Var, grouping: &Grouping, y: &Sum) -> Result<Self> {
+impl Lora {
+    /// `input` is the value of `x`, as the product takes it.
+    fn forward(engine: &Engine, factors: &LowRank, x: &Var, input: Tensor, product: &Product) -> Result<Self> {
         let mask = x.row_keys.as_ref().filter(|_| factors.dropout > 0.0).map(|keys| Mask {
             probability: factors.dropout,
             module_key: factors.dropout_key,
             row_keys: keys.device.clone(),
         });
-        let (x, to_y) = (x.compacted(engine)?, grouping.without_gather());
-        let narrow = narrowed(engine, &masked(engine, mask.as_ref(), &x)?, &factors.a, factors.scale, grouping)?;
-        engine.backend.factor_matmul(&narrow, &factors.b.value, Product::Plain, &to_y, engine.dtype, y)?;
-        Ok(Self { factors: factors.clone(), x, mask, narrow })
+        let input = Masked { x: input, mask };
+        let narrow = engine.backend.lora_down(&input, &factors.a.value, factors.scale, &product.rows, product.dtype)?;
+        Ok(Self { factors: factors.clone(), input, narrow })
     }
 
-    /// `dBᵀ = hᵀ dy`, and with `g = scale · dy B`: `dA = gᵀ dropout(x)` and `dx = dropout(g A)`.
-    fn backward(self, engine: &Engine, grouping: &Grouping, dy: &Tensor, dx: Option<&Sum>) -> Result<()> {
-        let (backend, LowRank { a, b, scale, .. }, back) = (&engine.backend, &self.factors, grouping.reversed());
-        backend.outer_products(&self.narrow, dy, &back, &Gradient::sum_or_scratch(b, engine)?)?;
-        let g = narrowed(engine, dy, b, *scale, &back)?;
-        let x = masked(engine, self.mask.as_ref(), &self.x)?;
-        backend.outer_products(&g, &x, grouping, &Gradient::sum_or_scratch(a, engine)?)?;
-        let widen =
-            |out: &Sum| backend.factor_matmul(&g, &a.value, Product::Plain, &back.without_gather(), engine.dtype, out);
-        match (dx, &self.mask) {
-            (None, _) => Ok(()),
-            (Some(dx), None) => widen(dx),
-            (Some(dx), Some(mask)) => {
-                let unmasked = engine.compact_output(dx.shape())?;
-                widen(&unmasked)?;
-                backend.dropout(mask, &unmasked, dx)
-            }
-        }
+    /// `dBᵀ = hᵀ dy`, and with `g = scale · dy B`: `dA = gᵀ dropout(x)`. Returns `g`, for `dx = dropout(g A)`.
+    fn backward(&self, engine: &Engine, product: &Product, dy: &Tensor) -> Result<Tensor> {
+        let (backend, LowRank { a, b, scale, .. }) = (&engine.backend, &self.factors);
+        let (dy, back) = (Masked { x: dy.clone(), mask: None }, product.rows.reversed());
+        backend.lora_outer(&self.narrow, &dy, &back, &Gradient::sum_or_scratch(b, engine)?)?;
+        let g = backend.lora_down(&dy, &b.value, *scale, &back, product.dtype)?;
+        backend.lora_outer(&g, &self.input, &product.rows, &Gradient::sum_or_scratch(a, engine)?)?;
+        Ok(g)
     }
-}
-
-/// `scale · wide · factorᵀ`, in the product's row order.
-fn narrowed(engine: &Engine, wide: &Tensor, factor: &Var, scale: f32, grouping: &Grouping) -> Result<Tensor> {
-    let grouping = grouping.without_scatter();
-    let shape = (grouping.output_rows(wide.dims()[0]), factor.rows() / grouping.matrices());
-    let (product, scaled) = (engine.output(shape)?, engine.output(shape)?);
-    engine.backend.factor_matmul(wide, &factor.value, Product::Transposed, &grouping, engine.dtype, &product)?;
-    engine.backend.add_scaled(&product, scale, &scaled)?;
-    Ok(scaled.into_tensor())
-}
-
-fn masked(engine: &Engine, mask: Option<&Mask>, x: &Tensor) -> Result<Tensor> {
-    let Some(mask) = mask else { return Ok(x.clone()) };
-    let out = engine.output_like(x)?;
-    engine.backend.dropout(mask, x, &out)?;
-    Ok(out.into_tensor())
 }

@@ -1,8 +1,9 @@
 //! The output head and the cross-entropy, fused so that only a few rows of logits exist at a time.
 
 use anyhow::Result;
+use candle_core::DType;
 
-use crate::backend::{Product, Sum};
+use crate::backend::{Addends, Product, Sum};
 use crate::{Grouping, Tape, Var, Weight};
 
 /// Rows of logits at a time: enough to repay reading the head, and 117 MB at Qwen's vocabulary.
@@ -11,14 +12,13 @@ pub const LOGIT_ROWS: usize = 192;
 impl Tape {
     /// Each row's logits, in `f32` and on the host. This waits for a GPU.
     pub fn logits(&self, x: &Var, head: &Weight) -> Result<Vec<Vec<f32>>> {
-        let (engine, logits) = (self.engine(), self.engine().output((x.rows(), head.shape[1]))?);
-        self.backend().matmul(&x.value, head, Product::Transposed, &Grouping::default(), engine.dtype, &logits)?;
+        let logits = self.backend().linear(&x.value, &self.head_product(head), Addends::default(), DType::F32)?;
         Ok(logits.to_vec()?.chunks(head.shape[1]).map(<[f32]>::to_vec).collect())
     }
 
     /// The loss, summed over the rows of `x`. The backward pass starts from `scale` times this sum.
     pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<f64> {
-        let (engine, backend, plain) = (self.engine(), self.backend(), Grouping::default());
+        let (engine, backend, product) = (self.engine(), self.backend(), self.head_product(head));
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
         // The logits' gradient is at hand here, so it goes back through the head at once.
         let dx = gradient.as_ref().map(|_| engine.zeros(x.value.shape())).transpose()?;
@@ -26,13 +26,12 @@ impl Tape {
         let mut loss = None;
         for (chunk, labels) in labels.chunks(rows).enumerate() {
             engine.check_stop()?;
-            let logits = engine.output((labels.len(), head.shape[1]))?;
             let input = x.value.rows(chunk * rows, labels.len())?;
-            backend.matmul(&input, head, Product::Transposed, &plain, engine.dtype, &logits)?;
+            let logits = backend.linear(&input, &product, Addends::default(), DType::F32)?;
             loss = Some(backend.cross_entropy(&logits, labels, loss)?);
             if let Some(dx) = &dx {
                 let dx = Sum::onto(dx.rows(chunk * rows, labels.len())?);
-                backend.matmul(&logits, head, Product::Plain, &plain, engine.dtype, &dx)?;
+                backend.linear_backward(&logits, &product, None, &dx)?;
             }
         }
         if let Some((gradient, dx)) = gradient.zip(dx) {
@@ -40,5 +39,9 @@ impl Tape {
         }
         // Only now does the host wait for the device.
         loss.map_or(Ok(0.0), |loss| loss.to_scalar())
+    }
+
+    fn head_product(&self, head: &Weight) -> Product {
+        Product { weight: head.clone(), rows: Grouping::default(), dtype: self.engine().dtype }
     }
 }

@@ -9,14 +9,17 @@ pub struct Norm {
     pub gain: Tensor,
     pub bias: Option<Tensor>,
     pub eps: f32,
+    /// The output stays as exact as the input, for an exact product. Otherwise it is stored in the type of the matmuls.
+    pub exact: bool,
 }
 
 impl Tape {
     pub fn norm(&self, x: &Var, norm: Norm) -> Result<Var> {
-        let (input, y) = (x.value.clone(), self.engine().output_like(&x.value)?);
+        let (engine, input) = (self.engine(), x.value.clone());
+        let y = if norm.exact { engine.output_like(&input)? } else { engine.compact_output(input.shape())? };
         self.backend().norm(&norm, &input, &y)?;
         let y = self.record_unary(y, x, move |backend, dy, dx| backend.norm_backward(&norm, &input, dy, dx));
-        // A router needs the value exactly, but several matmuls and their adapters each add to the gradient.
-        Ok(y.with_compact_gradient(self.engine()))
+        // Only the value of an exact one needs `f32`.
+        Ok(y.with_compact_gradient(engine))
     }
 }

@@ -1,5 +1,6 @@
 //! Picking, joining, splitting and placing rows.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -39,7 +40,7 @@ impl Tape {
     pub fn split<const N: usize>(&self, x: &Var, piece: usize) -> Result<[Var; N]> {
         let (pieces, mut parts) = (x.reshaped(piece)?, std::array::from_fn(|_| x.clone()));
         for (first, part) in parts.iter_mut().enumerate() {
-            let index = RowIndex::new(self.engine(), (first..pieces.rows()).step_by(N))?;
+            let index = self.every_nth_row(first, N, pieces.rows())?;
             *part = Var { row_keys: x.row_keys.clone(), ..self.select_rows(&pieces, &index)?.reshaped(x.width() / N)? };
         }
         Ok(parts)
@@ -50,7 +51,7 @@ impl Tape {
         let (rows, width, mut d_parts) = (parts[0].rows(), parts[0].width(), Vec::new());
         let y = self.engine().output_as(&parts[0].value, (2 * rows, width))?;
         for (half, part) in parts.iter().enumerate() {
-            let index = RowIndex::new(self.engine(), (half..2 * rows).step_by(2))?.device;
+            let index = self.every_nth_row(half, 2, 2 * rows)?.device;
             self.backend().scatter_rows(&part.value, &index, &y)?;
             d_parts.extend(part.gradient.clone().map(|gradient| (index, gradient)));
         }
@@ -58,6 +59,14 @@ impl Tape {
             let dy = dy.reshape((2 * rows, width))?;
             d_parts.iter().try_for_each(|(index, dx)| engine.backend.gather_rows(&dy, index, &dx.sum(engine)?))
         }))
+    }
+
+    /// Every layer asks for the same ones, so they are uploaded once.
+    fn every_nth_row(&self, first: usize, step: usize, end: usize) -> Result<RowIndex> {
+        Ok(match self.strided_rows.borrow_mut().entry([first, step, end]) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(RowIndex::new(self.engine(), (first..end).step_by(step))?).clone(),
+        })
     }
 
     /// `x`, with each part added to the rows from its given one on.

@@ -1,12 +1,13 @@
 //! Records each op's backward step, and runs them in reverse.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use anyhow::Result;
 
 use crate::backend::{Backend, Sum};
 use crate::var::Gradient;
-use crate::{Engine, Tensor, Var};
+use crate::{Engine, RowIndex, Tensor, Var};
 
 type Step = Box<dyn FnOnce(&Engine) -> Result<()>>;
 
@@ -14,16 +15,18 @@ pub struct Tape {
     engine: Engine,
     /// Absent where no gradients are wanted.
     steps: Option<RefCell<Vec<Step>>>,
+    /// By their first row, their step and their end.
+    pub(crate) strided_rows: RefCell<HashMap<[usize; 3], RowIndex>>,
 }
 
 impl Tape {
     pub fn training(engine: &Engine) -> Self {
-        Self { engine: engine.clone(), steps: Some(RefCell::default()) }
+        Self { steps: Some(RefCell::default()), ..Self::inference(engine) }
     }
 
     /// A tape that records nothing.
     pub fn inference(engine: &Engine) -> Self {
-        Self { engine: engine.clone(), steps: None }
+        Self { engine: engine.clone(), steps: None, strided_rows: RefCell::default() }
     }
 
     pub fn engine(&self) -> &Engine {

@@ -116,7 +116,8 @@ fn experts_with_router_and_lora() {
 #[test]
 fn norms() {
     for bias in [None, Some(matrix(1, 7, 21))] {
-        check(&[(3, 14)], |tape, x| tape.norm(&x[0], Norm { gain: matrix(1, 7, 20), bias: bias.clone(), eps: 1e-6 }));
+        let norm = || Norm { gain: matrix(1, 7, 20), bias: bias.clone(), eps: 1e-6, exact: false };
+        check(&[(3, 14)], |tape, x| tape.norm(&x[0], norm()));
     }
 }
 

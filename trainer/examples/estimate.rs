@@ -11,7 +11,7 @@ use anyhow::Result;
 use vlft_data::{Batch, Sequence, Tile};
 use vlft_kernels::cuda::Cost;
 use vlft_models::{Model, Pass};
-use vlft_ops::{AdamW, Engine, Tape};
+use vlft_ops::{AdamW, Engine, ParameterUpdate, Tape};
 use vlft_weights::{AdapterSettings, Checkpoint, Quantization};
 
 const CONFIG: &str = include_str!("../../scripts/gpu_check/qwen3-vl-30b.json");
@@ -58,9 +58,10 @@ fn count(case: Case) -> Result<[Costs; 2]> {
         parameters.iter().flat_map(|(_, own)| own.take_gradient().transpose()).collect::<Result<_>>()?;
     engine.norm(&gradients)?;
     let update = AdamW { learning_rate: 0.0, weight_decay: 0.0, step: 1, gradient_scale: 1.0 };
-    for (((_, parameter), gradient), moments) in parameters.iter().zip(&gradients).zip(&moments) {
-        engine.adamw(update, parameter, gradient, moments)?;
-    }
+    let updates = parameters.iter().zip(&gradients).zip(&moments).map(|(((_, parameter), gradient), moments)| {
+        ParameterUpdate { update, gradient, weights: parameter.value(), moments }
+    });
+    engine.adamw(&Vec::from_iter(updates))?;
     engine.norm(&Vec::from_iter(parameters.iter().map(|(_, own)| own.value().clone())))?;
     let decoder = take_costs();
 
@@ -85,7 +86,7 @@ fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
 
 /// If a kernel's arithmetic and its traffic overlap fully, and if they do not at all.
 fn seconds(kernel: &str, cost: Cost) -> [f64; 2] {
-    let peak = if kernel == "cublas_f32" || kernel.starts_with("low_rank") { F32_FLOPS } else { TENSOR_FLOPS };
+    let peak = if kernel == "cublas_f32" { F32_FLOPS } else { TENSOR_FLOPS };
     let (compute, traffic) = (cost.flops as f64 / peak, cost.bytes as f64 / BYTES_A_SECOND);
     [compute.max(traffic), compute + traffic].map(|busy| busy + cost.launches as f64 * LAUNCH_SECONDS)
 }
@@ -123,7 +124,7 @@ fn main() -> Result<()> {
 
     println!("\n| Kernels of the first step | {columns} |\n| --- | --- | --- | --- | --- |");
     let groups =
-        ["matmul", "cublas", "attention", "weighted_swiglu", "combine_choices", "norm", "add_scaled", "rotate"];
+        ["matmul", "lora", "cublas", "attention", "weighted_swiglu", "combine_choices", "norm", "add_scaled", "rotate"];
     for group in groups.map(Some).into_iter().chain([None]) {
         let is_in = |kernel: &str| groups.into_iter().find(|start| kernel.starts_with(start)) == group;
         row(group.unwrap_or("all others"), decoder.iter().filter(|(kernel, _)| is_in(kernel)));

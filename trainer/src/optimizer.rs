@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use vlft_ops::{AdamW, Engine, Tensor, Var};
+use vlft_ops::{AdamW, Engine, ParameterUpdate, Tensor, Var};
 use vlft_weights::{Array, TensorFile};
 
 use crate::config::TrainSettings;
@@ -48,13 +48,20 @@ impl Optimizer {
             return Ok(norm);
         }
         let clip = if self.max_grad_norm > 0.0 { (self.max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let mut updates = Vec::new();
         for (entry, gradient) in self.entries.iter_mut().zip(gradients) {
             let Some(gradient) = gradient else { continue };
             entry.updates += 1;
             let (weight_decay, step) = (self.weight_decay, entry.updates);
             let update = AdamW { learning_rate, weight_decay, step, gradient_scale: clip as f32 };
-            self.engine.adamw(update, &entry.parameter, gradient, &entry.moments)?;
+            updates.push(ParameterUpdate {
+                update,
+                gradient,
+                weights: entry.parameter.value(),
+                moments: &entry.moments,
+            });
         }
+        self.engine.adamw(&updates)?;
         Ok(norm)
     }
 

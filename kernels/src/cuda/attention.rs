@@ -79,7 +79,7 @@ impl Gpu {
         let (placed, out, log_sums) = (self.placed(problem, [q, k, v])?, out.blank(), log_sums.blank());
         assert!(out.len == q.len && log_sums.len == placed.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
-            let rounded = self.heads_in_bf16([q, k, v], problem.head_dim, size)?;
+            let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
             let launch = placed.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
             let launch = launch.flops(placed.flops(2));
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
@@ -116,7 +116,7 @@ impl Gpu {
         };
         let outputs = [dq.address, dk.address, dv.address];
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "backward", &outputs) {
-            let rounded = self.heads_in_bf16(inputs, head_dim, size)?;
+            let rounded = self.heads_in_bf16(inputs, head_dim)?;
             return both(
                 placed.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
                 placed.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
@@ -175,13 +175,8 @@ impl Gpu {
         Ok(Placed { problem, offsets: self.starts_of(segments)?, queries, keys })
     }
 
-    fn heads_in_bf16<'a, const N: usize>(
-        &self,
-        all: [View<'a>; N],
-        width: usize,
-        size: usize,
-    ) -> Result<Vec<Rows<'a>>> {
-        all.into_iter().map(|x| self.rows_in_bf16(x, width, size)).collect()
+    fn heads_in_bf16<'a, const N: usize>(&self, all: [View<'a>; N], width: usize) -> Result<Vec<Rows<'a>>> {
+        all.into_iter().map(|x| self.rows_in_bf16(x, width, width.next_multiple_of(8))).collect()
     }
 
     fn heads_in_f32<'a, const N: usize>(

@@ -11,7 +11,7 @@ use super::profile::Shape;
 use super::{Gpu, Result, View, ViewMut, lock};
 
 // As in `common.cuh`.
-const WARP: usize = 32;
+pub(super) const WARP: usize = 32;
 pub(super) const THREADS: usize = 256;
 
 /// The widest row that a single warp takes.
@@ -84,8 +84,14 @@ impl<'a> Launch<'a> {
         Self { shape, ..self }
     }
 
+    /// Counts this many more.
     pub(super) fn flops(self, flops: usize) -> Self {
-        Self { flops, ..self }
+        Self { flops: self.flops + flops, ..self }
+    }
+
+    /// The shape and the FLOPs of a matrix product.
+    pub(super) fn product(self, shape: Shape) -> Self {
+        self.shape(shape).flops(2 * shape.iter().product::<usize>())
     }
 }
 

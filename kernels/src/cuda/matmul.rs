@@ -6,7 +6,7 @@ use super::blas::{Operand, size_of_value};
 use super::launch::{Either, Launch, Partly};
 use super::modules::Tiling;
 use super::weights::Format;
-use super::{Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
+use super::{Addends, Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
 use crate::format::affine::Coding;
 
@@ -34,22 +34,12 @@ impl Product<'_> {
     /// A kernel with a block for each tile of the output.
     fn launch<'a>(&self, kernel: &'a str, tiling: Tiling) -> Launch<'a> {
         let Self { rows, depth, width, .. } = *self;
-        let blocks = self.row_tiles(tiling).next_multiple_of(tiling.band) * width.div_ceil(tiling.cols);
-        Launch::tiled(kernel, blocks, tiling).flops(2 * rows * depth * width).shape([rows, depth, width])
-    }
-
-    /// Enough tiles, however the offsets fall. Each has at least one row.
-    fn row_tiles(&self, tiling: Tiling) -> usize {
-        (self.rows.div_ceil(tiling.rows) + self.grouping.count() - 1).min(self.rows)
+        let row_tiles = self.grouping.row_tiles(rows, tiling.rows).next_multiple_of(tiling.band);
+        Launch::tiled(kernel, row_tiles * width.div_ceil(tiling.cols), tiling).product([rows, depth, width])
     }
 
     fn has_few_rows(&self) -> bool {
         self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS_AN_EXPERT)
-    }
-
-    /// The tensor-core kernels write aligned pairs.
-    fn suits_tensor_cores(&self, out: &ViewMut) -> bool {
-        self.has_whole_runs() && self.width.is_multiple_of(2) && out.address.is_multiple_of(8)
     }
 
     /// The fast kernels fetch runs of values that are aligned and share a scale.
@@ -75,109 +65,75 @@ pub(super) fn few_rows_kernel(format: Format, transposed: bool) -> String {
     tensor_core_kernel(format, transposed).replace("matmul", "few_rows")
 }
 
-/// The kernel for a grouped `f32` product.
-pub(super) fn low_rank_kernel(width: usize) -> &'static str {
-    if width <= 32 { "low_rank_down" } else { "low_rank_up" }
-}
-
 impl Gpu {
     /// `out += x · matrices[g]`, each matrix taking the rows that `grouping` gives it.
     pub fn matmul(&self, x: View, matrices: Matrices, grouping: Grouping, dtype: Dtype, out: ViewMut) -> Result<()> {
+        self.linear(x, matrices, grouping, dtype, Addends::default(), out)
+    }
+
+    /// [`Gpu::matmul`], which also adds the `addends`. Experts have no bias.
+    pub fn linear(
+        &self,
+        x: View,
+        matrices: Matrices,
+        grouping: Grouping,
+        dtype: Dtype,
+        addends: Addends,
+        out: ViewMut,
+    ) -> Result<()> {
         let [depth, width] = matrices.depth_and_width();
         assert_eq!(matrices.shape[0], grouping.count());
         let product = Product { x, matrices, grouping, rows: grouping.product_rows(x.rows(depth)), depth, width };
         let Some(sorted) = grouping.sorted.filter(|_| grouping.scatter) else {
-            return self.multiply(product, dtype, out);
+            return self.multiply(product, dtype, addends, out);
         };
+        assert!(addends.bias.is_none() && addends.update.is_none_or(|update| update.dropout.is_none()));
         // Experts meet in the same output rows. Summing those in a pass of its own fixes the order.
         let mut unsummed = self.allocate_in(x.stored_as(), product.rows * width)?;
-        self.multiply(product, dtype, unsummed.blank())?;
-        self.combine_choices(unsummed.view(), sorted.rows, width, out)
+        self.multiply(product, dtype, Addends { residual: None, ..addends }, unsummed.blank())?;
+        self.combine_choices(unsummed.view(), sorted.rows, addends.residual, width, out)
     }
 
-    /// A low-rank factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`.
-    ///
-    /// `narrow`: [product rows, rank]; `wide`: [any, width], which may be gathered; `out`: [groups, rank, width].
-    /// Both are `f32`, and `narrow` may be rounded to the type of `wide`.
-    pub fn outer_products(
-        &self,
-        narrow: View,
-        rank: usize,
-        wide: View,
-        grouping: Grouping,
-        out: ViewMut,
-    ) -> Result<()> {
-        let (rows, width) = (narrow.rows(rank), out.view().width(grouping.count() * rank));
-        assert_eq!(rows, grouping.product_rows(wide.rows(width)));
-        if grouping.sorted.is_some() && self.trusts("low_rank_outer") {
-            let tiling = self.tiling("low_rank_outer")?;
-            let blocks = grouping.count() * rank.div_ceil(tiling.rows) * width.div_ceil(tiling.cols);
-            let launch = Launch::tiled("low_rank_outer", blocks, tiling);
-            let launch = launch.flops(2 * rows * rank * width).shape([rank, rows, width]);
-            let (groups, gather) = (grouping.groups(rows), grouping.gather_from(wide.rows(width)));
-            return self.launch(launch, &[&narrow, &rank, &Either(wide), &width, &groups, &gather, &out]);
+    fn multiply(&self, product: Product, dtype: Dtype, mut addends: Addends, mut out: ViewMut) -> Result<()> {
+        let Product { matrices: Matrices { format, transposed, .. }, grouping, rows, width, .. } = product;
+        assert_eq!(out.len, rows * width);
+        if rows == 0 {
+            return Ok(());
         }
-        let gathered = self.gathered(wide, width, grouping)?;
-        let dtype = wide.stored_as();
-        let wide = Operand::new(gathered.as_ref().map_or(wide, Buffer::view), dtype, width);
-        let narrow = self.for_cublas(narrow, rank, dtype)?;
-        let (narrow, mut out) = (narrow.operand().transposed_if(true), out);
-        for (group, rows) in self.ranges(grouping, rows)?.into_iter().enumerate() {
-            let out = out.reborrow().slice(group * rank * width..(group + 1) * rank * width);
-            if rows.is_empty() {
-                self.cleared_if_blank(out)?;
-            } else {
-                let factors = [narrow, wide].map(|factor| factor.skip(rows.start, 0));
-                self.gemm(factors, [rank, rows.len(), width], out, width)?;
-            }
+        // cuBLAS is at home with a single matrix that needs no unpacking.
+        let is_for_cublas = format == Format::of(dtype) && grouping.sorted.is_none();
+        let is_fast = dtype == Dtype::Bf16 && !is_for_cublas && product.has_whole_runs();
+        let few_rows = Some(few_rows_kernel(format, transposed))
+            .filter(|kernel| is_fast && product.has_few_rows() && self.allows_few_rows() && self.trusts(kernel));
+        let kernel = tensor_core_kernel(format, transposed);
+        if is_fast && few_rows.is_none() && addends.have_aligned_pairs(width, &out) && self.trusts(&kernel) {
+            return self.multiply_fast(&kernel, product, Some(addends), out);
         }
-        Ok(())
+
+        // A small update would be lost if it were added to a bias or a product that has been rounded to bf16.
+        let late_bias = addends.bias.take_if(|_| out.in_bf16 && addends.update.is_some());
+        self.add_addends(addends, grouping, width, dtype, &mut out)?;
+        match few_rows {
+            Some(kernel) => self.multiply_fast(&kernel, product, None, out.next_term())?,
+            None => self.multiply_conservatively(product, dtype, out.next_term())?,
+        }
+        late_bias.map_or(Ok(()), |bias| self.add_bias(Some(bias), None, width, out))
     }
 
-    fn multiply(&self, product: Product, dtype: Dtype, out: ViewMut) -> Result<()> {
-        assert_eq!(out.len, product.rows * product.width);
-        let Matrices { format, transposed, .. } = product.matrices;
-        let (grouped, kernel) = (product.grouping.sorted.is_some(), tensor_core_kernel(format, transposed));
-        match dtype {
-            _ if product.rows == 0 => Ok(()),
-            // cuBLAS is at home here, and needs neither unpacking nor offsets.
-            _ if format == Format::of(dtype) && !grouped => self.multiply_conservatively(product, dtype, out),
-            Dtype::Bf16
-                if product.has_few_rows()
-                    && product.has_whole_runs()
-                    && self.allows_few_rows()
-                    && self.trusts(&few_rows_kernel(format, transposed)) =>
-            {
-                self.multiply_fast(&few_rows_kernel(format, transposed), product, out)
-            }
-            Dtype::Bf16 if product.suits_tensor_cores(&out) && self.trusts(&kernel) => {
-                self.multiply_fast(&kernel, product, out)
-            }
-            Dtype::F32 if format == Format::F32 && self.trusts(low_rank_kernel(product.width)) => {
-                self.multiply_low_rank(product, out)
-            }
-            _ => self.multiply_conservatively(product, dtype, out),
-        }
-    }
-
-    /// With a tensor-core or a few-rows kernel, which take the same arguments.
-    fn multiply_fast(&self, kernel: &str, product: Product, out: ViewMut) -> Result<()> {
-        let Product { x, matrices, grouping, rows, depth, .. } = product;
+    /// With a tensor-core kernel, or without `addends` a few-rows kernel.
+    fn multiply_fast(&self, kernel: &str, product: Product, addends: Option<Addends>, out: ViewMut) -> Result<()> {
+        let Product { x, matrices, grouping, rows, depth, width } = product;
         let tiling = self.tiling(kernel)?;
         let rounded = self.rows_in_bf16(x, depth, depth.next_multiple_of(tiling.depth))?;
         let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
-        let matrices = Partly(matrices, [rows, grouping.count()]);
-        let launch = product.launch(kernel, tiling);
-        self.launch(launch, &[&rounded.view().bf16_bits(), &matrices, &groups, &gather, &Either(out)])
-    }
-
-    fn multiply_low_rank(&self, product: Product, out: ViewMut) -> Result<()> {
-        let Product { x, matrices, grouping, rows, depth, width } = product;
-        let kernel = low_rank_kernel(width);
-        let launch = product.launch(kernel, self.tiling(kernel)?);
-        let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
-        let (x, out) = (Either(x), Either(out));
-        self.launch(launch, &[&x, &matrices.data, &depth, &width, &matrices.transposed, &groups, &gather, &out])
+        let (x, matrices) = (rounded.view().bf16_bits(), Partly(matrices, [rows, grouping.count()]));
+        let (launch, out) = (product.launch(kernel, tiling), Either(out));
+        let Some(addends) = addends else { return self.launch(launch, &[&x, &matrices, &groups, &gather, &out]) };
+        let launch = launch.flops(addends.flops(grouping.count(), rows));
+        self.launch(
+            launch,
+            &[&x, &matrices, &groups, &gather, &addends.argument(grouping.count(), [rows, width]), &out],
+        )
     }
 
     /// cuBLAS, a matrix at a time.
@@ -227,15 +183,14 @@ impl Gpu {
                 self.gemm([x, tile], [rows, depth, taken], out.reborrow().slice(first..len), width)?;
             } else {
                 // The tile makes a part of every sum.
-                self.gemm([x.skip(0, first), tile], [rows, taken, width], out.reborrow(), width)?;
-                out.blank = false;
+                self.gemm([x.skip(0, first), tile], [rows, taken, width], out.next_term(), width)?;
             }
         }
         Ok(())
     }
 
     /// A copy of the rows of `x` in the product's order, unless they already are in it.
-    fn gathered(&self, x: View, width: usize, grouping: Grouping) -> Result<Option<Buffer>> {
+    pub(super) fn gathered(&self, x: View, width: usize, grouping: Grouping) -> Result<Option<Buffer>> {
         let Some(sorted) = grouping.sorted.filter(|_| grouping.gather) else { return Ok(None) };
         let mut copy = self.allocate_in(x.stored_as(), sorted.tokens.len * width)?;
         self.gather_rows(x, sorted.tokens, width, copy.blank())?;
@@ -243,7 +198,7 @@ impl Gpu {
     }
 
     /// Each matrix's share of a product's rows. With experts this waits for the device; a dry run deals them evenly.
-    fn ranges(&self, grouping: Grouping, rows: usize) -> Result<Vec<Range<usize>>> {
+    pub(super) fn ranges(&self, grouping: Grouping, rows: usize) -> Result<Vec<Range<usize>>> {
         let count = grouping.count();
         let known = grouping.sorted.map(|sorted| self.download(sorted.offsets)).transpose()?;
         let known = known.filter(|_| self.device.is_some());

@@ -114,14 +114,19 @@ impl Gpu {
 
     pub fn write<T: Pod>(&self, values: &[T], out: ViewMut<T>) -> Result<()> {
         assert!(values.len() == out.len && !out.in_bf16);
+        let bytes: &[u8] = bytemuck::cast_slice(values);
         self.fill(out, |offset, piece| {
-            piece.copy_from_slice(&bytemuck::cast_slice(values)[offset..][..piece.len()]);
+            piece.copy_from_slice(&bytes[offset..][..piece.len()]);
             Ok(())
         })
     }
 
     /// Uploads the bytes that `read(offset, piece)` gives.
-    pub(super) fn fill<T>(&self, out: ViewMut<T>, read: impl Fn(usize, &mut [u8]) -> io::Result<()>) -> Result<()> {
+    pub(super) fn fill<T>(
+        &self,
+        out: ViewMut<T>,
+        read: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync,
+    ) -> Result<()> {
         let bytes = out.view().bytes();
         // SAFETY: the view borrows these bytes.
         self.transfer("upload", bytes, |device| unsafe { lock(&device.staging).send(out.address, bytes, read) })

@@ -3,7 +3,7 @@
 //! Calls queue work on one stream and return at once; only [`Gpu::download`] and the conservative path's grouped
 //! products wait for it. No kernel uses atomics, so results repeat bit for bit. The kernels are in `device/`.
 //!
-//! Matmuls and attention have a *fast* path, on tensor cores, and a *conservative* one, which takes any shape and
+//! Matmuls, LoRA and attention have a *fast* path, on tensor cores, and a *conservative* one, which takes any shape and
 //! stands in for a fast kernel that [`Gpu::self_test`] has found wrong.
 
 mod activation;
@@ -17,6 +17,7 @@ mod delta_net;
 mod driver;
 mod error;
 mod launch;
+mod lora;
 mod matmul;
 mod memory;
 mod modules;
@@ -39,11 +40,13 @@ pub use context::{Options, SYNC_VARIABLE};
 pub use driver::{Unusable, check_gpu, gpu_count};
 pub use error::{Error, Result};
 pub use launch::Cost;
+pub use lora::{Addends, Masked, Update};
 pub use memory::{Buffer, Memory};
 pub use profile::KernelTime;
 pub use routing::{Grouping, Sorted};
 pub use rows::{Dropout, Norm, Rotation};
 pub use self_test::{Finding, Form, Speed};
+pub use training::Parameter;
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};
 

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUfunction_attribute as Attribute;
 use cudarc::driver::{CudaFunction, CudaModule, CudaStream, DevicePtr};
 use cudarc::nvrtc::Ptx;
 
+use super::launch::THREADS;
 use super::{Error, Gpu, Result, View, lock};
 
 // `TOOLKIT_MAJOR`, `CAPABILITIES` in rising order, and `MODULES`.
@@ -150,7 +151,7 @@ impl Gpu {
     pub(super) fn tiling(&self, kernel: &str) -> Result<Tiling> {
         let Some(device) = &self.device else {
             // A dry run has no modules, and its costs do not depend on the grid.
-            return Ok(Tiling { threads: 1, rows: 1, cols: 1, depth: 2, band: 1, shared_bytes: 0 });
+            return Ok(Tiling { threads: THREADS, rows: 1, cols: 1, depth: 2, band: 1, shared_bytes: 0 });
         };
         if let Some(tiling) = lock(&device.loaded).tilings.get(kernel) {
             return Ok(*tiling);

@@ -1,6 +1,6 @@
 //! A mixture of experts' bookkeeping, all on the device.
 
-use super::launch::{Argument, Either, Launch, Partly, THREADS};
+use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Gpu, Result, View, ViewMut};
 
 /// All tokens' choices, in order of expert and then of token: what [`Gpu::sort_choices`] writes.
@@ -35,6 +35,11 @@ impl Grouping<'_> {
         rows
     }
 
+    /// Enough tiles of `height` for a product's `rows`, however the offsets fall. Each has at least one row.
+    pub(super) fn row_tiles(&self, rows: usize, height: usize) -> usize {
+        (rows.div_ceil(height) + self.count() - 1).min(rows)
+    }
+
     /// The kernels' `Groups`.
     pub(super) fn groups(&self, rows: usize) -> impl Argument {
         (self.sorted.map(|sorted| sorted.offsets), self.count(), rows)
@@ -64,37 +69,54 @@ impl Gpu {
         self.launch(launch, &[&logits, &tokens, &experts, &top_k, &choices.blank(), &weights.blank()])
     }
 
-    /// The softmax's backward, added at the chosen logits.
+    /// The softmax's backward, added at the chosen logits. `d_sorted`: the gradient of each sorted row's weight.
     pub fn route_backward(
         &self,
         choices: View<u32>,
         weights: View,
-        d_weights: View,
+        rows: View<u32>,
+        d_sorted: View,
         top_k: usize,
         d_logits: ViewMut,
     ) -> Result<()> {
-        assert!(weights.len == choices.len && d_weights.len == choices.len);
+        assert_eq!([weights.len, rows.len, d_sorted.len], [choices.len; 3]);
         let tokens = choices.rows(top_k);
-        let experts = d_logits.view().width(tokens);
-        let d_logits = Partly(self.cleared_if_blank(d_logits)?, [top_k, experts]);
-        let launch = Launch::per_row("route_backward", tokens, top_k);
-        self.launch(launch, &[&(choices, experts), &weights, &d_weights, &tokens, &top_k, &d_logits])
+        let (launch, experts) = (Launch::warp_per_row("route_backward", tokens), d_logits.view().width(tokens));
+        self.launch(launch, &[&choices, &weights, &(rows, rows.len), &d_sorted, &tokens, &experts, &top_k, &d_logits])
     }
 
-    /// Writes the three fields of [`Sorted`], in its order.
-    pub fn sort_choices(&self, choices: View<u32>, top_k: usize, sorted: [ViewMut<u32>; 3]) -> Result<()> {
-        let [offsets, tokens, rows] = sorted.map(ViewMut::blank);
-        assert!(top_k > 0 && offsets.len > 1 && tokens.len == choices.len && rows.len == choices.len);
+    /// Writes the three fields of [`Sorted`], in its order, and each sorted row's weight.
+    pub fn sort_choices(
+        &self,
+        choices: View<u32>,
+        weights: View,
+        top_k: usize,
+        sorted: [ViewMut<u32>; 3],
+        sorted_weights: ViewMut,
+    ) -> Result<()> {
+        let ([offsets, tokens, rows], sorted_weights) = (sorted.map(ViewMut::blank), sorted_weights.blank());
+        assert!(top_k > 0 && offsets.len > 1);
+        assert_eq!([weights.len, tokens.len, rows.len, sorted_weights.len], [choices.len; 4]);
         let experts = offsets.len - 1;
-        let launch = Launch::new("sort_choices", experts, THREADS);
-        self.launch(launch, &[&(choices, experts), &choices.len, &top_k, &offsets, &tokens, &rows])
+        self.launch(
+            Launch::new("sort_choices", experts, THREADS),
+            &[&(choices, experts), &weights, &choices.len, &top_k, &offsets, &tokens, &rows, &sorted_weights],
+        )
     }
 
-    /// `out[token] +=` the rows of `product` that the token's choices have.
-    pub(super) fn combine_choices(&self, product: View, rows: View<u32>, width: usize, out: ViewMut) -> Result<()> {
+    /// `out[token] +=` its `residual`, and the rows of `product` that its choices have.
+    pub(super) fn combine_choices(
+        &self,
+        product: View,
+        rows: View<u32>,
+        residual: Option<View>,
+        width: usize,
+        out: ViewMut,
+    ) -> Result<()> {
+        assert!(residual.is_none_or(|residual| residual.len == out.len));
         let tokens = out.view().rows(width);
         let (top_k, index) = (rows.width(tokens), (rows, product.rows(width)));
         let launch = Launch::per_row("combine_choices", tokens, width);
-        self.launch(launch, &[&Either(product), &index, &tokens, &top_k, &width, &Either(out)])
+        self.launch(launch, &[&Either(product), &index, &residual, &tokens, &top_k, &width, &Either(out)])
     }
 }

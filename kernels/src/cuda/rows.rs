@@ -36,6 +36,13 @@ impl Argument for Norm<'_> {
     }
 }
 
+impl Argument for Option<Dropout<'_>> {
+    fn encode(&self, words: &mut Vec<u64>) {
+        let (threshold, scale) = crate::Dropout::threshold_and_scale(self.map_or(0.0, |own| own.probability));
+        (self.map(|own| own.row_keys), self.map_or(0, |own| own.module_key), threshold, scale).encode(words);
+    }
+}
+
 impl Gpu {
     /// `out += scale · x`
     pub fn add_scaled(&self, x: View, scale: f32, out: ViewMut) -> Result<()> {
@@ -43,10 +50,17 @@ impl Gpu {
         self.launch(Launch::per_value("add_scaled", x.len), &[&Either(x), &scale, &(x.len as u64), &Either(out)])
     }
 
-    /// Adds `bias` to every row of `out`.
-    pub fn add_bias(&self, bias: View, out: ViewMut) -> Result<()> {
-        let rows = out.view().rows(bias.len);
-        self.launch(Launch::per_row("add_bias", rows, bias.len), &[&bias, &(rows as u64), &bias.len, &Either(out)])
+    /// `out += residual`, and `bias` to every row.
+    pub(super) fn add_bias(
+        &self,
+        bias: Option<View>,
+        residual: Option<View>,
+        width: usize,
+        out: ViewMut,
+    ) -> Result<()> {
+        assert!(bias.is_none_or(|bias| bias.len == width) && residual.is_none_or(|residual| residual.len == out.len));
+        let rows = out.view().rows(width);
+        self.launch(Launch::per_row("add_bias", rows, width), &[&bias, &residual, &(rows as u64), &width, &Either(out)])
     }
 
     /// `out[i] += x[index[i]]`
@@ -69,16 +83,11 @@ impl Gpu {
     }
 
     /// `out += mask ∘ x`, which is also the backward pass.
-    pub fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
+    pub(super) fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
-        let Dropout { probability, module_key, row_keys } = dropout;
-        let (rows, width) = (row_keys.len, x.width(row_keys.len));
-        let (threshold, kept) = crate::Dropout::threshold_and_scale(probability);
+        let (rows, width) = (dropout.row_keys.len, x.width(dropout.row_keys.len));
         let launch = Launch::per_row("dropout", rows, width);
-        self.launch(
-            launch,
-            &[&Either(x), &row_keys, &module_key, &threshold, &kept, &(rows as u64), &width, &Either(out)],
-        )
+        self.launch(launch, &[&Either(x), &Some(dropout), &(rows as u64), &width, &Either(out)])
     }
 
     /// `out += x`, turned.

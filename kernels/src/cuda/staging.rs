@@ -7,10 +7,13 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream, result};
+use rayon::prelude::*;
 
 use super::{Error, Result};
 
 const HALF_BYTES: usize = if cfg!(test) { 1 << 20 } else { 16 << 20 };
+/// Threads fill a half in parts of this size. A fast disk needs several reads in flight.
+const PART_BYTES: usize = HALF_BYTES / 16;
 
 pub(super) struct Staging {
     stream: Arc<CudaStream>,
@@ -38,7 +41,7 @@ impl Staging {
         Ok(Self { stream: stream.clone(), memory, emptied, half: 0, used: 0 })
     }
 
-    /// Queues a copy of `len` bytes, which `read(offset, out)` gives a piece at a time.
+    /// Queues a copy of `len` bytes, which `read(offset, out)` gives a part at a time.
     ///
     /// # Safety
     ///
@@ -47,7 +50,7 @@ impl Staging {
         &mut self,
         to: u64,
         len: usize,
-        read: impl Fn(usize, &mut [u8]) -> std::io::Result<()>,
+        read: impl Fn(usize, &mut [u8]) -> std::io::Result<()> + Sync,
     ) -> Result<()> {
         for offset in (0..len).step_by(HALF_BYTES) {
             let size = HALF_BYTES.min(len - offset);
@@ -59,7 +62,9 @@ impl Staging {
             let start = self.memory.wrapping_add(self.half * HALF_BYTES + self.used);
             // SAFETY: the piece lies within this half, after all that queued copies still read.
             let piece = unsafe { std::slice::from_raw_parts_mut(start, size) };
-            read(offset, piece).map_err(|error| Error::Message(error.to_string()))?;
+            let parts = piece.par_chunks_mut(PART_BYTES).enumerate();
+            let filled = parts.try_for_each(|(number, part)| read(offset + number * PART_BYTES, part));
+            filled.map_err(|error| Error::Message(error.to_string()))?;
             self.used += size;
             // SAFETY: the caller answers for the destination, and the piece is left alone until the copy is done.
             unsafe { result::memcpy_htod_async(to + offset as u64, piece, self.stream.cu_stream()) }?;

@@ -237,16 +237,18 @@ fn few_rows_in_every_format_and_orientation() {
 }
 
 #[test]
-fn low_rank_products_at_any_rank() {
+fn lora_products_at_any_rank() {
     let (few, many) = (Routing::lopsided(19, 4, 2), Routing::lopsided(150, 3, 1));
     examine_both(|exam| {
-        for (rank, width, routing) in [(1, 131, &few), (16, 64, &many), (33, 21, &few), (256, 40, &few)] {
-            for layout in [Layout::Gathering(routing), Layout::Scattering(routing)] {
-                exam.low_rank(rank, width, layout)?;
-                exam.outer_products(rank, width, layout, true)?;
-                exam.outer_products(rank, width, layout, false)?;
+        for (rank, width, routing) in [(1, 136, &few), (16, 64, &many), (33, 8, &few), (256, 40, &few)] {
+            for layout in [Layout::Gathering(routing), Layout::Scattering(routing), Layout::Plain(23)] {
+                exam.lora(rank, width - 5, layout, false)?;
+                if exam.storage == Dtype::Bf16 {
+                    exam.lora(rank, width, layout, true)?;
+                }
             }
-            exam.outer_products(rank, width, Layout::Plain(23), false)?;
+            exam.lora_up(rank, width - 2, Layout::Gathering(routing))?;
+            exam.lora_up(rank, width + 2, Layout::Plain(131))?;
         }
         Ok(())
     });
@@ -290,7 +292,7 @@ fn delta_net_at_the_published_head_size_and_others() {
 
 #[test]
 fn rowwise_kernels() {
-    let shapes = [(1, 3), (17, 33), (3, 512), (5, 2049)];
+    let shapes = [(1, 3), (17, 33), (3, 512), (2, 8193)];
     examine_both(|exam| shapes.into_iter().try_for_each(|(rows, width)| exam.rowwise(rows, width)));
 }
 
@@ -306,8 +308,9 @@ fn products_and_attention_may_have_no_rows() {
     examine(|exam| {
         exam.attention(&packed(2, 1, 8, true, &[]), Dtype::F32, false)?;
         exam.conservative_matmul(Format::Nf4, [4, 16], true, Layout::Scattering(&none), Dtype::Bf16)?;
-        exam.outer_products(2, 5, Layout::Gathering(&none), true)?;
-        exam.outer_products(2, 5, Layout::Plain(0), false)
+        exam.lora(2, 5, Layout::Plain(0), false)?;
+        exam.storage = Dtype::Bf16;
+        exam.lora(2, 8, Layout::Gathering(&none), false)
     });
 }
 
@@ -341,7 +344,8 @@ fn expert_costs(gpu: &Gpu, experts: usize) -> Result<BTreeMap<String, Cost>> {
     let (x, mut out) = (gpu.allocate(tokens * 2048)?, gpu.allocate(tokens * top_k * 1536)?);
     gpu.take_costs();
     gpu.route(logits.view(), experts, top_k, choices.blank(), shares.blank())?;
-    gpu.sort_choices(choices.view(), top_k, [offsets.blank(), sources.blank(), rows.blank()])?;
+    let lists = [offsets.blank(), sources.blank(), rows.blank()];
+    gpu.sort_choices(choices.view(), shares.view(), top_k, lists, gpu.allocate(tokens * top_k)?.blank())?;
     let sorted = Some(Sorted { offsets: offsets.view(), tokens: sources.view(), rows: rows.view() });
     let grouping = Grouping { sorted, gather: true, scatter: false };
     gpu.matmul(x.view(), weights.matrices(), grouping, Dtype::Bf16, out.blank())?;

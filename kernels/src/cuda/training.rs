@@ -1,11 +1,53 @@
 //! The loss, the gradient's norm and AdamW. Totals gather on the device, so that one download serves a whole step.
+//!
+//! An adapter has hundreds of small tensors. One launch takes them all, from a table.
 
-use super::launch::{Launch, THREADS};
-use super::{Gpu, Result, View, ViewMut};
+use super::launch::{Argument, Launch, THREADS};
+use super::{Buffer, Gpu, Result, View, ViewMut};
 use crate::AdamW;
 
-/// Values that a block sums in `f32`, before the blocks' sums are added in `f64`.
-const SQUARES_A_BLOCK: usize = 1 << 13;
+/// A tensor with its gradient and both running moments of that, and its next update.
+pub struct Parameter<'a> {
+    pub update: AdamW,
+    pub gradient: View<'a>,
+    pub weights: ViewMut<'a>,
+    pub moments: [ViewMut<'a>; 2],
+}
+
+/// The kernels' `Table`.
+struct Table {
+    entries: Buffer<u64>,
+    count: usize,
+    blocks: usize,
+    traffic: usize,
+}
+
+impl Argument for Table {
+    fn encode(&self, words: &mut Vec<u64>) {
+        (self.entries.view(), self.count).encode(words);
+    }
+
+    fn traffic(&self) -> usize {
+        self.traffic
+    }
+}
+
+impl Argument for AdamW {
+    fn encode(&self, words: &mut Vec<u64>) {
+        let ([beta1, beta2], corrections) = (Self::BETAS, self.bias_corrections());
+        let factors = [
+            self.gradient_scale.into(),
+            1.0 - beta1,
+            beta2,
+            1.0 - beta2,
+            corrections[1].sqrt(),
+            Self::EPSILON,
+            1.0 - self.learning_rate * self.weight_decay,
+            self.learning_rate / corrections[0],
+        ];
+        factors.map(|factor| factor as f32).encode(words);
+    }
+}
 
 impl Gpu {
     /// Adds the summed loss to `loss`, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
@@ -17,30 +59,35 @@ impl Gpu {
         self.add_to_total(losses.view(), loss)
     }
 
-    /// Adds the sum of the squares of `values` to `total`.
-    pub fn sum_of_squares(&self, values: View, total: ViewMut<f64>) -> Result<()> {
-        let blocks = values.len.div_ceil(SQUARES_A_BLOCK);
-        let mut sums = self.allocate(blocks)?;
-        self.launch(Launch::new("partial_squares", blocks, THREADS), &[&values, &(values.len as u64), &sums.blank()])?;
+    /// Adds the sum of the squares of all values to `total`.
+    pub fn sum_of_squares(&self, tensors: &[View], total: ViewMut<f64>) -> Result<()> {
+        let table = self.table("partial_squares", tensors.iter().map(|&values| (values.len, values)))?;
+        let mut sums = self.allocate(table.blocks)?;
+        self.launch(Launch::new("partial_squares", table.blocks, THREADS), &[&table, &sums.blank()])?;
         self.add_to_total(sums.view(), total)
     }
 
-    /// Updates `weights` and both running moments of `gradient`.
-    pub fn adamw(&self, update: AdamW, gradient: View, weights: ViewMut, [first, second]: [ViewMut; 2]) -> Result<()> {
-        assert_eq!([weights.len, first.len, second.len], [gradient.len; 3]);
-        let ([beta1, beta2], corrections) = (AdamW::BETAS, update.bias_corrections());
-        let factors = [
-            update.gradient_scale.into(),
-            1.0 - beta1,
-            beta2,
-            1.0 - beta2,
-            corrections[1].sqrt(),
-            AdamW::EPSILON,
-            1.0 - update.learning_rate * update.weight_decay,
-            update.learning_rate / corrections[0],
-        ];
-        let (factors, len) = (factors.map(|factor| factor as f32), gradient.len as u64);
-        self.launch(Launch::per_value("adamw", gradient.len), &[&factors, &gradient, &len, &weights, &first, &second])
+    /// Updates each parameter's weights and moments.
+    pub fn adamw(&self, parameters: Vec<Parameter>) -> Result<()> {
+        let entries = parameters.into_iter().map(|Parameter { update, gradient, weights, moments }| {
+            assert_eq!([weights.len, moments[0].len, moments[1].len], [gradient.len; 3]);
+            (gradient.len, (update, gradient, weights, moments))
+        });
+        let table = self.table("adamw", entries)?;
+        self.launch(Launch::new("adamw", table.blocks, THREADS), &[&table])
+    }
+
+    /// From each tensor's length and fields.
+    fn table(&self, kernel: &str, tensors: impl Iterator<Item = (usize, impl Argument)>) -> Result<Table> {
+        let values_a_block = self.tiling(kernel)?.cols;
+        let (mut words, mut count, mut blocks, mut traffic) = (Vec::new(), 0, 0, 0);
+        for (len, fields) in tensors {
+            traffic += fields.traffic();
+            (blocks as u64, len as u64, fields).encode(&mut words);
+            count += 1;
+            blocks += len.div_ceil(values_a_block);
+        }
+        Ok(Table { entries: self.upload(&words)?, count, blocks, traffic })
     }
 
     fn add_to_total(&self, terms: View, total: ViewMut<f64>) -> Result<()> {

@@ -113,6 +113,12 @@ impl<T> ViewMut<'_, T> {
         View { in_bf16: self.in_bf16, ..View::new(self.address, self.len) }
     }
 
+    /// For one of several kernels that add to this output: only the first may take it for blank.
+    pub(super) fn next_term(&mut self) -> ViewMut<'_, T> {
+        let blank = std::mem::take(&mut self.blank);
+        ViewMut { blank, ..self.reborrow() }
+    }
+
     pub(super) fn reborrow(&mut self) -> ViewMut<'_, T> {
         ViewMut { borrow: PhantomData, ..*self }
     }

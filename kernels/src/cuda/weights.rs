@@ -79,7 +79,7 @@ impl Gpu {
         &self,
         elements: Elements,
         shape: [usize; 3],
-        read: impl Fn(usize, &mut [u8]) -> std::io::Result<()>,
+        read: impl Fn(usize, &mut [u8]) -> std::io::Result<()> + Sync,
     ) -> Result<Weights> {
         self.place_with(elements, shape, |data| {
             let mut buffer = self.allocate_on(Heap::Plain, data.len())?;

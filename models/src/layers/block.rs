@@ -13,6 +13,10 @@ use crate::footprint::Footprint;
 pub(crate) trait Mixer: Send + Sync {
     /// `residual + self(x)`, on the rows that [`Sequences::wanted`] picks. `residual` has only those.
     fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var>;
+    /// Whether an exact [`super::Linear`] reads `x`.
+    fn wants_exact_input(&self) -> bool {
+        false
+    }
     fn footprint(&self, selection: &Selection) -> Footprint;
     /// The values that it keeps in a [`Past`].
     fn remembered(&self, capacity: Capacity) -> usize;
@@ -22,6 +26,10 @@ pub(crate) trait Mixer: Send + Sync {
 pub(crate) trait FeedForward: Send + Sync {
     /// `residual + self(x)`
     fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var>;
+    /// Whether an exact [`super::Linear`] reads `x`.
+    fn wants_exact_input(&self) -> bool {
+        false
+    }
     fn footprint(&self, selection: &Selection) -> Footprint;
 }
 
@@ -59,9 +67,12 @@ impl Block {
     }
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
-        let (mixer, norm) = (&self.mixer, &self.norms[0]);
-        let x = mixer.forward(tape, &norm.forward(tape, x)?, &sequences.wanted(tape, x)?, sequences, past)?;
-        self.feed_forward.forward(tape, &self.norms[1].forward(tape, &x)?, Some(&x))
+        let x = {
+            let normalized = self.norms[0].forward_for(tape, x, self.mixer.wants_exact_input())?;
+            self.mixer.forward(tape, &normalized, &sequences.wanted(tape, x)?, sequences, past)?
+        };
+        let normalized = self.norms[1].forward_for(tape, &x, self.feed_forward.wants_exact_input())?;
+        self.feed_forward.forward(tape, &normalized, Some(&x))
     }
 
     pub(crate) fn remembered(&self, capacity: Capacity) -> usize {

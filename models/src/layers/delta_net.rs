@@ -82,6 +82,10 @@ impl Mixer for GatedDeltaNet {
         self.output.add_to(tape, &gated, Some(residual))
     }
 
+    fn wants_exact_input(&self) -> bool {
+        true
+    }
+
     fn remembered(&self, capacity: Capacity) -> usize {
         capacity.sequences * self.heads.carried().iter().sum::<usize>()
     }

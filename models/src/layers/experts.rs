@@ -63,6 +63,10 @@ impl FeedForward for Experts {
         expert.weighted(tape, x, tape.activate(&logit.forward(tape, x)?, Activation::Sigmoid)?, Some(&routed))
     }
 
+    fn wants_exact_input(&self) -> bool {
+        true
+    }
+
     fn footprint(&self, selection: &Selection) -> Footprint {
         let rank = self.gate_up.rank(selection);
         let for_choice = self.gate_up.outputs() + rank + Linear::kept(&[&self.down], selection);

@@ -37,7 +37,12 @@ impl Norm {
 
     /// Normalizes each run of `width` values: a row, or a head within it.
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
+        self.forward_for(tape, x, false)
+    }
+
+    /// For a layer that may want an `exact` input.
+    pub(crate) fn forward_for(&self, tape: &Tape, x: &Var, exact: bool) -> Result<Var> {
         let bias = self.bias.as_ref().map(Slot::loaded).transpose()?.cloned();
-        tape.norm(x, ops::Norm { gain: self.gain.loaded()?.clone(), bias, eps: self.eps })
+        tape.norm(x, ops::Norm { gain: self.gain.loaded()?.clone(), bias, eps: self.eps, exact })
     }
 }

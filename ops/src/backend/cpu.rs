@@ -10,12 +10,14 @@ use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDTy
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Cpu, DeltaInputs,
-    DeltaNet, Dtype, Matrix,
+    Activation, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Cpu, DeltaInputs, DeltaNet,
+    Dtype, Matrix,
 };
 use vlft_weights::Frozen;
 
-use super::{Backend, GpuMemory, Grouping, Mask, Place, Product, Routes, Sum, Weight};
+use super::{
+    Addends, Backend, GpuMemory, Grouping, Mask, Masked, ParameterUpdate, Place, Product, Routes, Sum, Update, Weight,
+};
 use crate::{Angles, Norm, Tensor};
 
 /// A tensor's values, locked for reading.
@@ -83,16 +85,47 @@ fn with_norm<R>(norm: &Norm, kernel: impl FnOnce(kernels::Norm) -> R) -> R {
     kernel(kernels::Norm { gain: &read(&norm.gain), bias: bias.as_deref(), eps: norm.eps })
 }
 
-fn oriented<'a>(matrices: impl IntoIterator<Item = Matrix<'a>>, side: Product) -> Vec<Matrix<'a>> {
-    matrices.into_iter().map(|matrix| if side == Product::Transposed { matrix.t() } else { matrix }).collect()
-}
-
 fn on_host(weight: &Weight) -> Result<&Frozen> {
     match &weight.place {
         Place::Host(frozen) => Ok(frozen),
         #[cfg(feature = "cuda")]
         Place::Device(..) => anyhow::bail!("the weights were loaded on a GPU; run the model on that engine"),
     }
+}
+
+/// `out += x · matrices`
+fn multiply(cpu: Cpu, x: &Tensor, matrices: &[Matrix], rows: &Grouping, dtype: Dtype, out: &Tensor) -> Result<()> {
+    with_grouping(rows, |rows| write(out, |out| cpu.matmul(&read(x), matrices, rows, dtype, out)))
+}
+
+/// A LoRA factor's matrices, [rank, width] each.
+fn factors<'a>(values: &'a [f32], rows: &Grouping, width: usize) -> impl Iterator<Item = Matrix<'a>> + use<'a> {
+    values.chunks(values.len() / rows.matrices()).map(move |own| Matrix::dense(own, width))
+}
+
+/// `out += mask ∘ x`
+fn add_masked(cpu: Cpu, mask: &Mask, x: &Tensor, out: &Tensor) -> Result<()> {
+    let keys = read::<i64>(&mask.row_keys);
+    let row_keys = bytemuck::cast_slice(&keys);
+    let dropout = kernels::Dropout { probability: mask.probability, module_key: mask.module_key, row_keys };
+    write(out, |out| cpu.dropout(dropout, &read(x), out))
+}
+
+fn apply_mask(cpu: Cpu, Masked { x, mask }: &Masked) -> Result<Tensor> {
+    let Some(mask) = mask else { return Ok(x.clone()) };
+    let out = Backend::zeros(&cpu, x.shape())?;
+    add_masked(cpu, mask, x, &out)?;
+    Ok(out)
+}
+
+fn add_update(cpu: Cpu, Update { narrow, factor, mask }: Update, rows: &Grouping, out: &Tensor) -> Result<()> {
+    let values = read(factor);
+    let matrices = Vec::from_iter(factors(&values, rows, width(factor)));
+    let rows = Grouping { gather: false, ..rows.clone() };
+    let Some(mask) = mask else { return multiply(cpu, narrow, &matrices, &rows, Dtype::F32, out) };
+    let unmasked = Backend::zeros(&cpu, out.shape())?;
+    multiply(cpu, narrow, &matrices, &rows, Dtype::F32, &unmasked)?;
+    add_masked(cpu, mask, &unmasked, out)
 }
 
 impl Backend for Cpu {
@@ -138,29 +171,42 @@ impl Backend for Cpu {
         Tensor::on_host(values, x.shape())
     }
 
-    fn matmul(&self, x: &Tensor, w: &Weight, side: Product, rows: &Grouping, dtype: Dtype, out: &Sum) -> Result<()> {
-        let matrices = oriented(on_host(w)?.matrices(), side);
-        with_grouping(rows, |rows| write(out, |out| Cpu::matmul(*self, &read(x), &matrices, rows, dtype, out)))
+    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, _: DType) -> Result<Tensor> {
+        let y = match addends.residual {
+            Some(residual) => self.copy(residual)?,
+            None => Backend::zeros(self, &product.output_shape(x))?,
+        };
+        let matrices = Vec::from_iter(on_host(&product.weight)?.matrices().map(Matrix::t));
+        multiply(*self, x, &matrices, &product.rows, product.dtype, &y)?;
+        if let Some(bias) = addends.bias {
+            write(&y, |y| self.add_bias(&read(bias), y))?;
+        }
+        if let Some(update) = addends.update {
+            add_update(*self, update, &product.rows, &y)?;
+        }
+        Ok(y)
     }
 
-    fn factor_matmul(
-        &self,
-        x: &Tensor,
-        factor: &Tensor,
-        side: Product,
-        rows: &Grouping,
-        _: Dtype,
-        out: &Sum,
-    ) -> Result<()> {
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()> {
+        let rows = product.rows.reversed();
+        multiply(*self, dy, &Vec::from_iter(on_host(&product.weight)?.matrices()), &rows, product.dtype, dx)?;
+        update.map_or(Ok(()), |update| add_update(*self, update, &rows, dx))
+    }
+
+    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, _: Dtype) -> Result<Tensor> {
         let values = read(factor);
-        let matrices = values.chunks(values.len() / rows.matrices()).map(|own| Matrix::dense(own, width(factor)));
-        let matrices = oriented(matrices, side);
-        with_grouping(rows, |rows| write(out, |out| Cpu::matmul(*self, &read(x), &matrices, rows, Dtype::F32, out)))
+        let matrices = Vec::from_iter(factors(&values, rows, width(factor)).map(Matrix::t));
+        let narrow = Backend::zeros(self, &rows.narrow_shape(wide.x.dims()[0], factor))?;
+        let rows = Grouping { scatter: false, ..rows.clone() };
+        multiply(*self, &apply_mask(*self, wide)?, &matrices, &rows, Dtype::F32, &narrow)?;
+        write(&narrow, |values| values.iter_mut().for_each(|value| *value *= scale))?;
+        Ok(narrow)
     }
 
-    fn outer_products(&self, narrow: &Tensor, wide: &Tensor, rows: &Grouping, out: &Sum) -> Result<()> {
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()> {
+        let wide = apply_mask(*self, wide)?;
         with_grouping(rows, |rows| {
-            write(out, |out| Cpu::outer_products(*self, &read(narrow), width(narrow), &read(wide), rows, out))
+            write(out, |out| self.outer_products(&read(narrow), width(narrow), &read(&wide), rows, out))
         })
     }
 
@@ -261,7 +307,7 @@ impl Backend for Cpu {
         write(d_gate, |d_gate| Cpu::glu_gate_backward(*self, activation, &read(gate), &read(up), &read(dy), d_gate))
     }
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {
+    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
         let (count, experts) = logits.shape().dims2()?;
         let (choices, weights) = Cpu::route(*self, &read(logits), experts, top_k);
         // A counting sort, which keeps each expert's tokens in order.
@@ -269,24 +315,29 @@ impl Backend for Cpu {
         choices.iter().for_each(|&expert| offsets[expert as usize + 1] += 1);
         (0..experts).for_each(|expert| offsets[expert + 1] += offsets[expert]);
         let (mut next, mut tokens, mut rows) = (offsets.clone(), vec![0u32; choices.len()], Vec::new());
+        let mut sorted_weights = vec![0.0; weights.len()];
         for (choice, &expert) in choices.iter().enumerate() {
             let row = &mut next[expert as usize];
             tokens[*row as usize] = (choice / top_k) as u32;
+            sorted_weights[*row as usize] = weights[choice];
             rows.push(*row);
             *row += 1;
         }
-        Ok(Routes {
+        let routes = Routes {
             choices: Tensor::on_host(choices, (count, top_k))?,
             weights: Tensor::on_host(weights, (count, top_k))?,
             offsets: Tensor::on_host(offsets, experts + 1)?,
             tokens: Tensor::on_host(tokens, count * top_k)?,
             rows: Tensor::on_host(rows, count * top_k)?,
-        })
+        };
+        Ok((routes, Tensor::on_host(sorted_weights, (count * top_k, 1))?))
     }
 
-    fn route_backward(&self, routes: &Routes, d_weights: &Tensor, d_logits: &Sum) -> Result<()> {
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()> {
+        let d_sorted = read::<f32>(d_sorted_weights);
+        let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
         let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
-        write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &read(d_weights), top_k, d_logits))
+        write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))
     }
 
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()> {
@@ -309,10 +360,6 @@ impl Backend for Cpu {
         write(out, |out| Cpu::add_scaled(*self, &read(x), scale, out))
     }
 
-    fn add_bias(&self, bias: &Tensor, out: &Sum) -> Result<()> {
-        write(out, |out| Cpu::add_bias(*self, &read(bias), out))
-    }
-
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
         write(out, |out| Cpu::gather_rows(*self, &read(x), &read(index), width(x), out))
     }
@@ -321,21 +368,16 @@ impl Backend for Cpu {
         write(out, |out| Cpu::scatter_rows(*self, &read(x), &read(index), width(x), out))
     }
 
-    fn dropout(&self, mask: &Mask, x: &Tensor, out: &Sum) -> Result<()> {
-        let keys = read::<i64>(&mask.row_keys);
-        let row_keys = bytemuck::cast_slice(&keys);
-        let dropout = kernels::Dropout { probability: mask.probability, module_key: mask.module_key, row_keys };
-        write(out, |out| Cpu::dropout(*self, dropout, &read(x), out))
-    }
-
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
         let sums: Vec<_> = tensors.par_iter().map(|tensor| Cpu::sum_of_squares(*self, &read(tensor))).collect();
         Ok(sums.iter().sum())
     }
 
-    fn adamw(&self, update: AdamW, gradient: &Tensor, weights: &Tensor, [first, second]: [&Tensor; 2]) -> Result<()> {
-        write(weights, |weights| {
-            write(first, |m| write(second, |v| Cpu::adamw(*self, update, &read(gradient), weights, [m, v])))
-        })??
+    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
+        updates.iter().try_for_each(|&ParameterUpdate { update, gradient, weights, moments: [first, second] }| {
+            write(weights, |weights| {
+                write(first, |m| write(second, |v| Cpu::adamw(*self, update, &read(gradient), weights, [m, v])))
+            })??
+        })
     }
 }

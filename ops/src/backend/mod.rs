@@ -45,15 +45,6 @@ pub struct GpuMemory {
     pub peak: usize,
 }
 
-/// Which side of `W`, [outputs, inputs], a product takes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Product {
-    /// `x Wᵀ`
-    Transposed,
-    /// `x W`
-    Plain,
-}
-
 /// Every token's choice of experts. A *sorted row* is one choice, in order of expert and then of token.
 pub(crate) struct Routes {
     /// `u32` [tokens, top_k]
@@ -87,6 +78,47 @@ pub(crate) struct Mask {
     pub(crate) row_keys: Tensor,
 }
 
+/// Rows, of which dropout may take some values.
+#[derive(Clone)]
+pub(crate) struct Masked {
+    pub(crate) x: Tensor,
+    pub(crate) mask: Option<Mask>,
+}
+
+/// `mask ∘ (narrow · factor)`
+#[derive(Clone, Copy)]
+pub(crate) struct Update<'a> {
+    /// [product rows, rank]
+    pub(crate) narrow: &'a Tensor,
+    /// [matrices * rank, width]
+    pub(crate) factor: &'a Tensor,
+    pub(crate) mask: Option<&'a Mask>,
+}
+
+/// What is added to a product.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Addends<'a> {
+    pub(crate) residual: Option<&'a Tensor>,
+    pub(crate) bias: Option<&'a Tensor>,
+    pub(crate) update: Option<Update<'a>>,
+}
+
+/// A frozen stack, the rows that each of its matrices takes, and the type in which they are multiplied.
+#[derive(Clone)]
+pub(crate) struct Product {
+    pub(crate) weight: Weight,
+    pub(crate) rows: Grouping,
+    pub(crate) dtype: Dtype,
+}
+
+/// A parameter's next step.
+pub struct ParameterUpdate<'a> {
+    pub update: AdamW,
+    pub gradient: &'a Tensor,
+    pub weights: &'a Tensor,
+    pub moments: &'a [Tensor; 2],
+}
+
 pub(crate) trait Backend: Send + Sync {
     fn name(&self) -> String;
     /// Absent for a CPU.
@@ -115,18 +147,14 @@ pub(crate) trait Backend: Send + Sync {
     /// In `f32`.
     fn copy(&self, x: &Tensor) -> Result<Tensor>;
 
-    fn matmul(&self, x: &Tensor, w: &Weight, side: Product, rows: &Grouping, dtype: Dtype, out: &Sum) -> Result<()>;
-    /// The same with a low-rank factor, [matrices * rank, width], in `dtype` or more exactly.
-    fn factor_matmul(
-        &self,
-        x: &Tensor,
-        factor: &Tensor,
-        side: Product,
-        rows: &Grouping,
-        dtype: Dtype,
-        out: &Sum,
-    ) -> Result<()>;
-    fn outer_products(&self, narrow: &Tensor, wide: &Tensor, rows: &Grouping, out: &Sum) -> Result<()>;
+    /// `x Wᵀ + addends`, in `f32` or in the compact type.
+    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor>;
+    /// `dx += dy W + update`
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()>;
+    /// `scale · wide · factorᵀ`, in `dtype` or more exactly, with the product's rows. `factor`: [matrices * rank, width]
+    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor>;
+    /// A factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()>;
 
     /// Returns the output, stored as the queries are, and the softmax's log-denominators.
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]>;
@@ -170,8 +198,9 @@ pub(crate) trait Backend: Send + Sync {
         d_gate: &Sum,
     ) -> Result<()>;
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes>;
-    fn route_backward(&self, routes: &Routes, d_weights: &Tensor, d_logits: &Sum) -> Result<()>;
+    /// Also returns each sorted row's weight, [tokens * top_k, 1].
+    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)>;
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()>;
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()>;
     /// `saved` is `gate_up`, `weights` and the output's gradient.
     fn weighted_swiglu_backward(&self, saved: [&Tensor; 3], d_gate_up: &Sum, d_weights: &Sum) -> Result<()>;
@@ -180,14 +209,19 @@ pub(crate) trait Backend: Send + Sync {
     /// on the device until it is read.
     fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor>;
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()>;
-    fn add_bias(&self, bias: &Tensor, out: &Sum) -> Result<()>;
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;
     /// `index` names no row twice.
     fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;
-    fn dropout(&self, mask: &Mask, x: &Tensor, out: &Sum) -> Result<()>;
 
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64>;
-    fn adamw(&self, update: AdamW, gradient: &Tensor, weights: &Tensor, moments: [&Tensor; 2]) -> Result<()>;
+    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()>;
+}
+
+impl Product {
+    /// Of `x Wᵀ`.
+    pub(crate) fn output_shape(&self, x: &Tensor) -> Shape {
+        (self.rows.output_rows(x.dims()[0]), self.weight.shape[1]).into()
+    }
 }
 
 impl Grouping {
@@ -196,20 +230,18 @@ impl Grouping {
         Self { routes: self.routes.clone(), gather: self.scatter, scatter: self.gather }
     }
 
-    pub(crate) fn without_scatter(&self) -> Self {
-        Self { scatter: false, ..self.clone() }
-    }
-
-    pub(crate) fn without_gather(&self) -> Self {
-        Self { gather: false, ..self.clone() }
-    }
-
     pub(crate) fn matrices(&self) -> usize {
         self.routes.as_ref().map_or(1, |routes| routes.offsets.elem_count() - 1)
     }
 
+    /// Of what is as narrow as a LoRA factor's rank, for an input that has `rows`.
+    pub(crate) fn narrow_shape(&self, rows: usize, factor: &Tensor) -> Shape {
+        let rows = self.routes.as_ref().map_or(rows, |routes| routes.tokens.elem_count());
+        (rows, factor.dims()[0] / self.matrices()).into()
+    }
+
     /// The output's rows, for an input that has `rows`.
-    pub(crate) fn output_rows(&self, rows: usize) -> usize {
+    fn output_rows(&self, rows: usize) -> usize {
         match &self.routes {
             None => rows,
             Some(routes) if self.scatter => routes.choices.dims()[0],

@@ -120,18 +120,18 @@ fn compiled_kernels_in_a_folder_take_the_place_of_the_embedded_ones() {
 
     // Another tile size, which the launches must follow.
     let sources = crate::harness::repository("kernels/src/cuda/device");
-    let source = fs::read_to_string(sources.join("low_rank.cu")).unwrap();
-    job.write("low_rank.cu", source.replace("UP_ROWS = 32, UP_COLS = 64", "UP_ROWS = 64, UP_COLS = 32"));
+    let source = fs::read_to_string(sources.join("lora.cu")).unwrap();
+    job.write("lora.cu", source.replace("MOST_WARPS = 16", "MOST_WARPS = 4"));
     let mut nvcc = std::process::Command::new("nvcc");
-    nvcc.args(["-ptx", "-std=c++17", "-arch=sm_121", "-I"]).args([sources, job.path("low_rank.cu")]);
-    assert!(nvcc.arg("-o").arg(folder.join("low_rank.ptx")).status().unwrap().success());
+    nvcc.args(["-ptx", "-std=c++17", "-arch=sm_121", "-I"]).args([sources, job.path("lora.cu")]);
+    assert!(nvcc.arg("-o").arg(folder.join("lora.ptx")).status().unwrap().success());
 
     let [(embedded, old_launch), (replaced, new_launch)] = [&[][..], &variable].map(|variables| {
         let log = job.path(&format!("{}.log", variables.len()));
         let (status, messages) = train(&job, &[variables, &[("CUDA_SIM_LOG", log.to_str().unwrap())]].concat());
         assert_eq!(status, Some(0), "{messages}");
         let log = fs::read_to_string(log).unwrap();
-        let launches = log.lines().filter(|line| line.starts_with("launch low_rank")).map(str::to_owned);
+        let launches = log.lines().filter(|line| line.starts_with("launch lora")).map(str::to_owned);
         (job.events("step")[0]["grad_norm"].as_f64().unwrap(), Vec::from_iter(launches))
     });
     assert!(old_launch != new_launch && (embedded - replaced).abs() < 1e-3 * embedded, "{embedded}, {replaced}");

@@ -21,7 +21,7 @@ const CONSERVATIVE: (&str, &str) = ("VLFT_CONSERVATIVE", "1");
 const SELF_TEST: (&str, &str) = ("VLFT_SKIP_SELF_TEST", "0");
 
 fn trains_as_the_cpu(family: Family, format: Format) {
-    let case = family.case(format);
+    let case = family.routing_to_all().case(format);
     let [cpu, fast, conservative] =
         [case.job("cpu", "f32").trained(), case.job("auto", "auto"), case.job("cuda", "bf16")];
 
@@ -36,7 +36,9 @@ fn trains_as_the_cpu(family: Family, format: Format) {
 
     // Without rounding to hide behind, a small error in the wiring shows.
     if format == Fp8 {
-        case.assert_agrees(&case.job("cuda:0", "f32").trained(), &cpu, &ROUNDING);
+        let case = family.case(format);
+        let [gpu, cpu] = ["cuda:0", "cpu"].map(|device| case.job(device, "f32").trained());
+        case.assert_agrees(&gpu, &cpu, &ROUNDING);
     }
 }
 
@@ -128,7 +130,7 @@ fn the_host_never_waits_in_a_layer_and_experts_add_no_launches() {
 
 #[test]
 fn a_broken_fast_kernel_is_replaced_with_a_warning() {
-    let case = MOE.case(Fp8);
+    let case = MOE.routing_to_all().case(Fp8);
     let job = case.job("cuda", "bf16");
     let trace = Trace::of_training(&job, &[SELF_TEST, ("CUDA_SIM_BREAK", "matmul_fp8_t,attention_128_backward_kv")]);
     assert_mentions(&trace.messages, &["warning: THE CUDA KERNEL matmul_fp8_t", "attention_128_backward FAILS"]);

@@ -25,12 +25,13 @@ pub(crate) struct Family {
     head_sizes: [usize; 2],
     pub(crate) layers: usize,
     pub(crate) experts: usize,
+    top_k: usize,
     /// Between them, the families adapt every kind of layer.
     targets: [&'static str; 2],
 }
 
 const fn family(golden: &'static str, head_sizes: [usize; 2], experts: usize, targets: [&'static str; 2]) -> Family {
-    Family { golden, head_sizes, layers: 2, experts, targets }
+    Family { golden, head_sizes, layers: 2, experts, top_k: 2, targets }
 }
 
 pub(crate) const QWEN2_5: Family = family("qwen2.5-vl", [128, 80], 0, ["'q_proj', 'k_proj', 'up_proj'", "'qkv'"]);
@@ -41,6 +42,11 @@ pub(crate) const HYBRID: Family =
 pub(crate) const SMOL: Family = family("smolvlm", [64, 72], 0, ["'q_proj', 'o_proj'", "'patch_embedding', 'fc1'"]);
 
 impl Family {
+    /// For bf16, whose rounding would send a few tokens to other experts, and so change what those learn.
+    pub(crate) fn routing_to_all(self) -> Self {
+        Self { top_k: self.experts, ..self }
+    }
+
     fn config(self) -> Value {
         let path = golden("models").join(self.golden).join("config.json");
         let mut config: Value = vlft_weights::files::read_json(&path).unwrap();
@@ -51,10 +57,11 @@ impl Family {
             "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "head_dim": head,
             "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": experts, "moe_intermediate_size": inner,
             "rope_scaling": {"mrope_section": [24, 20, 20]}, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
-            "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+            "linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts_per_tok": self.top_k,
         });
         let tower = json!({
             "hidden_size": 2 * tower_head, "out_hidden_size": hidden, "depth": layers, "num_hidden_layers": layers,
+            "intermediate_size": 40,
             "deepstack_visual_indexes": if self.golden.starts_with("qwen3.5") { &[][..] } else { &[0] },
         });
         let text_place = if config.get("text_config").is_some() { "/text_config" } else { "" };
@@ -93,9 +100,7 @@ impl Family {
         if format != Format::Bf16 || self.experts > 0 {
             names.extend(['n', 't'].map(|side| format!("matmul_{format:?}_{side}").to_lowercase()));
         }
-        if self.experts > 0 {
-            names.extend(["down", "up", "outer"].map(|kind| format!("low_rank_{kind}")));
-        }
+        names.extend(["down", "outer"].map(|kind| format!("lora_{kind}")));
         names
     }
 }
@@ -180,8 +185,9 @@ impl Trace {
     }
 
     pub(crate) fn fast_kernels(&self) -> BTreeSet<String> {
-        let is_fast =
-            |name: &String| ["matmul_", "low_rank_", "attention_"].iter().any(|start| name.starts_with(start));
+        let is_fast = |name: &String| {
+            ["matmul_", "lora_down", "lora_outer", "attention_"].iter().any(|start| name.starts_with(start))
+        };
         self.kernels().into_iter().filter(|name| is_fast(name) && name != "attention_means").collect()
     }
 

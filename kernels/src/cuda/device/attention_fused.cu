@@ -2,7 +2,7 @@
 //
 // A block keeps 64 vectors of one head, 16 to a warp, and the other side's vectors stream past them. Two streamed
 // tiles take turns: one is refilled while the other is multiplied. Heads of 128 need 48 KiB for that, so two blocks
-// share an SM of a GB10; heads of 256 have one to themselves. Inputs are bf16, padded with zeros to D values.
+// share an SM of a GB10; heads of 256 have one to themselves. Inputs are bf16, padded with zeros to whole chunks.
 #include "attention.cuh"
 #include "tensor_core.cuh"
 
@@ -24,8 +24,9 @@ INLINE float power_of_two(float exponent) {
 
 // Starts to fill `tile` with up to `count` vectors of one head, from the `first`-th vector of `all`.
 template <int ROWS, int D>
-INLINE void fetch_vectors(Tile<ROWS, D> tile, const u16* all, i64 first, int heads, int count) {
-    if (count > 0) tile.template fetch<BLOCK>(all + first * D, heads * D, count);
+INLINE void fetch_vectors(Tile<ROWS, D> tile, const u16* all, int head_dim, i64 first, int heads, int count) {
+    int stored = pieces(head_dim, 8) * 8;
+    if (count > 0) tile.template fetch<BLOCK>(all + first * stored, heads * stored, count, stored);
     commit_copies();
 }
 
@@ -50,10 +51,6 @@ INLINE void add_weighted(Strip<COLS>& sums, const Strip<STREAMED>& weights, Tile
     }
 }
 
-// Visits this lane's values of a strip: values[f][i], which lies in the lane's row i / 2 of two.
-#define FOR_OWN(strip, f, i) \
-    UNROLL for (int f = 0; f < strip.FRAGMENTS; ++f) UNROLL for (int i = 0; i < 4; ++i)
-
 // A block's queries. The last come first in the grid, since under a causal mask they have the most to do.
 struct QueryBlock {
     const Attention& problem;
@@ -74,13 +71,13 @@ struct QueryBlock {
 
     template <int D>
     INLINE void fetch_queries(Tile<KEPT, D> tile, const u16* all) const {
-        fetch_vectors(tile, all, vector(0), problem.heads, piece.rows);
+        fetch_vectors(tile, all, problem.head_dim, vector(0), problem.heads, piece.rows);
     }
 
     template <int STREAMED, int D>
     INLINE void fetch_keys(Tile<STREAMED, D> tile, const u16* all, int first) const {
         i64 vector = problem.key_vector(sequence.first_key + first, kv_head);
-        fetch_vectors(tile, all, vector, problem.kv_heads, keys - first);
+        fetch_vectors(tile, all, problem.head_dim, vector, problem.kv_heads, keys - first);
     }
 
     template <int D>
@@ -197,7 +194,7 @@ struct Viewers {
 
     template <int D>
     INLINE void fetch(Tile<STREAMED, D> tile, const u16* all) const {
-        fetch_vectors(tile, all, vector(0), problem.heads, count());
+        fetch_vectors(tile, all, problem.head_dim, vector(0), problem.heads, count());
     }
 
     // One number for each query. It joins the next batch of copies.
@@ -222,8 +219,9 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
     int first_head = kv_head * problem.sharing();
     Viewers<STREAMED> viewers{problem, sequence, sequence.first_viewer(first_key), first_head + problem.sharing(),
                               first_head};
-    fetch_vectors(keys, in.k, problem.key_vector(piece.first, kv_head), problem.kv_heads, piece.rows);
-    fetch_vectors(values, in.v, problem.key_vector(piece.first, kv_head), problem.kv_heads, piece.rows);
+    i64 first_vector = problem.key_vector(piece.first, kv_head);
+    fetch_vectors(keys, in.k, problem.head_dim, first_vector, problem.kv_heads, piece.rows);
+    fetch_vectors(values, in.v, problem.head_dim, first_vector, problem.kv_heads, piece.rows);
     viewers.fetch(d_outs, in.d_out);
 
     Strip<COLS> key_sums, value_sums;

@@ -1,4 +1,4 @@
-// out += x · W and x · Wᵀ on tensor cores, plain or grouped, with the weights unpacked in shared memory.
+// out += addends + x · W or x · Wᵀ on tensor cores, plain or grouped, with the weights unpacked in shared memory.
 //
 // A block makes 128 x 128 outputs, 32 deep at a step. Its 4 warps lie 2 x 2 and have 64 x 64 outputs each. With
 // 48 KiB of shared memory, two blocks share an SM of a GB10, and one multiplies while the other unpacks or writes.
@@ -34,41 +34,30 @@ struct Input {
     }
 };
 
-// One warp's outputs.
-struct Product {
-    static constexpr int STRIPS = WARP_ROWS / 16, ACROSS = SIDE / WARP_COLS, DOWN = SIDE / WARP_ROWS;
-
-    Strip<WARP_COLS> strips[STRIPS];
-
-    // The warps take turns at the strips, and so have the same work in a tile that is partly empty.
-    static INLINE int first_row(int strip) { return (strip * DOWN + warp() / ACROSS) * 16; }
-    static INLINE int first_col() { return warp() % ACROSS * WARP_COLS; }
-
-    // Strips past the last of `rows` are skipped: an expert's last tile is half empty on average.
-    template <bool TRANSPOSED>
-    INLINE void add_step(InputTile x, StepTile<TRANSPOSED> weights, int rows) {
-        Square left[2][STEP / 16], right[STEP / 16][WARP_COLS / 16];
-        UNROLL for (int k = 0; k < STEP; k += 16) {
-            left[0][k / 16] = x.left(first_row(0), k);
-            UNROLL for (int n = 0; n < WARP_COLS; n += 16) {
-                int col = first_col() + n;
-                right[k / 16][n / 16] = TRANSPOSED ? weights.right_transposed(col, k) : weights.right(k, col);
-            }
+// Strips past the last row are skipped: an expert's last tile is half empty on average.
+template <bool TRANSPOSED>
+INLINE void add_step(Accumulator& sums, InputTile x, StepTile<TRANSPOSED> weights) {
+    Square left[2][STEP / 16], right[STEP / 16][WARP_COLS / 16];
+    UNROLL for (int k = 0; k < STEP; k += 16) {
+        left[0][k / 16] = x.left(sums.first_row(0), k);
+        UNROLL for (int n = 0; n < WARP_COLS; n += 16) {
+            int col = sums.first_col() + n;
+            right[k / 16][n / 16] = TRANSPOSED ? weights.right_transposed(col, k) : weights.right(k, col);
         }
-        UNROLL for (int s = 0; s < STRIPS; ++s) {
-            if (first_row(s) >= rows) break;
-            UNROLL for (int k = 0; k < STEP / 16; ++k) {
-                if (s + 1 < STRIPS) left[(s + 1) % 2][k] = x.left(first_row(s + 1), 16 * k);
-                UNROLL for (int n = 0; n < WARP_COLS / 16; ++n) {
-                    strips[s].add_product(16 * n, left[s % 2][k], right[k][n]);
-                }
+    }
+    UNROLL for (int s = 0; s < sums.STRIPS; ++s) {
+        if (sums.first_row(s) >= sums.piece.rows) break;
+        UNROLL for (int k = 0; k < STEP / 16; ++k) {
+            if (s + 1 < sums.STRIPS) left[(s + 1) % 2][k] = x.left(sums.first_row(s + 1), 16 * k);
+            UNROLL for (int n = 0; n < WARP_COLS / 16; ++n) {
+                sums.strips[s].add_product(16 * n, left[s % 2][k], right[k][n]);
             }
         }
     }
-};
+}
 
 template <bool TRANSPOSED, class Source>
-INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index gather, Sum out) {
+INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index gather, const Addends& addends, Sum out) {
     int width = TRANSPOSED ? weights.rows : weights.cols;
     int steps = pieces(TRANSPOSED ? weights.cols : weights.rows, STEP);
     u32 band_blocks = BAND * pieces(width, SIDE);
@@ -76,11 +65,12 @@ INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index ga
     if (piece.rows == 0) return;
     int first_output = blockIdx.x % band_blocks / BAND * SIDE;
 
+    Accumulator sums{piece, first_output, width};
+    sums.start(addends);
     Source source(weights, {piece.group, first_output}, shared_chunks + STAGES * InputTile::CHUNKS);
     if (Source::LEAD) source.fetch(0, 0);
     commit_copies();
     Input input(x, steps, gather, piece);
-    Product product;
     // The negative steps fill the pipeline. A step's barrier also frees the buffers of the step before.
     ROLLED for (int step = -2, stage = 1, ahead = 0; step < steps; ++step) {
         await_copies<1>();
@@ -88,17 +78,11 @@ INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index ga
         if (step + 2 < steps) input.fetch(step + 2, ahead);
         source.fetch(step + 2 + Source::LEAD, ahead);
         commit_copies();
-        if (step >= 0) product.add_step<TRANSPOSED>(input.tile(stage), source.tile(step, stage), piece.rows);
+        if (step >= 0) add_step<TRANSPOSED>(sums, input.tile(stage), source.tile(step, stage));
         ahead = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
     await_copies<0>();
-
-    int col = first_output + Product::first_col();
-    UNROLL for (int s = 0; s < Product::STRIPS; ++s) {
-        int row = Product::first_row(s);
-        if (row >= piece.rows) break;
-        product.strips[s].add_to(out, i64(piece.first + row) * width + col, width, piece.rows - row, width - col);
-    }
+    sums.finish(addends, out);
 }
 
 template <Format FORMAT, bool TRANSPOSED>
@@ -112,11 +96,12 @@ struct SourceOf<BF16, TRANSPOSED> {
 };
 
 // Stored rows are a whole number of runs long, and the outputs' width is even.
-#define MATMUL(name, FORMAT, TRANSPOSED)                                                                           \
-    TILING(name, BLOCK, SIDE, SIDE, STEP, BAND,                                                                    \
-           sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS))       \
-    KERNEL __launch_bounds__(BLOCK, 2) name(const u16* x, Weights weights, Groups groups, Index gather, Sum out) { \
-        matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(x, weights, groups, gather, out);                   \
+#define MATMUL(name, FORMAT, TRANSPOSED)                                                                     \
+    TILING(name, BLOCK, SIDE, SIDE, STEP, BAND,                                                              \
+           sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS)) \
+    KERNEL __launch_bounds__(BLOCK, 2) name(const u16* x, Weights weights, Groups groups, Index gather,      \
+                                            Addends addends, Sum out) {                                      \
+        matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(x, weights, groups, gather, addends, out);    \
     }
 
 MATMUL(matmul_f32_n, F32, false)

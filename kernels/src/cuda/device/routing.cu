@@ -36,23 +36,26 @@ KERNEL route_forward(const float* logits, int tokens, int experts, int top_k, u3
     FOR_COLS(i, top_k) weights[i] /= total;
 }
 
-// The softmax's backward, w ∘ (dw - w · dw), added at the chosen logits.
-KERNEL route_backward(Index choices, const float* weights, const float* d_weights, int tokens, int top_k,
-                      Sum d_logits) {
+// The softmax's backward, w ∘ (dw - w · dw), at the chosen logits. `d_sorted` is dw in the order of `rows`.
+KERNEL route_backward(const u32* choices, const float* weights, Index rows, const float* d_sorted, int tokens,
+                      int experts, int top_k, Sum d_logits) {
     if (team_row() >= tokens) return;
     i64 first = team_row() * top_k;
     float mean = 0.0f;
-    FOR_COLS(i, top_k) mean += weights[first + i] * d_weights[first + i];
+    FOR_COLS(i, top_k) mean += weights[first + i] * d_sorted[rows(first + i)];
     mean = across_team(mean, Plus());
-    FOR_COLS(i, top_k) {
-        i64 at = team_row() * choices.bound + choices(first + i);
-        d_logits.add(at, weights[first + i] * (d_weights[first + i] - mean));
+    FOR_COLS(expert, experts) {
+        int chosen = -1;
+        for (int i = 0; i < top_k; ++i) chosen = choices[first + i] == expert ? i : chosen;
+        float slope = chosen < 0 ? 0.0f : weights[first + chosen] * (d_sorted[rows(first + chosen)] - mean);
+        d_logits.add(team_row() * experts + expert, slope);
     }
 }
 
 // A stable counting sort without atomics. A block has an expert, and each of its warps a stretch of the choices.
 // A warp's first sorted row follows all choices of earlier experts, and its expert's in earlier stretches.
-KERNEL sort_choices(Index choices, int count, int top_k, u32* offsets, u32* tokens, u32* rows) {
+KERNEL sort_choices(Index choices, const float* weights, int count, int top_k, u32* offsets, u32* tokens, u32* rows,
+                    float* sorted_weights) {
     constexpr int WARPS = THREADS / WARP;
     __shared__ int earlier_in[WARPS], own_in[WARPS];
     int expert = blockIdx.x, stretch = pieces(count, THREADS) * WARP;
@@ -79,16 +82,17 @@ KERNEL sort_choices(Index choices, int count, int top_k, u32* offsets, u32* toke
         if (mine) {
             rows[at] = row + votes_before(votes);
             tokens[row + votes_before(votes)] = at / top_k;
+            sorted_weights[row + votes_before(votes)] = weights[at];
         }
         row += __popc(votes);
     }
 }
 
-// out[token] += the sum of its choices' rows of `product`, in the order of the choices.
-KERNEL combine_choices(Reals product, Index rows, int tokens, int top_k, int width, Sum out) {
+// out[token] += its `residual`, if any, and its choices' rows of `product`, in the order of the choices.
+KERNEL combine_choices(Reals product, Index rows, const float* residual, int tokens, int top_k, int width, Sum out) {
     if (team_row() >= tokens) return;
     FOR_QUADS(col, width) {
-        Quad sum;
+        Quad sum = residual ? in_f32(residual).quad(team_row() * width + col, width - col) : Quad{};
         ROLLED for (int choice = 0; choice < top_k; ++choice) {
             Quad term = product.quad(rows(team_row() * top_k + choice) * width + col, width - col);
             sum = QUAD_OF(i, sum[i] + term[i]);

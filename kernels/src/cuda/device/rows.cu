@@ -1,5 +1,5 @@
 // Adding, moving, masking and turning rows.
-#include "common.cuh"
+#include "dropout.cuh"
 
 KERNEL add_scaled(Reals x, float scale, i64 length, Sum out) {
     FOR_EACH_QUAD(at, length) {
@@ -8,9 +8,15 @@ KERNEL add_scaled(Reals x, float scale, i64 length, Sum out) {
     }
 }
 
-KERNEL add_bias(const float* bias, i64 rows, int width, Sum out) {
+// Either term may be null.
+KERNEL add_bias(const float* bias, const float* residual, i64 rows, int width, Sum out) {
     if (team_row() >= rows) return;
-    FOR_QUADS(col, width) out.add(team_row() * width + col, width - col, in_f32(bias).quad(col, width - col));
+    FOR_QUADS(col, width) {
+        i64 at = team_row() * width + col;
+        Quad first = bias ? in_f32(bias).quad(col, width - col) : Quad{};
+        Quad second = residual ? in_f32(residual).quad(at, width - col) : Quad{};
+        out.add(at, width - col, QUAD_OF(i, first[i] + second[i]));
+    }
 }
 
 KERNEL gather_rows(Reals x, Index index, i64 rows, int width, Sum out) {
@@ -26,20 +32,10 @@ KERNEL scatter_rows(Reals x, Index index, i64 rows, int width, Sum out) {
     FOR_QUADS(col, width) out.add(to + col, width - col, x.quad(team_row() * width + col, width - col));
 }
 
-INLINE u32 scramble(u32 bits) {
-    bits = (bits ^ bits >> 16) * 0x85ebca6b;
-    bits = (bits ^ bits >> 13) * 0xc2b2ae35;
-    return bits ^ bits >> 16;
-}
-
-// The draw is that of the host's `Dropout::factor`.
-KERNEL dropout(Reals x, const u64* row_keys, u64 module_key, u32 threshold, float kept, i64 rows, int width,
-               Sum out) {
+KERNEL dropout(Reals x, Dropout dropout, i64 rows, int width, Sum out) {
     if (team_row() >= rows) return;
-    u64 key = row_keys[team_row()] ^ module_key;
-    auto factor = [&](int col) {
-        return scramble(scramble(u32(key) ^ col) ^ u32(key >> 32)) < threshold ? 0.0f : kept;
-    };
+    u64 key = dropout.key(team_row());
+    auto factor = [&](int col) { return dropout.keeps(key, col) ? dropout.scale : 0.0f; };
     FOR_QUADS(col, width) {
         i64 at = team_row() * width + col;
         Quad own = x.quad(at, width - col);

@@ -137,6 +137,17 @@ struct Strip {
         return {bf16_pair(a[0], a[1]), bf16_pair(a[2], a[3]), bf16_pair(b[0], b[1]), bf16_pair(b[2], b[3])};
     }
 
+    // Adds `rows` x `cols` values, whose rows lie `stride` apart. Pairs are aligned.
+    INLINE void add(const float* terms, i64 stride, int rows, int cols) {
+        UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
+            UNROLL for (int i = 0; i < 4; i += 2) {
+                bool inside = row(i) < rows && col(f, i) < cols;
+                float2 pair = inside ? *reinterpret_cast<const float2*>(terms + row(i) * stride + col(f, i)) : float2{};
+                values[f][i] += pair.x, values[f][i + 1] += pair.y;
+            }
+        }
+    }
+
     // Adds the first `rows` x `cols` values to `out`, from `corner` on. Pairs are aligned: `corner`, `stride` and
     // `cols` are even. All of a row's loads come before its stores, so that they wait together.
     INLINE void add_to(Sum out, i64 corner, i64 stride, int rows, int cols) const {
@@ -172,3 +183,7 @@ private:
         }
     }
 };
+
+// Visits this lane's values of a strip: values[f][i], which lies in the lane's row i / 2 of two.
+#define FOR_OWN(strip, f, i) \
+    UNROLL for (int f = 0; f < strip.FRAGMENTS; ++f) UNROLL for (int i = 0; i < 4; ++i)

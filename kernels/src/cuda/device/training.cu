@@ -22,10 +22,39 @@ KERNEL cross_entropy(float* logits, Index labels, int rows, float* losses) {
     }
 }
 
+// The values of one tensor that a block takes.
+constexpr int BLOCK_VALUES = 8192;
+
+// Tensors that one launch works on, each with blocks of its own.
+template <class Fields>
+struct Table {
+    struct Entry {
+        i64 first_block, length;
+        Fields fields;
+    };
+
+    const Entry* entries;
+    FIELD int count;
+
+    // Calls `visit(fields, at)` for this thread's values.
+    template <class Visit>
+    INLINE void for_each(Visit visit) const {
+        int low = 0;
+        ROLLED for (int high = count; high - low > 1;) {
+            int middle = (low + high) / 2;
+            (entries[middle].first_block <= blockIdx.x ? low : high) = middle;
+        }
+        Entry own = entries[low];
+        i64 first = (blockIdx.x - own.first_block) * BLOCK_VALUES, end = min(first + BLOCK_VALUES, own.length);
+        for (i64 at = first + threadIdx.x; at < end; at += THREADS) visit(own.fields, at);
+    }
+};
+
 // One sum for each block.
-KERNEL partial_squares(const float* values, i64 length, float* sums) {
+TILING(partial_squares, THREADS, 1, BLOCK_VALUES)
+KERNEL partial_squares(Table<const float*> tensors, float* sums) {
     float sum = 0.0f;
-    FOR_EACH(at, length) sum += values[at] * values[at];
+    tensors.for_each([&](const float* values, i64 at) { sum += values[at] * values[at]; });
     sum = across_team(sum, Plus());
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
@@ -55,14 +84,22 @@ struct AdamW {
     FIELD float step_size;
 };
 
-KERNEL adamw(AdamW update, const float* gradients, i64 length, float* weights, float* first, float* second) {
-    FOR_EACH(at, length) {
-        float gradient = gradients[at] * update.gradient_scale, weight = weights[at];
-        float m = first[at] + update.first_rate * (gradient - first[at]);
-        float v = second[at] * update.second_beta + update.second_rate * gradient * gradient;
-        first[at] = m;
-        second[at] = v;
-        float denominator = sqrtf(v) / update.root_correction + update.epsilon;
-        weights[at] = weight * update.decay - update.step_size * m / denominator;
-    }
+struct Parameter {
+    AdamW update;
+    const float* gradients;
+    Sum weights, first, second;
+};
+
+TILING(adamw, THREADS, 1, BLOCK_VALUES)
+KERNEL adamw(Table<Parameter> parameters) {
+    parameters.for_each([](const Parameter& own, i64 at) {
+        const AdamW& update = own.update;
+        float &weight = own.weights.values[at], &first = own.first.values[at], &second = own.second.values[at];
+        float gradient = own.gradients[at] * update.gradient_scale, decayed = weight * update.decay;
+        float m = first + update.first_rate * (gradient - first);
+        float v = second * update.second_beta + update.second_rate * gradient * gradient;
+        first = m;
+        second = v;
+        weight = decayed - update.step_size * m / (sqrtf(v) / update.root_correction + update.epsilon);
+    });
 }

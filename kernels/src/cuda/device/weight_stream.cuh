@@ -4,12 +4,9 @@
 // takes the issue slots that the tensor cores need.
 #pragma once
 
-#include "tensor_core.cuh"
+#include "accumulator.cuh"
 #include "weights.cuh"
 
-constexpr int SIDE = 128;
-constexpr int WARP_ROWS = 64, WARP_COLS = 64;
-constexpr int BLOCK = SIDE / WARP_ROWS * (SIDE / WARP_COLS) * WARP;
 constexpr int STEP = 32;
 // One stage is multiplied while two are on their way.
 constexpr int STAGES = 3;

@@ -126,7 +126,7 @@ impl<'a> Exam<'a> {
         if case.fast && (self.was_conservative || self.gpu.paths().switched_off.contains(&case.kernel)) {
             return Ok(());
         }
-        if self.storage == Dtype::Bf16 {
+        if self.storage == Dtype::Bf16 && case.wide_outputs < N {
             case.tolerance += BF16_STORAGE;
         }
         let mut expected = lens.map(|len| vec![0.0; len]);

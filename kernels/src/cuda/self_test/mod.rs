@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod exam;
+mod lora;
 mod model;
 mod products;
 mod rowwise;
@@ -96,11 +97,24 @@ fn verify(exam: &mut Exam) -> Result<()> {
     exam.cached_attention()?;
     // A sequence that is shorter than the convolution, and lines that not all of their lanes have a part of.
     exam.delta_net(&delta_net([1, 2], [36, 8], &[7, 2]))?;
-    exam.outer_products(3, 20, Layout::Gathering(&few), false)?;
-    exam.dense_low_rank(16, 2048, 78)?;
+    exam.lora(3, 20, Layout::Gathering(&few), false)?;
+    exam.lora(16, 2048, Layout::Plain(78), false)?;
 
     // More than one tile in each direction, more steps than stages, and an expert without tokens.
     let many = Routing::lopsided(140, 3, 1);
+    // More experts than a warp searches at a time.
+    let crowd = Routing::lopsided(24, 128, 3);
+    for (rank, width, layout) in [
+        (17, 72, Layout::Gathering(&many)),
+        (3, 40, Layout::Gathering(&crowd)),
+        (16, 2088, Layout::Plain(19)),
+        (4, 8, Layout::Plain(530)),
+    ] {
+        exam.lora_up(rank, width, layout)?;
+        if exam.storage == Dtype::Bf16 {
+            exam.lora(rank, width, layout, true)?;
+        }
+    }
     for format in Format::ALL {
         exam.fast_matmul(format, [136, 144], false, Layout::Gathering(&many))?;
         exam.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
@@ -121,15 +135,11 @@ fn verify(exam: &mut Exam) -> Result<()> {
         exam.few_rows(format, [170, 16], false, Layout::Gathering(&handful))?;
         exam.few_rows(format, [3, 1328], true, Layout::Scattering(&handful))?;
     }
-    // More experts than a warp searches at a time, and a dense projection with more than one band of tiles.
-    let crowd = Routing::lopsided(24, 128, 3);
     exam.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;
     exam.fast_matmul(Format::Nf4, [32, 64], true, Layout::Scattering(&crowd))?;
-    exam.low_rank(3, 40, Layout::Gathering(&crowd))?;
+    // A dense projection with more than one band of tiles.
     exam.fast_matmul(Format::Fp8, [32, 48], true, Layout::Plain(1100))?;
     exam.fast_matmul(Format::Nf4, [32, 64], false, Layout::Plain(1100))?;
-    exam.low_rank(17, 70, Layout::Gathering(&many))?;
-    exam.outer_products(17, 70, Layout::Gathering(&many), true)?;
     for size in FUSED_SIZES {
         // The size that is padded to 80 is 72.
         let (head_dim, causal) = if size == 80 { (72, false) } else { (size, true) };
@@ -159,8 +169,8 @@ fn time(exam: &mut Exam, real: bool) -> Result<()> {
             exam.few_rows(format, expert, transposed, Layout::Gathering(&one_token))?;
         }
     }
-    exam.low_rank(16, hidden, Layout::Gathering(&routing))?;
-    exam.outer_products(16, hidden, Layout::Gathering(&routing), true)?;
+    exam.lora_up(16, hidden, Layout::Plain(tokens))?;
+    exam.lora(16, hidden, Layout::Plain(tokens), true)?;
     let segments = [[tokens / 4; 2]; 4];
     let decoder = packed(size(32, 2), size(4, 1), 128, true, &segments);
     exam.attention(&decoder, Dtype::Bf16, false)?;

@@ -66,7 +66,7 @@ impl Exam<'_> {
         run(self.gpu, [self.gpu.allocate_in(self.storage, rows * width)?.blank()])?;
         let launched = self.gpu.take_costs();
         let find = |start: &str| launched.keys().find(|kernel| kernel.starts_with(start));
-        let fast = ["matmul_", "few_rows_", "low_rank_"].into_iter().find_map(find);
+        let fast = ["matmul_", "few_rows_"].into_iter().find_map(find);
         let kernel = fast.or_else(|| find("unpack_")).or_else(|| find("cublas_")).expect("a product has a kernel");
 
         let mut places = vec![0, rows * width - 1];

@@ -2,11 +2,14 @@
 
 use super::exam::{Case, Exam, seconds_a_call};
 use super::samples::{Routing, Sample, Stack};
-use crate::cuda::matmul::{few_rows_kernel, low_rank_kernel, tensor_core_kernel};
+use crate::cuda::matmul::{few_rows_kernel, tensor_core_kernel};
 use crate::cuda::weights::Format;
-use crate::cuda::{Buffer, Gpu, Grouping, Result, Sorted};
+use crate::cuda::{Addends, Buffer, Gpu, Grouping, Result, Sorted};
 use crate::format::affine::Coding;
 use crate::{Dtype, format, reference};
+
+/// Of the LoRA update in a product's check.
+const RANK: usize = 5;
 
 /// How a product's rows are dealt out.
 #[derive(Clone, Copy)]
@@ -166,22 +169,6 @@ impl Exam<'_> {
         verdict
     }
 
-    /// The three products of an adapter on a dense projection, which cuBLAS makes.
-    pub(super) fn dense_low_rank(&mut self, rank: usize, width: usize, rows: usize) -> Result<()> {
-        for transposed in [false, true] {
-            let format = Format::of(self.storage);
-            self.conservative_matmul(format, [rank, width], transposed, Layout::Plain(rows), self.storage)?;
-        }
-        self.outer_products(rank, width, Layout::Plain(rows), false)
-    }
-
-    /// Both products with a stack of factors, [rank, width] each.
-    pub(in crate::cuda) fn low_rank(&mut self, rank: usize, width: usize, layout: Layout) -> Result<()> {
-        let stack = Stack::new(Format::F32, [layout.count(), rank, width], [1, 1]);
-        self.matmul(low_rank_kernel(rank), true, &stack, true, layout, Dtype::F32)?;
-        self.matmul(low_rank_kernel(width), true, &stack, false, layout, Dtype::F32)
-    }
-
     pub(in crate::cuda) fn matmul(
         &mut self,
         kernel: &str,
@@ -198,37 +185,24 @@ impl Exam<'_> {
         let ([depth, width], [inputs, _, outputs]) = (on_device.depth_and_width(), layout.rows());
         let x = self.activations(inputs * depth, 1.0)?;
         let tuned_cpu = self.tuned_cpu();
+        // Only the tensor-core kernels take addends without rounding a bf16 output once more.
+        let has_addends = tuned_cpu.is_none() && (self.storage == Dtype::F32 || kernel.starts_with("matmul_"));
+        let addends = has_addends.then(|| self.addends(RANK, width, layout)).transpose()?;
+        let tolerance = sum_tolerance(depth + if has_addends { RANK } else { 0 });
         self.check(
-            Case { fast, tolerance: sum_tolerance(depth), ..Case::adding(kernel, &layout.describe(depth, width)) },
+            Case { fast, tolerance, ..Case::adding(kernel, &layout.describe(depth, width)) },
             [outputs * width],
-            |[out]| match tuned_cpu {
-                Some(cpu) => cpu.matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
-                None => reference::matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+            |[out]| {
+                addends.iter().for_each(|addends| addends.add_to(&dealt, dtype, out));
+                match tuned_cpu {
+                    Some(cpu) => cpu.matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+                    None => reference::matmul(&x.host, &on_host, dealt.on_host(), dtype, out),
+                }
             },
-            |gpu, [out]| gpu.matmul(x.view(), on_device, dealt.on_device(), dtype, out),
-        )
-    }
-
-    pub(in crate::cuda) fn outer_products(
-        &mut self,
-        rank: usize,
-        width: usize,
-        layout: Layout,
-        fast: bool,
-    ) -> Result<()> {
-        let ([inputs, rows, _], dealt) = (layout.rows(), layout.deal(self.gpu)?);
-        let (narrow, wide) = (self.sample(rows * rank, 1.0)?, self.activations(inputs * width, 1.0)?);
-        let kernel = if fast { "low_rank_outer".into() } else { format!("cublas_{}", Format::of(self.storage).name()) };
-        self.check(
-            Case {
-                fast,
-                tolerance: sum_tolerance(inputs),
-                wide_outputs: 1,
-                ..Case::adding(&kernel, &layout.describe(rank, width))
+            |gpu, [out]| {
+                let addends = addends.as_ref().map_or_else(Addends::default, |addends| addends.on_device());
+                gpu.linear(x.view(), on_device, dealt.on_device(), dtype, addends, out)
             },
-            [layout.count() * rank * width],
-            |[out]| reference::outer_products(&narrow.host, rank, &wide.host, dealt.on_host(), out),
-            |gpu, [out]| gpu.outer_products(narrow.view(), rank, wide.view(), dealt.on_device(), out),
         )
     }
 }

@@ -2,7 +2,7 @@
 
 use super::exam::{Case, Exam};
 use super::samples::{Routing, Sample};
-use crate::cuda::{self, Gpu, Result, ViewMut};
+use crate::cuda::{self, Gpu, Parameter, Result, ViewMut};
 use crate::{Activation, AdamW, Dropout, Dtype, Norm, Rotation, reference};
 
 /// `rows` x `width` values, and as many for a gradient or a second input.
@@ -47,7 +47,7 @@ impl Exam<'_> {
         let (shape, count) = (format!("{tokens} tokens, {top_k} of {experts} experts"), tokens * top_k);
         // Coarse values, which tie.
         let logits = self.random.values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0).collect();
-        let (logits, d_weights) = (Sample::new(self.gpu, logits)?, self.sample(count, 1.0)?);
+        let (logits, d_sorted) = (Sample::new(self.gpu, logits)?, self.sample(count, 1.0)?);
         let (choices, weights) = reference::route(&logits.host, experts, top_k);
         let (choices, weights) = (Sample::new(self.gpu, choices)?, Sample::new(self.gpu, weights)?);
         self.check(
@@ -59,20 +59,28 @@ impl Exam<'_> {
             },
             |gpu, [choices, weights]| gpu.route(logits.view(), experts, top_k, as_integers(choices), weights),
         )?;
+        let sorted = Routing::sorted(&choices.host, experts, top_k);
+        let rows = self.gpu.upload(&sorted.rows)?;
+        let d_weights = Vec::from_iter(sorted.rows.iter().map(|&row| d_sorted.host[row as usize]));
         self.check(
             Case::adding("route_backward", &shape),
             [tokens * experts],
-            |[out]| reference::route_backward(&choices.host, &weights.host, &d_weights.host, top_k, out),
-            |gpu, [out]| gpu.route_backward(choices.view(), weights.view(), d_weights.view(), top_k, out),
+            |[out]| reference::route_backward(&choices.host, &weights.host, &d_weights, top_k, out),
+            |gpu, [out]| gpu.route_backward(choices.view(), weights.view(), rows.view(), d_sorted.view(), top_k, out),
         )?;
         self.check(
             Case { tolerance: 0.0, ..Case::writing("sort_choices", &shape) },
-            [experts + 1, count, count],
-            |outs| {
-                let Routing { offsets, tokens, rows, .. } = Routing::sorted(&choices.host, experts, top_k);
-                [offsets, tokens, rows].iter().zip(outs).for_each(|(list, out)| write_integers(list, out));
+            [experts + 1, count, count, count],
+            |[offsets, tokens, rows, sorted_weights]| {
+                write_integers(&sorted.offsets, offsets);
+                write_integers(&sorted.tokens, tokens);
+                write_integers(&sorted.rows, rows);
+                sorted.rows.iter().zip(&weights.host).for_each(|(&row, &weight)| sorted_weights[row as usize] = weight);
             },
-            |gpu, outs| gpu.sort_choices(choices.view(), top_k, outs.map(as_integers)),
+            |gpu, [offsets, tokens, rows, sorted_weights]| {
+                let lists = [offsets, tokens, rows].map(as_integers);
+                gpu.sort_choices(choices.view(), weights.view(), top_k, lists, sorted_weights)
+            },
         )
     }
 
@@ -84,12 +92,12 @@ impl Exam<'_> {
             |[out]| out.iter_mut().zip(&x.host).for_each(|(out, x)| *out = 0.3 * x),
             |gpu, [out]| gpu.add_scaled(x.view(), 0.3, out),
         )?;
-        let bias = self.sample(width, 1.0)?;
+        let (bias, residual) = (self.sample(width, 1.0)?, self.sample(len, 1.0)?);
         self.check(
             Case::adding("add_bias", shape),
             [len],
-            |[out]| out.chunks_mut(width).for_each(|row| row.copy_from_slice(&bias.host)),
-            |gpu, [out]| gpu.add_bias(bias.view(), out),
+            |[out]| (0..len).for_each(|at| out[at] = bias.host[at % width] + residual.host[at]),
+            |gpu, [out]| gpu.add_bias(Some(bias.view()), Some(residual.view()), width, out),
         )?;
         // Every other row, backwards.
         let index = Sample::new(self.gpu, (0..rows as u32).rev().step_by(2).collect())?;
@@ -204,9 +212,8 @@ impl Exam<'_> {
     }
 
     fn dropout(&mut self, Rows { rows, shape, x, .. }: &Rows) -> Result<()> {
-        let mut key = || u64::from(self.random.bits()) << 32 | u64::from(self.random.bits());
-        let (probability, module_key, row_keys) = (0.3, key(), (0..*rows).map(|_| key()).collect());
-        let keys = Sample::new(self.gpu, row_keys)?;
+        let (probability, module_key) = (0.3, self.random.keys(1)[0]);
+        let keys = Sample::new(self.gpu, self.random.keys(*rows))?;
         self.check(
             Case::adding("dropout", shape),
             [x.host.len()],
@@ -253,15 +260,19 @@ impl Exam<'_> {
 
     fn training(&mut self, &Rows { rows, width, ref shape, ref x, ref dy }: &Rows) -> Result<()> {
         self.cross_entropy(rows, width)?;
+        // Each row is a tensor of its own.
+        let spans = || (0..rows).map(|row| row * width..(row + 1) * width);
+        let tensors = Vec::from_iter(spans().map(|span| x.view().slice(span)));
         self.check(
             Case::writing("partial_squares", shape),
             [1],
             |[sum]| sum[0] = x.host.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() as f32,
-            |gpu, [sum]| added_to_total(gpu, sum, |total| gpu.sum_of_squares(x.view(), total)),
+            |gpu, [sum]| added_to_total(gpu, sum, |total| gpu.sum_of_squares(&tensors, total)),
         )?;
 
         // A step as large as the weights, so that an error in it is not lost beside them.
-        let update = AdamW { learning_rate: 0.5, weight_decay: 0.1, step: 3, gradient_scale: 0.7 };
+        let update =
+            |row: usize| AdamW { learning_rate: 0.5, weight_decay: 0.1, step: 3 + row % 4, gradient_scale: 0.7 };
         let second = Sample::new(self.gpu, dy.host.iter().map(|first| 0.01 * first * first + 1e-3).collect())?;
         let start = [&self.sample(rows * width, 1.0)?, dy, &second];
         self.check(
@@ -270,15 +281,22 @@ impl Exam<'_> {
             |mut state| {
                 state.iter_mut().zip(start).for_each(|(values, start)| values.copy_from_slice(&start.host));
                 let [weights, first, second] = state;
-                reference::adamw(update, &x.host, weights, [first, second]);
+                for (row, span) in spans().enumerate() {
+                    let moments = [&mut first[span.clone()], &mut second[span.clone()]];
+                    reference::adamw(update(row), &x.host[span.clone()], &mut weights[span], moments);
+                }
             },
             |gpu, mut state| {
                 state
                     .iter_mut()
                     .zip(start)
                     .try_for_each(|(values, start)| gpu.copy(start.view(), values.reborrow()))?;
-                let [weights, first, second] = state;
-                gpu.adamw(update, x.view(), weights, [first, second])
+                let parameters = spans().enumerate().map(|(row, span)| {
+                    let [weights, first, second] =
+                        state.each_ref().map(|all| ViewMut::new(all.address, all.len).slice(span.clone()));
+                    Parameter { update: update(row), gradient: tensors[row], weights, moments: [first, second] }
+                });
+                gpu.adamw(parameters.collect())
             },
         )
     }

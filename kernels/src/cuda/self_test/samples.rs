@@ -24,6 +24,10 @@ impl Random {
         (0..len).map(|_| self.bits().cast_signed() as f32 / 2f32.powi(31) * size).collect()
     }
 
+    pub(super) fn keys(&mut self, len: usize) -> Vec<u64> {
+        (0..len).map(|_| u64::from(self.bits()) << 32 | u64::from(self.bits())).collect()
+    }
+
     fn bytes(&mut self, len: usize) -> Vec<u8> {
         (0..len).map(|_| (self.bits() >> 24) as u8).collect()
     }

@@ -5,21 +5,27 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage};
-use vlft_kernels::cuda::{Dropout, Matrices, Memory, Rotation};
-use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter, Rotation};
+use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use super::views::{self, add_to, change, grouping, on_device, read};
 use super::{Cuda, lock};
-use crate::backend::{Backend, GpuMemory, Grouping, Mask, Place, Product, Routes, Sum, Weight};
+use crate::backend::{
+    Addends, Backend, GpuMemory, Grouping, Masked, ParameterUpdate, Place, Product, Routes, Sum, Update, Weight,
+};
 use crate::{Angles, KernelTime, Norm, Profile, Tensor};
 
 fn width(tensor: &Tensor) -> usize {
     tensor.dims()[1]
 }
 
-fn transposed_if(matrices: Matrices, transposed: bool) -> Matrices {
-    if transposed { matrices.t() } else { matrices }
+/// Each as [outputs, inputs].
+fn matrices(weight: &Weight) -> Result<Matrices<'_>> {
+    let Place::Device(weights, transposed) = &weight.place else {
+        bail!("the weights were loaded on the CPU; run the model on that engine")
+    };
+    Ok(if *transposed { weights.matrices().t() } else { weights.matrices() })
 }
 
 impl Backend for Cuda {
@@ -110,37 +116,34 @@ impl Backend for Cuda {
         Ok(out.into_tensor())
     }
 
-    fn matmul(&self, x: &Tensor, w: &Weight, side: Product, rows: &Grouping, dtype: Dtype, out: &Sum) -> Result<()> {
-        let Place::Device(weights, transposed) = &w.place else {
-            bail!("the weights were loaded on the CPU; run the model on that engine")
-        };
-        let matrices = transposed_if(weights.matrices(), (side == Product::Transposed) != *transposed);
-        Ok(self.gpu.matmul(read(x), matrices, grouping(rows), dtype, add_to(out))?)
+    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor> {
+        let y = self.unset(product.output_shape(x), stored_as)?;
+        let Addends { residual, bias, update } = addends;
+        // A tower's first residual may be its patch embedding's output.
+        let widened = residual.filter(|own| own.dtype() != DType::F32).map(|own| self.copy(own)).transpose()?;
+        let residual = widened.as_ref().or(residual);
+        let addends =
+            kernels::Addends { residual: residual.map(read), bias: bias.map(read), update: update.map(views::update) };
+        let (matrices, rows) = (matrices(&product.weight)?.t(), grouping(&product.rows));
+        self.gpu.linear(read(x), matrices, rows, product.dtype, addends, change(&y).blank())?;
+        Ok(y)
     }
 
-    /// A plain product goes to cuBLAS, which wants both sides in one type. The experts' kernels take any input.
-    fn factor_matmul(
-        &self,
-        x: &Tensor,
-        factor: &Tensor,
-        side: Product,
-        rows: &Grouping,
-        dtype: Dtype,
-        out: &Sum,
-    ) -> Result<()> {
-        let (dtype, mut factor) = (if rows.routes.is_some() { Dtype::F32 } else { dtype }, factor.clone());
-        if dtype == Dtype::Bf16 {
-            let rounded = self.output(factor.shape(), DType::BF16)?;
-            self.add_scaled(&factor, 1.0, &rounded)?;
-            factor = rounded.into_tensor();
-        }
-        let matrices = Matrices::dense(read(&factor), rows.matrices(), width(&factor));
-        let matrices = transposed_if(matrices, side == Product::Transposed);
-        Ok(self.gpu.matmul(read(x), matrices, grouping(rows), dtype, add_to(out))?)
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()> {
+        let addends = kernels::Addends { update: update.map(views::update), ..Default::default() };
+        let (matrices, rows) = (matrices(&product.weight)?, product.rows.reversed());
+        Ok(self.gpu.linear(read(dy), matrices, grouping(&rows), product.dtype, addends, add_to(dx))?)
     }
 
-    fn outer_products(&self, narrow: &Tensor, wide: &Tensor, rows: &Grouping, out: &Sum) -> Result<()> {
-        Ok(self.gpu.outer_products(read(narrow), width(narrow), read(wide), grouping(rows), add_to(out))?)
+    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor> {
+        let narrow = self.unset(rows.narrow_shape(wide.x.dims()[0], factor), DType::F32)?;
+        let factors = Matrices::dense(read(factor), rows.matrices(), width(factor));
+        self.gpu.lora_down(views::masked(wide), factors, scale, grouping(rows), dtype, change(&narrow).blank())?;
+        Ok(narrow)
+    }
+
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()> {
+        Ok(self.gpu.lora_outer(read(narrow), width(narrow), views::masked(wide), grouping(rows), add_to(out))?)
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
@@ -234,7 +237,7 @@ impl Backend for Cuda {
         Ok(self.gpu.glu_gate_backward(activation, read(gate), read(up), read(dy), add_to(d_gate))?)
     }
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<Routes> {
+    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
         let (count, experts) = logits.shape().dims2()?;
         let routes = Routes {
             choices: self.unset((count, top_k), DType::U32)?,
@@ -245,14 +248,22 @@ impl Backend for Cuda {
         };
         self.gpu.route(read(logits), experts, top_k, change(&routes.choices), change(&routes.weights))?;
         let sorted = [&routes.offsets, &routes.tokens, &routes.rows].map(change);
-        self.gpu.sort_choices(read(&routes.choices), top_k, sorted)?;
+        let sorted_weights = self.unset((count * top_k, 1), DType::F32)?;
+        self.gpu.sort_choices(read(&routes.choices), read(&routes.weights), top_k, sorted, change(&sorted_weights))?;
         lock(&self.profiled_offsets).iter_mut().for_each(|all| all.push(routes.offsets.clone()));
-        Ok(routes)
+        Ok((routes, sorted_weights))
     }
 
-    fn route_backward(&self, routes: &Routes, d_weights: &Tensor, d_logits: &Sum) -> Result<()> {
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()> {
         let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
-        Ok(self.gpu.route_backward(choices, weights, read(d_weights), top_k, add_to(d_logits))?)
+        Ok(self.gpu.route_backward(
+            choices,
+            weights,
+            read(&routes.rows),
+            read(d_sorted_weights),
+            top_k,
+            add_to(d_logits),
+        )?)
     }
 
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()> {
@@ -277,10 +288,6 @@ impl Backend for Cuda {
         Ok(self.gpu.add_scaled(read(x), scale, add_to(out))?)
     }
 
-    fn add_bias(&self, bias: &Tensor, out: &Sum) -> Result<()> {
-        Ok(self.gpu.add_bias(read(bias), add_to(out))?)
-    }
-
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
         Ok(self.gpu.gather_rows(read(x), read(index), width(x), add_to(out))?)
     }
@@ -289,19 +296,19 @@ impl Backend for Cuda {
         Ok(self.gpu.scatter_rows(read(x), read(index), width(x), add_to(out))?)
     }
 
-    fn dropout(&self, mask: &Mask, x: &Tensor, out: &Sum) -> Result<()> {
-        let row_keys = read::<i64>(&mask.row_keys).cast_unsigned();
-        let dropout = Dropout { probability: mask.probability, module_key: mask.module_key, row_keys };
-        Ok(self.gpu.dropout(dropout, read(x), add_to(out))?)
-    }
-
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
-        let mut total = self.gpu.zeros(1)?;
-        tensors.iter().try_for_each(|tensor| self.gpu.sum_of_squares(read(tensor), total.view_mut()))?;
+        let mut total = self.gpu.allocate(1)?;
+        self.gpu.sum_of_squares(&Vec::from_iter(tensors.iter().map(read)), total.blank())?;
         Ok(self.gpu.download(total.view())?[0])
     }
 
-    fn adamw(&self, update: AdamW, gradient: &Tensor, weights: &Tensor, moments: [&Tensor; 2]) -> Result<()> {
-        Ok(self.gpu.adamw(update, read(gradient), change(weights), moments.map(change))?)
+    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
+        let parameters = updates.iter().map(|own| Parameter {
+            update: own.update,
+            gradient: read(own.gradient),
+            weights: change(own.weights),
+            moments: own.moments.each_ref().map(change),
+        });
+        Ok(self.gpu.adamw(parameters.collect())?)
     }
 }

@@ -4,7 +4,7 @@ use candle_core::WithDType;
 use vlft_kernels::cuda::{self as kernels, Sorted, View, ViewMut};
 
 use super::DeviceTensor;
-use crate::backend::Sum;
+use crate::backend::{Mask, Masked, Sum, Update};
 use crate::tensor::Storage;
 use crate::{Grouping, Norm, Tensor};
 
@@ -37,4 +37,17 @@ pub(super) fn grouping(grouping: &Grouping) -> kernels::Grouping<'_> {
 
 pub(super) fn norm(norm: &Norm) -> kernels::Norm<'_> {
     kernels::Norm { gain: read(&norm.gain), bias: norm.bias.as_ref().map(read), eps: norm.eps }
+}
+
+fn dropout(mask: &Mask) -> kernels::Dropout<'_> {
+    let row_keys = read::<i64>(&mask.row_keys).cast_unsigned();
+    kernels::Dropout { probability: mask.probability, module_key: mask.module_key, row_keys }
+}
+
+pub(super) fn masked(masked: &Masked) -> kernels::Masked<'_> {
+    kernels::Masked { x: read(&masked.x), dropout: masked.mask.as_ref().map(dropout) }
+}
+
+pub(super) fn update(update: Update<'_>) -> kernels::Update<'_> {
+    kernels::Update { narrow: read(update.narrow), factor: read(update.factor), dropout: update.mask.map(dropout) }
 }

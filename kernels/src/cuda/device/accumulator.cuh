@@ -1,0 +1,98 @@
+// A block's 128 x 128 outputs of a product, and the terms that join them in registers.
+#pragma once
+
+#include "dropout.cuh"
+#include "tensor_core.cuh"
+
+constexpr int SIDE = 128;
+constexpr int WARP_ROWS = 64, WARP_COLS = 64;
+constexpr int BLOCK = SIDE / WARP_ROWS * (SIDE / WARP_COLS) * WARP;
+
+// residual + bias + dropout(narrow · factors[group]). Any of the three may be null.
+struct Addends {
+    // [rows, width], [width], [rows, rank] and [groups, rank, width]
+    const float *residual, *bias, *narrow, *factors;
+    FIELD int rank;
+    Dropout dropout;
+};
+
+// One warp's share of the outputs.
+struct Accumulator {
+    static constexpr int STRIPS = WARP_ROWS / 16, ACROSS = SIDE / WARP_COLS, DOWN = SIDE / WARP_ROWS;
+    using Own = Strip<WARP_COLS>;
+
+    Piece piece;
+    // The block's first column, and the length of an output row.
+    int first_output, width;
+    Own strips[STRIPS];
+
+    // Within the block. The warps take turns at the strips, and so have the same work in a tile that is partly empty.
+    static INLINE int first_row(int strip) { return (strip * DOWN + warp() / ACROSS) * 16; }
+    static INLINE int first_col() { return warp() % ACROSS * WARP_COLS; }
+
+    // The LoRA update comes first, so that its mask touches nothing else.
+    INLINE void start(const Addends& addends) {
+        if (!addends.narrow) return;
+        ROLLED for (int first = 0; first < addends.rank; first += 16) add_ranks(addends, first);
+        if (!addends.dropout.row_keys) return;
+        UNROLL for (int s = 0; s < STRIPS; ++s) {
+            if (first_row(s) < piece.rows) mask(addends.dropout, s);
+        }
+    }
+
+    // The residual comes last: it is large, and tensor cores truncate their sums.
+    INLINE void finish(const Addends& addends, Sum out) {
+        int col = first_output + first_col();
+        UNROLL for (int s = 0; s < STRIPS; ++s) {
+            int rows = piece.rows - first_row(s);
+            if (rows <= 0) break;
+            i64 corner = i64(piece.first + first_row(s)) * width + col;
+            if (addends.bias) strips[s].add(addends.bias + col, 0, rows, width - col);
+            if (addends.residual) strips[s].add(addends.residual + corner, width, rows, width - col);
+            strips[s].add_to(out, corner, width, rows, width - col);
+        }
+    }
+
+private:
+    // The product's row that has this lane's values 2 half and 2 half + 1. Past the end, the last row stands in.
+    INLINE i64 own_row(int strip, int half) const {
+        return piece.first + min(first_row(strip) + Own::row(2 * half), piece.rows - 1);
+    }
+
+    INLINE void add_ranks(const Addends& addends, int first) {
+        int rank = addends.rank, k = first + lane() % 4 * 2;
+        auto pair = [&](const float* line, int stride, int k) {
+            return bf16_pair(k < rank ? line[k * stride] : 0.0f, k + 1 < rank ? line[(k + 1) * stride] : 0.0f);
+        };
+        const float* factor = addends.factors + i64(piece.group) * rank * width;
+        Square left[STRIPS], right[WARP_COLS / 16];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int s = 0; s < STRIPS; ++s) {
+                left[s].pairs[i] = pair(addends.narrow + own_row(s, i % 2) * rank, 1, k + i / 2 * 8);
+            }
+            UNROLL for (int n = 0; n < WARP_COLS; n += 16) {
+                int col = min(first_output + first_col() + n + i / 2 * 8 + lane() / 4, width - 1);
+                right[n / 16].pairs[i] = pair(factor + col, width, k + i % 2 * 8);
+            }
+        }
+        UNROLL for (int s = 0; s < STRIPS; ++s) {
+            UNROLL for (int n = 0; n < WARP_COLS; n += 16) strips[s].add_product(n, left[s], right[n / 16]);
+        }
+    }
+
+    // The draws gather in a word first, which keeps their loop rolled and the kernel small.
+    INLINE void mask(const Dropout& dropout, int strip) {
+        static_assert(Own::FRAGMENTS * 4 <= 32);
+        u64 keys[] = {dropout.key(own_row(strip, 0)), dropout.key(own_row(strip, 1))};
+        u32 kept = 0;
+        ROLLED for (int f = 0; f < Own::FRAGMENTS; ++f) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                kept |= u32(dropout.keeps(keys[i / 2], first_output + first_col() + Own::col(f, i))) << 4 * f + i;
+            }
+        }
+        FOR_OWN(strips[strip], f, i) {
+            float& value = strips[strip].values[f][i];
+            value = kept >> 4 * f + i & 1 ? value * dropout.scale : 0.0f;
+        }
+    }
+};
