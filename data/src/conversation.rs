@@ -55,6 +55,10 @@ impl Message {
         Self { role, content, reasoning_content: None, is_context: false }
     }
 
+    pub(crate) fn of_text(role: Role, text: &str) -> Self {
+        Self::new(role, [Part::Text { text: text.to_owned() }])
+    }
+
     pub(crate) fn images(&self) -> usize {
         self.content.iter().filter(|part| **part == Part::Image).count()
     }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::ImageFile;
 use crate::drafts::Drafts;
-use crate::{ImageFile, random};
+use crate::texts::Texts;
 
 /// A checked record. Its tokens and pixels stay on the disk.
 pub struct Example {
@@ -11,6 +12,7 @@ pub struct Example {
     pub place: String,
     pub images: Vec<ImageFile>,
     pub(crate) drafts: Drafts,
+    pub(crate) texts: Texts,
 }
 
 #[derive(Clone, Default)]
@@ -32,17 +34,8 @@ impl Dataset {
         self.examples.is_empty()
     }
 
-    /// The rest, and a seeded `share` rounded up, both in file order.
-    pub fn split(&self, share: f64, seed: u64) -> (Self, Self) {
-        // Without the margin, 0.07 of 100 would be 8.
-        let count = ((self.len() as f64 * share - 1e-9).ceil() as usize).max(usize::from(share > 0.0));
-        let mut order = random::permutation(self.len(), random::key(seed, "split"));
-        let (held_out, rest) = order.split_at_mut(count.min(self.len()));
-        let pick = |indices: &mut [usize]| {
-            indices.sort_unstable();
-            Self { examples: indices.iter().map(|&index| self.examples[index].clone()).collect() }
-        };
-        (pick(rest), pick(held_out))
+    pub fn filtered(&self, keeps: impl Fn(&Example) -> bool) -> Self {
+        Self { examples: self.examples.iter().filter(|example| keeps(example)).cloned().collect() }
     }
 
     /// Covers all that training sees of the examples (tokens, labels, image bytes, order), and no path.

@@ -10,8 +10,8 @@ thread_local! {
     static IS_DECODING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Turns a panic in `work` into an error. One in this crate's own code is a bug, and is still printed.
-pub(crate) fn decoding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Those within [`decoding`]. One in this crate's own code is a bug, and is still printed.
+pub(crate) fn silence_panics() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let (earlier, own_sources) = (panic::take_hook(), file!().trim_end_matches("foreign.rs"));
@@ -21,6 +21,11 @@ pub(crate) fn decoding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
             }
         }));
     });
+}
+
+/// Turns a panic in `work` into an error.
+pub(crate) fn decoding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    silence_panics();
     let outer = IS_DECODING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     IS_DECODING.set(outer);

@@ -2,14 +2,18 @@
 //!
 //! This crate knows no model and no device. A family gives it an [`ImageProcessor`].
 
+pub mod answer;
 mod batch;
 mod conversation;
 mod dataset;
 mod drafts;
+mod faults;
 mod foreign;
 #[doc(hidden)]
 pub mod fuzzing;
 pub mod image;
+mod isolation;
+mod labels;
 mod layout;
 mod limits;
 mod processor;
@@ -18,15 +22,22 @@ pub mod random;
 mod reading;
 mod records;
 mod shelf;
+mod split;
 mod template;
 pub mod text;
+mod texts;
 mod tokenizer;
 mod value;
 
 pub use batch::{Batch, PlacedTile, Sequence};
 pub use dataset::{Dataset, Example};
+pub use faults::Faults;
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};
+pub use layout::IMAGE_MARKER;
 pub use processor::Processor;
 pub use prompt::Question;
-pub use reading::{Faults, ReadOptions};
+pub use reading::ReadOptions;
 pub use records::Split;
+pub use split::Digests;
+pub use template::{TemplateSettings, chat_templates};
+pub use texts::Request;

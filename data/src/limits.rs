@@ -16,8 +16,12 @@ pub(crate) const MESSAGES: usize = 1000;
 pub(crate) const IMAGE_BYTES: usize = 512 * MIB;
 pub(crate) const PIXELS: u64 = 250_000_000;
 pub(crate) const PAGES: usize = 500;
-/// Of a PDF's stream when unpacked, beside what an image's pixels need.
-pub(crate) const STREAM_BYTES: usize = 128 * MIB;
+
+/// Of the memory for decoding a PDF, a Parquet file or a template, beside four times the file's size.
+pub(crate) const DECODING_BYTES: usize = 1024 * MIB;
+/// Of the processor time for a page, a row or a template, and again for each of the file's first 15 MiB.
+/// A development build decodes several times as slowly.
+pub(crate) const DECODING_SECONDS: u32 = if cfg!(debug_assertions) { 8 } else { 4 };
 
 /// Of a chat template, and of what it may add to twice the conversation's text.
 pub(crate) const TEMPLATE_BYTES: usize = MIB;

@@ -6,14 +6,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::{Message, Part, Role};
+use crate::conversation::Message;
 use crate::drafts::Draft;
-use crate::template::Template;
-use crate::tokenizer::Tokenizer;
+use crate::template::{Template, TemplateSettings};
+use crate::tokenizer::{Encoded, Tokenizer};
 use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
-const NOT_THINKING: &str = ", where it leaves no room for reasoning; take the reasoning out, or put \
-                            `{%- set enable_thinking = true %}` at the start of the template in a copy of the model";
+const NOT_THINKING: &str =
+    ", where it leaves no room for reasoning; take the reasoning out, or set data.thinking = true";
 
 /// A model's tokenizer, chat template and image processor.
 pub struct Processor {
@@ -36,15 +36,17 @@ impl Processor {
         images: Box<dyn ImageProcessor>,
         image_token: u32,
         vocabulary: usize,
+        template: &TemplateSettings,
     ) -> Result<Self> {
         let tokenizer = Tokenizer::read(folder, tokenizer_class)?;
-        let template = Template::read(folder, &tokenizer.named_tokens)?;
+        let template = Template::read(folder, &tokenizer.named_tokens, template)?;
         let generation = folder.join("generation_config.json");
         let generation: Value = if generation.exists() { files::read_json(&generation)? } else { Value::Null };
         let listed = &generation["eos_token_id"];
         let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         let mut stop_tokens: Vec<_> = listed.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
-        stop_tokens.extend(tokenizer.named_tokens.get("eos_token").and_then(|token| tokenizer.id(token)));
+        let named = tokenizer.named_tokens.get("eos_token").and_then(|token| tokenizer.id(token));
+        stop_tokens.extend(named.filter(|id| !stop_tokens.contains(id)));
         let image_size = images.size_limit().default;
         Ok(Self { tokenizer, template, images, image_token, stop_tokens, vocabulary, image_size })
     }
@@ -62,9 +64,9 @@ impl Processor {
     /// continues the tokens so far, which a template that drops earlier reasoning does not.
     pub(crate) fn draft(&self, mut messages: Vec<Message>) -> Result<Vec<Draft>> {
         messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
-        let mut drafts: Vec<Draft> = Vec::new();
+        let (mut drafts, mut encoded) = (Vec::<Draft>::new(), Encoded::default());
         for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
-            let (prompt, answer) = self.encode_turn(&messages[..=turn])?;
+            let (prompt, answer) = self.encode_turn(&messages[..=turn], &mut encoded)?;
             let continued = drafts.pop_if(|last| prompt.starts_with(&last.ids));
             let mut answers = continued.map_or_else(Vec::new, |draft| draft.answers);
             answers.push(prompt.len()..prompt.len() + answer.len());
@@ -74,7 +76,7 @@ impl Processor {
     }
 
     /// The tokens before the last message, and its own up to its stop token.
-    fn encode_turn(&self, messages: &[Message]) -> Result<(Vec<u32>, Vec<u32>)> {
+    fn encode_turn(&self, messages: &[Message], encoded: &mut Encoded) -> Result<(Vec<u32>, Vec<u32>)> {
         let (number, earlier) = (messages.len(), &messages[..messages.len() - 1]);
         let (prompt, whole) = (self.template.render(earlier, true)?, self.template.render(messages, false)?);
         ensure!(
@@ -90,7 +92,7 @@ impl Processor {
             let is_shown = answer.contains(reasoning.trim());
             ensure!(is_shown, "the chat template ignores \"reasoning_content\"; remove it, or use a Thinking model");
         }
-        let (prompt, mut answer) = (self.tokenizer.encode(&prompt)?, self.tokenizer.encode(answer)?);
+        let (prompt, mut answer) = (self.tokenizer.encode(&prompt, encoded)?, self.tokenizer.encode(answer, encoded)?);
         let stop = answer.iter().position(|id| self.stop_tokens.contains(id));
         answer.truncate(1 + stop.context("the chat template ends answers with none of the model's `eos_token`s")?);
 
@@ -105,8 +107,11 @@ impl Processor {
 
     /// Whether a prompt leaves the model in its reasoning, which its answer must then close.
     pub fn opens_reasoning(&self) -> bool {
-        let question = [Message::new(Role::User, [Part::Text { text: "?".into() }])];
-        self.template.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
+        self.template.opens_reasoning()
+    }
+
+    pub fn chat_template(&self) -> &str {
+        &self.template.source
     }
 
     pub fn stop_tokens(&self) -> &[u32] {
@@ -137,7 +142,7 @@ impl Processor {
         let mut index = 0;
         for piece in self.images.layout(image.size, self.image_size)? {
             match piece {
-                Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text)?),
+                Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut Encoded::default())?),
                 Piece::Tile(grid) => {
                     sequence.tiles.push(PlacedTile { start: sequence.ids.len(), grid, image: image.clone(), index });
                     sequence.ids.extend(std::iter::repeat_n(self.image_token, grid[0] * grid[1]));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::conversation::{Message, Part, Role, make_places};
+use crate::conversation::{Message, Role, make_places};
 use crate::drafts::Drafts;
 use crate::shelf::Shelf;
+use crate::texts::Texts;
 use crate::{Dataset, Example, ImageFile, Processor, Sequence, layout};
 
 /// An example's last turn. The answers before it are part of the prompt.
@@ -27,14 +28,14 @@ impl Sequence {
 
 impl Dataset {
     /// One example that asks `prompt` of `images`, as training asks `data.prompt`. Its answer only holds the place.
-    pub fn of_question(prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
+    pub fn of_question(system: Option<&str>, prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
         let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
-        let mut messages = layout::question(prompt, files.len());
+        let (mut messages, shelf) = (layout::question(system, prompt, files.len()), Shelf::new()?);
         make_places(&mut messages, &Vec::from_iter(files.iter().map(Vec::len))).context("the question")?;
-        messages.push(Message::new(Role::Assistant, [Part::Text { text: "?".into() }]));
-        let (images, drafts) = (files.concat(), processor.draft(messages)?);
-        let example =
-            Example { place: "the question".into(), images, drafts: Drafts::shelve(&drafts, &Shelf::new()?)? };
+        messages.push(Message::of_text(Role::Assistant, "?"));
+        let texts = Texts::shelve(&messages, &shelf)?;
+        let drafts = Drafts::shelve(&processor.draft(messages)?, &shelf)?;
+        let example = Example { place: "the question".into(), images: files.concat(), drafts, texts };
         Ok(Self { examples: vec![Arc::new(example)] })
     }
 }

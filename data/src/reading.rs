@@ -13,16 +13,15 @@ use crate::image::Gallery;
 use crate::limits::{Fatal, MIB};
 use crate::records::{self, Record, Records};
 use crate::shelf::Shelf;
+use crate::texts::Texts;
 use crate::value::{Value, excerpt};
-use crate::{Dataset, Example, Processor, Split, layout};
+use crate::{Dataset, Example, Faults, Processor, Request, Split, layout};
 
 /// What is read, and then checked in parallel, at a time.
 const CHUNK_RECORDS: usize = 256;
 const CHUNK_BYTES: usize = 32 * MIB;
-/// More neighbours than this with one cause are listed as a range.
-const LISTED_ALIKE: usize = 50;
 
-/// The config's `data` keys that say how records are read.
+/// How records are read: mostly the config's `data` keys.
 #[derive(Clone, Default)]
 pub struct ReadOptions {
     pub prompt: Option<String>,
@@ -32,27 +31,10 @@ pub struct ReadOptions {
     pub messages_column: Option<String>,
     pub encoding: Option<String>,
     pub allow_remote_images: bool,
-}
-
-/// The records that cannot be used.
-#[derive(Default)]
-pub struct Faults {
-    /// The places of neighbouring records, with the cause that they share.
-    runs: Vec<(Vec<String>, String)>,
-}
-
-impl Faults {
-    pub fn count(&self) -> usize {
-        self.runs.iter().map(|(places, _)| places.len()).sum()
-    }
-
-    pub fn lines(&self) -> Vec<String> {
-        let lines = self.runs.iter().flat_map(|(places, cause)| match &places[..] {
-            [first, .., last] if places.len() > LISTED_ALIKE => vec![format!("{first} to {last}, each: {cause}")],
-            _ => places.iter().map(|place| format!("{place}: {cause}")).collect(),
-        });
-        lines.map(|line| crate::text::for_terminal(&line, &[])).collect()
-    }
+    /// What an adapter was trained with, for a record of an answer that lacks it.
+    pub recorded: Request,
+    /// Keeps an answer that should be JSON and is not, as runs of format version 1 did.
+    pub keeps_broken_json: bool,
 }
 
 /// What the records so far have given.
@@ -60,7 +42,6 @@ impl Faults {
 struct Tally {
     dataset: Dataset,
     faults: Faults,
-    was_last_bad: bool,
     ignored_keys: BTreeSet<String>,
     /// The places of records that may lack their image.
     imageless: Vec<String>,
@@ -93,7 +74,7 @@ impl Dataset {
                 }
             })?;
         }
-        let (Tally { dataset, faults, ignored_keys, imageless, .. }, path) = (tally, path.display());
+        let (Tally { mut dataset, mut faults, ignored_keys, imageless }, path) = (tally, path.display());
         ensure!(dataset.len() + faults.count() > 0, "{path} has no records; write one for each example");
         if !ignored_keys.is_empty() {
             let keys = excerpt(format_args!("{:?}", Vec::from_iter(ignored_keys)));
@@ -102,6 +83,11 @@ impl Dataset {
         if let Some(first) = imageless.first() {
             log::warn!("{} records, from {first} on, name no image, and are trained as text alone", imageless.len());
         }
+        if !options.keeps_broken_json {
+            dataset.remove_broken_json(&mut faults)?;
+        }
+        dataset.warn_of_rare_keys()?;
+        dataset.warn_of_contradictions()?;
         Ok((dataset, faults))
     }
 }
@@ -135,9 +121,10 @@ impl Reader<'_> {
         let mut conversation = layout::conversation(record, self.options)?;
         let sources = std::mem::take(&mut conversation.images).into_iter();
         let files = sources.map(|source| self.gallery.open(source, folder)).collect::<Result<Vec<_>>>()?;
+        let texts = Texts::shelve(&conversation.messages, &self.shelf)?;
         make_places(&mut conversation.messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
         let drafts = Drafts::shelve(&self.processor.draft(conversation.messages)?, &self.shelf)?;
-        let example = Example { place: place.to_owned(), images: files.concat(), drafts };
+        let example = Example { place: place.to_owned(), images: files.concat(), drafts, texts };
         self.processor.sequences(&example)?;
         let (ignored_keys, may_lack_image) = (conversation.ignored_keys, conversation.may_lack_image);
         Ok(Checked { example, ignored_keys, may_lack_image })
@@ -161,17 +148,13 @@ fn next_chunk(records: &mut Records) -> (Vec<Record>, Option<Result<()>>) {
 
 impl Tally {
     fn add(&mut self, place: String, outcome: Result<Checked>) {
-        let was_last_bad = std::mem::replace(&mut self.was_last_bad, outcome.is_err());
         match outcome.map_err(|error| format!("{error:#}")) {
             Ok(Checked { example, ignored_keys, may_lack_image }) => {
                 self.dataset.examples.push(Arc::new(example));
                 self.ignored_keys.extend(ignored_keys);
                 self.imageless.extend(may_lack_image.then_some(place));
             }
-            Err(cause) => match self.faults.runs.last_mut() {
-                Some((places, last)) if was_last_bad && *last == cause => places.push(place),
-                _ => self.faults.runs.push((vec![place], cause)),
-            },
+            Err(cause) => self.faults.add(place, cause),
         }
     }
 }

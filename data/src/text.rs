@@ -8,9 +8,6 @@ use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_16BE, UTF_16LE};
 /// Never part of UTF-8. It stands for what a file's encoding does not allow, so that its own record is refused.
 const MALFORMED: u8 = 0xff;
 
-/// What stands beside a word in Windows-1252: `€„…‹‘’“”–—™›`, a no-break space, and `©«®°²³´·»`.
-const SIGNS: &[u8] = b"\x80\x84\x85\x8b\x91\x92\x93\x94\x96\x97\x99\x9b\xa0\xa9\xab\xae\xb0\xb2\xb3\xb4\xb7\xbb";
-
 /// A small UTF-8 or UTF-16 file's text, with Unix line ends.
 pub fn decode(bytes: &[u8]) -> Result<String> {
     let mut utf8 = Vec::new();
@@ -48,49 +45,6 @@ pub(crate) fn evident_encoding(start: &[u8]) -> Result<Option<&'static Encoding>
         [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
         _ => None,
     }))
-}
-
-/// What a whole file's bytes say of its encoding.
-#[derive(Default)]
-pub(crate) struct Survey {
-    pub(crate) has_malformed_utf8: bool,
-    /// It has what a Western European text in Windows-1252 would not.
-    pub(crate) is_unlike_windows_1252: bool,
-}
-
-impl Survey {
-    pub(crate) fn of(reader: impl BufRead) -> io::Result<Self> {
-        // In Windows-1252 these are unassigned, or rare signs that are common in Shift JIS and Mac Roman.
-        const RARE: [u8; 12] = [0x81, 0x82, 0x83, 0x86, 0x87, 0x88, 0x8d, 0x8e, 0x8f, 0x90, 0x9d, 0x9f];
-        let (mut survey, mut run) = (Self::default(), Vec::new());
-        for byte in reader.bytes().chain([Ok(b'\n')]) {
-            let byte = byte?;
-            // A run of bytes outside ASCII is judged at its end, or between two characters once it is long.
-            let is_long = run.len() >= 64 && (byte >= 0xc0 || run.len() >= 68);
-            if !run.is_empty() && (byte.is_ascii() || is_long) {
-                let is_utf8 = str::from_utf8(&run).is_ok();
-                // Other scripts fill whole words with such bytes.
-                let is_word = (run.len() > 3 && run.iter().filter(|byte| !SIGNS.contains(byte)).count() > 2)
-                    || run.iter().filter(|&&byte| byte >= 0xc0).count() > 2;
-                let is_meant_as_utf8 = is_utf8 && !is_end_of_western_word(&run);
-                survey.has_malformed_utf8 |= !is_utf8;
-                survey.is_unlike_windows_1252 |=
-                    is_meant_as_utf8 || is_word || run.iter().any(|byte| RARE.contains(byte));
-                run.clear();
-            }
-            run.extend((!byte.is_ascii()).then_some(byte));
-        }
-        Ok(survey)
-    }
-}
-
-/// A last letter and its signs, such as `ß“` or `é »`, may be UTF-8 by chance. What Western text in UTF-8 has, which
-/// is its own letters and signs, is not taken for that.
-fn is_end_of_western_word(run: &[u8]) -> bool {
-    match run {
-        [] | [0xc2 | 0xc3 | 0xe2, ..] | [0xc5, 0x92 | 0x93] => false,
-        [_, signs @ ..] => signs.iter().all(|byte| SIGNS.contains(byte)),
-    }
 }
 
 /// Drops a byte order mark.

@@ -18,6 +18,8 @@ use vlft_weights::files;
 const GUARD: &str = "\u{fdd0}";
 /// How a guard that the user wrote is spelled meanwhile.
 const LITERAL_GUARD: &str = "\u{fdd0}\u{fdd1}";
+/// All the characters of both.
+pub(crate) const GUARDS: &str = LITERAL_GUARD;
 
 /// Where Qwen2's tokenizer splits text. Only its tokenizer.json records this.
 const QWEN2_WORDS: &str =
@@ -36,6 +38,9 @@ pub(crate) struct Tokenizer {
     /// Such as `eos_token`.
     pub(crate) named_tokens: BTreeMap<String, String>,
 }
+
+/// The tokens of the texts between special tokens so far. Each turn's prompt repeats those of all turns before it.
+pub(crate) type Encoded = HashMap<String, Vec<u32>>;
 
 /// The `tokenizers` crate's errors are boxed.
 fn unboxed<T>(result: tokenizers::Result<T>) -> Result<T> {
@@ -83,20 +88,23 @@ impl Tokenizer {
         self.special.replace_all(&text.replace(GUARD, LITERAL_GUARD), hide).into_owned()
     }
 
-    pub(crate) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode(&self, text: &str, encoded: &mut Encoded) -> Result<Vec<u32>> {
         let (mut ids, mut start) = (Vec::new(), 0);
         for found in self.special.find_iter(text) {
-            self.encode_plain(&text[start..found.start()], &mut ids)?;
+            self.encode_plain(&text[start..found.start()], encoded, &mut ids)?;
             ids.push(self.special_ids[found.as_str()]);
             start = found.end();
         }
-        self.encode_plain(&text[start..], &mut ids)?;
+        self.encode_plain(&text[start..], encoded, &mut ids)?;
         Ok(ids)
     }
 
-    fn encode_plain(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
-        let runs: Vec<_> = text.split(LITERAL_GUARD).map(|run| run.replace(GUARD, "")).collect();
-        ids.extend(unboxed(self.plain.encode_fast(runs.join(GUARD), false))?.get_ids());
+    fn encode_plain(&self, text: &str, encoded: &mut Encoded, ids: &mut Vec<u32>) -> Result<()> {
+        if !encoded.contains_key(text) {
+            let runs: Vec<_> = text.split(LITERAL_GUARD).map(|run| run.replace(GUARD, "")).collect();
+            encoded.insert(text.to_owned(), unboxed(self.plain.encode_fast(runs.join(GUARD), false))?.get_ids().into());
+        }
+        ids.extend(&encoded[text]);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use vlft_ops::Activation;
 use vlft_weights::files;
 
@@ -79,38 +79,50 @@ fn overlay(to: &mut Value, from: &Value) {
     }
 }
 
+/// `supported` lists the values that each of its keys may have.
+fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<()> {
+    for (key, values) in supported.as_object().into_iter().flatten() {
+        let value = &settings[key];
+        let is_supported = value.is_null() || values.as_array().is_some_and(|values| values.contains(value));
+        ensure!(is_supported, "{place}{key} is {value}; vlft supports {}", values[0]);
+    }
+    Ok(())
+}
+
 impl Config {
     /// The decoder's settings over the `defaults` of its class. They stand at the top, in `text_config`, or in both.
     fn text_settings(&self, mut defaults: Value) -> Value {
         let text = &self.0["text_config"];
         for settings in [&self.0, text] {
-            for part in [settings, &settings["rope_scaling"], &settings["rope_parameters"]] {
+            for part in [settings, &settings["rope_parameters"], &settings["rope_scaling"]] {
                 overlay(&mut defaults, part);
             }
         }
-        // transformers writes a wrong value of this one into `text_config`.
+        // transformers goes by the outer one, as it may write a wrong value into `text_config`. But its Qwen2.5-VL once
+        // saved the right one only there.
+        let is_inner = self.0["model_type"] == "qwen2_5_vl" && text["tie_word_embeddings"] == true;
         if let Some(tied) = self.0["tie_word_embeddings"].as_bool() {
-            defaults["tie_word_embeddings"] = tied.into();
+            defaults["tie_word_embeddings"] = (tied || is_inner).into();
         }
         defaults
     }
 
-    /// A family that may turn only part of each head has a `partial_rotary_factor` among its `defaults`.
+    /// A family that may turn only part of each head has a `partial_rotary_factor` among its `defaults`. Its
+    /// `mrope_interleaved` there is the only one that it supports.
     pub(crate) fn text(&self, defaults: Value) -> Result<TextConfig> {
         let may_turn_part = !defaults["partial_rotary_factor"].is_null();
+        let is_interleaved = defaults["mrope_interleaved"] == true;
         let settings = self.text_settings(defaults);
-        let supported: [(&str, &[Value]); 6] = [
-            ("rope_type", &["default".into(), "mrope".into()]),
-            ("type", &["default".into(), "mrope".into()]),
-            ("hidden_act", &["silu".into()]),
-            ("use_sliding_window", &[false.into()]),
-            ("mlp_bias", &[false.into()]),
-            ("output_gate_type", &["silu".into(), "swish".into()]),
-        ];
-        for (key, values) in supported {
-            let value = &settings[key];
-            ensure!(value.is_null() || values.contains(value), "{key} is {value}; vlft supports {}", values[0]);
-        }
+        // transformers ignores some of these and vLLM does not, so that the two would differ.
+        let supported = json!({
+            "rope_type": ["default", "mrope"], "type": ["default", "mrope"], "mrope_interleaved": [is_interleaved],
+            "hidden_act": ["silu"], "mlp_bias": [false], "attention_dropout": [0.0, 0], "use_sliding_window": [false],
+            "attn_output_gate": [true], "output_gate_type": ["silu", "swish"],
+            "norm_topk_prob": [true], "output_router_logits": [false],
+        });
+        ensure_supported(&settings, &supported, "")?;
+        let mut layer_types = settings["layer_types"].as_array().into_iter().flatten();
+        ensure!(layer_types.all(|own| own != "sliding_attention"), "layer_types has sliding_attention; vlft has none");
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
         ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
@@ -127,7 +139,15 @@ impl Config {
     }
 
     pub(crate) fn vision<T: DeserializeOwned>(&self, mut defaults: Value) -> Result<T> {
-        overlay(&mut defaults, &self.0["vision_config"]);
+        let vision = &self.0["vision_config"];
+        for part in [vision, &vision["rope_parameters"], &vision["rope_scaling"]] {
+            overlay(&mut defaults, part);
+        }
+        let supported = json!({
+            "rope_type": ["axial", "default"], "type": ["axial", "default"], "attention_dropout": [0.0, 0],
+            "in_channels": [3], "num_channels": [3],
+        });
+        ensure_supported(&defaults, &supported, "vision_config's ")?;
         files::parse(&defaults).context("vision_config")
     }
 

@@ -41,6 +41,10 @@ impl Selection {
         self.targets.contains_key(name)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.targets.is_empty()
+    }
+
     pub fn has_vision(&self) -> bool {
         self.has_vision
     }

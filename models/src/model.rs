@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use vlft_data::{Batch, Processor, Tile, random};
+use vlft_data::{Batch, Processor, TemplateSettings, Tile, random};
 use vlft_ops::{Engine, Tape, Var};
 use vlft_weights::{Checkpoint, Quantization, Role, Schema, TensorSpec, byte_progress, files};
 
@@ -71,7 +71,7 @@ impl Model {
         self.schema.tensors.iter().any(|spec| spec.role == Role::Experts)
     }
 
-    pub fn processor(&self) -> Result<Processor> {
+    pub fn processor(&self, template: &TemplateSettings) -> Result<Processor> {
         let Network { decoder, tower, image_token, image_processor, tokenizer_class, .. } = &self.network;
         Processor::read(
             &self.folder,
@@ -79,6 +79,7 @@ impl Model {
             image_processor(&self.folder, tower.as_ref())?,
             *image_token,
             decoder.vocabulary,
+            template,
         )
     }
 

@@ -79,6 +79,14 @@ def write_typed(folder: Path) -> None:
     typed.cast_column("labels", {"kinds": datasets.List(kind)}).to_parquet(folder / "typed.parquet")
 
 
+def write_oversized(folder: Path) -> None:
+    """Small files with one row that is far past the limits."""
+    zeros = pyarrow.ListArray.from_arrays([0, 30_000_000], pyarrow.repeat(0, 30_000_000))
+    for name, answer in [("long-list", zeros), ("long-cell", ["a" * (600 << 20)])]:
+        table = pyarrow.table({"image": ["0.png"], "text": answer})
+        pyarrow.parquet.write_table(table, folder / f"{name}.parquet", compression="zstd", write_statistics=False)
+
+
 def write(folder: Path) -> None:
     (folder / "hub/data").mkdir(parents=True)
     (folder / "imagefolder/train").mkdir(parents=True)
@@ -92,6 +100,7 @@ def write(folder: Path) -> None:
     )
     write_parquet(folder, [{"bytes": (folder / name).read_bytes(), "path": None} for name in NAMES])
     write_typed(folder)
+    write_oversized(folder)
 
     frame = pandas.DataFrame(rows, columns=["file_name", "question", "answer"])
     frame.to_json(folder / "imagefolder/train/metadata.jsonl", orient="records", lines=True)

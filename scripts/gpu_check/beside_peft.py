@@ -8,7 +8,7 @@ from gpu_check import workload
 from gpu_check.checkpoint import first_layers, random_model
 from gpu_check.harness import Check, Failure, Json, Skipped, events, gibibytes, set_options
 from gpu_check.job import describe_step, median_step
-from gpu_check.parity import TOLERANCES, hold, step_errors
+from gpu_check.parity import BF16_LIMITS, hold, step_errors
 from gpu_check.probe import PACKAGES, package_versions
 
 BASELINE = Path(__file__).resolve().parents[1] / "reference" / "peft_baseline.py"
@@ -48,7 +48,7 @@ def compare_losses(check: Check, load: workload.Workload) -> None:
         f"the gradient's norm differs by {max(errors['grad_norm']):.1%}"
     )
     try:
-        hold({"loss": errors["loss"]}, TOLERANCES["bf16"])
+        hold({"loss": errors["loss"]}, BF16_LIMITS)
     except Failure as failure:
         check.fault(f"beside PEFT, the {failure}")
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from gpu_check.harness import GOLDENS, Check, Failure, Json, events, read_json_lines
 
@@ -21,16 +20,10 @@ MOST_PROCESSES = 8
 MOST_MOVED_ROWS = 0.03
 
 
-class Tolerance(NamedTuple):
-    """Relative errors. That of an adapter's tensor is relative to its change in training."""
-
-    loss: float
-    grad_norm: float
-    change: float
-
-
-# Those of the CPU's tests.
-TOLERANCES = {"f32": Tolerance(1e-5, 1e-4, 1e-2), "bf16": Tolerance(3e-3, 3e-2, 0.37)}
+# Limits of relative errors, as in the CPU's tests. That of an adapter's tensor is relative to its change in training.
+F32_LIMITS = {"loss": 1e-5, "grad_norm": 1e-4, "change": 1e-2}
+BF16_LIMITS = {"loss": 3e-3, "grad_norm": 3e-2}
+TIMES_PYTORCHS_ERROR = 1.5
 
 
 def read_tensors(path: Path) -> dict[str, array.array]:
@@ -56,25 +49,45 @@ def step_errors(ours: list[Json], theirs: list[Json]) -> dict[str, list[float]]:
     return {key: [abs(own[key] - other[key]) / other[key] for own, other in pairs] for key in ("loss", "grad_norm")}
 
 
-def hold(errors: dict[str, list[float]], tolerance: Tolerance) -> Json:
+def hold(errors: dict[str, list[float]], limits: dict[str, float]) -> Json:
     """The largest error of each kind."""
     for kind, values in errors.items():
-        limit = getattr(tolerance, kind)
+        limit = limits[kind]
         if beyond := [error for error in values if not error <= limit]:
-            raise Failure(f"{kind} is off by {max(beyond):.2g}, and the limit is {limit}")
+            raise Failure(f"{kind} is off by {max(beyond):.2g}, and the limit is {limit:.2g}")
     return {kind: max(values) for kind, values in errors.items()}
 
 
-def against_golden(check: Check, case: str, dtype: str) -> Json:
+def in_f32(check: Check, case: str) -> Json:
     golden = CASES / case
-    run = check.train(f"{case}-{dtype}", golden / "run.toml", [f"model.dtype={dtype}"])
+    run = check.train(f"{case}-f32", golden / "run.toml", [])
     errors = step_errors(events(run, "step"), events(golden, "step"))
     start, ours = read_tensors(golden / "init" / ADAPTER), read_tensors(run / "adapter" / ADAPTER)
     errors["change"] = [
         math.dist(ours[name], values) / math.dist(start[name], values)
         for name, values in read_tensors(golden / "adapter.safetensors").items()
     ]
-    return hold(errors, TOLERANCES[dtype])
+    return hold(errors, F32_LIMITS)
+
+
+def first_gradients(run: Path) -> list[array.array]:
+    """After one step, Adam's first moment is a multiple of the gradient."""
+    state = read_tensors(run / "checkpoints" / "step-1" / "optimizer.safetensors")
+    return [state[name] for name in sorted(state) if name.endswith(".exp_avg")]
+
+
+def in_bf16(check: Check, case: str) -> Json:
+    """The first step's gradients are held against the CPU's in f32, with PyTorch's own error in bf16 as the measure."""
+    golden, saving = CASES / case, ["train.save_every=1", "train.keep_checkpoints=0"]
+    run = check.train(f"{case}-bf16", golden / "run.toml", [*saving, "model.dtype=bf16"])
+    exact = first_gradients(check.train(f"{case}-cpu", golden / "run.toml", [*saving, "model.device=cpu"]))
+    distances = [math.dist(*pair) for pair in zip(first_gradients(run), exact, strict=True)]
+    sizes = [math.hypot(*gradient) for gradient in exact]
+    errors = step_errors(events(run, "step"), events(golden, "step"))
+    errors["whole"] = [math.hypot(*distances) / math.hypot(*sizes)]
+    errors["worst_tensor"] = [distance / size for distance, size in zip(distances, sizes, strict=True)]
+    pytorch = json.loads((golden / "bf16-error.json").read_text())
+    return hold(errors, BF16_LIMITS | {kind: TIMES_PYTORCHS_ERROR * error for kind, error in pytorch.items()})
 
 
 def against_conservative_path(check: Check, case: str) -> Json:
@@ -93,7 +106,7 @@ def against_conservative_path(check: Check, case: str) -> Json:
     moved = sum(abs(ours - theirs) for ours, theirs in zip(fast_rows, rows, strict=True)) / 2 / sum(rows)
     if moved > MOST_MOVED_ROWS:
         raise Failure(f"{moved:.0%} of the rows go to other experts")
-    return {"moved_rows": moved, **(errors if moved else hold(errors, TOLERANCES["bf16"]))}
+    return {"moved_rows": moved, **(errors if moved else hold(errors, BF16_LIMITS))}
 
 
 def greedy_tokens(check: Check, case: str) -> Json:
@@ -124,14 +137,14 @@ def repeat_and_resume(check: Check) -> Json:
 def parity(check: Check) -> None:
     comparisons: dict[str, Callable[[], Json]] = {"a repeat and a resume": partial(repeat_and_resume, check)}
     for case in check.cases:
-        comparisons[f"{case} in f32"] = partial(against_golden, check, case, "f32")
+        comparisons[f"{case} in f32"] = partial(in_f32, check, case)
         comparisons[f"{case}'s greedy tokens"] = partial(greedy_tokens, check, case)
         chosen, count = experts(case)
         if count:
             comparisons[f"{case} in bf16, on both paths"] = partial(against_conservative_path, check, case)
         # Otherwise rounding to bf16 sends some tokens to other experts, and the run leaves the golden one.
         if chosen == count:
-            comparisons[f"{case} in bf16"] = partial(against_golden, check, case, "bf16")
+            comparisons[f"{case} in bf16"] = partial(in_bf16, check, case)
 
     def compare(title: str) -> None:
         try:

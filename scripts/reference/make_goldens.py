@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
-from goldens import cases, checkpoints, data, formats, models, optimizer, resize
+from goldens import cases, checkpoints, data, expressions, formats, models, optimizer, resize
 
 GOLDENS = Path(__file__).resolve().parents[2] / "tests" / "goldens"
 
@@ -32,6 +32,7 @@ def main() -> None:
             (out / name).mkdir(parents=True)
         data.write(out / "data")
         resize.write(out / "resize")
+        expressions.write(out / "expressions.json")
         formats.write(out / "formats.safetensors")
         optimizer.write(out / "optimizer.json")
 

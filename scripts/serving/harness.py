@@ -9,6 +9,8 @@ from typing import Any
 GOLDENS = Path(__file__).resolve().parents[2] / "tests/goldens"
 # The share of the adapter's effect by which two results may differ.
 TOLERANCE = 0.1
+# Flags for vLLM.
+ON_A_SMALL_CPU = ["--enforce-eager", "--max-model-len=512", "--max-num-seqs=2", "--max-num-batched-tokens=512"]
 
 
 def vlft(*words: object) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from harness import GOLDENS, Run, Verdicts, vlft_json
+from harness import GOLDENS, ON_A_SMALL_CPU, Run, Verdicts, vlft_json
 from wide_models import train
 
 QUESTION = "Read the invoice."
@@ -21,7 +21,6 @@ CASES = {
     "smolvlm": ['lora.vision_targets=["q_proj", "fc1", "modality_projection.proj"]', "data.longest_edge=64"],
     "qwen3-vl-moe": ["data.max_pixels=2000", 'lora.vision_targets=["patch_embed.proj"]'],
 }
-ON_A_SMALL_CPU = ["--enforce-eager", "--max-model-len=512", "--max-num-seqs=2", "--max-num-batched-tokens=512"]
 
 
 def serve(words: list[str], out: Path) -> None:

@@ -5,14 +5,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vlft_models::{Model, Selection};
-use vlft_weights::{Adapter, AdapterSettings, Factors, Packaging, files};
+use vlft_weights::{Adapter, AdapterSettings, Factors, files};
 
-use crate::config::{LoraSettings, Quantize, Settings};
-use crate::output::State;
+use crate::config::LoraSettings;
+use crate::provenance::{self, Provenance};
 
-pub(crate) const PROVENANCE: &str = "vlft.json";
 /// All that [`write`] writes.
-pub(crate) const FILES: [&str; 3] = [Adapter::CONFIG, Adapter::WEIGHTS, PROVENANCE];
+pub(crate) const FILES: [&str; 3] = [Adapter::CONFIG, Adapter::WEIGHTS, provenance::FILE];
 
 pub(crate) const CARD: &str = "README.md";
 pub(crate) const CARD_MARK: &str = "<!-- vlft replaces this file while it has this line. -->";
@@ -35,27 +34,6 @@ impl Outline {
     pub(crate) fn empty_adapter(&self) -> Adapter {
         let factors = self.targets.iter().map(|name| (name.clone(), Factors { a: Vec::new(), b: Vec::new() }));
         Adapter { settings: self.settings, factors: factors.collect() }
-    }
-}
-
-/// What an adapter was trained on, which PEFT's files do not say.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Provenance {
-    format_version: u32,
-    pub(crate) quantize: Quantize,
-    /// How the model was stored. Older adapters do not say.
-    pub(crate) base: Option<Packaging>,
-    pub(crate) max_pixels: Option<u32>,
-    pub(crate) longest_edge: Option<u32>,
-    /// The digest of the examples that were held out.
-    held_out: String,
-}
-
-impl Provenance {
-    /// An adapter from elsewhere has none.
-    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(PROVENANCE);
-        path.exists().then(|| files::read_json(&path)).transpose()
     }
 }
 
@@ -126,30 +104,20 @@ pub(crate) fn read(model: &Model, folder: &Path) -> Result<Adapter> {
     Adapter::read(folder, &model.targets(), model.schema())
 }
 
-pub(crate) fn write(adapter: &Adapter, model: &Model, base: &Packaging, state: &State, folder: &Path) -> Result<()> {
-    let (settings, held_out) = (&state.config, state.identity.validation.clone());
-    adapter.write(folder, &model.targets(), &settings.model.id)?;
-    let (max_pixels, longest_edge) = (settings.data.max_pixels, settings.data.longest_edge);
-    let (quantize, base) = (settings.model.quantize, Some(base.clone()));
-    let provenance = Provenance { format_version: 1, quantize, base, max_pixels, longest_edge, held_out };
-    files::write_json(&folder.join(PROVENANCE), &provenance)
+/// `id` names the model.
+pub(crate) fn write(adapter: &Adapter, model: &Model, id: &str, provenance: &Provenance, folder: &Path) -> Result<()> {
+    adapter.write(folder, &model.targets(), id, provenance.revision.as_deref())?;
+    files::write_json(&folder.join(provenance::FILE), provenance)
 }
 
-pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
-    FILES.iter().try_for_each(|name| files::write(&to.join(name), &files::read(&from.join(name))?))
+/// What the adapter's config calls its model.
+pub(crate) fn base_id(folder: &Path) -> Option<String> {
+    let config: serde_json::Value = files::read_json(&folder.join(Adapter::CONFIG)).ok()?;
+    config["base_model_name_or_path"].as_str().map(str::to_owned)
 }
 
 /// Unless the user has made the model card their own.
 pub(crate) fn may_replace_card(folder: &Path) -> bool {
     let path = folder.join(CARD);
     !path.exists() || std::fs::read_to_string(path).is_ok_and(|card| card.contains(CARD_MARK))
-}
-
-/// Where the settings leave the choice open, takes the quantization and image size that the adapter was trained on.
-/// Returns the digest of the examples that its run held out. An adapter from elsewhere says none of this.
-pub(crate) fn adopt_provenance(folder: &Path, settings: &mut Settings) -> Result<Option<String>> {
-    let Some(provenance) = Provenance::read(folder)? else { return Ok(None) };
-    settings.model.quantize = settings.model.quantize.or(provenance.quantize);
-    settings.data.default_image_size(provenance.max_pixels, provenance.longest_edge);
-    Ok(Some(provenance.held_out))
 }

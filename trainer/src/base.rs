@@ -8,6 +8,8 @@ use serde_json::Value;
 use vlft_models::Model;
 use vlft_weights::{Checkpoint, Layout, Quantization, Quantizer, Source, Storage, TensorSpec, files};
 
+use crate::config::ModelSettings;
+
 pub(crate) struct Base {
     source: Source,
     pub(crate) model: Model,
@@ -18,8 +20,8 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    pub(crate) fn open(id: &str) -> Result<Self> {
-        let source = Source::open(id)?;
+    pub(crate) fn open(settings: &ModelSettings) -> Result<Self> {
+        let source = Source::open(&settings.id, settings.revision.as_deref())?;
         let model = Model::describe(source.folder())?;
         let checkpoint = source.checkpoint(model.schema())?;
         let storage = match &checkpoint {
@@ -27,6 +29,15 @@ impl Base {
             None => announced_storage(source.folder(), &model)?,
         };
         Ok(Self { source, model, storage, checkpoint: checkpoint.filter(Checkpoint::is_here) })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        self.source.folder()
+    }
+
+    /// Of a model from the hub.
+    pub(crate) fn commit(&self) -> Option<String> {
+        self.source.commit().map(str::to_owned)
     }
 
     pub(crate) fn has_tokenizer(&self) -> bool {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::Config;
 use crate::adapter::Blueprint;
 use crate::base::Base;
-use crate::data::{Data, Size};
+use crate::data::{Data, History, Size};
 use crate::device;
 use crate::memory::Room;
 use crate::plan::{Budget, Machine, Plan, Planner, Traffic};
@@ -68,11 +68,12 @@ pub fn check(config: Config, show: usize) -> Result<Report> {
 
 /// The same for a run on so many `ranks`, each with a machine like this one. None of them has to be started.
 pub fn check_ranks(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
-    let (base, first) = (Base::open(&config.model.id)?, config.lora.init_from.clone());
+    let (base, first) = (Base::open(&config.model)?, config.lora.init_from.clone());
     let blueprint = Blueprint::new(&base.model, &mut config.lora, first.as_deref())?;
     let (selection, trainable_parameters) = (&blueprint.selection, blueprint.parameters());
     let room = Room::of(&device::open(&config.model)?)?;
-    let data = base.has_tokenizer().then(|| Data::for_training(base.model.processor()?, &config)).transpose()?;
+    let data =
+        base.has_tokenizer().then(|| Data::for_training(&base, &config, &mut History::new(&config)?)).transpose()?;
     let mut machine = Machine::here(room, &config);
     // The limit stands for the machine, even if this one has less.
     machine.limit = config.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);

@@ -32,6 +32,8 @@ pub struct Evaluation {
     pub examples: usize,
     /// The mean over all supervised tokens.
     pub loss: f64,
+    /// How many of the examples the adapter was trained on. None, if it has not recorded that.
+    pub trained_on: Option<usize>,
     #[serde(flatten)]
     pub scores: Option<Scores>,
     /// The file with each generated answer.
@@ -40,25 +42,23 @@ pub struct Evaluation {
 }
 
 pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
-    let is_base = matches!(options.subject, Subject::Base);
+    let own_path = predictions::of_evaluation(&config, &options.subject);
     let mut inference = Inference::open(config, options.subject)?;
     inference.config.train.generate = if options.generate { When::Always } else { When::Never };
     // An image is seen twice only where it is both measured and answered.
     inference.config.train.cache_features &= options.generate;
     let config = inference.config.clone();
-    let file = options.data.as_ref().or(config.data.validation.as_ref());
-    let data = match file {
-        Some(path) => Data::for_evaluation(inference.processor()?, &config.data, path)?,
-        None => Data::for_training(inference.processor()?, &config)?,
+    let (processor, read_options) = (inference.processor()?, inference.read_options());
+    let data = match &options.data {
+        Some(path) => Data::for_evaluation(processor, &config.data, &read_options, path)?,
+        None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref())?,
     };
-    ensure!(!data.validation.is_empty(), "the config holds no examples out; name a file with --data");
-    if file.is_none() && inference.held_out.as_ref().is_some_and(|digest| *digest != data.validation.digest()) {
-        log::warn!(
-            "these are not the examples that the adapter's run held out, so it may have trained on some: the data, \
-             the prompt, the split or the seed differs. That run's resolved-config.toml has its settings"
-        );
-    }
-    let path = options.predictions.unwrap_or_else(|| predictions::of_evaluation(&config.train.output_dir, is_base));
+    ensure!(
+        !data.validation.is_empty(),
+        "no example is held out that has not been trained on; name a file with --data"
+    );
+    let trained_on = inference.trained_on(&data.validation);
+    let path = options.predictions.unwrap_or(own_path);
     if options.generate {
         predictions::prepare(&path)?;
     }
@@ -84,12 +84,15 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
         predictions::write(&path, &answers)?;
     }
     let (scores, predictions) = options.generate.then(|| (Scores::of(&answers), path)).unzip();
-    Ok(Evaluation { examples: dataset.len(), loss, scores, predictions })
+    Ok(Evaluation { examples: dataset.len(), loss, trained_on, scores, predictions })
 }
 
 impl fmt::Display for Evaluation {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "loss {:.4} on {} examples", self.loss, self.examples)?;
+        if let Some(count @ 1..) = self.trained_on {
+            write!(out, ", of which {count} were trained on")?;
+        }
         match self.scores.as_ref().zip(self.predictions.as_ref()) {
             Some((scores, path)) => write!(out, "\n{scores}answers: {}", path.display()),
             None => Ok(()),

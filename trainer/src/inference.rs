@@ -1,21 +1,22 @@
 //! Loads a model, with or without an adapter, as its training saw it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use vlft_data::{Dataset, Processor};
+use anyhow::{Result, bail, ensure};
+use vlft_data::{Dataset, Processor, ReadOptions, TemplateSettings};
 use vlft_models::Selection;
 use vlft_ops::Engine;
 use vlft_weights::Adapter;
 
 use crate::base::Base;
 use crate::config::{Settings, When};
-use crate::data::Data;
+use crate::data::{self, Data, SplitMethod};
 use crate::features::Cache;
 use crate::memory::Room;
 use crate::plan::{Machine, Planner};
+use crate::provenance::Provenance;
 use crate::step::Runner;
-use crate::{Team, adapter, device, output};
+use crate::{Team, adapter, device, output, shell};
 
 /// What to evaluate, or to ask.
 #[derive(Clone, Debug, Default)]
@@ -32,8 +33,10 @@ pub enum Subject {
 /// A model whose weights have not been read yet.
 pub(crate) struct Inference {
     pub(crate) config: Settings,
-    /// The digest of the examples that the adapter's run held out, if it says.
-    pub(crate) held_out: Option<String>,
+    /// What the adapter or the merged model has recorded. For any other model, what the config's run has.
+    pub(crate) recorded: Option<Provenance>,
+    /// The folder that this is from, unless it is only the run's.
+    recorded_in: Option<PathBuf>,
     engine: Engine,
     base: Base,
     adapter: Option<Adapter>,
@@ -42,35 +45,82 @@ pub(crate) struct Inference {
 impl Inference {
     pub(crate) fn open(mut config: Settings, subject: Subject) -> Result<Self> {
         let folder = adapter_folder(&config, subject)?;
-        // The base model is measured as the run saw it, so that the two compare.
-        let provenance = folder.clone().unwrap_or_else(|| output::adapter_folder(&config.train.output_dir));
-        let held_out = adapter::adopt_provenance(&provenance, &mut config)?.filter(|_| folder.is_some());
-        let (engine, base) = (device::open(&config.model)?, Base::open(&config.model.id)?);
+        let merge = Provenance::of_merge(&config.model.id)?;
+        if let Some((merge, folder)) = merge.as_ref().zip(folder.as_ref()) {
+            merge.ensure_not_merged(&config.model.id, &folder.join(Adapter::WEIGHTS), "add --base")?;
+        }
+        let of_adapter = folder.as_deref().map(Provenance::read).transpose()?.flatten();
+        let own = of_adapter.zip(folder.clone()).or(merge.map(|merge| (merge, PathBuf::from(&config.model.id))));
+        let run = output::adapter_folder(&config.train.output_dir);
+        let (recorded, recorded_in) = match own {
+            Some((recorded, folder)) => {
+                recorded.impose(&folder, &mut config)?;
+                (Some(recorded), Some(folder))
+            }
+            // The base model is measured as the run saw it, so that the two compare.
+            None if folder.is_none() => (Provenance::read(&run)?.inspect(|own| own.fill_in(&mut config)), None),
+            None => (None, None),
+        };
+        if let Some(commit) = recorded.as_ref().and_then(|own| own.revision.as_ref())
+            && adapter::base_id(recorded_in.as_ref().unwrap_or(&run)).as_ref() == Some(&config.model.id)
+        {
+            config.stay_on(commit)?;
+        }
+        let (engine, base) = (device::open(&config.model)?, Base::open(&config.model)?);
         let adapter = folder.map(|folder| adapter::read(&base.model, &folder)).transpose()?;
         // A pass that keeps nothing needs no more than one that recomputes everything.
         config.train.recompute = When::Always;
         config.train.generate_examples = usize::MAX;
-        Ok(Self { config, held_out, engine, base, adapter })
+        Ok(Self { config, recorded, recorded_in, engine, base, adapter })
     }
 
     pub(crate) fn processor(&self) -> Result<Processor> {
-        self.base.model.processor()
+        let own = self.recorded.as_ref().zip(self.recorded_in.as_ref());
+        let recorded = own.map(|(own, folder)| own.template(folder, self.base.folder())).transpose()?.flatten();
+        let thinking = self.config.data.thinking;
+        self.base.model.processor(&TemplateSettings { recorded, thinking, now: data::seconds_since_1970() })
+    }
+
+    pub(crate) fn read_options(&self) -> ReadOptions {
+        let recorded = self.recorded.as_ref();
+        ReadOptions {
+            recorded: recorded.map(|own| own.request.clone()).unwrap_or_default(),
+            keeps_broken_json: recorded.is_some_and(|own| own.split == SplitMethod::ByLine),
+            ..self.config.data.read_options()
+        }
+    }
+
+    /// How many of the examples the adapter, or the merged one, was trained on. None, if it does not say.
+    pub(crate) fn trained_on(&self, dataset: &Dataset) -> Option<usize> {
+        let Some(recorded) = self.recorded.as_ref().filter(|_| self.recorded_in.is_some()) else {
+            return self.adapter.is_none().then_some(0);
+        };
+        let (trained_on, held_out) = (recorded.trained_on.as_ref()?, &recorded.held_out_examples);
+        Some(
+            dataset
+                .filtered(|own| trained_on.has_question(own) || trained_on.covers(own) && !held_out.has_question(own))
+                .len(),
+        )
     }
 
     /// Returns the loaded model and the held-out examples.
     pub(crate) fn load(self, mut data: Data) -> Result<(Runner, Dataset)> {
-        let Self { mut config, engine, base, adapter, .. } = self;
+        let Self { mut config, recorded, recorded_in, engine, base, adapter } = self;
         let planner = Planner {
             base: &base,
             settings: &config,
             machines: &[Machine::here(Room::of(&engine)?, &config)],
             selection: &Selection::default(),
-            adapter_parameters: 0,
+            adapter_parameters: adapter.as_ref().map_or(0, |own| base.model.selection_of(own).parameters()),
             earlier: None,
         };
         let plan = planner.fit(&mut data)?;
         plan.settle(&data, &mut config)?;
-        base.model.load(&base.model.whole(), &base.checkpoint()?, plan.quantization, &engine)?;
+        let checkpoint = base.checkpoint()?;
+        if let Some((recorded, folder)) = recorded.zip(recorded_in).filter(|(own, _)| own.merged_adapters.is_empty()) {
+            check_base(&config, &base.fingerprint(&checkpoint)?, &recorded, &folder)?;
+        }
+        base.model.load(&base.model.whole(), &checkpoint, plan.quantization, &engine)?;
         if let Some(adapter) = adapter {
             base.model.attach(&engine, adapter)?;
         }
@@ -80,6 +130,33 @@ impl Inference {
     }
 }
 
+/// Fails if the model is not the one that the adapter in `folder` was trained on, unless the command line names it.
+fn check_base(config: &Settings, fingerprint: &str, recorded: &Provenance, folder: &Path) -> Result<()> {
+    let (id, trained) = (&config.model.id, adapter::base_id(folder).unwrap_or_default());
+    let is_same = match &recorded.fingerprint {
+        Some(own) => own == fingerprint,
+        // Format version 1 has only the name. A folder that is gone may have moved.
+        None if Path::new(&trained).is_absolute() => Path::new(&trained)
+            .canonicalize()
+            .ok()
+            .is_none_or(|own| Path::new(id).canonicalize().is_ok_and(|id| id == own)),
+        None => trained == *id || Path::new(id).is_dir(),
+    };
+    let what = if trained == *id {
+        format!("other weights or settings than {id} has now")
+    } else {
+        format!("{trained}, and {id} differs")
+    };
+    let difference = format!("{} was trained on {what}", folder.display());
+    if !is_same {
+        let is_asked = ["model.id", "model.revision"].iter().any(|key| config.is_on_command_line(key));
+        let flag = shell::command(["--set", &format!("model.id={id}")]);
+        ensure!(is_asked, "{difference}; name its own model in model.id, or add {flag} to use this one all the same");
+        log::warn!("{difference}");
+    }
+    Ok(())
+}
+
 fn adapter_folder(config: &Settings, subject: Subject) -> Result<Option<PathBuf>> {
     let (run, folder) = (&config.train.output_dir, output::adapter_folder(&config.train.output_dir));
     match subject {
@@ -87,7 +164,10 @@ fn adapter_folder(config: &Settings, subject: Subject) -> Result<Option<PathBuf>
         Subject::Adapter(folder) => Ok(Some(folder)),
         Subject::Run if output::has_adapter(run) => Ok(Some(folder)),
         Subject::Run => match output::checkpoints(run).first() {
-            Some((_, last)) => bail!("the run has not finished; use it so far with --adapter {}", last.display()),
+            Some((_, last)) => {
+                let flag = shell::command(["--adapter", &shell::argument(last)]);
+                bail!("the run has not finished; use it so far with {flag}")
+            }
             None => bail!("there is no {}; train first, or use --adapter DIR or --base", folder.display()),
         },
     }

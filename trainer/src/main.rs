@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
-use vlft::{EvalOptions, Launch, Outcome, Start, Team, Trainer};
+use vlft::{EvalOptions, Launch, Outcome, Start, Team, Trainer, shell};
+use vlft_data::text::for_terminal;
 
 use cli::Command;
 
@@ -34,14 +35,16 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
     match command {
         Command::Init { dir } => {
             let config = vlft::init(&dir)?;
-            print(format_args!("wrote {0} and its sample invoices; next: vlft train {0}", config.display()))?;
+            let next = shell::command(["vlft", "train", &shell::argument(&config)]);
+            print(format_args!("wrote {} and its sample invoices; next: {next}", config.display()))?;
         }
         Command::Check { .. } if launch.rank > 0 => {}
         Command::Check { config, show, ranks, json } => {
             let ranks = ranks.map(NonZero::from).or(NonZero::new(launch.ranks)).unwrap_or(NonZero::<usize>::MIN);
             report(&vlft::check_ranks(config.load()?, show, ranks)?, json)?;
         }
-        Command::Train { config, resume, overwrite } => {
+        Command::Train { config, mut resume, overwrite } => {
+            let config = config.or_from(&mut resume);
             let start = match resume {
                 Some(checkpoint) => checkpoint.map_or(Start::Resume, Start::ResumeFrom),
                 None if overwrite => Start::Overwrite,
@@ -89,12 +92,17 @@ fn train(trainer: Trainer) -> Result<ExitCode> {
 }
 
 fn report(result: &(impl Display + Serialize), json: bool) -> Result<()> {
-    if json { print(serde_json::to_string(result)?) } else { print(result) }
+    if !json {
+        return print(result);
+    }
+    // JSON lets some control characters stand.
+    let escaped = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    print(String::from_iter(serde_json::to_string(result)?.chars().map(escaped)))
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.
 fn print(text: impl Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
+    match writeln!(std::io::stdout(), "{}", for_terminal(&text.to_string(), &['\n', '\t'])) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

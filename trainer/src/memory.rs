@@ -14,7 +14,7 @@ const GPU_WORKSPACE_BYTES: usize = 256 << 20;
 const GPU_CONTEXT_BYTES: usize = 768 << 20;
 
 /// A purpose, and its bytes.
-type Need = (&'static str, usize);
+pub(crate) type Need = (&'static str, usize);
 
 /// Where a run's weights and activations lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub(crate) struct Room {
     home: Home,
     /// The ranks on this host.
     sharers: usize,
+    /// Those of them on this GPU.
+    gpu_sharers: usize,
     /// What is left to the rest of the machine. With less than half of this available, a run stops.
     pub(crate) reserve: usize,
 }
@@ -45,18 +47,19 @@ impl Room {
             Some((None, total)) => (Home::Unified, total / 32),
         };
         let Some(text) = std::env::var_os(RESERVE).filter(|text| !text.is_empty()) else {
-            return Ok(Self { home, sharers: 1, reserve });
+            return Ok(Self { home, sharers: 1, gpu_sharers: 1, reserve });
         };
         let reserve = text.to_str().and_then(|text| text.parse::<usize>().ok()?.checked_mul(1 << 20));
         Ok(Self {
             home,
             sharers: 1,
+            gpu_sharers: 1,
             reserve: reserve.with_context(|| format!("{RESERVE} must be a whole number of MiB"))?,
         })
     }
 
-    pub(crate) fn shared_by(self, sharers: usize) -> Self {
-        Self { sharers, ..self }
+    pub(crate) fn shared_by(self, sharers: usize, gpu_sharers: usize) -> Self {
+        Self { sharers, gpu_sharers, ..self }
     }
 
     pub(crate) fn has_gpu(self) -> bool {
@@ -66,16 +69,21 @@ impl Room {
     /// The most that a run can take, with what it already has. A limit that was `asked` for may reach into the reserve.
     pub(crate) fn limit(self, asked: Option<usize>) -> usize {
         let (all, reserve) = match self.home {
-            Home::Discrete(free) => (free + GPU_CONTEXT_BYTES, 0),
+            Home::Discrete(free) => (free / self.gpu_sharers + GPU_CONTEXT_BYTES, 0),
             _ => (available().map_or(usize::MAX, |free| free / self.sharers + resident()), self.reserve / self.sharers),
         };
         asked.filter(|&asked| asked <= all).unwrap_or(all.saturating_sub(reserve))
     }
 
-    /// The host's memory for vision features, given what the plan leaves `spare`. Reading them from the disk costs a
-    /// CPU nothing beside its step, but keeps a GPU waiting.
+    /// Beside a GPU with its own memory, the most that a run can take of the host's.
+    pub(crate) fn host_limit(self) -> Option<usize> {
+        matches!(self.home, Home::Discrete(_)).then(|| Self { home: Home::Host, ..self }.limit(None))
+    }
+
+    /// The host's memory for vision features, given what the plan leaves `spare` of it. Reading them from the disk costs
+    /// a CPU nothing beside its step, but keeps a GPU waiting.
     pub(crate) fn cache_bytes(self, spare: usize) -> usize {
-        if self.home == Home::Unified { (spare / 2).min(4 << 30) } else { spare.min(32 << 20) }
+        if self.has_gpu() { (spare / 2).min(4 << 30) } else { spare.min(32 << 20) }
     }
 
     /// What a run needs in this room beside its tensors, given its needs on the `host` and two sizes in bytes.
@@ -85,10 +93,15 @@ impl Room {
         match self.home {
             Home::Host => host.to_vec(),
             // The pool keeps what activations have freed, so a checkpoint's copies need room of their own.
-            Home::Unified => [host, &[gpu, ("saving a checkpoint", 3 * adapter)]].concat(),
+            Home::Unified => [host, &[gpu, saving(adapter)]].concat(),
             Home::Discrete(_) => vec![gpu],
         }
     }
+}
+
+/// The host's copies of an `adapter` of so many bytes, and of its moments.
+pub(crate) fn saving(adapter: usize) -> Need {
+    ("saving a checkpoint", 3 * adapter)
 }
 
 /// The most that the process has held, on the host and on a GPU together.
@@ -150,12 +163,19 @@ mod tests {
 
     #[test]
     fn a_discrete_gpu_is_planned_in_its_own_memory_and_a_unified_one_in_the_hosts() {
-        let [host, unified, discrete] =
-            [Home::Host, Home::Unified, Home::Discrete(5 << 40)].map(|home| Room { home, sharers: 1, reserve: 0 });
+        let [host, unified, discrete] = [Home::Host, Home::Unified, Home::Discrete(5 << 40)].map(|home| Room {
+            home,
+            sharers: 1,
+            gpu_sharers: 1,
+            reserve: 0,
+        });
         let overhead = |room: Room| room.overhead(&[("program", 7)], 800, 10).iter().map(|need| need.1).sum::<usize>();
         let gpu = GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + 100;
         assert_eq!([host, unified, discrete].map(overhead), [7, 37 + gpu, gpu]);
         assert_eq!([None, Some(9)].map(|asked| discrete.limit(asked)), [(5 << 40) + GPU_CONTEXT_BYTES, 9]);
+        assert_eq!(discrete.shared_by(4, 2).limit(None), (5 << 39) + GPU_CONTEXT_BYTES);
+        assert!(discrete.host_limit().is_some_and(|limit| limit < 5 << 40) && unified.host_limit().is_none());
+        assert_eq!([host, discrete].map(|room| room.cache_bytes(1 << 30)), [32 << 20, 512 << 20]);
         assert!(total().is_none_or(|total| unified.limit(Some(usize::MAX)) <= total + resident()));
     }
 

@@ -10,8 +10,9 @@ use crate::config::Settings;
 use crate::output::{self, Saved, State};
 
 /// With another value, the saved adapter, optimizer state or data position would mean something else.
-const FIXED_KEYS: [&str; 8] = [
+const FIXED_KEYS: [&str; 9] = [
     "model.quantize",
+    "data.thinking",
     "data.max_pixels",
     "data.longest_edge",
     "data.shuffle",
@@ -66,10 +67,12 @@ pub(crate) fn named(folder: &Path, output: &Path) -> Result<Saved> {
     Ok(saved)
 }
 
-/// What was chosen by the free memory is chosen once.
-pub(crate) fn adopt_choices(settings: &mut Settings, earlier: &Settings) {
+/// What was chosen by the free memory, or by where a branch stood, is chosen once.
+pub(crate) fn adopt_choices(settings: &mut Settings, earlier: &Settings) -> Result<()> {
     settings.model.quantize = settings.model.quantize.or(earlier.model.quantize);
     settings.data.default_image_size(earlier.data.max_pixels, earlier.data.longest_edge);
+    let commit = earlier.model.revision.as_ref().filter(|_| earlier.model.id == settings.model.id);
+    commit.map_or(Ok(()), |commit| settings.stay_on(commit))
 }
 
 /// Says what has changed, and fails if the run cannot go on with it.

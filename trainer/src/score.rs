@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use vlft_data::answer::{are_equal, compare_fields, split_reasoning, unfenced};
 
 /// An example's answer, as it should be and as the model gave it. Neither has its stop token.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct Scores {
     pub valid_json: Option<f64>,
     /// Of all the values in the expected answers.
     pub field_accuracy: Option<f64>,
+    /// Of all the values in the generated ones, so that an invented field counts as wrong.
+    pub field_precision: Option<f64>,
     /// By name, such as `vendor.name` or, for all of a list's items, `items[].price`.
     pub fields: BTreeMap<String, f64>,
     pub exact_match: f64,
@@ -58,7 +61,7 @@ impl Tally {
 impl Prediction {
     /// The expected and the generated answer, without a Thinking model's reasoning.
     pub(crate) fn texts(&self) -> [&str; 2] {
-        [&self.expected, &self.generated].map(|text| text.rsplit("</think>").next().unwrap_or(text).trim())
+        [&self.expected, &self.generated].map(|text| split_reasoning(text).1)
     }
 
     /// The expected object or list, if it is one, and the generated JSON. A code fence counts only if it is expected.
@@ -72,39 +75,9 @@ impl Prediction {
     }
 }
 
-fn unfenced(text: &str) -> Option<&str> {
-    Some(text.strip_prefix("```")?.strip_suffix("```")?.trim_start_matches(char::is_alphabetic))
-}
-
-/// Tells `judge` the name of each value in `expected`, and whether `generated` has it in the same place.
-fn compare(name: &str, expected: &Value, generated: Option<&Value>, judge: &mut impl FnMut(&str, bool)) {
-    match expected {
-        Value::Object(fields) if !fields.is_empty() => fields.iter().for_each(|(key, value)| {
-            let name = if name.is_empty() { key.clone() } else { format!("{name}.{key}") };
-            compare(&name, value, generated.and_then(|own| own.get(key)), judge);
-        }),
-        Value::Array(items) if !items.is_empty() => items.iter().enumerate().for_each(|(index, item)| {
-            compare(&format!("{name}[]"), item, generated.and_then(|own| own.get(index)), judge);
-        }),
-        _ => judge(name, generated.is_some_and(|generated| are_equal(expected, generated))),
-    }
-}
-
-/// Neither the order of keys nor a number's spelling matters.
-fn are_equal(a: &Value, b: &Value) -> bool {
-    match (a, b) {
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| are_equal(a, b)),
-        (Value::Object(a), Value::Object(b)) => {
-            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| are_equal(a, b)))
-        }
-        _ => a == b,
-    }
-}
-
 impl Scores {
     pub(crate) fn of(predictions: &[Prediction]) -> Self {
-        let [mut valid, mut all_fields, mut exact, mut characters] = [Tally::default(); 4];
+        let [mut valid, mut all_fields, mut given, mut exact, mut characters] = [Tally::default(); 5];
         let mut fields = BTreeMap::<String, Tally>::new();
         for prediction in predictions {
             let [expected, generated] = prediction.texts();
@@ -116,7 +89,10 @@ impl Scores {
             };
             valid.count(generated.is_some());
             exact.count(generated.as_ref().is_some_and(|generated| are_equal(&expected, generated)));
-            compare("", &expected, generated.as_ref(), &mut |name, is_right| {
+            generated
+                .iter()
+                .for_each(|own| compare_fields(own, Some(&expected), &mut |_, is_right| given.count(is_right)));
+            compare_fields(&expected, generated.as_ref(), &mut |name, is_right| {
                 all_fields.count(is_right);
                 fields.entry(name.to_owned()).or_default().count(is_right);
             });
@@ -125,6 +101,7 @@ impl Scores {
             answers: predictions.len(),
             valid_json: valid.fraction(),
             field_accuracy: all_fields.fraction(),
+            field_precision: given.fraction().or(all_fields.fraction()),
             fields: fields.into_iter().filter_map(|(name, tally)| Some((name, tally.fraction()?))).collect(),
             exact_match: exact.fraction().unwrap_or(0.0),
             character_error_rate: characters.fraction().unwrap_or(0.0),
@@ -142,6 +119,7 @@ impl Scores {
         let all = [
             ("valid JSON", self.valid_json),
             ("fields right", self.field_accuracy),
+            ("field precision", self.field_precision),
             ("exact answers", Some(self.exact_match)),
             ("character error rate", Some(self.character_error_rate)),
         ];
@@ -196,6 +174,12 @@ mod tests {
         );
         let fields = [("items[].n", 5.0 / 8.0), ("note", 0.5), ("to.name", 0.5)];
         assert_eq!(scores.fields, fields.map(|(name, figure)| (name.to_owned(), figure)).into());
+    }
+
+    #[test]
+    fn an_invented_field_lowers_the_precision() {
+        let scores = scores(&[[r#"{"a": 1, "b": [2]}"#, r#"{"a": 1, "b": [2, 3], "c": 4}"#]]);
+        assert_eq!((scores.field_accuracy, scores.field_precision), (Some(1.0), Some(0.5)));
     }
 
     #[test]

@@ -13,9 +13,10 @@ use crate::{Array, Schema, TensorFile, files};
 pub(crate) const KEY_PREFIX: &str = "base_model.model.";
 
 /// Settings with which an adapter is more than an update `scale · B A` of each weight.
-const NOT_PLAIN: [&str; 7] = [
+const NOT_PLAIN: [&str; 8] = [
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
     "use_bdlora",
@@ -27,8 +28,8 @@ const NOT_PLAIN: [&str; 7] = [
 const NOT_TRAINABLE: [&str; 5] =
     ["alpha_pattern", "fan_in_fan_out", "modules_to_save", "rank_pattern", "trainable_token_indices"];
 
-/// The starts of the `init_lora_weights` with which PEFT also changes the model's own weights.
-const CHANGES_THE_BASE: [&str; 4] = ["corda", "loftq", "olora", "pissa"];
+/// The `init_lora_weights`, beside true and false, that are known to leave the model's own weights alone.
+const HARMLESS_STARTS: [&str; 5] = ["eva", "gaussian", "mica", "nora", "orthogonal"];
 
 /// A weight that can take an adapter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,11 +79,11 @@ impl AdapterSettings {
         if let Some(key) = first_set(config, &NOT_PLAIN) {
             bail!("vlft does not support {key} = {}; use a plain LoRA adapter", config[key]);
         }
-        let start = config["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
+        let start = &config["init_lora_weights"];
         ensure!(
-            !CHANGES_THE_BASE.iter().any(|method| start.starts_with(method)),
-            "init_lora_weights = {start:?} changes the model's own weights; save the adapter with PEFT's \
-             path_initial_model_for_weight_conversion, which makes it a plain one"
+            start.as_str().is_none_or(|start| HARMLESS_STARTS.contains(&start.to_lowercase().as_str())),
+            "init_lora_weights = {start} changes the model's own weights, or is not known to leave them alone; save the \
+             adapter with PEFT's path_initial_model_for_weight_conversion, which makes it a plain one"
         );
         let settings: Self = files::parse(config)?;
         ensure!(settings.rank > 0, "r must be at least 1");
@@ -215,7 +216,7 @@ impl Adapter {
     }
 
     /// `targets` is all that the model has, adapted or not.
-    pub fn write(&self, folder: &Path, targets: &[Target], base_model: &str) -> Result<()> {
+    pub fn write(&self, folder: &Path, targets: &[Target], base_model: &str, revision: Option<&str>) -> Result<()> {
         let (rank, mut file) = (self.settings.rank, TensorFile::default());
         let (mut modules, mut parameters) = (BTreeSet::new(), BTreeSet::new());
         for target in targets {
@@ -228,7 +229,10 @@ impl Adapter {
             if target.experts.is_some() { &mut parameters } else { &mut modules }
                 .insert(self.shortest_name(target, targets));
         }
-        let config = self.settings.config(Some(base_model), &modules, &parameters);
+        let mut config = self.settings.config(Some(base_model), &modules, &parameters);
+        if let Some(revision) = revision {
+            config["revision"] = revision.into();
+        }
         files::create_folder(folder)?;
         file.write(&folder.join(Self::WEIGHTS))?;
         files::write_json(&folder.join(Self::CONFIG), &config)

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::IgnoredAny;
 
-use crate::hub::{Repository, Settings};
+use crate::hub::{MAIN, Repository, Settings};
 use crate::index::{self, INDEX, SINGLE_FILE};
-use crate::{Catalog, Checkpoint, Fault, Schema, files, shards};
+use crate::{Catalog, Checkpoint, Fault, Quantizer, Schema, files, shards};
 
 /// Everything that describes a model, apart from config.json and its weights. Models have different ones of these.
 const METADATA: [&str; 9] = [
@@ -25,37 +25,53 @@ const METADATA: [&str; 9] = [
 /// A model's files: a folder, or a snapshot in the Hugging Face cache.
 pub struct Source {
     folder: PathBuf,
+    is_snapshot: bool,
     /// Present while files can still be downloaded.
     remote: Option<Repository>,
 }
 
 impl Source {
-    /// Finds the model, and downloads its small files if it is on the hub.
-    pub fn open(id: &str) -> Result<Self> {
-        Self::open_with(id, Settings::from_environment)
+    /// Finds the model, and downloads its small files if it is on the hub. The `revision` is by default the main branch.
+    pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
+        Self::open_with(id, revision, Settings::from_environment)
     }
 
-    pub(crate) fn open_with(id: &str, settings: impl FnOnce() -> Result<Settings>) -> Result<Self> {
-        let path = Path::new(id);
+    pub(crate) fn open_with(
+        id: &str,
+        revision: Option<&str>,
+        settings: impl FnOnce() -> Result<Settings>,
+    ) -> Result<Self> {
+        let (path, revision) = (Path::new(id), revision.unwrap_or(MAIN));
         if path.is_dir() {
             ensure!(path.join("config.json").is_file(), "{id} has no config.json; set model.id to a model's folder");
-            return Ok(Self { folder: path.to_owned(), remote: None });
+            ensure!(revision == MAIN, "{id} is a folder, which has no revisions; remove model.revision");
+            return Ok(Self { folder: path.to_owned(), is_snapshot: false, remote: None });
         }
         if !Self::is_hub_id(id) {
             bail!("model.id {id:?} is neither a folder nor a Hugging Face id of the form \"owner/name\"");
         }
-        let (folder, remote) = Repository::open(id, settings()?)?;
+        let (folder, remote) = Repository::open(id, revision, settings()?)?;
         if let Some(remote) = &remote {
             remote.require("config.json")?;
-            for name in METADATA {
+            for name in METADATA.into_iter().chain(Quantizer::SIDE_FILES) {
                 remote.fetch(name)?;
             }
             if !folder.join("tokenizer.json").exists() {
                 remote.fetch("vocab.json")?;
                 remote.fetch("merges.txt")?;
             }
+            // What works offline goes on working until this commit has its weights too.
+            let has_weights = |snapshot: PathBuf| shards_in(&snapshot).is_ok_and(|[present, all]| present == all);
+            if !remote.offline_snapshot().is_some_and(has_weights) || has_weights(folder.clone()) {
+                remote.use_offline()?;
+            }
         }
-        Ok(Self { folder, remote })
+        Ok(Self { folder, is_snapshot: true, remote })
+    }
+
+    /// Of a model from the hub.
+    pub fn commit(&self) -> Option<&str> {
+        self.folder.file_name().filter(|_| self.is_snapshot)?.to_str()
     }
 
     pub fn is_hub_id(id: &str) -> bool {
@@ -72,9 +88,8 @@ impl Source {
 
     /// Whether any shard is on the disk and none is still to be downloaded.
     pub fn has_weights(&self) -> Result<bool> {
-        let names = index::shard_names(&self.folder)?;
-        let present = names.iter().filter(|name| self.folder.join(name).exists()).count();
-        Ok(present == names.len() || (present > 0 && self.remote.is_none()))
+        let [present, all] = shards_in(&self.folder)?;
+        Ok(present == all || (present > 0 && self.remote.is_none()))
     }
 
     /// Those of the tokenizer's, the template's and the processor's files that are here and cannot be read.
@@ -109,12 +124,14 @@ impl Source {
         self.survey().map(|catalog| Checkpoint::new(&catalog, schema)).transpose()
     }
 
-    /// The weights, and the small files that only other programs read.
+    /// The weights, and the files that only other programs read.
     pub fn download_for_serving(&self) -> Result<()> {
-        const FILES: [&str; 6] = [
+        const FILES: [&str; 8] = [
             "LICENSE",
             "added_tokens.json",
             "merges.txt",
+            "model_mtp.safetensors",
+            "mtp.safetensors",
             "tokenizer.model",
             "video_preprocessor_config.json",
             "vocab.json",
@@ -128,6 +145,7 @@ impl Source {
     pub fn download_weights(&self) -> Result<()> {
         if let Some(remote) = &self.remote {
             index::shard_names(&self.folder)?.iter().try_for_each(|name| remote.require(name))?;
+            remote.use_offline()?;
         }
         ensure!(
             self.has_weights()?,
@@ -137,4 +155,10 @@ impl Source {
         );
         Ok(())
     }
+}
+
+/// How many of a model's shards are in `folder`, and how many it has.
+fn shards_in(folder: &Path) -> Result<[usize; 2]> {
+    let names = index::shard_names(folder)?;
+    Ok([names.iter().filter(|name| folder.join(name).exists()).count(), names.len()])
 }

@@ -62,11 +62,20 @@ impl Document {
             Ok(match Format::of(&bytes)? {
                 Format::Raster(format) => Self::Raster(bytes, format),
                 Format::Tiff => Self::Tiff(Tiff::open(bytes)?),
-                Format::Pdf => Self::Pdf(Box::new(Pdf::open(bytes)?)),
+                Format::Pdf => Self::Pdf(Box::new(Pdf::open(bytes.into())?)),
             })
         })?;
         ensure!(document.pages() > 0, "it has no pages");
         Ok(document)
+    }
+
+    /// Decodes each page, and returns their sizes.
+    pub(super) fn check(bytes: Vec<u8>) -> Result<Vec<[u32; 2]>> {
+        if matches!(Format::of(&bytes)?, Format::Pdf) {
+            return Pdf::check(bytes);
+        }
+        let mut document = Self::open(bytes)?;
+        (0..document.pages()).map(|page| Ok(document.page(page)?.dimensions().into())).collect()
     }
 
     pub(crate) fn pages(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use image::RgbImage;
@@ -51,24 +51,63 @@ impl ImageFile {
 
     fn check(path: &Path, bytes: Vec<u8>, shelved: Option<Shelved>) -> Result<Vec<Self>> {
         let (hash, shared_path) = (blake3::hash(&bytes), Arc::<Path>::from(path));
-        let pages = Document::open(bytes).and_then(|mut document| {
-            let count = document.pages();
-            let page = |page| {
-                let (size, origin) =
-                    (document.page(page)?.dimensions().into(), Origin { page, shelved: shelved.clone() });
-                Ok(Self { path: shared_path.clone(), size, digest: digest(hash, page), origin })
-            };
-            (0..count).map(page).collect()
-        });
-        pages.with_context(|| undecodable(path))
+        let sizes = Document::check(bytes).with_context(|| undecodable(path))?;
+        let page = |(page, size)| {
+            let origin = Origin { page, shelved: shelved.clone() };
+            Self { path: shared_path.clone(), size, digest: digest(hash, page), origin }
+        };
+        Ok(sizes.into_iter().enumerate().map(page).collect())
     }
 
     pub fn decode(&self) -> Result<RgbImage> {
-        let Origin { page, shelved } = &self.origin;
-        let bytes = shelved.as_ref().map_or_else(|| read(&self.path), Shelved::read)?;
-        let is_same = digest(blake3::hash(&bytes), *page) == self.digest;
+        let page = self.origin.page;
+        let mut open = self.take_open().map_or_else(|| self.reopen(), Ok)?;
+        let image = open.document.page(page).with_context(|| undecodable(&self.path))?;
+        open.next_page = page + 1;
+        open.keep();
+        Ok(image)
+    }
+
+    fn take_open(&self) -> Option<OpenDocument> {
+        let (mut kept, page) = (OpenDocument::kept(), self.origin.page);
+        let found = kept.iter().position(|own| own.next_page <= page && digest(own.hash, page) == self.digest)?;
+        Some(kept.remove(found))
+    }
+
+    fn reopen(&self) -> Result<OpenDocument> {
+        let bytes = self.origin.shelved.as_ref().map_or_else(|| read(&self.path), Shelved::read)?;
+        let hash = blake3::hash(&bytes);
+        let is_same = digest(hash, self.origin.page) == self.digest;
         ensure!(is_same, "{} has changed since the run began; put the earlier file back", self.path.display());
-        Document::open(bytes).and_then(|mut document| document.page(*page)).with_context(|| undecodable(&self.path))
+        let document = Document::open(bytes).with_context(|| undecodable(&self.path))?;
+        Ok(OpenDocument { hash, document, next_page: 0 })
+    }
+}
+
+/// Kept between its pages, so that the file is not read again for each.
+struct OpenDocument {
+    hash: blake3::Hash,
+    document: Document,
+    /// Decoding rewrites a TIFF page's bytes, so no page is decoded twice.
+    next_page: usize,
+}
+
+impl OpenDocument {
+    fn kept() -> MutexGuard<'static, Vec<Self>> {
+        static KEPT: Mutex<Vec<OpenDocument>> = Mutex::new(Vec::new());
+        KEPT.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Until the document's last page, and at most one for each thread.
+    fn keep(self) {
+        let mut kept = Self::kept();
+        if self.next_page == self.document.pages() {
+            return kept.retain(|own| own.hash != self.hash);
+        }
+        if kept.len() >= rayon::current_num_threads() {
+            kept.remove(0);
+        }
+        kept.push(self);
     }
 }
 

@@ -1,13 +1,12 @@
 //! A PDF's pages, drawn by hayro.
 
-use std::io::{self, Read};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flate2::read::ZlibDecoder;
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
-use hayro::hayro_syntax::object::{Object, Stream};
-use hayro::hayro_syntax::{self, Filter, LoadPdfError};
+use hayro::hayro_syntax::object::Object;
+use hayro::hayro_syntax::page::Page;
+use hayro::hayro_syntax::{self, LoadPdfError};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache, RenderSettings};
 use image::RgbImage;
@@ -15,7 +14,7 @@ use image::RgbImage;
 use super::document::check_pages;
 use super::pdf_losses::{Substitutes, check_annotations};
 use super::raster::{DAMAGED, Room, check_pixels};
-use crate::limits::{MIB, STREAM_BYTES};
+use crate::isolation;
 
 const DOTS_PER_POINT: f32 = 200.0 / 72.0;
 /// A poster, or a photo that was wrapped at a pixel for each point, is drawn at a lower resolution.
@@ -25,7 +24,7 @@ const PAGE_SIDE: f32 = 16384.0;
 pub(crate) struct Pdf(hayro_syntax::Pdf);
 
 impl Pdf {
-    pub(super) fn open(bytes: Vec<u8>) -> Result<Self> {
+    pub(super) fn open(bytes: Arc<Vec<u8>>) -> Result<Self> {
         // hayro would draw what it can still find.
         let mut end = bytes.windows(5).rev().skip_while(|window| window[4] == 0).take(2048);
         ensure!(end.any(|window| window == b"%%EOF"), DAMAGED);
@@ -34,11 +33,7 @@ impl Pdf {
             LoadPdfError::Invalid => anyhow!(DAMAGED),
         })?;
         check_pages(pdf.pages().len())?;
-        for object in pdf.objects() {
-            if let Object::Stream(stream) = object {
-                check_stream(&stream)?;
-            }
-        }
+        ensure!(!pdf.pages().is_empty(), "it has no pages");
         Ok(Self(pdf))
     }
 
@@ -46,13 +41,45 @@ impl Pdf {
         self.0.pages().len()
     }
 
+    /// Draws each page of a file that is not yet known to be harmless, and returns their sizes.
+    pub(super) fn check(bytes: Vec<u8>) -> Result<Vec<[u32; 2]>> {
+        let bytes = Arc::new(bytes);
+        isolation::run(bytes.len(), "print the PDF to a new one, or save its pages as images", |timer| {
+            let pdf = Self::open(bytes.clone())?;
+            pdf.check_images()?;
+            let size = |(page, number): (&Page, usize)| {
+                timer.restart();
+                let image = Self::draw(page);
+                let image = if pdf.pages() > 1 { image.with_context(|| format!("page {number}")) } else { image };
+                Ok(image?.dimensions().into())
+            };
+            pdf.0.pages().iter().zip(1..).map(size).collect::<Result<Vec<_>>>()
+        })
+    }
+
+    fn check_images(&self) -> Result<()> {
+        for stream in self.0.objects().into_iter().filter_map(Object::into_stream) {
+            let side = |key: &str| stream.dict().get::<u32>(key.as_bytes()).filter(|&side| side > 0);
+            side("Width").zip(side("Height")).map(check_pixels).transpose().context("an image in the PDF")?;
+        }
+        Ok(())
+    }
+
     pub(super) fn page(&self, index: usize) -> Result<RgbImage> {
         let page = self.0.pages().get(index).context(DAMAGED)?;
+        let _room = Room::reserve(Self::size(page).map(|side| side as u32).into())?;
+        Self::draw(page)
+    }
+
+    /// In pixels.
+    fn size(page: &Page) -> [f32; 2] {
         let (width, height) = page.render_dimensions();
         let scale = DOTS_PER_POINT.min((PAGE_PIXELS / width / height).sqrt()).min(PAGE_SIDE / width.max(height));
-        let [columns, rows] = [width, height].map(|side| (side * scale).round().max(1.0));
-        let _room = Room::reserve((columns as u32, rows as u32))?;
+        [width, height].map(|side| (side * scale).round().max(1.0))
+    }
 
+    fn draw(page: &Page) -> Result<RgbImage> {
+        let ((width, height), [columns, rows]) = (page.render_dimensions(), Self::size(page));
         check_annotations(page)?;
         let substitutes = Substitutes::default();
         let missing = Arc::new(OnceLock::new());
@@ -80,23 +107,4 @@ impl Pdf {
         RgbImage::from_raw(size.0, size.1, pixels.flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect())
             .context(DAMAGED)
     }
-}
-
-/// hayro unpacks a stream whole, so its size is counted first.
-fn check_stream(stream: &Stream) -> Result<()> {
-    let side = |key: &str| stream.dict().get::<u32>(key.as_bytes()).filter(|&side| side > 0);
-    let pixels = side("Width").zip(side("Height")).map(check_pixels).transpose().context("an image in the PDF")?;
-    // Up to four channels of 16 bits.
-    let most = STREAM_BYTES as u64 + 8 * pixels.unwrap_or(0);
-    let packed = stream.raw_data();
-    // Deflate packs by at most 1,032 to 1.
-    let layers = stream.filters().iter().take_while(|filter| matches!(filter, Filter::FlateDecode)).take(8).count();
-    if layers == 0 || (layers == 1 && packed.len() as u64 * 1032 <= most) {
-        return Ok(());
-    }
-    let unpacked =
-        (0..layers).fold(Box::new(&packed[..]) as Box<dyn Read>, |inner, _| Box::new(ZlibDecoder::new(inner)));
-    let length = io::copy(&mut unpacked.take(most + 1), &mut io::sink()).unwrap_or(0);
-    ensure!(length <= most, "a part of the PDF unpacks to more than the limit of {} MiB", STREAM_BYTES / MIB);
-    Ok(())
 }

@@ -13,7 +13,7 @@ use crate::limits::MESSAGES;
 use crate::value::{Value, excerpt};
 
 /// Stands for an image in a user's message that is one string.
-const IMAGE_MARKER: &str = "<image>";
+pub const IMAGE_MARKER: &str = "<image>";
 const TEXT_TYPES: [&str; 3] = ["text", "input_text", "output_text"];
 const IMAGE_TYPES: [&str; 3] = ["image", "image_url", "input_image"];
 const IMAGE_KEYS: [&str; 5] = ["image", "path", "image_url", "url", "base64"];

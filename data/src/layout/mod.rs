@@ -11,6 +11,7 @@ use crate::image::Source;
 use crate::value::{Value, excerpt};
 use columns::{ANSWERS, Columns, FILES, IMAGES, MESSAGES, QUESTIONS};
 pub(crate) use columns::{is_answer_column, is_image_column, is_known_column, is_messages_column};
+pub use messages::IMAGE_MARKER;
 pub(crate) use messages::is_list_of_messages;
 use messages::{Turns, messages_in_cell, split_at_markers};
 
@@ -71,8 +72,9 @@ pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conve
 }
 
 /// `prompt` as `data.prompt` is asked of so many image files.
-pub(crate) fn question(prompt: &str, images: usize) -> Vec<Message> {
+pub(crate) fn question(system: Option<&str>, prompt: &str, images: usize) -> Vec<Message> {
     let mut turns = Turns::default();
+    turns.messages.extend(system.map(|text| Message::of_text(Role::System, text)));
     turns.messages.push(Message::new(Role::User, split_at_markers(prompt)));
     turns.placing(images)
 }
@@ -146,6 +148,7 @@ fn question_and_answer(columns: &mut Columns, turns: &mut Turns, options: &ReadO
         let prompt = options
             .prompt
             .as_deref()
+            .or(options.recorded.prompt.as_deref())
             .context("the record has only an answer; set data.prompt to the question, or data.prompt_column")?;
         turns.messages.push(Message::new(Role::User, split_at_markers(prompt)));
     } else if is_list_of_messages(&question) {
@@ -160,6 +163,9 @@ fn question_and_answer(columns: &mut Columns, turns: &mut Turns, options: &ReadO
     turns.push_answer(&answer, answer_name)?;
     if !questions.is_empty() {
         turns.open_with_system(columns)?;
+    }
+    if let Some(text) = options.recorded.system.as_ref().filter(|_| turns.messages[0].role != Role::System) {
+        turns.messages.insert(0, Message::of_text(Role::System, text));
     }
     Ok(uses_prompt)
 }

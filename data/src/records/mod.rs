@@ -1,4 +1,4 @@
-//! A data file as a stream of records. Its format and encoding are known by its content.
+//! A data file as a stream of records. Its format is known by its content.
 
 mod folder;
 mod json;
@@ -7,14 +7,14 @@ mod scanner;
 mod table;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use anyhow::{Result, bail, ensure};
+use encoding_rs::UTF_8;
 
 use crate::ReadOptions;
-use crate::text::{self, Survey};
+use crate::text;
 use crate::value::Value;
 pub use folder::Split;
 pub(crate) use folder::{data_files, read_split};
@@ -31,16 +31,12 @@ pub(crate) type Records<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 pub(crate) fn read(path: &Path, options: &ReadOptions) -> Result<Records<'static>> {
     let mut source = BufReader::new(File::open(path)?);
     if source.fill_buf()?.starts_with(b"PAR1") {
-        return parquet::read(source.into_inner(), path, options);
+        return parquet::read(path, options);
     }
     read_text(source, path, options)
 }
 
-pub(crate) fn read_text<'a>(
-    mut source: impl BufRead + Seek + 'a,
-    path: &Path,
-    options: &ReadOptions,
-) -> Result<Records<'a>> {
+pub(crate) fn read_text<'a>(mut source: impl BufRead + 'a, path: &Path, options: &ReadOptions) -> Result<Records<'a>> {
     let start = source.fill_buf()?.to_vec();
     let evident = text::evident_encoding(&start)?;
     if evident.is_none() {
@@ -52,11 +48,7 @@ pub(crate) fn read_text<'a>(
         (None | Some('{'), _) | (_, "json" | "jsonl" | "ndjson") => true,
         (Some(first), _) => first == '[' && !matches!(extension.as_str(), "csv" | "tsv"),
     };
-    let encoding = match evident {
-        Some(encoding) => encoding,
-        None if is_json && options.encoding.is_none() => UTF_8,
-        None => unmarked_encoding(&mut source, path, options)?,
-    };
+    let encoding = evident.or(options.encoding.as_deref().map(text::labelled).transpose()?).unwrap_or(UTF_8);
     let utf8: Box<dyn Read> = Box::new(text::to_utf8(source, encoding));
     if is_json { json::read(utf8) } else { table::read(utf8, options) }
 }
@@ -74,25 +66,6 @@ fn refuse_binary(start: &[u8]) -> Result<()> {
         _ => ensure!(!start.iter().take(16).any(|&byte| byte == 0), "this is not JSON, CSV, TSV or Parquet"),
     }
     Ok(())
-}
-
-/// Where no guess is safe, the file is read as UTF-8, which refuses each record that is not.
-fn unmarked_encoding(
-    source: &mut (impl BufRead + Seek),
-    path: &Path,
-    options: &ReadOptions,
-) -> Result<&'static Encoding> {
-    let survey = Survey::of(&mut *source)?;
-    source.rewind().context("its encoding cannot be told from a pipe; save it to a file")?;
-    match &options.encoding {
-        Some(label) if survey.has_malformed_utf8 => text::labelled(label),
-        None if survey.has_malformed_utf8 && !survey.is_unlike_windows_1252 => {
-            let path = path.display();
-            log::warn!("{path} is not UTF-8, and is read as Windows-1252; if it is not that either, set data.encoding");
-            Ok(WINDOWS_1252)
-        }
-        _ => Ok(UTF_8),
-    }
 }
 
 /// Calls `next` until it has no record, or has failed.

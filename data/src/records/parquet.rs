@@ -12,9 +12,9 @@ use parquet::record::Field;
 
 use super::{Record, Records};
 use crate::layout::{is_answer_column, is_list_of_messages};
-use crate::limits::NESTING;
+use crate::limits::{MIB, NESTING, RECORD_BYTES, RECORD_VALUES};
 use crate::value::{Value, excerpt};
-use crate::{ReadOptions, foreign};
+use crate::{ReadOptions, foreign, isolation};
 
 /// The reader's default of 1,024 would hold as many images.
 const ROWS_AHEAD: usize = 8;
@@ -41,9 +41,50 @@ enum Meaning {
 /// By the column's path.
 type Meanings = HashMap<String, Meaning>;
 
-pub(super) fn read(file: File, name: &Path, options: &ReadOptions) -> Result<Records<'static>> {
-    let reader = foreign::decoding(|| Ok(SerializedFileReader::new(file)?))
-        .context("this Parquet file is cut short or damaged; copy or write it again")?;
+fn open(path: &Path) -> Result<SerializedFileReader<File>> {
+    let file = File::open(path)?;
+    foreign::decoding(|| Ok(SerializedFileReader::new(file)?))
+        .context("this Parquet file is cut short or damaged; copy or write it again")
+}
+
+/// Reads all rows, of a file that is not yet known to be harmless. Damage is left for [`read`] to place.
+fn check_sizes(path: &Path) -> Result<()> {
+    let remedy = "write the file again with smaller rows and row groups, and keep large images in files";
+    isolation::run(path.metadata()?.len() as usize, remedy, |timer| {
+        let mut rows = open(path)?.into_iter().with_batch_size(ROWS_AHEAD);
+        let rows = std::iter::from_fn(|| foreign::decoding(|| Ok(rows.next().transpose()?)).ok()?);
+        for (row, number) in rows.zip(1..) {
+            timer.restart();
+            let [values, bytes] = size(&Field::Group(row));
+            ensure!(
+                values <= RECORD_VALUES,
+                "row {number} has more than the limit of {RECORD_VALUES} values; {remedy}"
+            );
+            ensure!(bytes <= RECORD_BYTES, "row {number} is over the limit of {} MiB; {remedy}", RECORD_BYTES / MIB);
+        }
+        Ok(())
+    })
+}
+
+/// The number of its values, and the bytes of its texts and images.
+fn size(field: &Field) -> [usize; 2] {
+    let add = |sum: [usize; 2], field: &Field| {
+        let [values, bytes] = size(field);
+        [sum[0] + values, sum[1] + bytes]
+    };
+    match field {
+        Field::Str(text) => [1, text.len()],
+        Field::Bytes(bytes) => [1, bytes.len()],
+        Field::Group(row) => row.get_column_iter().map(|(_, own)| own).fold([1, 0], add),
+        Field::ListInternal(list) => list.elements().iter().fold([1, 0], add),
+        Field::MapInternal(map) => map.entries().iter().flat_map(|(key, own)| [key, own]).fold([1, 0], add),
+        _ => [1, 0],
+    }
+}
+
+pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static>> {
+    check_sizes(name)?;
+    let reader = open(name)?;
     let (metadata, mut meanings) = (reader.metadata().file_metadata(), Meanings::new());
     for column in metadata.schema_descr().columns() {
         let path = column.path().parts();

@@ -138,10 +138,11 @@ impl Rows<'_> {
                     if spans.len() <= RECORD_VALUES {
                         spans.push((start..text.bytes.len(), is_quoted));
                     }
-                    (start, is_quoted, has_only_spaces) = (text.bytes.len(), false, true);
                     if end != Some(self.separator) {
                         break;
                     }
+                    text.extend(&[self.separator]);
+                    (start, is_quoted, has_only_spaces) = (text.bytes.len(), false, true);
                 }
             }
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use vlft_data::image::RgbImage;
-use vlft_data::{Dataset, ImageProcessor, Piece, Processor, ReadOptions, SizeLimit, Split, Tile};
+use vlft_data::{Dataset, ImageProcessor, Piece, Processor, ReadOptions, SizeLimit, Split, TemplateSettings, Tile};
 
 pub(crate) const MODEL: &str = "goldens/models/qwen3-vl";
 static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| processor(&shared(MODEL)).unwrap());
@@ -41,11 +41,18 @@ pub(crate) fn processor(model: &Path) -> Result<Processor> {
     let config: Value = vlft_weights::files::read_json(&model.join("config.json"))?;
     let [image_token, vocabulary] =
         [&config["image_token_id"], &config["text_config"]["vocab_size"]].map(|number| number.as_u64().unwrap());
-    Processor::read(model, None, Box::new(OneToken), image_token as u32, vocabulary as usize)
+    Processor::read(
+        model,
+        None,
+        Box::new(OneToken),
+        image_token as u32,
+        vocabulary as usize,
+        &TemplateSettings::default(),
+    )
 }
 
 pub(crate) fn question(prompt: &str, images: &[PathBuf]) -> Result<Dataset> {
-    Dataset::of_question(prompt, images, &PROCESSOR)
+    Dataset::of_question(None, prompt, images, &PROCESSOR)
 }
 
 /// A folder with 0.png, 1.png and 2.png, and how its data files are read.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use image::codecs::jpeg::JpegEncoder;
@@ -157,11 +158,57 @@ fn a_size_or_a_page_count_past_the_limit_is_refused() {
     let pages = Vec::from_iter((3..504).map(|id| format!("{id} 0 obj <</Type/Page/Parent 2 0 R>> endobj\n")));
     let kids = Vec::from_iter((3..504).map(|id| format!("{id} 0 R")));
     assert_mentions(&refusal(&pdf(&kids.join(" "), pages.concat().as_bytes())), &["500 pages"]);
+}
 
-    let packed = deflated(&deflated(&vec![0; 129 << 20]));
-    let objects = format!("{}4 0 obj <</Filter[/FlateDecode/FlateDecode]/Length {}>> stream\n", pages[0], packed.len());
-    let objects = [objects.as_bytes(), &packed, b"\nendstream endobj\n"].concat();
-    assert_mentions(&refusal(&pdf("3 0 R", &objects)), &["128 MiB"]);
+fn stream(number: usize, keys: &str, bytes: &[u8]) -> Vec<u8> {
+    let head = format!("{number} 0 obj <<{keys}/Length {}>> stream\n", bytes.len());
+    [head.as_bytes(), bytes, b"\nendstream endobj\n"].concat()
+}
+
+#[test]
+fn a_small_pdf_that_unpacks_to_gigabytes_is_refused() {
+    // A stream that ends on a flush can be repeated: 3 GiB of spaces, in blocks of 1 MiB.
+    let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::best());
+    encoder.write_all(&vec![b' '; 1 << 20]).and_then(|()| encoder.flush()).unwrap();
+    let packed = [&[0x78, 0x9c][..], &encoder.get_ref().repeat(3 << 10), &[3, 0]].concat();
+    let in_ascii85 = packed.chunks(4).flat_map(|chunk| {
+        let word = u32::from_be_bytes(std::array::from_fn(|at| chunk.get(at).copied().unwrap_or(0)));
+        (0..5).rev().map(move |place| b'!' + (word / 85u32.pow(place) % 85) as u8).take(chunk.len() + 1)
+    });
+    let content = stream(4, "/Filter[/ASCII85Decode/FlateDecode]", &Vec::from_iter(in_ascii85.chain(*b"~>")));
+    let objects = [b"3 0 obj <</Type/Page/Parent 2 0 R/Contents 4 0 R>> endobj\n", &content[..]].concat();
+    assert_mentions(&refusal(&pdf("3 0 R", &objects)), &["MiB of memory", "save its pages as images"]);
+}
+
+#[test]
+fn a_small_pdf_that_draws_without_end_is_refused() {
+    let resources = |number: usize| format!("/Resources<</XObject<</X {number} 0 R>>>>");
+    let mut objects =
+        format!("3 0 obj <</Type/Page/Parent 2 0 R{}/Contents 4 0 R>> endobj\n", resources(5)).into_bytes();
+    objects.extend(stream(4, "", b"/X Do"));
+    for number in 5..=14 {
+        let content = if number < 14 { "/X Do ".repeat(10) } else { "0 0 1 1 re f".into() };
+        let keys = format!("/Subtype/Form/BBox[0 0 9 9]{}", resources(number + 1));
+        objects.extend(stream(number, &keys, content.as_bytes()));
+    }
+    assert_mentions(&refusal(&pdf("3 0 R", &objects)), &["more than the limit of", "save its pages as images"]);
+}
+
+#[test]
+fn a_document_is_read_once_for_all_its_pages() {
+    let folder = tempfile::tempdir().unwrap();
+    let pages = Vec::from_iter((3..6).map(|id| format!("{id} 0 obj <</Type/Page/Parent 2 0 R>> endobj\n")));
+    let path = saved(folder.path(), &pdf("3 0 R 4 0 R 5 0 R", pages.concat().as_bytes()));
+    let pages = ImageFile::pages(&path).unwrap();
+    // Other tests' documents may take this one's place between two pages.
+    let bytes = fs::read(&path).unwrap();
+    assert!((0..100).any(|_| {
+        fs::write(&path, &bytes).unwrap();
+        pages[0].decode().unwrap();
+        fs::remove_file(&path).unwrap();
+        pages[1..].iter().all(|page| page.decode().is_ok())
+    }));
+    assert!(pages[1].decode().is_err(), "it is closed after its last page");
 }
 
 /// A page with `content`, in which /F is `font`, and with `annotations`. Object 5 is an appearance that has `look`.
@@ -201,12 +248,6 @@ fn a_pdf_whose_filled_field_would_be_blank_is_refused() {
     {
         assert_eq!(with(keys, "BT /F 4 Tf (a) Tj ET"), "", "{keys}");
     }
-}
-
-fn deflated(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
-    std::io::Write::write_all(&mut encoder, bytes).unwrap();
-    encoder.finish().unwrap()
 }
 
 /// Its own objects are 1 and 2.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Desk, utf16};
+use crate::harness::{Desk, assert_mentions, utf16};
 
 const FIRST: &str = r#"{"image_path": "0.png", "text": "Café ], \"}\" 🧾 \\"}"#;
 const SECOND: &str = r#"{"image_path": "1.png", "text": "合計"}"#;
@@ -87,16 +87,16 @@ fn a_fault_in_an_array_names_its_line() {
 }
 
 #[test]
-fn every_bad_record_is_listed() {
+fn a_few_bad_records_are_listed_and_many_are_summed_up_by_cause() {
     let desk = Desk::new();
-    let missing =
-        (0..300).map(|number| format!("{}\n", json!({"image_path": format!("no-{number}.png"), "text": "a"})));
-    assert_eq!(desk.faults(&desk.write("a.jsonl", missing.collect::<String>())).lines().count(), 300);
-    let faults = desk.faults(&desk.write("a.jsonl", format!("{}{FIRST}\n7\n", "7\n".repeat(300))));
-    assert!(
-        faults.lines().count() == 2 && faults.contains("a.jsonl:300, each: ") && faults.contains(":302: "),
-        "{faults}"
-    );
+    let missing = |count| {
+        let records = (0..count).map(|number| json!({"image_path": format!("no-{number}.png"), "text": "a"}));
+        String::from_iter(records.map(|record| format!("{record}\n")))
+    };
+    assert_eq!(desk.faults(&desk.write("a.jsonl", missing(50))).lines().count(), 50);
+    let faults = desk.faults(&desk.write("a.jsonl", format!("{}{FIRST}\n7\n", missing(10_000))));
+    assert_eq!(faults.lines().count(), 5, "{faults}");
+    assert_mentions(&faults, &["a.jsonl:1: ", "no-2.png", "10000 records have this cause", "a.jsonl:10002: "]);
     assert!(!desk.faults(&desk.write("a.jsonl", r#"{"image_path": "\u001b[2J", "text": "a"}"#)).contains('\u{1b}'));
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use encoding_rs::{SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+use encoding_rs::{SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252};
 use serde_json::json;
 use vlft_data::{ImageFile, Split};
 
@@ -14,7 +14,7 @@ fn what_datasets_pyarrow_and_pandas_write_gives_the_twins_examples() {
     let twin = read("twin.jsonl", Split::Train);
     let names = "flat.parquet messages.parquet mixed-content.parquet zstd.parquet gzip.parquet hub hub/data \
                  imagefolder imagefolder/train imagefolder/train/metadata.jsonl \
-                 pandas.json pandas.csv windows-1252.csv utf-16.txt";
+                 pandas.json pandas.csv utf-16.txt";
     for name in names.split(' ') {
         let dataset = read(name, Split::Train);
         assert_eq!(dataset.digest(), twin.digest(), "{name}");
@@ -86,23 +86,26 @@ fn a_sheet_that_could_be_misread_is_refused() {
 }
 
 #[test]
-fn an_encoding_is_guessed_only_where_the_text_looks_western() {
-    for (encoding, text) in [(WINDOWS_1251, "Итого"), (SHIFT_JIS, "ごうけい")] {
-        let (mut desk, sheet) = (Desk::new(), format!("image,text\n0.png,{text}\n"));
-        desk.refuses("a.csv", encoding.encode(&sheet).0, &["a.csv:2", "data.encoding"]);
+fn an_encoding_is_never_guessed() {
+    let cases = [(WINDOWS_1250, "Spółka"), (WINDOWS_1251, "Итого"), (WINDOWS_1252, "Café"), (SHIFT_JIS, "ごうけい")];
+    for (encoding, text) in cases {
+        let (mut desk, sheet) = (Desk::new(), format!("image,text\n0.png,Shop: {text}\n"));
+        let twin = desk.digest("utf-8.csv", &sheet);
+        desk.refuses("a.csv", encoding.encode(&sheet).0, &["a.csv:2", "data.encoding", "0.png,Shop: "]);
         desk.options.encoding = Some(encoding.name().into());
-        assert_eq!(desk.digest("a.csv", encoding.encode(&sheet).0), desk.digest("utf-8.csv", &sheet));
+        assert_eq!(desk.digest("a.csv", encoding.encode(&sheet).0), twin);
+        assert_eq!(desk.digest("marked.csv", format!("\u{feff}{sheet}")), twin);
     }
     Desk::new().refuses("mixed.csv", b"image,text\n0.png,Caf\xc3\xa9\n0.png,Caf\xe9\n", &["mixed.csv:3", "not UTF-8"]);
 }
 
 #[test]
-fn windows_1252_that_is_utf_8_here_and_there_by_chance_is_read() {
-    let desk = Desk::new();
-    for text in ["«\u{a0}payé\u{a0}»", "«\u{a0}créé\u{a0}»", "„Gruß“ an Müller", "CAFÉ® “OLÉ”", "„MENÜ“"]
-    {
-        let sheet = format!("image;text\n0.png;{text}\n");
-        assert_eq!(desk.digest("a.csv", WINDOWS_1252.encode(&sheet).0), desk.digest("utf-8.csv", &sheet), "{text}");
+fn a_small_parquet_file_that_unpacks_to_too_much_is_refused() {
+    for name in ["long-list.parquet", "long-cell.parquet"] {
+        assert_mentions(
+            &Desk::new().faults(&shared("fixtures/tables").join(name)),
+            &[name, "limit of", "smaller rows"],
+        );
     }
 }
 

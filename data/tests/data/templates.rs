@@ -1,18 +1,38 @@
 //! A model's chat template is a program from a stranger.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::json;
 use vlft_data::{Dataset, Split};
+use vlft_weights::files;
 
 use crate::harness::{Desk, MODEL, assert_mentions, chat, processor, shared};
 
-#[test]
-fn a_template_is_bounded_and_reads_no_file() {
+fn with_model() -> Desk {
     let desk = Desk::new();
     for name in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
         desk.write(&format!("model/{name}"), fs::read(shared(MODEL).join(name)).unwrap());
     }
+    desk
+}
+
+#[test]
+fn a_template_gets_what_transformers_gives_it() {
+    let desk = with_model();
+    let expected: BTreeMap<String, String> = files::read_json(&shared("goldens/expressions.json")).unwrap();
+    for (expression, text) in expected {
+        let question = format!("{{% with messages = messages[:1] %}}{{{{ {expression} }}}}{{% endwith %}}");
+        desk.write("model/chat_template.jinja", question + "{{ '<|im_end|>' if not add_generation_prompt else '' }}");
+        let model = processor(&desk.path("model")).unwrap();
+        let asked = Dataset::of_question(None, "a", &[], &model).unwrap();
+        assert_eq!(model.describe(&model.sequences(&asked.examples[0]).unwrap()[0]).unwrap()[0].0, text);
+    }
+}
+
+#[test]
+fn a_template_is_bounded_and_reads_no_file() {
+    let desk = with_model();
     let data = desk.write("a.jsonl", format!("{}\n", json!({"messages": chat("a", "b")})).repeat(1000));
     let outside = desk.write("outside.txt", "private");
     for (template, cause) in [
@@ -24,6 +44,7 @@ fn a_template_is_bounded_and_reads_no_file() {
         ("{% include '../outside.txt' %}", "may not read other files"),
         (&format!("{{% extends {outside:?} %}}"), "may not read other files"),
         ("{% import '../outside.txt' as outside %}", "may not read other files"),
+        (&format!("{{{{ 1{} }}}}", "+1".repeat(20_000)), "nested too deeply"),
         (&" ".repeat(2 << 20), "over the limit of 1 MiB"),
     ] {
         desk.write("model/chat_template.jinja", template);

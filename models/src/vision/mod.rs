@@ -23,8 +23,13 @@ pub(crate) trait Tower: Send + Sync {
 }
 
 /// Two-dimensional rotary positions: half of a head's pairs turn with the patch's row, and half with its column.
-pub(crate) fn axial_angles(engine: &Engine, places: impl Iterator<Item = [usize; 2]>, head: usize) -> Result<Angles> {
-    let rates = frequencies(10_000.0, head / 4);
+pub(crate) fn axial_angles(
+    engine: &Engine,
+    places: impl Iterator<Item = [usize; 2]>,
+    head: usize,
+    theta: f32,
+) -> Result<Angles> {
+    let rates = frequencies(theta, head / 4);
     let radians: Vec<_> = places.flatten().flat_map(|at| rates.iter().map(move |rate| at as f32 * rate)).collect();
     Angles::new(engine, &radians, head / 2, head)
 }

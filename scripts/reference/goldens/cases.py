@@ -20,6 +20,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ALL_SEVEN = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
 LINEAR_ATTENTION = ["in_proj_qkv", "in_proj_z", "out_proj"]
 WITH_EXPERTS = ["q_proj", "v_proj", "experts"]
+VISION_THETA = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Case:
     rank: int = 3
     rslora: bool = False
     logprobs: bool = False  # also record those of the first answer's tokens
+    vision_theta: bool = False  # also record the first loss with VISION_THETA
 
 
 CASES = [
@@ -42,6 +44,7 @@ CASES = [
         ALL_SEVEN,
         ["qkv", "attn.proj", "up_proj", "merger.mlp.0", "patch_embed.proj"],
         rank=2,
+        vision_theta=True,
     ),
     Case(
         "qwen3-vl",
@@ -50,6 +53,7 @@ CASES = [
         ["qkv", "linear_fc1", "linear_fc2", "patch_embed.proj"],
         image_size={"max_pixels": 3000},
         rank=2,
+        vision_theta=True,
     ),
     Case("qwen3-vl-thinking", "qwen3-vl-thinking", ATTENTION, rslora=True),
     Case("qwen3-vl-moe", "qwen3-vl-moe", WITH_EXPERTS),
@@ -143,6 +147,38 @@ def checked_encoder(checkpoint: Path, settings: dict) -> peft_train.Encoder:
     return encode
 
 
+def first_step(config: dict, encode: peft_train.Encoder, conversations: list) -> tuple[float, list[torch.Tensor]]:
+    """Its loss, and each adapter tensor's gradient."""
+    model = peft_train.load_model(config)
+    batch = peft_train.step_batches(conversations, config["train"])[0]
+    sequences = [sequence for conversation in batch for sequence in encode(*conversation)]
+    summed = torch.stack([peft_train.summed_loss(model, *sequence) for sequence in sequences]).sum()
+    loss = summed / sum(len(positions) for _, positions in sequences)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return loss.item(), list(torch.autograd.grad(loss, weights))
+
+
+def bf16_error(config: dict, encode: peft_train.Encoder, conversations: list) -> dict[str, float]:
+    """PyTorch's own, in the first step's gradient: relative to f32, over all tensors and in the worst one."""
+    exact, rounded = (
+        first_step(config | {"model": config["model"] | {"dtype": dtype}}, encode, conversations)[1]
+        for dtype in ("f32", "bf16")
+    )
+    errors = torch.stack([(own - other).norm() for own, other in zip(rounded, exact, strict=True)])
+    sizes = torch.stack([gradient.norm() for gradient in exact])
+    return {"whole": (errors.norm() / sizes.norm()).item(), "worst_tensor": (errors / sizes).max().item()}
+
+
+def with_vision_theta(config: dict, encode: peft_train.Encoder, conversations: list) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(config["model"]["id"], folder, dirs_exist_ok=True)
+        settings = json.loads(Path(folder, "config.json").read_text())
+        settings["vision_config"]["rope_parameters"] = {"rope_theta": VISION_THETA}
+        write_json(Path(folder, "config.json"), settings)
+        loss, _ = first_step(config | {"model": config["model"] | {"id": folder}}, encode, conversations)
+    return {"rope_theta": VISION_THETA, "loss": loss}
+
+
 def write(case: Case, folder: Path, checkpoint: Path) -> None:
     """`checkpoint` holds the case's model in a layout that transformers reads correctly."""
     torch.manual_seed(zlib.crc32(case.name.encode()))
@@ -161,6 +197,9 @@ def write(case: Case, folder: Path, checkpoint: Path) -> None:
     if case.logprobs:
         logprobs = greedy_logprobs(model, encode, conversations[0], limit=24)
         (folder / "logprobs.json").write_text(json.dumps(logprobs[: len(answers[0])]) + "\n")
+    write_json(folder / "bf16-error.json", bf16_error(config, encode, conversations))
+    if case.vision_theta:
+        write_json(folder / "vision-theta.json", with_vision_theta(config, encode, conversations))
     steps = list(peft_train.train(model, encode, conversations, config["train"]))
     for step in steps:
         del step["seconds"]

@@ -14,6 +14,9 @@ pub(crate) enum Command {
         /// A model's folder, or a Hugging Face id
         #[arg(long)]
         model: String,
+        /// Its branch, tag or commit: by default the commit that the adapter was trained on
+        #[arg(long)]
+        revision: Option<String>,
         /// A PEFT or MLX adapter, or a checkpoint of a run
         #[arg(long, value_name = "DIR")]
         adapter: PathBuf,
@@ -58,9 +61,9 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Merge { model, adapter, out, format, base, scale, json } => {
+            Self::Merge { model, revision, adapter, out, format, base, scale, json } => {
                 let mut options = MergeOptions::default();
-                (options.format, options.base, options.scale) = (format, base, scale);
+                (options.format, options.base, options.scale, options.revision) = (format, base, scale, revision);
                 let merger = Merger::new(&model, &adapter, &options)?;
                 // Until here a signal just ends the process, as there is nothing to clean up.
                 for signal in super::stop_signals() {

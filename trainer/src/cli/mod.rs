@@ -7,7 +7,7 @@ mod process;
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser};
 use vlft::{Config, Subject};
 
@@ -34,6 +34,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Train an adapter. Under mpirun or srun, all ranks train one together
+    #[command(mut_arg("config", |config| config.required(false).required_unless_present("resume")))]
     Train {
         #[command(flatten)]
         config: ConfigArgs,
@@ -75,7 +76,7 @@ pub(crate) enum Command {
         images: Vec<PathBuf>,
         #[command(flatten)]
         subject: SubjectArgs,
-        /// Ask this, and not the config's data.prompt
+        /// Ask this, and not the prompt of the training
         #[arg(long, value_name = "TEXT", required_unless_present = "images")]
         prompt: Option<String>,
         #[command(flatten)]
@@ -101,7 +102,8 @@ pub(crate) enum Command {
 #[derive(Args)]
 pub(crate) struct ConfigArgs {
     /// A TOML file, such as the one that `vlft init` writes
-    config: PathBuf,
+    #[arg(required = true)]
+    config: Option<PathBuf>,
     /// Override a key. The value is TOML, or else a string; an empty one restores the default
     #[arg(long = "set", value_name = "SECTION.KEY=VALUE")]
     overrides: Vec<String>,
@@ -145,7 +147,13 @@ impl ConfigArgs {
         self
     }
 
+    /// In `train --resume CONFIG`, the config has been taken for the flag's checkpoint.
+    pub(crate) fn or_from(mut self, resume: &mut Option<Option<PathBuf>>) -> Self {
+        self.config = self.config.or_else(|| resume.as_mut()?.take());
+        self
+    }
+
     pub(crate) fn load(&self) -> Result<Config> {
-        Config::load(&self.config, &self.overrides)
+        Config::load(self.config.as_ref().context("name the config: vlft train CONFIG --resume")?, &self.overrides)
     }
 }

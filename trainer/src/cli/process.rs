@@ -39,8 +39,9 @@ impl Log for StandardError {
         if self.enabled(record.metadata()) {
             let is_named = self.0.ranks > 1 && is_of_this_machine(record.metadata());
             let rank = if is_named { format!("{}: ", self.0) } else { String::new() };
+            let message = vlft_data::text::for_terminal(&record.args().to_string(), &['\n', '\t']);
             // In one piece, so that ranks' lines do not mix. A closed terminal must not keep a run from saving.
-            std::io::stderr().write_all(format!("{label}{rank}{}\n", record.args()).as_bytes()).ok();
+            std::io::stderr().write_all(format!("{label}{rank}{message}\n").as_bytes()).ok();
         }
     }
 

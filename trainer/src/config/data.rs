@@ -14,6 +14,7 @@ pub(crate) struct DataSettings {
     pub(crate) validation: Option<PathBuf>,
     pub(crate) validation_split: f64,
     pub(crate) prompt: Option<String>,
+    pub(crate) thinking: Option<bool>,
     pub(crate) image_column: Option<String>,
     pub(crate) prompt_column: Option<String>,
     pub(crate) answer_column: Option<String>,
@@ -34,6 +35,7 @@ impl Default for DataSettings {
             validation: None,
             validation_split: 0.1,
             prompt: None,
+            thinking: None,
             image_column: None,
             prompt_column: None,
             answer_column: None,
@@ -61,6 +63,7 @@ impl DataSettings {
             messages_column,
             encoding,
             allow_remote_images,
+            ..ReadOptions::default()
         }
     }
 

@@ -1,6 +1,6 @@
 //! Reads a config file and its overrides. Each value remembers where it came from, for errors and for paths.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -29,14 +29,16 @@ struct Entry {
 impl Config {
     /// `overrides` are `section.key=value`. A value is TOML, or else a string; an empty one restores the default.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let mut entries = read_file(path)?;
+        let (mut entries, mut command_line) = (read_file(path)?, BTreeSet::new());
         for text in overrides {
             let origin = format!("--set {text}");
             let (key, value) = text.split_once('=').with_context(|| format!("{origin}: write section.key=value"))?;
             let key = key.trim();
             check_known(key, &origin)?;
             entries.remove(key);
+            command_line.remove(key);
             if !value.is_empty() {
+                command_line.insert(key.to_owned());
                 entries
                     .insert(key.to_owned(), Entry { value: parse_value(key, value), origin, folder: PathBuf::new() });
             }
@@ -64,7 +66,7 @@ impl Config {
         if let Some((key, rule)) = settings.fault() {
             bail!("{}: {key} must be {rule}", origin(key));
         }
-        Ok(Self(settings))
+        Ok(Self(Settings { command_line, ..settings }))
     }
 }
 
@@ -111,7 +113,7 @@ fn unknown(key: &str, origin: &str) -> anyhow::Error {
 
 fn parse_value(key: &str, text: &str) -> Value {
     let is_text = INPUT_PATHS.contains(&key)
-        || [OUTPUT_PATH, "data.prompt", "data.encoding", "train.memory_limit"].contains(&key)
+        || [OUTPUT_PATH, "model.revision", "data.prompt", "data.encoding", "train.memory_limit"].contains(&key)
         || key.ends_with("_column");
     let parsed = text.parse::<Value>().ok();
     if key.ends_with("targets") && parsed.is_none() {

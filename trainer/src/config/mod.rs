@@ -5,8 +5,10 @@ mod generate;
 mod load;
 mod values;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use data::DataSettings;
@@ -31,12 +33,16 @@ pub(crate) struct Settings {
     pub(crate) lora: LoraSettings,
     pub(crate) train: TrainSettings,
     pub(crate) generate: GenerateSettings,
+    /// The keys that `--set` has given a value.
+    #[serde(skip)]
+    command_line: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ModelSettings {
     pub(crate) id: String,
+    pub(crate) revision: Option<String>,
     pub(crate) quantize: Quantize,
     pub(crate) dtype: Precision,
     pub(crate) device: Device,
@@ -125,6 +131,34 @@ impl TrainSettings {
 }
 
 impl Settings {
+    pub(crate) fn is_on_command_line(&self, key: &str) -> bool {
+        self.command_line.contains(key)
+    }
+
+    /// Keeps a run or its adapter on its `commit`, wherever the branch has gone, unless the command line names another.
+    pub(crate) fn stay_on(&mut self, commit: &str) -> Result<()> {
+        if self.is_on_command_line("model.revision") {
+            return Ok(());
+        }
+        let other =
+            self.model.revision.replace(commit.to_owned()).filter(|own| own.len() == commit.len() && own != commit);
+        ensure!(
+            other.is_none(),
+            "the config has model.revision = {:?}, but the adapter was trained on {commit}; remove the key, or give it \
+             with --set to use it all the same",
+            other.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    /// Takes the keys that say how steps are taken from the `earlier` settings, which took them all.
+    pub(crate) fn keep_steps_of(&mut self, earlier: &Self) {
+        let TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, .. } = earlier.train;
+        let own = self.train.clone();
+        self.train = TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, ..own };
+        (self.lora.dropout, self.lora.init_from) = (earlier.lora.dropout, earlier.lora.init_from.clone());
+    }
+
     /// Makes the settings mean the same in any working directory.
     pub(crate) fn make_paths_absolute(&mut self) -> std::io::Result<()> {
         let optional = [&mut self.data.validation, &mut self.lora.init_from].into_iter().flatten();
@@ -146,7 +180,7 @@ impl Settings {
 
     /// The first value that is out of range: its key, and what it must be.
     fn fault(&self) -> Option<(&'static str, &'static str)> {
-        let Self { model, data, lora, train, generate } = self;
+        let Self { model, data, lora, train, generate, .. } = self;
         let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
         let is_validated = data.validation.is_some() || data.validation_split > 0.0;
         let rules = [

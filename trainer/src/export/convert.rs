@@ -8,7 +8,7 @@ use serde::Serialize;
 use vlft_weights::export::{Conversion, Layout, LeftOut};
 
 use super::open_adapter;
-use crate::adapter::PROVENANCE;
+use crate::provenance;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -53,7 +53,7 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     let other = if adapter.layout() == Layout::Peft { AdapterLayout::Mlx } else { AdapterLayout::Peft };
     let layout = options.to.unwrap_or(other);
     let to = if layout == AdapterLayout::Mlx { Layout::Mlx } else { Layout::Peft };
-    let done = Conversion { adapter, out, to, include_mlp, companions: &[PROVENANCE] }.run()?;
+    let done = Conversion { adapter, out, to, include_mlp, companions: &[provenance::FILE] }.run()?;
     Ok(Converted { folder: out.to_owned(), layout, modules: done.modules, rank: done.rank, left_out: done.left_out })
 }
 

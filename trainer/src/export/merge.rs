@@ -8,12 +8,14 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_models::Model;
-use vlft_weights::export::{self, ImageSize, Merge};
+use vlft_weights::export::{self, InferenceFiles, Merge};
 use vlft_weights::{Catalog, Quantization, Source, human_bytes};
 
 use super::{folder_of, open_adapter};
-use crate::adapter::Provenance;
 use crate::config::Quantize;
+use crate::data::SplitMethod;
+use crate::provenance::{self, Provenance};
+use crate::{adapter, output};
 
 /// With less of the update left than this, the merged model is no longer the one that was trained.
 const LITTLE: f64 = 0.8;
@@ -48,6 +50,8 @@ pub struct MergeOptions {
     pub base: MergeBase,
     /// Replaces the scale that the adapter's files give.
     pub scale: Option<f64>,
+    /// Of a model on the hub. By default the commit that the adapter was trained on, or else the main branch.
+    pub revision: Option<String>,
 }
 
 /// A merge whose adapter has been opened and whose model is on the disk.
@@ -56,7 +60,7 @@ pub struct Merger {
     catalog: Catalog,
     format: Option<export::MergeFormat>,
     rounding: Quantization,
-    image_size: Option<ImageSize>,
+    inference: InferenceFiles,
     stop: Arc<AtomicBool>,
 }
 
@@ -84,9 +88,6 @@ impl Merger {
         let is_nf4 = provenance.as_ref().is_some_and(|own| own.quantize == Quantize::Nf4);
         let rounding =
             if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
-        let image_size = provenance
-            .as_ref()
-            .and_then(|own| own.max_pixels.map(ImageSize::MaxPixels).or(own.longest_edge.map(ImageSize::LongestEdge)));
         let format = options.format.map(|format| match format {
             MergeFormat::Same => export::MergeFormat::Same,
             MergeFormat::Bf16 => export::MergeFormat::Bf16,
@@ -98,7 +99,13 @@ impl Merger {
             is_folder || (Source::is_hub_id(model) && !Path::new(model).is_dir()),
             "--model {model:?} is neither a folder with a config.json nor a Hugging Face id of the form \"owner/name\""
         );
-        let source = Source::open(model)?;
+        let earlier = Provenance::of_merge(model)?;
+        if let Some(earlier) = &earlier {
+            earlier.ensure_not_merged(model, adapter.path(), "name the model that it was trained on")?;
+        }
+        let is_own_base = adapter::base_id(folder_of(&adapter)).as_deref() == Some(model);
+        let commit = provenance.as_ref().filter(|_| is_own_base).and_then(|own| own.revision.as_deref());
+        let source = Source::open(model, options.revision.as_deref().or(commit))?;
         source.download_for_serving()?;
         ensure!(
             options.base == MergeBase::Stored || !adapter.needs_mlx_rounding(source.folder())?,
@@ -110,10 +117,13 @@ impl Merger {
         let catalog = Catalog::open(source.folder(), known.as_ref().map(Model::schema))?;
         source.broken_files().iter().for_each(|fault| log::warn!("{}", fault.message));
         let found = catalog.packaging();
-        if let Some(trained) = provenance.and_then(|own| own.base).filter(|own| own.formats != found.formats) {
+        if let Some(trained) =
+            provenance.as_ref().and_then(|own| own.base.as_ref()).filter(|own| own.formats != found.formats)
+        {
             log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
         }
-        Ok(Self { adapter, catalog, format, rounding, image_size, stop: Arc::default() })
+        let inference = inference_files(&adapter, provenance, earlier, source.folder())?;
+        Ok(Self { adapter, catalog, format, rounding, inference, stop: Arc::default() })
     }
 
     /// Setting it makes [`Merger::run`] fail soon, and leave nothing behind.
@@ -123,9 +133,9 @@ impl Merger {
 
     /// Writes the merged model to `out`, a new or empty folder.
     pub fn run(self, out: &Path) -> Result<Merged> {
-        let Self { adapter, catalog, format, rounding, image_size, stop } = &self;
-        let (format, rounding, image_size) = (*format, *rounding, *image_size);
-        let done = Merge { model: catalog, adapter, out, format, rounding, image_size, stop }.run()?;
+        let Self { adapter, catalog, format, rounding, inference, stop } = &self;
+        let (format, rounding) = (*format, *rounding);
+        let done = Merge { model: catalog, adapter, out, format, rounding, inference, stop }.run()?;
         if !done.not_copied.is_empty() {
             log::info!("not copied from the model's folder: {}", done.not_copied.join(", "));
         }
@@ -141,6 +151,47 @@ impl Merger {
         merged.warn();
         Ok(merged)
     }
+}
+
+/// What makes the merge answer as the adapter was scored. `earlier` is the record of a `model` that is a merge itself.
+fn inference_files(
+    adapter: &export::Lora,
+    recorded: Option<Provenance>,
+    earlier: Option<Provenance>,
+    model: &Path,
+) -> Result<InferenceFiles> {
+    // A broken template has had its warning, and is copied as it is.
+    let in_model = vlft_data::chat_templates(model).unwrap_or_default();
+    let trained = recorded.as_ref().and_then(|own| own.template(folder_of(adapter), model).ok()?);
+    let mut template = trained.as_ref().or(in_model.first()).map(|(_, source)| source.clone());
+    let plain_template = template.clone();
+    if let Some(thinking) = recorded.as_ref().and_then(|own| own.thinking) {
+        template = template.map(|source| format!("{{%- set enable_thinking = {thinking} %}}\n{source}"));
+    }
+    let is_settled = in_model.iter().all(|(_, source)| Some(source) == template.as_ref());
+
+    let mut merged_adapters = earlier.as_ref().map(|own| own.merged_adapters.clone()).unwrap_or_default();
+    merged_adapters.push(output::digest(adapter.path())?);
+    let nothing = Provenance { split: SplitMethod::ByContent, ..Provenance::default() };
+    let record = Provenance {
+        format_version: output::FORMAT_VERSION,
+        // The merge has the rounded values, and is a model of its own.
+        quantize: if recorded.is_some() { Quantize::None } else { Quantize::Auto },
+        base: None,
+        revision: None,
+        fingerprint: None,
+        base_config: serde_json::Value::Null,
+        chat_template: plain_template,
+        has_other_template: false,
+        merged_adapters,
+        ..recorded.clone().or(earlier).unwrap_or(nothing)
+    };
+    Ok(InferenceFiles {
+        image_size: recorded.as_ref().and_then(Provenance::image_size),
+        chat_template: template.filter(|_| !is_settled),
+        stop_tokens: recorded.map(|own| own.stop_tokens),
+        record: Some((provenance::FILE, serde_json::to_value(record)?)),
+    })
 }
 
 impl Merged {

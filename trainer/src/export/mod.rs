@@ -9,15 +9,21 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use vlft_weights::export::Lora;
 
-pub(crate) use advice::serving_advice;
+pub(crate) use advice::{MERGED, Names, Route, SERVED_NAME};
 pub use convert::{AdapterLayout, ConvertOptions, Converted, convert};
 pub use merge::{MergeBase, MergeFormat, MergeOptions, Merged, Merger};
+
+/// An adapter's own is its alpha over its rank, and rarely above 32.
+const LARGEST_SCALE: f64 = 1e4;
 
 /// `scale` replaces the one in the adapter's files.
 fn open_adapter(path: &Path, scale: Option<f64>) -> Result<Lora> {
     let mut adapter = Lora::open(path)?;
     if let Some(scale) = scale {
-        ensure!(scale.is_finite(), "--scale is {scale}; it must be a finite number");
+        ensure!(
+            scale.abs() <= LARGEST_SCALE,
+            "--scale is {scale:e}; it must be a finite number, of at most {LARGEST_SCALE}"
+        );
         adapter.set_scale(scale);
     } else if adapter.has_uncertain_scale() {
         let scale = adapter.updates()[0].scale;
@@ -31,6 +37,6 @@ fn open_adapter(path: &Path, scale: Option<f64>) -> Result<Lora> {
 }
 
 /// The folder that the adapter's file is in.
-fn folder_of(adapter: &Lora) -> &Path {
+pub(crate) fn folder_of(adapter: &Lora) -> &Path {
     adapter.path().parent().unwrap_or(Path::new(""))
 }

@@ -25,11 +25,11 @@ pub(crate) struct Cache {
 
 impl Cache {
     /// `context` names the weights, the preprocessing and the arithmetic. Files from another context are never read.
-    pub(crate) fn new(context: &str, shape: [usize; 2], memory_bytes: usize, folder: PathBuf) -> Self {
+    pub(crate) fn new(context: &str, shape: [usize; 2], memory_bytes: usize, folder: PathBuf, ranks: usize) -> Self {
         let context = blake3::hash(context.as_bytes());
-        // Half of the free space, which leaves room for checkpoints.
+        // Half of the free space, which leaves room for checkpoints. All ranks may be on one disk.
         let free = folder.parent().and_then(|output| rustix::fs::statvfs(output).ok());
-        let disk_room = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize);
+        let disk_room = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize / ranks);
         Self { context, shape, memory: HashMap::new(), memory_room: memory_bytes, folder: Some(folder), disk_room }
     }
 
@@ -119,9 +119,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn all_ranks_together_leave_half_of_the_disk() {
+        let output = tempfile::tempdir().unwrap();
+        let [alone, among_four] =
+            [1, 4].map(|ranks| Cache::new("", [1, 1], 0, output.path().join("a"), ranks).disk_room.unwrap());
+        assert!(among_four < alone / 3);
+    }
+
+    #[test]
     fn what_does_not_fit_in_memory_is_read_back_from_the_disk_if_it_is_whole_and_of_this_context() {
         let (output, engine) = (tempfile::tempdir().unwrap(), Engine::cpu());
-        let open = |context| Cache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"));
+        let open = |context| Cache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"), 1);
         let image = |number| ImageFile {
             path: Path::new("a.png").into(),
             size: [1, 1],

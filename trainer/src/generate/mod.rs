@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vlft_data::{Request, answer};
 
 use crate::config::{GenerateSettings, When};
 use crate::data::Data;
@@ -17,7 +18,11 @@ use crate::{Config, progress};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Answer {
+    /// Without the reasoning.
     pub text: String,
+    /// A Thinking model's, if it wrote any.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reasoning: String,
     /// Without the stop token.
     pub tokens: Vec<u32>,
     /// The natural logarithm of each token's probability under the model, before any temperature.
@@ -26,15 +31,17 @@ pub struct Answer {
     pub cut_off: bool,
 }
 
-/// Asks `prompt`, or else the config's `data.prompt`, about all of `images`, which are placed as in training.
+/// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
 pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
-    let prompt = prompt.map(str::to_owned).or_else(|| config.data.prompt.clone());
-    let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
     let mut inference = Inference::open(config, subject)?;
+    let Request { prompt: shared, system } = inference.read_options().recorded;
+    let shared = shared.filter(|_| !inference.config.is_on_command_line("data.prompt"));
+    let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.config.data.prompt.clone());
+    let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
     inference.config.train.generate = When::Always;
     inference.config.train.cache_features = false;
     let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
-    let data = Data::for_question(inference.processor()?, &inference.config.data, &prompt, images)?;
+    let data = Data::for_question(inference.processor()?, &inference.config.data, system.as_deref(), &prompt, images)?;
     let settings = inference.config.generate.clone();
     let (mut runner, question) = inference.load(data)?;
     let bar = progress::bar("answering {spinner}", 1);
@@ -43,7 +50,12 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     if answer.cut_off {
         log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");
     }
-    Ok(Answer { text: answer.generated, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
+    let (reasoning, text) = match answer::split_reasoning(&answer.generated) {
+        parts if answer.generated.contains("</think>") => parts,
+        _ => ("", answer.generated.as_str()),
+    };
+    let (reasoning, text) = (reasoning.to_owned(), text.to_owned());
+    Ok(Answer { text, reasoning, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
 }
 
 /// For a terminal. [`Answer::text`] has the exact characters.
@@ -59,8 +71,13 @@ mod tests {
 
     #[test]
     fn an_answer_gives_the_terminal_no_commands() {
-        let answer =
-            Answer { text: "a\x1b[2J\n\tb\n".into(), tokens: Vec::new(), logprobs: Vec::new(), cut_off: false };
+        let answer = Answer {
+            text: "a\x1b[2J\n\tb\n".into(),
+            reasoning: String::new(),
+            tokens: Vec::new(),
+            logprobs: Vec::new(),
+            cut_off: false,
+        };
         assert_eq!(answer.to_string(), "a\\u{1b}[2J\n\tb");
     }
 }

@@ -13,6 +13,7 @@ use vlft_weights::{Adapter, Catalog, Fault, files};
 
 use super::model::Survey;
 use super::{field, names};
+use crate::export::{MERGED, Names, Route, folder_of};
 
 #[derive(Serialize)]
 pub(super) struct AdapterSummary {
@@ -32,6 +33,10 @@ pub(super) struct AdapterSummary {
     why_not_checked: Option<String>,
     fits_vllm: bool,
     vllm: VllmFit,
+    /// Those that serve it, in order.
+    commands: Vec<String>,
+    #[serde(skip)]
+    route: Route,
 }
 
 /// What vLLM cannot serve is no fault: other tools can, and it can be merged.
@@ -42,11 +47,19 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
     };
     let config: Value = files::read_json(&adapter.path().with_file_name(Adapter::CONFIG)).unwrap_or_default();
     let checked = model.map(|model| fit(&adapter, model));
-    let mut vllm = vllm_fit(&adapter, model.and_then(|model| model.config["model_type"].as_str()));
+    let base_model = config["base_model_name_or_path"].as_str();
+    let folder = folder_of(&adapter);
+    let id = model.map(|model| model.id.as_str()).or(base_model).unwrap_or("MODEL");
+    let names = Names { model: id, adapter: folder, merged: &folder.with_file_name(MERGED) };
+    let mut route = match Route::new(&adapter, names, model.map(|model| &model.config)) {
+        Ok(route) => route,
+        Err(error) => return (None, vec![Fault::fatal("broken adapter", error)]),
+    };
     if model.is_some_and(Survey::is_for_mlx) {
         let remedy = "serve it with mlx-vlm, after `vlft merge` or `vlft convert --to mlx`";
-        vllm.obstacles = vec![format!("vLLM does not load MLX's weights; {remedy}")];
+        (route.obstacles, route.serve) = (vec![format!("vLLM does not load MLX's weights; {remedy}")], None);
     }
+    let vllm = VllmFit { obstacles: route.obstacles.clone(), ..vllm_fit(&adapter, &Value::Null) };
     let modules = adapter.updates().iter().map(|update| update.target.name.as_str());
     let [targets, vision_targets] = names::targets(modules);
     let size = |Update { target, rank, .. }: &Update| target.matrices() * rank * (target.inputs() + target.outputs);
@@ -54,7 +67,7 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
         layout: adapter.layout(),
         rank: adapter.largest_rank(),
         alpha: config["lora_alpha"].as_f64(),
-        base_model: config["base_model_name_or_path"].as_str().map(str::to_owned),
+        base_model: base_model.map(str::to_owned),
         modules: adapter.updates().len(),
         parameters: adapter.updates().iter().map(size).sum(),
         targets,
@@ -64,6 +77,8 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
         why_not_checked: checked.as_ref().and_then(|checked| checked.as_ref().err().cloned()),
         fits_vllm: vllm.obstacles.is_empty(),
         vllm,
+        commands: route.commands().cloned().collect(),
+        route,
     };
     let misfit = checked.and_then(|checked| Some(Fault::fatal("misfit", checked.ok()?.err()?)));
     (Some(summary), model.iter().flat_map(|model| model.faults.clone()).chain(misfit).collect())
@@ -105,13 +120,7 @@ impl fmt::Display for AdapterSummary {
             Some(model) => field(f, "fits the model", format_args!("{verdict} ({})", model.display()))?,
             None => field(f, "fits the model", "not checked; name one with --model")?,
         }
-        if self.fits_vllm {
-            return field(
-                f,
-                "fits vLLM",
-                format_args!("yes, with {}", [&["--enable-lora".to_owned()], &self.vllm.flags[..]].concat().join(" ")),
-            );
-        }
-        self.vllm.obstacles.iter().try_for_each(|obstacle| field(f, "fits vLLM", format_args!("no: {obstacle}")))
+        field(f, "fits vLLM", if self.fits_vllm { "yes" } else { "no" })?;
+        writeln!(f, "{}", self.route)
     }
 }

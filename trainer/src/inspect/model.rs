@@ -16,6 +16,7 @@ use crate::base::announced_storage;
 
 /// What the loader would find.
 pub(super) struct Survey {
+    pub(super) id: String,
     pub(super) source: Source,
     pub(super) folder: PathBuf,
     pub(super) config: Value,
@@ -59,7 +60,7 @@ struct Component {
 
 impl Survey {
     pub(super) fn of(id: &str) -> Result<Self> {
-        let source = Source::open(id)?;
+        let source = Source::open(id, None)?;
         let folder = source.folder().to_owned();
         let config: Value = files::read_json(&folder.join("config.json"))?;
         let (model, catalog) = (Model::describe(&folder), source.survey());
@@ -71,7 +72,7 @@ impl Survey {
         let is_known = config["model_type"].as_str().is_some_and(Model::is_known);
         faults.extend(model.as_ref().err().filter(|_| is_known).map(|error| Fault::fatal("unusable config", error)));
         faults.extend(source.broken_files());
-        Ok(Self { source, folder, config, model, catalog, has_usable_weights, faults })
+        Ok(Self { id: id.to_owned(), source, folder, config, model, catalog, has_usable_weights, faults })
     }
 
     pub(super) fn is_for_mlx(&self) -> bool {

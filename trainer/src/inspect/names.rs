@@ -8,8 +8,7 @@ const ATTENTION: &str = "attention";
 const MLP: &str = "mlp";
 
 /// The first that has a part of the name counts.
-const COMPONENTS: [(&str, &[&str]); 7] = [
-    (VISION, &["visual", "vision_tower", "vision_model", "connector", "multi_modal_projector"]),
+const COMPONENTS: [(&str, &[&str]); 6] = [
     ("draft layers", &["mtp"]),
     (EXPERTS, &["experts", "switch_mlp"]),
     (ATTENTION, &["self_attn", "linear_attn"]),
@@ -19,6 +18,9 @@ const COMPONENTS: [(&str, &[&str]); 7] = [
 ];
 
 pub(super) fn component(name: &str) -> &'static str {
+    if vlft_weights::export::is_vision(name) {
+        return VISION;
+    }
     let found = COMPONENTS.iter().find(|(_, parts)| name.split('.').any(|part| parts.contains(&part)));
     found.map_or("other", |(component, _)| component)
 }
@@ -48,5 +50,13 @@ pub(super) fn linear_module(name: &str, dimensions: usize) -> Option<&str> {
             (dimensions == 2 && !module.contains("embed") && !module.ends_with("gate")).then_some(module)
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn gemmas_connector_is_part_of_the_vision_tower() {
+        assert_eq!(super::component("model.embed_vision.embedding_projection.weight"), super::VISION);
     }
 }

@@ -12,10 +12,12 @@ use vlft_weights::{TensorFile, files};
 use super::METRICS;
 use crate::adapter;
 use crate::config::Settings;
+use crate::data::History;
 use crate::plan::Execution;
 use crate::resume::Identity;
 
-const FORMAT_VERSION: u64 = 1;
+/// Of state.json and of vlft.json.
+pub(crate) const FORMAT_VERSION: u64 = 2;
 const STATE: &str = "state.json";
 /// The key in it whose value covers all the others.
 const SEAL: &str = "seal";
@@ -38,6 +40,8 @@ pub(crate) struct State {
     #[serde(default = "one")]
     pub(crate) ranks: usize,
     pub(crate) identity: Identity,
+    #[serde(default)]
+    pub(crate) history: History,
     /// Validations before this step were on other examples.
     pub(crate) compared_from: usize,
 }
@@ -66,7 +70,7 @@ fn seal(manifest: &Value) -> Value {
     blake3::hash(manifest.to_string().as_bytes()).to_hex().as_str().into()
 }
 
-pub(super) fn digest(path: &Path) -> Result<String> {
+pub(crate) fn digest(path: &Path) -> Result<String> {
     let digest = File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
     Ok(digest.with_context(|| format!("cannot read {}", path.display()))?.to_hex().to_string())
 }

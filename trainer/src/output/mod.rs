@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use vlft_weights::{Adapter, files};
 
+use crate::config::Settings;
 use crate::features::Cache;
-use crate::{adapter, report};
-pub(crate) use checkpoint::{Saved, State};
+use crate::{adapter, export, report};
+pub(crate) use checkpoint::{FORMAT_VERSION, Saved, State, digest};
 pub use metrics::Validation;
 pub(crate) use metrics::{Event, Metrics};
 
@@ -25,6 +26,8 @@ const METRICS: &str = "metrics.jsonl";
 const PARTIAL: &str = ".vlft-partial";
 /// A whole adapter that has yet to take its place.
 const STAGED: &str = ".vlft-adapter";
+/// While it is there, the run in the folder is being deleted, and what is left of it counts for nothing.
+const CLEARING: &str = ".vlft-clearing";
 const RESOLVED_CONFIG: &str = "resolved-config.toml";
 
 /// The folder, locked against other runs for as long as this lives.
@@ -56,12 +59,18 @@ pub(crate) fn remove_cache(output: &Path, rank: usize) -> Result<()> {
     remove_own(&cache_folder(output, rank), Cache::owns)
 }
 
+fn is_being_cleared(output: &Path) -> bool {
+    output.join(CLEARING).exists()
+}
+
 pub(crate) fn has_adapter(output: &Path) -> bool {
-    adapter::FILES.iter().any(|name| adapter_folder(output).join(name).exists())
+    !is_being_cleared(output) && adapter::FILES.iter().any(|name| adapter_folder(output).join(name).exists())
 }
 
 pub(crate) fn holds_a_run(output: &Path) -> bool {
-    has_adapter(output) || output.join(METRICS).exists() || !checkpoints(output).is_empty()
+    has_adapter(output)
+        || (output.join(METRICS).exists() && !is_being_cleared(output))
+        || !checkpoints(output).is_empty()
 }
 
 /// Whether `path` is the run's adapter or one of its checkpoints.
@@ -70,12 +79,21 @@ pub(crate) fn is_part_of_run(path: &Path, output: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| own.any(|own| path.starts_with(own)))
 }
 
+/// Whether `path` is where the run's printed command puts its merge.
+pub(crate) fn is_merge_of_run(path: &Path, output: &Path) -> bool {
+    path.canonicalize().is_ok_and(|path| output.join(export::MERGED).canonicalize().is_ok_and(|own| own == path))
+}
+
 fn step_of(name: &str) -> Option<usize> {
     name.strip_prefix("step-")?.parse().ok()
 }
 
 /// Each `step-N` with its `N`, newest first.
 pub(crate) fn checkpoints(output: &Path) -> Vec<(usize, PathBuf)> {
+    if is_being_cleared(output) { Vec::new() } else { checkpoint_folders(output) }
+}
+
+fn checkpoint_folders(output: &Path) -> Vec<(usize, PathBuf)> {
     let entries = fs::read_dir(output.join(CHECKPOINTS)).into_iter().flatten().flatten();
     let numbered = |entry: fs::DirEntry| Some((step_of(entry.file_name().to_str()?)?, entry.path()));
     let mut found: Vec<_> = entries.filter_map(numbered).collect();
@@ -121,15 +139,31 @@ impl Output {
         others.chain([0]).try_for_each(|rank| remove_cache(&self.folder, rank))
     }
 
-    /// Deletes what an earlier run wrote, and nothing else.
+    /// Deletes what an earlier run wrote, and nothing else. A merge of its adapter is set aside.
     pub(crate) fn clear(&self) -> Result<()> {
-        checkpoints(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
+        let (had_run, mark) = (holds_a_run(&self.folder) || is_being_cleared(&self.folder), self.folder.join(CLEARING));
+        files::write(&mark, &[])?;
+        checkpoint_folders(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
         self.remove_cache()?;
         predictions::remove(&self.folder)?;
         let has_own_card = adapter::may_replace_card(&self.adapter_folder());
         remove_own(&self.adapter_folder(), |name| {
             adapter::FILES.contains(&name) || name == adapter::CARD && has_own_card
-        })
+        })?;
+        if had_run {
+            self.set_merge_aside()?;
+        }
+        remove_own(&self.folder, |name| name == METRICS)?;
+        fs::remove_file(&mark).with_context(|| format!("cannot delete {}", mark.display()))
+    }
+
+    /// The printed command would go on serving it.
+    fn set_merge_aside(&self) -> Result<()> {
+        let merged = self.folder.join(export::MERGED);
+        if merged.join("config.json").exists() {
+            set_aside(&merged)?;
+        }
+        Ok(())
     }
 
     /// Deletes all but the newest `kept` checkpoints and that of the step `best`. With 0, all are kept.
@@ -143,7 +177,7 @@ impl Output {
         let (folder, staged) = (self.adapter_folder(), self.folder.join(STAGED));
         remove(&staged)?;
         write_whole(&staged, fill)?;
-        let [old, new] = [&folder, &staged].map(|own| checkpoint::digest(&own.join(Adapter::WEIGHTS)).ok());
+        let [old, new] = [&folder, &staged].map(|own| digest(&own.join(Adapter::WEIGHTS)).ok());
         if old != new {
             self.set_adapter_aside()?;
         }
@@ -169,18 +203,26 @@ impl Output {
     /// The same for a finished adapter, which an evaluation would take for this run's.
     pub(crate) fn set_adapter_aside(&self) -> Result<()> {
         if has_adapter(&self.folder) {
+            self.set_merge_aside()?;
             set_aside(&self.adapter_folder())?;
         }
         Ok(())
     }
 
-    /// Writes the config, and starts the metrics anew from `history`.
+    /// Starts the metrics anew from `history`, and deletes what a kill has left half done.
     pub(crate) fn begin(&self, state: &State, history: String) -> Result<Metrics> {
         if self.report().exists() && !report::is_own(&self.report()) {
             set_aside(&self.report())?;
         }
-        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(&state.config)?.as_bytes())?;
+        let checkpoints = self.folder.join(CHECKPOINTS);
+        [checkpoints.join(PARTIAL), self.folder.join(PARTIAL), self.folder.join(STAGED)]
+            .iter()
+            .try_for_each(|own| remove(own))?;
         Metrics::create(&self.folder, history, state.compared_from)
+    }
+
+    pub(crate) fn write_config(&self, settings: &Settings) -> Result<()> {
+        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(settings)?.as_bytes())
     }
 }
 

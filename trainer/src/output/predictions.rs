@@ -6,14 +6,32 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use vlft_weights::files;
 
+use crate::config::Settings;
 use crate::score::Prediction;
+use crate::{Subject, adapter};
 
 const FOLDER: &str = "predictions";
 /// Of an evaluation with an adapter, and without.
 const EVALUATIONS: [&str; 2] = ["eval.jsonl", "base.jsonl"];
 
-pub(crate) fn of_evaluation(output: &Path, is_base: bool) -> PathBuf {
-    output.join(FOLDER).join(EVALUATIONS[usize::from(is_base)])
+/// Another adapter's or model's answers get a file of their own, where the folder holds a run.
+pub(crate) fn of_evaluation(settings: &Settings, subject: &Subject) -> PathBuf {
+    let output = &settings.train.output_dir;
+    let own_adapter = super::adapter_folder(output);
+    let other = match subject {
+        Subject::Adapter(folder) => {
+            folder.canonicalize().ok().filter(|own| Some(own) != own_adapter.canonicalize().ok().as_ref())
+        }
+        Subject::Base | Subject::Run => {
+            let id = &settings.model.id;
+            adapter::base_id(&own_adapter).filter(|own| own != id).map(|_| id.into())
+        }
+    };
+    let name = EVALUATIONS[usize::from(matches!(subject, Subject::Base))];
+    let Some(other) = other.filter(|_| super::holds_a_run(output)) else { return output.join(FOLDER).join(name) };
+    let digest = blake3::hash(other.as_os_str().as_encoded_bytes()).to_hex();
+    let last = other.file_name().unwrap_or_default().to_string_lossy();
+    output.join(FOLDER).join(name.replace('.', &format!("-{last}-{}.", &digest[..8])))
 }
 
 pub(crate) fn of_step(output: &Path, step: usize) -> PathBuf {

@@ -41,6 +41,15 @@ pub(crate) struct Budget {
     /// What generation may keep in this stage.
     pub(crate) generation_bytes: usize,
     pub(super) limit: usize,
+    /// Where all the above, but for the cache, is in a GPU's own memory.
+    pub(super) host: Option<HostBudget>,
+}
+
+/// In bytes, without the cache.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HostBudget {
+    pub(super) needs: usize,
+    pub(super) limit: usize,
 }
 
 impl Budget {
@@ -54,17 +63,28 @@ impl Budget {
 
     /// Bytes by purpose.
     pub(crate) fn purposes(&self) -> Vec<(String, usize)> {
-        let all = self.needs.iter().cloned().chain([("vision feature cache".into(), self.cache_bytes)]);
+        let all = self
+            .needs
+            .iter()
+            .cloned()
+            .chain(self.host.is_none().then(|| ("vision feature cache".into(), self.cache_bytes)));
         all.filter(|&(_, bytes)| bytes > 0).collect()
     }
 
     pub(crate) fn peak(&self) -> usize {
-        self.needs.iter().map(|(_, bytes)| bytes).sum::<usize>() + self.cache_bytes
+        self.needs.iter().map(|(_, bytes)| bytes).sum::<usize>()
+            + if self.host.is_none() { self.cache_bytes } else { 0 }
     }
 
     /// Negative where there is room to spare.
     pub(super) fn excess(&self) -> i128 {
-        self.peak() as i128 - self.limit as i128
+        let on_host = self.host.filter(|host| host.needs > host.limit).map(|host| (host.needs - host.limit) as i128);
+        on_host.unwrap_or(self.peak() as i128 - self.limit as i128)
+    }
+
+    /// Of the host's memory, in a budget that fits.
+    pub(super) fn spare_on_host(&self) -> usize {
+        self.host.map_or_else(|| self.limit - self.peak(), |host| host.limit - host.needs)
     }
 
     /// What it holds of the model.
@@ -121,6 +141,12 @@ impl Plan {
         if self.fits() {
             return format!("it fits: {subject} needs {peak}, and {bound}");
         }
+        if let Some(host) = budget.host.filter(|host| host.needs > host.limit) {
+            let [needs, free] = [host.needs, host.limit].map(|bytes| human_bytes(bytes as u64));
+            return format!(
+                "{subject} needs {needs} of the host's memory, and {free} is free; free more, or use smaller images"
+            );
+        }
         let remedies = self.remedies(settings, is_limited).join("; ");
         format!("{subject} needs at least {peak}, and {bound}. To fit, do one or more of these: {remedies}")
     }
@@ -162,6 +188,14 @@ impl fmt::Display for Plan {
             }
             for (purpose, bytes) in budget.purposes().into_iter().chain([("peak".into(), budget.peak())]) {
                 writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
+            }
+            if let Some(host) = budget.host {
+                writeln!(
+                    out,
+                    "  {:<24}{:>12}",
+                    "and on the host",
+                    human_bytes((host.needs + budget.cache_bytes) as u64)
+                )?;
             }
             let recomputed = recomputed_layers.min(budget.stage.layers.len());
             let layers = if recomputed == 1 { "layer" } else { "layers" };

@@ -13,6 +13,8 @@ pub(crate) struct Machine {
     pub(super) room: Room,
     /// The most that the rank can take.
     pub(crate) limit: usize,
+    /// The same of the host's memory, where `limit` is a GPU's own.
+    pub(super) host_limit: Option<usize>,
     /// What it has taken so far.
     pub(super) resident: usize,
     pub(super) images_ahead: usize,
@@ -22,13 +24,17 @@ impl Machine {
     /// As it is now.
     pub(crate) fn here(room: Room, settings: &Settings) -> Self {
         let limit = room.limit(settings.train.memory_limit.as_ref().map(|limit| limit.bytes));
-        Self { room, limit, resident: memory::resident(), images_ahead: images_ahead() }
+        Self { room, limit, host_limit: room.host_limit(), resident: memory::resident(), images_ahead: images_ahead() }
     }
 
-    /// Every rank's. Those on one host have equal shares of its memory.
-    pub(crate) fn of_team(team: &Team, room: Room, settings: &Settings) -> Result<Vec<Self>> {
-        let hosts = team.gather(team::host())?;
-        let sharers = hosts.iter().filter(|&host| *host == hosts[team.rank()]).count();
-        team.gather(Self::here(room.shared_by(sharers), settings))
+    /// Every rank's. Those on one host have equal shares of its memory, and those on one `device` of that.
+    pub(crate) fn of_team(team: &Team, room: Room, device: &str, settings: &Settings) -> Result<Vec<Self>> {
+        // Under Slurm each rank's own GPU is its first.
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+        let places = team.gather((team::host(), format!("{device} of {visible}")))?;
+        let own = &places[team.rank()];
+        let sharers = places.iter().filter(|other| other.0 == own.0).count();
+        let gpu_sharers = places.iter().filter(|&other| other == own).count();
+        team.gather(Self::here(room.shared_by(sharers, gpu_sharers), settings))
     }
 }

@@ -14,7 +14,8 @@ use vlft_weights::Quantization;
 use crate::base::Base;
 use crate::config::{Settings, When};
 use crate::data::Data;
-use crate::memory::Room;
+use crate::memory::{self, Room};
+use budget::HostBudget;
 pub(crate) use budget::{Budget, Execution, Plan};
 pub(crate) use machine::Machine;
 pub(crate) use seat::Seat;
@@ -70,7 +71,7 @@ impl Planner<'_> {
         }));
         if plan.fits() && self.caches_features() {
             for (budget, machine) in plan.budgets.iter_mut().zip(self.machines) {
-                budget.cache_bytes = self.cache_bytes(traffic, machine.room, budget.limit - budget.peak());
+                budget.cache_bytes = self.cache_bytes(traffic, machine.room, budget.spare_on_host());
             }
         }
         plan
@@ -116,7 +117,7 @@ impl Planner<'_> {
             let idle = room.overhead(&[("program", resident + SPARE_BYTES)], 0, 0);
             let least = self.weights(&stage, Quantization::Nf4);
             let fixed_bytes = least.iter().map(|need| need.1).chain(idle.iter().map(|need| need.1)).sum();
-            Budget { seat, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit }
+            Budget { seat, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit, host: None }
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
@@ -136,12 +137,20 @@ impl Planner<'_> {
             ("program", machine.resident + SPARE_BYTES),
         ];
         // Values, gradients and two moments. Every rank has them whole, so that rank 0 can always save alone.
-        let training = [("adapter and optimizer", 4 * adapter), ("activations", activations)];
-        let others = training.into_iter().chain(machine.room.overhead(&host, activations, adapter));
+        let held = if self.trains() { ("adapter and optimizer", 4 * adapter) } else { ("adapter", adapter) };
+        let saved = if self.trains() { adapter } else { 0 };
+        let needs = host.iter().chain([&memory::saving(saved)]).map(|(_, bytes)| bytes).sum();
+        budget.host = machine.host_limit.map(|limit| HostBudget { needs, limit });
+        let others =
+            [held, ("activations", activations)].into_iter().chain(machine.room.overhead(&host, activations, saved));
         budget.needs.extend(others.map(|(name, bytes)| (name.into(), bytes)));
         let generation = traffic.generation.map(|size| self.base.model.generation_bytes(&budget.stage, size));
         budget.add_generation(generation, idle);
         budget
+    }
+
+    fn trains(&self) -> bool {
+        !self.selection.is_empty()
     }
 
     pub(crate) fn caches_features(&self) -> bool {
@@ -151,9 +160,9 @@ impl Planner<'_> {
     /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
     fn cache_bytes(&self, traffic: &Traffic, room: Room, spare: usize) -> usize {
         let of_batch = traffic.largest_image[0].saturating_mul(self.settings.generate.batch_size);
-        let (tokens, room) = match self.adapter_parameters {
-            0 => (traffic.image_tokens.min(of_batch), spare / 2),
-            _ => (traffic.image_tokens, room.cache_bytes(spare)),
+        let (tokens, room) = match self.trains() {
+            false => (traffic.image_tokens.min(of_batch), spare / 2),
+            true => (traffic.image_tokens, room.cache_bytes(spare)),
         };
         room.min(tokens * self.base.model.feature_bytes())
     }
@@ -185,7 +194,8 @@ impl Planner<'_> {
 
     /// With the part of them that a validation leaves idle.
     fn activations(&self, budget: &Budget, (execution, [step, validation]): Candidate) -> (usize, usize) {
-        let (model, stage, adapter) = (&self.base.model, &budget.stage, self.adapter_parameters * size_of::<f32>());
+        let (model, stage) = (&self.base.model, &budget.stage);
+        let adapter = self.selection.parameters() * size_of::<f32>();
         // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
         let step = if adapter > 0 { step } else { Workload::default() };
         let [in_pass, waiting] = model.activation_bytes(stage, self.selection, step, execution.recomputed_layers);

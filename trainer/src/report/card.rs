@@ -4,14 +4,23 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use vlft_weights::Adapter;
+use vlft_weights::export::Lora;
 
+use super::usage::{MERGED, usage};
 use crate::adapter::CARD_MARK;
 use crate::config::Settings;
+use crate::export::{Names, Route};
 use crate::output::Validation;
+use crate::provenance::Provenance;
 
-/// Names no path of this machine and nothing of the data, as it is made to be published.
+const LOCAL_MODEL: &str = "MODEL";
+
+/// Of the adapter in `folder`. It is made to be published, and so names no path of this machine, and of the data only
+/// the prompt.
 pub(crate) fn model_card(
     config: &Settings,
+    folder: &Path,
     examples: usize,
     step: usize,
     validations: &[Validation],
@@ -39,7 +48,16 @@ pub(crate) fn model_card(
         }
     }
 
-    writeln!(card, "\n## Settings\n\nGive the processor the same image size at inference.\n")?;
+    let is_local = Path::new(id).exists();
+    let names =
+        Names { model: if is_local { LOCAL_MODEL } else { id }, adapter: ".".as_ref(), merged: MERGED.as_ref() };
+    let route = Route::new(&Lora::open(folder)?, names, None)?;
+    writeln!(card, "\n{}", usage(&Provenance::read(folder)?.unwrap_or_default(), &route)?.trim_end())?;
+    if is_local {
+        writeln!(card, "\n`{LOCAL_MODEL}` stands for the model's folder, which {} names.", Adapter::CONFIG)?;
+    }
+
+    writeln!(card, "\n## Settings\n")?;
     const SHOWN: [&str; 8] = [
         "model.quantize",
         "data.max_pixels",

@@ -3,6 +3,7 @@
 mod card;
 mod chart;
 mod samples;
+mod usage;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -22,6 +23,7 @@ use chart::Chart;
 use samples::Sample;
 
 const SAMPLES: usize = 12;
+const PATHS: [&str; 5] = ["model.id", "data.train", "data.validation", "lora.init_from", "train.output_dir"];
 const LEAST_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -34,7 +36,7 @@ pub(crate) enum Status {
 
 pub(crate) struct Page {
     path: PathBuf,
-    config: Settings,
+    pub(crate) config: Settings,
     steps: usize,
     /// The plan's bytes by purpose.
     memory: Vec<(String, usize)>,
@@ -102,9 +104,13 @@ impl Page {
         let planned = self.memory.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let memory = self.memory.iter().map(|(name, bytes)| (name, human_bytes(*bytes as u64), 100 * bytes / planned));
         let settings = self.config.flattened().into_iter().filter(|(_, value)| !value.is_null());
+        let settings = settings.map(|(key, value)| match value.as_str().filter(|_| PATHS.contains(&key.as_str())) {
+            Some(path) => (key, without_folders(path).into()),
+            None => (key, value),
+        });
         let variables = context! {
             name => self.config.train.output_dir.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-            model => self.config.model.id.clone(),
+            model => without_folders(&self.config.model.id).to_owned(),
             status => word,
             device => device.to_owned(),
             step => curves[0].len(),
@@ -145,6 +151,15 @@ impl Page {
 /// Whether vlft wrote the page at `path`.
 pub(crate) fn is_own(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|page| page.contains(r#"<meta name="generator" content="vlft">"#))
+}
+
+/// The page is made to be passed on, and so says nothing of this machine's folders. A hub id stays whole.
+fn without_folders(path: &str) -> &str {
+    if Path::new(path).is_absolute() { last_part(path) } else { path }
+}
+
+fn last_part(path: &str) -> &str {
+    path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
 }
 
 fn serde(items: impl IntoIterator<Item = impl serde::Serialize>) -> Value {

@@ -31,7 +31,14 @@ pub(super) struct Sample {
 impl Sample {
     pub(super) fn new(now: &Prediction, before: Option<&Prediction>, image: Option<String>) -> Self {
         let ([expected, generated], before) = (marked(now.texts()), before.map(|before| before.texts()[1].to_owned()));
-        Self { place: now.place.clone(), image, expected, generated, before, cut_off: now.cut_off }
+        Self {
+            place: super::last_part(&now.place).to_owned(),
+            image,
+            expected,
+            generated,
+            before,
+            cut_off: now.cut_off,
+        }
     }
 }
 

@@ -12,8 +12,9 @@ use crate::plan::Plan;
 use crate::team::{self, Arrays, Team};
 
 /// These name a machine's own files and hardware. What the files hold is compared instead.
-const LOCAL_KEYS: [&str; 7] = [
+const LOCAL_KEYS: [&str; 8] = [
     "model.id",
+    "model.revision",
     "model.device",
     "data.train",
     "data.validation",

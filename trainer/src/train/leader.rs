@@ -1,27 +1,30 @@
 //! The run as rank 0 leads it, from top to bottom: steps, validations, checkpoints and the adapter.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use vlft_models::Lora;
 use vlft_ops::Stopped;
-use vlft_weights::{Packaging, files};
+use vlft_weights::export::Lora as StoredLora;
+use vlft_weights::files;
 
 use super::profile::Profiler;
 use super::worker::{Passes, Worker};
 use super::{Outcome, ranking};
+use crate::export::{MERGED, Names, Route};
 use crate::output::{self, Event, Metrics, Output, Saved, State};
 use crate::progress::Progress;
+use crate::provenance::Provenance;
 use crate::report::{self, Page, Status};
-use crate::{adapter, export, memory};
+use crate::{adapter, memory};
 
 pub(super) struct Leader {
     pub(super) worker: Worker,
     pub(super) state: State,
     pub(super) resumed: Option<Saved>,
     pub(super) output: Output,
-    pub(super) packaging: Packaging,
+    pub(super) provenance: Provenance,
     pub(super) page: Page,
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
@@ -51,14 +54,24 @@ impl Leader {
         Err(error)
     }
 
-    fn begin(&self) -> Result<Metrics> {
+    fn begin(&mut self) -> Result<Metrics> {
         if let Some(saved) = &self.resumed {
             let history = saved.metrics()?;
             self.output.set_aside_after(self.state.step)?;
-            return self.output.begin(&self.state, history);
+            let metrics = self.output.begin(&self.state, history)?;
+            if self.state.step == self.worker.timetable.steps
+                || ranking::has_stalled(&metrics, &self.state.config.train)
+            {
+                log::info!("no step is left to take, so the run's settings for its steps stand");
+                self.state.config.keep_steps_of(&saved.state.config);
+                self.page.config = self.state.config.clone();
+            }
+            self.output.write_config(&self.state.config)?;
+            return Ok(metrics);
         }
         self.output.clear()?;
         let mut metrics = self.output.begin(&self.state, String::new())?;
+        self.output.write_config(&self.state.config)?;
         let trainable_parameters = self.trainable_parameters;
         let parameters = self.worker.runner.model.schema().parameters() + trainable_parameters;
         metrics.log(Event::Start { parameters, trainable_parameters, device: self.worker.runner.engine.name() })?;
@@ -100,14 +113,17 @@ impl Leader {
         let (selected, config) = (self.selected_checkpoint(metrics)?, &self.state.config);
         let step = selected.as_ref().map_or(self.state.step, |&(step, _)| step);
         let validations: Vec<_> = metrics.validations().cloned().collect();
-        let card = report::model_card(config, self.worker.train.len(), step, &validations)?;
         let adapter = self.output.write_adapter(|folder| {
-            files::write(&folder.join(adapter::CARD), card.as_bytes())?;
-            selected.map_or_else(|| self.write_adapter(folder), |(_, checkpoint)| adapter::copy(&checkpoint, folder))
+            let model = &self.worker.runner.model;
+            let weights =
+                selected.map_or_else(|| self.lora.adapter(), |(_, checkpoint)| adapter::read(model, &checkpoint))?;
+            adapter::write(&weights, model, &config.model.id, &self.provenance, folder)?;
+            let card = report::model_card(config, folder, self.worker.train.len(), step, &validations)?;
+            files::write(&folder.join(adapter::CARD), card.as_bytes())
         })?;
         self.output.remove_cache()?;
-        let serving =
-            export::serving_advice(&config.model.id, &adapter, self.worker.runner.processor.opens_reasoning())?;
+        let names = Names { model: &config.model.id, adapter: &adapter, merged: &adapter.with_file_name(MERGED) };
+        let serving = Route::new(&StoredLora::open(&adapter)?, names, None)?.to_string();
         peaks[0] = memory::peak(&self.worker.runner.engine)?;
         let peak_memory_bytes = peaks.iter().copied().max().unwrap_or(0);
         metrics
@@ -195,14 +211,11 @@ impl Leader {
         // One that is there holds this very step: later ones were set aside, and an earlier run's deleted.
         if !checkpoint.exists() {
             output::write_whole(&checkpoint, |folder| {
-                self.write_adapter(folder)?;
+                let (model, id) = (&self.worker.runner.model, &self.state.config.model.id);
+                adapter::write(&self.lora.adapter()?, model, id, &self.provenance, folder)?;
                 self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.history())
             })?;
         }
         Ok(checkpoint)
-    }
-
-    fn write_adapter(&self, folder: &Path) -> Result<()> {
-        adapter::write(&self.lora.adapter()?, &self.worker.runner.model, &self.packaging, &self.state, folder)
     }
 }

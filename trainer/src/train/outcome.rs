@@ -32,8 +32,11 @@ impl fmt::Display for Outcome {
                 if let Some((before, after)) = at(0).zip(at(*step)) {
                     writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;
                     if let Some((before, after)) = before.scores.as_ref().zip(after.scores.as_ref()) {
-                        let ((_, before), (name, after)) = (before.headline(), after.headline());
-                        writeln!(out, "{name}: {} before, {} after", percent(before), percent(after))?;
+                        let ((_, first), (name, last)) = (before.headline(), after.headline());
+                        writeln!(out, "{name}: {} before, {} after", percent(first), percent(last))?;
+                        if let Some((first, last)) = before.field_precision.zip(after.field_precision) {
+                            writeln!(out, "field precision: {} before, {} after", percent(first), percent(last))?;
+                        }
                     }
                 }
                 write!(out, "report: {}\nadapter: {}\n{}", report.display(), adapter.display(), serving.trim_end())

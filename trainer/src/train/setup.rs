@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use vlft_data::Digests;
 use vlft_models::Selection;
 use vlft_ops::Engine;
-use vlft_weights::{files, human_bytes};
+use vlft_weights::{Checkpoint, files, human_bytes};
 
 use super::leader::Leader;
 use super::profile::Profiler;
@@ -14,12 +16,13 @@ use super::{Role, Start, Trainer, accord};
 use crate::adapter::Blueprint;
 use crate::base::Base;
 use crate::config::{Precision, Settings};
-use crate::data::Data;
+use crate::data::{Data, History};
 use crate::features::Cache;
 use crate::memory::Room;
 use crate::optimizer::Optimizer;
 use crate::output::{self, Output, Saved, State};
 use crate::plan::{Execution, Machine, Planner};
+use crate::provenance::Provenance;
 use crate::report::Page;
 use crate::resume::{self, Identity};
 use crate::step::Runner;
@@ -41,11 +44,12 @@ impl Trainer {
         let earlier = team.broadcast(0, team.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
         let earlier = earlier.as_ref();
         if let Some(earlier) = earlier {
-            resume::adopt_choices(&mut config, &earlier.config);
+            resume::adopt_choices(&mut config, &earlier.config)?;
         }
         let (engine, room) = open_device(team, &config, earlier)?;
         let profiler = if team.is_leader() { Profiler::from_environment(&engine)? } else { None };
-        let base = Base::open(&config.model.id)?;
+        let base = Base::open(&config.model)?;
+        config.model.revision = base.commit();
         accord::confirm_model(team, &base, &engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
@@ -53,14 +57,16 @@ impl Trainer {
         let blueprint = blueprint.transpose()?;
         let outline = team.broadcast(0, blueprint.as_ref().map(Blueprint::outline))?;
         let selection = base.model.selection_of(&outline.empty_adapter());
-        let mut data = Data::for_training(base.model.processor()?, &config)?;
+        let begin = || earlier.map_or_else(|| History::new(&config), |earlier| Ok(earlier.history.clone()));
+        let mut history = team.broadcast(0, team.is_leader().then(begin).transpose()?)?;
+        let mut data = Data::for_training(&base, &config, &mut history)?;
         accord::confirm_data(team, &data)?;
 
         let trainable_parameters = selection.parameters();
         let planner = Planner {
             base: &base,
             settings: &config,
-            machines: &Machine::of_team(team, room, &config)?,
+            machines: &Machine::of_team(team, room, &engine.name(), &config)?,
             selection: &selection,
             adapter_parameters: trainable_parameters,
             earlier: earlier.and_then(|earlier| earlier_execution(earlier, &config, team.ranks())),
@@ -78,7 +84,9 @@ impl Trainer {
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
         let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
-        let state = State { step, config, execution: plan.execution, ranks: team.ranks(), identity, compared_from };
+        let (execution, ranks) = (plan.execution, team.ranks());
+        let state = State { step, config, execution, ranks, identity, history, compared_from };
+        let provenance = provenance(&state, &base, &checkpoint, &data)?;
         let adapter = blueprint.map(|blueprint| match &resumed {
             Some(saved) => {
                 check_resume(saved, &state, timetable.steps)?;
@@ -110,13 +118,12 @@ impl Trainer {
 
         let Some(output) = output else { return Ok(Self { team: team.clone(), role: Role::Follower(worker.into()) }) };
         let page = Page::new(output.report(), &state.config, steps, budget.purposes(), &worker.validation);
-        let packaging = checkpoint.packaging();
         let leader = Leader {
             worker,
             state,
             resumed,
             output,
-            packaging,
+            provenance,
             page,
             lora,
             trainable_parameters,
@@ -131,6 +138,11 @@ impl Trainer {
 fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>)> {
     let folder = &config.train.output_dir;
     let (output, resumed) = (Output::lock(folder)?, find_checkpoint(folder, start)?);
+    ensure!(
+        !output::is_merge_of_run(config.model.id.as_ref(), folder),
+        "this run would move {}, which model.id names; set a new train.output_dir",
+        config.model.id
+    );
     if let Some(first) = config.lora.init_from.as_ref().filter(|_| resumed.is_none()) {
         ensure!(
             !output::is_part_of_run(first, folder),
@@ -179,6 +191,34 @@ fn identify(model: String, selection: &Selection, data: &Data) -> Identity {
     Identity { model, targets, train: data.train.digest(), validation: data.validation.digest() }
 }
 
+fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) -> Result<Provenance> {
+    let State { config: Settings { model, data: own, .. }, identity, history, .. } = state;
+    let config: Value = files::read_json(&base.folder().join("config.json"))?;
+    let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
+    Ok(Provenance {
+        format_version: output::FORMAT_VERSION,
+        quantize: model.quantize,
+        base: Some(checkpoint.packaging()),
+        max_pixels: own.max_pixels,
+        longest_edge: own.longest_edge,
+        held_out: identity.validation.clone(),
+        revision: model.revision.clone(),
+        fingerprint: Some(identity.model.clone()),
+        base_config: json!({"model_type": config["model_type"], "quantization_config": config["quantization_config"]}),
+        request: data.train.shared_request()?,
+        data_prompt: own.prompt.clone(),
+        thinking: own.thinking,
+        has_other_template: served_template != history.chat_template,
+        chat_template: history.chat_template.clone(),
+        opens_reasoning: data.processor.opens_reasoning(),
+        stop_tokens: data.processor.stop_tokens().to_vec(),
+        merged_adapters: Vec::new(),
+        split: history.split,
+        held_out_examples: Digests::default().with(&data.validation),
+        trained_on: Some(history.inherited.clone().with(&data.train)),
+    })
+}
+
 fn check_resume(saved: &Saved, state: &State, steps: usize) -> Result<()> {
     resume::compare(saved, state)?;
     let step = state.step;
@@ -193,5 +233,11 @@ fn open_cache(team: &Team, state: &State, engine: &Engine, base: &Base, bytes: u
     let context = (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version);
     // Another machine has no such folder yet. If it cannot have one, it keeps features only in memory.
     files::create_folder(output).ok();
-    Cache::new(&format!("{context:?}"), base.model.feature_shape(), bytes, output::cache_folder(output, team.rank()))
+    Cache::new(
+        &format!("{context:?}"),
+        base.model.feature_shape(),
+        bytes,
+        output::cache_folder(output, team.rank()),
+        team.ranks(),
+    )
 }

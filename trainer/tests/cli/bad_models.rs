@@ -91,3 +91,29 @@ fn a_config_that_vlft_would_compute_wrongly_is_refused() {
         job.fails("train", &["config.json", phrase]);
     }
 }
+
+#[test]
+fn a_key_that_would_change_the_arithmetic_is_not_ignored() {
+    for (section, key, value) in [
+        ("text_config", "norm_topk_prob", json!(false)),
+        ("text_config", "attention_dropout", json!(0.1)),
+        ("text_config", "output_router_logits", json!(true)),
+        ("text_config", "layer_types", json!(["full_attention", "sliding_attention"])),
+        ("vision_config", "in_channels", json!(4)),
+    ] {
+        let job = Job::fresh("qwen3-vl-moe").with_model_copy("qwen3-vl-moe");
+        job.edit_json("model/config.json", |config| config[section][key] = value);
+        job.fails("check", &["config.json", key]);
+    }
+}
+
+#[test]
+fn qwen2_5_vl_may_tie_its_embeddings_in_the_text_config_alone() {
+    let job = Job::case("qwen2.5-vl").with_model_copy("qwen2.5-vl");
+    job.edit_json("model/config.json", |config| {
+        assert_eq!(config["tie_word_embeddings"], true);
+        config["tie_word_embeddings"] = json!(false);
+        config["text_config"] = json!({"tie_word_embeddings": true});
+    });
+    assert!(job.trained().adapter_bytes() == Job::case("qwen2.5-vl").trained().adapter_bytes());
+}

@@ -77,12 +77,11 @@ fn eval_finds_the_losses_that_training_logged() {
     let logged = job.events("eval");
     assert_eq!(Vec::from_iter(logged.iter().map(|event| &event["step"])), [0, 1, 2, 3]);
     for (words, step) in [("eval --base", 0), ("eval --adapter out/checkpoints/step-2", 2), ("eval", 3)] {
-        assert_eq!(job.json(words), json!({"examples": 2, "loss": logged[step]["loss"]}));
+        assert_eq!(job.json(words), json!({"examples": 2, "loss": logged[step]["loss"], "trained_on": 0}));
     }
     assert_ne!(logged[0]["loss"], logged[3]["loss"]);
     assert_eq!(job.succeeds("eval")[1], "");
-    assert!(job.succeeds("eval --set data.validation_split=0.75")[1].contains("not the examples"));
-    job.fails("eval --set data.validation_split=0", &["--data"]);
+    assert_eq!(job.json("eval --set data.validation_split=0.75 --set train.seed=7"), job.json("eval"));
 }
 
 #[test]

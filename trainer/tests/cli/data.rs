@@ -108,7 +108,8 @@ fn a_long_example_gets_smaller_images_or_is_named_but_is_never_cut() {
 
 #[test]
 fn the_split_rounds_up_and_leaves_something_to_train_on() {
-    let job = |count| Job::fresh("qwen3-vl").with_records(&vec![chat(json!("a"), "b"); count]);
+    let records = |count| Vec::from_iter((0..count).map(|number| chat(json!(format!("a{number}")), "b")));
+    let job = |count| Job::fresh("qwen3-vl").with_records(&records(count));
     for (count, share, held_out) in [(105, "0.1", 11), (100, "0.07", 7), (3, "0", 0)] {
         assert_eq!(
             job(count).json(&format!("check --set data.validation_split={share}"))["validation_examples"],

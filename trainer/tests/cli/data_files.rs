@@ -15,12 +15,15 @@ fn record(image: &str, text: &str) -> Value {
 
 #[test]
 fn embedded_images_and_a_sheet_train_the_adapter_of_their_twin() {
-    let adapter = |name: &str| {
+    let adapter = |name: &str, encoding: &str| {
         let path = repository("tests/fixtures/tables").join(name);
-        Job::case("qwen3-vl").set(&[&format!("data.train={}", path.display())]).trained().adapter_bytes()
+        Job::case("qwen3-vl")
+            .set(&[&format!("data.train={}", path.display()), &format!("data.encoding={encoding}")])
+            .trained()
+            .adapter_bytes()
     };
-    let twin = adapter("twin.jsonl");
-    assert!(adapter("hub") == twin && adapter("windows-1252.csv") == twin);
+    let twin = adapter("twin.jsonl", "");
+    assert!(adapter("hub", "") == twin && adapter("windows-1252.csv", "windows-1252") == twin);
 }
 
 #[test]
@@ -59,7 +62,7 @@ fn an_image_in_both_training_and_validation_is_warned_of() {
     job.write("data/copy.png", fs::read(golden("data/0.png")).unwrap());
     job.write("data/held-out.csv", "image,text\n1.png,a\n");
     assert!(!job.succeeds("check")[1].contains("warning"));
-    job.write("data/held-out.csv", "image,text\n1.png,a\ncopy.png,b\n");
+    job.write("data/held-out.csv", "image,question,answer\n1.png,Who?,a\ncopy.png,Who?,b\n");
     assert_mentions(&job.succeeds("check")[1], &["warning: 1 of 2 validation", "held-out.csv:3", "train.jsonl:1"]);
 }
 

@@ -17,7 +17,7 @@ fn for_all<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> Test
 }
 
 fn processor(family: &str) -> Processor {
-    Model::describe(&golden("models").join(family)).unwrap().processor().unwrap()
+    Model::describe(&golden("models").join(family)).unwrap().processor(&Default::default()).unwrap()
 }
 
 /// Text that tries to pass for the template's own, between letters that no template trims.

@@ -1,11 +1,11 @@
 //! Settings that must change a run only by rounding, with dropout on.
 
-use crate::harness::{Job, ROUNDING, assert_agrees};
+use crate::harness::{Job, assert_agrees};
 
 fn same(first: &[&str], second: &[&str]) {
     for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "qwen3.5-moe", "smolvlm"] {
         let [first, second] = [first, second].map(|own| Job::case(case).set(&["lora.dropout=0.2"]).set(own).trained());
-        assert_agrees(&second, case, &first.events("step"), &first.adapter(), &ROUNDING);
+        assert_agrees(&second, case, &first.events("step"), &first.adapter());
     }
 }
 
@@ -34,6 +34,9 @@ fn cached_features_change_no_bit() {
     let [cached, uncached] = ["train.cache_features=true", "train.cache_features=false"]
         .map(|own| Job::fresh("qwen3-vl-moe").set(&[own, "train.max_steps=5", "data.validation_split=0.25"]).trained());
     assert!(cached.adapter_bytes() == uncached.adapter_bytes() && cached.events("eval") == uncached.events("eval"));
+    // By the last step, every image has been seen.
+    let [cached, uncached] = [cached, uncached].map(|job| job.events("step")[4]["flops"].as_f64().unwrap());
+    assert!(cached < uncached, "the tower has run again");
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Each producer's checkpoint trains as transformers and PEFT do on the values that the producer decodes from it.
 
+use std::fs;
+
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::harness::{Job, ROUNDING, assert_mentions, events, quantized, repository};
@@ -55,6 +58,43 @@ fn gptqs_second_format_stores_zero_points_as_they_are() {
     let settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"});
     job.edit_json("model/config.json", |config| config["quantization_config"] = settings);
     assert_agrees(&job.trained(), "auto-round-plain-zeros");
+}
+
+/// A fixture as a GPTQ release with `settings`, and with `edit` applied to each byte of its zero points.
+fn as_gptq(fixture: &str, settings: Value, edit: impl Fn(u8) -> u8) -> Job {
+    let job = quantized(fixture, MOE);
+    let mut bytes = fs::read(job.path("model/model.safetensors")).unwrap();
+    let (header, tensors) = SafeTensors::read_metadata(&bytes).unwrap();
+    for (_, tensor) in tensors.tensors().into_iter().filter(|(name, _)| name.ends_with("qzeros")) {
+        let (start, end) = tensor.data_offsets;
+        bytes[8 + header..][start..end].iter_mut().for_each(|byte| *byte = edit(*byte));
+    }
+    job.write("model/model.safetensors", bytes);
+    job.edit_json("model/config.json", |config| config["quantization_config"] = settings);
+    job.trained()
+}
+
+/// Qwen's own releases store 8, where the format has 7.
+#[test]
+fn a_symmetric_checkpoints_zero_point_is_the_midpoint_however_it_is_stored() {
+    let settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": true});
+    let midpoint = |stored| match stored {
+        0x77 => 0x88,
+        0x7f => 0x80,
+        other => panic!("{other} is no symmetric zero point"),
+    };
+    assert_agrees(&as_gptq("auto-round", settings, midpoint), "auto-round");
+}
+
+#[test]
+fn gptqs_first_format_stores_a_zero_point_of_0_as_15() {
+    // Of the two in a byte, one is 0 and one is 9.
+    let [first, second] = [("gptq", 0x8f), ("gptq_v2", 0x90)].map(|(format, stored)| {
+        let settings =
+            json!({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": false, "checkpoint_format": format});
+        as_gptq("auto-round-plain-zeros", settings, |_| stored).adapter_bytes()
+    });
+    assert!(first == second);
 }
 
 #[test]

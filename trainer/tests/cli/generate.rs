@@ -79,7 +79,7 @@ fn generate_asks_as_training_does() {
 fn what_was_learnt_is_scored_by_field() {
     let record = |question: &str, answer: &str| json!({"prompt": question, "completion": answer});
     let (first, second) = (record("a", r#"{"x":1,"y":2}"#), record("b", "<b>"));
-    let job = Job::fresh("qwen3-vl").with_records(&[first.clone(), second.clone()]).set(&[
+    let job = Job::fresh("qwen3-vl").with_records(&[first, second]).with_model_copy("qwen3-vl").set(&[
         "lora.rank=16",
         "lora.targets=['q_proj','k_proj','v_proj','o_proj','gate_proj','up_proj','down_proj']",
         "lora.vision_targets=",
@@ -89,7 +89,12 @@ fn what_was_learnt_is_scored_by_field() {
         "train.learning_rate=0.01",
         "data.validation=data/test.jsonl",
     ]);
-    job.write("data/test.jsonl", format!("{first}\n{second}\n{}\n", record("a", r#"{"x":1,"y":3}"#)));
+    // The model takes these questions for those that it knows, and the split does not.
+    let held_out = [("a§", r#"{"x":1,"y":2}"#), ("b§", "<b>"), ("a§§", r#"{"x":1,"y":3}"#)];
+    job.write("data/test.jsonl", held_out.map(|(question, answer)| format!("{}\n", record(question, answer))).concat());
+    job.edit_json("model/tokenizer.json", |tokenizer| {
+        tokenizer["normalizer"] = json!({"type": "Replace", "pattern": {"String": "§"}, "content": ""});
+    });
     assert_mentions(
         &job.succeeds("train")[0],
         &["fields right: 0.0% before, 75.0% after", "report.html", "vllm serve"],

@@ -71,7 +71,7 @@ impl Job {
     }
 
     pub(crate) fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
-        let mut value = vlft_weights::files::read_json(&self.path(name)).unwrap();
+        let mut value = self.read_json(name);
         edit(&mut value);
         self.write(name, value.to_string());
     }
@@ -96,6 +96,34 @@ impl Job {
         let texts = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         assert!(status.success(), "{words}: {}", texts[1]);
         texts
+    }
+
+    /// Without the config.
+    pub(crate) fn runs(&self, words: &str) -> Output {
+        self.program().args(words.split(' ')).output().unwrap()
+    }
+
+    /// Moves the overrides into a config file of its own, so that they are not on the command line.
+    pub(crate) fn in_config(mut self) -> Self {
+        let mut settings: toml::Table = fs::read_to_string(&self.config).unwrap().parse().unwrap();
+        for (section, key) in [("model", "id"), ("data", "train"), ("lora", "init_from")] {
+            if let Some(path) = settings[section].get_mut(key) {
+                *path = self.config.with_file_name(path.as_str().unwrap()).to_str().unwrap().into();
+            }
+        }
+        for text in std::mem::take(&mut self.overrides) {
+            let (key, value) = text.split_once('=').unwrap();
+            let (section, key) = key.split_once('.').unwrap();
+            let section = settings.entry(section).or_insert(toml::Table::new().into()).as_table_mut().unwrap();
+            section.remove(key);
+            section.extend((!value.is_empty()).then(|| (key.into(), value.parse().unwrap_or(value.into()))));
+        }
+        self.write("run.toml", settings.to_string());
+        Self { config: self.path("run.toml"), ..self }
+    }
+
+    pub(crate) fn read_json(&self, name: &str) -> Value {
+        vlft_weights::files::read_json(&self.path(name)).unwrap()
     }
 
     pub(crate) fn json(&self, words: &str) -> Value {
@@ -157,36 +185,49 @@ pub(crate) fn quantized(fixture: &str, case: &str) -> Job {
     job
 }
 
-/// How far two runs may differ, each relative to the expected value.
+/// How far two runs' steps may differ, each relative to the expected value.
 pub(crate) struct Tolerance {
     pub(crate) loss: f64,
     pub(crate) grad_norm: f64,
-    /// Of each adapter tensor's change from its start, in the Euclidean norm.
-    pub(crate) change: f64,
 }
 
-pub(crate) const ROUNDING: Tolerance = Tolerance { loss: 1e-5, grad_norm: 1e-4, change: 1e-2 };
+pub(crate) const ROUNDING: Tolerance = Tolerance { loss: 1e-5, grad_norm: 1e-4 };
+/// Of each adapter tensor's change from its start, in f32.
+const CHANGE: f64 = 1e-2;
 
-/// Adapters are compared by how they moved: after three steps their values would agree even with wrong gradients.
-pub(crate) fn assert_agrees(job: &Job, case: &str, steps: &[Value], adapter: &TensorFile, tolerance: &Tolerance) {
+#[track_caller]
+pub(crate) fn assert_steps_agree(job: &Job, steps: &[Value], tolerance: &Tolerance) {
     let ours = job.events("step");
     assert!(!steps.is_empty() && ours.len() == steps.len());
     let limits = [("tokens", 0.0), ("supervised_tokens", 0.0), ("learning_rate", 1e-9)];
     for (ours, theirs) in ours.iter().zip(steps) {
         for (key, limit) in limits.into_iter().chain([("loss", tolerance.loss), ("grad_norm", tolerance.grad_norm)]) {
             let [ours, theirs] = [ours, theirs].map(|event| event[key].as_f64().unwrap());
-            assert!((ours - theirs).abs() <= limit * theirs, "{case}: {key} is {ours}, not {theirs}");
+            assert!((ours - theirs).abs() <= limit * theirs, "{}: {key} is {ours}, not {theirs}", job.config.display());
         }
     }
-    let start = TensorFile::read(&golden("cases").join(case).join("init/adapter_model.safetensors")).unwrap();
-    let ours = job.adapter();
-    assert_eq!(Vec::from_iter(ours.0.keys()), Vec::from_iter(adapter.0.keys()));
-    for (key, theirs) in &adapter.0 {
+}
+
+/// The Euclidean one.
+pub(crate) fn distance(ours: &[f32], theirs: &[f32]) -> f64 {
+    ours.iter().zip(theirs).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
+}
+
+/// Adapters are compared by how they moved: after three steps their values would agree even with wrong gradients.
+#[track_caller]
+pub(crate) fn assert_moved_alike(start: &TensorFile, ours: &TensorFile, theirs: &TensorFile) {
+    assert_eq!(Vec::from_iter(ours.0.keys()), Vec::from_iter(theirs.0.keys()));
+    for (key, theirs) in &theirs.0 {
         assert_eq!(ours.0[key].shape, theirs.shape, "{key}");
-        let distance = |from: &TensorFile| {
-            from.0[key].values.iter().zip(&theirs.values).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
-        };
-        let (error, change) = (distance(&ours), distance(&start));
-        assert!(error <= tolerance.change * change, "{case}: {key} is off by {error}, in a change of {change}");
+        let [error, change] = [ours, start].map(|from| distance(&from.0[key].values, &theirs.values));
+        assert!(change > 0.0 && error <= CHANGE * change, "{key} is off by {error}, in a change of {change}");
     }
+}
+
+/// In f32.
+#[track_caller]
+pub(crate) fn assert_agrees(job: &Job, case: &str, steps: &[Value], adapter: &TensorFile) {
+    assert_steps_agree(job, steps, &ROUNDING);
+    let start = TensorFile::read(&golden("cases").join(case).join("init/adapter_model.safetensors")).unwrap();
+    assert_moved_alike(&start, &job.adapter(), adapter);
 }

@@ -13,7 +13,7 @@ fn doctor_tests_the_kernels_and_tells_the_memory() {
 }
 
 #[test]
-fn the_plan_is_not_far_below_the_measured_peak() {
+fn the_plan_covers_the_measured_peak_and_is_not_far_above_it() {
     let turns = [("user", "Count.".to_owned()), ("assistant", "0 1 2 3 4 5 6 7 8 9 ".repeat(150))];
     let record = json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))});
     for (rank, recompute) in [(8, false), (512, false), (512, true)] {
@@ -26,10 +26,8 @@ fn the_plan_is_not_far_below_the_measured_peak() {
         let job = Job::fresh("qwen3-vl-moe").with_records(std::slice::from_ref(&record)).set(&settings).trained();
         let [planned, measured] =
             [&job.json("check"), &job.events("end")[0]].map(|own| own["peak_memory_bytes"].as_f64().unwrap());
-        assert!(
-            planned >= 0.9 * measured,
-            "rank {rank}, recompute {recompute}: planned {planned}, measured {measured}"
-        );
+        let allowed = measured..1.25 * measured + f64::from(32 << 20);
+        assert!(allowed.contains(&planned), "rank {rank}, recompute {recompute}: {planned} is not in {allowed:?}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs the program as a user does, on the tiny models in tests/goldens.
 
 mod bad_models;
+mod bf16;
 mod commands;
 mod config;
 mod data;
@@ -12,8 +13,11 @@ mod formats;
 mod generate;
 mod goldens;
 mod harness;
+mod held_out;
 mod inspect;
 mod machine;
+mod output_folder;
+mod provenance;
 mod qwen3_5;
 mod ranks;
 mod resume;

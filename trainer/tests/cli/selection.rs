@@ -60,8 +60,8 @@ fn a_run_that_has_stopped_early_stays_stopped() {
 
 #[test]
 fn losses_on_other_held_out_examples_are_not_compared() {
-    let job = overfitting().set(&["train.max_steps=4", "data.validation=data/train.jsonl"]);
-    job.copy_in("data", "data");
+    let job = overfitting().set(&["train.max_steps=4", "data.validation=data/alike.jsonl"]);
+    job.write("data/alike.jsonl", r#"{"prompt": "Was heißt das?", "completion": "Rechnung, etwa über 12,50 €."}"#);
     job.write("data/other.jsonl", r#"{"prompt": "QQQQ", "completion": "ZXZXZXZX"}"#);
     let job = job.trained().set(&["train.max_steps=8", "data.validation=data/other.jsonl", "train.patience=2"]);
     assert!(!job.succeeds("train --resume")[0].contains("before"));

@@ -1,5 +1,7 @@
 //! Runs the CUDA build as a user does, on the PTX interpreter. scripts/check-cuda sets that up.
 
+#[path = "../cli/bf16.rs"]
+mod bf16;
 mod device;
 mod generation;
 #[allow(dead_code)]
@@ -10,12 +12,11 @@ mod synthetic;
 
 use serde_json::Value;
 
-use harness::{Job, ROUNDING, Tolerance, assert_mentions};
+use bf16::BF16;
+use harness::{Job, ROUNDING, assert_mentions};
 use models::Format::{self, Bf16, Fp8, Nf4};
 use models::{Family, HYBRID, MOE, QWEN2_5, QWEN3, SMOL, Trace};
 
-/// Against `f32`, as for the CPU's bf16.
-const BF16: Tolerance = Tolerance { loss: 3e-3, grad_norm: 3e-2, change: 0.37 };
 const CONSERVATIVE: (&str, &str) = ("VLFT_CONSERVATIVE", "1");
 /// scripts/check-cuda skips it for the other tests.
 const SELF_TEST: (&str, &str) = ("VLFT_SKIP_SELF_TEST", "0");
@@ -28,17 +29,17 @@ fn trains_as_the_cpu(family: Family, format: Format) {
     let trace = Trace::of_training(&fast, &[]);
     assert_eq!(trace.fast_kernels(), family.fast_kernels(format));
     assert!(!trace.has_conservative_kernels());
-    case.assert_agrees(&fast, &cpu, &BF16);
+    case.assert_agrees_in_bf16(&fast, &cpu);
 
     let trace = Trace::of_training(&conservative, &[CONSERVATIVE]);
     assert!(trace.fast_kernels().is_empty() && trace.has_conservative_kernels());
-    case.assert_agrees(&conservative, &cpu, &BF16);
+    case.assert_agrees_in_bf16(&conservative, &cpu);
 
     // Without rounding to hide behind, a small error in the wiring shows.
     if format == Fp8 {
         let case = family.case(format);
         let [gpu, cpu] = ["cuda:0", "cpu"].map(|device| case.job(device, "f32").trained());
-        case.assert_agrees(&gpu, &cpu, &ROUNDING);
+        case.assert_agrees_in_f32(&gpu, &cpu);
     }
 }
 
@@ -62,6 +63,14 @@ cases! {
     smolvlm_bf16: SMOL in Bf16,
     smolvlm_fp8: SMOL in Fp8,
     smolvlm_nf4: SMOL in Nf4,
+}
+
+#[test]
+fn a_small_fault_shows_beside_bf16s_rounding() {
+    let case = QWEN3.case(Bf16);
+    // One more of a hundred of the adapter's inputs is lost.
+    let faulty = case.job("cuda", "bf16").set(&["lora.dropout=0.11"]).trained();
+    assert!(case.gradient_fault(&faulty, &case.job("cpu", "f32").trained()).is_some());
 }
 
 /// In `f32` against transformers on the producer's values. In bf16 these tiny models choose other experts, so there
@@ -137,7 +146,7 @@ fn a_broken_fast_kernel_is_replaced_with_a_warning() {
     let mut expected = MOE.fast_kernels(Fp8);
     expected.retain(|name| name != "matmul_fp8_t" && !name.starts_with("attention_128_backward"));
     assert_eq!(trace.fast_kernels(), expected);
-    case.assert_agrees(&job, &case.job("cpu", "f32").trained(), &BF16);
+    case.assert_agrees_in_bf16(&job, &case.job("cpu", "f32").trained());
 }
 
 #[test]

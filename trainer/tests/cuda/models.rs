@@ -5,9 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use vlft_weights::TensorFile;
 
-use crate::harness::{Job, Tolerance, golden};
+use crate::bf16::{BF16, KEEPING_GRADIENTS, gradient_fault};
+use crate::harness::{Job, ROUNDING, assert_moved_alike, assert_steps_agree, golden};
 use crate::synthetic::write_model;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,28 +128,28 @@ impl Case {
     pub(crate) fn job(&self, device: &str, dtype: &str) -> Job {
         let first = format!("lora.init_from={}", self.first_adapter().display());
         let job = Job::case(self.family.golden).set(&Vec::from_iter(self.settings.iter().map(String::as_str)));
-        job.set(&[&first, &format!("model.device={device}"), &format!("model.dtype={dtype}")])
+        job.set(&KEEPING_GRADIENTS).set(&[&first, &format!("model.device={device}"), &format!("model.dtype={dtype}")])
     }
 
-    /// Adapters are compared by how they moved: their values would agree even with wrong gradients.
+    pub(crate) fn gradient_fault(&self, rounded: &Job, exact: &Job) -> Option<String> {
+        // Where a golden case chooses among its experts, PyTorch's error is mostly that of other choices.
+        let case = match self.family.golden {
+            "qwen3-vl-moe" => "all-experts-qwen3-vl",
+            other => other,
+        };
+        gradient_fault(rounded, exact, case)
+    }
+
     #[track_caller]
-    pub(crate) fn assert_agrees(&self, job: &Job, reference: &Job, tolerance: &Tolerance) {
-        let (ours, theirs) = (job.events("step"), reference.events("step"));
-        assert!(ours.len() == 2 && theirs.len() == 2);
-        for (ours, theirs) in ours.iter().zip(&theirs) {
-            for (key, limit) in [("loss", tolerance.loss), ("grad_norm", tolerance.grad_norm)] {
-                let [ours, theirs] = [ours, theirs].map(|event| event[key].as_f64().unwrap());
-                assert!((ours - theirs).abs() <= limit * theirs, "{key} is {ours}, not {theirs}");
-            }
-        }
-        let (start, ours) = (self.home.adapter(), job.adapter());
-        for (key, theirs) in &reference.adapter().0 {
-            let distance = |from: &TensorFile| {
-                from.0[key].values.iter().zip(&theirs.values).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
-            };
-            let (error, change) = (distance(&ours), distance(&start));
-            assert!(change > 0.0 && error <= tolerance.change * change, "{key} is off by {error}, of {change}");
-        }
+    pub(crate) fn assert_agrees_in_bf16(&self, job: &Job, reference: &Job) {
+        assert_steps_agree(job, &reference.events("step"), &BF16);
+        assert_eq!(self.gradient_fault(job, reference), None);
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_agrees_in_f32(&self, job: &Job, reference: &Job) {
+        assert_steps_agree(job, &reference.events("step"), &ROUNDING);
+        assert_moved_alike(&self.home.adapter(), &job.adapter(), &reference.adapter());
     }
 }
 

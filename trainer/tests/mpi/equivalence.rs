@@ -6,7 +6,7 @@ use crate::harness::{Job, ROUNDING, assert_agrees, assert_mentions};
 use crate::launcher::{MODES, Run, job};
 
 fn assert_same_run(ours: &Job, case: &str, single: &Job) {
-    assert_agrees(ours, case, &single.events("step"), &single.adapter(), &ROUNDING);
+    assert_agrees(ours, case, &single.events("step"), &single.adapter());
     assert_eq!((ours.events("start").len(), ours.events("end").len()), (1, 1));
     let [validations, expected] = [ours, single].map(|job| job.events("eval"));
     assert_eq!([validations.len(), expected.len()], [2, 2]);

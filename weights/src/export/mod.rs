@@ -10,7 +10,8 @@ mod vllm;
 
 pub use convert::{Conversion, Converted};
 pub use lora::{Layout, LeftOut, Lora, Update};
-pub use merge::{ImageSize, Merge, MergeFormat, Merged, check_fit};
+pub use merge::{ImageSize, InferenceFiles, Merge, MergeFormat, Merged, check_fit};
+pub use names::is_vision;
 pub(crate) use staging::Staging;
 pub use vllm::{VllmFit, vllm_fit};
 

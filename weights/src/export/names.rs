@@ -48,8 +48,8 @@ pub(super) fn common(name: &str) -> String {
 }
 
 /// Whether a module is in the vision tower or its connector.
-pub(super) fn is_vision(name: &str) -> bool {
-    common(name).split('.').next().is_some_and(|root| root == TOWER || CONNECTORS.contains(&root))
+pub fn is_vision(name: &str) -> bool {
+    name.split('.').any(|part| TOWERS.contains(&part) || CONNECTORS.contains(&part))
 }
 
 /// Whether this is one of the decoder's matrices that NF4 and FP8 apply to.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::lora::{Layout, Lora, Update};
 use super::names::{self, DOWN, GATE_UP};
@@ -23,8 +24,9 @@ pub struct VllmFit {
     pub obstacles: Vec<String>,
 }
 
-/// `model_type` is that of the model's config.json, if a model is known.
-pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
+/// `config` is the model's config.json, or null if no model is known.
+pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
+    let model_type = config["model_type"].as_str();
     let (updates, rank, mut flags) = (adapter.updates(), adapter.largest_rank(), Vec::new());
     if rank > RANKS[0] {
         let limit = RANKS.into_iter().find(|&limit| limit >= rank).unwrap_or(HIGHEST_RANK);
@@ -56,8 +58,11 @@ pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
             || name.starts_with("model.model.")
             || (is_recent && name.starts_with("model.layers."))
     };
+    // That class's `packed_modules_mapping` lacks the entry that the other Qwens have.
+    let is_unmapped = |update: &Update| model_type == Some("qwen3_vl_moe") && update.target.name.ends_with(".attn.qkv");
     type Applies<'a> = &'a dyn Fn(&Update) -> bool;
-    let rules: [(&str, Applies); 6] = [
+    let rules: [(&str, Applies); 7] = [
+        ("ignores an adapter on the vision tower's qkv in Qwen3-VL-MoE", &is_unmapped),
         ("ignores an adapter on a convolution", &Update::is_convolution),
         ("ignores keys with another prefix than the model's", &is_misnamed),
         ("needs both gate_up_proj and down_proj of the experts adapted", &is_unpaired),
@@ -72,5 +77,18 @@ pub fn vllm_fit(adapter: &Lora, model_type: Option<&str>) -> VllmFit {
     let is_copy = |key: &&String| key.ends_with(".base_layer.weight");
     let whole: Vec<_> = adapter.contents.replacements.values().filter(|key| !is_copy(key)).cloned().collect();
     let broken = broken.chain([("refuses tensors that were trained whole", whole)]).filter(|(_, all)| !all.is_empty());
-    VllmFit { flags, obstacles: broken.map(|(rule, all)| format!("vLLM {rule}: {}", some_of(&all))).collect() }
+    let obstacles = broken.map(|(rule, all)| format!("vLLM {rule}: {}", some_of(&all)));
+    VllmFit { flags, obstacles: unloadable(&config["quantization_config"]).into_iter().chain(obstacles).collect() }
+}
+
+/// Why vLLM 0.32 does not load a model that is quantized so.
+fn unloadable(quantization: &Value) -> Option<String> {
+    let has_groups = |settings: &Value| settings["group_size"] != -1;
+    let values = |key: &str| quantization[key].as_object().into_iter().flat_map(|all| all.values());
+    let is_reordered = values("dynamic").chain([quantization]).any(|own| own["desc_act"] == true && has_groups(own))
+        || values("config_groups").any(|own| matches!(own["weights"]["actorder"].as_str(), Some("group" | "dynamic")));
+    if quantization["quant_method"] == "bitsandbytes" || quantization["load_in_4bit"] == true {
+        return Some("vLLM loads bitsandbytes weights only with a plugin".into());
+    }
+    is_reordered.then(|| "vLLM refuses weights whose groups are in activation order (desc_act)".into())
 }

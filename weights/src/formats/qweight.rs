@@ -1,10 +1,10 @@
 //! GPTQ and AWQ, and AutoRound, which writes either. Both store the transpose, in words of 32 bits.
 //!
 //! GPTQ packs `qweight` along the inputs and AWQ along the outputs. Both pack `qzeros` along the outputs. A layer's
-//! bits, groups and packing are read from its shapes, so the configs' overrides for single layers need no reading.
+//! bits, groups and packing are read from its shapes, so of the configs' overrides for single layers only `sym` counts.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
@@ -23,6 +23,8 @@ struct Qweight {
     is_first_gptq: bool,
     /// The config says that the columns were quantized in another order.
     is_reordered: bool,
+    /// None, where the config does not say the same of all layers.
+    is_symmetric: Option<bool>,
 }
 
 struct Packed {
@@ -33,7 +35,9 @@ struct Packed {
     bits: usize,
     outputs: usize,
     is_awq: bool,
-    zero_offset: f32,
+    zero_offset: u8,
+    /// Then the zero point is the midpoint, however it is stored.
+    is_symmetric: OnceLock<bool>,
 }
 
 pub(super) fn configure_gptq(settings: &Value) -> Result<Quantizer> {
@@ -69,7 +73,16 @@ fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quanti
     let (bits, group) = (size(&settings["bits"]).unwrap_or(4), size(&settings["group_size"]));
     check_bits(name, bits)?;
     let is_reordered = settings["desc_act"] == true && settings["static_groups"] != true;
-    Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(Qweight { group, is_first_gptq, is_reordered })]))
+    let symmetries = symmetries(settings);
+    let is_symmetric = settings["sym"].as_bool().filter(|general| symmetries.iter().all(|own| own == general));
+    let reader = Qweight { group, is_first_gptq, is_reordered, is_symmetric };
+    Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(reader)]))
+}
+
+/// Every `sym` in the config: the general one, and those of single layers.
+fn symmetries(settings: &Value) -> Vec<bool> {
+    let within = settings.as_object().into_iter().flat_map(|keys| keys.values()).flat_map(symmetries);
+    within.chain(settings["sym"].as_bool()).collect()
 }
 
 impl Reader for Qweight {
@@ -102,7 +115,8 @@ impl Reader for Qweight {
 
         let layout =
             Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
-        let zero_offset = if self.is_first_gptq && !is_awq { 1.0 } else { 0.0 };
+        let zero_offset = u8::from(self.is_first_gptq && !is_awq);
+        let is_symmetric = if is_awq { Some(false) } else { self.is_symmetric };
         Ok(Some(LogicalWeight {
             name: format!("{module}.weight"),
             shape: vec![outputs, inputs],
@@ -117,12 +131,24 @@ impl Reader for Qweight {
                 outputs,
                 is_awq,
                 zero_offset,
+                is_symmetric: is_symmetric.map_or_else(OnceLock::new, OnceLock::from),
             })),
         }))
     }
 }
 
 impl Packed {
+    fn zero_point(&self, index: usize) -> u8 {
+        let stored = |index| code(self.zeros.bytes(), self.bits, index);
+        let midpoint = 1 << (self.bits - 1);
+        let is_symmetric = self.is_symmetric.get_or_init(|| {
+            let count = self.zeros.bytes().len() * 8 / self.bits;
+            [midpoint - 1, midpoint].into_iter().any(|zero| (0..count).all(|index| stored(index) == zero))
+        });
+        // A zero point of 0, less one, has wrapped around.
+        if *is_symmetric { midpoint } else { stored(index).wrapping_add(self.zero_offset) & u8::MAX >> (8 - self.bits) }
+    }
+
     /// An output's place among packed ones. From the lowest, AWQ's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
     fn place(&self, output: usize) -> usize {
         if self.is_awq { output / 8 * 8 + output % 2 * 4 + output % 8 / 2 } else { output }
@@ -151,8 +177,8 @@ impl Integers for Packed {
     }
 
     fn line(&self, row: usize, group: usize) -> Line {
-        let zero = code(self.zeros.bytes(), self.bits, group * self.outputs + self.place(row));
-        Line::through(f32::from(zero) + self.zero_offset, self.scales.real(group * self.outputs + row))
+        let zero = self.zero_point(group * self.outputs + self.place(row));
+        Line::through(f32::from(zero), self.scales.real(group * self.outputs + row))
     }
 
     fn group_index(&self) -> Option<&StoredTensor> {

@@ -1,5 +1,6 @@
 //! The Hugging Face hub, through the cache that its Python clients use, so that neither downloads a file twice.
 
+mod client;
 mod download;
 mod settings;
 #[cfg(test)]
@@ -8,12 +9,15 @@ mod tests;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::files;
-pub use download::tls_config;
-use download::{Client, Lookup};
+use client::Client;
+pub use client::tls_config;
+use download::Lookup;
 pub(crate) use settings::Settings;
+
+pub(crate) const MAIN: &str = "main";
 
 /// One commit of a model.
 pub(crate) struct Repository {
@@ -23,36 +27,60 @@ pub(crate) struct Repository {
     /// `models--owner--name`, in the cache.
     home: PathBuf,
     locks: PathBuf,
+    /// The file that holds the commit of the branch or tag that was asked for, if it was one.
+    reference: Option<PathBuf>,
 }
 
 impl Repository {
-    /// The snapshot folder of the main branch, and the repository if the hub answers.
-    pub(crate) fn open(id: &str, settings: Settings) -> Result<(PathBuf, Option<Self>)> {
+    /// The snapshot folder of a branch, tag or commit, and the repository if the hub answers.
+    pub(crate) fn open(id: &str, revision: &str, settings: Settings) -> Result<(PathBuf, Option<Self>)> {
+        let is_name = revision.split('/').all(|part| !["", ".", ".."].contains(&part));
+        ensure!(is_name, "model.revision {revision:?} is no branch, tag or commit");
         let name = format!("models--{}", id.replace('/', "--"));
         let (home, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
-        let cached = fs::read_to_string(home.join("refs/main")).ok();
-        let cached = cached.map(|commit| snapshot(&home, commit.trim())).filter(|at| at.join("config.json").exists());
+        let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let reference = (!is_commit).then(|| home.join("refs").join(revision));
+        let cached = reference.as_ref().map_or(Some(snapshot(&home, revision)), |file| referenced(&home, file));
+        let cached = cached.filter(|folder| folder.join("config.json").exists());
+        let model = if revision == MAIN { id.to_owned() } else { format!("{id} at {revision}") };
         if settings.offline {
             let folder = settings.cache.display();
-            let missing = || format!("{id} is not a folder, is not in {folder}, and HF_HUB_OFFLINE forbids a download");
+            let missing = || {
+                format!(
+                    "{model} is not a folder, is not in {folder}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a \
+                     download"
+                )
+            };
             return Ok((cached.with_context(missing)?, None));
         }
         let client = Client::new(settings);
-        let commit = match client.look_up(id, "main", "config.json") {
-            Ok(Lookup::Found(file)) => Ok(file.commit),
-            Ok(Lookup::Absent { .. }) => Err(anyhow::anyhow!("the hub has no such model; check the spelling")),
-            Err(error) => Err(error),
-        };
+        let commit = client.look_up(id, revision, "config.json").and_then(|found| match found {
+            Lookup::Found(file) => Ok(file.commit),
+            Lookup::Absent { .. } => bail!("the hub has no {model}; check the spelling"),
+        });
         match (commit, cached) {
             (Ok(commit), _) => {
-                Ok((snapshot(&home, &commit), Some(Self { id: id.to_owned(), client, commit, home, locks })))
+                Ok((snapshot(&home, &commit), Some(Self { id: id.to_owned(), client, commit, home, locks, reference })))
             }
             (Err(error), Some(cached)) => {
-                log::warn!(target: crate::OF_THIS_MACHINE, "using the cached copy of {id}: {error:#}");
+                log::warn!(target: crate::OF_THIS_MACHINE, "using the cached copy of {model}: {error:#}");
                 Ok((cached, None))
             }
             (Err(error), None) => Err(error.context(format!("model.id {id:?} is not a folder, nor can it be fetched"))),
         }
+    }
+
+    /// The snapshot that the branch or tag leads to offline.
+    pub(crate) fn offline_snapshot(&self) -> Option<PathBuf> {
+        referenced(&self.home, self.reference.as_ref()?)
+    }
+
+    /// Makes that this commit's.
+    pub(crate) fn use_offline(&self) -> Result<()> {
+        let is_current = self.offline_snapshot() == Some(snapshot(&self.home, &self.commit));
+        let Some(reference) = self.reference.as_ref().filter(|_| !is_current) else { return Ok(()) };
+        create_parent(reference)?;
+        fs::write(reference, &self.commit).with_context(|| format!("cannot write {}", reference.display()))
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<()> {
@@ -64,13 +92,7 @@ impl Repository {
 
     /// Brings a file into the snapshot. False if the model has none of that name.
     pub(crate) fn fetch(&self, name: &str) -> Result<bool> {
-        let found = self.link(name).with_context(|| format!("cannot download {name} of {}", self.id))?;
-        let main = self.home.join("refs/main");
-        if found && fs::read_to_string(&main).ok().as_ref() != Some(&self.commit) {
-            create_parent(&main)?;
-            fs::write(&main, &self.commit).with_context(|| format!("cannot write {}", main.display()))?;
-        }
-        Ok(found)
+        self.link(name).with_context(|| format!("cannot download {name} of {}", self.id))
     }
 
     /// The first `len` bytes of a file, without downloading the rest.
@@ -114,6 +136,10 @@ impl Repository {
 
 fn snapshot(home: &Path, commit: &str) -> PathBuf {
     home.join("snapshots").join(commit)
+}
+
+fn referenced(home: &Path, reference: &Path) -> Option<PathBuf> {
+    Some(snapshot(home, fs::read_to_string(reference).ok()?.trim()))
 }
 
 fn create_parent(path: &Path) -> Result<()> {

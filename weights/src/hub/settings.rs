@@ -32,11 +32,14 @@ impl Settings {
         let home = home.context("there is no home folder to keep models in; set HF_HOME")?;
         let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
+        let token = token.map(|token| token.trim().to_owned());
         Ok(Self {
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
-            token: text("HF_TOKEN").or_else(saved_token).map(|token| token.trim().to_owned()),
-            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
-            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            token: token
+                .filter(|token| !token.is_empty() && !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true)),
+            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
+            offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_true),
         })
     }
 }

@@ -15,6 +15,10 @@ fn cached_attention() {
     }
 }
 
+fn gradients([q, k, v]: &mut [Vec<f32>; 3]) -> AttentionGradients<'_> {
+    AttentionGradients { q, k, v }
+}
+
 #[test]
 fn attention_forward_and_backward() {
     let ragged = vec![Segment::whole(1), Segment { queries: 101, keys: 131 }, Segment::whole(7)];
@@ -28,11 +32,10 @@ fn attention_forward_and_backward() {
             let (q, k, v, d_out) =
                 (scaled(random(q_len, 1), 4.0), random(k_len, 2), random(k_len, 3), random(q_len, 4));
             let inputs = AttentionInputs { q: &q, k: &k, v: &v };
-            fn split(all: &mut [f32], q_len: usize) -> AttentionGradients<'_> {
-                let (q, rest) = all.split_at_mut(q_len);
-                let (k, v) = rest.split_at_mut(rest.len() / 2);
-                AttentionGradients { q, k, v }
-            }
+            // Not zero, so that adding and overwriting cannot be confused.
+            let blank = || [q_len, k_len, k_len].map(|len| random(len, 99));
+            let mut want = blank();
+            reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
             let (mut out, mut log_sums) = (vec![0.0; q_len], vec![0.0; queries]);
             reference::attention(&problem, inputs, &mut out, &mut log_sums);
             for (dtype, tolerance) in [(Dtype::F32, 1e-5), (Dtype::Bf16, 1e-2)] {
@@ -42,16 +45,12 @@ fn attention_forward_and_backward() {
                     cpu.attention(&problem, inputs, dtype, &mut got, &mut got_sums);
                     assert_close(&got, &out, tolerance, &case);
                     assert_close(&got_sums, &log_sums, tolerance, &case);
+                    let mut got = blank();
+                    cpu.attention_backward(&problem, inputs, dtype, [&out, &log_sums, &d_out], gradients(&mut got));
+                    for ((got, want), name) in got.iter().zip(&want).zip(["dq", "dk", "dv"]) {
+                        assert_close(got, want, tolerance, &format!("{name} of {case} on {cpu:?}"));
+                    }
                 }
-                compare(
-                    q_len + 2 * k_len,
-                    tolerance,
-                    &case,
-                    |all| reference::attention_backward(&problem, inputs, &d_out, split(all, q_len)),
-                    |cpu, all| {
-                        cpu.attention_backward(&problem, inputs, dtype, [&out, &log_sums, &d_out], split(all, q_len))
-                    },
-                );
             }
         }
     }
@@ -67,20 +66,14 @@ fn queries_keep_their_gradient_in_bf16_among_tokens_that_are_alike() {
     };
     let (q, k, v, d_out) = (around(0.0, 1.0, 1), around(2.0, 1.0, 2), around(4.0, 0.25, 3), random(len, 4));
     let inputs = AttentionInputs { q: &q, k: &k, v: &v };
-    let [mut want, mut dk, mut dv] = [(); 3].map(|()| vec![0.0; len]);
-    reference::attention_backward(
-        &problem,
-        inputs,
-        &d_out,
-        AttentionGradients { q: &mut want, k: &mut dk, v: &mut dv },
-    );
+    let (mut out, mut log_sums, mut want) = (vec![0.0; len], vec![0.0; 200], [(); 3].map(|()| vec![0.0; len]));
+    reference::attention(&problem, inputs, &mut out, &mut log_sums);
+    reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
     for cpu in Cpu::available() {
-        let (mut out, mut log_sums, mut got) = (vec![0.0; len], vec![0.0; 200], vec![0.0; len]);
-        cpu.attention(&problem, inputs, Dtype::Bf16, &mut out, &mut log_sums);
-        let gradients = AttentionGradients { q: &mut got, k: &mut dk, v: &mut dv };
-        cpu.attention_backward(&problem, inputs, Dtype::Bf16, [&out, &log_sums, &d_out], gradients);
-        // Rounding P costs about 0.2 here. With two roundings of dO that differ, it would be 1.5.
-        assert_close(&got, &want, 0.5, &format!("{cpu:?}"));
+        let mut got = [(); 3].map(|()| vec![0.0; len]);
+        cpu.attention_backward(&problem, inputs, Dtype::Bf16, [&out, &log_sums, &d_out], gradients(&mut got));
+        // With two roundings of dO that differ, the error would be as large as the gradient.
+        assert_close(&got[0], &want[0], 0.03, &format!("{cpu:?}"));
     }
 }
 

@@ -36,6 +36,7 @@ struct TowerConfig {
     patch_size: usize,
     spatial_merge_size: usize,
     temporal_patch_size: usize,
+    rope_theta: f32,
 }
 
 impl TowerConfig {
@@ -43,6 +44,7 @@ impl TowerConfig {
         ensure_sizes!(self, depth, hidden_size, intermediate_size, num_heads);
         ensure_sizes!(self, patch_size, spatial_merge_size, temporal_patch_size);
         ensure!(self.out_hidden_size == text.hidden_size, "out_hidden_size must be the language model's hidden_size");
+        ensure!(self.rope_theta > 0.0, "the tower's rope_theta must be above 0");
         let heads = Heads::dividing(self.hidden_size, self.num_heads)?;
         ensure!(heads.size.is_multiple_of(4), "the tower's head size must be a multiple of 4");
         Ok(heads)

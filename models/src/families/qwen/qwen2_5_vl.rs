@@ -32,7 +32,7 @@ const RENAMED: &[(&str, &str)] = &[
 ];
 
 pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
-    let text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5}))?;
+    let text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "mrope_section": [16, 24, 24]}))?;
     let tower = WindowTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
     let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
     let decoder = Decoder::new(&scope, &text, Rope::sectioned(&text)?, Norm::rms, |scope, _, norms| {
@@ -75,7 +75,7 @@ impl WindowTower {
         let config: WindowConfig = config.vision(json!({
             "depth": 32, "hidden_act": "silu", "intermediate_size": 3420, "num_heads": 16, "patch_size": 14,
             "spatial_merge_size": 2, "temporal_patch_size": 2, "window_size": 112, "out_hidden_size": 3584,
-            "fullatt_block_indexes": [7, 15, 23, 31],
+            "fullatt_block_indexes": [7, 15, 23, 31], "rope_theta": 1e4,
         }))?;
         let (tower, heads) = (&config.tower, config.tower.check(text)?);
         ensure!(tower.hidden_act == "silu", "the tower's hidden_act is {:?}; vlft supports silu", tower.hidden_act);
@@ -119,7 +119,12 @@ impl Tower for WindowTower {
         let order: Vec<_> = tokens.iter().flat_map(|token| token * per_token..(token + 1) * per_token).collect();
 
         let places: Vec<_> = self.patches().places(grid).collect();
-        let angles = axial_angles(engine, order.iter().map(|&patch| places[patch]), self.head_size)?;
+        let angles = axial_angles(
+            engine,
+            order.iter().map(|&patch| places[patch]),
+            self.head_size,
+            self.config.tower.rope_theta,
+        )?;
         let lengths = tokens.chunk_by(|a, b| window(a) == window(b)).map(|window| window.len() * per_token);
         let windows = Arc::new(Sequences::bidirectional(lengths, Some(angles.clone())));
         let whole = Arc::new(Sequences::bidirectional([order.len()], Some(angles)));

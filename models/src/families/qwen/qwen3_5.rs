@@ -63,6 +63,7 @@ pub(in crate::families) fn build_sparse(config: &Config, registry: &RefCell<Regi
 fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseConfig>) -> Result<Network> {
     let text = config.text(json!({
         "rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
+        "mrope_interleaved": true,
     }))?;
     let hybrid: HybridConfig = config.more_text(json!({"full_attention_interval": 4}))?;
     ensure_sizes!(hybrid, full_attention_interval);

@@ -37,7 +37,9 @@ pub(in crate::families) fn build_sparse(config: &Config, registry: &RefCell<Regi
 }
 
 fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseConfig>) -> Result<Network> {
-    let text = config.text(json!({"rms_norm_eps": 1e-6, "mrope_section": [24, 20, 20]}))?;
+    let text = config.text(json!({
+        "rms_norm_eps": 1e-6, "rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": true,
+    }))?;
     let tower = DeepStackTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
     let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
     let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::rms, |scope, layer, norms| {

@@ -49,6 +49,7 @@ impl Merger {
 pub(super) struct DeepStackTower {
     patches: Patches,
     head_size: usize,
+    rope_theta: f32,
     patch_embedding: Linear,
     /// A square grid, with this side.
     positions: (Table, usize),
@@ -60,7 +61,7 @@ pub(super) struct DeepStackTower {
 
 impl DeepStackTower {
     pub(super) fn new(scope: &Scope, config: &Config, text: &TextConfig) -> Result<Self> {
-        let config: DeepStackConfig = config.vision(json!({"hidden_act": "gelu_pytorch_tanh"}))?;
+        let config: DeepStackConfig = config.vision(json!({"hidden_act": "gelu_pytorch_tanh", "rope_theta": 1e4}))?;
         let (tower, heads, side) = (&config.tower, config.tower.check(text)?, config.num_position_embeddings.isqrt());
         ensure!(side > 0, "num_position_embeddings must be at least 1");
         let (width, activation) = (tower.hidden_size, activation(&tower.hidden_act)?);
@@ -76,6 +77,7 @@ impl DeepStackTower {
         Ok(Self {
             patches: tower.patches(),
             head_size: heads.size,
+            rope_theta: tower.rope_theta,
             patch_embedding: tower.patch_embedding(scope, true),
             positions: (Table::new(&scope.at("pos_embed"), config.num_position_embeddings, width), side),
             blocks: blocks.collect(),
@@ -114,7 +116,7 @@ impl Tower for DeepStackTower {
 
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
         let (tape, mut features) = (pass.tape, Vec::new());
-        let angles = axial_angles(tape.engine(), self.patches.places(grid), self.head_size)?;
+        let angles = axial_angles(tape.engine(), self.patches.places(grid), self.head_size, self.rope_theta)?;
         let sequences = Arc::new(Sequences::bidirectional([patches.rows()], Some(angles)));
         let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.stretched_positions(tape, grid)?))?;
         for (layer, block) in self.blocks.iter().enumerate() {

@@ -67,7 +67,9 @@ fn each_familys_merged_model_has_the_adapters_loss() {
         let config: Value = files::read_json(&folder.join("config.json")).unwrap();
         let is_fp8 = config["quantization_config"]["quant_method"] == "fp8";
         assert_keeps_the_loss(&job, &case, &folder, if is_fp8 { " --format bf16" } else { "" });
-        assert_eq!(listing(&job.path("merged")), listing(&folder));
+        // Where the base's templates differ, only one is left.
+        let names = |folder: &Path| listing(folder).join(" ").replace("template.json", "template.jinja");
+        assert_eq!(names(&job.path("merged")), names(&folder) + " vlft.json");
         assert!(read_json(&job, "merged/config.json")["quantization_config"].is_null());
         if !is_fp8 && !case.ends_with("nf4") {
             assert_eq!(2 * changed(&folder, &job.path("merged")).len(), job.adapter().0.len(), "{case}");

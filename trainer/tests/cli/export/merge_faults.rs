@@ -30,6 +30,9 @@ fn settings_that_a_sum_cannot_honour_are_refused() {
     let cases = [
         ("use_dora", json!(true), "use_dora"),
         ("init_lora_weights", json!("pissa_niter_4"), "path_initial_model_for_weight_conversion"),
+        ("init_lora_weights", json!("astra"), "astra"),
+        ("init_lora_weights", json!("lora_ga"), "lora_ga"),
+        ("init_lora_weights", json!("of_next_year"), "not known"),
         ("rank_pattern", json!({}), "gives it the rank 2"),
         ("alpha_pattern", json!({"(": 1}), "alpha_pattern"),
         ("peft_type", json!("IA3"), "LoRA adapters only"),
@@ -64,9 +67,10 @@ fn bad_paths_are_named() {
 #[test]
 fn a_failure_while_writing_leaves_nothing() {
     let job = desk(&[("models/qwen3-vl-moe-resaved", "model"), ("cases/qwen3-vl-moe-resaved/init", "adapter")]);
-    refused(&job, &format!("{MERGE} --scale 1e9"), &["NaN or infinity in f16"]);
+    job.edit_json("adapter/adapter_config.json", |config| config["lora_alpha"] = json!(1e10));
+    refused(&job, MERGE, &["NaN or infinity"]);
     fs::create_dir(job.path("merged")).unwrap();
-    refused(&job, &format!("{MERGE} --scale 1e9"), &["NaN or infinity in f16"]);
+    refused(&job, MERGE, &["NaN or infinity"]);
     assert_eq!(listing(&job.path("merged")), [""; 0]);
 }
 
@@ -78,6 +82,23 @@ fn what_a_killed_merge_left_is_cleared() {
         job.write("model/pytorch_model.bin", "without the adapter");
         assert_mentions(&run(&job, MERGE)[1], &["not copied", "pytorch_model.bin"]);
         assert_eq!(listing(&job.path("")), ["adapter", "merged", "model"]);
-        assert_eq!(listing(&job.path("merged")), ["config.json", "generation_config.json", "model.safetensors"]);
+        let names = ["config.json", "generation_config.json", "model.safetensors", "vlft.json"];
+        assert_eq!(listing(&job.path("merged")), names);
     }
+}
+
+#[test]
+fn no_scale_gives_a_model_that_overflows() {
+    let job = peft_case("llama");
+    refused(&job, &format!("{MERGE} --scale 1e38"), &["--scale"]);
+    job.edit_json("adapter/adapter_config.json", |config| config["lora_alpha"] = json!(1e30));
+    refused(&job, MERGE, &["NaN or infinity", "scale"]);
+}
+
+#[test]
+fn a_draft_layer_outside_the_index_is_kept() {
+    let job = desk(&[("models/qwen3.5", "model"), ("cases/qwen3.5/init", "adapter")]);
+    write_floats(&job, "model/mtp.safetensors", [("mtp.fc.weight".to_owned(), noise(&[4, 8], 1))]);
+    run(&job, MERGE);
+    assert_eq!(stored(&job.path("merged/mtp.safetensors")), stored(&job.path("model/mtp.safetensors")));
 }

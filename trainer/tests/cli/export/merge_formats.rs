@@ -119,7 +119,7 @@ fn an_adapter_knows_its_bases_formats_and_its_server() {
     let [advice, _] = job.succeeds("train");
     assert!(advice.contains("vlft merge --model") && !advice.contains("vllm serve"), "{advice}");
     let [report, _] = run(&job, "inspect out/adapter --model model");
-    assert_mentions(&report, &["no: vLLM does not load MLX's weights"]);
+    assert_mentions(&report, &["vLLM does not load MLX's weights"]);
 
     let merge = |model: &str| run(&job, &format!("merge --model {model} --adapter out/adapter --out {model}-merged"));
     assert!(!merge("model")[1].contains("was trained on"));

@@ -262,7 +262,7 @@ fn an_adapter_is_held_against_a_model_and_vllm() {
 
     let found = report(&job, &[&adapter, "--model", &path("models/qwen3-vl")]);
     assert!(found["fits_model"] == false && found["faults"][0]["kind"] == "misfit");
-    assert_mentions(&run(&job, &[&path("cases/qwen3-vl/init")]).1, &["no: vLLM", "patch_embed.proj"]);
+    assert_mentions(&run(&job, &[&path("cases/qwen3-vl/init")]).1, &["vLLM ignores", "patch_embed.proj", "vlft merge"]);
 
     job.copy_in("cases/qwen3-vl-moe/init", "adapter");
     job.write("adapter/adapter_model.safetensors", "cut");

@@ -5,12 +5,13 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::ImageSize;
 use super::plan::{Outcome, Plan};
 use crate::export::staging::{Staging, entries};
 use crate::index::{INDEX, SINGLE_FILE};
+use crate::tensor_file::TensorReader;
 use crate::{Adapter, files};
 
 pub(super) const CONFIG: &str = "config.json";
@@ -23,7 +24,7 @@ const QUANTIZATION_FILES: [&str; 5] =
 const QUANTIZATION_KEYS: [&str; 3] = ["quantization_config", "quantization", "compression_config"];
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// Copies the base's small files. Returns the names of the weight files and folders that stay behind.
+/// Copies the base's small files, and its draft layer. Returns the names of the weight files and folders that stay behind.
 pub(super) fn copy(base: &Path, plan: &Plan, staging: &Staging) -> Result<Vec<String>> {
     let (shards, mut left) = (BTreeSet::from_iter(plan.jobs.iter().map(|job| &*job.weight.shard)), Vec::new());
     for path in entries(base)? {
@@ -36,16 +37,26 @@ pub(super) fn copy(base: &Path, plan: &Plan, staging: &Staging) -> Result<Vec<St
         {
             continue;
         }
+        let is_weights = WEIGHT_ENDINGS.iter().any(|end| name.ends_with(end));
         if name == TEMPLATES {
             files::create_folder(&staging.path(TEMPLATES))?;
             entries(&path)?.iter().try_for_each(|file| copy_file(file, &staging.path(file.strip_prefix(base)?)))?;
-        } else if path.is_file() && name != Adapter::CONFIG && !WEIGHT_ENDINGS.iter().any(|end| name.ends_with(end)) {
+        } else if path.is_file() && name != Adapter::CONFIG && (!is_weights || is_draft_layer(&path, plan)) {
             copy_file(&path, &staging.path(&name))?;
         } else {
             left.push(name);
         }
     }
     Ok(left)
+}
+
+/// Whether a file has only the draft layer for speculative decoding, in a format that the merge's config describes.
+fn is_draft_layer(path: &Path, plan: &Plan) -> bool {
+    TensorReader::open(path).is_ok_and(|file| {
+        let is_plain = |name: &str| matches!(file.dtype(name), Dtype::BF16 | Dtype::F16 | Dtype::F32);
+        let is_draft = |name: &str| name.split('.').any(|part| part == "mtp");
+        file.names().iter().all(|name| is_draft(name) && (plan.outcome == Outcome::Same || is_plain(name)))
+    })
 }
 
 /// Not `fs::copy`, which would keep a cache's read-only permissions.
@@ -107,33 +118,4 @@ fn remove_quantization(config: &mut Value, is_bf16: bool) {
             remove_quantization(value, is_bf16);
         }
     }
-}
-
-/// transformers has kept the image settings in two files, and the limit under several keys. All that are there are set.
-pub(super) fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
-    for (name, place) in [("preprocessor_config.json", ""), ("processor_config.json", "/image_processor")] {
-        let path = staging.path(name);
-        let original: Value = if path.exists() { files::read_json(&path)? } else { continue };
-        let mut file = original.clone();
-        let Some(settings) = file.pointer_mut(place).filter(|settings| settings.is_object()) else { continue };
-        let (limit, keys): (_, &[_]) = match size {
-            ImageSize::MaxPixels(area) => (area, &["/max_pixels", "/size/max_pixels", "/size/longest_edge"]),
-            ImageSize::LongestEdge(side) => (side, &["/size/longest_edge"]),
-        };
-        let mut is_set = false;
-        for key in keys {
-            if let Some(value) = settings.pointer_mut(key).filter(|value| !value.is_null()) {
-                (*value, is_set) = (limit.into(), true);
-            }
-        }
-        match size {
-            _ if is_set => {}
-            ImageSize::MaxPixels(area) => settings["max_pixels"] = area.into(),
-            ImageSize::LongestEdge(side) => settings["size"] = json!({"longest_edge": side}),
-        }
-        if file != original {
-            files::write_json(&path, &file)?;
-        }
-    }
-    Ok(())
 }

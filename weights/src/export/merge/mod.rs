@@ -2,6 +2,7 @@
 
 mod base;
 mod companions;
+mod inference;
 mod placement;
 mod plan;
 mod rewrite;
@@ -18,6 +19,7 @@ use super::lora::Lora;
 use crate::tensor_file::{TensorReader, TensorWriter};
 use crate::{Catalog, Quantization, byte_progress};
 use base::Base;
+pub use inference::{ImageSize, InferenceFiles};
 use placement::Changes;
 use plan::{Job, Outcome, Plan};
 use rewrite::{Rewriter, Tally};
@@ -36,12 +38,6 @@ pub enum MergeFormat {
     Fp8,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ImageSize {
-    MaxPixels(u32),
-    LongestEdge(u32),
-}
-
 pub struct Merge<'a> {
     /// It has no fatal fault.
     pub model: &'a Catalog,
@@ -51,8 +47,7 @@ pub struct Merge<'a> {
     pub format: Option<MergeFormat>,
     /// What the base is rounded to before the update is added.
     pub rounding: Quantization,
-    /// For the processor's files.
-    pub image_size: Option<ImageSize>,
+    pub inference: &'a InferenceFiles,
     /// Once it is set, the merge fails.
     pub stop: &'a AtomicBool,
 }
@@ -91,9 +86,7 @@ impl Merge<'_> {
         let staging = Staging::create(self.out)?;
         staging.ensure_room(plan.bytes())?;
         let not_copied = companions::copy(folder, &plan, &staging)?;
-        if let Some(size) = self.image_size {
-            companions::set_image_size(size, &staging)?;
-        }
+        self.inference.write(&staging)?;
         let (bar, mut tally) = (byte_progress("merging", plan.bytes()), Tally::default());
         for jobs in plan.jobs.chunk_by(|a, b| a.weight.shard == b.weight.shard) {
             tally = tally + self.write_shard(jobs, &staging, &bar)?;

@@ -19,6 +19,8 @@ use crate::tensor_file::TensorWriter;
 const BAND_VALUES: usize = 1 << 20;
 /// The values of the bands that are in hand at once, on any number of cores. Each takes up to 20 bytes meanwhile.
 const BATCH_VALUES: usize = 1 << 25;
+/// The largest f16. No model's weight is near it.
+const LARGEST_UPDATE: f32 = 65504.0;
 
 /// Rows of one matrix of a weight, as [outputs, inputs].
 pub(super) struct Band<'a> {
@@ -119,6 +121,12 @@ impl<'a> Rewriter<'a> {
             update = update.map(|update| transposed(&update, rows, cols));
             (rows, cols) = (cols, rows);
         }
+        ensure!(
+            update.iter().flatten().all(|value| value.abs() <= LARGEST_UPDATE),
+            "the update of {} is beyond {LARGEST_UPDATE}, and would make the model give NaN or infinity; check the \
+             adapter's scale",
+            weight.name
+        );
         let sum = |update: &Vec<f32>| start.iter().zip(update).map(|(start, update)| start + update).collect();
         let mut values: Vec<_> = update.as_ref().map_or_else(|| start.clone(), sum);
         let was_finite = is_finite(&values);

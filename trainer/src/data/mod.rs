@@ -1,14 +1,19 @@
 //! A run's examples, at an image size at which they fit.
 
-use std::collections::{HashMap, HashSet};
+mod held_out;
+
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
-use vlft_data::{Dataset, Example, Processor, SizeLimit, Split};
+use vlft_data::{Dataset, Example, Faults, Processor, ReadOptions, SizeLimit, Split};
 
+use crate::base::Base;
 use crate::config::{DataSettings, Settings};
+use crate::provenance::Provenance;
+pub(crate) use held_out::{History, SplitMethod, seconds_since_1970};
 
 pub(crate) struct Data {
     pub(crate) processor: Processor,
@@ -37,38 +42,56 @@ pub(crate) struct Size {
 }
 
 impl Data {
-    pub(crate) fn for_training(processor: Processor, settings: &Settings) -> Result<Self> {
-        let (own, seed) = (&settings.data, settings.train.seed);
-        let mut data = Self::read(processor, own, Some(&own.train), own.validation.as_deref())?;
-        data.file = data.train.clone();
-        if own.validation.is_none() {
-            (data.train, data.validation) = data.file.split(own.validation_split, seed);
+    /// Settles what `history` leaves open.
+    pub(crate) fn for_training(base: &Base, settings: &Settings, history: &mut History) -> Result<Self> {
+        let processor = base.model.processor(&history.template(settings, base.folder())?)?;
+        history.chat_template = Some(processor.chat_template().to_owned());
+        let options =
+            ReadOptions { keeps_broken_json: history.split == SplitMethod::ByLine, ..settings.data.read_options() };
+        let own = &settings.data;
+        let mut data = Self::read(processor, own, &options, Some(&own.train), own.validation.as_deref())?;
+        data.hold_out(settings, history)?;
+        Ok(data)
+    }
+
+    /// The examples that the run held out which recorded `run`, or else those that a new run would.
+    pub(crate) fn held_out(
+        processor: Processor,
+        settings: &Settings,
+        options: &ReadOptions,
+        run: Option<&Provenance>,
+    ) -> Result<Self> {
+        let own = &settings.data;
+        let train = own.validation.is_none().then_some(own.train.as_path());
+        let mut data = Self::read(processor, own, options, train, own.validation.as_deref())?;
+        match run {
+            Some(run) => data.hold_out_again(settings, run)?,
+            None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
+            None => {}
         }
-        ensure!(
-            !data.train.is_empty(),
-            "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
-            own.train.display(),
-            own.validation_split,
-            data.file.len()
-        );
-        data.warn_of_shared_images();
         Ok(data)
     }
 
     /// One file, all of it held out.
-    pub(crate) fn for_evaluation(processor: Processor, settings: &DataSettings, path: &Path) -> Result<Self> {
-        Self::read(processor, settings, None, Some(path))
+    pub(crate) fn for_evaluation(
+        processor: Processor,
+        settings: &DataSettings,
+        options: &ReadOptions,
+        path: &Path,
+    ) -> Result<Self> {
+        Self::read(processor, settings, options, None, Some(path))
     }
 
     /// One question, as an example that is held out.
     pub(crate) fn for_question(
         processor: Processor,
         settings: &DataSettings,
+        system: Option<&str>,
         prompt: &str,
         images: &[PathBuf],
     ) -> Result<Self> {
         let mut data = Self::empty(processor, settings)?;
-        data.validation = Dataset::of_question(prompt, images, &data.processor)?;
+        data.validation = Dataset::of_question(system, prompt, images, &data.processor)?;
         let too_long = data.fit(settings.max_length)?;
         ensure!(too_long.is_empty(), "the model cannot be asked this:{}", data.list(&too_long, settings.max_length));
         Ok(data)
@@ -84,6 +107,7 @@ impl Data {
     fn read(
         processor: Processor,
         settings: &DataSettings,
+        options: &ReadOptions,
         train: Option<&Path>,
         validation: Option<&Path>,
     ) -> Result<Self> {
@@ -93,7 +117,7 @@ impl Data {
         {
             let Some(path) = path else { continue };
             let faults;
-            (*dataset, faults) = Dataset::read(path, split, &settings.read_options(), &data.processor)?;
+            (*dataset, faults) = Dataset::read(path, split, options, &data.processor)?;
             data.skipped += faults.count();
             list += &Dataset::list(&faults.lines());
         }
@@ -101,6 +125,7 @@ impl Data {
         let too_long = data.fit(settings.max_length)?;
         data.skipped += too_long.len();
         if data.skipped == 0 {
+            data.file = data.train.clone();
             return Ok(data);
         }
         list += &data.list(&too_long, settings.max_length);
@@ -118,36 +143,22 @@ impl Data {
         // What is skipped must not leave the other images smaller.
         (data.processor.image_size, data.lowered_for) = (first_size, None);
         data.fit(settings.max_length)?;
+        data.file = data.train.clone();
         Ok(data)
     }
 
     /// Examples that are too long, one on a line, and the remedy.
     fn list(&self, too_long: &[(Arc<Example>, Size)], max_length: usize) -> String {
         let Some(longest) = too_long.iter().map(|(_, size)| size.longest_sequence).max() else { return String::new() };
-        let describe = |(example, size): &(Arc<Example>, Size)| {
-            let (place, tokens, for_images) = (&example.place, size.longest_sequence, size.image_tokens);
-            format!("{place}: {tokens} tokens, {for_images} of them for images, pass data.max_length = {max_length}")
-        };
+        let mut faults = Faults::default();
+        for (example, Size { longest_sequence: tokens, image_tokens, .. }) in too_long {
+            let cause =
+                format!("{tokens} tokens, {image_tokens} of them for images, pass data.max_length = {max_length}");
+            faults.add(example.place.clone(), cause);
+        }
         let (key, size) = (self.processor.size_limit().key, self.processor.image_size);
-        let lines = Dataset::list(&Vec::from_iter(too_long.iter().map(describe)));
+        let lines = Dataset::list(&faults.lines());
         format!("{lines}\nRaise data.max_length to {longest}, or lower data.{key} from {size}")
-    }
-
-    fn warn_of_shared_images(&self) {
-        let mut trained = HashMap::new();
-        for example in &self.train.examples {
-            trained.extend(example.images.iter().map(|image| (image.digest, &example.place)));
-        }
-        let trained_at = |example: &Example| example.images.iter().find_map(|image| trained.get(&image.digest));
-        let mut shared = self.validation.examples.iter().filter_map(|own| Some((&own.place, trained_at(own)?)));
-        if let Some((held_out, seen)) = shared.next() {
-            log::warn!(
-                "{} of {} validation examples have an image that is also trained on, such as {held_out}, which has \
-                 the same image as {seen}; the validation loss will look better than it is",
-                1 + shared.count(),
-                self.validation.len()
-            );
-        }
     }
 
     pub(crate) fn size(&self, example: &Example) -> Result<Size> {

@@ -1,0 +1,115 @@
+//! Faults of an answer that show only beside the others: broken JSON, a rare key, and a contradiction.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::answer::{are_equal, compare_fields, split_reasoning, unfenced};
+use crate::value::excerpt;
+use crate::{Dataset, Example, Faults};
+
+/// With this share of answers in JSON, all that have the same question are meant to be.
+const NEARLY_ALL: f64 = 0.8;
+/// A key is rare in at most one answer, or in at most one of this many.
+const RARE_ONE_IN: usize = 20;
+/// Among fewer answers no key is rare.
+const FEWEST_ANSWERS: usize = 5;
+const LISTED: usize = 10;
+
+/// An example's last answer.
+struct Label {
+    text: String,
+    json: serde_json::Result<Value>,
+}
+
+impl Label {
+    fn of(example: &Example) -> Result<Self> {
+        let (_, whole) = example.texts.read()?;
+        let (_, text) = split_reasoning(&whole);
+        Ok(Self { json: serde_json::from_str(unfenced(text).unwrap_or(text)), text: text.to_owned() })
+    }
+
+    fn fields(&self) -> Option<&Value> {
+        self.json.as_ref().ok().filter(|json| json.is_object() || json.is_array())
+    }
+
+    fn equals(&self, other: &Self) -> bool {
+        self.fields().zip(other.fields()).map_or(self.text == other.text, |(ours, theirs)| are_equal(ours, theirs))
+    }
+}
+
+impl Dataset {
+    /// Moves to `faults` the examples whose answer should be JSON, and is not.
+    pub(crate) fn remove_broken_json(&mut self, faults: &mut Faults) -> Result<()> {
+        let (mut in_json, mut their_questions) = (0, HashSet::new());
+        for example in &self.examples {
+            if Label::of(example)?.fields().is_some() {
+                in_json += 1;
+                their_questions.insert(example.texts.question);
+            }
+        }
+        let share = f64::from(in_json) / self.len() as f64;
+        for example in std::mem::take(&mut self.examples) {
+            let Label { text, json } = Label::of(&example)?;
+            let is_meant = (share > 0.5 && text.starts_with(['{', '[', '`']))
+                || (share >= NEARLY_ALL && their_questions.contains(&example.texts.question));
+            match json.err().filter(|_| is_meant) {
+                None => self.examples.push(example),
+                Some(error) => faults.add(
+                    example.place.clone(),
+                    format!("most answers are JSON, and {:?} is not ({error}); correct it", excerpt(text)),
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn warn_of_rare_keys(&self) -> Result<()> {
+        let (mut answers, mut places) = (0, BTreeMap::<String, Vec<&str>>::new());
+        for example in &self.examples {
+            let (label, mut names) = (Label::of(example)?, BTreeSet::new());
+            let Some(json) = label.fields() else { continue };
+            answers += 1;
+            compare_fields(json, None, &mut |name, _| _ = names.insert(name.to_owned()));
+            names.into_iter().for_each(|name| places.entry(name).or_default().push(&example.place));
+        }
+        // Such as `items`, where it is empty or null and has no `items[].price`.
+        let has_parts = |name: &str| {
+            let has = |part: String| places.range(part.clone()..).next().is_some_and(|(own, _)| own.starts_with(&part));
+            name.is_empty() || has(format!("{name}.")) || has(format!("{name}["))
+        };
+        let rare = places.iter().filter(|(name, own)| own.len() <= (answers / RARE_ONE_IN).max(1) && !has_parts(name));
+        let rare = rare.map(|(name, own)| format!("{:?}: {}", excerpt(name), first_few(own, ", ")));
+        // Where no key is usual, the keys are part of what is read.
+        if answers >= FEWEST_ANSWERS && places.values().any(|own| 2 * own.len() > answers) {
+            warn(&format!("these keys are in few of the {answers} answers; check their spelling"), rare.collect());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn warn_of_contradictions(&self) -> Result<()> {
+        let (mut firsts, mut pairs) = (HashMap::new(), Vec::new());
+        for example in &self.examples {
+            match firsts.entry(example.digest()) {
+                Entry::Vacant(free) => _ = free.insert(example),
+                Entry::Occupied(first) if Label::of(first.get())?.equals(&Label::of(example)?) => {}
+                Entry::Occupied(first) => pairs.push(format!("{} and {}", first.get().place, example.place)),
+            }
+        }
+        warn("these records give different answers to the same question on the same images; keep the right one", pairs);
+        Ok(())
+    }
+}
+
+fn warn(heading: &str, lines: Vec<String>) {
+    if !lines.is_empty() {
+        log::warn!("{heading}:\n  {}", first_few(&lines, "\n  "));
+    }
+}
+
+fn first_few(items: &[impl AsRef<str>], separator: &str) -> String {
+    let more = (items.len() > LISTED).then(|| format!("and {} more", items.len() - LISTED));
+    Vec::from_iter(items.iter().take(LISTED).map(AsRef::as_ref).chain(more.as_deref())).join(separator)
+}

@@ -1,0 +1,134 @@
+//! Holds examples out by their content, and remembers which have been trained on.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Dataset, Example, random};
+
+/// Of examples and of their images. They cannot be turned back into either.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Digests(BTreeSet<String>);
+
+fn shortened(digest: &[u8; 32]) -> u64 {
+    u64::from_be_bytes(std::array::from_fn(|at| digest[at]))
+}
+
+fn in_hex(digest: u64) -> String {
+    format!("{digest:016x}")
+}
+
+impl Example {
+    /// Of its images and its question, so that it stays when the answer is corrected.
+    pub(crate) fn digest(&self) -> u64 {
+        let mut hasher = blake3::Hasher::new_keyed(self.texts.question.as_bytes());
+        self.images.iter().for_each(|image| _ = hasher.update(&image.digest));
+        shortened(hasher.finalize().as_bytes())
+    }
+
+    fn image_digests(&self) -> impl Iterator<Item = u64> {
+        self.images.iter().map(|image| shortened(&image.digest))
+    }
+}
+
+impl Digests {
+    pub fn with(mut self, dataset: &Dataset) -> Self {
+        let digests = dataset.examples.iter().flat_map(|own| own.image_digests().chain([own.digest()]));
+        self.0.extend(digests.map(in_hex));
+        self
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    /// The same question on the same images.
+    pub fn has_question(&self, example: &Example) -> bool {
+        self.0.contains(&in_hex(example.digest()))
+    }
+
+    /// That, or another question on images that are all here.
+    pub fn covers(&self, example: &Example) -> bool {
+        let has_images = !example.images.is_empty() && example.image_digests().all(|own| self.0.contains(&in_hex(own)));
+        has_images || self.has_question(example)
+    }
+}
+
+/// Examples that stay on one side, by their numbers, under the least of the digests that join them.
+type Groups = BTreeMap<u64, Vec<usize>>;
+
+impl Dataset {
+    /// The rest, and a seeded `share` that is held out, both in file order.
+    ///
+    /// Examples that share an image stay together, so the share, which is rounded up, is met only as nearly as they
+    /// allow. Where most hang together, only those with the same question do. Nothing `trained_on` is held out.
+    pub fn split(&self, share: f64, seed: u64, trained_on: &Digests) -> (Self, Self) {
+        let is_small = |group: &Vec<usize>| 2 * group.len() <= self.len().max(2);
+        let by_image =
+            self.groups(|own| if own.images.is_empty() { vec![own.digest()] } else { own.image_digests().collect() });
+        let (groups, is_trained): (_, fn(&Digests, &Example) -> bool) = match by_image.values().any(is_small) {
+            true => (by_image, Digests::covers),
+            false => (self.groups(|own| vec![own.digest()]), Digests::has_question),
+        };
+        let mut groups = Vec::from_iter(groups);
+        groups.retain(|(_, group)| !group.iter().any(|&number| is_trained(trained_on, &self.examples[number])));
+        let key = random::key(seed, "split");
+        groups.sort_by_key(|&(digest, _)| random::hash(&[key, digest]));
+
+        let (count, mut held_out) = (self.share_count(share), BTreeSet::new());
+        for (_, group) in &groups {
+            if held_out.len() + group.len() <= count {
+                held_out.extend(group);
+            }
+        }
+        if held_out.is_empty() && count > 0 {
+            let smallest = groups.iter().map(|(_, group)| group).min_by_key(|group| group.len());
+            held_out.extend(smallest.filter(|group| is_small(group)).into_iter().flatten());
+        }
+        self.partition(&held_out)
+    }
+
+    /// As runs of format version 1 were split.
+    pub fn split_by_line(&self, share: f64, seed: u64) -> (Self, Self) {
+        let order = random::permutation(self.len(), random::key(seed, "split"));
+        self.partition(&order.into_iter().take(self.share_count(share)).collect())
+    }
+
+    /// How many examples `share` stands for.
+    pub fn share_count(&self, share: f64) -> usize {
+        // Without the margin, 0.07 of 100 would be 8.
+        ((self.len() as f64 * share - 1e-9).ceil() as usize).max(usize::from(share > 0.0))
+    }
+
+    fn partition(&self, held_out: &BTreeSet<usize>) -> (Self, Self) {
+        let side = |is_held_out: bool| {
+            let numbers = (0..self.len()).filter(|number| held_out.contains(number) == is_held_out);
+            Self { examples: numbers.map(|number| self.examples[number].clone()).collect() }
+        };
+        (side(false), side(true))
+    }
+
+    /// Joins the examples that have any of their `digests` in common. Each has at least one.
+    fn groups(&self, digests: impl Fn(&Example) -> Vec<u64>) -> Groups {
+        /// Union-find, where a set's root is its least digest.
+        fn root(parents: &mut HashMap<u64, u64>, digest: u64) -> u64 {
+            let path: Vec<_> = std::iter::successors(Some(digest), |own| parents.get(own).copied()).collect();
+            let (&root, below) = path.split_last().expect("a path has its start");
+            parents.extend(below.iter().map(|&own| (own, root)));
+            root
+        }
+
+        let all: Vec<_> = self.examples.iter().map(|example| digests(example)).collect();
+        let mut parents = HashMap::new();
+        for pair in all.iter().flat_map(|own| own.windows(2)) {
+            let [first, second] = [pair[0], pair[1]].map(|digest| root(&mut parents, digest));
+            parents.extend((first != second).then_some((first.max(second), first.min(second))));
+        }
+        let mut groups = Groups::new();
+        for (number, own) in all.iter().enumerate() {
+            groups.entry(root(&mut parents, own[0])).or_default().push(number);
+        }
+        groups
+    }
+}

@@ -1,0 +1,153 @@
+//! The model's own chat template, rendered as transformers renders it.
+
+mod python;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind, Value};
+use regex::Regex;
+use vlft_weights::files;
+
+use crate::conversation::{Message, Role};
+use crate::isolation;
+use crate::limits::{Fatal, MIB, TEMPLATE_BYTES, TEMPLATE_FUEL};
+
+const NAME: &str = "chat template";
+
+/// Of macros that call macros. The engine's own limit is too deep for a worker thread's stack.
+const RECURSION: usize = 100;
+
+/// A worker thread's.
+const STACK_BYTES: usize = 2 * MIB;
+
+/// What a template is rendered with, beside a conversation.
+#[derive(Clone, Debug, Default)]
+pub struct TemplateSettings {
+    /// A template and the file that it is from, in place of the model's own.
+    pub recorded: Option<(PathBuf, String)>,
+    /// Its `enable_thinking`.
+    pub thinking: Option<bool>,
+    /// The time that it sees, in seconds since 1970.
+    pub now: i64,
+}
+
+/// It has no loader, so `include`, `import` and `extends` reach no file.
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    path: PathBuf,
+    pub(crate) source: String,
+}
+
+impl Template {
+    /// `tokens` are the variables that name special tokens, such as `eos_token`.
+    pub(crate) fn read(folder: &Path, tokens: &BTreeMap<String, String>, settings: &TemplateSettings) -> Result<Self> {
+        let found = match &settings.recorded {
+            None => chat_templates(folder)?.into_iter().next(),
+            recorded => recorded.clone(),
+        };
+        let Some((path, source)) = found else {
+            bail!(
+                "{} has no chat template; use the model's Instruct release, or add chat_template.jinja",
+                folder.display()
+            )
+        };
+        check_length(&path, source.len() as u64)?;
+        if settings.thinking.is_some() && !source.contains("enable_thinking") {
+            log::warn!("data.thinking has no effect, as the chat template in {} has no such switch", path.display());
+        }
+        let compile = || Self::compile(path.clone(), source.clone(), tokens, settings);
+        // Only a crash or a limit counts here. Other errors come again below, or with a conversation.
+        let trial = || compile().map(|template| template.opens_reasoning()).is_ok();
+        isolation::run(0, "use the model's own template", |_| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+            std::thread::scope(|scope| Ok(thread.spawn_scoped(scope, trial)?.join().is_ok()))
+        })
+        .with_context(|| format!("the chat template in {}", path.display()))?;
+        compile().with_context(|| format!("cannot parse the chat template in {}", path.display()))
+    }
+
+    fn compile(
+        path: PathBuf,
+        source: String,
+        tokens: &BTreeMap<String, String>,
+        settings: &TemplateSettings,
+    ) -> Result<Self> {
+        // transformers' own tag marks what the assistant says, which is worked out here without it.
+        let plain = Regex::new(r"(\{%-?\s*)generation(\s*-?%\})")?.replace_all(&source, "${1}if true$2");
+        let plain = Regex::new(r"(\{%-?\s*)endgeneration(\s*-?%\})")?.replace_all(&plain, "${1}endif$2");
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        let plain = python::with_percent_filter(&plain, syntax.clone())?;
+
+        let mut environment = Environment::new();
+        environment.set_syntax(syntax);
+        environment.set_fuel(Some(TEMPLATE_FUEL));
+        environment.set_recursion_limit(RECURSION);
+        python::add_to(&mut environment, settings.now);
+        tokens.iter().for_each(|(name, token)| environment.add_global(name.clone(), token.clone()));
+        settings.thinking.iter().for_each(|&thinking| environment.add_global("enable_thinking", thinking));
+        environment.add_template_owned(NAME, plain)?;
+        Ok(Self { environment, path, source })
+    }
+
+    /// Whether a prompt leaves the model in its reasoning, which its answer must then close.
+    pub(crate) fn opens_reasoning(&self) -> bool {
+        let question = [Message::of_text(Role::User, "?")];
+        self.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
+    }
+
+    pub(crate) fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+        let variables = minijinja::context! { messages => Value::from(Serde(messages)), add_generation_prompt };
+        let most = TEMPLATE_BYTES + 2 * messages.iter().map(Message::text_bytes).sum::<usize>();
+        let name = || format!("the chat template in {}", self.path.display());
+        let (error, fault) = match self.environment.get_template(NAME)?.render(variables) {
+            Ok(text) if text.len() <= most => return Ok(text),
+            Ok(text) => (anyhow!("it wrote {} bytes", text.len()), "writes more than its limit"),
+            Err(error) if has_kind(&error, ErrorKind::OutOfFuel) => (error.into(), "does more work than its limit"),
+            Err(error) if has_kind(&error, ErrorKind::TemplateNotFound) => (error.into(), "may not read other files"),
+            Err(error) if is_too_deep(&error) => (anyhow!("recursion limit exceeded"), "calls itself without end"),
+            Err(error) => return Err(error).with_context(|| format!("{} refuses this conversation", name())),
+        };
+        Err(error.context(Fatal(format!("{} {fault}; use the model's own template", name()))))
+    }
+}
+
+fn causes(error: &Error) -> impl Iterator<Item = &Error> {
+    anyhow::Chain::new(error).filter_map(|cause| cause.downcast_ref())
+}
+
+fn has_kind(error: &Error, kind: ErrorKind) -> bool {
+    causes(error).any(|cause| cause.kind() == kind)
+}
+
+fn is_too_deep(error: &Error) -> bool {
+    causes(error).any(|cause| cause.detail().is_some_and(|detail| detail.contains("recursion limit")))
+}
+
+fn check_length(path: &Path, bytes: u64) -> Result<()> {
+    let limit = TEMPLATE_BYTES / MIB;
+    ensure!(bytes <= TEMPLATE_BYTES as u64, "the chat template in {} is over the limit of {limit} MiB", path.display());
+    Ok(())
+}
+
+/// Each template that a model's files hold. transformers' processor takes the first; the tokenizer's, which is last, may
+/// know nothing of images.
+pub fn chat_templates(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
+    let names = ["processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json"];
+    let mut found = Vec::new();
+    for path in names.map(|name| folder.join(name)).into_iter().filter(|path| path.is_file()) {
+        let source = if path.ends_with("chat_template.jinja") {
+            check_length(&path, path.metadata()?.len())?;
+            Some(crate::text::decode(&files::read(&path)?).with_context(|| path.display().to_string())?)
+        } else {
+            let template = &files::read_json::<serde_json::Value>(&path)?["chat_template"];
+            let default = template.as_array().and_then(|named| named.iter().find(|entry| entry["name"] == "default"));
+            default.map_or(template, |entry| &entry["template"]).as_str().map(str::to_owned)
+        };
+        found.extend(source.map(|source| (path, source)));
+    }
+    Ok(found)
+}

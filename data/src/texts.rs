@@ -1,0 +1,75 @@
+//! What an example asks and answers, as text and whatever the model.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::Dataset;
+use crate::conversation::{Message, Part, Role};
+use crate::layout::IMAGE_MARKER;
+use crate::shelf::{Shelf, Shelved};
+
+/// One example's.
+pub(crate) struct Texts {
+    /// Of all the text before the last message.
+    pub(crate) question: blake3::Hash,
+    shelved: Shelved,
+}
+
+/// How a model is asked about an image.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// As `data.prompt` would spell it: with `<image>` for each image, unless they all come first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
+}
+
+/// The text, with a marker for each image.
+fn spelled(parts: &[Part]) -> String {
+    parts.iter().map(|part| if let Part::Text { text } = part { text } else { IMAGE_MARKER }).collect()
+}
+
+/// None, where `data.prompt` could not give these parts.
+fn as_prompt(parts: &[Part]) -> Option<String> {
+    let has_marker = parts.iter().any(|part| matches!(part, Part::Text { text } if text.contains(IMAGE_MARKER)));
+    let after_images = &parts[parts.iter().take_while(|part| **part == Part::Image).count()..];
+    (!has_marker).then(|| spelled(if after_images.contains(&Part::Image) { parts } else { after_images }))
+}
+
+impl Texts {
+    /// `messages` has an answer.
+    pub(crate) fn shelve(messages: &[Message], shelf: &Arc<Shelf>) -> Result<Self> {
+        let last = messages.iter().rposition(Message::is_answer).unwrap_or(0);
+        let system = messages.first().filter(|first| first.role == Role::System);
+        let prompt = match &messages[usize::from(system.is_some())..last] {
+            [question] => as_prompt(&question.content),
+            _ => None,
+        };
+        let request = Request { prompt, system: system.map(|own| spelled(&own.content)) };
+        let question = blake3::hash(&serde_json::to_vec(&messages[..last])?);
+        Ok(Self { question, shelved: shelf.put(&serde_json::to_vec(&(request, spelled(&messages[last].content)))?)? })
+    }
+
+    /// With the last answer.
+    pub(crate) fn read(&self) -> Result<(Request, String)> {
+        Ok(serde_json::from_slice(&self.shelved.read()?)?)
+    }
+}
+
+impl Dataset {
+    /// The prompt and the system message, each where all examples have the same.
+    pub fn shared_request(&self) -> Result<Request> {
+        let mut requests = self.examples.iter().map(|example| example.texts.read().map(|(request, _)| request));
+        let first = requests.next().transpose()?.unwrap_or_default();
+        requests.try_fold(first, |shared, own| {
+            let Request { prompt, system } = own?;
+            Ok(Request {
+                prompt: prompt.filter(|own| Some(own) == shared.prompt.as_ref()),
+                system: system.filter(|own| Some(own) == shared.system.as_ref()),
+            })
+        })
+    }
+}

@@ -1,0 +1,176 @@
+//! Which examples are held out. None of them has been trained on, in this run or in one that it continues.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use vlft_data::{Digests, Example, TemplateSettings};
+use vlft_weights::Adapter;
+
+use super::Data;
+use crate::config::Settings;
+use crate::provenance::{self, Provenance};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SplitMethod {
+    /// That of format version 1.
+    #[default]
+    ByLine,
+    ByContent,
+}
+
+/// What decides a run's examples beside its config. It is settled when the run begins, and a resume keeps it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct History {
+    pub(crate) split: SplitMethod,
+    /// What the first adapter, and any that is merged into the model, was trained on.
+    pub(crate) inherited: Digests,
+    /// A first adapter of format version 1 has only this digest of what its run held out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    inherited_split: Option<String>,
+    pub(crate) chat_template: Option<String>,
+    /// In seconds since 1970, for a template that writes the date.
+    started: i64,
+}
+
+pub(crate) fn seconds_since_1970() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs().cast_signed())
+}
+
+impl History {
+    /// Of a run that begins now.
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let (id, first) = (&settings.model.id, settings.lora.init_from.as_deref());
+        let (merge, adapter) = (Provenance::of_merge(id)?, first.map(Provenance::read).transpose()?.flatten());
+        if let Some((merge, first)) = merge.as_ref().zip(first) {
+            merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
+        }
+        let inherited_split = adapter.as_ref().filter(|own| own.trained_on.is_none()).map(|own| own.held_out.clone());
+        let inherited =
+            [merge, adapter].into_iter().filter_map(|own| own?.trained_on).fold(Digests::default(), Digests::and);
+        let split = SplitMethod::ByContent;
+        Ok(Self { split, inherited, inherited_split, chat_template: None, started: seconds_since_1970() })
+    }
+
+    /// `model` is the model's folder.
+    pub(crate) fn template(&self, settings: &Settings, model: &Path) -> Result<TemplateSettings> {
+        let recorded = match &self.chat_template {
+            Some(source) => Some((settings.train.output_dir.clone(), source.clone())),
+            None if self.split == SplitMethod::ByLine => provenance::template_of_version_1(model)?,
+            None => None,
+        };
+        Ok(TemplateSettings { recorded, thinking: settings.data.thinking, now: self.started })
+    }
+}
+
+impl Data {
+    /// As a run does.
+    pub(super) fn hold_out(&mut self, settings: &Settings, history: &mut History) -> Result<()> {
+        let (own, seed) = (&settings.data, settings.train.seed);
+        if history.split == SplitMethod::ByLine {
+            self.split_by_line(settings);
+        } else {
+            self.recover_inherited(settings, history);
+            if own.validation.is_some() {
+                let trained_on = Digests::default().with(&self.train);
+                self.leave_out(|example| trained_on.has_question(example) || history.inherited.covers(example));
+            } else {
+                (self.train, self.validation) = self.file.split(own.validation_split, seed, &history.inherited);
+                let (found, wanted) = (self.validation.len(), self.file.share_count(own.validation_split));
+                if found != wanted {
+                    log::warn!(
+                        "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
+                         none is held out that an earlier adapter was trained on"
+                    );
+                }
+            }
+        }
+        // The share would also take the last record of all.
+        let is_all_wanted = own.validation.is_none() && self.file.share_count(own.validation_split) >= self.file.len();
+        ensure!(
+            !self.train.is_empty() && !is_all_wanted,
+            "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
+            own.train.display(),
+            own.validation_split,
+            self.file.len()
+        );
+        self.warn_of_shared_images();
+        Ok(())
+    }
+
+    /// As the run did that recorded `run`, whatever has become of the data since.
+    pub(super) fn hold_out_again(&mut self, settings: &Settings, run: &Provenance) -> Result<()> {
+        let (own, was_held_out) = (&settings.data, |example: &Example| run.held_out_examples.has_question(example));
+        if run.split == SplitMethod::ByLine {
+            self.split_by_line(settings);
+            if own.validation.is_some() || self.validation.digest() == run.held_out {
+                return Ok(());
+            }
+        }
+        let Some(trained_on) = &run.trained_on else {
+            anyhow::bail!(
+                "the data, the prompt, the split or the seed differs from that of the adapter's run, which did not \
+                 record what it was trained on; use that run's resolved-config.toml, or name a file with --data"
+            )
+        };
+        if own.validation.is_some() {
+            self.leave_out(|example| trained_on.covers(example) && !was_held_out(example));
+        } else if self.file.examples.iter().any(|example| was_held_out(example)) {
+            self.train = self.file.filtered(|example| !was_held_out(example));
+            self.validation = self.file.filtered(was_held_out);
+        } else {
+            (self.train, self.validation) = self.file.split(own.validation_split, settings.train.seed, trained_on);
+        }
+        Ok(())
+    }
+
+    fn split_by_line(&mut self, settings: &Settings) {
+        if settings.data.validation.is_none() {
+            (self.train, self.validation) =
+                self.file.split_by_line(settings.data.validation_split, settings.train.seed);
+        }
+    }
+
+    /// Where the data is still that of the first adapter's run, its split tells what that was trained on.
+    fn recover_inherited(&mut self, settings: &Settings, history: &mut History) {
+        let Some(held_out) = history.inherited_split.take() else { return };
+        self.split_by_line(settings);
+        if self.validation.digest() == held_out {
+            history.inherited = std::mem::take(&mut history.inherited).with(&self.train);
+        } else if !self.validation.is_empty() {
+            log::warn!(
+                "lora.init_from has format version 1, and does not say what it was trained on; if that was part of this \
+                 data, the scores will look better than they are. Name examples that it has not seen in data.validation"
+            );
+        }
+    }
+
+    fn leave_out(&mut self, is_trained_on: impl Fn(&Example) -> bool) {
+        let seen = self.validation.filtered(&is_trained_on);
+        if let Some(first) = seen.examples.first() {
+            let (count, all, place) = (seen.len(), self.validation.len(), &first.place);
+            log::warn!("{count} of {all} validation examples, from {place} on, are trained on, and so are not scored");
+        }
+        self.validation = self.validation.filtered(|example| !is_trained_on(example));
+    }
+
+    fn warn_of_shared_images(&self) {
+        let mut trained = HashMap::new();
+        for example in &self.train.examples {
+            trained.extend(example.images.iter().map(|image| (image.digest, &example.place)));
+        }
+        let trained_at = |example: &Example| example.images.iter().find_map(|image| trained.get(&image.digest));
+        let mut shared = self.validation.examples.iter().filter_map(|own| Some((&own.place, trained_at(own)?)));
+        if let Some((held_out, seen)) = shared.next() {
+            log::warn!(
+                "{} of {} validation examples have an image that is also trained on, such as {held_out}, which has \
+                 the same image as {seen}; the validation loss will look better than it is",
+                1 + shared.count(),
+                self.validation.len()
+            );
+        }
+    }
+}
