@@ -4,6 +4,7 @@
 //! one. What has passed here is later decoded again in this process, with the same effort.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Seek};
 use std::os::fd::AsRawFd;
@@ -15,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::foreign;
-use crate::limits::{DECODING_BYTES, DECODING_SECONDS, MIB};
+use crate::limits::{DECODING_BYTES, DECODING_TIME, MIB, TIME_PER_MIB};
 
 /// Every core may run a child that stays under this share of the memory. One that needs more runs again, alone.
 const SHARE_IN_COMPANY: usize = 4;
@@ -25,18 +26,21 @@ const IDLE_FACTOR: u32 = 60;
 
 /// The child's limit of processor time.
 pub(crate) struct Timer {
-    seconds: u32,
+    limit: Cell<Duration>,
 }
 
 impl Timer {
-    /// Gives the next page or row the whole time again.
-    pub(crate) fn restart(&self) {
-        let time = |seconds: u32| libc::timeval { tv_sec: seconds.into(), tv_usec: 0 };
-        let timer = libc::itimerval { it_interval: time(0), it_value: time(self.seconds) };
-        // SAFETY: the first call only reads `timer`. The signals that both send end the process.
+    /// In the child, whose processor time starts at zero.
+    pub(crate) fn extend(&self, more: Duration) {
+        self.limit.set(self.limit.get() + more);
+        let seconds = self.limit.get().as_secs();
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the calls use only `limit`. The signals that they lead to end the process.
         unsafe {
-            libc::setitimer(libc::ITIMER_PROF, &timer, std::ptr::null_mut());
-            libc::alarm(self.seconds * IDLE_FACTOR);
+            libc::getrlimit(libc::RLIMIT_CPU, &mut limit);
+            limit.rlim_cur = seconds.min(limit.rlim_max);
+            libc::setrlimit(libc::RLIMIT_CPU, &limit);
+            libc::alarm(seconds as u32 * IDLE_FACTOR);
         }
     }
 }
@@ -57,7 +61,7 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(
 ) -> Result<T> {
     static ALONE: Mutex<()> = Mutex::new(());
     let memory = DECODING_BYTES + 4 * file_bytes;
-    let timer = Timer { seconds: DECODING_SECONDS * (1 + (file_bytes / MIB).min(15) as u32) };
+    let timer = Timer { limit: Cell::new(DECODING_TIME + TIME_PER_MIB * (file_bytes / MIB) as u32) };
     let (mut end, mut result) = attempt(memory / SHARE_IN_COMPANY, &timer, &work)?;
     if matches!(end, End::OutOfMemory) {
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
@@ -69,7 +73,7 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(
             serde_json::from_reader::<_, Result<T, String>>(BufReader::new(result))?.map_err(|cause| anyhow!(cause))
         }
         End::OutOfMemory => bail!("it takes more than the limit of {} MiB of memory; {remedy}", memory / MIB),
-        End::OutOfTime => bail!("it takes more than the limit of {} seconds; {remedy}", timer.seconds),
+        End::OutOfTime => bail!("it takes more than the limit of processor time for a file of its size; {remedy}"),
         End::Crashed => bail!("it is nested too deeply, or unpacks to more than the memory; {remedy}"),
     }
 }
@@ -91,7 +95,7 @@ fn attempt<T: Serialize>(memory: usize, timer: &Timer, work: &impl Fn(&Timer) ->
                 #[cfg(target_os = "linux")]
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             }
-            timer.restart();
+            timer.extend(Duration::ZERO);
             let outcome = foreign::decoding(|| work(timer)).map_err(|error| format!("{error:#}"));
             let is_written = serde_json::to_writer(io::BufWriter::new(&result), &outcome).is_ok();
             // SAFETY: the parent's destructors and exit handlers must not run here too.
@@ -122,7 +126,7 @@ fn watch(child: libc::pid_t, most: usize) -> Result<End> {
     Ok(match libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status)) {
         _ if is_killed => End::OutOfMemory,
         None if libc::WEXITSTATUS(status) == 0 => End::Finished,
-        Some(libc::SIGPROF | libc::SIGALRM) => End::OutOfTime,
+        Some(libc::SIGXCPU | libc::SIGALRM) => End::OutOfTime,
         _ => End::Crashed,
     })
 }

@@ -13,7 +13,7 @@ use crate::{Dataset, Example, Faults};
 /// With this share of answers in JSON, all that have the same question are meant to be.
 const NEARLY_ALL: f64 = 0.8;
 /// A key is rare in at most one answer, or in at most one of this many.
-const RARE_ONE_IN: usize = 20;
+const RARE_ONE_IN: usize = 10;
 /// Among fewer answers no key is rare.
 const FEWEST_ANSWERS: usize = 5;
 const LISTED: usize = 10;

@@ -1,6 +1,7 @@
 //! What bounds the time and memory that a bad file can take. docs/data.md states each.
 
 use std::fmt;
+use std::time::Duration;
 
 pub(crate) const MIB: usize = 1 << 20;
 
@@ -19,9 +20,13 @@ pub(crate) const PAGES: usize = 500;
 
 /// Of the memory for decoding a PDF, a Parquet file or a template, beside four times the file's size.
 pub(crate) const DECODING_BYTES: usize = 1024 * MIB;
-/// Of the processor time for a page, a row or a template, and again for each of the file's first 15 MiB.
-/// A development build decodes several times as slowly.
-pub(crate) const DECODING_SECONDS: u32 = if cfg!(debug_assertions) { 8 } else { 4 };
+/// Of the processor time for decoding one of them. A development build takes several times as long.
+pub(crate) const DECODING_TIME: Duration = Duration::from_secs(if cfg!(debug_assertions) { 8 } else { 4 });
+/// What each MiB of the file adds to that, and each page of a PDF.
+pub(crate) const TIME_PER_MIB: Duration = Duration::from_secs(if cfg!(debug_assertions) { 8 } else { 1 });
+pub(crate) const TIME_PER_PAGE: Duration = Duration::from_millis(if cfg!(debug_assertions) { 2000 } else { 250 });
+/// Of the bad records before the first good one.
+pub(crate) const LEADING_FAULTS: usize = 100_000;
 
 /// Of a chat template, and of what it may add to twice the conversation's text.
 pub(crate) const TEMPLATE_BYTES: usize = MIB;

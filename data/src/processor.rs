@@ -21,7 +21,7 @@ pub struct Processor {
     template: Template,
     images: Box<dyn ImageProcessor>,
     image_token: u32,
-    pub(crate) stop_tokens: Vec<u32>,
+    pub stop_tokens: Vec<u32>,
     vocabulary: usize,
     /// The value of [`Processor::size_limit`]'s key.
     pub image_size: u32,
@@ -112,10 +112,6 @@ impl Processor {
 
     pub fn chat_template(&self) -> &str {
         &self.template.source
-    }
-
-    pub fn stop_tokens(&self) -> &[u32] {
-        &self.stop_tokens
     }
 
     /// The example's sequences at the current image size.

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::conversation::make_places;
 use crate::drafts::Drafts;
 use crate::image::Gallery;
-use crate::limits::{Fatal, MIB};
+use crate::limits::{Fatal, LEADING_FAULTS, MIB};
 use crate::records::{self, Record, Records};
 use crate::shelf::Shelf;
 use crate::texts::Texts;
@@ -111,6 +111,11 @@ impl Reader<'_> {
                 }
             });
             outcomes.collect::<Result<Vec<_>>>()?.into_iter().for_each(|(place, outcome)| tally.add(place, outcome));
+            ensure!(
+                !tally.dataset.is_empty() || tally.faults.count() < LEADING_FAULTS,
+                "{}: none of the first {LEADING_FAULTS} records can be used",
+                file.display()
+            );
             if let Some(end) = end {
                 return end.with_context(unreadable);
             }

@@ -21,19 +21,41 @@ fn in_hex(digest: u64) -> String {
 impl Example {
     /// Of its images and its question, so that it stays when the answer is corrected.
     pub(crate) fn digest(&self) -> u64 {
-        let mut hasher = blake3::Hasher::new_keyed(self.texts.question.as_bytes());
+        self.digest_with_images(self.texts.question)
+    }
+
+    /// Of its images and its answer. Without an image, an equal answer says nothing.
+    fn answer_digest(&self) -> Option<u64> {
+        (!self.images.is_empty()).then(|| self.digest_with_images(self.texts.answer))
+    }
+
+    fn digest_with_images(&self, text: blake3::Hash) -> u64 {
+        let mut hasher = blake3::Hasher::new_keyed(text.as_bytes());
         self.images.iter().for_each(|image| _ = hasher.update(&image.digest));
         shortened(hasher.finalize().as_bytes())
     }
 
-    fn image_digests(&self) -> impl Iterator<Item = u64> {
-        self.images.iter().map(|image| shortened(&image.digest))
+    /// Of what it is about: each of its images, or else its first question.
+    fn subjects(&self) -> Vec<u64> {
+        match &self.images[..] {
+            [] => vec![self.digest_with_images(self.texts.opening)],
+            images => images.iter().map(|image| shortened(&image.digest)).collect(),
+        }
+    }
+
+    /// Whether both have the same images, and the same question or the same answer.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.digest() == other.digest()
+            || self.answer_digest().is_some_and(|digest| other.answer_digest() == Some(digest))
     }
 }
 
 impl Digests {
     pub fn with(mut self, dataset: &Dataset) -> Self {
-        let digests = dataset.examples.iter().flat_map(|own| own.image_digests().chain([own.digest()]));
+        let digests = dataset
+            .examples
+            .iter()
+            .flat_map(|own| own.subjects().into_iter().chain([own.digest()]).chain(own.answer_digest()));
         self.0.extend(digests.map(in_hex));
         self
     }
@@ -48,10 +70,14 @@ impl Digests {
         self.0.contains(&in_hex(example.digest()))
     }
 
-    /// That, or another question on images that are all here.
+    /// That, or the same answer on the same images.
+    pub fn has_example(&self, example: &Example) -> bool {
+        self.has_question(example) || example.answer_digest().is_some_and(|digest| self.0.contains(&in_hex(digest)))
+    }
+
+    /// Any question on images that are all here, or a conversation without images that opens as one here does.
     pub fn covers(&self, example: &Example) -> bool {
-        let has_images = !example.images.is_empty() && example.image_digests().all(|own| self.0.contains(&in_hex(own)));
-        has_images || self.has_question(example)
+        example.subjects().into_iter().all(|digest| self.0.contains(&in_hex(digest)))
     }
 }
 
@@ -62,14 +88,16 @@ impl Dataset {
     /// The rest, and a seeded `share` that is held out, both in file order.
     ///
     /// Examples that share an image stay together, so the share, which is rounded up, is met only as nearly as they
-    /// allow. Where most hang together, only those with the same question do. Nothing `trained_on` is held out.
+    /// allow. Where most hang together, only those with the same question or answer do. Nothing `trained_on` is held out.
     pub fn split(&self, share: f64, seed: u64, trained_on: &Digests) -> (Self, Self) {
         let is_small = |group: &Vec<usize>| 2 * group.len() <= self.len().max(2);
-        let by_image =
-            self.groups(|own| if own.images.is_empty() { vec![own.digest()] } else { own.image_digests().collect() });
+        let by_image = self.groups(Example::subjects);
         let (groups, is_trained): (_, fn(&Digests, &Example) -> bool) = match by_image.values().any(is_small) {
             true => (by_image, Digests::covers),
-            false => (self.groups(|own| vec![own.digest()]), Digests::has_question),
+            false => (
+                self.groups(|own| [own.digest()].into_iter().chain(own.answer_digest()).collect()),
+                Digests::has_example,
+            ),
         };
         let mut groups = Vec::from_iter(groups);
         groups.retain(|(_, group)| !group.iter().any(|&number| is_trained(trained_on, &self.examples[number])));

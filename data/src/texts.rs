@@ -14,6 +14,10 @@ use crate::shelf::{Shelf, Shelved};
 pub(crate) struct Texts {
     /// Of all the text before the last message.
     pub(crate) question: blake3::Hash,
+    /// Of all the text before the first answer.
+    pub(crate) opening: blake3::Hash,
+    /// Of the last answer.
+    pub(crate) answer: blake3::Hash,
     shelved: Shelved,
 }
 
@@ -49,8 +53,14 @@ impl Texts {
             _ => None,
         };
         let request = Request { prompt, system: system.map(|own| spelled(&own.content)) };
-        let question = blake3::hash(&serde_json::to_vec(&messages[..last])?);
-        Ok(Self { question, shelved: shelf.put(&serde_json::to_vec(&(request, spelled(&messages[last].content)))?)? })
+        let first = messages.iter().position(Message::is_answer).unwrap_or(0);
+        let answer = spelled(&messages[last].content);
+        Ok(Self {
+            question: blake3::hash(&serde_json::to_vec(&messages[..last])?),
+            opening: blake3::hash(&serde_json::to_vec(&messages[..first])?),
+            answer: blake3::hash(answer.trim().as_bytes()),
+            shelved: shelf.put(&serde_json::to_vec(&(request, answer))?)?,
+        })
     }
 
     /// With the last answer.

@@ -1,7 +1,7 @@
 """Following only the printed commands and the model card, transformers and vLLM give `vlft eval`'s tokens.
 
-The bases are in f32, and their generation_config.json samples. This runs in vLLM's environment, and the card's code for
-transformers in that of TRANSFORMERS_PYTHON.
+All compute in f32, and the bases' generation_config.json samples. This runs in vLLM's environment, and the card's
+code for transformers in that of TRANSFORMERS_PYTHON.
 """
 
 import contextlib
@@ -43,12 +43,17 @@ START_SECONDS = 300
 
 def write_base(name: str, work: Path) -> Path:
     folder = write_model(name, work)
-    for path in folder.glob("*.safetensors"):
-        save_file({key: tensor.float() for key, tensor in load_file(path).items()}, path, {"format": "pt"})
-    config, generation = folder / "config.json", folder / "generation_config.json"
-    config.write_text(re.sub(r'dtype": "b?float16"', 'dtype": "float32"', config.read_text()))
+    generation = folder / "generation_config.json"
     generation.write_text(json.dumps(json.loads(generation.read_text()) | SAMPLING))
     return folder
+
+
+def convert_to_f32(model: Path) -> None:
+    """The card's code loads a model in the type that it is stored in."""
+    for path in model.glob("*.safetensors"):
+        save_file({key: tensor.float() for key, tensor in load_file(path).items()}, path, {"format": "pt"})
+    config = model / "config.json"
+    config.write_text(re.sub(r'dtype": "b?float16"', 'dtype": "float32"', config.read_text()))
 
 
 def write_data(path: Path, answers: list[str]) -> Path:
@@ -161,8 +166,9 @@ def main() -> None:
     work, verdicts = Path(sys.argv[1]), Verdicts()
     for case in CASES:
         base = write_base(case, work)
-        for quantize in ("none", "nf4"):
-            check(case, base, quantize, work, verdicts)
+        check(case, base, "nf4", work, verdicts)
+        convert_to_f32(base)
+        check(case, base, "none", work, verdicts)
     verdicts.finish()
 
 

@@ -53,23 +53,23 @@ impl Base {
         Checkpoint::open(self.source.folder(), self.model.schema())
     }
 
-    /// Tells this model from any other: by its config, its image settings and its weights.
-    pub(crate) fn fingerprint(&self, checkpoint: &Checkpoint) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(checkpoint.fingerprint().as_bytes());
-        let paths = ["config.json", "preprocessor_config.json", "processor_config.json"];
-        for path in paths.map(|name| self.source.folder().join(name)).iter().filter(|path| path.exists()) {
-            let mut settings: Value = files::read_json(path)?;
-            settings.sort_all_objects();
-            hasher.update(settings.to_string().as_bytes());
-        }
-        Ok(hasher.finalize().to_hex().to_string())
-    }
-
     /// How a tensor is held in memory.
     pub(crate) fn storage(&self, spec: &TensorSpec, quantization: Quantization) -> Option<Storage> {
         self.storage.get(&spec.name).map(|&stored| spec.rounded(stored, quantization).unwrap_or(stored))
     }
+}
+
+/// Tells the model in `folder` from any other: by its config, its image settings and its weights.
+pub(crate) fn fingerprint(folder: &Path, checkpoint: &Checkpoint) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(checkpoint.fingerprint().as_bytes());
+    let paths = ["config.json", "preprocessor_config.json", "processor_config.json"];
+    for path in paths.map(|name| folder.join(name)).iter().filter(|path| path.exists()) {
+        let mut settings: Value = files::read_json(path)?;
+        settings.sort_all_objects();
+        hasher.update(settings.to_string().as_bytes());
+    }
+    Ok(hasher.finalize().to_hex().to_string())
 }
 
 /// What config.json says of the types, where there are no shards to ask.

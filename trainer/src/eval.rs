@@ -51,7 +51,7 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
     let (processor, read_options) = (inference.processor()?, inference.read_options());
     let data = match &options.data {
         Some(path) => Data::for_evaluation(processor, &config.data, &read_options, path)?,
-        None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref())?,
+        None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref(), inference.is_trained())?,
     };
     ensure!(
         !data.validation.is_empty(),

@@ -8,7 +8,7 @@ use vlft_models::Selection;
 use vlft_ops::Engine;
 use vlft_weights::Adapter;
 
-use crate::base::Base;
+use crate::base::{self, Base};
 use crate::config::{Settings, When};
 use crate::data::{self, Data, SplitMethod};
 use crate::features::Cache;
@@ -61,10 +61,10 @@ impl Inference {
             None if folder.is_none() => (Provenance::read(&run)?.inspect(|own| own.fill_in(&mut config)), None),
             None => (None, None),
         };
-        if let Some(commit) = recorded.as_ref().and_then(|own| own.revision.as_ref())
+        if let Some(Provenance { revision: Some(commit), branch, .. }) = &recorded
             && adapter::base_id(recorded_in.as_ref().unwrap_or(&run)).as_ref() == Some(&config.model.id)
         {
-            config.stay_on(commit)?;
+            config.stay_on(commit, branch.as_deref())?;
         }
         let (engine, base) = (device::open(&config.model)?, Base::open(&config.model)?);
         let adapter = folder.map(|folder| adapter::read(&base.model, &folder)).transpose()?;
@@ -78,7 +78,17 @@ impl Inference {
         let own = self.recorded.as_ref().zip(self.recorded_in.as_ref());
         let recorded = own.map(|(own, folder)| own.template(folder, self.base.folder())).transpose()?.flatten();
         let thinking = self.config.data.thinking;
-        self.base.model.processor(&TemplateSettings { recorded, thinking, now: data::seconds_since_1970() })
+        let mut processor =
+            self.base.model.processor(&TemplateSettings { recorded, thinking, now: data::seconds_since_1970() })?;
+        if let Some((recorded, _)) = own.filter(|(recorded, _)| !recorded.stop_tokens.is_empty()) {
+            processor.stop_tokens.clone_from(&recorded.stop_tokens);
+        }
+        Ok(processor)
+    }
+
+    /// Whether an adapter, or a merged one, answers.
+    pub(crate) fn is_trained(&self) -> bool {
+        self.recorded_in.is_some()
     }
 
     pub(crate) fn read_options(&self) -> ReadOptions {
@@ -98,7 +108,7 @@ impl Inference {
         let (trained_on, held_out) = (recorded.trained_on.as_ref()?, &recorded.held_out_examples);
         Some(
             dataset
-                .filtered(|own| trained_on.has_question(own) || trained_on.covers(own) && !held_out.has_question(own))
+                .filtered(|own| trained_on.has_example(own) || trained_on.covers(own) && !held_out.has_question(own))
                 .len(),
         )
     }
@@ -118,7 +128,7 @@ impl Inference {
         plan.settle(&data, &mut config)?;
         let checkpoint = base.checkpoint()?;
         if let Some((recorded, folder)) = recorded.zip(recorded_in).filter(|(own, _)| own.merged_adapters.is_empty()) {
-            check_base(&config, &base.fingerprint(&checkpoint)?, &recorded, &folder)?;
+            check_base(&config, &base::fingerprint(base.folder(), &checkpoint)?, &recorded, &folder)?;
         }
         base.model.load(&base.model.whole(), &checkpoint, plan.quantization, &engine)?;
         if let Some(adapter) = adapter {

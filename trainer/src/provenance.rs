@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use vlft_data::{Digests, Request};
+use vlft_data::{Digests, Request, TemplateSettings};
+use vlft_models::Model;
 use vlft_weights::export::ImageSize;
 use vlft_weights::{Packaging, files};
 
-use crate::config::{Quantize, Settings};
+use crate::config::{Precision, Quantize, Settings};
 use crate::data::SplitMethod;
 use crate::output::{self, FORMAT_VERSION};
 
@@ -30,6 +31,9 @@ pub(crate) struct Provenance {
 
     /// The commit of a model from the hub.
     pub(crate) revision: Option<String>,
+    /// The branch or tag that led to it, unless that was the main one.
+    pub(crate) branch: Option<String>,
+    pub(crate) dtype: Precision,
     pub(crate) fingerprint: Option<String>,
     /// The keys of the model's config.json that decide whether a server loads it.
     pub(crate) base_config: Value,
@@ -48,6 +52,9 @@ pub(crate) struct Provenance {
     /// In a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) merged_adapters: Vec<String>,
+    /// The digests of the adapter's weights in the layouts that it had before.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) converted_from: Vec<String>,
     pub(crate) split: SplitMethod,
     pub(crate) held_out_examples: Digests,
     /// In this run, and in those that it continues.
@@ -75,10 +82,13 @@ impl Provenance {
 
     /// Fails if the adapter, whose weights are in `file`, is already in this merged model's.
     pub(crate) fn ensure_not_merged(&self, model: &str, file: &Path, remedy: &str) -> Result<()> {
+        let folder = file.parent().unwrap_or(file);
+        let mut digests = Self::read(folder)?.unwrap_or_default().converted_from;
+        digests.push(output::digest(file)?);
         ensure!(
-            !self.merged_adapters.contains(&output::digest(file)?),
+            !digests.iter().any(|digest| self.merged_adapters.contains(digest)),
             "{} is already merged into {model}, and would count twice; {remedy}",
-            file.parent().unwrap_or(file).display()
+            folder.display()
         );
         Ok(())
     }
@@ -94,6 +104,17 @@ impl Provenance {
             None if self.format_version == 1 => template_of_version_1(model),
             None => Ok(None),
         }
+    }
+
+    /// Works out from the `model`'s folder what format version 1, or an adapter from elsewhere, does not say.
+    pub(crate) fn complete(&mut self, model: &Path) -> Result<()> {
+        if self.format_version < 2 {
+            let recorded = self.template(model, model)?;
+            let processor = Model::describe(model)?.processor(&TemplateSettings { recorded, ..Default::default() })?;
+            self.opens_reasoning = processor.opens_reasoning();
+            self.has_other_template = vlft_data::chat_templates(model)?[0].1 != processor.chat_template();
+        }
+        Ok(())
     }
 
     /// Takes what was recorded, where the settings leave the choice open.

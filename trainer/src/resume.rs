@@ -68,11 +68,11 @@ pub(crate) fn named(folder: &Path, output: &Path) -> Result<Saved> {
 }
 
 /// What was chosen by the free memory, or by where a branch stood, is chosen once.
-pub(crate) fn adopt_choices(settings: &mut Settings, earlier: &Settings) -> Result<()> {
+pub(crate) fn adopt_choices(settings: &mut Settings, State { config: earlier, history, .. }: &State) -> Result<()> {
     settings.model.quantize = settings.model.quantize.or(earlier.model.quantize);
     settings.data.default_image_size(earlier.data.max_pixels, earlier.data.longest_edge);
     let commit = earlier.model.revision.as_ref().filter(|_| earlier.model.id == settings.model.id);
-    commit.map_or(Ok(()), |commit| settings.stay_on(commit))
+    commit.map_or(Ok(()), |commit| settings.stay_on(commit, history.branch.as_deref()))
 }
 
 /// Says what has changed, and fails if the run cannot go on with it.

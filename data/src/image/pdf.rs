@@ -15,6 +15,7 @@ use super::document::check_pages;
 use super::pdf_losses::{Substitutes, check_annotations};
 use super::raster::{DAMAGED, Room, check_pixels};
 use crate::isolation;
+use crate::limits::TIME_PER_PAGE;
 
 const DOTS_PER_POINT: f32 = 200.0 / 72.0;
 /// A poster, or a photo that was wrapped at a pixel for each point, is drawn at a lower resolution.
@@ -48,7 +49,7 @@ impl Pdf {
             let pdf = Self::open(bytes.clone())?;
             pdf.check_images()?;
             let size = |(page, number): (&Page, usize)| {
-                timer.restart();
+                timer.extend(TIME_PER_PAGE);
                 let image = Self::draw(page);
                 let image = if pdf.pages() > 1 { image.with_context(|| format!("page {number}")) } else { image };
                 Ok(image?.dimensions().into())

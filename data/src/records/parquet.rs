@@ -50,11 +50,10 @@ fn open(path: &Path) -> Result<SerializedFileReader<File>> {
 /// Reads all rows, of a file that is not yet known to be harmless. Damage is left for [`read`] to place.
 fn check_sizes(path: &Path) -> Result<()> {
     let remedy = "write the file again with smaller rows and row groups, and keep large images in files";
-    isolation::run(path.metadata()?.len() as usize, remedy, |timer| {
+    isolation::run(path.metadata()?.len() as usize, remedy, |_| {
         let mut rows = open(path)?.into_iter().with_batch_size(ROWS_AHEAD);
         let rows = std::iter::from_fn(|| foreign::decoding(|| Ok(rows.next().transpose()?)).ok()?);
         for (row, number) in rows.zip(1..) {
-            timer.restart();
             let [values, bytes] = size(&Field::Group(row));
             ensure!(
                 values <= RECORD_VALUES,

@@ -12,7 +12,7 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 use vlft_weights::files;
 
-use crate::conversation::{Message, Role};
+use crate::conversation::{Message, Part, Role};
 use crate::isolation;
 use crate::limits::{Fatal, MIB, TEMPLATE_BYTES, TEMPLATE_FUEL};
 
@@ -61,7 +61,7 @@ impl Template {
         }
         let compile = || Self::compile(path.clone(), source.clone(), tokens, settings);
         // Only a crash or a limit counts here. Other errors come again below, or with a conversation.
-        let trial = || compile().map(|template| template.opens_reasoning()).is_ok();
+        let trial = || compile().map(|template| template.render_samples());
         isolation::run(0, "use the model's own template", |_| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
             std::thread::scope(|scope| Ok(thread.spawn_scoped(scope, trial)?.join().is_ok()))
@@ -91,6 +91,16 @@ impl Template {
         settings.thinking.iter().for_each(|&thinking| environment.add_global("enable_thinking", thinking));
         environment.add_template_owned(NAME, plain)?;
         Ok(Self { environment, path, source })
+    }
+
+    /// Each turn of a conversation that has every kind of message.
+    fn render_samples(&self) {
+        let question = || Message::new(Role::User, [Part::Image, Part::Text { text: "?".into() }]);
+        let answer = || Message::of_text(Role::Assistant, "!");
+        let messages = [Message::of_text(Role::System, "."), question(), answer(), question(), answer()];
+        for turns in [1..2, 1..3, 0..2, 0..3, 0..4, 0..5] {
+            self.render(&messages[turns.clone()], turns.end % 2 == 0).ok();
+        }
     }
 
     /// Whether a prompt leaves the model in its reasoning, which its answer must then close.

@@ -23,7 +23,8 @@ pub(super) fn add_to(environment: &mut Environment, now: i64) {
     environment.add_function("strftime_now", move |format: &str| {
         let (now, mut text) =
             (DateTime::from_timestamp(now, 0).unwrap_or_default().with_timezone(&Local), String::new());
-        write!(text, "{}", now.format(format)).map_err(|_| invalid(format!("{format:?} is no format of a time")))?;
+        write!(text, "{}", now.format(&format.replace("%f", "%6f")))
+            .map_err(|_| invalid(format!("{format:?} is no format of a time")))?;
         Ok::<_, Error>(text)
     });
     environment.add_filter("tojson", to_json);

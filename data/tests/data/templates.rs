@@ -45,6 +45,11 @@ fn a_template_is_bounded_and_reads_no_file() {
         (&format!("{{% extends {outside:?} %}}"), "may not read other files"),
         ("{% import '../outside.txt' as outside %}", "may not read other files"),
         (&format!("{{{{ 1{} }}}}", "+1".repeat(20_000)), "nested too deeply"),
+        (
+            "{% set n = namespace(s=[]) %}{% for a in range(20000 * (messages|length - 1)) %}{% set n.s = [n.s] %}\
+             {% endfor %}{{ n.s|tojson|length }}",
+            "nested too deeply",
+        ),
         (&" ".repeat(2 << 20), "over the limit of 1 MiB"),
     ] {
         desk.write("model/chat_template.jinja", template);

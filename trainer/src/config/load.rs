@@ -66,7 +66,12 @@ impl Config {
         if let Some((key, rule)) = settings.fault() {
             bail!("{}: {key} must be {rule}", origin(key));
         }
-        Ok(Self(Settings { command_line, ..settings }))
+        let mut settings = Settings { command_line, ..settings };
+        // The file's revision is that of the file's model.
+        if settings.is_on_command_line("model.id") && !settings.is_on_command_line("model.revision") {
+            settings.model.revision.take_if(|_| Path::new(&settings.model.id).is_dir());
+        }
+        Ok(Self(settings))
     }
 }
 

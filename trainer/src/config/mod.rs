@@ -135,13 +135,13 @@ impl Settings {
         self.command_line.contains(key)
     }
 
-    /// Keeps a run or its adapter on its `commit`, wherever the branch has gone, unless the command line names another.
-    pub(crate) fn stay_on(&mut self, commit: &str) -> Result<()> {
+    /// Keeps a run or its adapter on its `commit`, wherever its `branch` has gone, unless the command line names another.
+    pub(crate) fn stay_on(&mut self, commit: &str, branch: Option<&str>) -> Result<()> {
         if self.is_on_command_line("model.revision") {
             return Ok(());
         }
-        let other =
-            self.model.revision.replace(commit.to_owned()).filter(|own| own.len() == commit.len() && own != commit);
+        let given = self.model.revision.replace(commit.to_owned());
+        let other = given.filter(|given| given != commit && given != branch.unwrap_or("main"));
         ensure!(
             other.is_none(),
             "the config has model.revision = {:?}, but the adapter was trained on {commit}; remove the key, or give it \
@@ -215,5 +215,21 @@ impl Settings {
             .chain(generate.rules())
             .find(|(_, holds, _)| !holds)
             .map(|(key, _, rule)| (key, rule))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_stays_on_its_commit_and_refuses_another_branch() {
+        let stays = |given: Option<&str>, branch| {
+            let mut settings = Settings::default();
+            settings.model.revision = given.map(str::to_owned);
+            settings.stay_on("c0ffee", branch).is_ok() && settings.model.revision.as_deref() == Some("c0ffee")
+        };
+        assert!(stays(None, Some("v1")) && stays(Some("v1"), Some("v1")) && stays(Some("main"), None));
+        assert!(stays(Some("c0ffee"), Some("v1")) && !stays(Some("v2"), Some("v1")) && !stays(Some("v2"), None));
     }
 }

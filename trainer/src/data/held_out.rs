@@ -6,12 +6,15 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use vlft_data::{Digests, Example, TemplateSettings};
+use vlft_data::{Dataset, Digests, Example, TemplateSettings};
 use vlft_weights::Adapter;
 
 use super::Data;
 use crate::config::Settings;
 use crate::provenance::{self, Provenance};
+
+/// How many records may have been added to a file for its earlier split to be found.
+const MOST_ADDED: usize = 2000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,9 +31,12 @@ pub(crate) struct History {
     pub(crate) split: SplitMethod,
     /// What the first adapter, and any that is merged into the model, was trained on.
     pub(crate) inherited: Digests,
-    /// A first adapter of format version 1 has only this digest of what its run held out.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    inherited_split: Option<String>,
+    /// Those of format version 1 have only a digest of what their run held out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inherited_splits: Vec<String>,
+    /// `model.revision`, before it was resolved to a commit.
+    #[serde(default)]
+    pub(crate) branch: Option<String>,
     pub(crate) chat_template: Option<String>,
     /// In seconds since 1970, for a template that writes the date.
     started: i64,
@@ -48,11 +54,20 @@ impl History {
         if let Some((merge, first)) = merge.as_ref().zip(first) {
             merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
         }
-        let inherited_split = adapter.as_ref().filter(|own| own.trained_on.is_none()).map(|own| own.held_out.clone());
-        let inherited =
-            [merge, adapter].into_iter().filter_map(|own| own?.trained_on).fold(Digests::default(), Digests::and);
-        let split = SplitMethod::ByContent;
-        Ok(Self { split, inherited, inherited_split, chat_template: None, started: seconds_since_1970() })
+        let mut history = Self {
+            split: SplitMethod::ByContent,
+            branch: settings.model.revision.clone(),
+            started: seconds_since_1970(),
+            ..Self::default()
+        };
+        for earlier in [merge, adapter].into_iter().flatten() {
+            match earlier.trained_on {
+                Some(digests) => history.inherited = history.inherited.and(digests),
+                None if earlier.split == SplitMethod::ByLine => history.inherited_splits.push(earlier.held_out),
+                None => {}
+            }
+        }
+        Ok(history)
     }
 
     /// `model` is the model's folder.
@@ -76,7 +91,7 @@ impl Data {
             self.recover_inherited(settings, history);
             if own.validation.is_some() {
                 let trained_on = Digests::default().with(&self.train);
-                self.leave_out(|example| trained_on.has_question(example) || history.inherited.covers(example));
+                self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
             } else {
                 (self.train, self.validation) = self.file.split(own.validation_split, seed, &history.inherited);
                 let (found, wanted) = (self.validation.len(), self.file.share_count(own.validation_split));
@@ -101,12 +116,13 @@ impl Data {
         Ok(())
     }
 
-    /// As the run did that recorded `run`, whatever has become of the data since.
-    pub(super) fn hold_out_again(&mut self, settings: &Settings, run: &Provenance) -> Result<()> {
+    /// As the run did that recorded `run`, whatever has become of the data since. Unless the model `is_trained`,
+    /// any example will do.
+    pub(super) fn hold_out_again(&mut self, settings: &Settings, run: &Provenance, is_trained: bool) -> Result<()> {
         let (own, was_held_out) = (&settings.data, |example: &Example| run.held_out_examples.has_question(example));
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);
-            if own.validation.is_some() || self.validation.digest() == run.held_out {
+            if own.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {
                 return Ok(());
             }
         }
@@ -134,25 +150,37 @@ impl Data {
         }
     }
 
-    /// Where the data is still that of the first adapter's run, its split tells what that was trained on.
-    fn recover_inherited(&mut self, settings: &Settings, history: &mut History) {
-        let Some(held_out) = history.inherited_split.take() else { return };
-        self.split_by_line(settings);
-        if self.validation.digest() == held_out {
-            history.inherited = std::mem::take(&mut history.inherited).with(&self.train);
-        } else if !self.validation.is_empty() {
-            log::warn!(
-                "lora.init_from has format version 1, and does not say what it was trained on; if that was part of this \
-                 data, the scores will look better than they are. Name examples that it has not seen in data.validation"
-            );
+    /// Where the data is that of an earlier adapter's run, or has only grown at its end, that run's split tells what the
+    /// adapter was trained on. Otherwise it may have been any of it.
+    fn recover_inherited(&self, settings: &Settings, history: &mut History) {
+        for held_out in std::mem::take(&mut history.inherited_splits) {
+            let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
+            let starts = lengths.map(|length| Dataset { examples: self.file.examples[..length].to_vec() });
+            let splits = starts.map(|start| start.split_by_line(settings.data.validation_split, settings.train.seed));
+            let found =
+                splits.filter(|_| settings.data.validation.is_none()).find(|split| split.1.digest() == held_out);
+            if found.is_none() && settings.data.validation.is_none() && settings.data.validation_split > 0.0 {
+                log::warn!(
+                    "the earlier adapter has format version 1, and may have been trained on any of this data, so none \
+                     is held out; name examples that it has not seen in data.validation"
+                );
+            }
+            let trained_on = found.map_or(self.file.clone(), |(train, _)| train);
+            history.inherited = std::mem::take(&mut history.inherited).with(&trained_on);
         }
     }
 
     fn leave_out(&mut self, is_trained_on: impl Fn(&Example) -> bool) {
         let seen = self.validation.filtered(&is_trained_on);
         if let Some(first) = seen.examples.first() {
-            let (count, all, place) = (seen.len(), self.validation.len(), &first.place);
-            log::warn!("{count} of {all} validation examples, from {place} on, are trained on, and so are not scored");
+            let twin = self.train.examples.iter().find(|example| example.is_like(first));
+            let twin = twin.map_or(String::new(), |twin| format!(" as {}", twin.place));
+            log::warn!(
+                "{} of {} validation examples are not scored, since they are trained on, such as {}{twin}",
+                seen.len(),
+                self.validation.len(),
+                first.place
+            );
         }
         self.validation = self.validation.filtered(|example| !is_trained_on(example));
     }

@@ -60,12 +60,13 @@ impl Data {
         settings: &Settings,
         options: &ReadOptions,
         run: Option<&Provenance>,
+        is_trained: bool,
     ) -> Result<Self> {
         let own = &settings.data;
         let train = own.validation.is_none().then_some(own.train.as_path());
         let mut data = Self::read(processor, own, options, train, own.validation.as_deref())?;
         match run {
-            Some(run) => data.hold_out_again(settings, run)?,
+            Some(run) => data.hold_out_again(settings, run, is_trained)?,
             None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
             None => {}
         }

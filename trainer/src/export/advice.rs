@@ -9,7 +9,7 @@ use vlft_weights::export::{ImageSize, Lora, vllm_fit};
 use vlft_weights::files;
 
 use super::folder_of;
-use crate::config::Quantize;
+use crate::config::{Precision, Quantize};
 use crate::provenance::Provenance;
 use crate::shell::{argument, command};
 
@@ -39,12 +39,13 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// `config` is the model's config.json, where that is at hand.
-    pub(crate) fn new(adapter: &Lora, names: Names, config: Option<&Value>) -> Result<Self> {
-        let recorded = Provenance::read(folder_of(adapter))?.unwrap_or_default();
-        let in_folder = || files::read_json(&Path::new(names.model).join("config.json")).unwrap_or_default();
-        let config =
-            config.or(Some(&recorded.base_config).filter(|own| !own.is_null())).cloned().unwrap_or_else(in_folder);
+    /// `folder` has the model's small files, where they are at hand.
+    pub(crate) fn new(adapter: &Lora, names: Names, folder: Option<&Path>) -> Result<Self> {
+        let mut recorded = Provenance::read(folder_of(adapter))?.unwrap_or_default();
+        // The model may be of a family that vlft does not train.
+        folder.map(|folder| recorded.complete(folder));
+        let in_folder = folder.and_then(|folder| files::read_json::<Value>(&folder.join("config.json")).ok());
+        let config = in_folder.unwrap_or(recorded.base_config.clone());
         let (fit, base) = (vllm_fit(adapter, &config), recorded.base.clone().unwrap_or_default());
         let reasons = [
             (base.for_mlx, "vLLM does not load MLX's weights"),
@@ -59,8 +60,12 @@ impl Route {
         let revision: Vec<_> = revision.flat_map(|commit| ["--revision", commit]).collect();
         let mut merge =
             [&["vlft", "merge", "--model", &model][..], &revision, &["--adapter", &adapter, "--out", &merged]].concat();
-        // By default a merge would round the update to the base's own format.
-        merge.extend(["--format", "bf16"].into_iter().filter(|_| !base.formats.is_empty()));
+        // By default a merge would round the sum to the base's own format.
+        if !base.formats.is_empty() {
+            merge.extend(["--format", "bf16"]);
+        } else if recorded.dtype == Precision::F32 {
+            merge.extend(["--format", "f32"]);
+        }
 
         let mut serve = Vec::from_iter(["vllm", "serve"].map(String::from));
         if obstacles.is_empty() {

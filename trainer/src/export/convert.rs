@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_weights::export::{Conversion, Layout, LeftOut};
+use vlft_weights::files;
 
-use super::open_adapter;
-use crate::provenance;
+use super::{folder_of, open_adapter};
+use crate::output;
+use crate::provenance::{self, Provenance};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -53,7 +55,12 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     let other = if adapter.layout() == Layout::Peft { AdapterLayout::Mlx } else { AdapterLayout::Peft };
     let layout = options.to.unwrap_or(other);
     let to = if layout == AdapterLayout::Mlx { Layout::Mlx } else { Layout::Peft };
+    let recorded = Provenance::read(folder_of(adapter))?;
     let done = Conversion { adapter, out, to, include_mlp, companions: &[provenance::FILE] }.run()?;
+    if let Some(mut recorded) = recorded {
+        recorded.converted_from.push(output::digest(adapter.path())?);
+        files::write_json(&out.join(provenance::FILE), &recorded)?;
+    }
     Ok(Converted { folder: out.to_owned(), layout, modules: done.modules, rank: done.rank, left_out: done.left_out })
 }
 

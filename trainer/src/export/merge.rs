@@ -9,13 +9,13 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_models::Model;
 use vlft_weights::export::{self, InferenceFiles, Merge};
-use vlft_weights::{Catalog, Quantization, Source, human_bytes};
+use vlft_weights::{Catalog, Checkpoint, Quantization, Source, human_bytes};
 
 use super::{folder_of, open_adapter};
 use crate::config::Quantize;
 use crate::data::SplitMethod;
 use crate::provenance::{self, Provenance};
-use crate::{adapter, output};
+use crate::{adapter, base, output};
 
 /// With less of the update left than this, the merged model is no longer the one that was trained.
 const LITTLE: f64 = 0.8;
@@ -27,6 +27,8 @@ pub enum MergeFormat {
     Same,
     /// Not quantized
     Bf16,
+    /// Not quantized, and not rounded
+    F32,
     /// The decoder's projections in blocks of FP8
     Fp8,
 }
@@ -91,6 +93,7 @@ impl Merger {
         let format = options.format.map(|format| match format {
             MergeFormat::Same => export::MergeFormat::Same,
             MergeFormat::Bf16 => export::MergeFormat::Bf16,
+            MergeFormat::F32 => export::MergeFormat::F32,
             MergeFormat::Fp8 => export::MergeFormat::Fp8,
         });
 
@@ -121,6 +124,13 @@ impl Merger {
             provenance.as_ref().and_then(|own| own.base.as_ref()).filter(|own| own.formats != found.formats)
         {
             log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
+        } else if let Some(trained) = provenance.as_ref().and_then(|recorded| recorded.fingerprint.as_ref())
+            && let Some(Ok(checkpoint)) = known.map(|known| Checkpoint::open(source.folder(), known.schema()))
+            && *trained != base::fingerprint(source.folder(), &checkpoint)?
+        {
+            log::warn!(
+                "the adapter was trained on other weights or settings than {model} has; it fits its own base best"
+            );
         }
         let inference = inference_files(&adapter, provenance, earlier, source.folder())?;
         Ok(Self { adapter, catalog, format, rounding, inference, stop: Arc::default() })
@@ -172,19 +182,28 @@ fn inference_files(
 
     let mut merged_adapters = earlier.as_ref().map(|own| own.merged_adapters.clone()).unwrap_or_default();
     merged_adapters.push(output::digest(adapter.path())?);
-    let nothing = Provenance { split: SplitMethod::ByContent, ..Provenance::default() };
+    merged_adapters.extend(recorded.iter().flat_map(|recorded| recorded.converted_from.clone()));
+    let mut record = recorded.clone().or(earlier.clone()).unwrap_or_default();
+    if let Some(earlier) = earlier {
+        record.trained_on = record.trained_on.zip(earlier.trained_on).map(|(later, earlier)| later.and(earlier));
+    }
+    if record.format_version == 0 {
+        record.split = SplitMethod::ByContent;
+    }
     let record = Provenance {
         format_version: output::FORMAT_VERSION,
         // The merge has the rounded values, and is a model of its own.
         quantize: if recorded.is_some() { Quantize::None } else { Quantize::Auto },
         base: None,
         revision: None,
+        branch: None,
         fingerprint: None,
         base_config: serde_json::Value::Null,
         chat_template: plain_template,
         has_other_template: false,
         merged_adapters,
-        ..recorded.clone().or(earlier).unwrap_or(nothing)
+        converted_from: Vec::new(),
+        ..record
     };
     Ok(InferenceFiles {
         image_size: recorded.as_ref().and_then(Provenance::image_size),
@@ -201,7 +220,9 @@ impl Merged {
         };
         let formats = self.formats.join(" and ");
         let is_coarse = self.formats.iter().any(|format| !["bf16", "f16", "f32"].contains(&format.as_str()));
-        let remedy = format!("{}serve the adapter unmerged", if is_coarse { "use --format bf16, or " } else { "" });
+        let finer = if is_coarse { "bf16" } else { "f32" };
+        let remedy =
+            format!("use --format {finer}{}", if self.on_nf4 { "" } else { ", or serve the adapter unmerged" });
         if survived < LITTLE {
             log::warn!("little of the update survived rounding to {formats}: {:.0}%; {remedy}", 100.0 * survived);
         } else if noise > 1.0 {

@@ -9,11 +9,12 @@ use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::Value;
 use vlft_weights::export::{Layout, Lora, Update, VllmFit, check_fit, vllm_fit};
-use vlft_weights::{Adapter, Catalog, Fault, files};
+use vlft_weights::{Adapter, Catalog, Fault, Source, files};
 
 use super::model::Survey;
 use super::{field, names};
 use crate::export::{MERGED, Names, Route, folder_of};
+use crate::provenance::Provenance;
 
 #[derive(Serialize)]
 pub(super) struct AdapterSummary {
@@ -51,7 +52,11 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
     let folder = folder_of(&adapter);
     let id = model.map(|model| model.id.as_str()).or(base_model).unwrap_or("MODEL");
     let names = Names { model: id, adapter: folder, merged: &folder.with_file_name(MERGED) };
-    let mut route = match Route::new(&adapter, names, model.map(|model| &model.config)) {
+    // Only since format version 2 does an adapter record all that its commands depend on.
+    let is_complete = Provenance::read(folder).is_ok_and(|recorded| recorded.is_some_and(|own| own.format_version > 1));
+    let source = base_model.filter(|_| model.is_none() && !is_complete).and_then(|id| Source::open(id, None).ok());
+    let model_folder = model.map(|model| &model.source).or(source.as_ref()).map(Source::folder);
+    let mut route = match Route::new(&adapter, names, model_folder) {
         Ok(route) => route,
         Err(error) => return (None, vec![Fault::fatal("broken adapter", error)]),
     };

@@ -50,7 +50,7 @@ pub(super) fn confirm_weights(team: &Team, fingerprint: &str) -> Result<()> {
 pub(super) fn confirm_data(team: &Team, data: &Data) -> Result<()> {
     let facts = [("data.train", &data.train), ("data.validation", &data.validation)]
         .map(|(key, own)| fact(key, format_args!("{} examples with the digest {}", own.len(), short(&own.digest()))));
-    let stop_tokens = fact("model.id: the list of stop tokens", format_args!("{:?}", data.processor.stop_tokens()));
+    let stop_tokens = fact("model.id: the list of stop tokens", format_args!("{:?}", data.processor.stop_tokens));
     team.confirm(facts.into_iter().chain([stop_tokens]).collect())
 }
 

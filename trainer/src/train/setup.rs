@@ -14,7 +14,7 @@ use super::profile::Profiler;
 use super::worker::Worker;
 use super::{Role, Start, Trainer, accord};
 use crate::adapter::Blueprint;
-use crate::base::Base;
+use crate::base::{self, Base};
 use crate::config::{Precision, Settings};
 use crate::data::{Data, History};
 use crate::features::Cache;
@@ -44,12 +44,11 @@ impl Trainer {
         let earlier = team.broadcast(0, team.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
         let earlier = earlier.as_ref();
         if let Some(earlier) = earlier {
-            resume::adopt_choices(&mut config, &earlier.config)?;
+            resume::adopt_choices(&mut config, earlier)?;
         }
         let (engine, room) = open_device(team, &config, earlier)?;
         let profiler = if team.is_leader() { Profiler::from_environment(&engine)? } else { None };
         let base = Base::open(&config.model)?;
-        config.model.revision = base.commit();
         accord::confirm_model(team, &base, &engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
@@ -59,6 +58,7 @@ impl Trainer {
         let selection = base.model.selection_of(&outline.empty_adapter());
         let begin = || earlier.map_or_else(|| History::new(&config), |earlier| Ok(earlier.history.clone()));
         let mut history = team.broadcast(0, team.is_leader().then(begin).transpose()?)?;
+        config.model.revision = base.commit();
         let mut data = Data::for_training(&base, &config, &mut history)?;
         accord::confirm_data(team, &data)?;
 
@@ -79,7 +79,7 @@ impl Trainer {
         timetable.warn_of_long_warmup();
 
         let checkpoint = base.checkpoint()?;
-        let identity = identify(base.fingerprint(&checkpoint)?, &selection, &data);
+        let identity = identify(base::fingerprint(base.folder(), &checkpoint)?, &selection, &data);
         accord::confirm_weights(team, &identity.model)?;
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
@@ -197,12 +197,14 @@ fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) 
     let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
     Ok(Provenance {
         format_version: output::FORMAT_VERSION,
+        dtype: model.dtype,
         quantize: model.quantize,
         base: Some(checkpoint.packaging()),
         max_pixels: own.max_pixels,
         longest_edge: own.longest_edge,
         held_out: identity.validation.clone(),
         revision: model.revision.clone(),
+        branch: history.branch.clone(),
         fingerprint: Some(identity.model.clone()),
         base_config: json!({"model_type": config["model_type"], "quantization_config": config["quantization_config"]}),
         request: data.train.shared_request()?,
@@ -211,8 +213,9 @@ fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) 
         has_other_template: served_template != history.chat_template,
         chat_template: history.chat_template.clone(),
         opens_reasoning: data.processor.opens_reasoning(),
-        stop_tokens: data.processor.stop_tokens().to_vec(),
+        stop_tokens: data.processor.stop_tokens.clone(),
         merged_adapters: Vec::new(),
+        converted_from: Vec::new(),
         split: history.split,
         held_out_examples: Digests::default().with(&data.validation),
         trained_on: Some(history.inherited.clone().with(&data.train)),

@@ -71,9 +71,16 @@ fn what_an_earlier_adapter_was_trained_on_is_never_held_out() {
 #[test]
 fn a_validation_file_loses_what_is_trained_on() {
     let (job, records) = numbered(6);
-    job.write("data/held-out.jsonl", String::from_iter(records[3..].iter().map(|record| format!("{record}\n"))));
+    let reworded = json!({"image": "n0.png", "question": "Read it. ", "answer": 0});
+    job.write(
+        "data/held-out.jsonl",
+        String::from_iter(records[3..].iter().chain([&reworded]).map(|record| format!("{record}\n"))),
+    );
     let job = job.with_records(&records[..4]).set(&["data.validation=data/held-out.jsonl"]);
-    assert_mentions(&job.succeeds("train")[1], &["1 of 3 validation examples", "held-out.jsonl:1", "not scored"]);
+    assert_mentions(
+        &job.succeeds("train")[1],
+        &["2 of 4 validation examples", "held-out.jsonl:1 as data/train.jsonl:4", "not scored"],
+    );
     assert_eq!(Vec::from_iter(scored(&job, "")), ["4", "5"]);
 }
 
@@ -91,6 +98,34 @@ fn an_adapter_of_format_version_1_keeps_its_split() {
     let held_out = alone.into_iter().find(|own| (loss(own, "eval --base") - first_loss).abs() < 1e-4).unwrap();
     assert_eq!(job.json(&words), json!({"examples": 1, "loss": loss(&held_out, &words), "trained_on": null}));
     job.with_records(&records[1..]).fails(&words, &["did not record", "--data"]);
+}
+
+#[test]
+fn a_run_that_goes_on_from_format_version_1_holds_out_only_what_that_cannot_have_seen() {
+    let stored = repository("tests/stored/version-1/step-3");
+    let lines = fs::read_to_string(repository("tests/goldens/data/train.jsonl")).unwrap();
+    let mut records = Vec::from_iter(lines.lines().map(|line| line.parse::<Value>().unwrap()));
+    records.extend(["a", "b"].map(|text| json!({"prompt": text, "completion": text})));
+    let job = Job::fresh("qwen3-vl-moe").with_model_copy("qwen3-vl-moe").set(&["data.validation_split=0.25"]);
+    assert!(job.runs(&format!("merge --model model --adapter {} --out merged", stored.display())).status.success());
+    let starts = [format!("lora.init_from={}", stored.display()), "model.id=merged".into()];
+    let held_out = |job: &Job| {
+        starts.each_ref().map(|start| job.json(&format!("check --set {start}"))["validation_examples"].clone())
+    };
+    let job = job.with_records(&records);
+    assert_eq!(held_out(&job), [2, 2]);
+    assert_eq!(held_out(&job.with_records(&records[1..])), [0, 0]);
+}
+
+#[test]
+fn conversations_that_open_alike_stay_on_one_side() {
+    let conversation = |number: usize| {
+        let turns = [("user", format!("q{}", number / 2)), ("assistant", format!("a{}", number / 2))];
+        let turns = turns.iter().cycle().take(2 + 2 * (number % 2));
+        json!({"messages": Vec::from_iter(turns.map(|(role, content)| json!({"role": role, "content": content})))})
+    };
+    let (job, _) = numbered(0);
+    assert_eq!(scored(&job.with_records(&Vec::from_iter((0..40).map(conversation))), "--base").len(), 5);
 }
 
 #[test]

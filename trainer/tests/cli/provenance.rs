@@ -79,7 +79,46 @@ fn a_merge_is_neither_rounded_nor_adapted_again() {
     job.fails("check --set model.id=merged --set lora.init_from=out/adapter", &["already merged"]);
     let twice = job.runs("merge --model merged --adapter out/adapter --out twice");
     assert_mentions(&String::from_utf8(twice.stderr).unwrap(), &["already merged"]);
+    assert!(job.runs("convert out/adapter --out converted").status.success());
+    assert!(!job.runs("merge --model merged --adapter converted --out twice").status.success());
     assert!(!twice.status.success() && !job.path("twice").exists());
+}
+
+#[test]
+fn the_printed_merge_of_a_run_in_f32_has_its_loss() {
+    let job = trained("qwen3-vl", &["model.quantize=nf4"]);
+    let [printed, _] = job.succeeds("train --resume");
+    assert!(job.runs(printed.lines().find_map(|line| line.strip_prefix("  vlft ")).unwrap()).status.success());
+    assert!((loss(&job, "--base --set model.id=out/merged") - loss(&job, "")).abs() < 1e-5);
+}
+
+#[test]
+fn a_merge_into_another_base_is_warned_of_and_keeps_what_both_were_trained_on() {
+    let job = trained("qwen3-vl", &[]);
+    merge(&job);
+    job.write("data/more.jsonl", json!({"image": "2.png", "text": "Cedar"}).to_string());
+    job.succeeds("train --set train.output_dir=more --set data.train=data/more.jsonl");
+    let output = job.runs("merge --model merged --adapter more/adapter --out both");
+    assert_mentions(&String::from_utf8(output.stderr).unwrap(), &["trained on other weights"]);
+    assert_eq!(job.json("eval --base --set model.id=both --data data/train.jsonl")["trained_on"], 2);
+}
+
+#[test]
+fn the_stop_tokens_are_those_of_the_training() {
+    let job = trained("qwen3-vl", &["generate.max_new_tokens=3"]);
+    let answer = job.json("generate data/0.png");
+    job.write("model/generation_config.json", json!({"eos_token_id": answer["tokens"][0]}).to_string());
+    assert_eq!(job.json("generate data/0.png"), answer);
+}
+
+#[test]
+fn the_command_for_an_adapter_of_format_version_1_follows_its_template() {
+    let job = trained("qwen3-vl-thinking", &[]);
+    job.write("out/adapter/vlft.json", json!({"format_version": 1, "quantize": "none", "held_out": ""}).to_string());
+    let advice = || String::from_utf8(job.runs("inspect out/adapter").stdout).unwrap();
+    assert_mentions(&advice(), &["--enable-lora", "--reasoning-parser qwen3"]);
+    job.write("model/chat_template.json", json!({"chat_template": "other"}).to_string());
+    assert_mentions(&advice(), &["another chat template", "vlft merge"]);
 }
 
 #[test]
@@ -169,5 +208,9 @@ fn a_record_of_a_later_format_is_refused() {
     for words in ["eval", "generate data/0.png", "check --set lora.init_from=out/adapter"] {
         job.fails(words, &["vlft.json", "99", "upgrade"]);
     }
-    assert!([MERGE, "inspect out/adapter"].iter().all(|words| !job.runs(words).status.success()));
+    assert!(
+        [MERGE, "inspect out/adapter", "convert out/adapter --out converted"]
+            .iter()
+            .all(|words| !job.runs(words).status.success())
+    );
 }

@@ -142,7 +142,7 @@ fn a_round_trip_keeps_each_familys_keys_and_values() {
     // The first is rank-stabilized, at rank 3.
     for (case, alpha) in [("qwen3-vl-thinking", 12.0 * 3f64.sqrt()), ("smolvlm-nf4", 12.0)] {
         let job = desk(&[(&format!("cases/{case}/init"), "adapter")]);
-        job.write("adapter/vlft.json", "{}");
+        job.write("adapter/vlft.json", r#"{"format_version": 2}"#);
         run(&job, "convert adapter --out mlx --to mlx");
         run(&job, "convert mlx/adapters.safetensors --out back --to peft");
         assert_eq!(stored(&job.path("back")), stored(&job.path("adapter")));

@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::plan::{Outcome, Plan};
+use crate::export::encode::Float;
 use crate::export::staging::{Staging, entries};
 use crate::index::{INDEX, SINGLE_FILE};
 use crate::tensor_file::TensorReader;
@@ -83,7 +84,12 @@ pub(super) fn write_config(base: &Path, plan: &Plan, staging: &Staging) -> Resul
     let original: Value = files::read_json(&base.join(CONFIG))?;
     let mut config = original.clone();
     if plan.outcome != Outcome::Same {
-        remove_quantization(&mut config, plan.outcome == Outcome::Bf16);
+        let dtype = match plan.outcome {
+            Outcome::Float(Float::F32) => Some("float32"),
+            Outcome::Float(_) => Some("bfloat16"),
+            _ => None,
+        };
+        remove_quantization(&mut config, dtype);
     }
     if let Outcome::Fp8 { block } = plan.outcome {
         let plain =
@@ -108,14 +114,16 @@ pub(super) fn write_config(base: &Path, plan: &Plan, staging: &Staging) -> Resul
 }
 
 /// Here, and in the configs of the model's parts.
-fn remove_quantization(config: &mut Value, is_bf16: bool) {
+fn remove_quantization(config: &mut Value, dtype: Option<&str>) {
     let Some(config) = config.as_object_mut() else { return };
     config.retain(|key, _| !QUANTIZATION_KEYS.contains(&key.as_str()));
     for (key, value) in config {
-        if is_bf16 && ["dtype", "torch_dtype"].contains(&key.as_str()) {
-            *value = "bfloat16".into();
+        if let Some(dtype) = dtype
+            && ["dtype", "torch_dtype"].contains(&key.as_str())
+        {
+            *value = dtype.into();
         } else if key.ends_with("_config") {
-            remove_quantization(value, is_bf16);
+            remove_quantization(value, dtype);
         }
     }
 }

@@ -34,6 +34,7 @@ pub enum MergeFormat {
     /// Each weight as the base stores it.
     Same,
     Bf16,
+    F32,
     /// The decoder's projections in blocks of FP8.
     Fp8,
 }

@@ -25,7 +25,8 @@ pub(super) enum Outcome {
     Same,
     /// Not quantized, and in the base's float.
     Plain,
-    Bf16,
+    /// Not quantized, and converted to this float.
+    Float(Float),
     Fp8 {
         block: [usize; 2],
     },
@@ -56,7 +57,8 @@ impl Outcome {
         let obstacle = unwritable
             .map(|weight| format!("{} is stored as {}, which vlft does not write", weight.name, weight.format_name()));
         Ok(match (format, obstacle) {
-            (Some(MergeFormat::Bf16), _) => Self::Bf16,
+            (Some(MergeFormat::Bf16), _) => Self::Float(Float::Bf16),
+            (Some(MergeFormat::F32), _) => Self::Float(Float::F32),
             (Some(MergeFormat::Fp8), _) if base.for_mlx => {
                 bail!("only MLX reads this model's layout, and it reads no FP8; use --format same or --format bf16")
             }
@@ -65,7 +67,7 @@ impl Outcome {
             (Some(MergeFormat::Same), Some(obstacle)) => bail!("{obstacle}; use --format bf16 or --format fp8"),
             (None, Some(obstacle)) => {
                 log::info!("writing bf16, as {obstacle}; --format fp8 takes half the room");
-                Self::Bf16
+                Self::Float(Float::Bf16)
             }
             _ if base.weights.iter().any(Weight::is_quantized) => Self::Same,
             _ => Self::Plain,
@@ -73,7 +75,7 @@ impl Outcome {
     }
 
     pub(super) fn is_new_format(self) -> bool {
-        matches!(self, Self::Bf16 | Self::Fp8 { .. })
+        matches!(self, Self::Float(_) | Self::Fp8 { .. })
     }
 }
 
@@ -95,8 +97,10 @@ impl<'a> Plan<'a> {
                 Outcome::Fp8 { block } if weight.is_projection() => {
                     Some(Encoding::BlockFp8 { block, scales: Float::F32 })
                 }
-                Outcome::Fp8 { .. } | Outcome::Bf16 if weight.is_quantized() => Some(Encoding::Float(Float::Bf16)),
-                Outcome::Bf16 if is_main || !changes.patches.is_empty() => Some(Encoding::Float(Float::Bf16)),
+                Outcome::Fp8 { .. } if weight.is_quantized() => Some(Encoding::Float(Float::Bf16)),
+                Outcome::Float(float) if weight.is_quantized() || is_main || !changes.patches.is_empty() => {
+                    Some(Encoding::Float(float))
+                }
                 _ => weight.encoding,
             };
             let rewrite = encoding.filter(|_| !weight.shape.contains(&0)).and_then(|encoding| {
