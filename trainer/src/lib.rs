@@ -11,48 +11,43 @@
 //!
 //! Progress and warnings go to the [`log`] crate.
 
-mod adapter;
-mod base;
-mod check;
-mod config;
-mod data;
-mod device;
-mod doctor;
-mod eval;
-mod export;
-mod features;
-mod generate;
-mod inference;
-mod init;
-mod inspect;
-mod memory;
-mod optimizer;
-mod output;
-mod plan;
-mod progress;
-mod provenance;
-mod report;
-mod resume;
-mod score;
-pub mod shell;
-mod step;
-mod team;
-mod timetable;
-mod train;
-mod watch;
+// A module imports only those below it here.
+mod commands;
 
-pub use check::{Report, check, check_ranks};
-pub use config::Config;
-pub use doctor::{Diagnosis, doctor};
-pub use eval::{EvalOptions, Evaluation, evaluate};
-pub use export::{
+mod train;
+
+mod report;
+
+mod generate;
+
+mod runtime;
+
+mod run;
+
+mod plan;
+
+mod inputs;
+
+mod distributed;
+
+mod hardware;
+
+mod config;
+
+pub mod shell;
+
+pub use commands::check::{Report, check};
+pub use commands::doctor::{Diagnosis, doctor};
+pub use commands::eval::{EvalOptions, Evaluation, evaluate};
+pub use commands::export::{
     AdapterLayout, ConvertOptions, Converted, MergeBase, MergeFormat, MergeOptions, Merged, Merger, convert,
 };
-pub use generate::{Answer, generate};
-pub use inference::Subject;
-pub use init::init;
-pub use inspect::{Fault, Inspection, inspect, repair};
-pub use output::Validation;
-pub use score::Scores;
-pub use team::{Launch, Team};
+pub use commands::generate::{Answer, generate};
+pub use commands::init::init;
+pub use commands::inspect::{Fault, Inspection, inspect, repair};
+pub use config::Config;
+pub use distributed::{Launch, Team};
+pub use inputs::adapter::Subject;
+pub use run::Validation;
+pub use run::score::Scores;
 pub use train::{Outcome, Start, Trainer};

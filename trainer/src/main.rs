@@ -41,7 +41,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
         Command::Check { .. } if launch.rank > 0 => {}
         Command::Check { config, show, ranks, json } => {
             let ranks = ranks.map(NonZero::from).or(NonZero::new(launch.ranks)).unwrap_or(NonZero::<usize>::MIN);
-            report(&vlft::check_ranks(config.load()?, show, ranks)?, json)?;
+            report(&vlft::check(config.load()?, show, ranks)?, json)?;
         }
         Command::Train { config, mut resume, overwrite } => {
             let config = config.or_from(&mut resume);

@@ -10,13 +10,9 @@ use vlft_data::image::locate;
 use vlft_data::text;
 use vlft_weights::{Source, files};
 
-use super::{Config, Settings};
+use super::{Config, Kind, Settings};
 
-const INPUT_PATHS: [&str; 4] = ["model.id", "data.train", "data.validation", "lora.init_from"];
 const OUTPUT_PATH: &str = "train.output_dir";
-/// Their values may be in any letter case.
-const KEYWORDS: [&str; 6] =
-    ["model.quantize", "model.dtype", "model.device", "train.parallel", "train.schedule", "train.recompute"];
 
 struct Entry {
     value: Value,
@@ -117,11 +113,10 @@ fn unknown(key: &str, origin: &str) -> anyhow::Error {
 }
 
 fn parse_value(key: &str, text: &str) -> Value {
-    let is_text = INPUT_PATHS.contains(&key)
-        || [OUTPUT_PATH, "model.revision", "data.prompt", "data.encoding", "train.memory_limit"].contains(&key)
-        || key.ends_with("_column");
+    let kind = Kind::of(key);
+    let is_text = kind.is_path() || kind == Kind::Text;
     let parsed = text.parse::<Value>().ok();
-    if key.ends_with("targets") && parsed.is_none() {
+    if kind == Kind::Names && parsed.is_none() {
         // A shell takes the quotes out of ["q_proj", "v_proj"].
         return text.trim_matches(['[', ']']).split(',').map(str::trim).collect::<Vec<_>>().into();
     }
@@ -143,10 +138,10 @@ fn in_plain_words(message: &str) -> String {
 impl Entry {
     /// The value, made relative to the working directory if it is a path.
     fn resolved(&self, key: &str) -> Result<Value> {
-        if let Some(word) = self.value.as_str().filter(|_| KEYWORDS.contains(&key)) {
+        if let Some(word) = self.value.as_str().filter(|_| Kind::of(key) == Kind::Keyword) {
             return Ok(word.trim().to_lowercase().into());
         }
-        let Some(text) = self.value.as_str().filter(|_| INPUT_PATHS.contains(&key) || key == OUTPUT_PATH) else {
+        let Some(text) = self.value.as_str().filter(|_| Kind::of(key).is_path()) else {
             return Ok(self.value.clone());
         };
         ensure!(!text.is_empty(), "the path is empty");

@@ -2,6 +2,7 @@
 
 mod data;
 mod generate;
+mod keys;
 mod load;
 mod values;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use data::DataSettings;
 pub(crate) use generate::GenerateSettings;
+pub(crate) use keys::{Kind, Scope};
 pub(crate) use values::{ByteSize, Device, Parallel, Precision, Quantize, Schedule, Select, When};
 
 /// A key, whether its value is in range, and what it must be.

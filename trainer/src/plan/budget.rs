@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use vlft_models::Stage;
 use vlft_weights::{Quantization, human_bytes};
 
-use super::Seat;
 use crate::config::{Quantize, Settings, When};
-use crate::data::Data;
+use crate::distributed::Seat;
+use crate::inputs::data::Data;
 
 /// How a step is carried out. It changes the result only by rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,9 +4,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
-use crate::features::images_ahead;
-use crate::memory::{self, Room};
-use crate::team::{self, Team};
+use crate::distributed::{self, Team};
+use crate::hardware::memory::{self, Room};
+use crate::inputs::features::images_ahead;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Machine {
@@ -22,7 +22,7 @@ pub(crate) struct Machine {
 
 impl Machine {
     /// As it is now.
-    pub(crate) fn here(room: Room, settings: &Settings) -> Self {
+    fn here(room: Room, settings: &Settings) -> Self {
         let limit = room.limit(settings.train.memory_limit.as_ref().map(|limit| limit.bytes));
         Self { room, limit, host_limit: room.host_limit(), resident: memory::resident(), images_ahead: images_ahead() }
     }
@@ -31,7 +31,7 @@ impl Machine {
     pub(crate) fn of_team(team: &Team, room: Room, device: &str, settings: &Settings) -> Result<Vec<Self>> {
         // Under Slurm each rank's own GPU is its first.
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
-        let places = team.gather((team::host(), format!("{device} of {visible}")))?;
+        let places = team.gather((distributed::host(), format!("{device} of {visible}")))?;
         let own = &places[team.rank()];
         let sharers = places.iter().filter(|other| other.0 == own.0).count();
         let gpu_sharers = places.iter().filter(|&other| other == own).count();

@@ -1,9 +1,10 @@
 //! The memory plan: what each rank will hold, and the choices that make it fit.
 
+mod batch_stats;
 mod budget;
 mod machine;
-mod seat;
-mod traffic;
+mod partition;
+mod task;
 
 use std::collections::BTreeMap;
 
@@ -11,15 +12,16 @@ use anyhow::Result;
 use vlft_models::{Selection, Stage, Workload};
 use vlft_weights::Quantization;
 
-use crate::base::Base;
 use crate::config::{Settings, When};
-use crate::data::Data;
-use crate::memory::{self, Room};
+use crate::distributed::Seat;
+use crate::hardware::memory::{self, Room};
+use crate::inputs::base::Base;
+use crate::inputs::data::Data;
+pub(crate) use batch_stats::Traffic;
 use budget::HostBudget;
 pub(crate) use budget::{Budget, Execution, Plan};
 pub(crate) use machine::Machine;
-pub(crate) use seat::Seat;
-pub(crate) use traffic::Traffic;
+pub(crate) use task::Task;
 
 /// On a CPU, matmuls gain nothing from more rows than this: of a dense model, and of experts that each take a few.
 const CPU_BATCH_TOKENS: [usize; 2] = [512, 4096];
@@ -37,13 +39,9 @@ const SPARE_BYTES: usize = 32 << 20;
 pub(crate) struct Planner<'a> {
     pub(crate) base: &'a Base,
     pub(crate) settings: &'a Settings,
+    pub(crate) task: &'a Task,
     /// By rank.
-    pub(crate) machines: &'a [Machine],
-    /// Empty where nothing is trained.
-    pub(crate) selection: &'a Selection,
-    pub(crate) adapter_parameters: usize,
-    /// A resumed run's earlier choice, which stands while it fits.
-    pub(crate) earlier: Option<Execution>,
+    pub(crate) machines: Vec<Machine>,
 }
 
 /// An execution, with its largest batches in training and in validation.
@@ -53,7 +51,7 @@ impl Planner<'_> {
     /// The first plan that fits, with smaller images if none does; or else the smallest plan.
     pub(crate) fn fit(&self, data: &mut Data) -> Result<Plan> {
         loop {
-            let plan = self.plan(&Traffic::of(data, self.settings, self.seat(0))?);
+            let plan = self.plan(&Traffic::of(data, self.settings, self.task.answers, self.seat(0))?);
             if plan.fits() || !data.shrink_images("the run fits in memory".into()) {
                 return Ok(plan);
             }
@@ -69,8 +67,8 @@ impl Planner<'_> {
             let by_room = (self.seat(0).stages > 1).then(|| self.burdens_by_room(&even));
             first_to_fit([even].into_iter().chain(by_room.into_iter().map(with)))
         }));
-        if plan.fits() && self.caches_features() {
-            for (budget, machine) in plan.budgets.iter_mut().zip(self.machines) {
+        if plan.fits() && self.task.caches_features {
+            for (budget, machine) in plan.budgets.iter_mut().zip(&self.machines) {
                 budget.cache_bytes = self.cache_bytes(traffic, machine.room, budget.spare_on_host());
             }
         }
@@ -78,7 +76,7 @@ impl Planner<'_> {
     }
 
     fn seat(&self, rank: usize) -> Seat {
-        Seat::new(self.settings.train.parallel, rank, self.machines.len(), self.selection.has_vision())
+        Seat::new(self.settings.train.parallel, rank, self.machines.len(), self.task.selection.has_vision())
     }
 
     /// The bytes of a stage's weights, without the vision tower's.
@@ -108,7 +106,7 @@ impl Planner<'_> {
     ) -> Plan {
         let alone = |layer| Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
         let layers = (0..self.base.model.layers()).map(|layer| self.decoder_bytes(&alone(layer), quantization));
-        let runs = seat::divide(&Vec::from_iter(layers), &burdens);
+        let runs = partition::divide(&Vec::from_iter(layers), &burdens);
         let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, room, resident, .. })| {
             let seat = self.seat(rank);
             let layers = runs[seat.position].clone();
@@ -121,7 +119,7 @@ impl Planner<'_> {
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
-            let budgets = loaded.iter().zip(self.machines);
+            let budgets = loaded.iter().zip(&self.machines);
             let budgets = budgets.map(|(budget, machine)| self.at_work(budget.clone(), machine, traffic, candidate));
             Plan { quantization, execution, budgets: budgets.collect() }
         }))
@@ -129,7 +127,7 @@ impl Planner<'_> {
 
     /// Adds all else to a budget that has only its weights.
     fn at_work(&self, mut budget: Budget, machine: &Machine, traffic: &Traffic, candidate: Candidate) -> Budget {
-        let adapter = self.adapter_parameters * size_of::<f32>();
+        let adapter = self.task.adapter_parameters * size_of::<f32>();
         let (activations, idle) = self.activations(&budget, candidate);
         let host = [
             ("images being prepared", if budget.stage.has_tower { self.images(traffic, machine) } else { 0 }),
@@ -137,8 +135,8 @@ impl Planner<'_> {
             ("program", machine.resident + SPARE_BYTES),
         ];
         // Values, gradients and two moments. Every rank has them whole, so that rank 0 can always save alone.
-        let held = if self.trains() { ("adapter and optimizer", 4 * adapter) } else { ("adapter", adapter) };
-        let saved = if self.trains() { adapter } else { 0 };
+        let held = if self.task.trains() { ("adapter and optimizer", 4 * adapter) } else { ("adapter", adapter) };
+        let saved = if self.task.trains() { adapter } else { 0 };
         let needs = host.iter().chain([&memory::saving(saved)]).map(|(_, bytes)| bytes).sum();
         budget.host = machine.host_limit.map(|limit| HostBudget { needs, limit });
         let others =
@@ -149,18 +147,10 @@ impl Planner<'_> {
         budget
     }
 
-    fn trains(&self) -> bool {
-        !self.selection.is_empty()
-    }
-
-    pub(crate) fn caches_features(&self) -> bool {
-        self.settings.train.cache_features && !self.selection.has_vision()
-    }
-
     /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
     fn cache_bytes(&self, traffic: &Traffic, room: Room, spare: usize) -> usize {
         let of_batch = traffic.largest_image[0].saturating_mul(self.settings.generate.batch_size);
-        let (tokens, room) = match self.trains() {
+        let (tokens, room) = match self.task.trains() {
             false => (traffic.image_tokens.min(of_batch), spare / 2),
             true => (traffic.image_tokens, room.cache_bytes(spare)),
         };
@@ -186,7 +176,7 @@ impl Planner<'_> {
     /// Every rank's gradients; and in a pipeline the batches that wait at a stage, coming and going.
     fn messages(&self, seat: Seat, (_, [step, validation]): Candidate) -> usize {
         let (model, ranks, work) = (&self.base.model, self.machines.len(), step.or_larger(validation));
-        let gradients = if ranks > 1 { ranks * self.adapter_parameters * size_of::<f32>() } else { 0 };
+        let gradients = if ranks > 1 { ranks * self.task.adapter_parameters * size_of::<f32>() } else { 0 };
         let [_, width] = model.feature_shape();
         let flow = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
         gradients + if seat.stages > 1 { 2 * (seat.lead() + 1) * flow } else { 0 }
@@ -195,10 +185,10 @@ impl Planner<'_> {
     /// With the part of them that a validation leaves idle.
     fn activations(&self, budget: &Budget, (execution, [step, validation]): Candidate) -> (usize, usize) {
         let (model, stage) = (&self.base.model, &budget.stage);
-        let adapter = self.selection.parameters() * size_of::<f32>();
+        let adapter = self.task.selection.parameters() * size_of::<f32>();
         // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
         let step = if adapter > 0 { step } else { Workload::default() };
-        let [in_pass, waiting] = model.activation_bytes(stage, self.selection, step, execution.recomputed_layers);
+        let [in_pass, waiting] = model.activation_bytes(stage, &self.task.selection, step, execution.recomputed_layers);
         let in_step = in_pass + (budget.seat.in_flight() - 1) * waiting;
         // A pass that keeps nothing needs no more than one that recomputes everything.
         let [in_validation, _] = model.activation_bytes(stage, &Selection::default(), validation, model.layers());
@@ -214,7 +204,7 @@ impl Planner<'_> {
         let enough = if has_gpu { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
         let batches = if stages > 1 { stages * BATCHES_A_STAGE[usize::from(has_gpu)] } else { 1 };
         let most = if train.packing { step.div_ceil(batches).min(enough).max(longest) } else { 0 };
-        let layers = match train.recompute {
+        let layers = match self.task.recompute {
             When::Auto => 0..=model.layers(),
             When::Always => model.layers()..=model.layers(),
             When::Never => 0..=0,
@@ -229,7 +219,7 @@ impl Planner<'_> {
         }
         let least = if model.is_sparse() && has_gpu { most.min(FEWEST_GPU_EXPERT_TOKENS) } else { 0 };
         all.sort_by_key(|(execution, _)| (execution.batch_tokens < least, execution.recomputed_layers));
-        let earlier = self.earlier.map(|earlier| (earlier, traffic.largest_batches(earlier.batch_tokens)));
+        let earlier = self.task.earlier.map(|earlier| (earlier, traffic.largest_batches(earlier.batch_tokens)));
         earlier.into_iter().chain(all).collect()
     }
 }

@@ -8,11 +8,11 @@ use vlft_weights::Adapter;
 use vlft_weights::export::Lora;
 
 use super::usage::{MERGED, usage};
-use crate::adapter::CARD_MARK;
 use crate::config::Settings;
-use crate::export::{Names, Route};
-use crate::output::Validation;
-use crate::provenance::Provenance;
+use crate::inputs::metadata::Provenance;
+use crate::report::serving::{Names, Route};
+use crate::run::Validation;
+use crate::run::adapter_files::CARD_MARK;
 
 const LOCAL_MODEL: &str = "MODEL";
 

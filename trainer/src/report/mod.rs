@@ -2,7 +2,9 @@
 
 mod card;
 mod chart;
+pub(crate) mod progress;
 mod samples;
+pub(crate) mod serving;
 mod usage;
 
 use std::collections::HashMap;
@@ -15,15 +17,14 @@ use minijinja::{AutoEscape, Environment, Value, context};
 use vlft_data::Dataset;
 use vlft_weights::{files, human_bytes};
 
-use crate::config::Settings;
-use crate::output::{Event, Metrics, Validation, predictions};
-use crate::score::percent;
+use crate::config::{Kind, Settings};
+use crate::run::score::percent;
+use crate::run::{Event, Metrics, Validation, predictions};
 pub(crate) use card::model_card;
 use chart::Chart;
 use samples::Sample;
 
 const SAMPLES: usize = 12;
-const PATHS: [&str; 5] = ["model.id", "data.train", "data.validation", "lora.init_from", "train.output_dir"];
 const LEAST_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -104,7 +105,7 @@ impl Page {
         let planned = self.memory.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let memory = self.memory.iter().map(|(name, bytes)| (name, human_bytes(*bytes as u64), 100 * bytes / planned));
         let settings = self.config.flattened().into_iter().filter(|(_, value)| !value.is_null());
-        let settings = settings.map(|(key, value)| match value.as_str().filter(|_| PATHS.contains(&key.as_str())) {
+        let settings = settings.map(|(key, value)| match value.as_str().filter(|_| Kind::of(&key).is_path()) {
             Some(path) => (key, without_folders(path).into()),
             None => (key, value),
         });
@@ -146,11 +147,6 @@ impl Page {
         });
         samples.collect()
     }
-}
-
-/// Whether vlft wrote the page at `path`.
-pub(crate) fn is_own(path: &Path) -> bool {
-    std::fs::read_to_string(path).is_ok_and(|page| page.contains(r#"<meta name="generator" content="vlft">"#))
 }
 
 /// The page is made to be passed on, and so says nothing of this machine's folders. A hub id stays whole.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use similar::{Algorithm, DiffTag};
 use vlft_data::ImageFile;
 
-use crate::score::Prediction;
+use crate::run::score::Prediction;
 
 /// A thumbnail's greatest width and height: a scan stays readable when it is enlarged.
 const THUMBNAIL: [f64; 2] = [640.0, 1280.0];

@@ -6,8 +6,8 @@ use minijinja::{Environment, Value, context};
 use serde_json::json;
 use vlft_data::IMAGE_MARKER;
 
-use crate::export::{Route, SERVED_NAME};
-use crate::provenance::Provenance;
+use crate::inputs::metadata::Provenance;
+use crate::report::serving::{Route, SERVED_NAME};
 
 /// From the adapter's own folder.
 pub(super) const MERGED: &str = "../merged";

@@ -1,12 +1,13 @@
 //! The training run, on one rank or on several.
 
-mod accord;
-mod leader;
+mod consistency;
+mod optimizer;
 mod outcome;
 mod profile;
 mod ranking;
+mod schedule;
 mod setup;
-mod validation;
+mod training_loop;
 mod worker;
 
 use std::path::PathBuf;
@@ -15,10 +16,12 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
-use crate::watch::Watch;
-use crate::{Team, output};
-use leader::Leader;
+use crate::distributed::Team;
+use crate::hardware::monitor::Watch;
+use crate::run;
 pub use outcome::Outcome;
+pub(crate) use schedule::TrainSchedule;
+use training_loop::Leader;
 use worker::Worker;
 
 /// What to do about a run that is already in the output folder.
@@ -65,7 +68,7 @@ impl Trainer {
                 let _watch = watch(&worker)?;
                 let Err(error) = worker.follow();
                 // The first error is the one to report.
-                output::remove_cache(&worker.config.train.output_dir, self.team.rank()).ok();
+                run::remove_cache(&worker.config.train.output_dir, self.team.rank()).ok();
                 Err(error)
             }
         }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::output::Validation;
-use crate::score::percent;
+use crate::run::Validation;
+use crate::run::score::percent;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -1,7 +1,7 @@
 //! Which of a run's validations is the best, and whether it has stopped improving. Both follow from the metrics alone.
 
 use crate::config::{Select, TrainSettings};
-use crate::output::{Metrics, Validation};
+use crate::run::{Metrics, Validation};
 
 /// The steps that were validated, best first; of equals, the earlier. What came before training does not take part.
 pub(super) fn best_first(metrics: &Metrics, train: &TrainSettings) -> Vec<usize> {

@@ -9,26 +9,23 @@ use vlft_models::Selection;
 use vlft_ops::Engine;
 use vlft_weights::{Checkpoint, files, human_bytes};
 
-use super::leader::Leader;
+use super::optimizer::Optimizer;
 use super::profile::Profiler;
+use super::training_loop::Leader;
 use super::worker::Worker;
-use super::{Role, Start, Trainer, accord};
-use crate::adapter::Blueprint;
-use crate::base::{self, Base};
-use crate::config::{Precision, Settings};
-use crate::data::{Data, History};
-use crate::features::Cache;
-use crate::memory::Room;
-use crate::optimizer::Optimizer;
-use crate::output::{self, Output, Saved, State};
-use crate::plan::{Execution, Machine, Planner};
-use crate::provenance::Provenance;
+use super::{Role, Start, TrainSchedule, Trainer, consistency};
+use crate::config::{Config, Precision, Settings};
+use crate::distributed::Team;
+use crate::inputs::adapter::Blueprint;
+use crate::inputs::base::{self, Base};
+use crate::inputs::data::{Data, History};
+use crate::inputs::features::Cache;
+use crate::inputs::metadata::{self, Provenance};
+use crate::inputs::sampler::Sampler;
+use crate::plan::{Execution, Task};
 use crate::report::Page;
-use crate::resume::{self, Identity};
-use crate::step::Runner;
-use crate::timetable::Timetable;
-use crate::watch::Watch;
-use crate::{Config, Team, device};
+use crate::run::{self, Identity, Output, Saved, State, resume};
+use crate::runtime::Runtime;
 
 impl Trainer {
     /// Everything that can be checked is checked before the weights are downloaded or read.
@@ -38,7 +35,7 @@ impl Trainer {
 
     /// The same for a team, whose every rank must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
     pub fn in_team(team: &Team, Config(mut config): Config, start: Start) -> Result<Self> {
-        accord::confirm_settings(team, &config)?;
+        consistency::confirm_settings(team, &config)?;
         let (output, resumed) = team.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
         let resumed = resumed.flatten();
         let earlier = team.broadcast(0, team.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
@@ -46,10 +43,11 @@ impl Trainer {
         if let Some(earlier) = earlier {
             resume::adopt_choices(&mut config, earlier)?;
         }
-        let (engine, room) = open_device(team, &config, earlier)?;
-        let profiler = if team.is_leader() { Profiler::from_environment(&engine)? } else { None };
-        let base = Base::open(&config.model)?;
-        accord::confirm_model(team, &base, &engine)?;
+        let precision = earlier.map_or(Precision::Auto, |earlier| earlier.config.model.dtype);
+        let runtime = Runtime::open(team, &config.model, precision)?;
+        let Runtime { engine, base, .. } = &runtime;
+        let profiler = if team.is_leader() { Profiler::from_environment(engine)? } else { None };
+        consistency::confirm_model(team, base, engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
         let blueprint = team.is_leader().then(|| Blueprint::new(&base.model, &mut config.lora, first.as_deref()));
@@ -59,60 +57,52 @@ impl Trainer {
         let begin = || earlier.map_or_else(|| History::new(&config), |earlier| Ok(earlier.history.clone()));
         let mut history = team.broadcast(0, team.is_leader().then(begin).transpose()?)?;
         config.model.revision = base.commit();
-        let mut data = Data::for_training(&base, &config, &mut history)?;
-        accord::confirm_data(team, &data)?;
+        let mut data = Data::for_training(base, &config, &mut history)?;
+        consistency::confirm_data(team, &data)?;
 
         let trainable_parameters = selection.parameters();
-        let planner = Planner {
-            base: &base,
-            settings: &config,
-            machines: &Machine::of_team(team, room, &engine.name(), &config)?,
-            selection: &selection,
-            adapter_parameters: trainable_parameters,
-            earlier: earlier.and_then(|earlier| earlier_execution(earlier, &config, team.ranks())),
-        };
-        let (plan, caches_features) = (planner.fit(&mut data)?, planner.caches_features());
-        plan.settle(&data, &mut config)?;
+        let execution = earlier.and_then(|earlier| earlier_execution(earlier, &config, team.ranks()));
+        let task = Task::train(&config.train, &selection, execution);
+        let plan = runtime.plan(&mut config, &task, &mut data)?;
         config.make_paths_absolute()?;
         config.model.dtype = engine.dtype().into();
-        let (timetable, budget) = (Timetable::new(&config, data.train.len()), &plan.budgets[team.rank()]);
-        timetable.warn_of_long_warmup();
+        let budget = &plan.budgets[team.rank()];
+        let sampler = Sampler::new(&config, data.train.len());
+        let schedule = TrainSchedule::new(&config.train, &sampler);
+        schedule.warn_of_long_warmup();
 
         let checkpoint = base.checkpoint()?;
         let identity = identify(base::fingerprint(base.folder(), &checkpoint)?, &selection, &data);
-        accord::confirm_weights(team, &identity.model)?;
+        consistency::confirm_weights(team, &identity.model)?;
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
         let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
         let (execution, ranks) = (plan.execution, team.ranks());
         let state = State { step, config, execution, ranks, identity, history, compared_from };
-        let provenance = provenance(&state, &base, &checkpoint, &data)?;
+        let provenance = provenance(&state, base, &checkpoint, &data)?;
         let adapter = blueprint.map(|blueprint| match &resumed {
             Some(saved) => {
-                check_resume(saved, &state, timetable.steps)?;
+                check_resume(saved, &state, schedule.steps)?;
                 blueprint.into_resumed(&base.model, &saved.folder)
             }
             None => Ok(blueprint.into_adapter(state.config.train.seed)),
         });
-        let adapter = accord::share_adapter(team, adapter.transpose()?, &outline)?;
+        let adapter = consistency::share_adapter(team, adapter.transpose()?, &outline)?;
 
-        let (examples, held_out, steps) = (data.train.len(), data.validation.len(), timetable.steps);
+        let (examples, held_out, steps) = (data.train.len(), data.validation.len(), schedule.steps);
         log::info!("{examples} examples to train on and {held_out} held out; {steps} steps on {}", engine.name());
         log::info!("{trainable_parameters} trainable parameters; planned memory {}", human_bytes(plan.peak() as u64));
-        accord::introduce(team, &engine, &plan)?;
-        // A GPU's memory cannot be reclaimed, so loading alone could freeze a machine that has since filled up.
-        let watch = room.has_gpu().then(|| Watch::start(&engine, team.stop_flag())).transpose()?;
-        base.model.load(&budget.stage, &checkpoint, plan.quantization, &engine)?;
-        drop(watch);
-        let lora = base.model.attach(&engine, adapter)?;
-        let mut optimizer = Optimizer::new(&engine, lora.parameters(), &state.config.train)?;
-        if earlier.is_some() {
-            optimizer.restore(accord::share_tensors(team, resumed.as_ref().map(Saved::optimizer).transpose()?)?)?;
-        }
-        let cache = caches_features.then(|| open_cache(team, &state, &engine, &base, budget.cache_bytes));
+        consistency::introduce(team, engine, &plan)?;
+        let cache = task.caches_features.then(|| open_cache(team, &state, engine, base, budget.cache_bytes));
         let Data { processor, train, validation, .. } = data;
-        let runner = Runner::new(team, engine, base.model, processor, &plan, cache);
-        let worker = Worker { config: state.config.clone(), timetable, train, validation, runner, optimizer };
+        let runner = runtime.load(&plan, &checkpoint, processor, cache)?;
+        let lora = runner.model.attach(&runner.engine, adapter)?;
+        let mut optimizer = Optimizer::new(&runner.engine, lora.parameters(), &state.config.train)?;
+        if earlier.is_some() {
+            optimizer
+                .restore(consistency::share_tensors(team, resumed.as_ref().map(Saved::optimizer).transpose()?)?)?;
+        }
+        let worker = Worker { config: state.config.clone(), sampler, schedule, train, validation, runner, optimizer };
         // Rank 0 changes nothing in the output folder until all are ready.
         team.gather(())?;
 
@@ -139,13 +129,13 @@ fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>
     let folder = &config.train.output_dir;
     let (output, resumed) = (Output::lock(folder)?, find_checkpoint(folder, start)?);
     ensure!(
-        !output::is_merge_of_run(config.model.id.as_ref(), folder),
+        !run::is_merge_of_run(config.model.id.as_ref(), folder),
         "this run would move {}, which model.id names; set a new train.output_dir",
         config.model.id
     );
     if let Some(first) = config.lora.init_from.as_ref().filter(|_| resumed.is_none()) {
         ensure!(
-            !output::is_part_of_run(first, folder),
+            !run::is_part_of_run(first, folder),
             "starting this run would delete {}, which lora.init_from names; set a new train.output_dir",
             first.display()
         );
@@ -155,7 +145,7 @@ fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>
 
 fn find_checkpoint(output: &Path, start: Start) -> Result<Option<Saved>> {
     match start {
-        Start::Fresh if output::holds_a_run(output) => {
+        Start::Fresh if run::holds_a_run(output) => {
             bail!(
                 "{} already holds a run; go on with it with --resume, or replace it with --overwrite",
                 output.display()
@@ -165,19 +155,6 @@ fn find_checkpoint(output: &Path, start: Start) -> Result<Option<Saved>> {
         Start::Resume => resume::newest(output),
         Start::ResumeFrom(folder) => resume::named(&folder, output).map(Some),
     }
-}
-
-fn open_device(team: &Team, config: &Settings, earlier: Option<&State>) -> Result<(Engine, Room)> {
-    let mut engine = device::open(&config.model)?.with_stop_flag(team.stop_flag());
-    let room = Room::of(&engine)?;
-    // A CPU goes on in the type that the run began in. A GPU would lose its tensor cores to another CPU's f32.
-    if let Some(dtype) = earlier.and_then(|earlier| earlier.config.model.dtype.dtype())
-        && config.model.dtype == Precision::Auto
-        && !room.has_gpu()
-    {
-        engine = engine.with_dtype(dtype);
-    }
-    Ok((engine, room))
 }
 
 /// A resumed run's execution stands, unless what it came from has changed.
@@ -196,7 +173,7 @@ fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) 
     let config: Value = files::read_json(&base.folder().join("config.json"))?;
     let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
     Ok(Provenance {
-        format_version: output::FORMAT_VERSION,
+        format_version: metadata::FORMAT_VERSION,
         dtype: model.dtype,
         quantize: model.quantize,
         base: Some(checkpoint.packaging()),
@@ -240,7 +217,7 @@ fn open_cache(team: &Team, state: &State, engine: &Engine, base: &Base, bytes: u
         &format!("{context:?}"),
         base.model.feature_shape(),
         bytes,
-        output::cache_folder(output, team.rank()),
+        run::cache_folder(output, team.rank()),
         team.ranks(),
     )
 }

@@ -8,17 +8,19 @@ use vlft_data::{Dataset, random};
 use vlft_kernels::Cpu;
 use vlft_ops::Tensor;
 
+use super::TrainSchedule;
+use super::optimizer::Optimizer;
 use crate::config::Settings;
-use crate::memory;
-use crate::optimizer::Optimizer;
-use crate::score::Prediction;
-use crate::step::{Runner, Step, Totals};
-use crate::team::{Arrays, Topic};
-use crate::timetable::Timetable;
+use crate::distributed::{Arrays, Topic};
+use crate::hardware::memory;
+use crate::inputs::sampler::Sampler;
+use crate::run::score::Prediction;
+use crate::runtime::{Runner, Step, Totals};
 
 pub(super) struct Worker {
     pub(super) config: Settings,
-    pub(super) timetable: Timetable,
+    pub(super) sampler: Sampler,
+    pub(super) schedule: TrainSchedule,
     pub(super) train: Dataset,
     pub(super) validation: Dataset,
     pub(super) runner: Runner,
@@ -66,12 +68,12 @@ impl Worker {
     pub(super) fn passes(&mut self, done: usize) -> Result<Passes> {
         self.call(Order::Step { done })?;
         let (config, flops_before) = (&self.config, Cpu::flops_done());
-        let examples = |done| self.timetable.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
+        let examples = |done| self.sampler.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
         let dropout_key = random::hash(&[random::key(config.train.seed, "dropout"), done as u64]);
         let totals = self.runner.accumulate(&Step {
             examples: examples(done),
             upcoming: examples(done + 1),
-            recurs: self.timetable.has_later_epoch(done),
+            recurs: self.sampler.has_later_epoch(done),
             dropout_key: (config.lora.dropout > 0.0).then_some(dropout_key),
         })?;
         let (team, mut gradients) = (&self.runner.team, self.optimizer.take_gradients()?);
@@ -84,7 +86,7 @@ impl Worker {
 
     /// Returns the gradients' norm.
     pub(super) fn update(&mut self, done: usize, gradients: Vec<Option<Tensor>>) -> Result<f64> {
-        self.optimizer.update(&gradients, self.timetable.learning_rate(done))
+        self.optimizer.update(&gradients, self.schedule.learning_rate(done))
     }
 
     /// The loss on the held-out examples.

@@ -105,6 +105,11 @@ impl Lora {
         Ok(Self { layout, file, config, contents })
     }
 
+    /// The folder that its file is in.
+    pub fn folder(&self) -> &Path {
+        self.path().parent().unwrap_or(Path::new(""))
+    }
+
     pub fn layout(&self) -> Layout {
         self.layout
     }

@@ -1,0 +1,116 @@
+//! Describes the machine, and tests every kernel on it against its plain reference.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::Serialize;
+use vlft_kernels::Cpu;
+use vlft_weights::human_bytes;
+
+use crate::hardware::device;
+use crate::hardware::memory;
+
+/// What [`doctor`] found. An unknown number is absent.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    memory_bytes: Option<usize>,
+    /// Within any control group's limit. The page cache counts as available.
+    available_memory_bytes: Option<usize>,
+    devices: Vec<Examined>,
+    notice: Option<String>,
+    /// Empty if all is well.
+    pub faults: Vec<String>,
+}
+
+/// A GPU, or one of the CPU's instruction sets.
+#[derive(Debug, Serialize)]
+struct Examined {
+    name: String,
+    kernels: Vec<Kernel>,
+    /// On a GPU, what the driver loaded for each source file.
+    modules: BTreeMap<&'static str, String>,
+}
+
+#[derive(Debug, Default, Serialize)]
+struct Kernel {
+    name: String,
+    /// Relative to the largest expected value.
+    error: f64,
+    tolerance: f64,
+    fault: Option<String>,
+    /// What was timed.
+    shape: Option<String>,
+    flops_per_second: Option<f64>,
+    bytes_per_second: Option<f64>,
+    /// A matmul's speed, where 1 is that of cuBLAS with one bf16 matrix.
+    share_of_cublas: Option<f64>,
+}
+
+pub fn doctor() -> Diagnosis {
+    let (memory_bytes, available_memory_bytes) = (memory::total(), memory::available());
+    let devices = Cpu::available().into_iter().map(|cpu| anyhow::Ok(cpu::examine(cpu)));
+    #[cfg(feature = "cuda")]
+    let devices = devices.chain(cuda::examine_all());
+
+    let (mut examined, mut faults) = (Vec::new(), Vec::new());
+    for device in devices {
+        match device {
+            Ok(device) => {
+                let describe = |own: &Kernel| Some(format!("{}: {}: {}", device.name, own.name, own.fault.as_ref()?));
+                faults.extend(device.kernels.iter().filter_map(describe));
+                examined.push(device);
+            }
+            Err(error) => faults.push(format!("{error:#}")),
+        }
+    }
+    Diagnosis { memory_bytes, available_memory_bytes, devices: examined, notice: device::why_no_gpu(), faults }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let [total, available] = [self.memory_bytes, self.available_memory_bytes]
+            .map(|bytes| bytes.map_or("unknown".into(), |bytes| human_bytes(bytes as u64)));
+        let (version, threads) = (env!("CARGO_PKG_VERSION"), rayon::current_num_threads());
+        writeln!(out, "vlft {version} on {}, {threads} threads", std::env::consts::ARCH)?;
+        writeln!(out, "memory: {total}, of which {available} is available")?;
+        for Examined { name, kernels, modules } in &self.devices {
+            writeln!(out, "\n{name}")?;
+            BTreeSet::from_iter(modules.values()).iter().try_for_each(|origin| writeln!(out, "  loaded: {origin}"))?;
+            let numbers = ["error", "allowed", "GFLOP/s", "GB/s", "of cuBLAS"].map(|title| format!("{title:>10}"));
+            writeln!(out, "  {:<28}{}  timed on", "kernel", numbers.concat())?;
+            kernels.iter().try_for_each(|kernel| writeln!(out, "  {kernel}"))?;
+        }
+        writeln!(out)?;
+        self.faults.iter().try_for_each(|fault| writeln!(out, "FAULT: {fault}"))?;
+        let has_gpu = self.devices.iter().any(|device| device.name.starts_with("cuda"));
+        out.write_str(match (self.faults.is_empty(), has_gpu) {
+            (false, _) => "please report these faults, with this output",
+            (true, true) => "every kernel agrees with its reference",
+            (true, false) => "on the CPU, every kernel agrees with its reference",
+        })?;
+        match &self.notice {
+            Some(notice) => write!(out, "\nno GPU was tested: {notice}"),
+            // A GPU that fails its self-test is among the faults, and not among the devices.
+            None if self.faults.is_empty() && !has_gpu => {
+                write!(out, "\nno GPU was tested: found no NVIDIA GPU or driver")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!("{:.1}", rate / 1e9));
+        let (flops, bytes) = (rate(self.flops_per_second), rate(self.bytes_per_second));
+        let share = self.share_of_cublas.map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+        let note = if self.fault.is_some() { "FAULT" } else { self.shape.as_deref().unwrap_or_default() };
+        let Self { name, error, tolerance, .. } = self;
+        write!(out, "{name:<28}{error:>10.1e}{tolerance:>10.1e}{flops:>10}{bytes:>10}{share:>10}  {note}")
+    }
+}

@@ -1,0 +1,101 @@
+//! The loss of a model on held-out data, and how right its answers are.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::inputs::adapter::Subject;
+use crate::inputs::data::Data;
+use crate::plan::Task;
+use crate::report::progress;
+use crate::run::predictions;
+use crate::run::score::Scores;
+use crate::runtime::Inference;
+
+/// By default: the loss of the run's adapter on the config's held-out examples.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EvalOptions {
+    pub subject: Subject,
+    /// A data file in place of the held-out examples.
+    pub data: Option<PathBuf>,
+    /// Also generate answers, and score them.
+    pub generate: bool,
+    /// Where those go, in place of the output folder's predictions/.
+    pub predictions: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    pub examples: usize,
+    /// The mean over all supervised tokens.
+    pub loss: f64,
+    /// How many of the examples the adapter was trained on. None, if it has not recorded that.
+    pub trained_on: Option<usize>,
+    #[serde(flatten)]
+    pub scores: Option<Scores>,
+    /// The file with each generated answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predictions: Option<PathBuf>,
+}
+
+pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
+    let own_path = predictions::of_evaluation(&config, &options.subject);
+    let inference = Inference::open(config, options.subject)?;
+    let config = inference.config.clone();
+    let (processor, read_options) = (inference.processor()?, inference.read_options());
+    let data = match &options.data {
+        Some(path) => Data::for_evaluation(processor, &config.data, &read_options, path)?,
+        None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref(), inference.is_trained())?,
+    };
+    ensure!(
+        !data.validation.is_empty(),
+        "no example is held out that has not been trained on; name a file with --data"
+    );
+    let trained_on = inference.trained_on(&data.validation);
+    let path = options.predictions.unwrap_or(own_path);
+    if options.generate {
+        predictions::prepare(&path)?;
+    }
+
+    let task = Task::evaluate(&config.train, inference.adapter_parameters(), options.generate);
+    let (mut runner, dataset) = inference.load(&task, data)?;
+    let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
+    let (mut totals, mut answers) = (Default::default(), Vec::new());
+    // A batch at a time, so that the tower sees each image once and few features are kept.
+    let chunks = dataset.examples.chunks(if options.generate { config.generate.batch_size } else { usize::MAX });
+    for (done, examples) in chunks.enumerate().map(|(chunk, own)| (chunk * config.generate.batch_size, own)) {
+        let show = |share: f64| {
+            bar.set_position((100.0 * (done as f64 + share * examples.len() as f64)) as u64 / dataset.len() as u64)
+        };
+        runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
+        if options.generate {
+            answers.extend(runner.answer(examples, &config.generate, |share| show(0.5 + share / 2.0))?);
+            runner.features.forget();
+        }
+    }
+    let loss = totals.mean_loss();
+    ensure!(loss.is_finite(), "the loss is {loss}; the adapter has diverged, or the model's weights are damaged");
+    if options.generate {
+        predictions::write(&path, &answers)?;
+    }
+    let (scores, predictions) = options.generate.then(|| (Scores::of(&answers), path)).unzip();
+    Ok(Evaluation { examples: dataset.len(), loss, trained_on, scores, predictions })
+}
+
+impl fmt::Display for Evaluation {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "loss {:.4} on {} examples", self.loss, self.examples)?;
+        if let Some(count @ 1..) = self.trained_on {
+            write!(out, ", of which {count} were trained on")?;
+        }
+        match self.scores.as_ref().zip(self.predictions.as_ref()) {
+            Some((scores, path)) => write!(out, "\n{scores}answers: {}", path.display()),
+            None => Ok(()),
+        }
+    }
+}

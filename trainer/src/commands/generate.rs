@@ -1,0 +1,82 @@
+//! A model's answer to a question about some images.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use vlft_data::{Request, answer};
+
+use crate::config::Config;
+use crate::config::GenerateSettings;
+use crate::inputs::adapter::Subject;
+use crate::inputs::data::Data;
+use crate::plan::Task;
+use crate::report::progress;
+use crate::runtime::Inference;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Answer {
+    /// Without the reasoning.
+    pub text: String,
+    /// A Thinking model's, if it wrote any.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reasoning: String,
+    /// Without the stop token.
+    pub tokens: Vec<u32>,
+    /// The natural logarithm of each token's probability under the model, before any temperature.
+    pub logprobs: Vec<f32>,
+    /// It reached `generate.max_new_tokens` before it ended.
+    pub cut_off: bool,
+}
+
+/// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
+pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
+    let mut inference = Inference::open(config, subject)?;
+    let Request { prompt: shared, system } = inference.read_options().recorded;
+    let shared = shared.filter(|_| !inference.config.is_on_command_line("data.prompt"));
+    let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.config.data.prompt.clone());
+    let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
+    let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
+    let data = Data::for_question(inference.processor()?, &inference.config.data, system.as_deref(), &prompt, images)?;
+    let settings = inference.config.generate.clone();
+    let task = Task::generate(inference.adapter_parameters());
+    let (mut runner, question) = inference.load(&task, data)?;
+    let bar = progress::bar("answering {spinner}", 1);
+    let answer = runner.answer(&question.examples, &settings, |_| bar.tick())?.pop().context("there is no answer")?;
+    bar.finish_and_clear();
+    if answer.cut_off {
+        log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");
+    }
+    let (reasoning, text) = match answer::split_reasoning(&answer.generated) {
+        parts if answer.generated.contains("</think>") => parts,
+        _ => ("", answer.generated.as_str()),
+    };
+    let (reasoning, text) = (reasoning.to_owned(), text.to_owned());
+    Ok(Answer { text, reasoning, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
+}
+
+/// For a terminal. [`Answer::text`] has the exact characters.
+impl fmt::Display for Answer {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&vlft_data::text::for_terminal(self.text.trim(), &['\n', '\t']))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_gives_the_terminal_no_commands() {
+        let answer = Answer {
+            text: "a\x1b[2J\n\tb\n".into(),
+            reasoning: String::new(),
+            tokens: Vec::new(),
+            logprobs: Vec::new(),
+            cut_off: false,
+        };
+        assert_eq!(answer.to_string(), "a\\u{1b}[2J\n\tb");
+    }
+}

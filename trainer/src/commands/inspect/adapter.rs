@@ -1,0 +1,132 @@
+//! An adapter, and whether it fits a model and vLLM.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use indicatif::HumanCount;
+use serde::Serialize;
+use serde_json::Value;
+use vlft_weights::export::{Layout, Lora, Update, VllmFit, check_fit, vllm_fit};
+use vlft_weights::{Adapter, Catalog, Fault, Source, files};
+
+use super::model::Survey;
+use super::{field, names};
+use crate::inputs::metadata::Provenance;
+use crate::report::serving::{Names, Route};
+use crate::run::MERGED;
+
+#[derive(Serialize)]
+pub(super) struct AdapterSummary {
+    layout: Layout,
+    /// The largest, where modules have their own.
+    rank: usize,
+    alpha: Option<f64>,
+    base_model: Option<String>,
+    modules: usize,
+    parameters: usize,
+    targets: BTreeSet<String>,
+    vision_targets: BTreeSet<String>,
+    /// The one that it was held against.
+    model: Option<PathBuf>,
+    /// None, if there is no model or that could not be checked.
+    fits_model: Option<bool>,
+    why_not_checked: Option<String>,
+    fits_vllm: bool,
+    vllm: VllmFit,
+    /// Those that serve it, in order.
+    commands: Vec<String>,
+    #[serde(skip)]
+    route: Route,
+}
+
+/// What vLLM cannot serve is no fault: other tools can, and it can be merged.
+pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSummary>, Vec<Fault>) {
+    let adapter = match Lora::open(path) {
+        Ok(adapter) => adapter,
+        Err(error) => return (None, vec![Fault::fatal("broken adapter", error)]),
+    };
+    let config: Value = files::read_json(&adapter.path().with_file_name(Adapter::CONFIG)).unwrap_or_default();
+    let checked = model.map(|model| fit(&adapter, model));
+    let base_model = config["base_model_name_or_path"].as_str();
+    let folder = adapter.folder();
+    let id = model.map(|model| model.id.as_str()).or(base_model).unwrap_or("MODEL");
+    let names = Names { model: id, adapter: folder, merged: &folder.with_file_name(MERGED) };
+    // Only since format version 2 does an adapter record all that its commands depend on.
+    let is_complete = Provenance::read(folder).is_ok_and(|recorded| recorded.is_some_and(|own| own.format_version > 1));
+    let source = base_model.filter(|_| model.is_none() && !is_complete).and_then(|id| Source::open(id, None).ok());
+    let model_folder = model.map(|model| &model.source).or(source.as_ref()).map(Source::folder);
+    let mut route = match Route::new(&adapter, names, model_folder) {
+        Ok(route) => route,
+        Err(error) => return (None, vec![Fault::fatal("broken adapter", error)]),
+    };
+    if model.is_some_and(Survey::is_for_mlx) {
+        let remedy = "serve it with mlx-vlm, after `vlft merge` or `vlft convert --to mlx`";
+        (route.obstacles, route.serve) = (vec![format!("vLLM does not load MLX's weights; {remedy}")], None);
+    }
+    let vllm = VllmFit { obstacles: route.obstacles.clone(), ..vllm_fit(&adapter, &Value::Null) };
+    let modules = adapter.updates().iter().map(|update| update.target.name.as_str());
+    let [targets, vision_targets] = names::targets(modules);
+    let size = |Update { target, rank, .. }: &Update| target.matrices() * rank * (target.inputs() + target.outputs);
+    let summary = AdapterSummary {
+        layout: adapter.layout(),
+        rank: adapter.largest_rank(),
+        alpha: config["lora_alpha"].as_f64(),
+        base_model: base_model.map(str::to_owned),
+        modules: adapter.updates().len(),
+        parameters: adapter.updates().iter().map(size).sum(),
+        targets,
+        vision_targets,
+        model: model.map(|model| model.folder.clone()),
+        fits_model: checked.as_ref().and_then(|checked| Some(checked.as_ref().ok()?.is_ok())),
+        why_not_checked: checked.as_ref().and_then(|checked| checked.as_ref().err().cloned()),
+        fits_vllm: vllm.obstacles.is_empty(),
+        vllm,
+        commands: route.commands().cloned().collect(),
+        route,
+    };
+    let misfit = checked.and_then(|checked| Some(Fault::fatal("misfit", checked.ok()?.err()?)));
+    (Some(summary), model.iter().flat_map(|model| model.faults.clone()).chain(misfit).collect())
+}
+
+/// The verdict, or why there is none. Without weights on the disk, a family that vlft trains still has its shapes from
+/// config.json.
+fn fit(adapter: &Lora, survey: &Survey) -> Result<Result<()>, String> {
+    match (&survey.catalog, &survey.model) {
+        (Some(_), _) if !survey.has_usable_weights => Err("its weights have a fault".into()),
+        (Some(catalog), _) if survey.source.has_weights().unwrap_or(false) => Ok(check_fit(adapter, catalog)),
+        (_, Ok(model)) => Ok(check_fit(adapter, &Catalog::outline(&survey.folder, model.schema()))),
+        (_, Err(_)) => Err("its weights are not here, and vlft cannot tell their shapes from its config".into()),
+    }
+}
+
+impl fmt::Display for AdapterSummary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let layout = match self.layout {
+            Layout::Peft => "PEFT's layout",
+            Layout::Mlx => "MLX's layout",
+            Layout::SingleFile => "a single file",
+        };
+        let parameters = HumanCount(self.parameters as u64);
+        field(f, "adapter", format_args!("LoRA in {layout}: {} modules, {parameters} parameters", self.modules))?;
+        field(
+            f,
+            "rank",
+            format_args!("{}{}", self.rank, self.alpha.map_or(String::new(), |own| format!(", alpha {own}"))),
+        )?;
+        super::list(f, "targets", &self.targets)?;
+        super::list(f, "vision targets", &self.vision_targets)?;
+        self.base_model.iter().try_for_each(|name| field(f, "trained on", name))?;
+        let verdict = match &self.why_not_checked {
+            Some(reason) => format!("unknown, as {reason}"),
+            None => if self.fits_model == Some(true) { "yes" } else { "no" }.to_owned(),
+        };
+        match &self.model {
+            Some(model) => field(f, "fits the model", format_args!("{verdict} ({})", model.display()))?,
+            None => field(f, "fits the model", "not checked; name one with --model")?,
+        }
+        field(f, "fits vLLM", if self.fits_vllm { "yes" } else { "no" })?;
+        writeln!(f, "{}", self.route)
+    }
+}

@@ -1,0 +1,77 @@
+//! How each config key is treated, beyond its type.
+
+/// How a value is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Relative to the config file.
+    InputPath,
+    /// Relative to the working directory.
+    OutputPath,
+    /// One of a few words, in any letter case.
+    Keyword,
+    /// Stays a string on the command line, even if it looks like a number.
+    Text,
+    /// A list of module names.
+    Names,
+    Toml,
+}
+
+/// Where a value must stay the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// Nowhere: it names a machine's own files or hardware. What the files hold is compared instead.
+    Machine,
+    /// On all ranks. A resume may change it.
+    Launch,
+    /// Also in a resume, as the saved adapter, optimizer state or data position would otherwise mean something else.
+    Run,
+}
+
+/// Any other key is TOML, and the same on all ranks.
+const KEYS: [(&str, Kind, Scope); 29] = [
+    ("model.id", Kind::InputPath, Scope::Machine),
+    ("model.revision", Kind::Text, Scope::Machine),
+    ("model.quantize", Kind::Keyword, Scope::Run),
+    ("model.dtype", Kind::Keyword, Scope::Launch),
+    ("model.device", Kind::Keyword, Scope::Machine),
+    ("data.train", Kind::InputPath, Scope::Machine),
+    ("data.validation", Kind::InputPath, Scope::Machine),
+    ("data.prompt", Kind::Text, Scope::Launch),
+    ("data.thinking", Kind::Toml, Scope::Run),
+    ("data.image_column", Kind::Text, Scope::Launch),
+    ("data.prompt_column", Kind::Text, Scope::Launch),
+    ("data.answer_column", Kind::Text, Scope::Launch),
+    ("data.messages_column", Kind::Text, Scope::Launch),
+    ("data.encoding", Kind::Text, Scope::Launch),
+    ("data.max_pixels", Kind::Toml, Scope::Run),
+    ("data.longest_edge", Kind::Toml, Scope::Run),
+    ("data.shuffle", Kind::Toml, Scope::Run),
+    ("lora.rank", Kind::Toml, Scope::Run),
+    ("lora.alpha", Kind::Toml, Scope::Run),
+    ("lora.rslora", Kind::Toml, Scope::Run),
+    ("lora.targets", Kind::Names, Scope::Launch),
+    ("lora.vision_targets", Kind::Names, Scope::Launch),
+    ("lora.init_from", Kind::InputPath, Scope::Machine),
+    ("train.output_dir", Kind::OutputPath, Scope::Machine),
+    ("train.schedule", Kind::Keyword, Scope::Launch),
+    ("train.seed", Kind::Toml, Scope::Run),
+    ("train.memory_limit", Kind::Text, Scope::Machine),
+    ("train.parallel", Kind::Keyword, Scope::Launch),
+    ("train.recompute", Kind::Keyword, Scope::Launch),
+];
+
+impl Kind {
+    pub(crate) fn of(key: &str) -> Self {
+        KEYS.iter().find(|(name, ..)| *name == key).map_or(Self::Toml, |&(_, kind, _)| kind)
+    }
+
+    pub(crate) fn is_path(self) -> bool {
+        matches!(self, Self::InputPath | Self::OutputPath)
+    }
+}
+
+impl Scope {
+    pub(crate) fn of(key: &str) -> Self {
+        KEYS.iter().find(|(name, ..)| *name == key).map_or(Self::Launch, |&(.., scope)| scope)
+    }
+}

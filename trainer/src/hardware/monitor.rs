@@ -1,0 +1,65 @@
+//! Stops a run, with a checkpoint, before the machine runs out of memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use anyhow::Result;
+use vlft_ops::Engine;
+use vlft_weights::{OF_THIS_MACHINE, human_bytes};
+
+use crate::hardware::memory::{self, Room};
+
+const PERIOD: Duration = Duration::from_millis(50);
+
+/// Watches until it is dropped.
+pub(crate) struct Watch {
+    _alive: Sender<()>,
+}
+
+impl Watch {
+    pub(crate) fn start(engine: &Engine, stop: Arc<AtomicBool>) -> Result<Self> {
+        // The plan leaves the whole reserve. Half of it is for the plan's errors, and half for saving.
+        Self::on(memory::available, Room::of(engine)?.reserve / 2, stop)
+    }
+
+    fn on(available: impl Fn() -> Option<usize> + Send + 'static, floor: usize, stop: Arc<AtomicBool>) -> Result<Self> {
+        let stop_if_short = move || {
+            let Some(left) = available().filter(|&left| left < floor) else { return false };
+            let [left, floor] = [left, floor].map(|bytes| human_bytes(bytes as u64));
+            log::error!(
+                target: OF_THIS_MACHINE,
+                "the machine is running out of memory: {left} is available, less than {floor}. Stopping, with a \
+                 checkpoint if training has begun; end other programs or lower train.memory_limit before you resume"
+            );
+            stop.store(true, Ordering::Relaxed);
+            true
+        };
+        let (alive, dropped) = mpsc::channel();
+        if !stop_if_short() {
+            std::thread::Builder::new().name("memory watch".into()).spawn(move || {
+                while dropped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) && !stop_if_short() {}
+            })?;
+        }
+        Ok(Self { _alive: alive })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flag_is_set_once_memory_runs_short() {
+        // A channel without a buffer: when a send returns, the reading before it has been judged.
+        let ((readings, next), stop) = (mpsc::sync_channel(0), Arc::<AtomicBool>::default());
+        let flag = stop.clone();
+        let watch = std::thread::spawn(move || Watch::on(move || next.recv().ok(), 100, flag).unwrap());
+        [500, 100, 101].into_iter().for_each(|left| readings.send(left).unwrap());
+        assert!(!stop.load(Ordering::Relaxed));
+        readings.send(99).unwrap();
+        assert!(readings.send(500).is_err() && stop.load(Ordering::Relaxed));
+        watch.join().unwrap();
+    }
+}

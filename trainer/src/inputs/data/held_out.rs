@@ -1,0 +1,195 @@
+//! Which examples are held out. None of them has been trained on, in this run or in one that it continues.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use vlft_data::{Dataset, Digests, Example, TemplateSettings};
+use vlft_weights::Adapter;
+
+use super::Data;
+use crate::config::Settings;
+use crate::inputs::metadata::{self, Provenance, SplitMethod};
+
+/// How many records may have been added to a file for its earlier split to be found.
+const MOST_ADDED: usize = 2000;
+
+/// What decides a run's examples beside its config. It is settled when the run begins, and a resume keeps it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct History {
+    pub(crate) split: SplitMethod,
+    /// What the first adapter, and any that is merged into the model, was trained on.
+    pub(crate) inherited: Digests,
+    /// Those of format version 1 have only a digest of what their run held out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inherited_splits: Vec<String>,
+    /// `model.revision`, before it was resolved to a commit.
+    #[serde(default)]
+    pub(crate) branch: Option<String>,
+    pub(crate) chat_template: Option<String>,
+    /// In seconds since 1970, for a template that writes the date.
+    started: i64,
+}
+
+pub(crate) fn seconds_since_1970() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs().cast_signed())
+}
+
+impl History {
+    /// Of a run that begins now.
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let (id, first) = (&settings.model.id, settings.lora.init_from.as_deref());
+        let (merge, adapter) = (Provenance::of_merge(id)?, first.map(Provenance::read).transpose()?.flatten());
+        if let Some((merge, first)) = merge.as_ref().zip(first) {
+            merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
+        }
+        let mut history = Self {
+            split: SplitMethod::ByContent,
+            branch: settings.model.revision.clone(),
+            started: seconds_since_1970(),
+            ..Self::default()
+        };
+        for earlier in [merge, adapter].into_iter().flatten() {
+            match earlier.trained_on {
+                Some(digests) => history.inherited = history.inherited.and(digests),
+                None if earlier.split == SplitMethod::ByLine => history.inherited_splits.push(earlier.held_out),
+                None => {}
+            }
+        }
+        Ok(history)
+    }
+
+    /// `model` is the model's folder.
+    pub(crate) fn template(&self, settings: &Settings, model: &Path) -> Result<TemplateSettings> {
+        let recorded = match &self.chat_template {
+            Some(source) => Some((settings.train.output_dir.clone(), source.clone())),
+            None if self.split == SplitMethod::ByLine => metadata::template_of_version_1(model)?,
+            None => None,
+        };
+        Ok(TemplateSettings { recorded, thinking: settings.data.thinking, now: self.started })
+    }
+}
+
+impl Data {
+    /// As a run does.
+    pub(super) fn hold_out(&mut self, settings: &Settings, history: &mut History) -> Result<()> {
+        let (own, seed) = (&settings.data, settings.train.seed);
+        if history.split == SplitMethod::ByLine {
+            self.split_by_line(settings);
+        } else {
+            self.recover_inherited(settings, history);
+            if own.validation.is_some() {
+                let trained_on = Digests::default().with(&self.train);
+                self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
+            } else {
+                (self.train, self.validation) = self.file.split(own.validation_split, seed, &history.inherited);
+                let (found, wanted) = (self.validation.len(), self.file.share_count(own.validation_split));
+                if found != wanted {
+                    log::warn!(
+                        "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
+                         none is held out that an earlier adapter was trained on"
+                    );
+                }
+            }
+        }
+        // The share would also take the last record of all.
+        let is_all_wanted = own.validation.is_none() && self.file.share_count(own.validation_split) >= self.file.len();
+        ensure!(
+            !self.train.is_empty() && !is_all_wanted,
+            "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
+            own.train.display(),
+            own.validation_split,
+            self.file.len()
+        );
+        self.warn_of_shared_images();
+        Ok(())
+    }
+
+    /// As the run did that recorded `run`, whatever has become of the data since. Unless the model `is_trained`,
+    /// any example will do.
+    pub(super) fn hold_out_again(&mut self, settings: &Settings, run: &Provenance, is_trained: bool) -> Result<()> {
+        let (own, was_held_out) = (&settings.data, |example: &Example| run.held_out_examples.has_question(example));
+        if run.split == SplitMethod::ByLine {
+            self.split_by_line(settings);
+            if own.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {
+                return Ok(());
+            }
+        }
+        let Some(trained_on) = &run.trained_on else {
+            anyhow::bail!(
+                "the data, the prompt, the split or the seed differs from that of the adapter's run, which did not \
+                 record what it was trained on; use that run's resolved-config.toml, or name a file with --data"
+            )
+        };
+        if own.validation.is_some() {
+            self.leave_out(|example| trained_on.covers(example) && !was_held_out(example));
+        } else if self.file.examples.iter().any(|example| was_held_out(example)) {
+            self.train = self.file.filtered(|example| !was_held_out(example));
+            self.validation = self.file.filtered(was_held_out);
+        } else {
+            (self.train, self.validation) = self.file.split(own.validation_split, settings.train.seed, trained_on);
+        }
+        Ok(())
+    }
+
+    fn split_by_line(&mut self, settings: &Settings) {
+        if settings.data.validation.is_none() {
+            (self.train, self.validation) =
+                self.file.split_by_line(settings.data.validation_split, settings.train.seed);
+        }
+    }
+
+    /// Where the data is that of an earlier adapter's run, or has only grown at its end, that run's split tells what the
+    /// adapter was trained on. Otherwise it may have been any of it.
+    fn recover_inherited(&self, settings: &Settings, history: &mut History) {
+        for held_out in std::mem::take(&mut history.inherited_splits) {
+            let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
+            let starts = lengths.map(|length| Dataset { examples: self.file.examples[..length].to_vec() });
+            let splits = starts.map(|start| start.split_by_line(settings.data.validation_split, settings.train.seed));
+            let found =
+                splits.filter(|_| settings.data.validation.is_none()).find(|split| split.1.digest() == held_out);
+            if found.is_none() && settings.data.validation.is_none() && settings.data.validation_split > 0.0 {
+                log::warn!(
+                    "the earlier adapter has format version 1, and may have been trained on any of this data, so none \
+                     is held out; name examples that it has not seen in data.validation"
+                );
+            }
+            let trained_on = found.map_or(self.file.clone(), |(train, _)| train);
+            history.inherited = std::mem::take(&mut history.inherited).with(&trained_on);
+        }
+    }
+
+    fn leave_out(&mut self, is_trained_on: impl Fn(&Example) -> bool) {
+        let seen = self.validation.filtered(&is_trained_on);
+        if let Some(first) = seen.examples.first() {
+            let twin = self.train.examples.iter().find(|example| example.is_like(first));
+            let twin = twin.map_or(String::new(), |twin| format!(" as {}", twin.place));
+            log::warn!(
+                "{} of {} validation examples are not scored, since they are trained on, such as {}{twin}",
+                seen.len(),
+                self.validation.len(),
+                first.place
+            );
+        }
+        self.validation = self.validation.filtered(|example| !is_trained_on(example));
+    }
+
+    fn warn_of_shared_images(&self) {
+        let mut trained = HashMap::new();
+        for example in &self.train.examples {
+            trained.extend(example.images.iter().map(|image| (image.digest, &example.place)));
+        }
+        let trained_at = |example: &Example| example.images.iter().find_map(|image| trained.get(&image.digest));
+        let mut shared = self.validation.examples.iter().filter_map(|own| Some((&own.place, trained_at(own)?)));
+        if let Some((held_out, seen)) = shared.next() {
+            log::warn!(
+                "{} of {} validation examples have an image that is also trained on, such as {held_out}, which has \
+                 the same image as {seen}; the validation loss will look better than it is",
+                1 + shared.count(),
+                self.validation.len()
+            );
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! A run's examples, at an image size at which they fit.
+
+mod held_out;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+use vlft_data::{Dataset, Example, Faults, Processor, ReadOptions, SizeLimit, Split};
+
+use crate::config::{DataSettings, Settings};
+use crate::inputs::base::Base;
+use crate::inputs::metadata::{Provenance, SplitMethod};
+pub(crate) use held_out::{History, seconds_since_1970};
+
+pub(crate) struct Data {
+    pub(crate) processor: Processor,
+    /// The training file, whole and in its order.
+    pub(crate) file: Dataset,
+    pub(crate) train: Dataset,
+    pub(crate) validation: Dataset,
+    /// The number of bad records that were left out.
+    pub(crate) skipped: usize,
+    /// The config names the image size, so it is not ours to lower.
+    is_size_fixed: bool,
+    /// What made the image size last go down.
+    lowered_for: Option<String>,
+}
+
+/// An example's counts, summed over its sequences.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Size {
+    pub(crate) tokens: usize,
+    pub(crate) supervised_tokens: usize,
+    pub(crate) images: usize,
+    #[serde(skip)]
+    pub(crate) image_tokens: usize,
+    #[serde(skip)]
+    pub(crate) longest_sequence: usize,
+}
+
+impl Data {
+    /// Settles what `history` leaves open.
+    pub(crate) fn for_training(base: &Base, settings: &Settings, history: &mut History) -> Result<Self> {
+        let processor = base.model.processor(&history.template(settings, base.folder())?)?;
+        history.chat_template = Some(processor.chat_template().to_owned());
+        let options =
+            ReadOptions { keeps_broken_json: history.split == SplitMethod::ByLine, ..settings.data.read_options() };
+        let own = &settings.data;
+        let mut data = Self::read(processor, own, &options, Some(&own.train), own.validation.as_deref())?;
+        data.hold_out(settings, history)?;
+        Ok(data)
+    }
+
+    /// The examples that the run held out which recorded `run`, or else those that a new run would.
+    pub(crate) fn held_out(
+        processor: Processor,
+        settings: &Settings,
+        options: &ReadOptions,
+        run: Option<&Provenance>,
+        is_trained: bool,
+    ) -> Result<Self> {
+        let own = &settings.data;
+        let train = own.validation.is_none().then_some(own.train.as_path());
+        let mut data = Self::read(processor, own, options, train, own.validation.as_deref())?;
+        match run {
+            Some(run) => data.hold_out_again(settings, run, is_trained)?,
+            None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
+            None => {}
+        }
+        Ok(data)
+    }
+
+    /// One file, all of it held out.
+    pub(crate) fn for_evaluation(
+        processor: Processor,
+        settings: &DataSettings,
+        options: &ReadOptions,
+        path: &Path,
+    ) -> Result<Self> {
+        Self::read(processor, settings, options, None, Some(path))
+    }
+
+    /// One question, as an example that is held out.
+    pub(crate) fn for_question(
+        processor: Processor,
+        settings: &DataSettings,
+        system: Option<&str>,
+        prompt: &str,
+        images: &[PathBuf],
+    ) -> Result<Self> {
+        let mut data = Self::empty(processor, settings)?;
+        data.validation = Dataset::of_question(system, prompt, images, &data.processor)?;
+        let too_long = data.fit(settings.max_length)?;
+        ensure!(too_long.is_empty(), "the model cannot be asked this:{}", data.list(&too_long, settings.max_length));
+        Ok(data)
+    }
+
+    fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
+        let is_size_fixed = set_image_size(&mut processor, settings)?;
+        let (file, train, validation) = Default::default();
+        Ok(Self { processor, file, train, validation, skipped: 0, is_size_fixed, lowered_for: None })
+    }
+
+    /// Fails with the bad records of both files at once, unless they are to be skipped.
+    fn read(
+        processor: Processor,
+        settings: &DataSettings,
+        options: &ReadOptions,
+        train: Option<&Path>,
+        validation: Option<&Path>,
+    ) -> Result<Self> {
+        let (mut data, mut list) = (Self::empty(processor, settings)?, String::new());
+        for (dataset, path, split) in
+            [(&mut data.train, train, Split::Train), (&mut data.validation, validation, Split::Validation)]
+        {
+            let Some(path) = path else { continue };
+            let faults;
+            (*dataset, faults) = Dataset::read(path, split, options, &data.processor)?;
+            data.skipped += faults.count();
+            list += &Dataset::list(&faults.lines());
+        }
+        let (total, first_size) = (data.skipped + data.examples().count(), data.processor.image_size);
+        let too_long = data.fit(settings.max_length)?;
+        data.skipped += too_long.len();
+        if data.skipped == 0 {
+            data.file = data.train.clone();
+            return Ok(data);
+        }
+        list += &data.list(&too_long, settings.max_length);
+        let (share, remedy) = (format!("{} of {total} records", data.skipped), "set data.skip_bad_records = true");
+        ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nMend them, or {remedy}");
+        log::warn!("skipping {share}, which cannot be used:{list}");
+
+        let dropped = HashSet::<_>::from_iter(too_long.iter().map(|(example, _)| Arc::as_ptr(example)));
+        for (dataset, path) in [(&mut data.train, train), (&mut data.validation, validation)] {
+            dataset.examples.retain(|example| !dropped.contains(&Arc::as_ptr(example)));
+            if let Some(path) = path.filter(|_| dataset.is_empty()) {
+                bail!("no record of {} can be used", path.display());
+            }
+        }
+        // What is skipped must not leave the other images smaller.
+        (data.processor.image_size, data.lowered_for) = (first_size, None);
+        data.fit(settings.max_length)?;
+        data.file = data.train.clone();
+        Ok(data)
+    }
+
+    /// Examples that are too long, one on a line, and the remedy.
+    fn list(&self, too_long: &[(Arc<Example>, Size)], max_length: usize) -> String {
+        let Some(longest) = too_long.iter().map(|(_, size)| size.longest_sequence).max() else { return String::new() };
+        let mut faults = Faults::default();
+        for (example, Size { longest_sequence: tokens, image_tokens, .. }) in too_long {
+            let cause =
+                format!("{tokens} tokens, {image_tokens} of them for images, pass data.max_length = {max_length}");
+            faults.add(example.place.clone(), cause);
+        }
+        let (key, size) = (self.processor.size_limit().key, self.processor.image_size);
+        let lines = Dataset::list(&faults.lines());
+        format!("{lines}\nRaise data.max_length to {longest}, or lower data.{key} from {size}")
+    }
+
+    pub(crate) fn size(&self, example: &Example) -> Result<Size> {
+        let sequences = self.processor.sequences(example)?;
+        let lengths = sequences.iter().map(|sequence| sequence.ids.len());
+        let tiles = sequences.iter().flat_map(|sequence| &sequence.tiles).map(|tile| tile.tokens());
+        Ok(Size {
+            tokens: lengths.clone().sum(),
+            supervised_tokens: sequences.iter().map(|sequence| sequence.supervised.len()).sum(),
+            images: example.images.len(),
+            image_tokens: tiles.sum(),
+            longest_sequence: lengths.max().unwrap_or(0),
+        })
+    }
+
+    fn examples(&self) -> impl Iterator<Item = &Arc<Example>> {
+        self.train.examples.iter().chain(&self.validation.examples)
+    }
+
+    /// Lowers the image size by a step, if that is allowed and possible.
+    pub(crate) fn shrink_images(&mut self, purpose: String) -> bool {
+        let is_lowered = !self.is_size_fixed && self.processor.shrink_images();
+        if is_lowered {
+            self.lowered_for = Some(purpose);
+        }
+        is_lowered
+    }
+
+    /// Nothing is ever cut off: images get smaller where that is allowed. Returns what is still too long.
+    fn fit(&mut self, max_length: usize) -> Result<Vec<(Arc<Example>, Size)>> {
+        let mut too_long: Vec<_> = self.examples().map(|example| (example.clone(), Size::default())).collect();
+        loop {
+            for (example, size) in &mut too_long {
+                *size = self.size(example)?;
+            }
+            too_long.retain(|(_, size)| size.longest_sequence > max_length);
+            let with_images = too_long.iter().find(|(_, size)| size.images > 0);
+            let purpose =
+                with_images.map(|(example, _)| format!("{} fits data.max_length = {max_length}", example.place));
+            if !purpose.is_some_and(|purpose| self.shrink_images(purpose)) {
+                return Ok(too_long);
+            }
+        }
+    }
+
+    /// Writes the image size into the settings, with a notice if it had to be lowered.
+    pub(crate) fn record_image_size(&self, settings: &mut DataSettings) {
+        let (limit, size) = (self.processor.size_limit(), self.processor.image_size);
+        let SizeLimit { key, default, least, unit } = limit;
+        if let Some(purpose) = &self.lowered_for {
+            log::warn!(
+                "lowered data.{key} from the model's {default} to {size}, for all images, so that {purpose}; serve the \
+                 model at the same size"
+            );
+        } else if size < least {
+            log::warn!(
+                "data.{key} = {size} is below the model's least, {least}, and leaves little to see; it is {unit}"
+            );
+        }
+        settings.image_sizes().into_iter().for_each(|(key, value)| *value = (key == limit.key).then_some(size));
+    }
+}
+
+/// Whether the settings have a size.
+fn set_image_size(processor: &mut Processor, settings: &DataSettings) -> Result<bool> {
+    let (own, mut is_set) = (processor.size_limit().key, false);
+    for (key, value) in settings.clone().image_sizes() {
+        let Some(size) = *value else { continue };
+        ensure!(key == own, "data.{key} does not apply to this model; remove it, and set data.{own} instead");
+        (processor.image_size, is_set) = (size, true);
+    }
+    Ok(is_set)
+}

@@ -1,0 +1,179 @@
+//! vlft.json: all that an adapter's answers depend on, and what it was trained on. A merged model has one too.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use vlft_data::{Digests, Request, TemplateSettings};
+use vlft_models::Model;
+use vlft_weights::export::ImageSize;
+use vlft_weights::{Packaging, files};
+
+use crate::config::{Precision, Quantize, Settings};
+
+pub(crate) const FILE: &str = "vlft.json";
+/// Of state.json and of vlft.json.
+pub(crate) const FORMAT_VERSION: u64 = 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SplitMethod {
+    /// That of format version 1.
+    #[default]
+    ByLine,
+    ByContent,
+}
+
+/// Format version 1 has only the fields up to `held_out`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Provenance {
+    pub(crate) format_version: u64,
+    pub(crate) quantize: Quantize,
+    /// How the model was stored.
+    pub(crate) base: Option<Packaging>,
+    pub(crate) max_pixels: Option<u32>,
+    pub(crate) longest_edge: Option<u32>,
+    /// The digest of all the examples that were held out.
+    pub(crate) held_out: String,
+
+    /// The commit of a model from the hub.
+    pub(crate) revision: Option<String>,
+    /// The branch or tag that led to it, unless that was the main one.
+    pub(crate) branch: Option<String>,
+    pub(crate) dtype: Precision,
+    pub(crate) fingerprint: Option<String>,
+    /// The keys of the model's config.json that decide whether a server loads it.
+    pub(crate) base_config: Value,
+    /// What all training examples share.
+    #[serde(flatten)]
+    pub(crate) request: Request,
+    /// `data.prompt`, which records with a question of their own did not use.
+    pub(crate) data_prompt: Option<String>,
+    pub(crate) thinking: Option<bool>,
+    pub(crate) chat_template: Option<String>,
+    /// That is not the template which servers find in the model's files.
+    pub(crate) has_other_template: bool,
+    /// An answer starts inside the model's reasoning.
+    pub(crate) opens_reasoning: bool,
+    pub(crate) stop_tokens: Vec<u32>,
+    /// In a merged model, the digests of the adapters that are in its weights.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) merged_adapters: Vec<String>,
+    /// The digests of the adapter's weights in the layouts that it had before.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) converted_from: Vec<String>,
+    pub(crate) split: SplitMethod,
+    pub(crate) held_out_examples: Digests,
+    /// In this run, and in those that it continues.
+    pub(crate) trained_on: Option<Digests>,
+}
+
+impl Provenance {
+    /// An adapter from elsewhere has none, and so has recorded nothing.
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        let Some(json) = path.exists().then(|| files::read_json::<Value>(&path)).transpose()? else { return Ok(None) };
+        let version = &json["format_version"];
+        ensure!(
+            version.as_u64().is_some_and(|version| (1..=FORMAT_VERSION).contains(&version)),
+            "{} has format version {version}; upgrade vlft to use it",
+            path.display()
+        );
+        files::parse(&json).map(Some).with_context(|| path.display().to_string())
+    }
+
+    /// That of the model which `id` names, if it is a merge in a folder.
+    pub(crate) fn of_merge(id: impl AsRef<Path>) -> Result<Option<Self>> {
+        Ok(Self::read(id.as_ref())?.filter(|own| !own.merged_adapters.is_empty()))
+    }
+
+    /// Fails if the adapter, whose weights are in `file`, is already in this merged model's.
+    pub(crate) fn ensure_not_merged(&self, model: &str, file: &Path, remedy: &str) -> Result<()> {
+        let folder = file.parent().unwrap_or(file);
+        let mut digests = Self::read(folder)?.unwrap_or_default().converted_from;
+        digests.push(digest(file)?);
+        ensure!(
+            !digests.iter().any(|digest| self.merged_adapters.contains(digest)),
+            "{} is already merged into {model}, and would count twice; {remedy}",
+            folder.display()
+        );
+        Ok(())
+    }
+
+    pub(crate) fn image_size(&self) -> Option<ImageSize> {
+        self.max_pixels.map(ImageSize::MaxPixels).or(self.longest_edge.map(ImageSize::LongestEdge))
+    }
+
+    /// The template that it was trained with, and the file that this is from, unless it is simply the model's.
+    pub(crate) fn template(&self, folder: &Path, model: &Path) -> Result<Option<(PathBuf, String)>> {
+        match &self.chat_template {
+            Some(source) => Ok(Some((folder.join(FILE), source.clone()))),
+            None if self.format_version == 1 => template_of_version_1(model),
+            None => Ok(None),
+        }
+    }
+
+    /// Works out from the `model`'s folder what format version 1, or an adapter from elsewhere, does not say.
+    pub(crate) fn complete(&mut self, model: &Path) -> Result<()> {
+        if self.format_version < 2 {
+            let recorded = self.template(model, model)?;
+            let processor = Model::describe(model)?.processor(&TemplateSettings { recorded, ..Default::default() })?;
+            self.opens_reasoning = processor.opens_reasoning();
+            self.has_other_template = vlft_data::chat_templates(model)?[0].1 != processor.chat_template();
+        }
+        Ok(())
+    }
+
+    /// Takes what was recorded, where the settings leave the choice open.
+    pub(crate) fn fill_in(&self, settings: &mut Settings) {
+        let Settings { model, data, .. } = settings;
+        model.quantize = model.quantize.or(self.quantize);
+        data.default_image_size(self.max_pixels, self.longest_edge);
+        data.prompt = data.prompt.take().or(self.data_prompt.clone());
+        data.thinking = data.thinking.or(self.thinking);
+    }
+
+    /// The same, but only the command line may contradict it.
+    pub(crate) fn impose(&self, folder: &Path, settings: &mut Settings) -> Result<()> {
+        // The config's rounding is that of the training, which is in a merge's weights already.
+        if !self.merged_adapters.is_empty() && !settings.is_on_command_line("model.quantize") {
+            settings.model.quantize = Quantize::Auto;
+        }
+        self.fill_in(settings);
+        let Settings { model, data, .. } = &*settings;
+        let is_shared = data.prompt == self.request.prompt;
+        let prompt = self.data_prompt.as_ref().or(self.request.prompt.as_ref()).filter(|_| !is_shared);
+        let pairs = [
+            ("model.quantize", json!([model.quantize, self.quantize.or(model.quantize)])),
+            ("data.max_pixels", json!([data.max_pixels, self.max_pixels.or(data.max_pixels)])),
+            ("data.longest_edge", json!([data.longest_edge, self.longest_edge.or(data.longest_edge)])),
+            ("data.prompt", json!([data.prompt, prompt.or(data.prompt.as_ref())])),
+            ("data.thinking", json!([data.thinking, self.thinking])),
+        ];
+        for (key, pair) in pairs.iter().filter(|(key, _)| !settings.is_on_command_line(key)) {
+            let (given, recorded) = (&pair[0], &pair[1]);
+            ensure!(
+                given.is_null() || given == recorded,
+                "the config has {key} = {given}, but {} was trained {}; remove the key, or give it with --set to use it \
+                 all the same",
+                folder.display(),
+                if recorded.is_null() { "without it".into() } else { format!("with {recorded}") }
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Format version 1 took chat_template.jinja before any other.
+pub(crate) fn template_of_version_1(model: &Path) -> Result<Option<(PathBuf, String)>> {
+    Ok(vlft_data::chat_templates(model)?.into_iter().find(|(path, _)| path.ends_with("chat_template.jinja")))
+}
+
+/// The BLAKE3 digest of a file.
+pub(crate) fn digest(path: &Path) -> Result<String> {
+    let digest = File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+    Ok(digest.with_context(|| format!("cannot read {}", path.display()))?.to_hex().to_string())
+}

@@ -1,0 +1,103 @@
+//! The batches that a run will see, found by going through its steps with the examples' sizes alone.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use vlft_data::{Dataset, Example, Question};
+use vlft_models::{Capacity, Workload};
+
+use crate::config::Settings;
+use crate::distributed::Seat;
+use crate::inputs::data::Data;
+use crate::inputs::sampler::{EVALUATION_CHUNK, Sampler};
+
+/// After one epoch, and this many examples, a later shuffle is unlikely to bring a larger batch.
+const ENOUGH_EXAMPLES: usize = 20_000;
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    /// Each lane's sequences of each step, in order.
+    steps: Vec<Vec<Workload>>,
+    /// The same for each part of a validation.
+    validation: Vec<Vec<Workload>>,
+    pub(super) image_tokens: usize,
+    /// The most tokens of one image, and the most pixels before resizing.
+    pub(super) largest_image: [usize; 2],
+    /// What generation keeps for the longest answer with its prompt, and for the largest batch of them.
+    pub(super) generation: [Capacity; 2],
+}
+
+impl Traffic {
+    /// `answers` is how many of the held-out examples get a generated answer.
+    pub(crate) fn of(data: &Data, settings: &Settings, answers: usize, seat: Seat) -> Result<Self> {
+        let deal = |sequences| seat.deal(sequences, |sequence: &Workload| sequence.tokens);
+        let mut traffic = Self::default();
+        let (train, validation) = (traffic.measure(data, &data.train)?, traffic.measure(data, &data.validation)?);
+        traffic.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(deal).collect();
+        if answers > 0 {
+            let room = |example: &Arc<Example>| {
+                let Question { prompt, answer } = data.processor.question(example)?;
+                Ok(prompt.ids.len() + settings.generate.new_tokens(answer.len()))
+            };
+            let asked = data.validation.examples.iter().take(answers);
+            let rooms = asked.map(room).collect::<Result<Vec<_>>>()?;
+            let largest = |size| Capacity {
+                tokens: rooms.chunks(size).map(|batch| batch.iter().sum()).max().unwrap_or(0),
+                sequences: size.min(rooms.len()),
+            };
+            traffic.generation = [1, settings.generate.batch_size].map(largest);
+        }
+        if !train.is_empty() {
+            let sampler = Sampler::new(settings, train.len());
+            let enough = train.len().max(ENOUGH_EXAMPLES).div_ceil(settings.train.step_examples().min(train.len()));
+            let sequences = |done| sampler.examples(done).into_iter().flat_map(|index| train[index].clone()).collect();
+            traffic.steps = (0..sampler.steps.min(enough)).map(sequences).flat_map(deal).collect();
+        }
+        Ok(traffic)
+    }
+
+    /// One step of text alone, where the data cannot be read.
+    pub(crate) fn of_text(tokens: usize) -> Self {
+        let sequence = Workload { tokens, supervised_tokens: tokens, tail_tokens: tokens, ..Workload::default() };
+        Self { steps: vec![vec![sequence]], ..Self::default() }
+    }
+
+    /// Each example's sequences.
+    fn measure(&mut self, data: &Data, dataset: &Dataset) -> Result<Vec<Vec<Workload>>> {
+        let examples = dataset.examples.iter().map(|example| {
+            let sequences = data.processor.sequences(example)?;
+            for tiles in sequences.iter().flat_map(|sequence| sequence.images()) {
+                let (tokens, [width, height]) = (tiles.iter().map(|tile| tile.tokens()).sum(), tiles[0].image.size);
+                let [most_tokens, most_pixels] = self.largest_image;
+                self.largest_image = [most_tokens.max(tokens), most_pixels.max(width as usize * height as usize)];
+                self.image_tokens += tokens;
+            }
+            Ok(sequences.iter().map(Workload::of).collect())
+        });
+        examples.collect()
+    }
+
+    /// The tokens of the longest sequence, and of the largest step.
+    pub(super) fn longest_and_largest(&self) -> (usize, usize) {
+        let longest = self.steps.iter().chain(&self.validation).flatten().map(|sequence| sequence.tokens).max();
+        let steps = if self.steps.is_empty() { &self.validation } else { &self.steps };
+        let largest = steps.iter().map(|step| step.iter().map(|sequence| sequence.tokens).sum()).max();
+        (longest.unwrap_or(0), largest.max(longest).unwrap_or(0))
+    }
+
+    /// The largest batch in training and in validation, when sequences are packed up to `capacity` tokens.
+    pub(super) fn largest_batches(&self, capacity: usize) -> [Workload; 2] {
+        [&self.steps, &self.validation].map(|groups| {
+            let mut largest = Workload::default();
+            for sequences in groups {
+                let mut batch = Workload::default();
+                for &sequence in sequences {
+                    batch =
+                        if batch.tokens + sequence.tokens <= capacity { batch.packed_with(sequence) } else { sequence };
+                    largest = largest.or_larger(batch);
+                }
+            }
+            largest
+        })
+    }
+}

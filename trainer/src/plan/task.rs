@@ -1,0 +1,53 @@
+//! What the memory is planned for: training, evaluation or generation.
+
+use vlft_models::Selection;
+
+use super::Execution;
+use crate::config::{TrainSettings, When};
+
+pub(crate) struct Task {
+    /// The weights that are trained. It is empty in evaluation and generation.
+    pub(super) selection: Selection,
+    pub(super) adapter_parameters: usize,
+    pub(super) recompute: When,
+    /// How many of the held-out examples get a generated answer.
+    pub(super) answers: usize,
+    pub(crate) caches_features: bool,
+    /// A resumed run's earlier choice, which stands while it fits.
+    pub(super) earlier: Option<Execution>,
+}
+
+impl Task {
+    pub(crate) fn train(train: &TrainSettings, selection: &Selection, earlier: Option<Execution>) -> Self {
+        Self {
+            selection: selection.clone(),
+            adapter_parameters: selection.parameters(),
+            recompute: train.recompute,
+            answers: if train.generate == When::Never { 0 } else { train.generate_examples },
+            caches_features: train.cache_features && !selection.has_vision(),
+            earlier,
+        }
+    }
+
+    /// The features of an image are needed twice only where it is both measured and answered.
+    pub(crate) fn evaluate(train: &TrainSettings, adapter_parameters: usize, generates: bool) -> Self {
+        let answers = if generates { usize::MAX } else { 0 };
+        Self { answers, caches_features: train.cache_features && generates, ..Self::generate(adapter_parameters) }
+    }
+
+    pub(crate) fn generate(adapter_parameters: usize) -> Self {
+        Self {
+            selection: Selection::default(),
+            adapter_parameters,
+            // A pass without gradients needs no more memory than one that recomputes every layer.
+            recompute: When::Always,
+            answers: usize::MAX,
+            caches_features: false,
+            earlier: None,
+        }
+    }
+
+    pub(super) fn trains(&self) -> bool {
+        !self.selection.is_empty()
+    }
+}

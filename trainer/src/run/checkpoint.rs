@@ -1,0 +1,120 @@
+//! A checkpoint: a PEFT adapter, and beside it all else that the run needs to go on exactly.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vlft_weights::{TensorFile, files};
+
+use super::METRICS;
+use super::adapter_files;
+use crate::config::Settings;
+use crate::inputs::data::History;
+use crate::inputs::metadata::{FORMAT_VERSION, digest};
+use crate::plan::Execution;
+
+const STATE: &str = "state.json";
+/// The key in it whose value covers all the others.
+const SEAL: &str = "seal";
+const OPTIMIZER: &str = "optimizer.safetensors";
+
+/// Whether a checkpoint has a file of this name.
+pub(super) fn owns(name: &str) -> bool {
+    adapter_files::FILES.contains(&name) || [STATE, OPTIMIZER, METRICS].contains(&name)
+}
+
+/// The data position and every random draw follow from `step` and the seed in `config`.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct State {
+    /// Steps done.
+    pub(crate) step: usize,
+    /// With every "auto" settled.
+    pub(crate) config: Settings,
+    pub(crate) execution: Execution,
+    /// How many ranks the execution was planned for.
+    #[serde(default = "one")]
+    pub(crate) ranks: usize,
+    pub(crate) identity: Identity,
+    #[serde(default)]
+    pub(crate) history: History,
+    /// Validations before this step were on other examples.
+    pub(crate) compared_from: usize,
+}
+
+/// Digests of what the config only names, so that files may move but not change.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) model: String,
+    pub(crate) targets: String,
+    pub(crate) train: String,
+    pub(crate) validation: String,
+}
+
+fn one() -> usize {
+    1
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format_version: u64,
+    /// Each other file's digest.
+    blake3: BTreeMap<String, String>,
+    #[serde(flatten)]
+    state: State,
+}
+
+/// A checkpoint on the disk that has been found whole.
+pub(crate) struct Saved {
+    pub(crate) folder: PathBuf,
+    pub(crate) state: State,
+}
+
+/// Of a manifest's values, however the file spaces them.
+fn seal(manifest: &Value) -> Value {
+    blake3::hash(manifest.to_string().as_bytes()).to_hex().as_str().into()
+}
+
+impl State {
+    /// Completes a folder that holds the adapter.
+    pub(crate) fn write(self, folder: &Path, optimizer: &TensorFile, metrics: &str) -> Result<()> {
+        optimizer.write(&folder.join(OPTIMIZER))?;
+        files::write(&folder.join(METRICS), metrics.as_bytes())?;
+        let mut blake3 = BTreeMap::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            blake3.insert(entry.file_name().to_string_lossy().into_owned(), digest(&entry.path())?);
+        }
+        let mut manifest = serde_json::to_value(Manifest { format_version: FORMAT_VERSION, blake3, state: self })?;
+        manifest[SEAL] = seal(&manifest);
+        files::write_json(&folder.join(STATE), &manifest)
+    }
+}
+
+impl Saved {
+    /// The outer error is a checkpoint of a later vlft, which must not be passed over. The inner one is damage.
+    pub(crate) fn open(folder: &Path) -> Result<Result<Self>> {
+        let manifest = files::read_json::<Value>(&folder.join(STATE));
+        let version = manifest.as_ref().ok().and_then(|manifest| manifest["format_version"].as_u64()).unwrap_or(0);
+        ensure!(version <= FORMAT_VERSION, "{} has format version {version}; upgrade vlft to use it", folder.display());
+        Ok(manifest.and_then(|mut manifest| {
+            let stated = manifest.as_object_mut().and_then(|fields| fields.shift_remove(SEAL));
+            ensure!(stated == Some(seal(&manifest)), "{STATE} is not as it was saved");
+            let Manifest { blake3, state, .. } = files::parse(&manifest).context(STATE)?;
+            for (name, expected) in blake3 {
+                ensure!(digest(&folder.join(&name))? == expected, "{name} is not as it was saved");
+            }
+            Ok(Self { folder: folder.to_owned(), state })
+        }))
+    }
+
+    pub(crate) fn optimizer(&self) -> Result<TensorFile> {
+        TensorFile::read(&self.folder.join(OPTIMIZER))
+    }
+
+    pub(crate) fn metrics(&self) -> Result<String> {
+        Ok(String::from_utf8(files::read(&self.folder.join(METRICS))?)?)
+    }
+}

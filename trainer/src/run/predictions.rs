@@ -1,0 +1,62 @@
+//! Generated answers, one on each line.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use vlft_weights::files;
+
+use crate::config::Settings;
+use crate::inputs::adapter::{self, Subject};
+use crate::run::score::Prediction;
+
+const FOLDER: &str = "predictions";
+/// Of an evaluation with an adapter, and without.
+const EVALUATIONS: [&str; 2] = ["eval.jsonl", "base.jsonl"];
+
+/// Another adapter's or model's answers get a file of their own, where the folder holds a run.
+pub(crate) fn of_evaluation(settings: &Settings, subject: &Subject) -> PathBuf {
+    let output = &settings.train.output_dir;
+    let own_adapter = super::adapter_folder(output);
+    let other = match subject {
+        Subject::Adapter(folder) => {
+            folder.canonicalize().ok().filter(|own| Some(own) != own_adapter.canonicalize().ok().as_ref())
+        }
+        Subject::Base | Subject::Run => {
+            let id = &settings.model.id;
+            adapter::base_id(&own_adapter).filter(|own| own != id).map(|_| id.into())
+        }
+    };
+    let name = EVALUATIONS[usize::from(matches!(subject, Subject::Base))];
+    let Some(other) = other.filter(|_| super::holds_a_run(output)) else { return output.join(FOLDER).join(name) };
+    let digest = blake3::hash(other.as_os_str().as_encoded_bytes()).to_hex();
+    let last = other.file_name().unwrap_or_default().to_string_lossy();
+    output.join(FOLDER).join(name.replace('.', &format!("-{last}-{}.", &digest[..8])))
+}
+
+pub(crate) fn of_step(output: &Path, step: usize) -> PathBuf {
+    output.join(FOLDER).join(format!("step-{step}.jsonl"))
+}
+
+pub(super) fn remove(output: &Path) -> Result<()> {
+    let is_own =
+        |name: &str| EVALUATIONS.contains(&name) || name.strip_suffix(".jsonl").and_then(super::step_of).is_some();
+    super::remove_own(&output.join(FOLDER), is_own)
+}
+
+/// Makes the folder, and refuses to replace a file of another kind, such as the data.
+pub(crate) fn prepare(path: &Path) -> Result<()> {
+    let is_free = !path.exists() || read(path).is_some();
+    ensure!(is_free, "{} exists and holds no predictions; name another file with --predictions", path.display());
+    path.parent().map_or(Ok(()), files::create_folder)
+}
+
+pub(crate) fn write(path: &Path, predictions: &[Prediction]) -> Result<()> {
+    path.parent().map_or(Ok(()), files::create_folder)?;
+    let lines = predictions.iter().map(|prediction| Ok(serde_json::to_string(prediction)? + "\n"));
+    files::write(path, lines.collect::<Result<String>>()?.as_bytes())
+}
+
+pub(crate) fn read(path: &Path) -> Option<Vec<Prediction>> {
+    fs::read_to_string(path).ok()?.lines().map(|line| serde_json::from_str(line).ok()).collect()
+}

@@ -1,0 +1,206 @@
+//! Runs a rank's share of some examples through its share of the model: with gradients for a step, or without for an
+//! evaluation. For a single process both shares are the whole.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::Result;
+use vlft_data::{Batch, Example, Processor, random};
+use vlft_models::{Model, Pass, Stage, Workload};
+use vlft_ops::{Engine, Tape, Var};
+
+use crate::distributed::{Relay, Seat, Team};
+use crate::inputs::features::Features;
+use crate::inputs::sampler::EVALUATION_CHUNK;
+use crate::plan::{Budget, Execution};
+
+pub(crate) struct Runner {
+    pub(crate) engine: Engine,
+    pub(crate) model: Model,
+    pub(crate) team: Team,
+    pub(crate) relay: Relay,
+    pub(crate) execution: Execution,
+    /// Of all ranks, which must form the same batches.
+    pub(crate) budgets: Vec<Budget>,
+    pub(crate) processor: Arc<Processor>,
+    pub(crate) features: Features,
+}
+
+/// An optimizer step's work, for all ranks.
+pub(crate) struct Step<'a> {
+    pub(crate) examples: Vec<&'a Example>,
+    /// The next step's, whose images are prepared meanwhile.
+    pub(crate) upcoming: Vec<&'a Example>,
+    /// Whether a later epoch will see the examples again.
+    pub(crate) recurs: bool,
+    /// Dropout is on if there is a key for it.
+    pub(crate) dropout_key: Option<u64>,
+}
+
+/// Of the batches that have ended on this rank, until they are [summed](Totals::of_team).
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    loss: f64,
+    pub(crate) tokens: usize,
+    pub(crate) supervised_tokens: usize,
+    /// Among several ranks, the first whose loss is not finite.
+    diverged_rank: Option<usize>,
+}
+
+impl Totals {
+    pub(crate) fn mean_loss(&self) -> f64 {
+        self.loss / self.supervised_tokens as f64
+    }
+
+    /// For the end of a sentence about a loss that is not finite.
+    pub(crate) fn culprit(&self) -> String {
+        self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
+    }
+
+    fn add(&mut self, loss: f64, tokens: usize, supervised_tokens: usize) {
+        self.loss += loss;
+        self.tokens += tokens;
+        self.supervised_tokens += supervised_tokens;
+    }
+
+    pub(crate) fn of_team(self, team: &Team) -> Result<Self> {
+        let mut sum = Self::default();
+        // As bits, since JSON has no NaN.
+        let all = team.gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
+        sum.diverged_rank = all.iter().position(|own| !f64::from_bits(own.0).is_finite() && team.ranks() > 1);
+        for (loss, tokens, supervised) in all {
+            sum.add(f64::from_bits(loss), tokens, supervised);
+        }
+        Ok(sum)
+    }
+}
+
+/// What some batches are run for.
+#[derive(Clone, Copy)]
+struct Purpose {
+    /// Where gradients are wanted, they are those of the loss times this.
+    scale: Option<f32>,
+    /// Whether their images will be needed again.
+    recurs: bool,
+}
+
+/// A batch that has gone forward through this stage, and has yet to come back.
+struct Trip {
+    tape: Tape,
+    /// What came from the stage before, and what went on to the next.
+    inputs: Vec<Var>,
+    outputs: Vec<Var>,
+}
+
+impl Runner {
+    pub(crate) fn seat(&self) -> Seat {
+        self.budgets[self.team.rank()].seat
+    }
+
+    pub(crate) fn stage(&self) -> &Stage {
+        &self.budgets[self.team.rank()].stage
+    }
+
+    /// Adds this rank's share of the gradient of the step's mean loss to the adapter's.
+    pub(crate) fn accumulate(&mut self, step: &Step) -> Result<Totals> {
+        let (batches, supervised_tokens) = self.batches(step.examples.iter().copied(), step.dropout_key)?;
+        let (upcoming, _) = self.batches(step.upcoming.iter().copied(), None)?;
+        self.features.expect(self.to_encode(&batches).chain(self.to_encode(&upcoming)));
+        let purpose = Purpose { scale: Some((supervised_tokens as f32).recip()), recurs: step.recurs };
+        let mut totals = Totals::default();
+        self.run(&batches, purpose, &mut totals, |_| ())?;
+        Ok(totals)
+    }
+
+    /// Adds this rank's share of the examples' loss to `totals`. `progress` is told the share that is done.
+    pub(crate) fn measure(&mut self, all: &[Arc<Example>], totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
+        for (examples, done) in all.chunks(EVALUATION_CHUNK).zip((0..).step_by(EVALUATION_CHUNK)) {
+            let (batches, _) = self.batches(examples.iter().map(Arc::as_ref), None)?;
+            self.features.expect(self.to_encode(&batches));
+            let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
+            self.run(&batches, Purpose { scale: None, recurs: true }, totals, progress)?;
+        }
+        Ok(())
+    }
+
+    /// This lane's batches, and the supervised tokens of all lanes.
+    fn batches<'a>(
+        &self,
+        examples: impl Iterator<Item = &'a Example>,
+        dropout_key: Option<u64>,
+    ) -> Result<(Vec<Batch>, usize)> {
+        let mut sequences = Vec::new();
+        for example in examples {
+            sequences.extend(self.processor.sequences(example)?);
+        }
+        // Before they are dealt, so that the masks are the same on any number of ranks.
+        for (sequence, number) in sequences.iter_mut().zip(0..) {
+            sequence.dropout_key = dropout_key.map(|key| random::hash(&[key, number]));
+        }
+        let supervised_tokens = sequences.iter().map(|sequence| sequence.supervised.len()).sum();
+        let own = self.seat().deal(sequences, |sequence| sequence.ids.len()).swap_remove(self.seat().lane);
+        Ok((Batch::pack(own, self.execution.batch_tokens), supervised_tokens))
+    }
+
+    /// The batches whose images fall to this stage.
+    fn to_encode<'a>(&self, batches: &'a [Batch]) -> impl Iterator<Item = &'a Batch> + use<'a> {
+        let position = self.seat().position;
+        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == position).map(|own| own.0)
+    }
+
+    /// See [`Seat::encoders`]. The decoder's backward pass counts as much as its forward one.
+    fn encoders(&self, batches: &[Batch]) -> Vec<usize> {
+        if self.seat().stages == 1 {
+            return vec![0; batches.len()];
+        }
+        let work =
+            |batch: &Batch| batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with);
+        let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
+        let lane = self.budgets.iter().filter(|own| own.seat.lane == self.seat().lane);
+        let loads = lane.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
+        self.seat().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
+    }
+
+    /// Once enough batches are on their way to keep the later stages busy, one goes back for each that goes forward.
+    /// An evaluation keeps the same pace, so that no stage is flooded.
+    fn run(&mut self, batches: &[Batch], purpose: Purpose, totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
+        let (seat, encoders, mut trips) = (self.seat(), self.encoders(batches), VecDeque::new());
+        let mut for_first = (0..batches.len()).filter(|&n| !seat.is_first() && encoders[n] == seat.position).peekable();
+        for (number, batch) in batches.iter().enumerate() {
+            progress(number as f64 / batches.len() as f64);
+            while let Some(ahead) = for_first.next_if(|&ahead| ahead <= number + seat.lead()) {
+                let pass = Pass { tape: &Tape::inference(&self.engine), recomputed_layers: 0 };
+                self.relay.send_features(self.features.of(&batches[ahead], &self.model, &pass, purpose.recurs)?)?;
+            }
+            trips.push_back(self.forward(encoders[number], batch, purpose, totals)?);
+            if trips.len() == seat.in_flight() {
+                trips.drain(..1).try_for_each(|trip| self.backward(trip))?;
+            }
+        }
+        trips.into_iter().try_for_each(|trip| self.backward(trip))
+    }
+
+    fn forward(&mut self, encoder: usize, batch: &Batch, purpose: Purpose, totals: &mut Totals) -> Result<Trip> {
+        let tape = if purpose.scale.is_some() { Tape::training(&self.engine) } else { Tape::inference(&self.engine) };
+        let pass = Pass { tape: &tape, recomputed_layers: self.execution.recomputed_layers };
+        let (flow, inputs) = self.relay.enter(batch.tiles(), || {
+            let features = match encoder {
+                0 => self.features.of(batch, &self.model, &pass, purpose.recurs)?,
+                other => self.relay.receive_features(other, batch.tiles())?,
+            };
+            self.model.embed(&self.engine, batch, features)
+        })?;
+        let outputs = self.relay.leave(self.model.advance(&pass, self.stage(), batch, flow)?, |flow| {
+            let loss = self.model.loss(&tape, batch, flow, purpose.scale.unwrap_or(1.0))?;
+            totals.add(loss, batch.tokens(), batch.supervised_tokens());
+            Ok(())
+        })?;
+        Ok(Trip { tape, inputs, outputs })
+    }
+
+    fn backward(&self, Trip { tape, inputs, outputs }: Trip) -> Result<()> {
+        self.relay.receive_gradients(outputs)?;
+        tape.backward()?;
+        self.relay.send_gradients(inputs)
+    }
+}

@@ -1,0 +1,159 @@
+//! AdamW with clipping by the global norm, as in PyTorch.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use vlft_ops::{AdamW, Engine, ParameterUpdate, Tensor, Var};
+use vlft_weights::{Array, TensorFile};
+
+use crate::config::TrainSettings;
+
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+
+pub(crate) struct Optimizer {
+    engine: Engine,
+    entries: Vec<Entry>,
+    weight_decay: f64,
+    max_grad_norm: f64,
+}
+
+struct Entry {
+    name: String,
+    parameter: Var,
+    moments: [Tensor; 2],
+    /// How many updates it has had. As in PyTorch, a step that does not reach a parameter leaves it alone: a tower's
+    /// adapter, in a step without images.
+    updates: usize,
+}
+
+impl Optimizer {
+    pub(crate) fn new(engine: &Engine, parameters: Vec<(String, Var)>, settings: &TrainSettings) -> Result<Self> {
+        let entries = parameters.into_iter().map(|(name, parameter)| {
+            let moments = [engine.zeros(parameter.value().shape())?, engine.zeros(parameter.value().shape())?];
+            Ok(Entry { name, parameter, moments, updates: 0 })
+        });
+        let (weight_decay, max_grad_norm) = (settings.weight_decay, settings.max_grad_norm);
+        Ok(Self { engine: engine.clone(), entries: entries.collect::<Result<_>>()?, weight_decay, max_grad_norm })
+    }
+
+    /// Takes the gradients that backward passes have summed.
+    pub(crate) fn take_gradients(&self) -> Result<Vec<Option<Tensor>>> {
+        self.entries.iter().map(|entry| entry.parameter.take_gradient()).collect()
+    }
+
+    /// Returns the gradients' norm before clipping. If that is not finite, nothing is updated.
+    pub(crate) fn update(&mut self, gradients: &[Option<Tensor>], learning_rate: f64) -> Result<f64> {
+        let norm = self.engine.norm(&gradients.iter().flatten().cloned().collect::<Vec<_>>())?;
+        if !norm.is_finite() {
+            return Ok(norm);
+        }
+        let clip = if self.max_grad_norm > 0.0 { (self.max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let mut updates = Vec::new();
+        for (entry, gradient) in self.entries.iter_mut().zip(gradients) {
+            let Some(gradient) = gradient else { continue };
+            entry.updates += 1;
+            let (weight_decay, step) = (self.weight_decay, entry.updates);
+            let update = AdamW { learning_rate, weight_decay, step, gradient_scale: clip as f32 };
+            updates.push(ParameterUpdate {
+                update,
+                gradient,
+                weights: entry.parameter.value(),
+                moments: &entry.moments,
+            });
+        }
+        self.engine.adamw(&updates)?;
+        Ok(norm)
+    }
+
+    /// Whether any of the parameters with these names has had a gradient that is not zero.
+    pub(crate) fn has_had_gradient(&self, names: &BTreeSet<String>) -> Result<bool> {
+        let own = self.entries.iter().filter(|entry| names.contains(&entry.name));
+        Ok(self.engine.norm(&own.map(|entry| entry.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
+    }
+
+    pub(crate) fn parameters_are_finite(&self) -> Result<bool> {
+        let values: Vec<_> = self.entries.iter().map(|entry| entry.parameter.value().clone()).collect();
+        Ok(self.engine.norm(&values)?.is_finite())
+    }
+
+    pub(crate) fn state(&self) -> Result<TensorFile> {
+        let mut file = TensorFile::default();
+        for Entry { name, moments, updates, .. } in &self.entries {
+            for (suffix, moment) in MOMENTS.iter().zip(moments) {
+                let array = Array { shape: moment.dims().to_vec(), values: moment.to_vec()? };
+                file.0.insert(format!("{name}.{suffix}"), array);
+            }
+            file.0.insert(format!("{name}.step"), Array { shape: vec![], values: vec![*updates as f32] });
+        }
+        Ok(file)
+    }
+
+    pub(crate) fn restore(&mut self, TensorFile(mut arrays): TensorFile) -> Result<()> {
+        for Entry { name, moments, updates, .. } in &mut self.entries {
+            let mut take = |suffix: &str, shape: &[usize]| {
+                let array = arrays.remove(&format!("{name}.{suffix}")).filter(|array| array.shape == shape);
+                array.map(|array| array.values).with_context(|| format!("the optimizer's state lacks {name}.{suffix}"))
+            };
+            for (suffix, moment) in MOMENTS.iter().zip(moments) {
+                *moment = self.engine.tensor(take(suffix, moment.dims())?, moment.shape())?;
+            }
+            *updates = take("step", &[])?[0] as usize;
+        }
+        ensure!(arrays.is_empty(), "the optimizer's state belongs to another adapter");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::config::Settings;
+    use crate::inputs::sampler::Sampler;
+    use crate::train::TrainSchedule;
+
+    fn numbers(value: &Value) -> Vec<f64> {
+        match value {
+            Value::Array(items) => items.iter().flat_map(numbers).collect(),
+            number => vec![number.as_f64().unwrap()],
+        }
+    }
+
+    fn tensors(engine: &Engine, list: &Value) -> Vec<Tensor> {
+        let values = list.as_array().unwrap().iter().map(|own| numbers(own).iter().map(|&x| x as f32).collect());
+        values.map(|values: Vec<f32>| engine.tensor(values.clone(), (1, values.len())).unwrap()).collect()
+    }
+
+    #[test]
+    fn fifty_steps_equal_pytorch_on_every_schedule() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/goldens/optimizer.json");
+        let (golden, engine) = (vlft_weights::files::read_json::<Value>(path.as_ref()).unwrap(), Engine::cpu());
+        for schedule in ["cosine", "linear", "constant"] {
+            let text = format!(
+                "[train]\nschedule = '{schedule}'\nmax_steps = 50\nwarmup_steps = 5\n\
+                 learning_rate = 1e-2\nweight_decay = 0.1"
+            );
+            let (settings, run) = (toml::from_str::<Settings>(&text).unwrap(), &golden["runs"][schedule]);
+            let parameters: Vec<_> = tensors(&engine, &golden["start"]).into_iter().map(Var::parameter).collect();
+            let named = parameters.iter().map(|parameter| (String::new(), parameter.clone())).collect();
+            let (mut optimizer, train_schedule) = (
+                Optimizer::new(&engine, named, &settings.train).unwrap(),
+                TrainSchedule::new(&settings.train, &Sampler::new(&settings, 1)),
+            );
+            let (rates, norms) = (numbers(&run["learning_rates"]), numbers(&run["grad_norms"]));
+            assert!(norms.iter().any(|&norm| norm > 1.0) && norms.iter().any(|&norm| norm < 1.0));
+            for done in 0..50 {
+                let gradients: Vec<_> = tensors(&engine, &golden["gradients"][done]).into_iter().map(Some).collect();
+                let norm = optimizer.update(&gradients, train_schedule.learning_rate(done)).unwrap();
+                assert!((train_schedule.learning_rate(done) - rates[done]).abs() <= 1e-12, "{schedule}, step {done}");
+                assert!((norm - norms[done]).abs() <= 1e-6 * norms[done], "{schedule}, step {done}");
+            }
+            let ours: Vec<_> = parameters.iter().flat_map(|own| own.to_vec().unwrap()).collect();
+            assert_eq!(ours.len(), numbers(&run["end"]).len());
+            for (ours, theirs) in ours.into_iter().zip(numbers(&run["end"])) {
+                assert!((f64::from(ours) - theirs).abs() <= 1e-6, "{schedule}: {ours}, not {theirs}");
+            }
+        }
+    }
+}
