@@ -1,8 +1,8 @@
-//! Sequences that grow a token at a time. Each layer keeps what it needs of the tokens so far.
+//! The cache of the sequences that are being generated, and the two passes that fill it: prefill and decode.
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use vlft_data::{Batch, Sequence};
 use vlft_ops::{Engine, RowIndex, Segment, Spans, Tape};
 
@@ -15,29 +15,46 @@ pub struct Generation<'a> {
     tape: Tape,
     capacity: Capacity,
     layers: Range<usize>,
-    /// For each of the layers.
-    kept: Vec<Kept>,
-    /// In the order in which their prompts were read.
-    sequences: Vec<Growing>,
+    /// One for each of the layers.
+    caches: Vec<Kept>,
+    slots: Vec<Option<Slot>>,
+    /// How far the cache has ever been taken. Beyond that it needs no clearing.
+    used: Capacity,
 }
 
-struct Growing {
-    /// Where its tokens are kept, and where their room ends.
-    places: Range<usize>,
-    limit: usize,
+/// One sequence's part of the cache.
+struct Slot {
+    rows: Range<usize>,
+    /// Tokens so far, which take the first of the rows.
+    length: usize,
     /// The next token's rotary position.
     position: usize,
+    has_reused_rows: bool,
+    is_reused: bool,
+}
+
+/// The token that a sequence goes on with.
+#[derive(Clone, Copy)]
+pub struct NextToken {
+    pub slot: usize,
+    pub id: u32,
 }
 
 impl Model {
-    /// In a stage's layers.
+    /// An empty cache for a stage's layers.
     pub fn generation(&self, engine: &Engine, stage: &Stage, capacity: Capacity) -> Generation<'_> {
-        let (decoder, layers) = (&self.network.decoder, stage.layers.clone());
-        let kept = layers.clone().map(|_| Kept::default()).collect();
-        Generation { decoder, tape: Tape::inference(engine), capacity, layers, kept, sequences: Vec::new() }
+        Generation {
+            decoder: &self.network.decoder,
+            tape: Tape::inference(engine),
+            capacity,
+            layers: stage.layers.clone(),
+            caches: stage.layers.clone().map(|_| Kept::default()).collect(),
+            slots: (0..capacity.sequences).map(|_| None).collect(),
+            used: Capacity::default(),
+        }
     }
 
-    /// What a [`Generation`] keeps.
+    /// The size of that cache.
     pub fn generation_bytes(&self, stage: &Stage, capacity: Capacity) -> usize {
         let blocks = &self.network.decoder.blocks[stage.layers.clone()];
         blocks.iter().map(|block| block.remembered(capacity)).sum::<usize>() * size_of::<f32>()
@@ -45,62 +62,89 @@ impl Model {
 }
 
 impl Generation<'_> {
-    /// Reads [`Sequence::prompt`]s, and leaves room for `new_tokens` after each.
-    pub fn read(&mut self, prompts: &Batch, flow: Flow, new_tokens: impl Iterator<Item = usize>) -> Result<Flow> {
-        let (mut rows, first) = (Vec::new(), self.sequences.len());
-        for (prompt, new_tokens) in prompts.sequences.iter().zip(new_tokens) {
-            rows.extend(self.admit(prompt, new_tokens)?);
+    /// Takes a slot and the first run of free rows for a [`Sequence::prompt`] and its `new_tokens`, if there is room.
+    pub fn reserve(&mut self, prompt: &Sequence, new_tokens: usize) -> Option<usize> {
+        let slot = self.slots.iter().position(Option::is_none)?;
+        let taken = || self.slots.iter().flatten().map(|slot| &slot.rows);
+        let is_free = |rows: &Range<usize>| {
+            rows.end <= self.capacity.tokens && taken().all(|other| other.end <= rows.start || rows.end <= other.start)
+        };
+        let starts = taken().map(|rows| rows.end).chain([0]);
+        let candidates = starts.map(|start| start..start + prompt.ids.len() + new_tokens);
+        let rows = candidates.filter(is_free).min_by_key(|rows| rows.start)?;
+        let used = self.used;
+        self.used = Capacity { tokens: used.tokens.max(rows.end), sequences: used.sequences.max(slot + 1) };
+        self.slots[slot] = Some(Slot {
+            length: prompt.ids.len(),
+            position: self.decoder.rope.positions(prompt).iter().flatten().max().map_or(0, |last| last + 1),
+            has_reused_rows: rows.start < used.tokens,
+            is_reused: slot < used.sequences,
+            rows,
+        });
+        Some(slot)
+    }
+
+    pub fn release(&mut self, slot: usize) {
+        self.slots[slot] = None;
+    }
+
+    /// Runs whole prompts, for which `slots` have been reserved.
+    pub fn prefill(&mut self, prompts: &Batch, slots: &[usize], flow: Flow) -> Result<Flow> {
+        let engine = self.tape.engine();
+        let reserved = slots.iter().map(|&slot| self.slots[slot].as_ref()).collect::<Option<Vec<_>>>();
+        let reserved = reserved.context("a prompt has no slot in the KV cache")?;
+        let placement = Placement {
+            capacity: self.capacity,
+            rows: RowIndex::new(engine, reserved.iter().flat_map(|slot| slot.rows.clone().take(slot.length)))?,
+            sequences: RowIndex::new(engine, slots.iter().copied())?,
+            spans: None,
+            reused_rows: reserved.iter().filter(|slot| slot.has_reused_rows).map(|slot| slot.rows.clone()).collect(),
+            reused_slots: slots.iter().zip(&reserved).filter(|(_, slot)| slot.is_reused).map(|(&at, _)| at).collect(),
+        };
+        let caches = self.caches.iter_mut().map(|kept| Past { placement: &placement, kept });
+        let pass = Pass { tape: &self.tape, recomputed_layers: 0 };
+        self.decoder.advance(&pass, prompts, flow, self.layers.clone(), caches)
+    }
+
+    /// The input of [`Generation::decode`]'s first layer.
+    pub fn embed(&self, tokens: &[NextToken]) -> Result<Flow> {
+        self.decoder.look_up(self.tape.engine(), tokens.iter().map(|token| Some(token.id))).map(Flow::from)
+    }
+
+    /// Runs one more token of each of some sequences.
+    pub fn decode(&mut self, tokens: &[NextToken], flow: Flow) -> Result<Flow> {
+        let engine = self.tape.engine();
+        let mut positions = Vec::new();
+        let mut spans = Vec::new();
+        for token in tokens {
+            let slot = self.slots[token.slot].as_mut().context("a sequence has no slot in the KV cache")?;
+            ensure!(slot.length < slot.rows.len(), "a sequence exceeds its {} rows of the KV cache", slot.rows.len());
+            positions.push([slot.position; 3]);
+            slot.position += 1;
+            slot.length += 1;
+            spans.push(slot.rows.start..slot.rows.start + slot.length);
         }
-        let (tape, rows) = (&self.tape, RowIndex::new(self.tape.engine(), rows)?);
-        let sequences = RowIndex::new(tape.engine(), first..self.sequences.len())?;
-        let placement = Placement { capacity: self.capacity, rows, sequences, spans: None };
-        let pasts = self.kept.iter_mut().map(|kept| Past { placement: &placement, kept });
-        self.decoder.advance(&Pass { tape, recomputed_layers: 0 }, prompts, flow, self.layers.clone(), pasts)
-    }
-
-    fn admit(&mut self, prompt: &Sequence, new_tokens: usize) -> Result<Range<usize>> {
-        let start = self.sequences.last().map_or(0, |last| last.limit);
-        let (places, limit) = (start..start + prompt.ids.len(), start + prompt.ids.len() + new_tokens);
-        let Capacity { tokens, sequences } = self.capacity;
-        ensure!(limit <= tokens && self.sequences.len() < sequences, "a generation was given more than it holds");
-        let position = self.decoder.rope.positions(prompt).iter().flatten().max().map_or(0, |last| last + 1);
-        self.sequences.push(Growing { places: places.clone(), limit, position });
-        Ok(places)
-    }
-
-    /// The tokens of [`Generation::extend`], before the first layer.
-    pub fn embed(&self, tokens: &[(usize, u32)]) -> Result<Flow> {
-        self.decoder.look_up(self.tape.engine(), tokens.iter().map(|&(_, id)| Some(id))).map(Flow::from)
-    }
-
-    /// After the last layer: the logits that follow each sequence.
-    pub fn logits(&self, flow: Flow) -> Result<Vec<Vec<f32>>> {
-        self.decoder.logits(&self.tape, &flow.rows)
-    }
-
-    /// Adds a token to each of some sequences, named by their numbers.
-    pub fn extend(&mut self, tokens: &[(usize, u32)], flow: Flow) -> Result<Flow> {
-        let (tape, engine, mut positions) = (&self.tape, self.tape.engine(), Vec::new());
-        for &(number, _) in tokens {
-            let sequence = &mut self.sequences[number];
-            ensure!(sequence.places.end < sequence.limit, "a sequence has outgrown its room");
-            positions.push([sequence.position; 3]);
-            sequence.position += 1;
-            sequence.places.end += 1;
-        }
-        let places = tokens.iter().map(|&(number, _)| self.sequences[number].places.clone());
-        let rows = RowIndex::new(engine, places.clone().map(|places| places.end - 1))?;
-        let sequences = RowIndex::new(engine, tokens.iter().map(|&(number, _)| number))?;
-        let placement =
-            Placement { capacity: self.capacity, rows, sequences, spans: Some(Spans::new(engine, places)?) };
+        let placement = Placement {
+            capacity: self.capacity,
+            rows: RowIndex::new(engine, spans.iter().map(|span| span.end - 1))?,
+            sequences: RowIndex::new(engine, tokens.iter().map(|token| token.slot))?,
+            spans: Some(Spans::new(engine, spans.into_iter())?),
+            reused_rows: Vec::new(),
+            reused_slots: Vec::new(),
+        };
         let angles = Some(self.decoder.rope.angles(engine, positions.into_iter())?);
         let segments = vec![Segment::whole(1); tokens.len()];
         let sequences = Sequences { segments, causal: true, angles, tails: None };
 
         let mut x = flow.rows;
-        for (block, kept) in self.decoder.blocks[self.layers.clone()].iter().zip(&mut self.kept) {
-            x = block.forward(tape, &x, &sequences, Some(Past { placement: &placement, kept }))?;
+        for (block, kept) in self.decoder.blocks[self.layers.clone()].iter().zip(&mut self.caches) {
+            x = block.forward(&self.tape, &x, &sequences, Some(Past { placement: &placement, kept }))?;
         }
         Ok(x.into())
+    }
+
+    /// From the last layer's output to the logits of each sequence's next token.
+    pub fn logits(&self, flow: Flow) -> Result<Vec<Vec<f32>>> {
+        self.decoder.logits(&self.tape, &flow.rows)
     }
 }

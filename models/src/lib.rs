@@ -15,7 +15,7 @@ mod stage;
 mod vision;
 
 pub use footprint::Workload;
-pub use generation::Generation;
+pub use generation::{Generation, NextToken};
 pub use layers::Capacity;
 pub use lora::{Lora, Selection};
 pub use model::{Model, Pass};

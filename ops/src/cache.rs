@@ -1,5 +1,7 @@
 //! The keys and values that generation keeps, and attention to them. Neither has a backward pass.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use vlft_kernels::CachedAttention;
 
@@ -16,10 +18,15 @@ impl KeyValues {
     pub fn new(engine: &Engine, rows: usize, width: usize) -> Result<Self> {
         Ok(Self([engine.compact_output((rows, width))?, engine.compact_output((rows, width))?]))
     }
+
+    /// Makes `rows` ready for another sequence.
+    pub fn clear(&self, engine: &Engine, rows: &Range<usize>) -> Result<()> {
+        self.0.iter().try_for_each(|all| engine.backend.clear(&all.rows(rows.start, rows.len())?))
+    }
 }
 
 impl Spans {
-    pub fn new(engine: &Engine, spans: impl Iterator<Item = std::ops::Range<usize>>) -> Result<Self> {
+    pub fn new(engine: &Engine, spans: impl Iterator<Item = Range<usize>>) -> Result<Self> {
         let fields: Vec<_> = spans.flat_map(|span| [span.start as u32, span.len() as u32]).collect();
         let shape = (fields.len() / 2, 2);
         Ok(Self(engine.tensor(fields, shape)?))
@@ -27,7 +34,7 @@ impl Spans {
 }
 
 impl Tape {
-    /// Writes keys and values to `rows` of the cache, none of which has been written before.
+    /// Writes keys and values to `rows` of the cache, which are new or have been cleared.
     pub fn remember(&self, cache: &KeyValues, new: [&Var; 2], rows: &RowIndex) -> Result<()> {
         new.iter().zip(&cache.0).try_for_each(|(new, all)| self.backend().scatter_rows(&new.value, &rows.device, all))
     }

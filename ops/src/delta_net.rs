@@ -21,6 +21,11 @@ impl DeltaStates {
         let [recent, states] = heads.carried().map(|width| engine.zeros((slots, width)));
         Ok(Self([recent?, states?]))
     }
+
+    /// Makes a `slot` ready for another sequence.
+    pub fn clear(&self, engine: &Engine, slot: usize) -> Result<()> {
+        self.0.iter().try_for_each(|all| engine.backend.clear(&all.rows(slot, 1)?))
+    }
 }
 
 impl DeltaWeights {

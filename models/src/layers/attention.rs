@@ -33,6 +33,7 @@ impl Heads {
         let Self { queries: heads, keys: kv_heads, size: head_dim } = self;
         if let Some(Past { placement, kept }) = past {
             let cache = kept.get_or_create(|| KeyValues::new(tape.engine(), placement.capacity.tokens, k.width()))?;
+            placement.reused_rows.iter().try_for_each(|rows| cache.clear(tape.engine(), rows))?;
             tape.remember(cache, [&k, &v], &placement.rows)?;
             if let Some(spans) = &placement.spans {
                 return tape.cached_attention(&q, cache, spans, CachedAttention { heads, kv_heads, head_dim });

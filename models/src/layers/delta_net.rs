@@ -71,8 +71,9 @@ impl Mixer for GatedDeltaNet {
     fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
         let carried = past.map(|Past { placement, kept }| {
             let states =
-                kept.get_or_create(|| DeltaStates::new(tape.engine(), placement.capacity.sequences, self.heads));
-            states.map(|states| (states, &placement.sequences))
+                kept.get_or_create(|| DeltaStates::new(tape.engine(), placement.capacity.sequences, self.heads))?;
+            placement.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
+            anyhow::Ok((states, &placement.sequences))
         });
         let problem = DeltaNet { heads: self.heads, lengths: sequences.segments.iter().map(|own| own.keys).collect() };
         let [qkv, steps, strengths] = self.inputs.each_ref().map(|linear| linear.forward(tape, x));

@@ -1,6 +1,7 @@
 //! What a mixer keeps of the tokens so far, while the model generates.
 
 use std::any::Any;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 use vlft_ops::{RowIndex, Spans};
@@ -13,15 +14,26 @@ pub struct Capacity {
     pub sequences: usize,
 }
 
+impl Capacity {
+    /// Room for the largest batch of `size` consecutive sequences, each with so many `tokens`.
+    pub fn for_batches(tokens: &[usize], size: usize) -> Self {
+        let largest = tokens.chunks(size).map(|batch| batch.iter().sum()).max();
+        Self { tokens: largest.unwrap_or(0), sequences: size.min(tokens.len()) }
+    }
+}
+
 /// Where a pass's tokens stand among all that are kept. Every layer sees the same.
 pub(crate) struct Placement {
     pub(crate) capacity: Capacity,
     /// The place of each of the pass's rows.
     pub(crate) rows: RowIndex,
-    /// The number of each of the pass's sequences.
+    /// The slot of each of the pass's sequences.
     pub(crate) sequences: RowIndex,
     /// Each sequence's places so far, where the pass adds one token to each. Absent where it holds whole prompts.
     pub(crate) spans: Option<Spans>,
+    /// The rows and the slots that the pass's prompts take over from finished sequences. A layer clears them first.
+    pub(crate) reused_rows: Vec<Range<usize>>,
+    pub(crate) reused_slots: Vec<usize>,
 }
 
 /// Whatever one layer's mixer keeps.

@@ -368,6 +368,10 @@ impl Backend for Cpu {
         write(out, |out| Cpu::scatter_rows(*self, &read(x), &read(index), width(x), out))
     }
 
+    fn clear(&self, tensor: &Tensor) -> Result<()> {
+        write(tensor, |values| values.fill(0.0))
+    }
+
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
         let sums: Vec<_> = tensors.par_iter().map(|tensor| Cpu::sum_of_squares(*self, &read(tensor))).collect();
         Ok(sums.iter().sum())

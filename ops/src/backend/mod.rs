@@ -213,6 +213,8 @@ pub(crate) trait Backend: Send + Sync {
     /// `index` names no row twice.
     fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;
 
+    /// Sets the values to zero, in place.
+    fn clear(&self, tensor: &Tensor) -> Result<()>;
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64>;
     fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()>;
 }

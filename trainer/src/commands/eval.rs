@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::config::Config;
+use crate::generate;
 use crate::inputs::adapter::Subject;
 use crate::inputs::data::Data;
 use crate::plan::Task;
@@ -74,7 +75,7 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
         };
         runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
         if options.generate {
-            answers.extend(runner.answer(examples, &config.generate, |share| show(0.5 + share / 2.0))?);
+            answers.extend(generate::answer(&mut runner, examples, &config.generate, |share| show(0.5 + share / 2.0))?);
             runner.features.forget();
         }
     }

@@ -44,7 +44,9 @@ pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, 
     let task = Task::generate(inference.adapter_parameters());
     let (mut runner, question) = inference.load(&task, data)?;
     let bar = progress::bar("answering {spinner}", 1);
-    let answer = runner.answer(&question.examples, &settings, |_| bar.tick())?.pop().context("there is no answer")?;
+    let answer = crate::generate::answer(&mut runner, &question.examples, &settings, |_| bar.tick())?
+        .pop()
+        .context("there is no answer")?;
     bar.finish_and_clear();
     if answer.cut_off {
         log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");

@@ -15,12 +15,12 @@ pub(super) struct Token {
 }
 
 /// Chooses one answer's tokens: the likeliest at temperature 0, and otherwise the draws that its seed gives.
-pub(super) struct Sampler {
+pub(super) struct TokenSampler {
     processor: LogitsProcessor,
     top_k: usize,
 }
 
-impl Sampler {
+impl TokenSampler {
     pub(super) fn new(settings: &GenerateSettings, seed: u64) -> Self {
         // candle computes in `f32`, where a smaller top-p would be zero and a larger temperature infinite.
         let temperature = settings.temperature.min(1e30);
@@ -70,7 +70,7 @@ mod tests {
             (1e60, 2, 1.0, [0.0, 0.5, 0.0, 0.5]),
         ] {
             let settings = GenerateSettings { temperature, top_k, top_p, ..Default::default() };
-            let mut sampler = Sampler::new(&settings, 0);
+            let mut sampler = TokenSampler::new(&settings, 0);
             let mut shares = [0.0; 4];
             for _ in 0..10_000 {
                 let Token { id, logprob } = sampler.sample(logits()).unwrap();
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn greedy_takes_the_first_of_equals_and_refuses_nan() {
-        let mut sampler = Sampler::new(&GenerateSettings::default(), 0);
+        let mut sampler = TokenSampler::new(&GenerateSettings::default(), 0);
         assert_eq!(sampler.sample(vec![0.0, 2.0, 2.0]).unwrap().id, 1);
         assert!(sampler.sample(vec![0.0, f32::NAN]).is_err());
     }

@@ -41,11 +41,7 @@ impl Traffic {
             };
             let asked = data.validation.examples.iter().take(answers);
             let rooms = asked.map(room).collect::<Result<Vec<_>>>()?;
-            let largest = |size| Capacity {
-                tokens: rooms.chunks(size).map(|batch| batch.iter().sum()).max().unwrap_or(0),
-                sequences: size.min(rooms.len()),
-            };
-            traffic.generation = [1, settings.generate.batch_size].map(largest);
+            traffic.generation = [1, settings.generate.batch_size].map(|size| Capacity::for_batches(&rooms, size));
         }
         if !train.is_empty() {
             let sampler = Sampler::new(settings, train.len());

@@ -12,6 +12,7 @@ use super::TrainSchedule;
 use super::optimizer::Optimizer;
 use crate::config::Settings;
 use crate::distributed::{Arrays, Topic};
+use crate::generate;
 use crate::hardware::memory;
 use crate::inputs::sampler::Sampler;
 use crate::run::score::Prediction;
@@ -101,7 +102,7 @@ impl Worker {
     pub(super) fn answer(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
         self.call(Order::Answer)?;
         let asked = self.validation.len().min(self.config.train.generate_examples);
-        self.runner.answer(&self.validation.examples[..asked], &self.config.generate, progress)
+        generate::answer(&mut self.runner, &self.validation.examples[..asked], &self.config.generate, progress)
     }
 
     /// The most memory that each rank has held.

@@ -111,3 +111,19 @@ fn what_was_learnt_is_scored_by_field() {
     assert!(!page.contains("<b>") && !page.contains("refresh"));
     assert_mentions(&fs::read_to_string(job.path("out/adapter/README.md")).unwrap(), &["| 0.0% | 75.0% |"]);
 }
+
+/// Answers of different lengths, so that a slot is taken over while the others go on.
+#[test]
+fn a_slot_that_is_used_again_gives_the_answer_of_a_new_one() {
+    for case in ["qwen3-vl", "qwen3.5"] {
+        let record =
+            |number: usize| json!({"prompt": "q".repeat(9 - number), "completion": "a ".repeat(number % 4 + 1)});
+        let job = Job::case(case).set(&["train.max_steps=1", "data.validation=held-out.jsonl"]);
+        job.write("held-out.jsonl", String::from_iter((0..8).map(|number| format!("{}\n", record(number)))));
+        let [together, in_turns] = [8, 3].map(|size| {
+            job.succeeds(&format!("train --overwrite --set generate.batch_size={size}"));
+            lines(&job, "out/predictions/step-0.jsonl")
+        });
+        assert_eq!(in_turns, together, "{case}");
+    }
+}

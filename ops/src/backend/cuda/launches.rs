@@ -296,6 +296,10 @@ impl Backend for Cuda {
         Ok(self.gpu.scatter_rows(read(x), read(index), width(x), add_to(out))?)
     }
 
+    fn clear(&self, tensor: &Tensor) -> Result<()> {
+        Ok(self.gpu.clear::<f32>(change(tensor))?)
+    }
+
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
         let mut total = self.gpu.allocate(1)?;
         self.gpu.sum_of_squares(&Vec::from_iter(tensors.iter().map(read)), total.blank())?;
