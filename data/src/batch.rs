@@ -27,7 +27,7 @@ pub struct PlacedTile {
 
 /// Sequences that go through the model together, without padding and without seeing each other.
 #[derive(Default)]
-pub struct Batch {
+pub struct MicroBatch {
     pub sequences: Vec<Sequence>,
 }
 
@@ -49,7 +49,7 @@ impl PlacedTile {
     }
 }
 
-impl Batch {
+impl MicroBatch {
     /// Keeps the order, and starts a new batch where one would pass `capacity` tokens.
     pub fn pack(sequences: impl IntoIterator<Item = Sequence>, capacity: usize) -> Vec<Self> {
         let mut batches: Vec<Self> = Vec::new();

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use crate::ImageFile;
-use crate::drafts::Drafts;
 use crate::texts::Texts;
+use crate::tokenized::TokenizedExample;
 
 /// A checked record. Its tokens and pixels stay on the disk.
 pub struct Example {
     /// `file:line`
     pub place: String,
     pub images: Vec<ImageFile>,
-    pub(crate) drafts: Drafts,
+    pub(crate) tokenized_sequences: TokenizedExample,
     pub(crate) texts: Texts,
 }
 
@@ -42,7 +42,7 @@ impl Dataset {
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for example in &self.examples {
-            hasher.update(example.drafts.digest.as_bytes());
+            hasher.update(example.tokenized_sequences.digest.as_bytes());
             for image in &example.images {
                 hasher.update(&image.digest);
             }

@@ -6,7 +6,6 @@ pub mod answer;
 mod batch;
 mod conversation;
 mod dataset;
-mod drafts;
 mod faults;
 mod foreign;
 #[doc(hidden)]
@@ -21,15 +20,16 @@ mod prompt;
 pub mod random;
 mod reading;
 mod records;
-mod shelf;
+mod spill_file;
 mod split;
 mod template;
 pub mod text;
 mod texts;
+mod tokenized;
 mod tokenizer;
 mod value;
 
-pub use batch::{Batch, PlacedTile, Sequence};
+pub use batch::{MicroBatch, PlacedTile, Sequence};
 pub use dataset::{Dataset, Example};
 pub use faults::Faults;
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};

@@ -7,8 +7,8 @@ use serde_json::Value;
 use vlft_weights::files;
 
 use crate::conversation::Message;
-use crate::drafts::Draft;
 use crate::template::{Template, TemplateSettings};
+use crate::tokenized::TokenizedSequence;
 use crate::tokenizer::{Encoded, Tokenizer};
 use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
@@ -62,17 +62,17 @@ impl Processor {
 
     /// Each answer follows exactly the tokens that it follows at inference. Turns share a sequence while each prompt
     /// continues the tokens so far, which a template that drops earlier reasoning does not.
-    pub(crate) fn draft(&self, mut messages: Vec<Message>) -> Result<Vec<Draft>> {
+    pub(crate) fn tokenize(&self, mut messages: Vec<Message>) -> Result<Vec<TokenizedSequence>> {
         messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
-        let (mut drafts, mut encoded) = (Vec::<Draft>::new(), Encoded::default());
+        let (mut tokenized_sequences, mut encoded) = (Vec::<TokenizedSequence>::new(), Encoded::default());
         for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
             let (prompt, answer) = self.encode_turn(&messages[..=turn], &mut encoded)?;
-            let continued = drafts.pop_if(|last| prompt.starts_with(&last.ids));
-            let mut answers = continued.map_or_else(Vec::new, |draft| draft.answers);
+            let continued = tokenized_sequences.pop_if(|last| prompt.starts_with(&last.ids));
+            let mut answers = continued.map_or_else(Vec::new, |tokenized| tokenized.answers);
             answers.push(prompt.len()..prompt.len() + answer.len());
-            drafts.push(Draft { ids: [prompt, answer].concat(), answers });
+            tokenized_sequences.push(TokenizedSequence { ids: [prompt, answer].concat(), answers });
         }
-        Ok(drafts)
+        Ok(tokenized_sequences)
     }
 
     /// The tokens before the last message, and its own up to its stop token.
@@ -116,17 +116,17 @@ impl Processor {
 
     /// The example's sequences at the current image size.
     pub fn sequences(&self, example: &Example) -> Result<Vec<Sequence>> {
-        example.drafts.read()?.iter().map(|draft| self.expand(draft, &example.images)).collect()
+        example.tokenized_sequences.read()?.iter().map(|tokenized| self.expand(tokenized, &example.images)).collect()
     }
 
-    fn expand(&self, draft: &Draft, images: &[ImageFile]) -> Result<Sequence> {
+    fn expand(&self, tokenized: &TokenizedSequence, images: &[ImageFile]) -> Result<Sequence> {
         let (mut sequence, mut images) = (Sequence::default(), images.iter());
-        for (at, &id) in draft.ids.iter().enumerate() {
+        for (at, &id) in tokenized.ids.iter().enumerate() {
             if let Some(image) = (id == self.image_token).then(|| images.next()).flatten() {
                 self.place(image, &mut sequence).with_context(|| image.path.display().to_string())?;
                 continue;
             }
-            if draft.answers.iter().any(|answer| answer.contains(&at)) {
+            if tokenized.answers.iter().any(|answer| answer.contains(&at)) {
                 sequence.supervised.push(sequence.ids.len());
             }
             sequence.ids.push(id);

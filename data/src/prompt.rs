@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use crate::conversation::{Message, Role, make_places};
-use crate::drafts::Drafts;
-use crate::shelf::Shelf;
+use crate::spill_file::SpillFile;
 use crate::texts::Texts;
+use crate::tokenized::TokenizedExample;
 use crate::{Dataset, Example, ImageFile, Processor, Sequence, layout};
 
 /// An example's last turn. The answers before it are part of the prompt.
@@ -30,12 +30,12 @@ impl Dataset {
     /// One example that asks `prompt` of `images`, as training asks `data.prompt`. Its answer only holds the place.
     pub fn of_question(system: Option<&str>, prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
         let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
-        let (mut messages, shelf) = (layout::question(system, prompt, files.len()), Shelf::new()?);
+        let (mut messages, spill_file) = (layout::question(system, prompt, files.len()), SpillFile::new()?);
         make_places(&mut messages, &Vec::from_iter(files.iter().map(Vec::len))).context("the question")?;
         messages.push(Message::of_text(Role::Assistant, "?"));
-        let texts = Texts::shelve(&messages, &shelf)?;
-        let drafts = Drafts::shelve(&processor.draft(messages)?, &shelf)?;
-        let example = Example { place: "the question".into(), images: files.concat(), drafts, texts };
+        let texts = Texts::spill(&messages, &spill_file)?;
+        let tokenized_sequences = TokenizedExample::spill(&processor.tokenize(messages)?, &spill_file)?;
+        let example = Example { place: "the question".into(), images: files.concat(), tokenized_sequences, texts };
         Ok(Self { examples: vec![Arc::new(example)] })
     }
 }

@@ -8,12 +8,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 
 use crate::conversation::make_places;
-use crate::drafts::Drafts;
-use crate::image::Gallery;
+use crate::image::ImageLoader;
 use crate::limits::{Fatal, LEADING_FAULTS, MIB};
 use crate::records::{self, Record, Records};
-use crate::shelf::Shelf;
+use crate::spill_file::SpillFile;
 use crate::texts::Texts;
+use crate::tokenized::TokenizedExample;
 use crate::value::{Value, excerpt};
 use crate::{Dataset, Example, Faults, Processor, Request, Split, layout};
 
@@ -56,16 +56,16 @@ struct Checked {
 struct Reader<'a> {
     options: &'a ReadOptions,
     processor: &'a Processor,
-    shelf: Arc<Shelf>,
-    gallery: Gallery,
+    spill_file: Arc<SpillFile>,
+    loader: ImageLoader,
 }
 
 impl Dataset {
     /// The good records of a file or a folder, and all the bad ones.
     pub fn read(path: &Path, split: Split, options: &ReadOptions, processor: &Processor) -> Result<(Self, Faults)> {
-        let shelf = Shelf::new()?;
-        let gallery = Gallery::new(shelf.clone(), options.allow_remote_images);
-        let (reader, mut tally) = (Reader { options, processor, shelf, gallery }, Tally::default());
+        let spill_file = SpillFile::new()?;
+        let loader = ImageLoader::new(spill_file.clone(), options.allow_remote_images);
+        let (reader, mut tally) = (Reader { options, processor, spill_file, loader }, Tally::default());
         for file in records::data_files(path, split)? {
             reader.read(&file, path.is_dir().then_some(split), &mut tally).map_err(|error| {
                 match tally.faults.count() {
@@ -125,11 +125,12 @@ impl Reader<'_> {
     fn check(&self, place: &str, record: Value, folder: &Path) -> Result<Checked> {
         let mut conversation = layout::conversation(record, self.options)?;
         let sources = std::mem::take(&mut conversation.images).into_iter();
-        let files = sources.map(|source| self.gallery.open(source, folder)).collect::<Result<Vec<_>>>()?;
-        let texts = Texts::shelve(&conversation.messages, &self.shelf)?;
+        let files = sources.map(|source| self.loader.open(source, folder)).collect::<Result<Vec<_>>>()?;
+        let texts = Texts::spill(&conversation.messages, &self.spill_file)?;
         make_places(&mut conversation.messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
-        let drafts = Drafts::shelve(&self.processor.draft(conversation.messages)?, &self.shelf)?;
-        let example = Example { place: place.to_owned(), images: files.concat(), drafts, texts };
+        let tokenized_sequences =
+            TokenizedExample::spill(&self.processor.tokenize(conversation.messages)?, &self.spill_file)?;
+        let example = Example { place: place.to_owned(), images: files.concat(), tokenized_sequences, texts };
         self.processor.sequences(&example)?;
         let (ignored_keys, may_lack_image) = (conversation.ignored_keys, conversation.may_lack_image);
         Ok(Checked { example, ignored_keys, may_lack_image })

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Dataset;
 use crate::conversation::{Message, Part, Role};
 use crate::layout::IMAGE_MARKER;
-use crate::shelf::{Shelf, Shelved};
+use crate::spill_file::{SpillFile, Spilled};
 
 /// One example's.
 pub(crate) struct Texts {
@@ -18,7 +18,7 @@ pub(crate) struct Texts {
     pub(crate) opening: blake3::Hash,
     /// Of the last answer.
     pub(crate) answer: blake3::Hash,
-    shelved: Shelved,
+    spilled: Spilled,
 }
 
 /// How a model is asked about an image.
@@ -45,7 +45,7 @@ fn as_prompt(parts: &[Part]) -> Option<String> {
 
 impl Texts {
     /// `messages` has an answer.
-    pub(crate) fn shelve(messages: &[Message], shelf: &Arc<Shelf>) -> Result<Self> {
+    pub(crate) fn spill(messages: &[Message], spill_file: &Arc<SpillFile>) -> Result<Self> {
         let last = messages.iter().rposition(Message::is_answer).unwrap_or(0);
         let system = messages.first().filter(|first| first.role == Role::System);
         let prompt = match &messages[usize::from(system.is_some())..last] {
@@ -59,13 +59,13 @@ impl Texts {
             question: blake3::hash(&serde_json::to_vec(&messages[..last])?),
             opening: blake3::hash(&serde_json::to_vec(&messages[..first])?),
             answer: blake3::hash(answer.trim().as_bytes()),
-            shelved: shelf.put(&serde_json::to_vec(&(request, answer))?)?,
+            spilled: spill_file.put(&serde_json::to_vec(&(request, answer))?)?,
         })
     }
 
     /// With the last answer.
     pub(crate) fn read(&self) -> Result<(Request, String)> {
-        Ok(serde_json::from_slice(&self.shelved.read()?)?)
+        Ok(serde_json::from_slice(&self.spilled.read()?)?)
     }
 }
 

@@ -4,18 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Batch, random};
+use vlft_data::{MicroBatch, random};
 use vlft_ops::{Engine, LOGIT_ROWS, RowIndex, Segment, Tape, Var, Weight};
 use vlft_weights::Role;
 
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
-use crate::layers::{Block, NewNorm, Norm, Past, Rope, Sequences, Table};
+use crate::layers::{Block, Embedding, LayerCache, NewNorm, Norm, Rope, Sequences};
 use crate::registry::{Destination, Scope, Slot};
-use crate::{Flow, Pass, Selection, Stage, Workload};
+use crate::{HiddenStates, Pass, Selection, Stage, Workload};
 
 pub(crate) struct Decoder {
-    embeddings: Table,
+    embeddings: Embedding,
     pub(crate) blocks: Vec<Arc<Block>>,
     /// How the names of the blocks' tensors start.
     blocks_name: String,
@@ -36,7 +36,7 @@ impl Decoder {
         block: impl Fn(&Scope, usize, [Norm; 2]) -> Result<Arc<Block>>,
     ) -> Result<Self> {
         let norm = |scope: Scope| norm(&scope, config.hidden_size, config.rms_norm_eps);
-        let embeddings = Table::new(&scope.at("embed_tokens"), config.vocab_size, config.hidden_size);
+        let embeddings = Embedding::new(&scope.at("embed_tokens"), config.vocab_size, config.hidden_size);
         let blocks = (0..config.num_hidden_layers).map(|layer| {
             let scope = scope.at("layers").at(layer);
             block(&scope, layer, ["input_layernorm", "post_attention_layernorm"].map(|name| norm(scope.at(name))))
@@ -69,17 +69,17 @@ impl Decoder {
         name.strip_prefix(&self.blocks_name)?.split('.').nth(1)?.parse().ok()
     }
 
-    /// Takes a batch through some blocks. `pasts` has an entry for each of them, or none.
+    /// Takes a batch through some blocks. `layer_caches` has an entry for each of them, or none.
     ///
     /// A tile's first features are its tokens' embeddings. Any more are added after the first blocks (DeepStack).
     pub(crate) fn advance<'a>(
         &self,
         pass: &Pass,
-        batch: &Batch,
-        Flow { rows: mut x, features }: Flow,
+        batch: &MicroBatch,
+        HiddenStates { rows: mut x, features }: HiddenStates,
         layers: Range<usize>,
-        mut pasts: impl Iterator<Item = Past<'a>>,
-    ) -> Result<Flow> {
+        mut layer_caches: impl Iterator<Item = LayerCache<'a>>,
+    ) -> Result<HiddenStates> {
         let tape = pass.tape;
         let starts = batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |t| first + t.start));
         let mut tiles: Vec<_> = starts.zip(features.into_iter().map(Vec::into_iter)).collect();
@@ -89,19 +89,19 @@ impl Decoder {
             let parts: Vec<_> = tiles.iter_mut().filter_map(|(start, levels)| Some((*start, levels.next()?))).collect();
             x = tape.add_rows(&x, &parts)?;
             let (block, sequences) = (&self.blocks[layer], if layer + 1 == self.blocks.len() { &last } else { &whole });
-            x = match pasts.next() {
+            x = match layer_caches.next() {
                 None => block.run(tape, x, sequences, done < pass.recomputed_layers)?,
-                past => block.forward(tape, &x, sequences, past)?,
+                layer_cache => block.forward(tape, &x, sequences, layer_cache)?,
             };
         }
-        Ok(Flow { rows: x, features: tiles.into_iter().map(|(_, levels)| levels.collect()).collect() })
+        Ok(HiddenStates { rows: x, features: tiles.into_iter().map(|(_, levels)| levels.collect()).collect() })
     }
 
     pub(crate) fn logits(&self, tape: &Tape, x: &Var) -> Result<Vec<Vec<f32>>> {
         tape.logits(&self.norm.forward(tape, x)?, self.head.loaded()?)
     }
 
-    pub(crate) fn loss(&self, tape: &Tape, batch: &Batch, x: &Var, scale: f32) -> Result<f64> {
+    pub(crate) fn loss(&self, tape: &Tape, batch: &MicroBatch, x: &Var, scale: f32) -> Result<f64> {
         let (mut rows, mut labels, mut first) = (Vec::new(), Vec::new(), 0);
         for sequence in &batch.sequences {
             rows.extend(sequence.supervised.iter().map(|at| first + at - sequence.supervised[0]));
@@ -113,7 +113,7 @@ impl Decoder {
     }
 
     /// Image tokens are left at zero.
-    pub(crate) fn embed(&self, engine: &Engine, batch: &Batch) -> Result<Var> {
+    pub(crate) fn embed(&self, engine: &Engine, batch: &MicroBatch) -> Result<Var> {
         let mut rows = Vec::new();
         for (first, sequence) in batch.placed() {
             rows.extend(sequence.ids.iter().copied().map(Some));
@@ -131,7 +131,7 @@ impl Decoder {
     }
 
     /// The batch as most blocks see it, and as the last one does.
-    fn sequences(&self, tape: &Tape, batch: &Batch) -> Result<[Arc<Sequences>; 2]> {
+    fn sequences(&self, tape: &Tape, batch: &MicroBatch) -> Result<[Arc<Sequences>; 2]> {
         let (engine, sequences) = (tape.engine(), batch.sequences.iter());
         let positions: Vec<_> = sequences.clone().flat_map(|sequence| self.rope.positions(sequence)).collect();
         let angles = Some(self.rope.angles(engine, positions.iter().copied())?);
@@ -166,7 +166,7 @@ impl Decoder {
 }
 
 /// Turns dropout on, if the batch has keys for it and `x` still has a row for each token.
-fn with_dropout_keys(engine: &Engine, x: Var, batch: &Batch) -> Result<Var> {
+fn with_dropout_keys(engine: &Engine, x: Var, batch: &MicroBatch) -> Result<Var> {
     let keyed = batch.sequences.iter().filter_map(|sequence| Some((sequence.dropout_key?, sequence.ids.len() as u64)));
     let keys: Vec<_> = keyed.flat_map(|(key, tokens)| (0..tokens).map(move |at| random::hash(&[key, at]))).collect();
     if keys.len() == x.rows() { x.with_row_keys(engine, keys) } else { Ok(x) }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use vlft_data::{Batch, Sequence};
+use vlft_data::{MicroBatch, Sequence};
 use vlft_ops::{Engine, RowIndex, Segment, Spans, Tape};
 
 use crate::decoder::Decoder;
-use crate::layers::{Capacity, Kept, Past, Placement, Sequences};
-use crate::{Flow, Model, Pass, Stage};
+use crate::layers::{CacheEntry, CachePlacement, Capacity, LayerCache, Sequences};
+use crate::{HiddenStates, Model, Pass, Stage};
 
 pub struct Generation<'a> {
     decoder: &'a Decoder,
@@ -16,7 +16,7 @@ pub struct Generation<'a> {
     capacity: Capacity,
     layers: Range<usize>,
     /// One for each of the layers.
-    caches: Vec<Kept>,
+    caches: Vec<CacheEntry>,
     slots: Vec<Option<Slot>>,
     /// How far the cache has ever been taken. Beyond that it needs no clearing.
     used: Capacity,
@@ -48,7 +48,7 @@ impl Model {
             tape: Tape::inference(engine),
             capacity,
             layers: stage.layers.clone(),
-            caches: stage.layers.clone().map(|_| Kept::default()).collect(),
+            caches: stage.layers.clone().map(|_| CacheEntry::default()).collect(),
             slots: (0..capacity.sequences).map(|_| None).collect(),
             used: Capacity::default(),
         }
@@ -57,7 +57,7 @@ impl Model {
     /// The size of that cache.
     pub fn generation_bytes(&self, stage: &Stage, capacity: Capacity) -> usize {
         let blocks = &self.network.decoder.blocks[stage.layers.clone()];
-        blocks.iter().map(|block| block.remembered(capacity)).sum::<usize>() * size_of::<f32>()
+        blocks.iter().map(|block| block.cache_values(capacity)).sum::<usize>() * size_of::<f32>()
     }
 }
 
@@ -89,11 +89,11 @@ impl Generation<'_> {
     }
 
     /// Runs whole prompts, for which `slots` have been reserved.
-    pub fn prefill(&mut self, prompts: &Batch, slots: &[usize], flow: Flow) -> Result<Flow> {
+    pub fn prefill(&mut self, prompts: &MicroBatch, slots: &[usize], states: HiddenStates) -> Result<HiddenStates> {
         let engine = self.tape.engine();
         let reserved = slots.iter().map(|&slot| self.slots[slot].as_ref()).collect::<Option<Vec<_>>>();
         let reserved = reserved.context("a prompt has no slot in the KV cache")?;
-        let placement = Placement {
+        let placement = CachePlacement {
             capacity: self.capacity,
             rows: RowIndex::new(engine, reserved.iter().flat_map(|slot| slot.rows.clone().take(slot.length)))?,
             sequences: RowIndex::new(engine, slots.iter().copied())?,
@@ -101,18 +101,18 @@ impl Generation<'_> {
             reused_rows: reserved.iter().filter(|slot| slot.has_reused_rows).map(|slot| slot.rows.clone()).collect(),
             reused_slots: slots.iter().zip(&reserved).filter(|(_, slot)| slot.is_reused).map(|(&at, _)| at).collect(),
         };
-        let caches = self.caches.iter_mut().map(|kept| Past { placement: &placement, kept });
+        let caches = self.caches.iter_mut().map(|kept| LayerCache { placement: &placement, kept });
         let pass = Pass { tape: &self.tape, recomputed_layers: 0 };
-        self.decoder.advance(&pass, prompts, flow, self.layers.clone(), caches)
+        self.decoder.advance(&pass, prompts, states, self.layers.clone(), caches)
     }
 
     /// The input of [`Generation::decode`]'s first layer.
-    pub fn embed(&self, tokens: &[NextToken]) -> Result<Flow> {
-        self.decoder.look_up(self.tape.engine(), tokens.iter().map(|token| Some(token.id))).map(Flow::from)
+    pub fn embed(&self, tokens: &[NextToken]) -> Result<HiddenStates> {
+        self.decoder.look_up(self.tape.engine(), tokens.iter().map(|token| Some(token.id))).map(HiddenStates::from)
     }
 
     /// Runs one more token of each of some sequences.
-    pub fn decode(&mut self, tokens: &[NextToken], flow: Flow) -> Result<Flow> {
+    pub fn decode(&mut self, tokens: &[NextToken], states: HiddenStates) -> Result<HiddenStates> {
         let engine = self.tape.engine();
         let mut positions = Vec::new();
         let mut spans = Vec::new();
@@ -124,7 +124,7 @@ impl Generation<'_> {
             slot.length += 1;
             spans.push(slot.rows.start..slot.rows.start + slot.length);
         }
-        let placement = Placement {
+        let placement = CachePlacement {
             capacity: self.capacity,
             rows: RowIndex::new(engine, spans.iter().map(|span| span.end - 1))?,
             sequences: RowIndex::new(engine, tokens.iter().map(|token| token.slot))?,
@@ -136,15 +136,15 @@ impl Generation<'_> {
         let segments = vec![Segment::whole(1); tokens.len()];
         let sequences = Sequences { segments, causal: true, angles, tails: None };
 
-        let mut x = flow.rows;
+        let mut x = states.rows;
         for (block, kept) in self.decoder.blocks[self.layers.clone()].iter().zip(&mut self.caches) {
-            x = block.forward(&self.tape, &x, &sequences, Some(Past { placement: &placement, kept }))?;
+            x = block.forward(&self.tape, &x, &sequences, Some(LayerCache { placement: &placement, kept }))?;
         }
         Ok(x.into())
     }
 
     /// From the last layer's output to the logits of each sequence's next token.
-    pub fn logits(&self, flow: Flow) -> Result<Vec<Vec<f32>>> {
-        self.decoder.logits(&self.tape, &flow.rows)
+    pub fn logits(&self, states: HiddenStates) -> Result<Vec<Vec<f32>>> {
+        self.decoder.logits(&self.tape, &states.rows)
     }
 }

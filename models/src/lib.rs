@@ -19,4 +19,4 @@ pub use generation::{Generation, NextToken};
 pub use layers::Capacity;
 pub use lora::{Lora, Selection};
 pub use model::{Model, Pass};
-pub use stage::{Flow, Stage};
+pub use stage::{HiddenStates, Stage};

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use vlft_data::{Batch, Processor, TemplateSettings, Tile, random};
+use vlft_data::{MicroBatch, Processor, TemplateSettings, Tile, random};
 use vlft_ops::{Engine, Tape, Var};
 use vlft_weights::{Checkpoint, Quantization, Role, Schema, TensorSpec, byte_progress, files};
 
@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::families::{self, Network};
 use crate::footprint::Footprint;
 use crate::registry::{Component, Declared, Destination, Registry};
-use crate::{Flow, Selection, Stage, Workload};
+use crate::{HiddenStates, Selection, Stage, Workload};
 
 pub struct Model {
     folder: PathBuf,
@@ -92,8 +92,8 @@ impl Model {
     ) -> Result<()> {
         let (storage, is_copied) = (checkpoint.storage(), engine.gpu_memory()?.is_some());
         checkpoint.warn_if_not_rounded(&self.schema, quantization);
-        let is_table = |declared: &Declared| matches!(declared.destination, Destination::Table(_));
-        let own = self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_table(declared));
+        let is_embedding = |declared: &Declared| matches!(declared.destination, Destination::Embedding(_));
+        let own = self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_embedding(declared));
         let bytes = |declared: &Declared| storage.get(&declared.spec.name).map_or(0, |stored| stored.bytes as u64);
         let bar = byte_progress("loading", own.clone().map(bytes).sum());
         for declared in own {
@@ -122,19 +122,25 @@ impl Model {
     }
 
     /// A batch before the first layer. `features` has an entry for each of its tiles, in order.
-    pub fn embed(&self, engine: &Engine, batch: &Batch, features: Vec<Vec<Var>>) -> Result<Flow> {
-        Ok(Flow { rows: self.network.decoder.embed(engine, batch)?, features })
+    pub fn embed(&self, engine: &Engine, batch: &MicroBatch, features: Vec<Vec<Var>>) -> Result<HiddenStates> {
+        Ok(HiddenStates { rows: self.network.decoder.embed(engine, batch)?, features })
     }
 
     /// Takes a batch through a stage's layers.
-    pub fn advance(&self, pass: &Pass, stage: &Stage, batch: &Batch, flow: Flow) -> Result<Flow> {
-        self.network.decoder.advance(pass, batch, flow, stage.layers.clone(), std::iter::empty())
+    pub fn advance(
+        &self,
+        pass: &Pass,
+        stage: &Stage,
+        batch: &MicroBatch,
+        states: HiddenStates,
+    ) -> Result<HiddenStates> {
+        self.network.decoder.advance(pass, batch, states, stage.layers.clone(), std::iter::empty())
     }
 
     /// The loss after the last layer, summed over the batch's supervised tokens. The tape's backward pass starts from
     /// `scale` times that.
-    pub fn loss(&self, tape: &Tape, batch: &Batch, flow: Flow, scale: f32) -> Result<f64> {
-        self.network.decoder.loss(tape, batch, &flow.rows, scale)
+    pub fn loss(&self, tape: &Tape, batch: &MicroBatch, states: HiddenStates, scale: f32) -> Result<f64> {
+        self.network.decoder.loss(tape, batch, &states.rows, scale)
     }
 
     /// The matrices in [`Model::encode`]'s result, and their width.

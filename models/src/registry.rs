@@ -52,7 +52,7 @@ pub(crate) enum Destination {
     /// A vector to which one is added. MLX's copies have that done already.
     GainLessOne(Slot<Tensor>),
     /// Rows that are looked up on the host.
-    Table(Slot<LogicalWeight>),
+    Embedding(Slot<LogicalWeight>),
 }
 
 pub(crate) struct Declared {
@@ -90,7 +90,7 @@ impl Declared {
             Destination::Vector(slot) | Destination::GainLessOne(slot) => {
                 slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?)
             }
-            Destination::Table(slot) => {
+            Destination::Embedding(slot) => {
                 slot.fill(checkpoint.parts(&self.spec).first().context("it is absent")?.clone())
             }
         }

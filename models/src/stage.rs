@@ -19,14 +19,14 @@ pub struct Stage {
 }
 
 /// A batch between two layers.
-pub struct Flow {
+pub struct HiddenStates {
     /// A row for each token. After the last layer, only those of the sequences' tails.
     pub rows: Var,
     /// For each tile of the batch, the features that have yet to enter: one before each layer, as long as they last.
     pub features: Vec<Vec<Var>>,
 }
 
-impl Flow {
+impl HiddenStates {
     /// The rows, then each tile's features.
     pub fn into_matrices(self) -> Vec<Var> {
         std::iter::once(self.rows).chain(self.features.into_iter().flatten()).collect()
@@ -42,7 +42,7 @@ impl Flow {
     }
 }
 
-impl From<Var> for Flow {
+impl From<Var> for HiddenStates {
     fn from(rows: Var) -> Self {
         Self { rows, features: Vec::new() }
     }
@@ -85,7 +85,7 @@ impl Model {
         let decoder = &self.network.decoder;
         match (declared.component, &declared.destination, decoder.layer_of(&declared.spec.name)) {
             (Component::Vision, ..) => stage.has_tower,
-            (_, Destination::Table(_), _) => stage.has_head && decoder.is_tied,
+            (_, Destination::Embedding(_), _) => stage.has_head && decoder.is_tied,
             (_, _, Some(layer)) => stage.layers.contains(&layer),
             (_, _, None) => stage.has_head,
         }

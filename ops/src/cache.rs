@@ -5,16 +5,16 @@ use std::ops::Range;
 use anyhow::Result;
 use vlft_kernels::CachedAttention;
 
-use crate::backend::Sum;
+use crate::backend::Accumulator;
 use crate::{Engine, RowIndex, Tape, Tensor, Var};
 
 /// One layer's keys and values: [rows, kv_heads * head_dim] each.
-pub struct KeyValues([Sum; 2]);
+pub struct KvCache([Accumulator; 2]);
 
 /// For each query, the run of the cache's rows that it sees.
 pub struct Spans(Tensor);
 
-impl KeyValues {
+impl KvCache {
     pub fn new(engine: &Engine, rows: usize, width: usize) -> Result<Self> {
         Ok(Self([engine.compact_output((rows, width))?, engine.compact_output((rows, width))?]))
     }
@@ -35,13 +35,13 @@ impl Spans {
 
 impl Tape {
     /// Writes keys and values to `rows` of the cache, which are new or have been cleared.
-    pub fn remember(&self, cache: &KeyValues, new: [&Var; 2], rows: &RowIndex) -> Result<()> {
+    pub fn append_to_cache(&self, cache: &KvCache, new: [&Var; 2], rows: &RowIndex) -> Result<()> {
         new.iter().zip(&cache.0).try_for_each(|(new, all)| self.backend().scatter_rows(&new.value, &rows.device, all))
     }
 
     /// `q`: [sequences, heads * head_dim]
-    pub fn cached_attention(&self, q: &Var, cache: &KeyValues, spans: &Spans, problem: CachedAttention) -> Result<Var> {
-        let (KeyValues([k, v]), out) = (cache, self.engine().output_like(&q.value)?);
+    pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, problem: CachedAttention) -> Result<Var> {
+        let (KvCache([k, v]), out) = (cache, self.engine().output_like(&q.value)?);
         self.backend().cached_attention(problem, &spans.0, [&q.value, k, v], &out)?;
         Ok(Var::constant(out.into_tensor()))
     }

@@ -8,7 +8,7 @@ use candle_core::{Shape, WithDType};
 use vlft_kernels::{Cpu, Dtype};
 use vlft_weights::Frozen;
 
-use crate::backend::{Backend, Sum};
+use crate::backend::{Accumulator, Backend};
 use crate::{GpuMemory, ParameterUpdate, Profile, Tensor, Weight};
 
 #[derive(Clone)]
@@ -103,16 +103,16 @@ impl Engine {
     }
 
     /// An empty sum that may be stored in the type of the matmuls.
-    pub(crate) fn compact_output(&self, shape: impl Into<Shape>) -> Result<Sum> {
+    pub(crate) fn compact_output(&self, shape: impl Into<Shape>) -> Result<Accumulator> {
         self.backend.output(&shape.into(), self.backend.compact_type(self.dtype))
     }
 
     /// An empty sum that is stored as `x` is.
-    pub(crate) fn output_as(&self, x: &Tensor, shape: impl Into<Shape>) -> Result<Sum> {
+    pub(crate) fn output_as(&self, x: &Tensor, shape: impl Into<Shape>) -> Result<Accumulator> {
         self.backend.output(&shape.into(), x.dtype())
     }
 
-    pub(crate) fn output_like(&self, x: &Tensor) -> Result<Sum> {
+    pub(crate) fn output_like(&self, x: &Tensor) -> Result<Accumulator> {
         self.output_as(x, x.shape())
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::backend::Sum;
+use crate::backend::Accumulator;
 use crate::var::Gradient;
 use crate::{Grouping, Tape, Var};
 
@@ -19,7 +19,7 @@ impl Tape {
         let (routes, sorted) = self.backend().route(&logits.value, top_k)?;
         let routes = Arc::new(routes);
         let into = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
-        let weights = self.record_unary(Sum::onto(sorted), logits, move |backend, d_sorted, d_logits| {
+        let weights = self.record_unary(Accumulator::onto(sorted), logits, move |backend, d_sorted, d_logits| {
             backend.route_backward(&routes, d_sorted, d_logits)
         });
         Ok(([into.clone(), into.reversed()], Var { row_keys: None, ..weights }))

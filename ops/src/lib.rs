@@ -23,11 +23,11 @@ mod tensor;
 mod tests;
 mod var;
 
-pub use attention::Angles;
+pub use attention::RotaryEmbedding;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::Cuda;
 pub use backend::{GpuMemory, Grouping, ParameterUpdate, Weight};
-pub use cache::{KeyValues, Spans};
+pub use cache::{KvCache, Spans};
 pub use delta_net::{DeltaStates, DeltaWeights};
 pub use engine::{Engine, Stopped};
 pub use linear::{Linear, LowRank};

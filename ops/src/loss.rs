@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::DType;
 
-use crate::backend::{Addends, Product, Sum};
+use crate::backend::{Accumulator, Addends, Product};
 use crate::{Grouping, Tape, Var, Weight};
 
 /// Rows of logits at a time: enough to repay reading the head, and 117 MB at Qwen's vocabulary.
@@ -30,7 +30,7 @@ impl Tape {
             let logits = backend.linear(&input, &product, Addends::default(), DType::F32)?;
             loss = Some(backend.cross_entropy(&logits, labels, loss)?);
             if let Some(dx) = &dx {
-                let dx = Sum::onto(dx.rows(chunk * rows, labels.len())?);
+                let dx = Accumulator::onto(dx.rows(chunk * rows, labels.len())?);
                 backend.linear_backward(&logits, &product, None, &dx)?;
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::backend::Sum;
+use crate::backend::Accumulator;
 use crate::{Engine, Tape, Tensor, Var};
 
 /// Row numbers, none of them twice.
@@ -76,7 +76,7 @@ impl Tape {
         }
         let (y, dx, mut d_parts) = (self.backend().copy(&x.value)?, x.gradient.clone(), Vec::new());
         for &(first, ref part) in parts {
-            self.backend().add_scaled(&part.value, 1.0, &Sum::onto(y.rows(first, part.rows())?))?;
+            self.backend().add_scaled(&part.value, 1.0, &Accumulator::onto(y.rows(first, part.rows())?))?;
             d_parts.extend(part.gradient.clone().map(|gradient| (first, part.rows(), gradient)));
         }
         Ok(self.record(y, x, dx.is_some() || !d_parts.is_empty(), move |engine, dy| {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::backend::{Backend, Sum};
+use crate::backend::{Accumulator, Backend};
 use crate::var::Gradient;
 use crate::{Engine, RowIndex, Tensor, Var};
 
@@ -40,7 +40,7 @@ impl Tape {
     }
 
     /// Runs `block` without keeping its activations, and again when its gradient is due.
-    pub fn recompute(&self, block: impl Fn(&Tape) -> Result<Var> + 'static) -> Result<Var> {
+    pub fn checkpoint(&self, block: impl Fn(&Tape) -> Result<Var> + 'static) -> Result<Var> {
         if self.steps.is_none() {
             return block(self);
         }
@@ -86,9 +86,9 @@ impl Tape {
     /// [`Tape::record`] for an op with one input: `backward(backend, dy, dx)` adds to `dx`.
     pub(crate) fn record_unary(
         &self,
-        value: Sum,
+        value: Accumulator,
         x: &Var,
-        backward: impl FnOnce(&dyn Backend, &Tensor, &Sum) -> Result<()> + 'static,
+        backward: impl FnOnce(&dyn Backend, &Tensor, &Accumulator) -> Result<()> + 'static,
     ) -> Var {
         let dx = x.gradient.clone();
         self.record(value.into_tensor(), x, dx.is_some(), move |engine, dy| {

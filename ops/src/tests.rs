@@ -132,7 +132,7 @@ fn activations() {
 #[test]
 fn rotation_whole_and_partial() {
     for pairs in [3, 2] {
-        let angles = Angles::new(&engine(), &noise(5 * pairs, 20), pairs, 6).unwrap();
+        let angles = RotaryEmbedding::new(&engine(), &noise(5 * pairs, 20), pairs, 6).unwrap();
         check(&[(5, 18)], |tape, x| tape.rotate(&x[0], &angles));
     }
 }
@@ -182,7 +182,7 @@ fn recomputed_block() {
     let weight = weight([1, 7, 7], 20);
     check(&[(5, 7), (2, 7), (2, 7)], |tape, inputs| {
         let (x, factors, weight) = (inputs[0].clone(), low_rank(&inputs[1], &inputs[2], 0.0), weight.clone());
-        tape.recompute(move |tape| {
+        tape.checkpoint(move |tape| {
             let linear = Linear { low_rank: Some(&factors), residual: Some(&x), ..Linear::new(&weight) };
             tape.linear(&tape.activate(&x, Activation::Gelu)?, linear)
         })

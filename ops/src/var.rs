@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use anyhow::Result;
 use candle_core::{DType, Shape};
 
-use crate::backend::Sum;
+use crate::backend::Accumulator;
 use crate::{Engine, Tensor};
 
 /// A matrix in a forward pass. It has a gradient only if it depends on a parameter.
@@ -127,10 +127,10 @@ impl Gradient {
     }
 
     /// The sum so far, for a kernel to add to.
-    pub(crate) fn sum(&self, engine: &Engine) -> Result<Sum> {
+    pub(crate) fn sum(&self, engine: &Engine) -> Result<Accumulator> {
         let mut sum = self.lock();
         let out = match &*sum {
-            Some(tensor) => Sum::onto(tensor.reshape(&self.shape)?),
+            Some(tensor) => Accumulator::onto(tensor.reshape(&self.shape)?),
             None => engine.backend.output(&self.shape, self.stored_as)?,
         };
         *sum = Some(out.clone());
@@ -141,14 +141,14 @@ impl Gradient {
     pub(crate) fn add(&self, engine: &Engine, share: Tensor) -> Result<()> {
         let mut sum = self.lock();
         match &*sum {
-            Some(sum) => engine.backend.add_scaled(&share, 1.0, &Sum::onto(sum.clone()))?,
+            Some(sum) => engine.backend.add_scaled(&share, 1.0, &Accumulator::onto(sum.clone()))?,
             None => *sum = Some(share),
         }
         Ok(())
     }
 
     /// [`Gradient::sum`], or scratch space where a fused kernel writes a gradient that nothing needs.
-    pub(crate) fn sum_or_scratch(var: &Var, engine: &Engine) -> Result<Sum> {
+    pub(crate) fn sum_or_scratch(var: &Var, engine: &Engine) -> Result<Accumulator> {
         var.gradient.as_ref().map_or_else(|| engine.output_like(&var.value), |gradient| gradient.sum(engine))
     }
 }

@@ -8,7 +8,7 @@ mod synthetic;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use vlft_data::{Batch, Sequence, Tile};
+use vlft_data::{MicroBatch, Sequence, Tile};
 use vlft_kernels::cuda::Cost;
 use vlft_models::{Model, Pass};
 use vlft_ops::{AdamW, Engine, ParameterUpdate, Tape};
@@ -77,10 +77,10 @@ fn count(case: Case) -> Result<[Costs; 2]> {
 fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
     let (ids, supervised) = (vec![0; TOKENS], (TOKENS - SUPERVISED..TOKENS).collect());
     let sequence = Sequence { ids, supervised, tiles: Vec::new(), dropout_key: (case.dropout > 0.0).then_some(0) };
-    let (batch, tape) = (Batch { sequences: vec![sequence; EXAMPLES] }, Tape::training(engine));
+    let (batch, tape) = (MicroBatch { sequences: vec![sequence; EXAMPLES] }, Tape::training(engine));
     let recomputed_layers = if case.recomputed { model.layers() } else { 0 };
-    let (pass, flow) = (Pass { tape: &tape, recomputed_layers }, model.embed(engine, &batch, Vec::new())?);
-    model.loss(&tape, &batch, model.advance(&pass, &model.whole(), &batch, flow)?, 1.0)?;
+    let (pass, states) = (Pass { tape: &tape, recomputed_layers }, model.embed(engine, &batch, Vec::new())?);
+    model.loss(&tape, &batch, model.advance(&pass, &model.whole(), &batch, states)?, 1.0)?;
     tape.backward()
 }
 

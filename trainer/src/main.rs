@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
-use vlft::{EvalOptions, Launch, Outcome, Start, Team, Trainer, shell};
+use vlft::{EvalOptions, Launch, Outcome, ProcessGroup, Start, Trainer, shell};
 use vlft_data::text::for_terminal;
 
 use cli::Command;
@@ -50,17 +50,17 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
                 None if overwrite => Start::Overwrite,
                 None => Start::Fresh,
             };
-            let status = Team::run(|team| train(Trainer::in_team(team, config.load()?, start)?))?;
+            let status = ProcessGroup::run(|group| train(Trainer::in_group(group, config.load()?, start)?))?;
             return Ok(status.unwrap_or(ExitCode::SUCCESS));
         }
-        Command::Eval { config, subject, data, generate, predictions, sampling, json } => {
+        Command::Eval { config, source, data, generate, predictions, sampling, json } => {
             let mut options = EvalOptions::default();
-            (options.subject, options.data) = (subject.into(), data);
+            (options.source, options.data) = (source.into(), data);
             (options.generate, options.predictions) = (generate, predictions);
             report(&vlft::evaluate(config.with(sampling).load()?, options)?, json)?;
         }
-        Command::Generate { config, images, subject, prompt, sampling, json } => {
-            report(&vlft::generate(config.with(sampling).load()?, subject.into(), prompt.as_deref(), &images)?, json)?;
+        Command::Generate { config, images, source, prompt, sampling, json } => {
+            report(&vlft::generate(config.with(sampling).load()?, source.into(), prompt.as_deref(), &images)?, json)?;
         }
         Command::Export(command) => return command.run(),
         Command::Inspect(command) => return command.run(),

@@ -10,7 +10,7 @@ use image::RgbImage;
 
 use super::document::{Document, Format, SIGNATURE_BYTES};
 use crate::limits::{IMAGE_BYTES, MIB};
-use crate::shelf::{Shelf, Shelved};
+use crate::spill_file::{SpillFile, Spilled};
 
 /// An image, or a page of a document, that has been decoded once, to check it.
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub struct ImageFile {
 #[derive(Clone, Default)]
 pub struct Origin {
     page: usize,
-    shelved: Option<Shelved>,
+    spilled: Option<Spilled>,
 }
 
 impl ImageFile {
@@ -44,16 +44,16 @@ impl ImageFile {
         Ok(pages.remove(0))
     }
 
-    pub(crate) fn shelve(name: &str, bytes: Vec<u8>, shelf: &Arc<Shelf>) -> Result<Vec<Self>> {
-        let shelved = shelf.put(&bytes)?;
-        Self::check(name.as_ref(), bytes, Some(shelved))
+    pub(crate) fn spill(name: &str, bytes: Vec<u8>, spill_file: &Arc<SpillFile>) -> Result<Vec<Self>> {
+        let spilled = spill_file.put(&bytes)?;
+        Self::check(name.as_ref(), bytes, Some(spilled))
     }
 
-    fn check(path: &Path, bytes: Vec<u8>, shelved: Option<Shelved>) -> Result<Vec<Self>> {
+    fn check(path: &Path, bytes: Vec<u8>, spilled: Option<Spilled>) -> Result<Vec<Self>> {
         let (hash, shared_path) = (blake3::hash(&bytes), Arc::<Path>::from(path));
         let sizes = Document::check(bytes).with_context(|| undecodable(path))?;
         let page = |(page, size)| {
-            let origin = Origin { page, shelved: shelved.clone() };
+            let origin = Origin { page, spilled: spilled.clone() };
             Self { path: shared_path.clone(), size, digest: digest(hash, page), origin }
         };
         Ok(sizes.into_iter().enumerate().map(page).collect())
@@ -75,7 +75,7 @@ impl ImageFile {
     }
 
     fn reopen(&self) -> Result<OpenDocument> {
-        let bytes = self.origin.shelved.as_ref().map_or_else(|| read(&self.path), Shelved::read)?;
+        let bytes = self.origin.spilled.as_ref().map_or_else(|| read(&self.path), Spilled::read)?;
         let hash = blake3::hash(&bytes);
         let is_same = digest(hash, self.origin.page) == self.digest;
         ensure!(is_same, "{} has changed since the run began; put the earlier file back", self.path.display());

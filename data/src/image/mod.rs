@@ -2,7 +2,7 @@
 
 mod document;
 mod file;
-mod gallery;
+mod loader;
 mod pdf;
 mod pdf_losses;
 mod pixels;
@@ -15,7 +15,7 @@ pub use image::RgbImage;
 
 pub(crate) use document::Document;
 pub use file::{ImageFile, Origin};
-pub(crate) use gallery::Gallery;
+pub(crate) use loader::ImageLoader;
 pub use pixels::{Patches, PixelSettings, read_settings};
 pub(crate) use source::Source;
 pub use source::locate;

@@ -57,14 +57,14 @@ fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: 
 fn attention(cpu: Cpu, dtype: Dtype, name: &str, [heads, kv_heads, head_dim, length]: [usize; 4], causal: bool) {
     let problem = Attention { heads, kv_heads, head_dim, causal, segments: vec![Segment::whole(length)] };
     let (q, kv) = (values(length * heads * head_dim), values(length * kv_heads * head_dim));
-    let (inputs, mut out, mut log_sums) =
+    let (inputs, mut out, mut logsumexp) =
         (AttentionInputs { q: &q, k: &kv, v: &kv }, q.clone(), values(length * heads));
     let product = 2 * length * q.len() / if causal { 2 } else { 1 };
-    let forward = gflops(2 * product, || cpu.attention(&problem, inputs, dtype, &mut out, &mut log_sums));
+    let forward = gflops(2 * product, || cpu.attention(&problem, inputs, dtype, &mut out, &mut logsumexp));
     let (mut dq, mut dk, mut dv) = (q.clone(), kv.clone(), kv.clone());
     let backward = gflops(5 * product, || {
         let gradients = AttentionGradients { q: &mut dq, k: &mut dk, v: &mut dv };
-        cpu.attention_backward(&problem, inputs, dtype, [&out, &log_sums, &q], gradients);
+        cpu.attention_backward(&problem, inputs, dtype, [&out, &logsumexp, &q], gradients);
     });
     println!("{name:<28}{forward:>9.0}{backward:>9.0}");
 }

@@ -41,31 +41,30 @@ struct Head<'a> {
 }
 
 impl Cpu {
-    /// Writes `out`, shaped like `q`, and `log_sums`, [queries, heads]: each softmax's log-denominator.
+    /// Writes `out`, shaped like `q`, and `logsumexp`, [queries, heads]: each softmax's log-denominator.
     pub fn attention(
         self,
         problem: &Attention,
         inputs: AttentionInputs,
         dtype: Dtype,
         out: &mut [f32],
-        log_sums: &mut [f32],
+        logsumexp: &mut [f32],
     ) {
         Self::count_products(2 * products(problem));
         let out = per_head(problem, out, problem.head_dim, |segment| segment.queries);
-        let log_sums = per_head(problem, log_sums, 1, |segment| segment.queries);
-        (self.heads(problem, inputs, dtype), out, log_sums)
-            .into_par_iter()
-            .with_max_len(1)
-            .for_each(|(head, out, log_sums)| SCRATCH.with_borrow_mut(|scratch| head.forward(scratch, out, log_sums)));
+        let logsumexp = per_head(problem, logsumexp, 1, |segment| segment.queries);
+        (self.heads(problem, inputs, dtype), out, logsumexp).into_par_iter().with_max_len(1).for_each(
+            |(head, out, logsumexp)| SCRATCH.with_borrow_mut(|scratch| head.forward(scratch, out, logsumexp)),
+        );
     }
 
-    /// Adds to `gradients`, given what [`Cpu::attention`] wrote (`out`, `log_sums`) and the gradient of `out`.
+    /// Adds to `gradients`, given what [`Cpu::attention`] wrote (`out`, `logsumexp`) and the gradient of `out`.
     pub fn attention_backward(
         self,
         problem: &Attention,
         inputs: AttentionInputs,
         dtype: Dtype,
-        [out, log_sums, d_out]: [&[f32]; 3],
+        [out, logsumexp, d_out]: [&[f32]; 3],
         gradients: AttentionGradients,
     ) {
         Self::count_products(5 * products(problem));
@@ -79,7 +78,7 @@ impl Cpu {
             per_head(problem, &mut dv, head_dim, |segment| segment.keys),
         );
         tasks.into_par_iter().with_max_len(1).for_each(|(head, dq, dk, dv)| {
-            SCRATCH.with_borrow_mut(|scratch| head.backward(scratch, [out, log_sums, d_out], [dq, dk, dv]));
+            SCRATCH.with_borrow_mut(|scratch| head.backward(scratch, [out, logsumexp, d_out], [dq, dk, dv]));
         });
         for (by_head, total) in [(dk, gradients.k), (dv, gradients.v)] {
             self.for_each_row(
@@ -154,7 +153,7 @@ impl Head<'_> {
         self.gemm.multiply_packed(left_words(self.gemm.cpu, self.gemm.word, lhs, words), rhs, target);
     }
 
-    fn forward(&self, scratch: &mut Scratch, mut out: Block, mut log_sums: Block) {
+    fn forward(&self, scratch: &mut Scratch, mut out: Block, mut logsumexp: Block) {
         let (Gemm { cpu, word }, scale) = (self.gemm, self.problem.scale());
         scratch.keys_t.pack(cpu, word, self.k.t());
         scratch.values.pack(cpu, word, self.v);
@@ -172,7 +171,7 @@ impl Head<'_> {
                         hidden.fill(0.0);
                         let peak;
                         (peak, *sum) = exponentiate(seen, scale);
-                        log_sums.row(query)[0] = peak + sum.ln();
+                        logsumexp.row(query)[0] = peak + sum.ln();
                     }
                 },
             );
@@ -190,14 +189,14 @@ impl Head<'_> {
     fn backward(
         &self,
         scratch: &mut Scratch,
-        [out, log_sums, d_out]: [&[f32]; 3],
+        [out, logsumexp, d_out]: [&[f32]; 3],
         [mut dq, mut dk, mut dv]: [Block; 3],
     ) {
         let (Gemm { cpu, word }, scale) = (self.gemm, self.problem.scale());
         let own =
             |values, width| head_of(values, self.problem.heads, width, self.index).slice_rows(self.query_rows.clone());
         let (out, d_out) = (own(out, self.problem.head_dim), own(d_out, self.problem.head_dim));
-        let log_sums = own(log_sums, 1);
+        let logsumexp = own(logsumexp, 1);
         scratch.keys_t.pack(cpu, word, self.k.t());
         scratch.keys.pack(cpu, word, self.k);
         scratch.values.pack(cpu, word, self.v.t());
@@ -218,7 +217,7 @@ impl Head<'_> {
                     for ((query, p), ds) in
                         queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
                     {
-                        let (seen, log_sum) = (self.problem.visible(self.segment, query), log_sums.get(query, 0));
+                        let (seen, log_sum) = (self.problem.visible(self.segment, query), logsumexp.get(query, 0));
                         // dO as the product saw it. Where values are alike, dS is a small difference of the two.
                         let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
                         for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {

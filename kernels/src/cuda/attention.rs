@@ -65,7 +65,7 @@ pub(super) fn fused_kernel(head_dim: usize, pass: &str) -> Option<(String, usize
 }
 
 impl Gpu {
-    /// Writes `out`, shaped like `q`, and `log_sums`, [queries, heads]: each softmax's log-denominator.
+    /// Writes `out`, shaped like `q`, and `logsumexp`, [queries, heads]: each softmax's log-denominator.
     ///
     /// `q`: [queries, heads * head_dim]; `k` and `v`: [keys, kv_heads * head_dim].
     pub fn attention(
@@ -74,21 +74,21 @@ impl Gpu {
         [q, k, v]: [View; 3],
         dtype: Dtype,
         out: ViewMut,
-        log_sums: ViewMut,
+        logsumexp: ViewMut,
     ) -> Result<()> {
-        let (placed, out, log_sums) = (self.placed(problem, [q, k, v])?, out.blank(), log_sums.blank());
-        assert!(out.len == q.len && log_sums.len == placed.query_vectors());
+        let (placed, out, logsumexp) = (self.placed(problem, [q, k, v])?, out.blank(), logsumexp.blank());
+        assert!(out.len == q.len && logsumexp.len == placed.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
             let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
             let launch = placed.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
             let launch = launch.flops(placed.flops(2));
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
-            return self.launch(launch, &[&placed, &q, &k, &v, &Either(out), &log_sums]);
+            return self.launch(launch, &[&placed, &q, &k, &v, &Either(out), &logsumexp]);
         }
         let rounded = self.heads_in_f32([q, k, v], problem.head_dim, dtype)?;
         let [q, k, v] = views_of(&rounded);
         let launch = Launch::warp_per_row("plain_attention_forward", placed.query_vectors()).flops(placed.flops(2));
-        self.through_f32([out], |[out]| self.launch(launch, &[&placed, &q, &k, &v, &out, &log_sums]))
+        self.through_f32([out], |[out]| self.launch(launch, &[&placed, &q, &k, &v, &out, &logsumexp]))
     }
 
     /// Adds to the gradients of `q`, `k` and `v`, given what [`Gpu::attention`] wrote and the gradient of `out`.
@@ -97,13 +97,13 @@ impl Gpu {
         problem: &Attention,
         [q, k, v]: [View; 3],
         dtype: Dtype,
-        [out, log_sums, d_out]: [View; 3],
+        [out, logsumexp, d_out]: [View; 3],
         [dq, dk, dv]: [ViewMut; 3],
     ) -> Result<()> {
         let (placed, head_dim) = (self.placed(problem, [q, k, v])?, problem.head_dim);
         let (vectors, inputs) = (placed.query_vectors(), [q, k, v, d_out]);
         assert!(
-            [out.len, d_out.len, dq.len] == [q.len; 3] && [dk.len, dv.len] == [k.len; 2] && log_sums.len == vectors
+            [out.len, d_out.len, dq.len] == [q.len; 3] && [dk.len, dv.len] == [k.len; 2] && logsumexp.len == vectors
         );
         let mut means = self.allocate::<f32>(vectors)?;
         let launch = Launch::per_row("attention_means", vectors, head_dim);
@@ -120,7 +120,7 @@ impl Gpu {
             return both(
                 placed.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
                 placed.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
-                &(views_of::<4>(&rounded).map(View::bf16_bits), log_sums, means.view()),
+                &(views_of::<4>(&rounded).map(View::bf16_bits), logsumexp, means.view()),
                 [dq, dk, dv],
             );
         }
@@ -129,7 +129,7 @@ impl Gpu {
             both(
                 Launch::warp_per_row("plain_attention_backward_q", vectors),
                 Launch::warp_per_row("plain_attention_backward_kv", k.rows(head_dim)),
-                &(views_of::<4>(&rounded), log_sums, means.view()),
+                &(views_of::<4>(&rounded), logsumexp, means.view()),
                 gradients,
             )
         })

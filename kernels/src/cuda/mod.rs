@@ -45,7 +45,7 @@ pub use memory::{Buffer, Memory};
 pub use profile::KernelTime;
 pub use routing::{Grouping, Sorted};
 pub use rows::{Dropout, Norm, Rotation};
-pub use self_test::{Finding, Form, Speed};
+pub use self_test::{Form, Speed, TestResult};
 pub use training::Parameter;
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};

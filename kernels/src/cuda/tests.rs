@@ -1,7 +1,7 @@
 //! Every kernel, on both paths, against its reference, on odd shapes. These need a GPU or a simulated one.
 
 use super::matmul::tensor_core_kernel;
-use super::self_test::{Exam, Layout, Routing, Stack, delta_net, packed};
+use super::self_test::{KernelTest, Layout, Routing, Stack, delta_net, packed};
 use super::weights::Format;
 use super::*;
 use crate::{Dtype, Elements, Matrix};
@@ -13,27 +13,27 @@ fn gpu() -> Gpu {
 }
 
 #[track_caller]
-fn assert_no_fault(findings: &[Finding]) {
-    let faulty: Vec<_> = findings.iter().filter(|finding| finding.fault.is_some()).collect();
-    assert!(!findings.is_empty() && faulty.is_empty(), "{faulty:#?}");
+fn assert_no_fault(results: &[TestResult]) {
+    let faulty: Vec<_> = results.iter().filter(|result| result.fault.is_some()).collect();
+    assert!(!results.is_empty() && faulty.is_empty(), "{faulty:#?}");
 }
 
 /// Here a fast kernel that falls back has failed.
 #[track_caller]
-fn examine(checks: impl FnOnce(&mut Exam) -> Result<()>) {
+fn examine(checks: impl FnOnce(&mut KernelTest) -> Result<()>) {
     let gpu = gpu();
-    let mut exam = Exam::new(&gpu);
-    checks(&mut exam).unwrap();
-    assert_no_fault(&exam.findings());
+    let mut test = KernelTest::new(&gpu);
+    checks(&mut test).unwrap();
+    assert_no_fault(&test.results());
 }
 
 /// With activations in `f32`, and then in bf16.
 #[track_caller]
-fn examine_both(checks: impl Fn(&mut Exam) -> Result<()>) {
+fn examine_both(checks: impl Fn(&mut KernelTest) -> Result<()>) {
     for storage in DTYPES {
-        examine(|exam| {
-            exam.storage = storage;
-            checks(exam)
+        examine(|test| {
+            test.storage = storage;
+            checks(test)
         });
     }
 }
@@ -41,10 +41,10 @@ fn examine_both(checks: impl Fn(&mut Exam) -> Result<()>) {
 #[test]
 fn the_long_self_test_passes_and_leaves_no_trace() {
     let gpu = gpu();
-    let findings = gpu.self_test(Form::LongButSmall).unwrap();
-    assert_no_fault(&findings);
-    for finding in findings.iter().filter(|finding| finding.kernel.starts_with("matmul")) {
-        let speed = finding.speed.as_ref().unwrap();
+    let results = gpu.self_test(Form::LongButSmall).unwrap();
+    assert_no_fault(&results);
+    for result in results.iter().filter(|result| result.kernel.starts_with("matmul")) {
+        let speed = result.speed.as_ref().unwrap();
         assert!(speed.cost.flops > 0 && speed.seconds > 0.0 && speed.cublas_seconds.is_some());
     }
     assert!(gpu.take_costs().is_empty() && !gpu.paths().conservative);
@@ -65,10 +65,10 @@ fn the_test_of_a_models_weights_finds_other_values_on_the_device_but_passes_dama
         };
         let mut damaged = sound.clone();
         *damaged.last_mut().unwrap() = 0x7f;
-        let findings = test(&damaged, &damaged).unwrap();
-        assert_no_fault(&findings);
+        let results = test(&damaged, &damaged).unwrap();
+        assert_no_fault(&results);
         let kernels = ["matmul_fp8_n", "matmul_fp8_t", "few_rows_fp8_n", "few_rows_fp8_t"];
-        assert!(findings.iter().map(|finding| &finding.kernel).eq(kernels));
+        assert!(results.iter().map(|result| &result.kernel).eq(kernels));
 
         let mut shifted = sound.clone();
         shifted[(experts - 1) * rows * cols..].rotate_left(9);
@@ -122,28 +122,28 @@ fn tensor_core_matmul_in_every_format_and_orientation() {
         ([34, 80], Layout::Gathering(&routing)),
         ([150, 272], Layout::Scattering(&Routing::lopsided(70, 3, 2))),
     ];
-    examine_both(|exam| {
+    examine_both(|test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
-            cases.iter().try_for_each(|&(stored, layout)| exam.fast_matmul(format, stored, transposed, layout))?;
+            cases.iter().try_for_each(|&(stored, layout)| test.fast_matmul(format, stored, transposed, layout))?;
             if format != Format::Bf16 {
-                exam.fast_matmul(format, [18, 48], transposed, Layout::Plain(131))?;
+                test.fast_matmul(format, [18, 48], transposed, Layout::Plain(131))?;
             }
         }
         // An odd depth, and more row tiles than a band has.
-        exam.fast_matmul(Format::Nf4, [33, 144], false, Layout::Plain(1100))
+        test.fast_matmul(Format::Nf4, [33, 144], false, Layout::Plain(1100))
     });
 }
 
 #[test]
 fn an_expert_and_a_sequence_of_real_size() {
     let routing = Routing::even(3, 2, 1);
-    examine(|exam| {
+    examine(|test| {
         for format in [Format::Fp8, Format::Nf4] {
-            exam.fast_matmul(format, [768, 2048], false, Layout::Scattering(&routing))?;
-            exam.fast_matmul(format, [768, 2048], true, Layout::Gathering(&routing))?;
+            test.fast_matmul(format, [768, 2048], false, Layout::Scattering(&routing))?;
+            test.fast_matmul(format, [768, 2048], true, Layout::Gathering(&routing))?;
         }
-        exam.attention(&packed(1, 1, 128, true, &[[1000, 1000]]), Dtype::Bf16, true)?;
-        exam.attention(&packed(1, 1, 72, false, &[[700, 700]]), Dtype::Bf16, true)
+        test.attention(&packed(1, 1, 128, true, &[[1000, 1000]]), Dtype::Bf16, true)?;
+        test.attention(&packed(1, 1, 72, false, &[[700, 700]]), Dtype::Bf16, true)
     });
 }
 
@@ -170,12 +170,12 @@ fn weights_past_two_to_the_31_values() {
 #[test]
 fn fp8_blocks_of_any_size() {
     let routing = Routing::even(5, 2, 1);
-    examine(|exam| {
+    examine(|test| {
         for (block, fast) in [([128, 128], true), ([7, 48], true), ([1, 999], true), ([7, 20], false)] {
             let stack = Stack::new(Format::Fp8, [2, 138, 272], block);
             for transposed in [false, true] {
                 let kernel = if fast { tensor_core_kernel(Format::Fp8, transposed) } else { "unpack_bf16".into() };
-                exam.matmul(&kernel, fast, &stack, transposed, Layout::Gathering(&routing), Dtype::Bf16)?;
+                test.matmul(&kernel, fast, &stack, transposed, Layout::Gathering(&routing), Dtype::Bf16)?;
             }
         }
         Ok(())
@@ -209,13 +209,13 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
         ([7, 35], Layout::Scattering(&routing)),
         ([77, 131], Layout::Plain(5)),
     ];
-    examine_both(|exam| {
+    examine_both(|test| {
         for (format, dtype) in Format::ALL.into_iter().flat_map(|format| DTYPES.map(|dtype| (format, dtype))) {
             for ([rows, cols], layout) in cases {
                 // FP4 has only whole blocks.
                 let stored = [rows, if format == Format::Fp4 { usize::next_multiple_of(cols, 16) } else { cols }];
-                exam.conservative_matmul(format, stored, false, layout, dtype)?;
-                exam.conservative_matmul(format, stored, true, layout, dtype)?;
+                test.conservative_matmul(format, stored, false, layout, dtype)?;
+                test.conservative_matmul(format, stored, true, layout, dtype)?;
             }
         }
         Ok(())
@@ -226,11 +226,11 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
 fn few_rows_in_every_format_and_orientation() {
     let routing = Routing::lopsided(9, 40, 3);
     let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 272], Layout::Plain(14))];
-    examine_both(|exam| {
+    examine_both(|test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
             // A single bf16 matrix is left to cuBLAS.
             let mut cases = cases.iter().take(if format == Format::Bf16 { 1 } else { cases.len() });
-            cases.try_for_each(|&(stored, layout)| exam.few_rows(format, stored, transposed, layout))?;
+            cases.try_for_each(|&(stored, layout)| test.few_rows(format, stored, transposed, layout))?;
         }
         Ok(())
     });
@@ -239,16 +239,16 @@ fn few_rows_in_every_format_and_orientation() {
 #[test]
 fn lora_products_at_any_rank() {
     let (few, many) = (Routing::lopsided(19, 4, 2), Routing::lopsided(150, 3, 1));
-    examine_both(|exam| {
+    examine_both(|test| {
         for (rank, width, routing) in [(1, 136, &few), (16, 64, &many), (33, 8, &few), (256, 40, &few)] {
             for layout in [Layout::Gathering(routing), Layout::Scattering(routing), Layout::Plain(23)] {
-                exam.lora(rank, width - 5, layout, false)?;
-                if exam.storage == Dtype::Bf16 {
-                    exam.lora(rank, width, layout, true)?;
+                test.lora(rank, width - 5, layout, false)?;
+                if test.storage == Dtype::Bf16 {
+                    test.lora(rank, width, layout, true)?;
                 }
             }
-            exam.lora_up(rank, width - 2, Layout::Gathering(routing))?;
-            exam.lora_up(rank, width + 2, Layout::Plain(131))?;
+            test.lora_up(rank, width - 2, Layout::Gathering(routing))?;
+            test.lora_up(rank, width + 2, Layout::Plain(131))?;
         }
         Ok(())
     });
@@ -258,24 +258,24 @@ fn lora_products_at_any_rank() {
 fn fused_attention_at_every_head_size() {
     // Queries at the end of their keys, a sequence without any, one token, and whole tiles.
     let segments = [[5, 131], [0, 3], [1, 1], [64, 64], [97, 97]];
-    examine_both(|exam| {
+    examine_both(|test| {
         for (head_dim, causal) in [64, 72, 80, 128].into_iter().flat_map(|size| [(size, false), (size, true)]) {
             let (heads, kv_heads) = if causal { (4, 2) } else { (1, 1) };
-            exam.attention(&packed(heads, kv_heads, head_dim, causal, &segments), Dtype::Bf16, true)?;
+            test.attention(&packed(heads, kv_heads, head_dim, causal, &segments), Dtype::Bf16, true)?;
         }
         // A head whose second block of keys' gradients is mostly padding.
-        exam.attention(&packed(2, 1, 150, true, &[[5, 70], [66, 66]]), Dtype::Bf16, true)?;
+        test.attention(&packed(2, 1, 150, true, &[[5, 70], [66, 66]]), Dtype::Bf16, true)?;
         // More sequences than a warp has lanes, and a head that is mostly padding.
-        exam.attention(&packed(1, 1, 10, false, &[[3, 4]; 35]), Dtype::Bf16, true)
+        test.attention(&packed(1, 1, 10, false, &[[3, 4]; 35]), Dtype::Bf16, true)
     });
 }
 
 #[test]
 fn plain_attention_at_any_head_size() {
-    examine_both(|exam| {
+    examine_both(|test| {
         for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
-            exam.attention(&packed(4, 2, 7, causal, &[[5, 70], [0, 3], [1, 1], [35, 35]]), dtype, false)?;
-            exam.attention(&packed(2, 1, 130, causal, &[[2, 5], [4, 4]]), dtype, false)?;
+            test.attention(&packed(4, 2, 7, causal, &[[5, 70], [0, 3], [1, 1], [35, 35]]), dtype, false)?;
+            test.attention(&packed(2, 1, 130, causal, &[[2, 5], [4, 4]]), dtype, false)?;
         }
         Ok(())
     });
@@ -283,34 +283,34 @@ fn plain_attention_at_any_head_size() {
 
 #[test]
 fn delta_net_at_the_published_head_size_and_others() {
-    examine_both(|exam| {
-        exam.delta_net(&delta_net([1, 1], [128, 128], &[5]))?;
-        exam.delta_net(&delta_net([2, 6], [4, 12], &[70, 1, 3]))?;
-        exam.delta_net(&delta_net([1, 1], [4, 4], &[2; 35]))
+    examine_both(|test| {
+        test.delta_net(&delta_net([1, 1], [128, 128], &[5]))?;
+        test.delta_net(&delta_net([2, 6], [4, 12], &[70, 1, 3]))?;
+        test.delta_net(&delta_net([1, 1], [4, 4], &[2; 35]))
     });
 }
 
 #[test]
 fn rowwise_kernels() {
     let shapes = [(1, 3), (17, 33), (3, 512), (2, 8193)];
-    examine_both(|exam| shapes.into_iter().try_for_each(|(rows, width)| exam.rowwise(rows, width)));
+    examine_both(|test| shapes.into_iter().try_for_each(|(rows, width)| test.rowwise(rows, width)));
 }
 
 #[test]
 fn routing_and_sorting() {
     let shapes = [(1, 2, 2), (70, 128, 8), (300, 5, 2), (3, 40, 35)];
-    examine(|exam| shapes.into_iter().try_for_each(|(tokens, experts, top_k)| exam.routing(tokens, experts, top_k)));
+    examine(|test| shapes.into_iter().try_for_each(|(tokens, experts, top_k)| test.routing(tokens, experts, top_k)));
 }
 
 #[test]
 fn products_and_attention_may_have_no_rows() {
     let none = Routing::even(0, 3, 2);
-    examine(|exam| {
-        exam.attention(&packed(2, 1, 8, true, &[]), Dtype::F32, false)?;
-        exam.conservative_matmul(Format::Nf4, [4, 16], true, Layout::Scattering(&none), Dtype::Bf16)?;
-        exam.lora(2, 5, Layout::Plain(0), false)?;
-        exam.storage = Dtype::Bf16;
-        exam.lora(2, 8, Layout::Gathering(&none), false)
+    examine(|test| {
+        test.attention(&packed(2, 1, 8, true, &[]), Dtype::F32, false)?;
+        test.conservative_matmul(Format::Nf4, [4, 16], true, Layout::Scattering(&none), Dtype::Bf16)?;
+        test.lora(2, 5, Layout::Plain(0), false)?;
+        test.storage = Dtype::Bf16;
+        test.lora(2, 8, Layout::Gathering(&none), false)
     });
 }
 
@@ -399,9 +399,10 @@ fn the_published_decoders_take_the_fast_path() {
 #[test]
 fn layers_share_one_upload_of_their_segments() {
     let (gpu, problem) = (Gpu::dry_run(), packed(1, 1, 64, true, &[[3, 3], [1, 1]]));
-    let (x, mut out, mut log_sums) = (gpu.allocate(256).unwrap(), gpu.allocate(256).unwrap(), gpu.allocate(4).unwrap());
+    let (x, mut out, mut logsumexp) =
+        (gpu.allocate(256).unwrap(), gpu.allocate(256).unwrap(), gpu.allocate(4).unwrap());
     for _ in 0..3 {
-        gpu.attention(&problem, [x.view(); 3], Dtype::Bf16, out.blank(), log_sums.blank()).unwrap();
+        gpu.attention(&problem, [x.view(); 3], Dtype::Bf16, out.blank(), logsumexp.blank()).unwrap();
     }
     let costs = gpu.take_costs();
     assert_eq!([costs["upload"].launches, costs["attention_64_forward"].launches], [1, 3]);

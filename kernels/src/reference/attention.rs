@@ -31,8 +31,8 @@ fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
 }
 
 /// Rounds nothing to bf16.
-pub fn attention(problem: &Attention, inputs: AttentionInputs, out: &mut [f32], log_sums: &mut [f32]) {
-    for (query, log_sum) in queries(problem, inputs).iter().zip(log_sums) {
+pub fn attention(problem: &Attention, inputs: AttentionInputs, out: &mut [f32], logsumexp: &mut [f32]) {
+    for (query, log_sum) in queries(problem, inputs).iter().zip(logsumexp) {
         *log_sum = query.log_sum as f32;
         for i in 0..problem.head_dim {
             let terms =

@@ -12,12 +12,12 @@ use vlft_data::ImageProcessor;
 use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::registry::Registry;
-use crate::vision::Tower;
+use crate::vision::VisionEncoder;
 
 /// What a family builds.
 pub(crate) struct Network {
     pub(crate) decoder: Decoder,
-    pub(crate) tower: Box<dyn Tower>,
+    pub(crate) tower: Box<dyn VisionEncoder>,
     pub(crate) image_token: u32,
     pub(crate) image_processor: ReadImageProcessor,
     /// See [`vlft_data::Processor::read`].
@@ -30,7 +30,7 @@ pub(crate) struct Network {
 }
 
 /// Reads the settings in a model's folder, and checks that they suit the tower.
-type ReadImageProcessor = fn(&Path, &dyn Tower) -> Result<Box<dyn ImageProcessor>>;
+type ReadImageProcessor = fn(&Path, &dyn VisionEncoder) -> Result<Box<dyn ImageProcessor>>;
 type Build = fn(&Config, &RefCell<Registry>) -> Result<Network>;
 
 const ATTENTION: &[&str] = &["q_proj", "k_proj", "v_proj", "o_proj"];

@@ -1,9 +1,9 @@
 //! Self-attention, with three input projections or one.
 
 use anyhow::{Result, ensure};
-use vlft_ops::{Activation, Angles, Attention, CachedAttention, KeyValues, Tape, Var};
+use vlft_ops::{Activation, Attention, CachedAttention, KvCache, RotaryEmbedding, Tape, Var};
 
-use super::{Capacity, Linear, Mixer, NewNorm, Norm, Past, Sequences};
+use super::{Capacity, LayerCache, Linear, Mixer, NewNorm, Norm, Sequences};
 use crate::Selection;
 use crate::config::TextConfig;
 use crate::footprint::Footprint;
@@ -27,14 +27,21 @@ impl Heads {
         Ok(Self { queries: count, keys: count, size: width / count })
     }
 
-    fn attend(self, tape: &Tape, [q, k, v]: [Var; 3], sequences: &Sequences, past: Option<Past>) -> Result<Var> {
-        let turn = |x: Var, angles: Option<&Angles>| angles.map_or(Ok(x.clone()), |angles| tape.rotate(&x, angles));
+    fn attend(
+        self,
+        tape: &Tape,
+        [q, k, v]: [Var; 3],
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var> {
+        let turn =
+            |x: Var, angles: Option<&RotaryEmbedding>| angles.map_or(Ok(x.clone()), |angles| tape.rotate(&x, angles));
         let (q, k) = (turn(q, sequences.query_angles())?, turn(k, sequences.angles.as_ref())?);
         let Self { queries: heads, keys: kv_heads, size: head_dim } = self;
-        if let Some(Past { placement, kept }) = past {
-            let cache = kept.get_or_create(|| KeyValues::new(tape.engine(), placement.capacity.tokens, k.width()))?;
+        if let Some(LayerCache { placement, kept }) = layer_cache {
+            let cache = kept.get_or_create(|| KvCache::new(tape.engine(), placement.capacity.tokens, k.width()))?;
             placement.reused_rows.iter().try_for_each(|rows| cache.clear(tape.engine(), rows))?;
-            tape.remember(cache, [&k, &v], &placement.rows)?;
+            tape.append_to_cache(cache, [&k, &v], &placement.rows)?;
             if let Some(spans) = &placement.spans {
                 return tape.cached_attention(&q, cache, spans, CachedAttention { heads, kv_heads, head_dim });
             }
@@ -43,7 +50,7 @@ impl Heads {
         tape.attention([q, k, v], Attention { heads, kv_heads, head_dim, causal, segments })
     }
 
-    fn remembered(self, capacity: Capacity) -> usize {
+    fn cache_values(self, capacity: Capacity) -> usize {
         capacity.tokens * 2 * self.keys * self.size
     }
 
@@ -88,7 +95,14 @@ impl SelfAttention {
 }
 
 impl Mixer for SelfAttention {
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
+    fn forward(
+        &self,
+        tape: &Tape,
+        x: &Var,
+        residual: &Var,
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var> {
         let ([to_q, to_k, to_v], mut gate) = (&self.qkv, None);
         let (mut q, mut k) = (to_q.forward(tape, &sequences.wanted(tape, x)?)?, to_k.forward(tape, x)?);
         if self.is_gated {
@@ -98,15 +112,15 @@ impl Mixer for SelfAttention {
         if let Some([q_norm, k_norm]) = &self.norms {
             (q, k) = (q_norm.forward(tape, &q)?, k_norm.forward(tape, &k)?);
         }
-        let mut mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences, past)?;
+        let mut mixed = self.heads.attend(tape, [q, k, to_v.forward(tape, x)?], sequences, layer_cache)?;
         if let Some(gate) = gate {
             mixed = tape.glu(Activation::Sigmoid, gate, mixed)?;
         }
         self.output.add_to(tape, &mixed, Some(residual))
     }
 
-    fn remembered(&self, capacity: Capacity) -> usize {
-        self.heads.remembered(capacity)
+    fn cache_values(&self, capacity: Capacity) -> usize {
+        self.heads.cache_values(capacity)
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {
@@ -138,13 +152,20 @@ impl FusedAttention {
 }
 
 impl Mixer for FusedAttention {
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
+    fn forward(
+        &self,
+        tape: &Tape,
+        x: &Var,
+        residual: &Var,
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var> {
         let qkv = tape.split(&self.qkv.forward(tape, x)?, x.width())?;
-        self.output.add_to(tape, &self.heads.attend(tape, qkv, sequences, past)?, Some(residual))
+        self.output.add_to(tape, &self.heads.attend(tape, qkv, sequences, layer_cache)?, Some(residual))
     }
 
-    fn remembered(&self, capacity: Capacity) -> usize {
-        self.heads.remembered(capacity)
+    fn cache_values(&self, capacity: Capacity) -> usize {
+        self.heads.cache_values(capacity)
     }
 
     fn footprint(&self, selection: &Selection) -> Footprint {

@@ -5,21 +5,28 @@ use std::sync::Arc;
 use anyhow::Result;
 use vlft_ops::{Tape, Var};
 
-use super::{Capacity, Norm, Past, Sequences};
+use super::{Capacity, LayerCache, Norm, Sequences};
 use crate::Selection;
 use crate::footprint::Footprint;
 
 /// Passes information between a sequence's rows.
 pub(crate) trait Mixer: Send + Sync {
     /// `residual + self(x)`, on the rows that [`Sequences::wanted`] picks. `residual` has only those.
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var>;
+    fn forward(
+        &self,
+        tape: &Tape,
+        x: &Var,
+        residual: &Var,
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var>;
     /// Whether an exact [`super::Linear`] reads `x`.
     fn wants_exact_input(&self) -> bool {
         false
     }
     fn footprint(&self, selection: &Selection) -> Footprint;
-    /// The values that it keeps in a [`Past`].
-    fn remembered(&self, capacity: Capacity) -> usize;
+    /// The values that it keeps in a [`LayerCache`].
+    fn cache_values(&self, capacity: Capacity) -> usize;
 }
 
 /// Works on each row alone.
@@ -63,20 +70,26 @@ impl Block {
             return self.forward(tape, &x, sequences, None);
         }
         let (block, sequences) = (self.clone(), sequences.clone());
-        tape.recompute(move |tape| block.forward(tape, &x, &sequences, None))
+        tape.checkpoint(move |tape| block.forward(tape, &x, &sequences, None))
     }
 
-    pub(crate) fn forward(&self, tape: &Tape, x: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
+    pub(crate) fn forward(
+        &self,
+        tape: &Tape,
+        x: &Var,
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var> {
         let x = {
             let normalized = self.norms[0].forward_for(tape, x, self.mixer.wants_exact_input())?;
-            self.mixer.forward(tape, &normalized, &sequences.wanted(tape, x)?, sequences, past)?
+            self.mixer.forward(tape, &normalized, &sequences.wanted(tape, x)?, sequences, layer_cache)?
         };
         let normalized = self.norms[1].forward_for(tape, &x, self.feed_forward.wants_exact_input())?;
         self.feed_forward.forward(tape, &normalized, Some(&x))
     }
 
-    pub(crate) fn remembered(&self, capacity: Capacity) -> usize {
-        self.mixer.remembered(capacity)
+    pub(crate) fn cache_values(&self, capacity: Capacity) -> usize {
+        self.mixer.cache_values(capacity)
     }
 
     pub(crate) fn width(&self) -> usize {

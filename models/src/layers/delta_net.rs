@@ -5,7 +5,7 @@ use serde::Deserialize;
 use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tape, Tensor, Var};
 use vlft_weights::Role;
 
-use super::{Capacity, Linear, Mixer, Norm, Past, Sequences};
+use super::{Capacity, LayerCache, Linear, Mixer, Norm, Sequences};
 use crate::Selection;
 use crate::config::ensure_sizes;
 use crate::footprint::Footprint;
@@ -68,8 +68,15 @@ impl GatedDeltaNet {
 }
 
 impl Mixer for GatedDeltaNet {
-    fn forward(&self, tape: &Tape, x: &Var, residual: &Var, sequences: &Sequences, past: Option<Past>) -> Result<Var> {
-        let carried = past.map(|Past { placement, kept }| {
+    fn forward(
+        &self,
+        tape: &Tape,
+        x: &Var,
+        residual: &Var,
+        sequences: &Sequences,
+        layer_cache: Option<LayerCache>,
+    ) -> Result<Var> {
+        let carried = layer_cache.map(|LayerCache { placement, kept }| {
             let states =
                 kept.get_or_create(|| DeltaStates::new(tape.engine(), placement.capacity.sequences, self.heads))?;
             placement.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
@@ -87,7 +94,7 @@ impl Mixer for GatedDeltaNet {
         true
     }
 
-    fn remembered(&self, capacity: Capacity) -> usize {
+    fn cache_values(&self, capacity: Capacity) -> usize {
         capacity.sequences * self.heads.carried().iter().sum::<usize>()
     }
 

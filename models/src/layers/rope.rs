@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use vlft_data::Sequence;
-use vlft_ops::{Angles, Engine};
+use vlft_ops::{Engine, RotaryEmbedding};
 
 use crate::config::TextConfig;
 
@@ -52,9 +52,18 @@ impl Rope {
         positions
     }
 
-    pub(crate) fn angles(&self, engine: &Engine, positions: impl Iterator<Item = [usize; 3]>) -> Result<Angles> {
+    pub(crate) fn angles(
+        &self,
+        engine: &Engine,
+        positions: impl Iterator<Item = [usize; 3]>,
+    ) -> Result<RotaryEmbedding> {
         let axis = |pair: usize| self.axes.as_ref().map_or(0, |axes| axes[pair]);
         let row = |at: [usize; 3]| self.frequencies.iter().enumerate().map(move |(i, rate)| at[axis(i)] as f32 * rate);
-        Angles::new(engine, &positions.flat_map(row).collect::<Vec<_>>(), self.frequencies.len(), self.head_dim)
+        RotaryEmbedding::new(
+            engine,
+            &positions.flat_map(row).collect::<Vec<_>>(),
+            self.frequencies.len(),
+            self.head_dim,
+        )
     }
 }

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::image::Patches;
-use vlft_ops::{Angles, Engine, Var};
+use vlft_ops::{Engine, RotaryEmbedding, Var};
 
 use crate::Pass;
 use crate::layers::{Block, frequencies};
 
 /// A vision tower with its connector.
-pub(crate) trait Tower: Send + Sync {
+pub(crate) trait VisionEncoder: Send + Sync {
     fn patches(&self) -> Patches;
     fn blocks(&self) -> &[Arc<Block>];
-    /// How many matrices [`Tower::forward`] returns.
+    /// How many matrices [`VisionEncoder::forward`] returns.
     fn levels(&self) -> usize {
         1
     }
@@ -28,8 +28,8 @@ pub(crate) fn axial_angles(
     places: impl Iterator<Item = [usize; 2]>,
     head: usize,
     theta: f32,
-) -> Result<Angles> {
+) -> Result<RotaryEmbedding> {
     let rates = frequencies(theta, head / 4);
     let radians: Vec<_> = places.flatten().flat_map(|at| rates.iter().map(move |rate| at as f32 * rate)).collect();
-    Angles::new(engine, &radians, head / 2, head)
+    RotaryEmbedding::new(engine, &radians, head / 2, head)
 }

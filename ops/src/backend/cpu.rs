@@ -16,9 +16,10 @@ use vlft_kernels::{
 use vlft_weights::Frozen;
 
 use super::{
-    Addends, Backend, GpuMemory, Grouping, Mask, Masked, ParameterUpdate, Place, Product, Routes, Sum, Update, Weight,
+    Accumulator, Addends, Backend, GpuMemory, Grouping, Mask, Masked, ParameterUpdate, Place, Product, Routes, Update,
+    Weight,
 };
-use crate::{Angles, Norm, Tensor};
+use crate::{Norm, RotaryEmbedding, Tensor};
 
 /// A tensor's values, locked for reading.
 struct Values<G, T> {
@@ -158,8 +159,8 @@ impl Backend for Cpu {
         Tensor::on_host(values.to_vec(), shape)
     }
 
-    fn output(&self, shape: &Shape, _: DType) -> Result<Sum> {
-        Backend::zeros(self, shape).map(Sum::onto)
+    fn output(&self, shape: &Shape, _: DType) -> Result<Accumulator> {
+        Backend::zeros(self, shape).map(Accumulator::onto)
     }
 
     fn zeros(&self, shape: &Shape) -> Result<Tensor> {
@@ -187,7 +188,7 @@ impl Backend for Cpu {
         Ok(y)
     }
 
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()> {
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()> {
         let rows = product.rows.reversed();
         multiply(*self, dy, &Vec::from_iter(on_host(&product.weight)?.matrices()), &rows, product.dtype, dx)?;
         update.map_or(Ok(()), |update| add_update(*self, update, &rows, dx))
@@ -203,7 +204,7 @@ impl Backend for Cpu {
         Ok(narrow)
     }
 
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()> {
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
         let wide = apply_mask(*self, wide)?;
         with_grouping(rows, |rows| {
             write(out, |out| self.outer_products(&read(narrow), width(narrow), &read(&wide), rows, out))
@@ -212,10 +213,10 @@ impl Backend for Cpu {
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
         let (shape, [q, k, v]) = (qkv[0].shape().dims2()?, qkv.map(read));
-        let (mut out, mut log_sums) = (Cpu::zeros(*self, q.len()), vec![0.0; shape.0 * problem.heads]);
-        Cpu::attention(*self, problem, AttentionInputs { q: &q, k: &k, v: &v }, dtype, &mut out, &mut log_sums);
-        let log_sums = Tensor::on_host(log_sums, (shape.0, problem.heads))?;
-        Ok([Tensor::on_host(out, shape)?, log_sums])
+        let (mut out, mut logsumexp) = (Cpu::zeros(*self, q.len()), vec![0.0; shape.0 * problem.heads]);
+        Cpu::attention(*self, problem, AttentionInputs { q: &q, k: &k, v: &v }, dtype, &mut out, &mut logsumexp);
+        let logsumexp = Tensor::on_host(logsumexp, (shape.0, problem.heads))?;
+        Ok([Tensor::on_host(out, shape)?, logsumexp])
     }
 
     fn attention_backward(
@@ -224,18 +225,24 @@ impl Backend for Cpu {
         qkv: [&Tensor; 3],
         dtype: Dtype,
         saved: [&Tensor; 3],
-        [dq, dk, dv]: [&Sum; 3],
+        [dq, dk, dv]: [&Accumulator; 3],
     ) -> Result<()> {
-        let ([q, k, v], [out, log_sums, d_out]) = (qkv.map(read), saved.map(read));
+        let ([q, k, v], [out, logsumexp, d_out]) = (qkv.map(read), saved.map(read));
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
         let kernel = |q: &mut [f32], k: &mut [f32], v: &mut [f32]| {
             let gradients = AttentionGradients { q, k, v };
-            Cpu::attention_backward(*self, problem, inputs, dtype, [&out, &log_sums, &d_out], gradients);
+            Cpu::attention_backward(*self, problem, inputs, dtype, [&out, &logsumexp, &d_out], gradients);
         };
         write(dq, |dq| write(dk, |dk| write(dv, |dv| kernel(dq, dk, dv))))??
     }
 
-    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()> {
+    fn cached_attention(
+        &self,
+        problem: CachedAttention,
+        spans: &Tensor,
+        qkv: [&Tensor; 3],
+        out: &Accumulator,
+    ) -> Result<()> {
         let [q, k, v] = qkv.map(read);
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
         write(out, |out| Cpu::cached_attention(*self, problem, &read(spans), inputs, out))
@@ -246,7 +253,7 @@ impl Backend for Cpu {
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         carried: Option<Carried<&Tensor, &Tensor>>,
-        out: &Sum,
+        out: &Accumulator,
     ) -> Result<()> {
         let inputs = inputs.map(|tensor| read(tensor));
         let kernel = |carried: Option<Carried<&[u32], &mut [f32]>>| {
@@ -261,7 +268,7 @@ impl Backend for Cpu {
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         d_out: &Tensor,
-        gradients: [&Sum; 3],
+        gradients: [&Accumulator; 3],
     ) -> Result<()> {
         let (inputs, [d_qkv, d_steps, d_strengths]) = (inputs.map(|tensor| read(tensor)), gradients);
         let kernel = |gradients: [&mut [f32]; 3]| {
@@ -270,29 +277,29 @@ impl Backend for Cpu {
         write(d_qkv, |first| write(d_steps, |second| write(d_strengths, |third| kernel([first, second, third]))))??
     }
 
-    fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {
+    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
         let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
         let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: angles.head_dim, inverse };
         write(out, |out| Cpu::rotate(*self, rotation, &read(x), out))
     }
 
-    fn norm(&self, norm: &Norm, x: &Tensor, out: &Sum) -> Result<()> {
+    fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
         with_norm(norm, |norm| write(out, |out| Cpu::norm(*self, norm, &read(x), out)))
     }
 
-    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()> {
+    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
         with_norm(norm, |norm| write(dx, |dx| Cpu::norm_backward(*self, norm, &read(x), &read(dy), dx)))
     }
 
-    fn activate(&self, activation: Activation, x: &Tensor, out: &Sum) -> Result<()> {
+    fn activate(&self, activation: Activation, x: &Tensor, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::activate(*self, activation, &read(x), out))
     }
 
-    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()> {
+    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
         write(dx, |dx| Cpu::activate_backward(*self, activation, &read(x), &read(dy), dx))
     }
 
-    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::glu(*self, activation, &read(gate), &read(up), out))
     }
 
@@ -302,7 +309,7 @@ impl Backend for Cpu {
         gate: &Tensor,
         up: &Tensor,
         dy: &Tensor,
-        d_gate: &Sum,
+        d_gate: &Accumulator,
     ) -> Result<()> {
         write(d_gate, |d_gate| Cpu::glu_gate_backward(*self, activation, &read(gate), &read(up), &read(dy), d_gate))
     }
@@ -333,18 +340,23 @@ impl Backend for Cpu {
         Ok((routes, Tensor::on_host(sorted_weights, (count * top_k, 1))?))
     }
 
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()> {
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
         let d_sorted = read::<f32>(d_sorted_weights);
         let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
         let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
         write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))
     }
 
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()> {
+    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::weighted_swiglu(*self, &read(gate_up), &read(weights), out))
     }
 
-    fn weighted_swiglu_backward(&self, saved: [&Tensor; 3], d_gate_up: &Sum, d_weights: &Sum) -> Result<()> {
+    fn weighted_swiglu_backward(
+        &self,
+        saved: [&Tensor; 3],
+        d_gate_up: &Accumulator,
+        d_weights: &Accumulator,
+    ) -> Result<()> {
         let [gate_up, weights, dy] = saved.map(read);
         write(d_gate_up, |d_gate_up| {
             write(d_weights, |dw| Cpu::weighted_swiglu_backward(*self, &gate_up, &weights, &dy, d_gate_up, dw))
@@ -356,15 +368,15 @@ impl Backend for Cpu {
         Tensor::on_host(vec![earlier + write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?], ())
     }
 
-    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()> {
+    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::add_scaled(*self, &read(x), scale, out))
     }
 
-    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
+    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::gather_rows(*self, &read(x), &read(index), width(x), out))
     }
 
-    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
+    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
         write(out, |out| Cpu::scatter_rows(*self, &read(x), &read(index), width(x), out))
     }
 

@@ -3,10 +3,10 @@
 //! Tensors are contiguous, and may be a run of another's rows. Outputs are changed in place, and share no storage with
 //! an input. Matmuls and backward kernels add to their output.
 
+mod accumulator;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
-mod sum;
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use candle_core::{DType, Shape};
 use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
-use crate::{Angles, Norm, Profile, Tensor};
+use crate::{Norm, Profile, RotaryEmbedding, Tensor};
 
-pub(crate) use sum::Sum;
+pub(crate) use accumulator::Accumulator;
 
 /// A frozen stack of matrices, where a back end can multiply by it.
 #[derive(Clone)]
@@ -143,18 +143,18 @@ pub(crate) trait Backend: Send + Sync {
     fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor>;
     fn zeros(&self, shape: &Shape) -> Result<Tensor>;
     /// An empty sum, in `f32` or in the compact type.
-    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Sum>;
+    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Accumulator>;
     /// In `f32`.
     fn copy(&self, x: &Tensor) -> Result<Tensor>;
 
     /// `x Wᵀ + addends`, in `f32` or in the compact type.
     fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor>;
     /// `dx += dy W + update`
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()>;
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()>;
     /// `scale · wide · factorᵀ`, in `dtype` or more exactly, with the product's rows. `factor`: [matrices * rank, width]
     fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor>;
     /// A factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()>;
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()>;
 
     /// Returns the output, stored as the queries are, and the softmax's log-denominators.
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]>;
@@ -165,53 +165,64 @@ pub(crate) trait Backend: Send + Sync {
         qkv: [&Tensor; 3],
         dtype: Dtype,
         saved: [&Tensor; 3],
-        gradients: [&Sum; 3],
+        gradients: [&Accumulator; 3],
     ) -> Result<()>;
-    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()>;
+    fn cached_attention(
+        &self,
+        problem: CachedAttention,
+        spans: &Tensor,
+        qkv: [&Tensor; 3],
+        out: &Accumulator,
+    ) -> Result<()>;
     fn delta_net(
         &self,
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         carried: Option<Carried<&Tensor, &Tensor>>,
-        out: &Sum,
+        out: &Accumulator,
     ) -> Result<()>;
     fn delta_net_backward(
         &self,
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         d_out: &Tensor,
-        gradients: [&Sum; 3],
+        gradients: [&Accumulator; 3],
     ) -> Result<()>;
-    fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()>;
+    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()>;
 
-    fn norm(&self, norm: &Norm, x: &Tensor, out: &Sum) -> Result<()>;
-    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()>;
-    fn activate(&self, activation: Activation, x: &Tensor, out: &Sum) -> Result<()>;
-    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()>;
-    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()>;
+    fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()>;
+    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
+    fn activate(&self, activation: Activation, x: &Tensor, out: &Accumulator) -> Result<()>;
+    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Accumulator) -> Result<()>;
     fn glu_gate_backward(
         &self,
         activation: Activation,
         gate: &Tensor,
         up: &Tensor,
         dy: &Tensor,
-        d_gate: &Sum,
+        d_gate: &Accumulator,
     ) -> Result<()>;
 
     /// Also returns each sorted row's weight, [tokens * top_k, 1].
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)>;
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()>;
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()>;
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()>;
+    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()>;
     /// `saved` is `gate_up`, `weights` and the output's gradient.
-    fn weighted_swiglu_backward(&self, saved: [&Tensor; 3], d_gate_up: &Sum, d_weights: &Sum) -> Result<()>;
+    fn weighted_swiglu_backward(
+        &self,
+        saved: [&Tensor; 3],
+        d_gate_up: &Accumulator,
+        d_weights: &Accumulator,
+    ) -> Result<()>;
 
     /// Replaces the logits by their gradient. Returns the summed loss added to `earlier`, as an `f64` scalar that stays
     /// on the device until it is read.
     fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor>;
-    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()>;
-    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;
+    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;
+    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()>;
     /// `index` names no row twice.
-    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()>;
+    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()>;
 
     /// Sets the values to zero, in place.
     fn clear(&self, tensor: &Tensor) -> Result<()>;

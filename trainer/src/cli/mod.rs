@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use vlft::{Config, Subject};
+use vlft::{AdapterSource, Config};
 
 pub(crate) use process::{set_up_process, stop_signals};
 
@@ -51,7 +51,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         config: ConfigArgs,
         #[command(flatten)]
-        subject: SubjectArgs,
+        source: AdapterArgs,
         /// Use this data file
         #[arg(long, value_name = "FILE")]
         data: Option<PathBuf>,
@@ -75,7 +75,7 @@ pub(crate) enum Command {
         #[arg(value_name = "IMAGE")]
         images: Vec<PathBuf>,
         #[command(flatten)]
-        subject: SubjectArgs,
+        source: AdapterArgs,
         /// Ask this, and not the prompt of the training
         #[arg(long, value_name = "TEXT", required_unless_present = "images")]
         prompt: Option<String>,
@@ -110,7 +110,7 @@ pub(crate) struct ConfigArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct SubjectArgs {
+pub(crate) struct AdapterArgs {
     /// Use this PEFT adapter, or checkpoint
     #[arg(long, value_name = "DIR", conflicts_with = "base")]
     adapter: Option<PathBuf>,
@@ -134,8 +134,8 @@ fn only_with_generate(flag: clap::Arg) -> clap::Arg {
     flag.requires("generate")
 }
 
-impl From<SubjectArgs> for Subject {
-    fn from(SubjectArgs { adapter, base }: SubjectArgs) -> Self {
+impl From<AdapterArgs> for AdapterSource {
+    fn from(AdapterArgs { adapter, base }: AdapterArgs) -> Self {
         adapter.map_or(if base { Self::Base } else { Self::Run }, Self::Adapter)
     }
 }

@@ -7,11 +7,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::config::{Config, Precision};
-use crate::distributed::Team;
-use crate::inputs::adapter::Blueprint;
+use crate::distributed::ProcessGroup;
+use crate::inputs::adapter::LoraSpec;
 use crate::inputs::data::{Data, History, Size};
 use crate::inputs::sampler::Sampler;
-use crate::plan::{Budget, Plan, Task, Traffic};
+use crate::plan::{BatchStats, Plan, RankPlan, Task};
 use crate::runtime::Runtime;
 use crate::train::TrainSchedule;
 
@@ -65,10 +65,10 @@ struct Shown {
 ///
 /// The plan is for so many `ranks`, each with a machine like this one. None of them has to be started.
 pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
-    let runtime = Runtime::open(&Team::alone(), &config.model, Precision::Auto)?;
+    let runtime = Runtime::open(&ProcessGroup::alone(), &config.model, Precision::Auto)?;
     let base = &runtime.base;
     let init_from = config.lora.init_from.clone();
-    let selection = Blueprint::new(&base.model, &mut config.lora, init_from.as_deref())?.selection;
+    let selection = LoraSpec::new(&base.model, &mut config.lora, init_from.as_deref())?.selection;
     let trainable_parameters = selection.parameters();
     let data =
         base.has_tokenizer().then(|| Data::for_training(base, &config, &mut History::new(&config)?)).transpose()?;
@@ -98,7 +98,7 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
         log::warn!(
             "{id} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens"
         );
-        planner.plan(&Traffic::of_text(tokens))
+        planner.plan(&BatchStats::of_text(tokens))
     };
     let verdict = plan.verdict(&config);
     if !plan.fits() {
@@ -106,7 +106,7 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
     }
     let parameters = base.model.schema().parameters() + trainable_parameters;
     let (peak_memory_bytes, fits_in_memory) = (plan.peak(), plan.fits());
-    let rank = |budget @ Budget { stage, .. }: &Budget| Rank {
+    let rank = |budget @ RankPlan { stage, .. }: &RankPlan| Rank {
         first_layer: stage.layers.start,
         layers: stage.layers.len(),
         decoder_bytes: planner.decoder_bytes(stage, plan.quantization),

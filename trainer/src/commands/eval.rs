@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::generate;
-use crate::inputs::adapter::Subject;
+use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
 use crate::report::progress;
@@ -20,7 +20,7 @@ use crate::runtime::Inference;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct EvalOptions {
-    pub subject: Subject,
+    pub source: AdapterSource,
     /// A data file in place of the held-out examples.
     pub data: Option<PathBuf>,
     /// Also generate answers, and score them.
@@ -45,8 +45,8 @@ pub struct Evaluation {
 }
 
 pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
-    let own_path = predictions::of_evaluation(&config, &options.subject);
-    let inference = Inference::open(config, options.subject)?;
+    let own_path = predictions::of_evaluation(&config, &options.source);
+    let inference = Inference::open(config, options.source)?;
     let config = inference.config.clone();
     let (processor, read_options) = (inference.processor()?, inference.read_options());
     let data = match &options.data {

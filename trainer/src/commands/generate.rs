@@ -9,7 +9,7 @@ use vlft_data::{Request, answer};
 
 use crate::config::Config;
 use crate::config::GenerateSettings;
-use crate::inputs::adapter::Subject;
+use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
 use crate::report::progress;
@@ -32,8 +32,13 @@ pub struct Answer {
 }
 
 /// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
-pub fn generate(Config(config): Config, subject: Subject, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
-    let mut inference = Inference::open(config, subject)?;
+pub fn generate(
+    Config(config): Config,
+    source: AdapterSource,
+    prompt: Option<&str>,
+    images: &[PathBuf],
+) -> Result<Answer> {
+    let mut inference = Inference::open(config, source)?;
     let Request { prompt: shared, system } = inference.read_options().recorded;
     let shared = shared.filter(|_| !inference.config.is_on_command_line("data.prompt"));
     let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.config.data.prompt.clone());

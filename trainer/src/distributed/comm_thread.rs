@@ -9,20 +9,20 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::transport::Wire;
+use super::transport::Transport;
 
 /// The shortest nap, while something is on its way, and the longest.
-const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
-const BEATS_A_SECOND: u32 = 2;
+const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+const HEARTBEATS_PER_SECOND: u32 = 2;
 /// How long a rank that leaves waits for another that cannot be interrupted, as in a download.
-const GRACE: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The tag of a sign of life. It holds its sender's name.
-const BEAT: u8 = u8::MAX;
+const HEARTBEAT: u8 = u8::MAX;
 /// The tag of a rank's last message. It holds the fault that it leaves for, if any.
-const FAREWELL: u8 = u8::MAX - 1;
+const SHUTDOWN: u8 = u8::MAX - 1;
 
-pub(super) enum Errand {
+pub(super) enum CommRequest {
     Send {
         to: usize,
         tag: u8,
@@ -30,166 +30,171 @@ pub(super) enum Errand {
     },
     /// From here on rank 0 may have a checkpoint to save, and is waited for as long as it lives.
     WaitForLeader,
-    Leave {
+    Shutdown {
         fault: Option<String>,
     },
 }
 
 /// Where the courier leaves what it has for the rank.
 #[derive(Default)]
-pub(super) struct Mailbox {
-    mail: Mutex<Mail>,
-    pub(super) has_news: Condvar,
+pub(super) struct Inbox {
+    received: Mutex<Received>,
+    pub(super) has_changed: Condvar,
     pub(super) stop: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
-pub(super) struct Mail {
+pub(super) struct Received {
     /// By sender and tag.
     pub(super) messages: HashMap<(usize, u8), VecDeque<Vec<u8>>>,
     /// The first thing that went wrong with another rank.
     pub(super) fault: Option<String>,
 }
 
-impl Mailbox {
-    pub(super) fn open(&self) -> MutexGuard<'_, Mail> {
-        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+impl Inbox {
+    pub(super) fn open(&self) -> MutexGuard<'_, Received> {
+        self.received.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn halt(&self, fault: Option<String>) {
-        let mut mail = self.open();
-        mail.fault = mail.fault.take().or(fault);
+        let mut received = self.open();
+        received.fault = received.fault.take().or(fault);
         self.stop.store(true, Ordering::Relaxed);
-        self.has_news.notify_all();
+        self.has_changed.notify_all();
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Presence {
+enum PeerState {
     /// With the beats since it was last heard. They are this rank's, so a job that is suspended whole loses no one.
-    Here(u32),
-    Left,
+    Alive(u32),
+    ShutDown,
     Lost,
 }
 
 struct Peer {
     name: String,
-    presence: Presence,
+    state: PeerState,
 }
 
 impl Peer {
-    fn is_here(&self) -> bool {
-        matches!(self.presence, Presence::Here(_))
+    fn is_alive(&self) -> bool {
+        matches!(self.state, PeerState::Alive(_))
     }
 }
 
-pub(super) struct Courier {
-    wire: Box<dyn Wire>,
-    mailbox: Arc<Mailbox>,
+pub(super) struct CommThread {
+    transport: Box<dyn Transport>,
+    inbox: Arc<Inbox>,
     rank: usize,
     /// By rank, this one included.
     peers: Vec<Peer>,
-    patience_seconds: u32,
+    timeout_seconds: u32,
 }
 
-impl Courier {
+impl CommThread {
     pub(super) fn new(
-        wire: Box<dyn Wire>,
-        mailbox: Arc<Mailbox>,
+        transport: Box<dyn Transport>,
+        inbox: Arc<Inbox>,
         [rank, ranks]: [usize; 2],
         name: String,
-        patience_seconds: u32,
+        timeout_seconds: u32,
     ) -> Self {
-        let peer = |rank| Peer { name: format!("rank {rank}"), presence: Presence::Here(0) };
+        let peer = |rank| Peer { name: format!("rank {rank}"), state: PeerState::Alive(0) };
         let mut peers: Vec<_> = (0..ranks).map(peer).collect();
         peers[rank].name = name;
-        Self { wire, mailbox, rank, peers, patience_seconds }
+        Self { transport, inbox, rank, peers, timeout_seconds }
     }
 
     /// Works until this rank has left, and the others have too or cannot. Returns whether rank 0 has taken its leave.
-    pub(super) fn run(mut self, errands: &Receiver<Errand>) -> bool {
-        let (mut nap, mut next_beat, mut waits_for_leader, mut deadline) = (NAPS[0], Instant::now(), false, None);
+    pub(super) fn run(mut self, requests: &Receiver<CommRequest>) -> bool {
+        let (mut interval, mut next_heartbeat, mut waits_for_leader, mut deadline) =
+            (POLL_INTERVALS[0], Instant::now(), false, None);
         loop {
-            let errand = errands.recv_timeout(nap);
-            nap = if errand.is_ok() || self.wire.is_busy() { NAPS[0] } else { NAPS[1].min(nap + nap / 4) };
-            match errand {
-                Ok(Errand::Send { to, tag, bytes }) => self.wire.send(to, tag, bytes),
-                Ok(Errand::WaitForLeader) => waits_for_leader = true,
-                Ok(Errand::Leave { fault }) => {
-                    self.tell_all(FAREWELL, fault.unwrap_or_default());
-                    self.peers[self.rank].presence = Presence::Left;
+            let request = requests.recv_timeout(interval);
+            interval = if request.is_ok() || self.transport.is_busy() {
+                POLL_INTERVALS[0]
+            } else {
+                POLL_INTERVALS[1].min(interval + interval / 4)
+            };
+            match request {
+                Ok(CommRequest::Send { to, tag, bytes }) => self.transport.send(to, tag, bytes),
+                Ok(CommRequest::WaitForLeader) => waits_for_leader = true,
+                Ok(CommRequest::Shutdown { fault }) => {
+                    self.send_to_peers(SHUTDOWN, fault.unwrap_or_default());
+                    self.peers[self.rank].state = PeerState::ShutDown;
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return false,
             }
-            while let Some((from, tag, bytes)) = self.wire.poll() {
+            while let Some((from, tag, bytes)) = self.transport.poll() {
                 self.sort(from, tag, bytes);
             }
-            if Instant::now() >= next_beat {
-                next_beat = Instant::now() + Duration::from_secs(1) / BEATS_A_SECOND;
-                self.beat();
+            if Instant::now() >= next_heartbeat {
+                next_heartbeat = Instant::now() + Duration::from_secs(1) / HEARTBEATS_PER_SECOND;
+                self.heartbeat();
             }
-            if self.peers[self.rank].is_here() || waits_for_leader && self.peers[0].is_here() {
+            if self.peers[self.rank].is_alive() || waits_for_leader && self.peers[0].is_alive() {
                 continue;
             }
-            if self.peers.iter().all(|peer| peer.presence == Presence::Left) && !self.wire.is_busy() {
-                self.wire.close();
+            if self.peers.iter().all(|peer| peer.state == PeerState::ShutDown) && !self.transport.is_busy() {
+                self.transport.close();
                 return true;
             }
-            let is_hopeless = self.peers.iter().any(|peer| peer.presence == Presence::Lost);
-            let grace = if is_hopeless { GRACE / 10 } else { GRACE };
+            let is_hopeless = self.peers.iter().any(|peer| peer.state == PeerState::Lost);
+            let grace = if is_hopeless { SHUTDOWN_TIMEOUT / 10 } else { SHUTDOWN_TIMEOUT };
             if Instant::now() >= *deadline.get_or_insert_with(|| Instant::now() + grace) {
-                return self.peers[0].presence == Presence::Left;
+                return self.peers[0].state == PeerState::ShutDown;
             }
         }
     }
 
-    fn tell_all(&mut self, tag: u8, text: String) {
+    fn send_to_peers(&mut self, tag: u8, text: String) {
         let bytes = Arc::new(text.into_bytes());
         for (to, peer) in self.peers.iter().enumerate() {
-            if to != self.rank && peer.presence != Presence::Lost {
-                self.wire.send(to, tag, bytes.clone());
+            if to != self.rank && peer.state != PeerState::Lost {
+                self.transport.send(to, tag, bytes.clone());
             }
         }
     }
 
     fn sort(&mut self, from: usize, tag: u8, bytes: Vec<u8>) {
-        let is_at_work = self.peers[self.rank].is_here() && !self.mailbox.stop.load(Ordering::Relaxed);
+        let is_at_work = self.peers[self.rank].is_alive() && !self.inbox.stop.load(Ordering::Relaxed);
         let (peer, text) = (&mut self.peers[from], || String::from_utf8_lossy(&bytes).into_owned());
-        if let Presence::Here(silence) = &mut peer.presence {
+        if let PeerState::Alive(silence) = &mut peer.state {
             *silence = 0;
         }
         match tag {
-            BEAT => peer.name = text(),
-            FAREWELL => {
-                peer.presence = Presence::Left;
+            HEARTBEAT => peer.name = text(),
+            SHUTDOWN => {
+                peer.state = PeerState::ShutDown;
                 if is_at_work && self.rank == 0 && bytes.is_empty() {
                     log::warn!("{} was asked to stop", peer.name);
                 }
                 // Rank 0 stops for any other, and the others for rank 0. So it hears of the cause before its effects.
                 if from == 0 || self.rank == 0 {
-                    self.mailbox.halt(Some(text()).filter(|fault| !fault.is_empty()));
+                    self.inbox.halt(Some(text()).filter(|fault| !fault.is_empty()));
                 }
             }
             _ => {
-                self.mailbox.open().messages.entry((from, tag)).or_default().push_back(bytes);
-                self.mailbox.has_news.notify_all();
+                self.inbox.open().messages.entry((from, tag)).or_default().push_back(bytes);
+                self.inbox.has_changed.notify_all();
             }
         }
     }
 
-    fn beat(&mut self) {
-        if self.peers[self.rank].is_here() {
-            self.tell_all(BEAT, self.peers[self.rank].name.clone());
+    fn heartbeat(&mut self) {
+        if self.peers[self.rank].is_alive() {
+            self.send_to_peers(HEARTBEAT, self.peers[self.rank].name.clone());
         }
         for (_, peer) in self.peers.iter_mut().enumerate().filter(|&(rank, _)| rank != self.rank) {
-            let Presence::Here(silence) = &mut peer.presence else { continue };
+            let PeerState::Alive(silence) = &mut peer.state else { continue };
             *silence += 1;
-            if *silence > self.patience_seconds.saturating_mul(BEATS_A_SECOND) {
-                peer.presence = Presence::Lost;
-                self.mailbox.halt(Some(format!(
+            if *silence > self.timeout_seconds.saturating_mul(HEARTBEATS_PER_SECOND) {
+                peer.state = PeerState::Lost;
+                self.inbox.halt(Some(format!(
                     "{} has given no sign of life for {} s: it has died or frozen, or its network is down",
-                    peer.name, self.patience_seconds
+                    peer.name, self.timeout_seconds
                 )));
             }
         }

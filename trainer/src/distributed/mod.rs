@@ -19,20 +19,20 @@ use vlft_data::Dataset;
 use vlft_ops::Stopped;
 use vlft_weights::OF_THIS_MACHINE;
 
-use comm_thread::{Courier, Errand, Mailbox};
-pub(crate) use dims::Seat;
+use comm_thread::{CommRequest, CommThread, Inbox};
+pub(crate) use dims::ParallelDims;
 pub use launch::Launch;
 pub(crate) use message::{Arrays, Message};
-pub(crate) use pipeline::Relay;
+pub(crate) use pipeline::PipelineComm;
 
-const PATIENCE: &str = "VLFT_RANK_TIMEOUT";
-const PATIENCE_SECONDS: u32 = 30;
+const TIMEOUT_VARIABLE: &str = "VLFT_RANK_TIMEOUT";
+const TIMEOUT_SECONDS: u32 = 30;
 /// How often a rank that waits for a message looks at its stop flag, which a signal sets without waking it.
-const GLANCE: Duration = Duration::from_millis(20);
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Messages from one rank keep their order only within a topic.
 #[derive(Clone, Copy)]
-pub(crate) enum Topic {
+pub(crate) enum Tag {
     /// What all ranks take part in.
     Common,
     Features,
@@ -42,11 +42,11 @@ pub(crate) enum Topic {
 
 /// The ranks of a run. Rank 0 leads: it alone writes the output, and reports what went wrong on any.
 #[derive(Clone)]
-pub struct Team {
+pub struct ProcessGroup {
     rank: usize,
     ranks: usize,
-    mailbox: Arc<Mailbox>,
-    errands: Sender<Errand>,
+    inbox: Arc<Inbox>,
+    requests: Sender<CommRequest>,
 }
 
 pub(crate) fn host() -> String {
@@ -58,7 +58,7 @@ fn name_of(rank: usize) -> String {
     format!("rank {rank} on {}", host())
 }
 
-impl Team {
+impl ProcessGroup {
     /// Joins the other ranks, if `mpirun` or `srun` has started any, does `work`, and takes leave of them.
     ///
     /// Rank 0 has the result. Another has `None`, or an error that it could not leave to rank 0. With several ranks, a
@@ -68,13 +68,13 @@ impl Team {
         if ranks == 1 {
             return work(&Self::alone()).map(Some);
         }
-        let ((errands, to_do), (connected, is_connected)) = (mpsc::channel(), mpsc::channel());
-        let team = Self { rank, ranks, mailbox: Arc::default(), errands };
-        let (mailbox, name, patience) = (team.mailbox.clone(), team.name(), patience_seconds()?);
-        let courier = std::thread::Builder::new().name("courier".into()).spawn(move || {
-            let wire = transport::connect(launch)?;
+        let ((requests, queue), (connected, is_connected)) = (mpsc::channel(), mpsc::channel());
+        let group = Self { rank, ranks, inbox: Arc::default(), requests };
+        let (inbox, name, patience) = (group.inbox.clone(), group.name(), timeout_seconds()?);
+        let comm_thread = std::thread::Builder::new().name("comm".into()).spawn(move || {
+            let transport = transport::connect(launch)?;
             connected.send(())?;
-            anyhow::Ok(Courier::new(wire, mailbox, [rank, ranks], name, patience).run(&to_do))
+            anyhow::Ok(CommThread::new(transport, inbox, [rank, ranks], name, patience).run(&queue))
         })?;
         // A launcher may take long to start them all, so this is no error.
         let mut connection = is_connected.recv_timeout(Duration::from_secs(patience.into()));
@@ -82,16 +82,16 @@ impl Team {
             log::warn!(target: OF_THIS_MACHINE, "the other ranks have not started after {patience} s; still waiting");
             connection = is_connected.recv().map_err(Into::into);
         }
-        let result = connection.map_err(Into::into).and_then(|()| work(&team));
-        let result = result.map_err(|error| team.blame(error));
+        let result = connection.map_err(Into::into).and_then(|()| work(&group));
+        let result = result.map_err(|error| group.blame(error));
         let fault = result.as_ref().err().filter(|error| !error.is::<Stopped>()).map(|error| format!("{error:#}"));
-        team.hand_over(Errand::Leave { fault });
-        let leader_has_left = courier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        if leader_has_left && !team.is_leader() { Ok(None) } else { result.map(Some) }
+        group.enqueue(CommRequest::Shutdown { fault });
+        let leader_has_shut_down = comm_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        if leader_has_shut_down && !group.is_leader() { Ok(None) } else { result.map(Some) }
     }
 
     pub(crate) fn alone() -> Self {
-        Self { rank: 0, ranks: 1, mailbox: Arc::default(), errands: mpsc::channel().0 }
+        Self { rank: 0, ranks: 1, inbox: Arc::default(), requests: mpsc::channel().0 }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -112,91 +112,96 @@ impl Team {
 
     /// It is also set when another rank stops.
     pub(crate) fn stop_flag(&self) -> Arc<AtomicBool> {
-        self.mailbox.stop.clone()
+        self.inbox.stop.clone()
     }
 
     /// Whether another rank has failed, and not just been asked to stop.
     pub(crate) fn has_fault(&self) -> bool {
-        self.mailbox.open().fault.is_some()
+        self.inbox.open().fault.is_some()
     }
 
     /// Names the rank that is behind an error.
     fn blame(&self, error: anyhow::Error) -> anyhow::Error {
         if error.is::<Stopped>() {
-            return self.mailbox.open().fault.clone().map_or(error, |fault| anyhow!(fault));
+            return self.inbox.open().fault.clone().map_or(error, |fault| anyhow!(fault));
         }
         error.context(self.name())
     }
 
     /// However the run ends, no rank will exit, and so make the launcher kill the others, while rank 0 is saving.
     pub(crate) fn let_leader_finish(&self) {
-        self.hand_over(Errand::WaitForLeader);
+        self.enqueue(CommRequest::WaitForLeader);
     }
 
-    fn hand_over(&self, errand: Errand) {
+    fn enqueue(&self, request: CommRequest) {
         // Without a courier there is no one to tell.
-        self.errands.send(errand).ok();
+        self.requests.send(request).ok();
     }
 
     /// Returns at once.
-    pub(crate) fn send(&self, to: usize, topic: Topic, message: &impl Message) -> Result<()> {
-        self.hand_over(Errand::Send { to, tag: topic as u8, bytes: message.to_bytes()?.into() });
+    pub(crate) fn send(&self, to: usize, tag: Tag, message: &impl Message) -> Result<()> {
+        self.enqueue(CommRequest::Send { to, tag: tag as u8, bytes: message.to_bytes()?.into() });
         Ok(())
     }
 
     /// Sends to all the others.
-    pub(crate) fn announce(&self, message: &impl Message) -> Result<()> {
+    pub(crate) fn send_to_all(&self, message: &impl Message) -> Result<()> {
         if self.ranks > 1 {
-            let (tag, bytes) = (Topic::Common as u8, Arc::new(message.to_bytes()?));
+            let (tag, bytes) = (Tag::Common as u8, Arc::new(message.to_bytes()?));
             let others = (0..self.ranks).filter(|&to| to != self.rank);
-            others.for_each(|to| self.hand_over(Errand::Send { to, tag, bytes: bytes.clone() }));
+            others.for_each(|to| self.enqueue(CommRequest::Send { to, tag, bytes: bytes.clone() }));
         }
         Ok(())
     }
 
     /// Waits for the message, or fails with [`Stopped`].
-    pub(crate) fn receive<M: Message>(&self, from: usize, topic: Topic) -> Result<M> {
-        let mut mail = self.mailbox.open();
+    pub(crate) fn receive<M: Message>(&self, from: usize, tag: Tag) -> Result<M> {
+        let mut received = self.inbox.open();
         let bytes = loop {
-            if let Some(bytes) = mail.messages.entry((from, topic as u8)).or_default().pop_front() {
+            if let Some(bytes) = received.messages.entry((from, tag as u8)).or_default().pop_front() {
                 break bytes;
             }
-            ensure!(!self.mailbox.stop.load(Ordering::Relaxed), Stopped);
-            mail = self.mailbox.has_news.wait_timeout(mail, GLANCE).unwrap_or_else(|error| error.into_inner()).0;
+            ensure!(!self.inbox.stop.load(Ordering::Relaxed), Stopped);
+            received = self
+                .inbox
+                .has_changed
+                .wait_timeout(received, STOP_POLL_INTERVAL)
+                .unwrap_or_else(|error| error.into_inner())
+                .0;
         };
-        drop(mail);
+        drop(received);
         M::from_bytes(&bytes)
             .with_context(|| format!("cannot read what rank {from} sent; run one build of vlft on all"))
     }
 
     /// Gives every rank the message of the rank `from`, which alone must have one.
     pub(crate) fn broadcast<M: Message>(&self, from: usize, message: Option<M>) -> Result<M> {
-        message.map_or_else(|| self.receive(from, Topic::Common), |own| self.announce(&own).map(|()| own))
+        message.map_or_else(|| self.receive(from, Tag::Common), |own| self.send_to_all(&own).map(|()| own))
     }
 
     /// Gives every rank the messages of all, by rank.
-    pub(crate) fn gather<M: Message>(&self, own: M) -> Result<Vec<M>> {
-        self.announce(&own)?;
+    pub(crate) fn all_gather<M: Message>(&self, own: M) -> Result<Vec<M>> {
+        self.send_to_all(&own)?;
         let mut own = Some(own);
-        let of = |from| own.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Topic::Common), Ok);
+        let of = |from| own.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Tag::Common), Ok);
         (0..self.ranks).map(of).collect()
     }
 
     /// Rank 0 adds them up in the order of the ranks, so that all have the same bits, in every run.
-    pub(crate) fn sum(&self, mut own: Arrays) -> Result<Arrays> {
+    pub(crate) fn all_reduce(&self, mut own: Arrays) -> Result<Arrays> {
         if !self.is_leader() {
-            self.send(0, Topic::Common, &std::mem::take(&mut own))?;
+            self.send(0, Tag::Common, &std::mem::take(&mut own))?;
             return self.broadcast(0, None);
         }
         for from in 1..self.ranks {
-            own.add(self.receive(from, Topic::Common)?);
+            own.add(self.receive(from, Tag::Common)?);
         }
         self.broadcast(0, Some(own))
     }
 
     /// Fails unless every rank has the same value for each of these names.
-    pub(crate) fn confirm(&self, facts: Vec<(String, String)>) -> Result<()> {
-        let (all, mut differences) = (self.gather((self.name(), facts))?, Vec::new());
+    pub(crate) fn ensure_equal(&self, facts: Vec<(String, String)>) -> Result<()> {
+        let (all, mut differences) = (self.all_gather((self.name(), facts))?, Vec::new());
         if self.is_leader() {
             for (name, facts) in &all[1..] {
                 for ((key, theirs), (_, ours)) in facts.iter().zip(&all[0].1).filter(|(theirs, ours)| theirs != ours) {
@@ -210,8 +215,10 @@ impl Team {
     }
 }
 
-fn patience_seconds() -> Result<u32> {
-    let Some(text) = std::env::var_os(PATIENCE).filter(|text| !text.is_empty()) else { return Ok(PATIENCE_SECONDS) };
+fn timeout_seconds() -> Result<u32> {
+    let Some(text) = std::env::var_os(TIMEOUT_VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(TIMEOUT_SECONDS);
+    };
     let seconds = text.to_str().and_then(|text| text.parse().ok()).filter(|&seconds| seconds > 0);
-    seconds.with_context(|| format!("{PATIENCE} must be a whole number of seconds, at least 1"))
+    seconds.with_context(|| format!("{TIMEOUT_VARIABLE} must be a whole number of seconds, at least 1"))
 }

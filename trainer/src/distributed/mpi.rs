@@ -1,4 +1,4 @@
-//! A [`Wire`] of MPI's non-blocking sends and receives.
+//! A [`Transport`] of MPI's non-blocking sends and receives.
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
@@ -11,7 +11,7 @@ use mpi::request::{Request, StaticScope};
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
 use super::Launch;
-use super::transport::Wire;
+use super::transport::Transport;
 
 /// MPI counts in `i32`, so a message goes in pieces.
 const PIECE_BYTES: usize = 1 << 20;
@@ -68,7 +68,7 @@ impl Mpi {
 }
 
 #[allow(unsafe_code)]
-impl Wire for Mpi {
+impl Transport for Mpi {
     fn send(&mut self, to: usize, tag: u8, bytes: Arc<Vec<u8>>) {
         let (world, mut rest) = (self.universe.world(), &bytes[..]);
         loop {

@@ -6,12 +6,12 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use vlft_data::{Batch, Processor, Sequence};
+use vlft_data::{MicroBatch, Processor, Sequence};
 use vlft_models::{Capacity, Generation, Model, NextToken, Pass};
 use vlft_ops::{Engine, Tape};
 
 use super::sampling::{Token, TokenSampler};
-use crate::distributed::Relay;
+use crate::distributed::PipelineComm;
 use crate::inputs::features::{Features, images_ahead};
 use crate::runtime::Runner;
 
@@ -49,7 +49,7 @@ pub(super) struct Generator<'a> {
     engine: &'a Engine,
     model: &'a Model,
     processor: &'a Processor,
-    relay: &'a Relay,
+    pipeline: &'a PipelineComm,
     /// Only the first stage of a pipeline prepares images.
     is_first_stage: bool,
     features: &'a mut Features,
@@ -64,12 +64,12 @@ pub(super) struct Generator<'a> {
 impl<'a> Generator<'a> {
     pub(super) fn new(runner: &'a mut Runner, capacity: Capacity) -> Self {
         Self {
-            generation: runner.model.generation(&runner.engine, &runner.budgets[runner.team.rank()].stage, capacity),
-            is_first_stage: runner.seat().is_first(),
+            generation: runner.model.generation(&runner.engine, &runner.budgets[runner.group.rank()].stage, capacity),
+            is_first_stage: runner.dims().is_first(),
             engine: &runner.engine,
             model: &runner.model,
             processor: &runner.processor,
-            relay: &runner.relay,
+            pipeline: &runner.pipeline,
             features: &mut runner.features,
             batch_tokens: runner.execution.batch_tokens,
             waiting: VecDeque::new(),
@@ -97,7 +97,7 @@ impl<'a> Generator<'a> {
 
         // Only the last stage has logits.
         let chosen = self.running.par_iter_mut().zip(logits).map(|(running, logits)| running.sampler.sample(logits));
-        let tokens = self.relay.hear_last(chosen.collect::<Result<Vec<_>>>()?)?;
+        let tokens = self.pipeline.broadcast_from_last(chosen.collect::<Result<Vec<_>>>()?)?;
         let mut events = Vec::new();
         for (mut running, token) in std::mem::take(&mut self.running).into_iter().zip(tokens) {
             running.next.id = token.id;
@@ -118,10 +118,10 @@ impl<'a> Generator<'a> {
             return Ok(Vec::new());
         }
         let tokens: Vec<_> = self.running.iter().map(|running| running.next).collect();
-        let (flow, _) = self.relay.enter(0, || self.generation.embed(&tokens))?;
-        let flow = self.generation.decode(&tokens, flow)?;
+        let (states, _) = self.pipeline.enter(0, || self.generation.embed(&tokens))?;
+        let states = self.generation.decode(&tokens, states)?;
         let mut logits = Vec::new();
-        self.relay.leave(flow, |flow| self.generation.logits(flow).map(|rows| logits = rows))?;
+        self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits = rows))?;
         Ok(logits)
     }
 
@@ -137,19 +137,19 @@ impl<'a> Generator<'a> {
             prompts.push(prompt);
             slots.push(slot);
         }
-        let batches = Batch::pack(prompts, self.batch_tokens);
+        let batches = MicroBatch::pack(prompts, self.batch_tokens);
         if self.is_first_stage && !batches.is_empty() {
             let upcoming = self.waiting.iter().take(images_ahead()).map(|(_, request)| request.prompt.clone());
-            self.features.expect(batches.iter().chain(&Batch::pack(upcoming, 0)));
+            self.features.expect(batches.iter().chain(&MicroBatch::pack(upcoming, 0)));
         }
         let pass = Pass { tape: &Tape::inference(self.engine), recomputed_layers: 0 };
         let mut logits = Vec::new();
         for batch in &batches {
             let embed = || self.model.embed(self.engine, batch, self.features.of(batch, self.model, &pass, true)?);
-            let (flow, _) = self.relay.enter(batch.tiles(), embed)?;
+            let (states, _) = self.pipeline.enter(batch.tiles(), embed)?;
             let batch_slots: Vec<_> = slots.drain(..batch.sequences.len()).collect();
-            let flow = self.generation.prefill(batch, &batch_slots, flow)?;
-            self.relay.leave(flow, |flow| self.generation.logits(flow).map(|rows| logits.extend(rows)))?;
+            let states = self.generation.prefill(batch, &batch_slots, states)?;
+            self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits.extend(rows)))?;
             on_prefill(batch.sequences.len());
         }
         Ok(logits)

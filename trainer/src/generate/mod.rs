@@ -10,7 +10,7 @@ use vlft_data::{Example, Question, random};
 use vlft_models::Capacity;
 
 use crate::config::GenerateSettings;
-use crate::distributed::Seat;
+use crate::distributed::ParallelDims;
 use crate::run::score::Prediction;
 use crate::runtime::Runner;
 use generator::{FinishReason, Generator, Request, TokenEvent};
@@ -23,15 +23,15 @@ pub(crate) fn answer(
     settings: &GenerateSettings,
     progress: impl Fn(f64),
 ) -> Result<Vec<Prediction>> {
-    let Seat { lane, lanes, stages, .. } = runner.seat();
-    let share: Vec<_> = examples.iter().skip(lane).step_by(lanes).map(Arc::as_ref).collect();
+    let ParallelDims { dp_rank, dp_size, pp_size, .. } = runner.dims();
+    let share: Vec<_> = examples.iter().skip(dp_rank).step_by(dp_size).map(Arc::as_ref).collect();
     let answers = answer_share(runner, &share, settings, progress)?;
-    let by_lane: Vec<_> = runner.team.gather(answers)?.into_iter().step_by(stages).collect();
+    let by_replica: Vec<_> = runner.group.all_gather(answers)?.into_iter().step_by(pp_size).collect();
     // Paths may differ between machines, so each rank fills in its own.
     let named = |(number, example): (usize, &Arc<Example>)| Prediction {
         place: example.place.clone(),
         images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
-        ..by_lane[number % lanes][number / lanes].clone()
+        ..by_replica[number % dp_size][number / dp_size].clone()
     };
     Ok(examples.iter().enumerate().map(named).collect())
 }

@@ -18,7 +18,7 @@ pub(crate) type Need = (&'static str, usize);
 
 /// Where a run's weights and activations lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Home {
+enum MemoryKind {
     Host,
     /// With a GPU that shares the host's memory.
     Unified,
@@ -28,56 +28,59 @@ enum Home {
 
 /// The memory that a run is planned in.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Room {
-    home: Home,
+pub(crate) struct MemoryBudget {
+    kind: MemoryKind,
     /// The ranks on this host.
-    sharers: usize,
+    ranks_on_host: usize,
     /// Those of them on this GPU.
-    gpu_sharers: usize,
+    ranks_on_gpu: usize,
     /// What is left to the rest of the machine. With less than half of this available, a run stops.
     pub(crate) reserve: usize,
 }
 
-impl Room {
+impl MemoryBudget {
     pub(crate) fn of(engine: &Engine) -> Result<Self> {
-        let (home, reserve) = match engine.gpu_memory()?.map(|memory| (memory.free, memory.total)) {
-            None => (Home::Host, 128 << 20),
-            Some((Some(free), _)) => (Home::Discrete(free), 128 << 20),
+        let (kind, reserve) = match engine.gpu_memory()?.map(|memory| (memory.free, memory.total)) {
+            None => (MemoryKind::Host, 128 << 20),
+            Some((Some(free), _)) => (MemoryKind::Discrete(free), 128 << 20),
             // A GPU's pages cannot be swapped or reclaimed, so the machine may freeze before anything is killed.
-            Some((None, total)) => (Home::Unified, total / 32),
+            Some((None, total)) => (MemoryKind::Unified, total / 32),
         };
         let Some(text) = std::env::var_os(RESERVE).filter(|text| !text.is_empty()) else {
-            return Ok(Self { home, sharers: 1, gpu_sharers: 1, reserve });
+            return Ok(Self { kind, ranks_on_host: 1, ranks_on_gpu: 1, reserve });
         };
         let reserve = text.to_str().and_then(|text| text.parse::<usize>().ok()?.checked_mul(1 << 20));
         Ok(Self {
-            home,
-            sharers: 1,
-            gpu_sharers: 1,
+            kind,
+            ranks_on_host: 1,
+            ranks_on_gpu: 1,
             reserve: reserve.with_context(|| format!("{RESERVE} must be a whole number of MiB"))?,
         })
     }
 
-    pub(crate) fn shared_by(self, sharers: usize, gpu_sharers: usize) -> Self {
-        Self { sharers, gpu_sharers, ..self }
+    pub(crate) fn shared_by(self, ranks_on_host: usize, ranks_on_gpu: usize) -> Self {
+        Self { ranks_on_host, ranks_on_gpu, ..self }
     }
 
     pub(crate) fn has_gpu(self) -> bool {
-        self.home != Home::Host
+        self.kind != MemoryKind::Host
     }
 
     /// The most that a run can take, with what it already has. A limit that was `asked` for may reach into the reserve.
     pub(crate) fn limit(self, asked: Option<usize>) -> usize {
-        let (all, reserve) = match self.home {
-            Home::Discrete(free) => (free / self.gpu_sharers + GPU_CONTEXT_BYTES, 0),
-            _ => (available().map_or(usize::MAX, |free| free / self.sharers + resident()), self.reserve / self.sharers),
+        let (all, reserve) = match self.kind {
+            MemoryKind::Discrete(free) => (free / self.ranks_on_gpu + GPU_CONTEXT_BYTES, 0),
+            _ => (
+                available().map_or(usize::MAX, |free| free / self.ranks_on_host + resident()),
+                self.reserve / self.ranks_on_host,
+            ),
         };
         asked.filter(|&asked| asked <= all).unwrap_or(all.saturating_sub(reserve))
     }
 
     /// Beside a GPU with its own memory, the most that a run can take of the host's.
     pub(crate) fn host_limit(self) -> Option<usize> {
-        matches!(self.home, Home::Discrete(_)).then(|| Self { home: Home::Host, ..self }.limit(None))
+        matches!(self.kind, MemoryKind::Discrete(_)).then(|| Self { kind: MemoryKind::Host, ..self }.limit(None))
     }
 
     /// The host's memory for vision features, given what the plan leaves `spare` of it. Reading them from the disk costs
@@ -90,11 +93,11 @@ impl Room {
     pub(crate) fn overhead(self, host: &[Need], activations: usize, adapter: usize) -> Vec<Need> {
         // The experts' unsummed outputs, and what the pool loses between allocations.
         let gpu = ("GPU context, workspaces", GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + activations / 8);
-        match self.home {
-            Home::Host => host.to_vec(),
+        match self.kind {
+            MemoryKind::Host => host.to_vec(),
             // The pool keeps what activations have freed, so a checkpoint's copies need room of their own.
-            Home::Unified => [host, &[gpu, saving(adapter)]].concat(),
-            Home::Discrete(_) => vec![gpu],
+            MemoryKind::Unified => [host, &[gpu, saving(adapter)]].concat(),
+            MemoryKind::Discrete(_) => vec![gpu],
         }
     }
 }
@@ -138,23 +141,23 @@ pub(crate) fn available() -> Option<usize> {
 
 /// The least room in this process's control group and those above it, in either version of the interface.
 fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
-    let rooms = groups.lines().filter_map(|line| {
+    let cache_rows = groups.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (root, [limit, usage, prefix]) = match controllers {
             "" => (root.to_owned(), ["memory.max", "memory.current", ""]),
             "memory" => (root.join("memory"), ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"]),
             _ => return None,
         };
-        let room = |group: &Path| {
+        let memory = |group: &Path| {
             let read = |name: &str| fs::read_to_string(root.join(group).join(name)).ok();
             let (number, stat) = (|name| read(name)?.trim().parse::<usize>().ok(), read("memory.stat")?);
             let cache =
                 ["active_file", "inactive_file"].iter().filter_map(|key| field(&stat, &format!("{prefix}{key}")));
             Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cache.sum())))
         };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(memory).min()
     });
-    rooms.min()
+    cache_rows.min()
 }
 
 #[cfg(test)]
@@ -163,19 +166,16 @@ mod tests {
 
     #[test]
     fn a_discrete_gpu_is_planned_in_its_own_memory_and_a_unified_one_in_the_hosts() {
-        let [host, unified, discrete] = [Home::Host, Home::Unified, Home::Discrete(5 << 40)].map(|home| Room {
-            home,
-            sharers: 1,
-            gpu_sharers: 1,
-            reserve: 0,
-        });
-        let overhead = |room: Room| room.overhead(&[("program", 7)], 800, 10).iter().map(|need| need.1).sum::<usize>();
+        let [host, unified, discrete] = [MemoryKind::Host, MemoryKind::Unified, MemoryKind::Discrete(5 << 40)]
+            .map(|kind| MemoryBudget { kind, ranks_on_host: 1, ranks_on_gpu: 1, reserve: 0 });
+        let overhead =
+            |memory: MemoryBudget| memory.overhead(&[("program", 7)], 800, 10).iter().map(|need| need.1).sum::<usize>();
         let gpu = GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + 100;
         assert_eq!([host, unified, discrete].map(overhead), [7, 37 + gpu, gpu]);
         assert_eq!([None, Some(9)].map(|asked| discrete.limit(asked)), [(5 << 40) + GPU_CONTEXT_BYTES, 9]);
         assert_eq!(discrete.shared_by(4, 2).limit(None), (5 << 39) + GPU_CONTEXT_BYTES);
         assert!(discrete.host_limit().is_some_and(|limit| limit < 5 << 40) && unified.host_limit().is_none());
-        assert_eq!([host, discrete].map(|room| room.cache_bytes(1 << 30)), [32 << 20, 512 << 20]);
+        assert_eq!([host, discrete].map(|memory| memory.cache_bytes(1 << 30)), [32 << 20, 512 << 20]);
         assert!(total().is_none_or(|total| unified.limit(Some(usize::MAX)) <= total + resident()));
     }
 

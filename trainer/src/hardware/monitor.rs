@@ -9,19 +9,19 @@ use anyhow::Result;
 use vlft_ops::Engine;
 use vlft_weights::{OF_THIS_MACHINE, human_bytes};
 
-use crate::hardware::memory::{self, Room};
+use crate::hardware::memory::{self, MemoryBudget};
 
 const PERIOD: Duration = Duration::from_millis(50);
 
 /// Watches until it is dropped.
-pub(crate) struct Watch {
+pub(crate) struct MemoryMonitor {
     _alive: Sender<()>,
 }
 
-impl Watch {
+impl MemoryMonitor {
     pub(crate) fn start(engine: &Engine, stop: Arc<AtomicBool>) -> Result<Self> {
         // The plan leaves the whole reserve. Half of it is for the plan's errors, and half for saving.
-        Self::on(memory::available, Room::of(engine)?.reserve / 2, stop)
+        Self::on(memory::available, MemoryBudget::of(engine)?.reserve / 2, stop)
     }
 
     fn on(available: impl Fn() -> Option<usize> + Send + 'static, floor: usize, stop: Arc<AtomicBool>) -> Result<Self> {
@@ -55,11 +55,11 @@ mod tests {
         // A channel without a buffer: when a send returns, the reading before it has been judged.
         let ((readings, next), stop) = (mpsc::sync_channel(0), Arc::<AtomicBool>::default());
         let flag = stop.clone();
-        let watch = std::thread::spawn(move || Watch::on(move || next.recv().ok(), 100, flag).unwrap());
+        let monitor = std::thread::spawn(move || MemoryMonitor::on(move || next.recv().ok(), 100, flag).unwrap());
         [500, 100, 101].into_iter().for_each(|left| readings.send(left).unwrap());
         assert!(!stop.load(Ordering::Relaxed));
         readings.send(99).unwrap();
         assert!(readings.send(500).is_err() && stop.load(Ordering::Relaxed));
-        watch.join().unwrap();
+        monitor.join().unwrap();
     }
 }

@@ -12,7 +12,7 @@ use crate::config::LoraSettings;
 /// What to evaluate, or to ask.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub enum Subject {
+pub enum AdapterSource {
     /// The adapter in the config's output folder.
     #[default]
     Run,
@@ -22,7 +22,7 @@ pub enum Subject {
 }
 
 /// The adapter's shape, and its values if it continues another.
-pub(crate) struct Blueprint {
+pub(crate) struct LoraSpec {
     pub(crate) selection: Selection,
     pub(crate) settings: AdapterSettings,
     start: Option<Adapter>,
@@ -30,19 +30,19 @@ pub(crate) struct Blueprint {
 
 /// An adapter without its values, as rank 0 describes it to the others.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Outline {
+pub(crate) struct AdapterShape {
     settings: AdapterSettings,
     targets: Vec<String>,
 }
 
-impl Outline {
+impl AdapterShape {
     pub(crate) fn empty_adapter(&self) -> Adapter {
         let factors = self.targets.iter().map(|name| (name.clone(), Factors { a: Vec::new(), b: Vec::new() }));
         Adapter { settings: self.settings, factors: factors.collect() }
     }
 }
 
-impl Blueprint {
+impl LoraSpec {
     /// Settles what `lora` leaves open: from the adapter in `start`, or else by the defaults.
     pub(crate) fn new(model: &Model, lora: &mut LoraSettings, start: Option<&Path>) -> Result<Self> {
         let adapter = start.map(|folder| read(model, folder)).transpose()?;
@@ -84,8 +84,8 @@ impl Blueprint {
         Ok(Self { selection, settings, start: adapter })
     }
 
-    pub(crate) fn outline(&self) -> Outline {
-        Outline { settings: self.settings, targets: self.selection.names().map(str::to_owned).collect() }
+    pub(crate) fn shape(&self) -> AdapterShape {
+        AdapterShape { settings: self.settings, targets: self.selection.names().map(str::to_owned).collect() }
     }
 
     /// The adapter in a checkpoint, which is also the one that the blueprint started from, if any.

@@ -29,7 +29,7 @@ pub(crate) enum SplitMethod {
 /// Format version 1 has only the fields up to `held_out`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Provenance {
+pub(crate) struct AdapterMetadata {
     pub(crate) format_version: u64,
     pub(crate) quantize: Quantize,
     /// How the model was stored.
@@ -71,7 +71,7 @@ pub(crate) struct Provenance {
     pub(crate) trained_on: Option<Digests>,
 }
 
-impl Provenance {
+impl AdapterMetadata {
     /// An adapter from elsewhere has none, and so has recorded nothing.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);

@@ -7,7 +7,7 @@ use vlft_data::{Dataset, Example, Question};
 use vlft_models::{Capacity, Workload};
 
 use crate::config::Settings;
-use crate::distributed::Seat;
+use crate::distributed::ParallelDims;
 use crate::inputs::data::Data;
 use crate::inputs::sampler::{EVALUATION_CHUNK, Sampler};
 
@@ -15,7 +15,7 @@ use crate::inputs::sampler::{EVALUATION_CHUNK, Sampler};
 const ENOUGH_EXAMPLES: usize = 20_000;
 
 #[derive(Default)]
-pub(crate) struct Traffic {
+pub(crate) struct BatchStats {
     /// Each lane's sequences of each step, in order.
     steps: Vec<Vec<Workload>>,
     /// The same for each part of a validation.
@@ -27,29 +27,29 @@ pub(crate) struct Traffic {
     pub(super) generation: [Capacity; 2],
 }
 
-impl Traffic {
+impl BatchStats {
     /// `answers` is how many of the held-out examples get a generated answer.
-    pub(crate) fn of(data: &Data, settings: &Settings, answers: usize, seat: Seat) -> Result<Self> {
-        let deal = |sequences| seat.deal(sequences, |sequence: &Workload| sequence.tokens);
-        let mut traffic = Self::default();
-        let (train, validation) = (traffic.measure(data, &data.train)?, traffic.measure(data, &data.validation)?);
-        traffic.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(deal).collect();
+    pub(crate) fn of(data: &Data, settings: &Settings, answers: usize, dims: ParallelDims) -> Result<Self> {
+        let balance = |sequences| dims.balance(sequences, |sequence: &Workload| sequence.tokens);
+        let mut stats = Self::default();
+        let (train, validation) = (stats.measure(data, &data.train)?, stats.measure(data, &data.validation)?);
+        stats.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(balance).collect();
         if answers > 0 {
-            let room = |example: &Arc<Example>| {
+            let memory = |example: &Arc<Example>| {
                 let Question { prompt, answer } = data.processor.question(example)?;
                 Ok(prompt.ids.len() + settings.generate.new_tokens(answer.len()))
             };
             let asked = data.validation.examples.iter().take(answers);
-            let rooms = asked.map(room).collect::<Result<Vec<_>>>()?;
-            traffic.generation = [1, settings.generate.batch_size].map(|size| Capacity::for_batches(&rooms, size));
+            let cache_rows = asked.map(memory).collect::<Result<Vec<_>>>()?;
+            stats.generation = [1, settings.generate.batch_size].map(|size| Capacity::for_batches(&cache_rows, size));
         }
         if !train.is_empty() {
             let sampler = Sampler::new(settings, train.len());
             let enough = train.len().max(ENOUGH_EXAMPLES).div_ceil(settings.train.step_examples().min(train.len()));
             let sequences = |done| sampler.examples(done).into_iter().flat_map(|index| train[index].clone()).collect();
-            traffic.steps = (0..sampler.steps.min(enough)).map(sequences).flat_map(deal).collect();
+            stats.steps = (0..sampler.steps.min(enough)).map(sequences).flat_map(balance).collect();
         }
-        Ok(traffic)
+        Ok(stats)
     }
 
     /// One step of text alone, where the data cannot be read.

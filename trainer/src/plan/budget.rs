@@ -8,7 +8,7 @@ use vlft_models::Stage;
 use vlft_weights::{Quantization, human_bytes};
 
 use crate::config::{Quantize, Settings, When};
-use crate::distributed::Seat;
+use crate::distributed::ParallelDims;
 use crate::inputs::data::Data;
 
 /// How a step is carried out. It changes the result only by rounding.
@@ -25,13 +25,13 @@ pub(crate) struct Plan {
     pub(crate) quantization: Quantization,
     pub(crate) execution: Execution,
     /// By rank.
-    pub(crate) budgets: Vec<Budget>,
+    pub(crate) budgets: Vec<RankPlan>,
 }
 
 /// One rank's part.
 #[derive(Clone, Debug)]
-pub(crate) struct Budget {
-    pub(crate) seat: Seat,
+pub(crate) struct RankPlan {
+    pub(crate) dims: ParallelDims,
     pub(crate) stage: Stage,
     /// Bytes by purpose, without the cache.
     pub(super) needs: Vec<(String, usize)>,
@@ -52,7 +52,7 @@ pub(super) struct HostBudget {
     pub(super) limit: usize,
 }
 
-impl Budget {
+impl RankPlan {
     /// Generation needs room for one answer. For more, it takes the memory that lies `idle` between steps, which leaves
     /// the peak as it is; where there is none, up to half of what is free.
     pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], idle: usize) {
@@ -91,7 +91,7 @@ impl Budget {
     pub(crate) fn holdings(&self) -> String {
         let Stage { has_tower, layers, has_head } = &self.stage;
         let layers = match layers.len() {
-            _ if self.seat.stages == 1 => return "the whole model".into(),
+            _ if self.dims.pp_size == 1 => return "the whole model".into(),
             0 => "no layer".into(),
             1 => format!("layer {}", layers.start),
             _ => format!("layers {} to {}", layers.start, layers.end - 1),
@@ -103,7 +103,7 @@ impl Budget {
 
 impl Plan {
     /// The rank with the least room to spare.
-    fn tightest(&self) -> (usize, &Budget) {
+    fn tightest(&self) -> (usize, &RankPlan) {
         self.budgets.iter().enumerate().max_by_key(|(_, budget)| budget.excess()).expect("there is always a rank")
     }
 
@@ -117,7 +117,7 @@ impl Plan {
 
     /// The largest of any rank.
     pub(crate) fn peak(&self) -> usize {
-        self.budgets.iter().map(Budget::peak).max().unwrap_or(0)
+        self.budgets.iter().map(RankPlan::peak).max().unwrap_or(0)
     }
 
     /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
@@ -163,8 +163,8 @@ impl Plan {
             false => format!("free {} more", human_bytes(excess as u64)),
         };
         let remedies = [
-            (budget.seat.lanes > 1, "set train.parallel = \"pipeline\""),
-            (budget.seat.stages > 1, "add a machine"),
+            (budget.dims.dp_size > 1, "set train.parallel = \"pipeline\""),
+            (budget.dims.pp_size > 1, "add a machine"),
             (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),

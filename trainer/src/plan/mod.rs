@@ -13,13 +13,13 @@ use vlft_models::{Selection, Stage, Workload};
 use vlft_weights::Quantization;
 
 use crate::config::{Settings, When};
-use crate::distributed::Seat;
-use crate::hardware::memory::{self, Room};
+use crate::distributed::ParallelDims;
+use crate::hardware::memory::{self, MemoryBudget};
 use crate::inputs::base::Base;
 use crate::inputs::data::Data;
-pub(crate) use batch_stats::Traffic;
+pub(crate) use batch_stats::BatchStats;
 use budget::HostBudget;
-pub(crate) use budget::{Budget, Execution, Plan};
+pub(crate) use budget::{Execution, Plan, RankPlan};
 pub(crate) use machine::Machine;
 pub(crate) use task::Task;
 
@@ -31,7 +31,7 @@ const GPU_BATCH_TOKENS: [usize; 2] = [8192, usize::MAX];
 const FEWEST_GPU_EXPERT_TOKENS: usize = 3000;
 /// A pipeline's stages stand idle while it fills and drains, so a step is cut into this many batches for each: on a
 /// CPU, and on a GPU, which loses more by small ones.
-const BATCHES_A_STAGE: [usize; 2] = [4, 2];
+const MICRO_BATCHES_PER_STAGE: [usize; 2] = [4, 2];
 /// The matmul's panels, the threads' stacks, and what the allocator holds back.
 const SPARE_BYTES: usize = 32 << 20;
 
@@ -51,32 +51,32 @@ impl Planner<'_> {
     /// The first plan that fits, with smaller images if none does; or else the smallest plan.
     pub(crate) fn fit(&self, data: &mut Data) -> Result<Plan> {
         loop {
-            let plan = self.plan(&Traffic::of(data, self.settings, self.task.answers, self.seat(0))?);
+            let plan = self.plan(&BatchStats::of(data, self.settings, self.task.answers, self.dims(0))?);
             if plan.fits() || !data.shrink_images("the run fits in memory".into()) {
                 return Ok(plan);
             }
         }
     }
 
-    pub(crate) fn plan(&self, traffic: &Traffic) -> Plan {
-        let candidates = self.executions(traffic);
+    pub(crate) fn plan(&self, stats: &BatchStats) -> Plan {
+        let candidates = self.executions(stats);
         let mut plan = first_to_fit(self.settings.model.quantize.candidates().iter().map(|&quantization| {
-            let with = |burdens| self.plan_stages(traffic, &candidates, quantization, burdens);
+            let with = |fixed_bytes| self.plan_stages(stats, &candidates, quantization, fixed_bytes);
             // Equal shares of the weights are near to equal shares of the work. Failing that, each takes what it can.
-            let even = with(self.even_burdens(quantization));
-            let by_room = (self.seat(0).stages > 1).then(|| self.burdens_by_room(&even));
-            first_to_fit([even].into_iter().chain(by_room.into_iter().map(with)))
+            let even = with(self.head_bytes(quantization));
+            let by_free_memory = (self.dims(0).pp_size > 1).then(|| self.bytes_beside_layers(&even));
+            first_to_fit([even].into_iter().chain(by_free_memory.into_iter().map(with)))
         }));
         if plan.fits() && self.task.caches_features {
             for (budget, machine) in plan.budgets.iter_mut().zip(&self.machines) {
-                budget.cache_bytes = self.cache_bytes(traffic, machine.room, budget.spare_on_host());
+                budget.cache_bytes = self.cache_bytes(stats, machine.memory, budget.spare_on_host());
             }
         }
         plan
     }
 
-    fn seat(&self, rank: usize) -> Seat {
-        Seat::new(self.settings.train.parallel, rank, self.machines.len(), self.task.selection.has_vision())
+    fn dims(&self, rank: usize) -> ParallelDims {
+        ParallelDims::new(self.settings.train.parallel, rank, self.machines.len(), self.task.selection.has_vision())
     }
 
     /// The bytes of a stage's weights, without the vision tower's.
@@ -85,53 +85,53 @@ impl Planner<'_> {
     }
 
     /// Only the output head counts beside the layers.
-    fn even_burdens(&self, quantization: Quantization) -> Vec<i128> {
-        let bare = |rank| Stage { has_tower: false, layers: 0..0, has_head: self.seat(rank).is_last() };
-        (0..self.seat(0).stages).map(|rank| self.decoder_bytes(&bare(rank), quantization) as i128).collect()
+    fn head_bytes(&self, quantization: Quantization) -> Vec<i128> {
+        let bare = |rank| Stage { has_tower: false, layers: 0..0, has_head: self.dims(rank).is_last() };
+        (0..self.dims(0).pp_size).map(|rank| self.decoder_bytes(&bare(rank), quantization) as i128).collect()
     }
 
     /// All that a rank needs beside its layers counts, less what it has.
-    fn burdens_by_room(&self, plan: &Plan) -> Vec<i128> {
+    fn bytes_beside_layers(&self, plan: &Plan) -> Vec<i128> {
         let layers = |stage: &Stage| self.decoder_bytes(&Stage { has_head: false, ..stage.clone() }, plan.quantization);
         plan.budgets.iter().map(|budget| budget.excess() - layers(&budget.stage) as i128).collect()
     }
 
-    /// With the layers divided among stages that have these `burdens`.
+    /// With the layers divided among stages that have these `fixed_bytes`.
     fn plan_stages(
         &self,
-        traffic: &Traffic,
+        stats: &BatchStats,
         candidates: &[Candidate],
         quantization: Quantization,
-        burdens: Vec<i128>,
+        fixed_bytes: Vec<i128>,
     ) -> Plan {
         let alone = |layer| Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
         let layers = (0..self.base.model.layers()).map(|layer| self.decoder_bytes(&alone(layer), quantization));
-        let runs = partition::divide(&Vec::from_iter(layers), &burdens);
-        let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, room, resident, .. })| {
-            let seat = self.seat(rank);
-            let layers = runs[seat.position].clone();
-            let stage = Stage { has_tower: seat.has_tower(), layers, has_head: seat.is_last() };
+        let runs = partition::divide(&Vec::from_iter(layers), &fixed_bytes);
+        let loaded = self.machines.iter().enumerate().map(|(rank, &Machine { limit, memory, resident, .. })| {
+            let dims = self.dims(rank);
+            let layers = runs[dims.pp_rank].clone();
+            let stage = Stage { has_tower: dims.has_tower(), layers, has_head: dims.is_last() };
             let needs = self.weights(&stage, quantization);
-            let idle = room.overhead(&[("program", resident + SPARE_BYTES)], 0, 0);
+            let idle = memory.overhead(&[("program", resident + SPARE_BYTES)], 0, 0);
             let least = self.weights(&stage, Quantization::Nf4);
             let fixed_bytes = least.iter().map(|need| need.1).chain(idle.iter().map(|need| need.1)).sum();
-            Budget { seat, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit, host: None }
+            RankPlan { dims, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit, host: None }
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
             let budgets = loaded.iter().zip(&self.machines);
-            let budgets = budgets.map(|(budget, machine)| self.at_work(budget.clone(), machine, traffic, candidate));
+            let budgets = budgets.map(|(budget, machine)| self.at_work(budget.clone(), machine, stats, candidate));
             Plan { quantization, execution, budgets: budgets.collect() }
         }))
     }
 
     /// Adds all else to a budget that has only its weights.
-    fn at_work(&self, mut budget: Budget, machine: &Machine, traffic: &Traffic, candidate: Candidate) -> Budget {
+    fn at_work(&self, mut budget: RankPlan, machine: &Machine, stats: &BatchStats, candidate: Candidate) -> RankPlan {
         let adapter = self.task.adapter_parameters * size_of::<f32>();
         let (activations, idle) = self.activations(&budget, candidate);
         let host = [
-            ("images being prepared", if budget.stage.has_tower { self.images(traffic, machine) } else { 0 }),
-            ("messages between ranks", self.messages(budget.seat, candidate)),
+            ("images being prepared", if budget.stage.has_tower { self.images(stats, machine) } else { 0 }),
+            ("messages between ranks", self.messages(budget.dims, candidate)),
             ("program", machine.resident + SPARE_BYTES),
         ];
         // Values, gradients and two moments. Every rank has them whole, so that rank 0 can always save alone.
@@ -140,21 +140,21 @@ impl Planner<'_> {
         let needs = host.iter().chain([&memory::saving(saved)]).map(|(_, bytes)| bytes).sum();
         budget.host = machine.host_limit.map(|limit| HostBudget { needs, limit });
         let others =
-            [held, ("activations", activations)].into_iter().chain(machine.room.overhead(&host, activations, saved));
+            [held, ("activations", activations)].into_iter().chain(machine.memory.overhead(&host, activations, saved));
         budget.needs.extend(others.map(|(name, bytes)| (name.into(), bytes)));
-        let generation = traffic.generation.map(|size| self.base.model.generation_bytes(&budget.stage, size));
+        let generation = stats.generation.map(|size| self.base.model.generation_bytes(&budget.stage, size));
         budget.add_generation(generation, idle);
         budget
     }
 
     /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
-    fn cache_bytes(&self, traffic: &Traffic, room: Room, spare: usize) -> usize {
-        let of_batch = traffic.largest_image[0].saturating_mul(self.settings.generate.batch_size);
-        let (tokens, room) = match self.task.trains() {
-            false => (traffic.image_tokens.min(of_batch), spare / 2),
-            true => (traffic.image_tokens, room.cache_bytes(spare)),
+    fn cache_bytes(&self, stats: &BatchStats, memory: MemoryBudget, spare: usize) -> usize {
+        let of_batch = stats.largest_image[0].saturating_mul(self.settings.generate.batch_size);
+        let (tokens, memory) = match self.task.trains() {
+            false => (stats.image_tokens.min(of_batch), spare / 2),
+            true => (stats.image_tokens, memory.cache_bytes(spare)),
         };
-        room.min(tokens * self.base.model.feature_bytes())
+        memory.min(tokens * self.base.model.feature_bytes())
     }
 
     fn weights(&self, stage: &Stage, quantization: Quantization) -> Vec<(String, usize)> {
@@ -168,28 +168,28 @@ impl Planner<'_> {
     }
 
     /// The tiles of the images ahead and of the one in hand, and for each thread a decoded image and its resized copy.
-    fn images(&self, traffic: &Traffic, &Machine { images_ahead, .. }: &Machine) -> usize {
-        let [tokens, pixels] = traffic.largest_image;
+    fn images(&self, stats: &BatchStats, &Machine { images_ahead, .. }: &Machine) -> usize {
+        let [tokens, pixels] = stats.largest_image;
         (images_ahead + 1) * tokens * self.base.model.pixel_bytes() + images_ahead * pixels * 4
     }
 
     /// Every rank's gradients; and in a pipeline the batches that wait at a stage, coming and going.
-    fn messages(&self, seat: Seat, (_, [step, validation]): Candidate) -> usize {
+    fn messages(&self, dims: ParallelDims, (_, [step, validation]): Candidate) -> usize {
         let (model, ranks, work) = (&self.base.model, self.machines.len(), step.or_larger(validation));
         let gradients = if ranks > 1 { ranks * self.task.adapter_parameters * size_of::<f32>() } else { 0 };
         let [_, width] = model.feature_shape();
-        let flow = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
-        gradients + if seat.stages > 1 { 2 * (seat.lead() + 1) * flow } else { 0 }
+        let states = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
+        gradients + if dims.pp_size > 1 { 2 * (dims.lookahead() + 1) * states } else { 0 }
     }
 
     /// With the part of them that a validation leaves idle.
-    fn activations(&self, budget: &Budget, (execution, [step, validation]): Candidate) -> (usize, usize) {
+    fn activations(&self, budget: &RankPlan, (execution, [step, validation]): Candidate) -> (usize, usize) {
         let (model, stage) = (&self.base.model, &budget.stage);
         let adapter = self.task.selection.parameters() * size_of::<f32>();
         // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
         let step = if adapter > 0 { step } else { Workload::default() };
         let [in_pass, waiting] = model.activation_bytes(stage, &self.task.selection, step, execution.recomputed_layers);
-        let in_step = in_pass + (budget.seat.in_flight() - 1) * waiting;
+        let in_step = in_pass + (budget.dims.in_flight() - 1) * waiting;
         // A pass that keeps nothing needs no more than one that recomputes everything.
         let [in_validation, _] = model.activation_bytes(stage, &Selection::default(), validation, model.layers());
         // Saving copies both moments twice, when no activations are held.
@@ -198,11 +198,11 @@ impl Planner<'_> {
     }
 
     /// Fastest first, each with its largest batches.
-    fn executions(&self, traffic: &Traffic) -> Vec<Candidate> {
-        let (model, train, (longest, step)) = (&self.base.model, &self.settings.train, traffic.longest_and_largest());
-        let (has_gpu, stages) = (self.machines[0].room.has_gpu(), self.seat(0).stages);
+    fn executions(&self, stats: &BatchStats) -> Vec<Candidate> {
+        let (model, train, (longest, step)) = (&self.base.model, &self.settings.train, stats.longest_and_largest());
+        let (has_gpu, pp_size) = (self.machines[0].memory.has_gpu(), self.dims(0).pp_size);
         let enough = if has_gpu { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
-        let batches = if stages > 1 { stages * BATCHES_A_STAGE[usize::from(has_gpu)] } else { 1 };
+        let batches = if pp_size > 1 { pp_size * MICRO_BATCHES_PER_STAGE[usize::from(has_gpu)] } else { 1 };
         let most = if train.packing { step.div_ceil(batches).min(enough).max(longest) } else { 0 };
         let layers = match self.task.recompute {
             When::Auto => 0..=model.layers(),
@@ -212,14 +212,14 @@ impl Planner<'_> {
         let mut all = Vec::new();
         for batch_tokens in std::iter::successors(Some(most), |&last| (last > longest).then(|| (last / 2).max(longest)))
         {
-            let batches = traffic.largest_batches(batch_tokens);
+            let batches = stats.largest_batches(batch_tokens);
             all.extend(
                 layers.clone().map(|recomputed_layers| (Execution { batch_tokens, recomputed_layers }, batches)),
             );
         }
         let least = if model.is_sparse() && has_gpu { most.min(FEWEST_GPU_EXPERT_TOKENS) } else { 0 };
         all.sort_by_key(|(execution, _)| (execution.batch_tokens < least, execution.recomputed_layers));
-        let earlier = self.task.earlier.map(|earlier| (earlier, traffic.largest_batches(earlier.batch_tokens)));
+        let earlier = self.task.earlier.map(|earlier| (earlier, stats.largest_batches(earlier.batch_tokens)));
         earlier.into_iter().chain(all).collect()
     }
 }

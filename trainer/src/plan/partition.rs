@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-/// A run of `layers` for each stage, such that the fullest is as light as it can be. A stage starts with its `burden`.
-pub(super) fn divide(layers: &[usize], burdens: &[i128]) -> Vec<Range<usize>> {
+/// A run of `layers` for each stage, such that the fullest is as light as it can be. A stage starts with its `fixed_bytes`.
+pub(super) fn divide(layers: &[usize], fixed_bytes: &[i128]) -> Vec<Range<usize>> {
     let ends = layers.iter().scan(0, |sum, &bytes| {
         *sum += bytes as i128;
         Some(*sum)
@@ -12,10 +12,10 @@ pub(super) fn divide(layers: &[usize], burdens: &[i128]) -> Vec<Range<usize>> {
     let before: Vec<_> = std::iter::once(0).chain(ends).collect();
     // For each number of first layers, their best division among the stages so far: its loads, fullest first.
     let mut best = vec![(Vec::new(), Vec::new())];
-    for burden in burdens {
+    for fixed_bytes in fixed_bytes {
         let ending_at = |end: usize| {
             let divisions = best.iter().cloned().enumerate().take(end + 1).map(|(start, (mut loads, mut runs))| {
-                loads.push(burden + before[end] - before[start]);
+                loads.push(fixed_bytes + before[end] - before[start]);
                 loads.sort_by_key(|&load| Reverse(load));
                 runs.push(start..end);
                 (loads, runs)

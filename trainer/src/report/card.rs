@@ -9,7 +9,7 @@ use vlft_weights::export::Lora;
 
 use super::usage::{MERGED, usage};
 use crate::config::Settings;
-use crate::inputs::metadata::Provenance;
+use crate::inputs::metadata::AdapterMetadata;
 use crate::report::serving::{Names, Route};
 use crate::run::Validation;
 use crate::run::adapter_files::CARD_MARK;
@@ -52,7 +52,7 @@ pub(crate) fn model_card(
     let names =
         Names { model: if is_local { LOCAL_MODEL } else { id }, adapter: ".".as_ref(), merged: MERGED.as_ref() };
     let route = Route::new(&Lora::open(folder)?, names, None)?;
-    writeln!(card, "\n{}", usage(&Provenance::read(folder)?.unwrap_or_default(), &route)?.trim_end())?;
+    writeln!(card, "\n{}", usage(&AdapterMetadata::read(folder)?.unwrap_or_default(), &route)?.trim_end())?;
     if is_local {
         writeln!(card, "\n`{LOCAL_MODEL}` stands for the model's folder, which {} names.", Adapter::CONFIG)?;
     }

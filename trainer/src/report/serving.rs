@@ -9,7 +9,7 @@ use vlft_weights::export::{ImageSize, Lora, vllm_fit};
 use vlft_weights::files;
 
 use crate::config::{Precision, Quantize};
-use crate::inputs::metadata::Provenance;
+use crate::inputs::metadata::AdapterMetadata;
 use crate::shell::{argument, command};
 
 /// What a request calls the model, on either route.
@@ -38,7 +38,7 @@ pub(crate) struct Route {
 impl Route {
     /// `folder` has the model's small files, where they are at hand.
     pub(crate) fn new(adapter: &Lora, names: Names, folder: Option<&Path>) -> Result<Self> {
-        let mut recorded = Provenance::read(adapter.folder())?.unwrap_or_default();
+        let mut recorded = AdapterMetadata::read(adapter.folder())?.unwrap_or_default();
         // The model may be of a family that vlft does not train.
         folder.map(|folder| recorded.complete(folder));
         let in_folder = folder.and_then(|folder| files::read_json::<Value>(&folder.join("config.json")).ok());
@@ -85,7 +85,7 @@ impl Route {
 }
 
 /// A merge has the same in its own files.
-fn flags_for_adapter(folder: &str, for_its_modules: Vec<String>, recorded: &Provenance) -> Vec<String> {
+fn flags_for_adapter(folder: &str, for_its_modules: Vec<String>, recorded: &AdapterMetadata) -> Vec<String> {
     // vLLM takes anything with a comma for JSON, and splits the rest at an equals sign.
     let module = match folder.contains([',', '=']) {
         true => json!({"name": SERVED_NAME, "path": folder}).to_string(),

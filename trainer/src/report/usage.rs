@@ -6,7 +6,7 @@ use minijinja::{Environment, Value, context};
 use serde_json::json;
 use vlft_data::IMAGE_MARKER;
 
-use crate::inputs::metadata::Provenance;
+use crate::inputs::metadata::AdapterMetadata;
 use crate::report::serving::{Route, SERVED_NAME};
 
 /// From the adapter's own folder.
@@ -17,7 +17,7 @@ fn literal(text: &str) -> String {
     json!(text).to_string()
 }
 
-pub(super) fn usage(recorded: &Provenance, route: &Route) -> Result<String> {
+pub(super) fn usage(recorded: &AdapterMetadata, route: &Route) -> Result<String> {
     let prompt = recorded.request.prompt.as_ref().or(recorded.data_prompt.as_ref());
     let mut marked = prompt.map_or("QUESTION", String::as_str).to_owned();
     if !marked.contains(IMAGE_MARKER) {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use vlft_models::Model;
 use vlft_weights::{Adapter, files};
 
-use crate::inputs::metadata::{self, Provenance};
+use crate::inputs::metadata::{self, AdapterMetadata};
 
 /// All that [`write`] writes.
 pub(crate) const FILES: [&str; 3] = [Adapter::CONFIG, Adapter::WEIGHTS, metadata::FILE];
@@ -15,9 +15,15 @@ pub(crate) const CARD: &str = "README.md";
 pub(crate) const CARD_MARK: &str = "<!-- vlft replaces this file while it has this line. -->";
 
 /// `id` names the model.
-pub(crate) fn write(adapter: &Adapter, model: &Model, id: &str, provenance: &Provenance, folder: &Path) -> Result<()> {
-    adapter.write(folder, &model.targets(), id, provenance.revision.as_deref())?;
-    files::write_json(&folder.join(metadata::FILE), provenance)
+pub(crate) fn write(
+    adapter: &Adapter,
+    model: &Model,
+    id: &str,
+    metadata: &AdapterMetadata,
+    folder: &Path,
+) -> Result<()> {
+    adapter.write(folder, &model.targets(), id, metadata.revision.as_deref())?;
+    files::write_json(&folder.join(metadata::FILE), metadata)
 }
 
 /// False once the user has deleted the marked line, and so taken the model card over.

@@ -67,7 +67,7 @@ struct Manifest {
 }
 
 /// A checkpoint on the disk that has been found whole.
-pub(crate) struct Saved {
+pub(crate) struct RunCheckpoint {
     pub(crate) folder: PathBuf,
     pub(crate) state: State,
 }
@@ -93,7 +93,7 @@ impl State {
     }
 }
 
-impl Saved {
+impl RunCheckpoint {
     /// The outer error is a checkpoint of a later vlft, which must not be passed over. The inner one is damage.
     pub(crate) fn open(folder: &Path) -> Result<Result<Self>> {
         let manifest = files::read_json::<Value>(&folder.join(STATE));

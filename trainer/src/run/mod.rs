@@ -15,9 +15,9 @@ use anyhow::{Context, Result, bail};
 use vlft_weights::{Adapter, files};
 
 use crate::config::Settings;
-use crate::inputs::features::Cache;
+use crate::inputs::features::FeatureCache;
 use crate::inputs::metadata::digest;
-pub(crate) use checkpoint::{Identity, Saved, State};
+pub(crate) use checkpoint::{Identity, RunCheckpoint, State};
 pub use metrics::Validation;
 pub(crate) use metrics::{Event, Metrics};
 
@@ -61,7 +61,7 @@ pub(crate) fn cache_folder(output: &Path, rank: usize) -> PathBuf {
 }
 
 pub(crate) fn remove_cache(output: &Path, rank: usize) -> Result<()> {
-    remove_own(&cache_folder(output, rank), Cache::owns)
+    remove_own(&cache_folder(output, rank), FeatureCache::owns)
 }
 
 fn is_being_cleared(output: &Path) -> bool {

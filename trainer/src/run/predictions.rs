@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use vlft_weights::files;
 
 use crate::config::Settings;
-use crate::inputs::adapter::{self, Subject};
+use crate::inputs::adapter::{self, AdapterSource};
 use crate::run::score::Prediction;
 
 const FOLDER: &str = "predictions";
@@ -15,19 +15,19 @@ const FOLDER: &str = "predictions";
 const EVALUATIONS: [&str; 2] = ["eval.jsonl", "base.jsonl"];
 
 /// Another adapter's or model's answers get a file of their own, where the folder holds a run.
-pub(crate) fn of_evaluation(settings: &Settings, subject: &Subject) -> PathBuf {
+pub(crate) fn of_evaluation(settings: &Settings, source: &AdapterSource) -> PathBuf {
     let output = &settings.train.output_dir;
     let own_adapter = super::adapter_folder(output);
-    let other = match subject {
-        Subject::Adapter(folder) => {
+    let other = match source {
+        AdapterSource::Adapter(folder) => {
             folder.canonicalize().ok().filter(|own| Some(own) != own_adapter.canonicalize().ok().as_ref())
         }
-        Subject::Base | Subject::Run => {
+        AdapterSource::Base | AdapterSource::Run => {
             let id = &settings.model.id;
             adapter::base_id(&own_adapter).filter(|own| own != id).map(|_| id.into())
         }
     };
-    let name = EVALUATIONS[usize::from(matches!(subject, Subject::Base))];
+    let name = EVALUATIONS[usize::from(matches!(source, AdapterSource::Base))];
     let Some(other) = other.filter(|_| super::holds_a_run(output)) else { return output.join(FOLDER).join(name) };
     let digest = blake3::hash(other.as_os_str().as_encoded_bytes()).to_hex();
     let last = other.file_name().unwrap_or_default().to_string_lossy();

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use vlft_data::Dataset;
 
 use crate::config::{Scope, Settings};
-use crate::run::{self, Saved, State};
+use crate::run::{self, RunCheckpoint, State};
 
 /// The newest whole checkpoint in `output`, if it has any.
-pub(crate) fn newest(output: &Path) -> Result<Option<Saved>> {
+pub(crate) fn newest(output: &Path) -> Result<Option<RunCheckpoint>> {
     let checkpoints = run::checkpoints(output);
     for (_, folder) in &checkpoints {
-        match Saved::open(folder)? {
+        match RunCheckpoint::open(folder)? {
             Ok(saved) => return Ok(Some(saved)),
             Err(damage) => log::warn!("passing over {}, which is damaged: {damage:#}", folder.display()),
         }
@@ -31,8 +31,8 @@ pub(crate) fn newest(output: &Path) -> Result<Option<Saved>> {
     Ok(None)
 }
 
-pub(crate) fn named(folder: &Path, output: &Path) -> Result<Saved> {
-    let saved = Saved::open(folder)?.with_context(|| {
+pub(crate) fn named(folder: &Path, output: &Path) -> Result<RunCheckpoint> {
+    let saved = RunCheckpoint::open(folder)?.with_context(|| {
         format!("{} is not a whole checkpoint; name a folder such as OUTPUT/checkpoints/step-10", folder.display())
     })?;
     ensure!(
@@ -53,7 +53,7 @@ pub(crate) fn adopt_choices(settings: &mut Settings, State { config: earlier, hi
 }
 
 /// Says what has changed, and fails if the run cannot go on with it.
-pub(crate) fn compare(saved: &Saved, now: &State) -> Result<()> {
+pub(crate) fn compare(saved: &RunCheckpoint, now: &State) -> Result<()> {
     let (then, mut fatal, mut harmless) = (&saved.state, Vec::new(), Vec::new());
     let contents = [
         (then.identity.model != now.identity.model, "model.id: the model's weights or settings differ"),

@@ -8,12 +8,12 @@ use vlft_weights::Adapter;
 
 use super::{Runner, Runtime};
 use crate::config::{Precision, Settings};
-use crate::distributed::Team;
-use crate::inputs::adapter::{self, Subject};
+use crate::distributed::ProcessGroup;
+use crate::inputs::adapter::{self, AdapterSource};
 use crate::inputs::base;
 use crate::inputs::data::{self, Data};
-use crate::inputs::features::Cache;
-use crate::inputs::metadata::{Provenance, SplitMethod};
+use crate::inputs::features::FeatureCache;
+use crate::inputs::metadata::{AdapterMetadata, SplitMethod};
 use crate::plan::Task;
 use crate::{run, shell};
 
@@ -21,7 +21,7 @@ use crate::{run, shell};
 pub(crate) struct Inference {
     pub(crate) config: Settings,
     /// What the adapter or the merged model has recorded. For any other model, what the config's run has.
-    pub(crate) recorded: Option<Provenance>,
+    pub(crate) recorded: Option<AdapterMetadata>,
     /// The folder that this is from, unless it is only the run's.
     recorded_in: Option<PathBuf>,
     runtime: Runtime,
@@ -29,13 +29,13 @@ pub(crate) struct Inference {
 }
 
 impl Inference {
-    pub(crate) fn open(mut config: Settings, subject: Subject) -> Result<Self> {
-        let folder = adapter_folder(&config, subject)?;
-        let merge = Provenance::of_merge(&config.model.id)?;
+    pub(crate) fn open(mut config: Settings, source: AdapterSource) -> Result<Self> {
+        let folder = adapter_folder(&config, source)?;
+        let merge = AdapterMetadata::of_merge(&config.model.id)?;
         if let Some((merge, folder)) = merge.as_ref().zip(folder.as_ref()) {
             merge.ensure_not_merged(&config.model.id, &folder.join(Adapter::WEIGHTS), "add --base")?;
         }
-        let of_adapter = folder.as_deref().map(Provenance::read).transpose()?.flatten();
+        let of_adapter = folder.as_deref().map(AdapterMetadata::read).transpose()?.flatten();
         let own = of_adapter.zip(folder.clone()).or(merge.map(|merge| (merge, PathBuf::from(&config.model.id))));
         let run_adapter = run::adapter_folder(&config.train.output_dir);
         let (recorded, recorded_in) = match own {
@@ -44,15 +44,17 @@ impl Inference {
                 (Some(recorded), Some(folder))
             }
             // The base model is measured as the run saw it, so that the two compare.
-            None if folder.is_none() => (Provenance::read(&run_adapter)?.inspect(|own| own.fill_in(&mut config)), None),
+            None if folder.is_none() => {
+                (AdapterMetadata::read(&run_adapter)?.inspect(|own| own.fill_in(&mut config)), None)
+            }
             None => (None, None),
         };
-        if let Some(Provenance { revision: Some(commit), branch, .. }) = &recorded
+        if let Some(AdapterMetadata { revision: Some(commit), branch, .. }) = &recorded
             && adapter::base_id(recorded_in.as_ref().unwrap_or(&run_adapter)).as_ref() == Some(&config.model.id)
         {
             config.stay_on(commit, branch.as_deref())?;
         }
-        let runtime = Runtime::open(&Team::alone(), &config.model, Precision::Auto)?;
+        let runtime = Runtime::open(&ProcessGroup::alone(), &config.model, Precision::Auto)?;
         let adapter = folder.map(|folder| adapter::read(&runtime.base.model, &folder)).transpose()?;
         Ok(Self { config, recorded, recorded_in, runtime, adapter })
     }
@@ -114,7 +116,7 @@ impl Inference {
             check_base(&config, &base::fingerprint(runtime.base.folder(), &checkpoint)?, &recorded, &folder)?;
         }
         let cache_bytes = Some(plan.budgets[0].cache_bytes).filter(|&bytes| bytes > 0);
-        let cache = cache_bytes.map(|bytes| Cache::in_memory(runtime.base.model.feature_shape(), bytes));
+        let cache = cache_bytes.map(|bytes| FeatureCache::in_memory(runtime.base.model.feature_shape(), bytes));
         let runner = runtime.load(&plan, &checkpoint, data.processor, cache)?;
         if let Some(adapter) = adapter {
             runner.model.attach(&runner.engine, adapter)?;
@@ -124,7 +126,7 @@ impl Inference {
 }
 
 /// Fails if the model is not the one that the adapter in `folder` was trained on, unless the command line names it.
-fn check_base(config: &Settings, fingerprint: &str, recorded: &Provenance, folder: &Path) -> Result<()> {
+fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, folder: &Path) -> Result<()> {
     let (id, trained) = (&config.model.id, adapter::base_id(folder).unwrap_or_default());
     let is_same = match &recorded.fingerprint {
         Some(own) => own == fingerprint,
@@ -150,13 +152,13 @@ fn check_base(config: &Settings, fingerprint: &str, recorded: &Provenance, folde
     Ok(())
 }
 
-fn adapter_folder(config: &Settings, subject: Subject) -> Result<Option<PathBuf>> {
+fn adapter_folder(config: &Settings, source: AdapterSource) -> Result<Option<PathBuf>> {
     let (run, folder) = (&config.train.output_dir, run::adapter_folder(&config.train.output_dir));
-    match subject {
-        Subject::Base => Ok(None),
-        Subject::Adapter(folder) => Ok(Some(folder)),
-        Subject::Run if run::has_adapter(run) => Ok(Some(folder)),
-        Subject::Run => match run::checkpoints(run).first() {
+    match source {
+        AdapterSource::Base => Ok(None),
+        AdapterSource::Adapter(folder) => Ok(Some(folder)),
+        AdapterSource::Run if run::has_adapter(run) => Ok(Some(folder)),
+        AdapterSource::Run => match run::checkpoints(run).first() {
             Some((_, last)) => {
                 let flag = shell::command(["--adapter", &shell::argument(last)]);
                 bail!("the run has not finished; use it so far with {flag}")

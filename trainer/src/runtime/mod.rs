@@ -11,40 +11,40 @@ use vlft_ops::Engine;
 use vlft_weights::Checkpoint;
 
 use crate::config::{ModelSettings, Precision, Settings};
-use crate::distributed::{Launch, Relay, Team};
+use crate::distributed::{Launch, PipelineComm, ProcessGroup};
 use crate::hardware::device;
-use crate::hardware::memory::Room;
-use crate::hardware::monitor::Watch;
+use crate::hardware::memory::MemoryBudget;
+use crate::hardware::monitor::MemoryMonitor;
 use crate::inputs::base::Base;
 use crate::inputs::data::Data;
-use crate::inputs::features::{Cache, Features};
+use crate::inputs::features::{FeatureCache, Features};
 use crate::plan::{Machine, Plan, Planner, Task};
 pub(crate) use inference::Inference;
 pub(crate) use runner::{Runner, Step, Totals};
 
 /// A device, and a model whose weights have not been read yet.
 pub(crate) struct Runtime {
-    team: Team,
-    room: Room,
+    group: ProcessGroup,
+    memory: MemoryBudget,
     pub(crate) engine: Engine,
     pub(crate) base: Base,
 }
 
 impl Runtime {
     /// `earlier` is the precision that a resumed run began in, and otherwise "auto".
-    pub(crate) fn open(team: &Team, settings: &ModelSettings, earlier: Precision) -> Result<Self> {
-        let mut engine = device::open(settings, Launch::detect().local_rank)?.with_stop_flag(team.stop_flag());
-        let room = Room::of(&engine)?;
+    pub(crate) fn open(group: &ProcessGroup, settings: &ModelSettings, earlier: Precision) -> Result<Self> {
+        let mut engine = device::open(settings, Launch::detect().local_rank)?.with_stop_flag(group.stop_flag());
+        let memory = MemoryBudget::of(&engine)?;
         // A CPU goes on in that precision. A GPU does not, as it would lose its tensor cores to another CPU's f32.
-        if let Some(dtype) = earlier.dtype().filter(|_| settings.dtype == Precision::Auto && !room.has_gpu()) {
+        if let Some(dtype) = earlier.dtype().filter(|_| settings.dtype == Precision::Auto && !memory.has_gpu()) {
             engine = engine.with_dtype(dtype);
         }
-        Ok(Self { team: team.clone(), room, engine, base: Base::open(settings)? })
+        Ok(Self { group: group.clone(), memory, engine, base: Base::open(settings)? })
     }
 
     /// Every rank must call this, as they exchange what their machines have.
     pub(crate) fn planner<'a>(&'a self, settings: &'a Settings, task: &'a Task) -> Result<Planner<'a>> {
-        let machines = Machine::of_team(&self.team, self.room, &self.engine.name(), settings)?;
+        let machines = Machine::of_group(&self.group, self.memory, &self.engine.name(), settings)?;
         Ok(Planner { base: &self.base, settings, task, machines })
     }
 
@@ -61,19 +61,19 @@ impl Runtime {
         plan: &Plan,
         checkpoint: &Checkpoint,
         processor: Processor,
-        cache: Option<Cache>,
+        cache: Option<FeatureCache>,
     ) -> Result<Runner> {
-        let Self { team, room, engine, base } = self;
-        let budget = &plan.budgets[team.rank()];
+        let Self { group, memory, engine, base } = self;
+        let budget = &plan.budgets[group.rank()];
         // A GPU's memory cannot be reclaimed, so loading alone could freeze a machine that has since filled up.
-        let _monitor = room.has_gpu().then(|| Watch::start(&engine, team.stop_flag())).transpose()?;
+        let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
         base.model.load(&budget.stage, checkpoint, plan.quantization, &engine)?;
         let processor = Arc::new(processor);
         Ok(Runner {
-            relay: Relay::new(team.clone(), engine.clone(), budget.seat),
+            pipeline: PipelineComm::new(group.clone(), engine.clone(), budget.dims),
             engine,
             model: base.model,
-            team,
+            group,
             execution: plan.execution,
             budgets: plan.budgets.clone(),
             features: Features::new(processor.clone(), cache),

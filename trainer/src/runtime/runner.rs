@@ -5,23 +5,23 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Batch, Example, Processor, random};
+use vlft_data::{Example, MicroBatch, Processor, random};
 use vlft_models::{Model, Pass, Stage, Workload};
 use vlft_ops::{Engine, Tape, Var};
 
-use crate::distributed::{Relay, Seat, Team};
+use crate::distributed::{ParallelDims, PipelineComm, ProcessGroup};
 use crate::inputs::features::Features;
 use crate::inputs::sampler::EVALUATION_CHUNK;
-use crate::plan::{Budget, Execution};
+use crate::plan::{Execution, RankPlan};
 
 pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
-    pub(crate) team: Team,
-    pub(crate) relay: Relay,
+    pub(crate) group: ProcessGroup,
+    pub(crate) pipeline: PipelineComm,
     pub(crate) execution: Execution,
     /// Of all ranks, which must form the same batches.
-    pub(crate) budgets: Vec<Budget>,
+    pub(crate) budgets: Vec<RankPlan>,
     pub(crate) processor: Arc<Processor>,
     pub(crate) features: Features,
 }
@@ -53,7 +53,7 @@ impl Totals {
     }
 
     /// For the end of a sentence about a loss that is not finite.
-    pub(crate) fn culprit(&self) -> String {
+    pub(crate) fn diverged_rank_suffix(&self) -> String {
         self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
     }
 
@@ -63,11 +63,11 @@ impl Totals {
         self.supervised_tokens += supervised_tokens;
     }
 
-    pub(crate) fn of_team(self, team: &Team) -> Result<Self> {
+    pub(crate) fn of_group(self, group: &ProcessGroup) -> Result<Self> {
         let mut sum = Self::default();
         // As bits, since JSON has no NaN.
-        let all = team.gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
-        sum.diverged_rank = all.iter().position(|own| !f64::from_bits(own.0).is_finite() && team.ranks() > 1);
+        let all = group.all_gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
+        sum.diverged_rank = all.iter().position(|own| !f64::from_bits(own.0).is_finite() && group.ranks() > 1);
         for (loss, tokens, supervised) in all {
             sum.add(f64::from_bits(loss), tokens, supervised);
         }
@@ -85,7 +85,7 @@ struct Purpose {
 }
 
 /// A batch that has gone forward through this stage, and has yet to come back.
-struct Trip {
+struct InFlightMicroBatch {
     tape: Tape,
     /// What came from the stage before, and what went on to the next.
     inputs: Vec<Var>,
@@ -93,12 +93,12 @@ struct Trip {
 }
 
 impl Runner {
-    pub(crate) fn seat(&self) -> Seat {
-        self.budgets[self.team.rank()].seat
+    pub(crate) fn dims(&self) -> ParallelDims {
+        self.budgets[self.group.rank()].dims
     }
 
     pub(crate) fn stage(&self) -> &Stage {
-        &self.budgets[self.team.rank()].stage
+        &self.budgets[self.group.rank()].stage
     }
 
     /// Adds this rank's share of the gradient of the step's mean loss to the adapter's.
@@ -108,7 +108,7 @@ impl Runner {
         self.features.expect(self.to_encode(&batches).chain(self.to_encode(&upcoming)));
         let purpose = Purpose { scale: Some((supervised_tokens as f32).recip()), recurs: step.recurs };
         let mut totals = Totals::default();
-        self.run(&batches, purpose, &mut totals, |_| ())?;
+        self.run_1f1b(&batches, purpose, &mut totals, |_| ())?;
         Ok(totals)
     }
 
@@ -118,7 +118,7 @@ impl Runner {
             let (batches, _) = self.batches(examples.iter().map(Arc::as_ref), None)?;
             self.features.expect(self.to_encode(&batches));
             let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
-            self.run(&batches, Purpose { scale: None, recurs: true }, totals, progress)?;
+            self.run_1f1b(&batches, Purpose { scale: None, recurs: true }, totals, progress)?;
         }
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Runner {
         &self,
         examples: impl Iterator<Item = &'a Example>,
         dropout_key: Option<u64>,
-    ) -> Result<(Vec<Batch>, usize)> {
+    ) -> Result<(Vec<MicroBatch>, usize)> {
         let mut sequences = Vec::new();
         for example in examples {
             sequences.extend(self.processor.sequences(example)?);
@@ -138,69 +138,87 @@ impl Runner {
             sequence.dropout_key = dropout_key.map(|key| random::hash(&[key, number]));
         }
         let supervised_tokens = sequences.iter().map(|sequence| sequence.supervised.len()).sum();
-        let own = self.seat().deal(sequences, |sequence| sequence.ids.len()).swap_remove(self.seat().lane);
-        Ok((Batch::pack(own, self.execution.batch_tokens), supervised_tokens))
+        let own = self.dims().balance(sequences, |sequence| sequence.ids.len()).swap_remove(self.dims().dp_rank);
+        Ok((MicroBatch::pack(own, self.execution.batch_tokens), supervised_tokens))
     }
 
     /// The batches whose images fall to this stage.
-    fn to_encode<'a>(&self, batches: &'a [Batch]) -> impl Iterator<Item = &'a Batch> + use<'a> {
-        let position = self.seat().position;
-        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == position).map(|own| own.0)
+    fn to_encode<'a>(&self, batches: &'a [MicroBatch]) -> impl Iterator<Item = &'a MicroBatch> + use<'a> {
+        let pp_rank = self.dims().pp_rank;
+        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == pp_rank).map(|own| own.0)
     }
 
-    /// See [`Seat::encoders`]. The decoder's backward pass counts as much as its forward one.
-    fn encoders(&self, batches: &[Batch]) -> Vec<usize> {
-        if self.seat().stages == 1 {
+    /// See [`ParallelDims::encoders`]. The decoder's backward pass counts as much as its forward one.
+    fn encoders(&self, batches: &[MicroBatch]) -> Vec<usize> {
+        if self.dims().pp_size == 1 {
             return vec![0; batches.len()];
         }
-        let work =
-            |batch: &Batch| batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with);
+        let work = |batch: &MicroBatch| {
+            batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with)
+        };
         let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let lane = self.budgets.iter().filter(|own| own.seat.lane == self.seat().lane);
-        let loads = lane.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
-        self.seat().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
+        let dp_rank = self.budgets.iter().filter(|own| own.dims.dp_rank == self.dims().dp_rank);
+        let loads = dp_rank.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
+        self.dims().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }
 
     /// Once enough batches are on their way to keep the later stages busy, one goes back for each that goes forward.
     /// An evaluation keeps the same pace, so that no stage is flooded.
-    fn run(&mut self, batches: &[Batch], purpose: Purpose, totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
-        let (seat, encoders, mut trips) = (self.seat(), self.encoders(batches), VecDeque::new());
-        let mut for_first = (0..batches.len()).filter(|&n| !seat.is_first() && encoders[n] == seat.position).peekable();
+    fn run_1f1b(
+        &mut self,
+        batches: &[MicroBatch],
+        purpose: Purpose,
+        totals: &mut Totals,
+        progress: impl Fn(f64),
+    ) -> Result<()> {
+        let (dims, encoders, mut in_flight_batches) = (self.dims(), self.encoders(batches), VecDeque::new());
+        let mut for_first = (0..batches.len()).filter(|&n| !dims.is_first() && encoders[n] == dims.pp_rank).peekable();
         for (number, batch) in batches.iter().enumerate() {
             progress(number as f64 / batches.len() as f64);
-            while let Some(ahead) = for_first.next_if(|&ahead| ahead <= number + seat.lead()) {
+            while let Some(ahead) = for_first.next_if(|&ahead| ahead <= number + dims.lookahead()) {
                 let pass = Pass { tape: &Tape::inference(&self.engine), recomputed_layers: 0 };
-                self.relay.send_features(self.features.of(&batches[ahead], &self.model, &pass, purpose.recurs)?)?;
+                self.pipeline.send_features(self.features.of(
+                    &batches[ahead],
+                    &self.model,
+                    &pass,
+                    purpose.recurs,
+                )?)?;
             }
-            trips.push_back(self.forward(encoders[number], batch, purpose, totals)?);
-            if trips.len() == seat.in_flight() {
-                trips.drain(..1).try_for_each(|trip| self.backward(trip))?;
+            in_flight_batches.push_back(self.forward(encoders[number], batch, purpose, totals)?);
+            if in_flight_batches.len() == dims.in_flight() {
+                in_flight_batches.drain(..1).try_for_each(|in_flight| self.backward(in_flight))?;
             }
         }
-        trips.into_iter().try_for_each(|trip| self.backward(trip))
+        in_flight_batches.into_iter().try_for_each(|in_flight| self.backward(in_flight))
     }
 
-    fn forward(&mut self, encoder: usize, batch: &Batch, purpose: Purpose, totals: &mut Totals) -> Result<Trip> {
+    fn forward(
+        &mut self,
+        encoder: usize,
+        batch: &MicroBatch,
+        purpose: Purpose,
+        totals: &mut Totals,
+    ) -> Result<InFlightMicroBatch> {
         let tape = if purpose.scale.is_some() { Tape::training(&self.engine) } else { Tape::inference(&self.engine) };
         let pass = Pass { tape: &tape, recomputed_layers: self.execution.recomputed_layers };
-        let (flow, inputs) = self.relay.enter(batch.tiles(), || {
+        let (states, inputs) = self.pipeline.enter(batch.tiles(), || {
             let features = match encoder {
                 0 => self.features.of(batch, &self.model, &pass, purpose.recurs)?,
-                other => self.relay.receive_features(other, batch.tiles())?,
+                other => self.pipeline.receive_features(other, batch.tiles())?,
             };
             self.model.embed(&self.engine, batch, features)
         })?;
-        let outputs = self.relay.leave(self.model.advance(&pass, self.stage(), batch, flow)?, |flow| {
-            let loss = self.model.loss(&tape, batch, flow, purpose.scale.unwrap_or(1.0))?;
+        let outputs = self.pipeline.leave(self.model.advance(&pass, self.stage(), batch, states)?, |states| {
+            let loss = self.model.loss(&tape, batch, states, purpose.scale.unwrap_or(1.0))?;
             totals.add(loss, batch.tokens(), batch.supervised_tokens());
             Ok(())
         })?;
-        Ok(Trip { tape, inputs, outputs })
+        Ok(InFlightMicroBatch { tape, inputs, outputs })
     }
 
-    fn backward(&self, Trip { tape, inputs, outputs }: Trip) -> Result<()> {
-        self.relay.receive_gradients(outputs)?;
+    fn backward(&self, InFlightMicroBatch { tape, inputs, outputs }: InFlightMicroBatch) -> Result<()> {
+        self.pipeline.receive_gradients(outputs)?;
         tape.backward()?;
-        self.relay.send_gradients(inputs)
+        self.pipeline.send_gradients(inputs)
     }
 }

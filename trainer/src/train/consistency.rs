@@ -5,8 +5,8 @@ use vlft_ops::Engine;
 use vlft_weights::{Adapter, Array, Factors, TensorFile, human_bytes};
 
 use crate::config::{Scope, Settings};
-use crate::distributed::{self, Arrays, Team};
-use crate::inputs::adapter::Outline;
+use crate::distributed::{self, Arrays, ProcessGroup};
+use crate::inputs::adapter::AdapterShape;
 use crate::inputs::base::Base;
 use crate::inputs::data::Data;
 use crate::plan::Plan;
@@ -19,46 +19,46 @@ fn short(digest: &str) -> &str {
     digest.get(..12).unwrap_or(digest)
 }
 
-pub(super) fn confirm_settings(team: &Team, settings: &Settings) -> Result<()> {
+pub(super) fn confirm_settings(group: &ProcessGroup, settings: &Settings) -> Result<()> {
     let shared = settings.flattened().into_iter().filter(|(key, _)| Scope::of(key) != Scope::Machine);
     let facts = shared.map(|(key, value)| if value.is_null() { fact(&key, "not set") } else { fact(&key, value) });
-    team.confirm([fact("vlft's version", env!("CARGO_PKG_VERSION"))].into_iter().chain(facts).collect())
+    group.ensure_equal([fact("vlft's version", env!("CARGO_PKG_VERSION"))].into_iter().chain(facts).collect())
 }
 
 /// As far as it is known before a download.
-pub(super) fn confirm_model(team: &Team, base: &Base, engine: &Engine) -> Result<()> {
+pub(super) fn confirm_model(group: &ProcessGroup, base: &Base, engine: &Engine) -> Result<()> {
     let parameters = fact("model.id: the number of parameters", base.model.schema().parameters());
-    team.confirm(vec![parameters, fact("model.dtype", format_args!("{:?}", engine.dtype()))])
+    group.ensure_equal(vec![parameters, fact("model.dtype", format_args!("{:?}", engine.dtype()))])
 }
 
-pub(super) fn confirm_weights(team: &Team, fingerprint: &str) -> Result<()> {
-    team.confirm(vec![fact("model.id: the digest of the weights and settings", short(fingerprint))])
+pub(super) fn confirm_weights(group: &ProcessGroup, fingerprint: &str) -> Result<()> {
+    group.ensure_equal(vec![fact("model.id: the digest of the weights and settings", short(fingerprint))])
 }
 
-pub(super) fn confirm_data(team: &Team, data: &Data) -> Result<()> {
+pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
     let facts = [("data.train", &data.train), ("data.validation", &data.validation)]
         .map(|(key, own)| fact(key, format_args!("{} examples with the digest {}", own.len(), short(&own.digest()))));
     let stop_tokens = fact("model.id: the list of stop tokens", format_args!("{:?}", data.processor.stop_tokens));
-    team.confirm(facts.into_iter().chain([stop_tokens]).collect())
+    group.ensure_equal(facts.into_iter().chain([stop_tokens]).collect())
 }
 
 /// Says where each rank runs, and what it holds.
-pub(super) fn introduce(team: &Team, engine: &Engine, plan: &Plan) -> Result<()> {
-    let budget = &plan.budgets[team.rank()];
+pub(super) fn introduce(group: &ProcessGroup, engine: &Engine, plan: &Plan) -> Result<()> {
+    let budget = &plan.budgets[group.rank()];
     let (holdings, peak) = (budget.holdings(), human_bytes(budget.peak() as u64));
     let own = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
-    if team.ranks() > 1 {
-        team.gather(own)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
+    if group.ranks() > 1 {
+        group.all_gather(own)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
     }
     Ok(())
 }
 
 /// Gives every rank the adapter that rank 0 has.
-pub(super) fn share_adapter(team: &Team, own: Option<Adapter>, outline: &Outline) -> Result<Adapter> {
+pub(super) fn share_adapter(group: &ProcessGroup, own: Option<Adapter>, shape: &AdapterShape) -> Result<Adapter> {
     let flat = |values: Vec<f32>| Some(Array { shape: vec![values.len()], values });
     let arrays = own.map(|own| own.factors.into_values().flat_map(|Factors { a, b }| [a, b].map(flat)).collect());
-    let mut arrays = team.broadcast(0, arrays.map(Arrays))?.0.into_iter().flatten().map(|array| array.values);
-    let mut adapter = outline.empty_adapter();
+    let mut arrays = group.broadcast(0, arrays.map(Arrays))?.0.into_iter().flatten().map(|array| array.values);
+    let mut adapter = shape.empty_adapter();
     for (factors, a_and_b) in adapter.factors.values_mut().zip(std::iter::from_fn(|| arrays.next().zip(arrays.next())))
     {
         (factors.a, factors.b) = a_and_b;
@@ -67,8 +67,9 @@ pub(super) fn share_adapter(team: &Team, own: Option<Adapter>, outline: &Outline
 }
 
 /// The same for an optimizer's state.
-pub(super) fn share_tensors(team: &Team, own: Option<TensorFile>) -> Result<TensorFile> {
+pub(super) fn share_tensors(group: &ProcessGroup, own: Option<TensorFile>) -> Result<TensorFile> {
     let (names, arrays) = own.map(|own| own.0.into_iter().map(|(name, array)| (name, Some(array))).unzip()).unzip();
-    let (names, Arrays(arrays)): (Vec<String>, _) = (team.broadcast(0, names)?, team.broadcast(0, arrays.map(Arrays))?);
+    let (names, Arrays(arrays)): (Vec<String>, _) =
+        (group.broadcast(0, names)?, group.broadcast(0, arrays.map(Arrays))?);
     Ok(TensorFile(names.into_iter().zip(arrays.into_iter().flatten()).collect()))
 }

@@ -16,8 +16,8 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
-use crate::distributed::Team;
-use crate::hardware::monitor::Watch;
+use crate::distributed::ProcessGroup;
+use crate::hardware::monitor::MemoryMonitor;
 use crate::run;
 pub use outcome::Outcome;
 pub(crate) use schedule::TrainSchedule;
@@ -40,7 +40,7 @@ pub enum Start {
 
 /// A run that has been checked and loaded. It has changed nothing in its output folder yet.
 pub struct Trainer {
-    team: Team,
+    group: ProcessGroup,
     role: Role,
 }
 
@@ -52,23 +52,23 @@ enum Role {
 impl Trainer {
     /// Setting this flag, on any rank, makes [`Trainer::run`] abandon the step in hand, save a checkpoint and return.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
-        self.team.stop_flag()
+        self.group.stop_flag()
     }
 
-    /// Only rank 0 has an outcome. Another ends with an error, for [`Team::run`] to deal with.
+    /// Only rank 0 has an outcome. Another ends with an error, for [`ProcessGroup::run`] to deal with.
     pub fn run(self) -> Result<Outcome> {
-        self.team.let_leader_finish();
-        let watch = |worker: &Worker| Watch::start(&worker.runner.engine, self.team.stop_flag());
+        self.group.let_leader_finish();
+        let monitor = |worker: &Worker| MemoryMonitor::start(&worker.runner.engine, self.group.stop_flag());
         match self.role {
             Role::Leader(leader) => {
-                let _watch = watch(&leader.worker)?;
+                let _monitor = monitor(&leader.worker)?;
                 leader.run()
             }
             Role::Follower(mut worker) => {
-                let _watch = watch(&worker)?;
+                let _monitor = monitor(&worker)?;
                 let Err(error) = worker.follow();
                 // The first error is the one to report.
-                run::remove_cache(&worker.config.train.output_dir, self.team.rank()).ok();
+                run::remove_cache(&worker.config.train.output_dir, self.group.rank()).ok();
                 Err(error)
             }
         }

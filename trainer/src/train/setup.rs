@@ -15,117 +15,122 @@ use super::training_loop::Leader;
 use super::worker::Worker;
 use super::{Role, Start, TrainSchedule, Trainer, consistency};
 use crate::config::{Config, Precision, Settings};
-use crate::distributed::Team;
-use crate::inputs::adapter::Blueprint;
+use crate::distributed::ProcessGroup;
+use crate::inputs::adapter::LoraSpec;
 use crate::inputs::base::{self, Base};
 use crate::inputs::data::{Data, History};
-use crate::inputs::features::Cache;
-use crate::inputs::metadata::{self, Provenance};
+use crate::inputs::features::FeatureCache;
+use crate::inputs::metadata::{self, AdapterMetadata};
 use crate::inputs::sampler::Sampler;
 use crate::plan::{Execution, Task};
 use crate::report::Page;
-use crate::run::{self, Identity, Output, Saved, State, resume};
+use crate::run::{self, Identity, Output, RunCheckpoint, State, resume};
 use crate::runtime::Runtime;
 
 impl Trainer {
     /// Everything that can be checked is checked before the weights are downloaded or read.
     pub fn new(config: Config, start: Start) -> Result<Self> {
-        Self::in_team(&Team::alone(), config, start)
+        Self::in_group(&ProcessGroup::alone(), config, start)
     }
 
     /// The same for a team, whose every rank must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
-    pub fn in_team(team: &Team, Config(mut config): Config, start: Start) -> Result<Self> {
-        consistency::confirm_settings(team, &config)?;
-        let (output, resumed) = team.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
+    pub fn in_group(group: &ProcessGroup, Config(mut config): Config, start: Start) -> Result<Self> {
+        consistency::confirm_settings(group, &config)?;
+        let (output, resumed) = group.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
         let resumed = resumed.flatten();
-        let earlier = team.broadcast(0, team.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
+        let earlier =
+            group.broadcast(0, group.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
         let earlier = earlier.as_ref();
         if let Some(earlier) = earlier {
             resume::adopt_choices(&mut config, earlier)?;
         }
         let precision = earlier.map_or(Precision::Auto, |earlier| earlier.config.model.dtype);
-        let runtime = Runtime::open(team, &config.model, precision)?;
+        let runtime = Runtime::open(group, &config.model, precision)?;
         let Runtime { engine, base, .. } = &runtime;
-        let profiler = if team.is_leader() { Profiler::from_environment(engine)? } else { None };
-        consistency::confirm_model(team, base, engine)?;
+        let profiler = if group.is_leader() { Profiler::from_environment(engine)? } else { None };
+        consistency::confirm_model(group, base, engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
-        let blueprint = team.is_leader().then(|| Blueprint::new(&base.model, &mut config.lora, first.as_deref()));
-        let blueprint = blueprint.transpose()?;
-        let outline = team.broadcast(0, blueprint.as_ref().map(Blueprint::outline))?;
-        let selection = base.model.selection_of(&outline.empty_adapter());
+        let spec = group.is_leader().then(|| LoraSpec::new(&base.model, &mut config.lora, first.as_deref()));
+        let spec = spec.transpose()?;
+        let shape = group.broadcast(0, spec.as_ref().map(LoraSpec::shape))?;
+        let selection = base.model.selection_of(&shape.empty_adapter());
         let begin = || earlier.map_or_else(|| History::new(&config), |earlier| Ok(earlier.history.clone()));
-        let mut history = team.broadcast(0, team.is_leader().then(begin).transpose()?)?;
+        let mut history = group.broadcast(0, group.is_leader().then(begin).transpose()?)?;
         config.model.revision = base.commit();
         let mut data = Data::for_training(base, &config, &mut history)?;
-        consistency::confirm_data(team, &data)?;
+        consistency::confirm_data(group, &data)?;
 
         let trainable_parameters = selection.parameters();
-        let execution = earlier.and_then(|earlier| earlier_execution(earlier, &config, team.ranks()));
+        let execution = earlier.and_then(|earlier| earlier_execution(earlier, &config, group.ranks()));
         let task = Task::train(&config.train, &selection, execution);
         let plan = runtime.plan(&mut config, &task, &mut data)?;
         config.make_paths_absolute()?;
         config.model.dtype = engine.dtype().into();
-        let budget = &plan.budgets[team.rank()];
+        let budget = &plan.budgets[group.rank()];
         let sampler = Sampler::new(&config, data.train.len());
         let schedule = TrainSchedule::new(&config.train, &sampler);
         schedule.warn_of_long_warmup();
 
         let checkpoint = base.checkpoint()?;
         let identity = identify(base::fingerprint(base.folder(), &checkpoint)?, &selection, &data);
-        consistency::confirm_weights(team, &identity.model)?;
+        consistency::confirm_weights(group, &identity.model)?;
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
         let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
-        let (execution, ranks) = (plan.execution, team.ranks());
+        let (execution, ranks) = (plan.execution, group.ranks());
         let state = State { step, config, execution, ranks, identity, history, compared_from };
-        let provenance = provenance(&state, base, &checkpoint, &data)?;
-        let adapter = blueprint.map(|blueprint| match &resumed {
+        let metadata = metadata(&state, base, &checkpoint, &data)?;
+        let adapter = spec.map(|spec| match &resumed {
             Some(saved) => {
                 check_resume(saved, &state, schedule.steps)?;
-                blueprint.into_resumed(&base.model, &saved.folder)
+                spec.into_resumed(&base.model, &saved.folder)
             }
-            None => Ok(blueprint.into_adapter(state.config.train.seed)),
+            None => Ok(spec.into_adapter(state.config.train.seed)),
         });
-        let adapter = consistency::share_adapter(team, adapter.transpose()?, &outline)?;
+        let adapter = consistency::share_adapter(group, adapter.transpose()?, &shape)?;
 
         let (examples, held_out, steps) = (data.train.len(), data.validation.len(), schedule.steps);
         log::info!("{examples} examples to train on and {held_out} held out; {steps} steps on {}", engine.name());
         log::info!("{trainable_parameters} trainable parameters; planned memory {}", human_bytes(plan.peak() as u64));
-        consistency::introduce(team, engine, &plan)?;
-        let cache = task.caches_features.then(|| open_cache(team, &state, engine, base, budget.cache_bytes));
+        consistency::introduce(group, engine, &plan)?;
+        let cache = task.caches_features.then(|| open_cache(group, &state, engine, base, budget.cache_bytes));
         let Data { processor, train, validation, .. } = data;
         let runner = runtime.load(&plan, &checkpoint, processor, cache)?;
         let lora = runner.model.attach(&runner.engine, adapter)?;
         let mut optimizer = Optimizer::new(&runner.engine, lora.parameters(), &state.config.train)?;
         if earlier.is_some() {
-            optimizer
-                .restore(consistency::share_tensors(team, resumed.as_ref().map(Saved::optimizer).transpose()?)?)?;
+            optimizer.restore(consistency::share_tensors(
+                group,
+                resumed.as_ref().map(RunCheckpoint::optimizer).transpose()?,
+            )?)?;
         }
         let worker = Worker { config: state.config.clone(), sampler, schedule, train, validation, runner, optimizer };
         // Rank 0 changes nothing in the output folder until all are ready.
-        team.gather(())?;
+        group.all_gather(())?;
 
-        let Some(output) = output else { return Ok(Self { team: team.clone(), role: Role::Follower(worker.into()) }) };
+        let Some(output) = output else {
+            return Ok(Self { group: group.clone(), role: Role::Follower(worker.into()) });
+        };
         let page = Page::new(output.report(), &state.config, steps, budget.purposes(), &worker.validation);
         let leader = Leader {
             worker,
             state,
             resumed,
             output,
-            provenance,
+            metadata,
             page,
             lora,
             trainable_parameters,
             profiler,
             is_sound: true,
         };
-        Ok(Self { team: team.clone(), role: Role::Leader(leader.into()) })
+        Ok(Self { group: group.clone(), role: Role::Leader(leader.into()) })
     }
 }
 
 /// The locked folder, and the checkpoint to go on from.
-fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>)> {
+fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<RunCheckpoint>)> {
     let folder = &config.train.output_dir;
     let (output, resumed) = (Output::lock(folder)?, find_checkpoint(folder, start)?);
     ensure!(
@@ -143,7 +148,7 @@ fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<Saved>
     Ok((output, resumed))
 }
 
-fn find_checkpoint(output: &Path, start: Start) -> Result<Option<Saved>> {
+fn find_checkpoint(output: &Path, start: Start) -> Result<Option<RunCheckpoint>> {
     match start {
         Start::Fresh if run::holds_a_run(output) => {
             bail!(
@@ -168,11 +173,11 @@ fn identify(model: String, selection: &Selection, data: &Data) -> Identity {
     Identity { model, targets, train: data.train.digest(), validation: data.validation.digest() }
 }
 
-fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) -> Result<Provenance> {
+fn metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) -> Result<AdapterMetadata> {
     let State { config: Settings { model, data: own, .. }, identity, history, .. } = state;
     let config: Value = files::read_json(&base.folder().join("config.json"))?;
     let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
-    Ok(Provenance {
+    Ok(AdapterMetadata {
         format_version: metadata::FORMAT_VERSION,
         dtype: model.dtype,
         quantize: model.quantize,
@@ -199,7 +204,7 @@ fn provenance(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) 
     })
 }
 
-fn check_resume(saved: &Saved, state: &State, steps: usize) -> Result<()> {
+fn check_resume(saved: &RunCheckpoint, state: &State, steps: usize) -> Result<()> {
     resume::compare(saved, state)?;
     let step = state.step;
     ensure!(step <= steps, "the checkpoint is at step {step} of a run that now has {steps}; raise train.max_steps");
@@ -207,17 +212,17 @@ fn check_resume(saved: &Saved, state: &State, steps: usize) -> Result<()> {
     Ok(())
 }
 
-fn open_cache(team: &Team, state: &State, engine: &Engine, base: &Base, bytes: usize) -> Cache {
+fn open_cache(group: &ProcessGroup, state: &State, engine: &Engine, base: &Base, bytes: usize) -> FeatureCache {
     let (data, output, version) = (&state.config.data, &state.config.train.output_dir, env!("CARGO_PKG_VERSION"));
     // All that features depend on, apart from the image. The model's digest covers its image processor's settings.
     let context = (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version);
     // Another machine has no such folder yet. If it cannot have one, it keeps features only in memory.
     files::create_folder(output).ok();
-    Cache::new(
+    FeatureCache::new(
         &format!("{context:?}"),
         base.model.feature_shape(),
         bytes,
-        run::cache_folder(output, team.rank()),
-        team.ranks(),
+        run::cache_folder(output, group.rank()),
+        group.ranks(),
     )
 }

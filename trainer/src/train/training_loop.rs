@@ -15,19 +15,19 @@ use super::{Outcome, ranking};
 use crate::config::Select;
 use crate::hardware::memory;
 use crate::inputs::adapter;
-use crate::inputs::metadata::Provenance;
+use crate::inputs::metadata::AdapterMetadata;
 use crate::report::progress::Progress;
 use crate::report::serving::{Names, Route};
 use crate::report::{self, Page, Status};
 use crate::run::score::Scores;
-use crate::run::{self, Event, MERGED, Metrics, Output, Saved, State, Validation, adapter_files, predictions};
+use crate::run::{self, Event, MERGED, Metrics, Output, RunCheckpoint, State, Validation, adapter_files, predictions};
 
 pub(super) struct Leader {
     pub(super) worker: Worker,
     pub(super) state: State,
-    pub(super) resumed: Option<Saved>,
+    pub(super) resumed: Option<RunCheckpoint>,
     pub(super) output: Output,
-    pub(super) provenance: Provenance,
+    pub(super) metadata: AdapterMetadata,
     pub(super) page: Page,
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
@@ -44,7 +44,7 @@ impl Leader {
             // Such as a vanished image, a GPU that has run out of memory, or a rank that has gone.
             Err(error) => error,
         };
-        let was_asked_to_stop = error.is::<Stopped>() && !self.worker.runner.team.has_fault();
+        let was_asked_to_stop = error.is::<Stopped>() && !self.worker.runner.group.has_fault();
         let checkpoint = self.is_sound.then(|| self.rescue(&metrics));
         self.page.update(&metrics, Status::Stopped);
         match checkpoint {
@@ -119,7 +119,7 @@ impl Leader {
             let model = &self.worker.runner.model;
             let weights =
                 selected.map_or_else(|| self.lora.adapter(), |(_, checkpoint)| adapter::read(model, &checkpoint))?;
-            adapter_files::write(&weights, model, &config.model.id, &self.provenance, folder)?;
+            adapter_files::write(&weights, model, &config.model.id, &self.metadata, folder)?;
             let card = report::model_card(config, folder, self.worker.train.len(), step, &validations)?;
             files::write(&folder.join(adapter_files::CARD), card.as_bytes())
         })?;
@@ -143,7 +143,11 @@ impl Leader {
         let (step, loss, learning_rate) = (done + 1, totals.mean_loss(), self.worker.schedule.learning_rate(done));
         ensure!(
             loss.is_finite(),
-            self.diverged(&format!("the loss of step {step} ({}) is {loss}{}", self.places(), totals.culprit()))
+            self.diverged(&format!(
+                "the loss of step {step} ({}) is {loss}{}",
+                self.places(),
+                totals.diverged_rank_suffix()
+            ))
         );
         let grad_norm = self.worker.update(done, gradients)?;
         let gradient_is = || format!("step {step}'s ({}) gradient is {grad_norm}", self.places());
@@ -204,7 +208,7 @@ impl Leader {
         let train = &self.state.config.train;
         let ranked = if train.selection() == Select::Last { Vec::new() } else { ranking::best_first(metrics, train) };
         for step in ranked.into_iter().take_while(|&step| step != self.state.step) {
-            match Saved::open(&self.output.checkpoint_folder(step))? {
+            match RunCheckpoint::open(&self.output.checkpoint_folder(step))? {
                 Ok(saved) => {
                     log::info!("the adapter is that of step {step}, whose validation was the best");
                     return Ok(Some((step, saved.folder)));
@@ -253,7 +257,7 @@ impl Leader {
 
     /// Saves when memory may be short: on a GPU that shares it, the abandoned step's would still be taken.
     fn rescue(&self, metrics: &Metrics) -> Result<PathBuf> {
-        if self.worker.runner.team.ranks() > 1 {
+        if self.worker.runner.group.ranks() > 1 {
             // The launcher may kill this rank before it can say more.
             log::info!("{}. Saving step {}", self.what_is_kept(), self.state.step);
         }
@@ -267,7 +271,7 @@ impl Leader {
         if !checkpoint.exists() {
             run::write_whole(&checkpoint, |folder| {
                 let (model, id) = (&self.worker.runner.model, &self.state.config.model.id);
-                adapter_files::write(&self.lora.adapter()?, model, id, &self.provenance, folder)?;
+                adapter_files::write(&self.lora.adapter()?, model, id, &self.metadata, folder)?;
                 self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.history())
             })?;
         }

@@ -11,7 +11,7 @@ use vlft_ops::Tensor;
 use super::TrainSchedule;
 use super::optimizer::Optimizer;
 use crate::config::Settings;
-use crate::distributed::{Arrays, Topic};
+use crate::distributed::{Arrays, Tag};
 use crate::generate;
 use crate::hardware::memory;
 use crate::inputs::sampler::Sampler;
@@ -30,7 +30,7 @@ pub(super) struct Worker {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Order {
+enum Instruction {
     Step { done: usize },
     Measure,
     Answer,
@@ -48,26 +48,26 @@ impl Worker {
     /// Until rank 0 leaves, which stops this one.
     pub(super) fn follow(&mut self) -> Result<Infallible> {
         loop {
-            match self.runner.team.receive(0, Topic::Common)? {
-                Order::Step { done } => {
+            match self.runner.group.receive(0, Tag::Common)? {
+                Instruction::Step { done } => {
                     let Passes { gradients, .. } = self.passes(done)?;
                     self.update(done, gradients)?;
                 }
-                Order::Measure => _ = self.measure(|_| ())?,
-                Order::Answer => _ = self.answer(|_| ())?,
-                Order::Peaks => _ = self.peaks()?,
+                Instruction::Measure => _ = self.measure(|_| ())?,
+                Instruction::Answer => _ = self.answer(|_| ())?,
+                Instruction::Peaks => _ = self.peaks()?,
             }
         }
     }
 
     /// Rank 0 has the others do what it is about to.
-    fn call(&self, order: Order) -> Result<()> {
-        if self.runner.team.is_leader() { self.runner.team.announce(&order) } else { Ok(()) }
+    fn call(&self, order: Instruction) -> Result<()> {
+        if self.runner.group.is_leader() { self.runner.group.send_to_all(&order) } else { Ok(()) }
     }
 
     /// Of the step that follows `done` steps.
     pub(super) fn passes(&mut self, done: usize) -> Result<Passes> {
-        self.call(Order::Step { done })?;
+        self.call(Instruction::Step { done })?;
         let (config, flops_before) = (&self.config, Cpu::flops_done());
         let examples = |done| self.sampler.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
         let dropout_key = random::hash(&[random::key(config.train.seed, "dropout"), done as u64]);
@@ -77,12 +77,12 @@ impl Worker {
             recurs: self.sampler.has_later_epoch(done),
             dropout_key: (config.lora.dropout > 0.0).then_some(dropout_key),
         })?;
-        let (team, mut gradients) = (&self.runner.team, self.optimizer.take_gradients()?);
-        if team.ranks() > 1 {
-            gradients = team.sum(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
+        let (group, mut gradients) = (&self.runner.group, self.optimizer.take_gradients()?);
+        if group.ranks() > 1 {
+            gradients = group.all_reduce(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
         }
-        let flops = team.gather(Cpu::flops_done() - flops_before)?.into_iter().sum();
-        Ok(Passes { totals: totals.of_team(team)?, gradients, flops })
+        let flops = group.all_gather(Cpu::flops_done() - flops_before)?.into_iter().sum();
+        Ok(Passes { totals: totals.of_group(group)?, gradients, flops })
     }
 
     /// Returns the gradients' norm.
@@ -92,22 +92,22 @@ impl Worker {
 
     /// The loss on the held-out examples.
     pub(super) fn measure(&mut self, progress: impl Fn(f64)) -> Result<f64> {
-        self.call(Order::Measure)?;
+        self.call(Instruction::Measure)?;
         let mut totals = Totals::default();
         self.runner.measure(&self.validation.examples, &mut totals, progress)?;
-        Ok(totals.of_team(&self.runner.team)?.mean_loss())
+        Ok(totals.of_group(&self.runner.group)?.mean_loss())
     }
 
     /// The answers to those of them that are scored.
     pub(super) fn answer(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
-        self.call(Order::Answer)?;
+        self.call(Instruction::Answer)?;
         let asked = self.validation.len().min(self.config.train.generate_examples);
         generate::answer(&mut self.runner, &self.validation.examples[..asked], &self.config.generate, progress)
     }
 
     /// The most memory that each rank has held.
     pub(super) fn peaks(&self) -> Result<Vec<usize>> {
-        self.call(Order::Peaks)?;
-        self.runner.team.gather(memory::peak(&self.runner.engine)?)
+        self.call(Instruction::Peaks)?;
+        self.runner.group.all_gather(memory::peak(&self.runner.engine)?)
     }
 }

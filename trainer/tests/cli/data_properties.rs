@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 use serde_json::json;
-use vlft_data::{Batch, Dataset, ImageFile, Processor, ReadOptions, Sequence, Split};
+use vlft_data::{Dataset, ImageFile, MicroBatch, Processor, ReadOptions, Sequence, Split};
 use vlft_models::Model;
 
 use crate::harness::golden;
@@ -76,7 +76,7 @@ fn packing_keeps_every_sequence_in_order_and_wastes_no_batch() {
     for_all(500, (vec(2..60usize, 0..30), 0..150usize), |(lengths, capacity)| {
         let sequence =
             |(id, &length)| Sequence { ids: vec![id; length], supervised: vec![length - 1], ..Sequence::default() };
-        let batches = Batch::pack((0..).zip(&lengths).map(sequence), capacity);
+        let batches = MicroBatch::pack((0..).zip(&lengths).map(sequence), capacity);
         let packed = batches.iter().flat_map(|batch| &batch.sequences);
         prop_assert!(packed.map(|sequence| (sequence.ids[0], sequence.ids.len())).eq((0..).zip(lengths)));
         for batch in &batches {

@@ -36,17 +36,17 @@ fn attention_forward_and_backward() {
             let blank = || [q_len, k_len, k_len].map(|len| random(len, 99));
             let mut want = blank();
             reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
-            let (mut out, mut log_sums) = (vec![0.0; q_len], vec![0.0; queries]);
-            reference::attention(&problem, inputs, &mut out, &mut log_sums);
+            let (mut out, mut logsumexp) = (vec![0.0; q_len], vec![0.0; queries]);
+            reference::attention(&problem, inputs, &mut out, &mut logsumexp);
             for (dtype, tolerance) in [(Dtype::F32, 1e-5), (Dtype::Bf16, 1e-2)] {
                 let case = format!("{problem:?} in {dtype:?}");
                 for cpu in Cpu::available() {
-                    let (mut got, mut got_sums) = (vec![f32::NAN; q_len], vec![f32::NAN; queries]);
-                    cpu.attention(&problem, inputs, dtype, &mut got, &mut got_sums);
+                    let (mut got, mut got_logsumexp) = (vec![f32::NAN; q_len], vec![f32::NAN; queries]);
+                    cpu.attention(&problem, inputs, dtype, &mut got, &mut got_logsumexp);
                     assert_close(&got, &out, tolerance, &case);
-                    assert_close(&got_sums, &log_sums, tolerance, &case);
+                    assert_close(&got_logsumexp, &logsumexp, tolerance, &case);
                     let mut got = blank();
-                    cpu.attention_backward(&problem, inputs, dtype, [&out, &log_sums, &d_out], gradients(&mut got));
+                    cpu.attention_backward(&problem, inputs, dtype, [&out, &logsumexp, &d_out], gradients(&mut got));
                     for ((got, want), name) in got.iter().zip(&want).zip(["dq", "dk", "dv"]) {
                         assert_close(got, want, tolerance, &format!("{name} of {case} on {cpu:?}"));
                     }
@@ -66,12 +66,12 @@ fn queries_keep_their_gradient_in_bf16_among_tokens_that_are_alike() {
     };
     let (q, k, v, d_out) = (around(0.0, 1.0, 1), around(2.0, 1.0, 2), around(4.0, 0.25, 3), random(len, 4));
     let inputs = AttentionInputs { q: &q, k: &k, v: &v };
-    let (mut out, mut log_sums, mut want) = (vec![0.0; len], vec![0.0; 200], [(); 3].map(|()| vec![0.0; len]));
-    reference::attention(&problem, inputs, &mut out, &mut log_sums);
+    let (mut out, mut logsumexp, mut want) = (vec![0.0; len], vec![0.0; 200], [(); 3].map(|()| vec![0.0; len]));
+    reference::attention(&problem, inputs, &mut out, &mut logsumexp);
     reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
     for cpu in Cpu::available() {
         let mut got = [(); 3].map(|()| vec![0.0; len]);
-        cpu.attention_backward(&problem, inputs, Dtype::Bf16, [&out, &log_sums, &d_out], gradients(&mut got));
+        cpu.attention_backward(&problem, inputs, Dtype::Bf16, [&out, &logsumexp, &d_out], gradients(&mut got));
         // With two roundings of dO that differ, the error would be as large as the gradient.
         assert_close(&got[0], &want[0], 0.03, &format!("{cpu:?}"));
     }

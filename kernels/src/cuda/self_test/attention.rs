@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::exam::{Case, Exam};
+use super::kernel_test::{Case, KernelTest};
 use super::samples::Sample;
 use crate::cuda::Result;
 use crate::cuda::attention::fused_kernel;
@@ -11,7 +11,7 @@ use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Dty
 /// The fused kernels round P and dS to bf16, which the reference does not: twice the 2^-8 that one rounding may cost.
 const FUSED_TOLERANCE: f64 = 1.0 / 128.0;
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     /// More keys than a block takes at a time, fewer than a warp takes, and a gap between them.
     pub(super) fn cached_attention(&mut self) -> Result<()> {
         let (problem, spans) = (CachedAttention { heads: 4, kv_heads: 2, head_dim: 34 }, [9, 270, 2, 5]);
@@ -59,17 +59,18 @@ impl Exam<'_> {
         self.check(
             Case { wide_outputs: 1, ..case("forward") },
             [q_len, queries * heads],
-            |[out, log_sums]| {
+            |[out, logsumexp]| {
                 out.copy_from_slice(&expected_out);
-                log_sums.copy_from_slice(&expected_log_sums);
+                logsumexp.copy_from_slice(&expected_log_sums);
             },
-            |gpu, [out, log_sums]| gpu.attention(problem, on_device, dtype, out, log_sums),
+            |gpu, [out, logsumexp]| gpu.attention(problem, on_device, dtype, out, logsumexp),
         )?;
 
         // The check above has left the GPU on a path that it has found right.
-        let (mut out, mut log_sums) = (self.gpu.allocate_in(self.storage, q_len)?, self.gpu.allocate(queries * heads)?);
-        self.gpu.attention(problem, on_device, dtype, out.blank(), log_sums.blank())?;
-        let saved = [out.view(), log_sums.view(), d_out.view()];
+        let (mut out, mut logsumexp) =
+            (self.gpu.allocate_in(self.storage, q_len)?, self.gpu.allocate(queries * heads)?);
+        self.gpu.attention(problem, on_device, dtype, out.blank(), logsumexp.blank())?;
+        let saved = [out.view(), logsumexp.view(), d_out.view()];
         self.check(
             Case { adds: true, ..case("backward") },
             [q_len, k_len, k_len],

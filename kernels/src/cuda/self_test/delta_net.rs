@@ -1,11 +1,11 @@
 //! The checks of Gated DeltaNet.
 
-use super::exam::{Case, Exam};
+use super::kernel_test::{Case, KernelTest};
 use super::samples::Sample;
 use crate::cuda::Result;
 use crate::{Carried, DeltaInputs, DeltaNet, reference};
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     pub(in crate::cuda) fn delta_net(&mut self, problem: &DeltaNet) -> Result<()> {
         let (heads, rows, sequences) = (problem.heads, problem.rows(), problem.lengths.len());
         let (channels, vectors, outputs) = (rows * heads.channels(), rows * heads.value_heads, rows * heads.outputs());

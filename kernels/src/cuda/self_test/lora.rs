@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::exam::{Case, Exam};
+use super::kernel_test::{Case, KernelTest};
 use super::products::{Dealt, Layout, sum_tolerance};
 use super::samples::Sample;
 use crate::cuda::{self, Addends, Masked, Matrices, Result, Update};
@@ -60,7 +60,7 @@ impl SampleAddends {
     }
 }
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     /// A residual only comes with an output in `f32`.
     pub(super) fn addends(&mut self, rank: usize, width: usize, layout: Layout) -> Result<SampleAddends> {
         let [_, rows, outputs] = layout.rows();

@@ -2,7 +2,7 @@
 
 mod attention;
 mod delta_net;
-mod exam;
+mod kernel_test;
 mod lora;
 mod model;
 mod products;
@@ -11,7 +11,7 @@ mod samples;
 
 #[cfg(test)]
 pub(super) use samples::Stack;
-pub(super) use {exam::Exam, products::Layout, samples::Routing};
+pub(super) use {products::Layout, samples::Routing, test::KernelTest};
 
 use super::attention::FUSED_SIZES;
 use super::weights::Format;
@@ -36,7 +36,7 @@ pub enum Form {
 
 /// What the self-test found out about one kernel.
 #[derive(Clone, Debug)]
-pub struct Finding {
+pub struct TestResult {
     pub kernel: String,
     /// The largest error of any check, relative to the largest expected value. Infinite for a NaN or a failed launch.
     pub error: f64,
@@ -59,46 +59,46 @@ pub struct Speed {
 
 impl Gpu {
     /// Switches off each fast kernel that is wrong. Fails if a kernel is wrong that nothing can replace.
-    pub fn self_test(&self, form: Form) -> Result<Vec<Finding>> {
-        let mut exam = Exam::new(self);
+    pub fn self_test(&self, form: Form) -> Result<Vec<TestResult>> {
+        let mut test = KernelTest::new(self);
         for storage in [Dtype::F32, Dtype::Bf16] {
-            exam.storage = storage;
-            verify(&mut exam)?;
+            test.storage = storage;
+            verify(&mut test)?;
         }
         if form != Form::Short {
-            exam.start_timing(if form == Form::Long { 10 } else { 1 });
-            time(&mut exam, form == Form::Long)?;
+            test.start_timing(if form == Form::Long { 10 } else { 1 });
+            time(&mut test, form == Form::Long)?;
         }
-        Ok(exam.findings())
+        Ok(test.results())
     }
 }
 
 /// The kernels that others need come first, so that an error names the right one.
-fn verify(exam: &mut Exam) -> Result<()> {
+fn verify(test: &mut KernelTest) -> Result<()> {
     // A row for a warp, and a row for a block.
-    exam.rowwise(9, 70)?;
-    exam.rowwise(2, 600)?;
-    exam.download(1 << 17)?;
-    if exam.storage == Dtype::F32 {
-        exam.routing(40, 37, 3)?;
-        exam.cross_entropy(2, VOCABULARY)?;
+    test.rowwise(9, 70)?;
+    test.rowwise(2, 600)?;
+    test.download(1 << 17)?;
+    if test.storage == Dtype::F32 {
+        test.routing(40, 37, 3)?;
+        test.cross_entropy(2, VOCABULARY)?;
     }
 
     let few = Routing::lopsided(5, 3, 2);
     for dtype in [Dtype::F32, Dtype::Bf16] {
-        exam.conservative_matmul(Format::of(dtype), [18, 21], true, Layout::Plain(5), dtype)?;
+        test.conservative_matmul(Format::of(dtype), [18, 21], true, Layout::Plain(5), dtype)?;
         for (index, format) in Format::ALL.into_iter().enumerate() {
             let layout = if index % 2 == 0 { Layout::Gathering(&few) } else { Layout::Scattering(&few) };
             let cols = if format == Format::Fp4 { 48 } else { 37 };
-            exam.conservative_matmul(format, [10, cols], index % 2 == 0, layout, dtype)?;
+            test.conservative_matmul(format, [10, cols], index % 2 == 0, layout, dtype)?;
         }
-        exam.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false)?;
+        test.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false)?;
     }
-    exam.cached_attention()?;
+    test.cached_attention()?;
     // A sequence that is shorter than the convolution, and lines that not all of their lanes have a part of.
-    exam.delta_net(&delta_net([1, 2], [36, 8], &[7, 2]))?;
-    exam.lora(3, 20, Layout::Gathering(&few), false)?;
-    exam.lora(16, 2048, Layout::Plain(78), false)?;
+    test.delta_net(&delta_net([1, 2], [36, 8], &[7, 2]))?;
+    test.lora(3, 20, Layout::Gathering(&few), false)?;
+    test.lora(16, 2048, Layout::Plain(78), false)?;
 
     // More than one tile in each direction, more steps than stages, and an expert without tokens.
     let many = Routing::lopsided(140, 3, 1);
@@ -110,75 +110,75 @@ fn verify(exam: &mut Exam) -> Result<()> {
         (16, 2088, Layout::Plain(19)),
         (4, 8, Layout::Plain(530)),
     ] {
-        exam.lora_up(rank, width, layout)?;
-        if exam.storage == Dtype::Bf16 {
-            exam.lora(rank, width, layout, true)?;
+        test.lora_up(rank, width, layout)?;
+        if test.storage == Dtype::Bf16 {
+            test.lora(rank, width, layout, true)?;
         }
     }
     for format in Format::ALL {
-        exam.fast_matmul(format, [136, 144], false, Layout::Gathering(&many))?;
-        exam.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
+        test.fast_matmul(format, [136, 144], false, Layout::Gathering(&many))?;
+        test.fast_matmul(format, [136, 144], true, Layout::Scattering(&many))?;
     }
     // The published FP8 blocks of 128, and a depth of many steps.
     let uneven = Routing::with_rows(&UNEVEN_EXPERT_ROWS);
-    exam.fast_matmul(Format::Fp8, [520, 144], false, Layout::Gathering(&uneven))?;
-    exam.fast_matmul(Format::Fp8, [264, 272], true, Layout::Scattering(&uneven))?;
-    exam.integer_codings(&few)?;
+    test.fast_matmul(Format::Fp8, [520, 144], false, Layout::Gathering(&uneven))?;
+    test.fast_matmul(Format::Fp8, [264, 272], true, Layout::Scattering(&uneven))?;
+    test.integer_codings(&few)?;
     // An expert with more than one piece of rows, and one with none.
     let handful = Routing::lopsided(6, 3, 1);
     for format in Format::ALL {
-        exam.few_rows(format, [19, 48], false, Layout::Gathering(&handful))?;
-        exam.few_rows(format, [19, 48], true, Layout::Scattering(&handful))?;
+        test.few_rows(format, [19, 48], false, Layout::Gathering(&handful))?;
+        test.few_rows(format, [19, 48], true, Layout::Scattering(&handful))?;
     }
     // Deep enough for a whole turn of the unrolled loops, and a part of the next.
     for format in Format::ALL {
-        exam.few_rows(format, [170, 16], false, Layout::Gathering(&handful))?;
-        exam.few_rows(format, [3, 1328], true, Layout::Scattering(&handful))?;
+        test.few_rows(format, [170, 16], false, Layout::Gathering(&handful))?;
+        test.few_rows(format, [3, 1328], true, Layout::Scattering(&handful))?;
     }
-    exam.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;
-    exam.fast_matmul(Format::Nf4, [32, 64], true, Layout::Scattering(&crowd))?;
+    test.fast_matmul(Format::Fp8, [32, 48], false, Layout::Gathering(&crowd))?;
+    test.fast_matmul(Format::Nf4, [32, 64], true, Layout::Scattering(&crowd))?;
     // A dense projection with more than one band of tiles.
-    exam.fast_matmul(Format::Fp8, [32, 48], true, Layout::Plain(1100))?;
-    exam.fast_matmul(Format::Nf4, [32, 64], false, Layout::Plain(1100))?;
+    test.fast_matmul(Format::Fp8, [32, 48], true, Layout::Plain(1100))?;
+    test.fast_matmul(Format::Nf4, [32, 64], false, Layout::Plain(1100))?;
     for size in FUSED_SIZES {
         // The size that is padded to 80 is 72.
         let (head_dim, causal) = if size == 80 { (72, false) } else { (size, true) };
-        exam.attention(&packed(2, 1, head_dim, causal, &[[70, 75], [3, 3]]), Dtype::Bf16, true)?;
+        test.attention(&packed(2, 1, head_dim, causal, &[[70, 75], [3, 3]]), Dtype::Bf16, true)?;
     }
     // As many keys as an invoice has tokens.
-    exam.attention(&packed(2, 1, 128, true, &[[70, 313]]), Dtype::Bf16, true)
+    test.attention(&packed(2, 1, 128, true, &[[70, 313]]), Dtype::Bf16, true)
 }
 
 /// A quarter of Qwen3-VL-30B-A3B's experts, with their uneven rows in a step of 4,000 tokens, and the
 /// mixers of that model and of Qwen3.5-35B-A3B.
-fn time(exam: &mut Exam, real: bool) -> Result<()> {
+fn time(test: &mut KernelTest, real: bool) -> Result<()> {
     let size = |real_size: usize, small_size: usize| if real { real_size } else { small_size };
     let (tokens, hidden, expert) = (size(4000, 8), size(2048, 48), [size(2048, 48), size(1536, 32)]);
     let routing = Routing::uneven(size(1000, 8), size(32, 2), size(8, 1));
     let one_token = Routing::even(1, size(32, 2), size(8, 1));
-    exam.storage = Dtype::F32;
-    exam.rowwise(tokens, hidden)?;
-    exam.routing(tokens, size(128, 4), size(8, 2))?;
-    exam.conservative_matmul(Format::F32, [128, hidden], true, Layout::Plain(tokens), Dtype::F32)?;
-    exam.storage = Dtype::Bf16;
-    exam.conservative_matmul(Format::Bf16, [2 * hidden, hidden], true, Layout::Plain(tokens), Dtype::Bf16)?;
-    exam.conservative_matmul(Format::Fp8, expert, false, Layout::Gathering(&routing), Dtype::Bf16)?;
+    test.storage = Dtype::F32;
+    test.rowwise(tokens, hidden)?;
+    test.routing(tokens, size(128, 4), size(8, 2))?;
+    test.conservative_matmul(Format::F32, [128, hidden], true, Layout::Plain(tokens), Dtype::F32)?;
+    test.storage = Dtype::Bf16;
+    test.conservative_matmul(Format::Bf16, [2 * hidden, hidden], true, Layout::Plain(tokens), Dtype::Bf16)?;
+    test.conservative_matmul(Format::Fp8, expert, false, Layout::Gathering(&routing), Dtype::Bf16)?;
     for format in Format::ALL {
         for transposed in [false, true] {
-            exam.fast_matmul(format, expert, transposed, Layout::Gathering(&routing))?;
-            exam.few_rows(format, expert, transposed, Layout::Gathering(&one_token))?;
+            test.fast_matmul(format, expert, transposed, Layout::Gathering(&routing))?;
+            test.few_rows(format, expert, transposed, Layout::Gathering(&one_token))?;
         }
     }
-    exam.lora_up(16, hidden, Layout::Plain(tokens))?;
-    exam.lora(16, hidden, Layout::Plain(tokens), true)?;
+    test.lora_up(16, hidden, Layout::Plain(tokens))?;
+    test.lora(16, hidden, Layout::Plain(tokens), true)?;
     let segments = [[tokens / 4; 2]; 4];
     let decoder = packed(size(32, 2), size(4, 1), 128, true, &segments);
-    exam.attention(&decoder, Dtype::Bf16, false)?;
-    exam.attention(&decoder, Dtype::Bf16, true)?;
-    exam.attention(&packed(size(16, 1), size(2, 1), 256, true, &segments), Dtype::Bf16, true)?;
-    exam.delta_net(&delta_net([size(16, 1), size(32, 1)], [size(128, 4); 2], &[tokens / 4; 4]))?;
+    test.attention(&decoder, Dtype::Bf16, false)?;
+    test.attention(&decoder, Dtype::Bf16, true)?;
+    test.attention(&packed(size(16, 1), size(2, 1), 256, true, &segments), Dtype::Bf16, true)?;
+    test.delta_net(&delta_net([size(16, 1), size(32, 1)], [size(128, 4); 2], &[tokens / 4; 4]))?;
     for head_dim in [64, 72] {
-        exam.attention(&packed(size(16, 1), size(16, 1), head_dim, false, &segments), Dtype::Bf16, true)?;
+        test.attention(&packed(size(16, 1), size(16, 1), head_dim, false, &segments), Dtype::Bf16, true)?;
     }
     Ok(())
 }

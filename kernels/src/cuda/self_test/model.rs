@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use super::exam::{Case, Exam};
+use super::kernel_test::{Case, KernelTest};
 use super::products::{Layout, sum_tolerance};
 use super::samples::Routing;
-use super::{Finding, UNEVEN_EXPERT_ROWS, packed};
+use super::{TestResult, UNEVEN_EXPERT_ROWS, packed};
 use crate::cuda::attention::fused_kernel;
 use crate::cuda::{Gpu, Matrices, Result, ViewMut};
 use crate::{Attention, Dtype, Grouping, Matrix, reference};
@@ -19,9 +19,9 @@ const MOST_DENSE_VALUES: usize = 1 << 22;
 impl Gpu {
     /// Multiplies by a stack that is on the device, from both sides, with many rows and with few. `on_host` has the
     /// same matrices. A fast kernel that is wrong is switched off, and any other is an error.
-    pub fn test_weights(&self, on_device: Matrices, on_host: &[Matrix], dtype: Dtype) -> Result<Vec<Finding>> {
-        let mut exam = Exam::new(self);
-        exam.storage = dtype;
+    pub fn test_weights(&self, on_device: Matrices, on_host: &[Matrix], dtype: Dtype) -> Result<Vec<TestResult>> {
+        let mut test = KernelTest::new(self);
+        test.storage = dtype;
         let experts = on_host.len();
         let longest_row = on_host[0].rows().max(on_host[0].cols());
         // The last experts, which lie deepest in the stack, have uneven rows. Each of the others has three.
@@ -35,24 +35,24 @@ impl Gpu {
         let transposed: Vec<_> = on_host.iter().map(|matrix| matrix.t()).collect();
         for (layout, tiles_only) in layouts.into_iter().zip([true, false]) {
             self.paths().tiles_only = tiles_only;
-            exam.sampled_matmul(on_device, on_host, layout, dtype)?;
-            exam.sampled_matmul(on_device.t(), &transposed, layout, dtype)?;
+            test.sampled_matmul(on_device, on_host, layout, dtype)?;
+            test.sampled_matmul(on_device.t(), &transposed, layout, dtype)?;
         }
-        Ok(exam.findings())
+        Ok(test.results())
     }
 
     /// Attention with the heads of `problem`, on sequences of more than two tiles.
-    pub fn test_attention(&self, problem: &Attention, dtype: Dtype) -> Result<Vec<Finding>> {
+    pub fn test_attention(&self, problem: &Attention, dtype: Dtype) -> Result<Vec<TestResult>> {
         let Attention { heads, kv_heads, head_dim, causal, .. } = *problem;
         let is_fast = dtype == Dtype::Bf16 && fused_kernel(head_dim, "").is_some() && !self.paths().conservative;
-        let mut exam = Exam::new(self);
-        exam.storage = dtype;
-        exam.attention(&packed(heads, kv_heads, head_dim, causal, &[[131, 131], [3, 70]]), dtype, is_fast)?;
-        Ok(exam.findings())
+        let mut test = KernelTest::new(self);
+        test.storage = dtype;
+        test.attention(&packed(heads, kv_heads, head_dim, causal, &[[131, 131], [3, 70]]), dtype, is_fast)?;
+        Ok(test.results())
     }
 }
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     /// Checks whichever kernel the product is given to.
     fn sampled_matmul(&mut self, on_device: Matrices, on_host: &[Matrix], layout: Layout, dtype: Dtype) -> Result<()> {
         let [depth, width] = on_device.depth_and_width();

@@ -1,6 +1,6 @@
 //! The checks of matrix products.
 
-use super::exam::{Case, Exam, seconds_a_call};
+use super::kernel_test::{Case, KernelTest, seconds_a_call};
 use super::samples::{Routing, Sample, Stack};
 use crate::cuda::matmul::{few_rows_kernel, tensor_core_kernel};
 use crate::cuda::weights::Format;
@@ -88,7 +88,7 @@ fn fp8_block(rows: usize) -> [usize; 2] {
     if rows > 256 { [128, 128] } else { [32, 32] }
 }
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     /// Each matrix is stored as `[rows, cols]`.
     pub(in crate::cuda) fn conservative_matmul(
         &mut self,

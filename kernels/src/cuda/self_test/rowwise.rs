@@ -1,6 +1,6 @@
 //! The checks of the kernels that take a row or a value at a time.
 
-use super::exam::{Case, Exam};
+use super::kernel_test::{Case, KernelTest};
 use super::samples::{Routing, Sample};
 use crate::cuda::{self, Gpu, Parameter, Result, ViewMut};
 use crate::{Activation, AdamW, Dropout, Dtype, Norm, Rotation, reference};
@@ -30,7 +30,7 @@ fn added_to_total(gpu: &Gpu, out: ViewMut, kernel: impl FnOnce(ViewMut<f64>) -> 
     gpu.copy(gpu.upload(&[(gpu.download(total.view())?[0] - 1.0) as f32])?.view(), out)
 }
 
-impl Exam<'_> {
+impl KernelTest<'_> {
     pub(in crate::cuda) fn rowwise(&mut self, rows: usize, width: usize) -> Result<()> {
         let (x, dy) = (self.activations(rows * width, 4.0)?, self.activations(rows * width, 1.0)?);
         let rows = Rows { rows, width, shape: format!("{rows} x {width}"), x, dy };

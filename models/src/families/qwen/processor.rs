@@ -8,7 +8,7 @@ use serde_json::json;
 use vlft_data::image::{Patches, PixelSettings, RgbImage, read_settings};
 use vlft_data::{ImageProcessor, Piece, SizeLimit, Tile};
 
-use crate::vision::Tower;
+use crate::vision::VisionEncoder;
 
 const WIDEST_RATIO: f64 = 200.0;
 
@@ -38,7 +38,7 @@ struct AreaProcessor {
     max_pixels: u32,
 }
 
-pub(super) fn read(folder: &Path, tower: &dyn Tower) -> Result<Box<dyn ImageProcessor>> {
+pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn ImageProcessor>> {
     let defaults = json!({
         "resample": 3,
         "image_mean": [0.48145466, 0.4578275, 0.40821073],

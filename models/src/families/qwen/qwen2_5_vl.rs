@@ -18,7 +18,7 @@ use crate::layers::{
     Block, FeedForward, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences,
 };
 use crate::registry::{Component, Registry, Scope};
-use crate::vision::{Tower, axial_angles};
+use crate::vision::{VisionEncoder, axial_angles};
 
 /// The published files, and what transformers saves by default, have the names of before its version 4.52.
 const RENAMED: &[(&str, &str)] = &[
@@ -100,7 +100,7 @@ impl WindowTower {
     }
 }
 
-impl Tower for WindowTower {
+impl VisionEncoder for WindowTower {
     fn patches(&self) -> Patches {
         self.config.tower.patches()
     }

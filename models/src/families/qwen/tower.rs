@@ -11,9 +11,9 @@ use vlft_ops::{Activation, Tape, Var};
 use super::{TOWER_EPS, TowerConfig};
 use crate::Pass;
 use crate::config::{Config, TextConfig, activation};
-use crate::layers::{Block, FeedForward, FusedAttention, Linear, Mlp, Norm, Sequences, Table};
+use crate::layers::{Block, Embedding, FeedForward, FusedAttention, Linear, Mlp, Norm, Sequences};
 use crate::registry::Scope;
-use crate::vision::{Tower, axial_angles};
+use crate::vision::{VisionEncoder, axial_angles};
 
 #[derive(Deserialize)]
 struct DeepStackConfig {
@@ -52,7 +52,7 @@ pub(super) struct DeepStackTower {
     rope_theta: f32,
     patch_embedding: Linear,
     /// A square grid, with this side.
-    positions: (Table, usize),
+    positions: (Embedding, usize),
     blocks: Vec<Arc<Block>>,
     merger: Merger,
     /// Each with the block that it follows.
@@ -79,7 +79,7 @@ impl DeepStackTower {
             head_size: heads.size,
             rope_theta: tower.rope_theta,
             patch_embedding: tower.patch_embedding(scope, true),
-            positions: (Table::new(&scope.at("pos_embed"), config.num_position_embeddings, width), side),
+            positions: (Embedding::new(&scope.at("pos_embed"), config.num_position_embeddings, width), side),
             blocks: blocks.collect(),
             merger: Merger::new(&scope.at("merger"), tower, width),
             deep_mergers: deep_mergers.collect(),
@@ -101,7 +101,7 @@ impl DeepStackTower {
     }
 }
 
-impl Tower for DeepStackTower {
+impl VisionEncoder for DeepStackTower {
     fn patches(&self) -> Patches {
         self.patches
     }

@@ -15,9 +15,9 @@ use super::{ATTENTION, Network};
 use crate::Pass;
 use crate::config::{Config, activation, ensure_sizes};
 use crate::decoder::Decoder;
-use crate::layers::{Block, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences, Table};
+use crate::layers::{Block, Embedding, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences};
 use crate::registry::{Component, Registry, Scope};
-use crate::vision::Tower;
+use crate::vision::VisionEncoder;
 
 /// What mlx-vlm calls the modules.
 const MLX_NAMES: &[(&str, &str)] = &[
@@ -67,7 +67,7 @@ struct Siglip {
     /// A tile's side, in patches.
     side: usize,
     patch_embedding: Linear,
-    positions: Table,
+    positions: Embedding,
     blocks: Vec<Arc<Block>>,
     norm: Norm,
     connector: Linear,
@@ -101,7 +101,7 @@ impl Siglip {
                 width,
                 true,
             ),
-            positions: Table::new(&scope.at("embeddings.position_embedding"), side * side, width),
+            positions: Embedding::new(&scope.at("embeddings.position_embedding"), side * side, width),
             blocks: blocks.collect(),
             norm: norm(scope.at("post_layernorm")),
             connector: Linear::new(&connector, width * merge * merge, decoder_width, false),
@@ -109,7 +109,7 @@ impl Siglip {
     }
 }
 
-impl Tower for Siglip {
+impl VisionEncoder for Siglip {
     fn patches(&self) -> Patches {
         self.patches
     }

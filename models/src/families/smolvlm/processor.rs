@@ -8,7 +8,7 @@ use serde_json::json;
 use vlft_data::image::{Patches, PixelSettings, RgbImage, read_settings};
 use vlft_data::{ImageProcessor, Piece, SizeLimit, Tile};
 
-use crate::vision::Tower;
+use crate::vision::VisionEncoder;
 
 /// No image is made longer than this, whatever the limit.
 const LONGEST_EDGE: u32 = 4096;
@@ -39,7 +39,7 @@ struct TileProcessor {
     grid: [usize; 2],
 }
 
-pub(super) fn read(folder: &Path, tower: &dyn Tower) -> Result<Box<dyn ImageProcessor>> {
+pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn ImageProcessor>> {
     let defaults = json!({
         "resample": 1,
         "image_mean": [0.5, 0.5, 0.5],

@@ -12,9 +12,9 @@ use vlft_weights::Frozen;
 use super::views::{self, add_to, change, grouping, on_device, read};
 use super::{Cuda, lock};
 use crate::backend::{
-    Addends, Backend, GpuMemory, Grouping, Masked, ParameterUpdate, Place, Product, Routes, Sum, Update, Weight,
+    Accumulator, Addends, Backend, GpuMemory, Grouping, Masked, ParameterUpdate, Place, Product, Routes, Update, Weight,
 };
-use crate::{Angles, KernelTime, Norm, Profile, Tensor};
+use crate::{KernelTime, Norm, Profile, RotaryEmbedding, Tensor};
 
 fn width(tensor: &Tensor) -> usize {
     tensor.dims()[1]
@@ -106,8 +106,8 @@ impl Backend for Cuda {
         Ok(out)
     }
 
-    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Sum> {
-        self.unset(shape, stored_as).map(Sum::blank)
+    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Accumulator> {
+        self.unset(shape, stored_as).map(Accumulator::blank)
     }
 
     fn copy(&self, x: &Tensor) -> Result<Tensor> {
@@ -129,7 +129,7 @@ impl Backend for Cuda {
         Ok(y)
     }
 
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Sum) -> Result<()> {
+    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()> {
         let addends = kernels::Addends { update: update.map(views::update), ..Default::default() };
         let (matrices, rows) = (matrices(&product.weight)?, product.rows.reversed());
         Ok(self.gpu.linear(read(dy), matrices, grouping(&rows), product.dtype, addends, add_to(dx))?)
@@ -142,7 +142,7 @@ impl Backend for Cuda {
         Ok(narrow)
     }
 
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Sum) -> Result<()> {
+    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.lora_outer(read(narrow), width(narrow), views::masked(wide), grouping(rows), add_to(out))?)
     }
 
@@ -151,9 +151,9 @@ impl Backend for Cuda {
         let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, causal: {causal}");
         self.test_once(shape, || self.gpu.test_attention(problem, dtype))?;
         let out = self.unset(qkv[0].shape(), qkv[0].dtype())?;
-        let log_sums = self.unset((out.dims()[0], problem.heads), DType::F32)?;
-        self.gpu.attention(problem, qkv.map(read), dtype, change(&out), change(&log_sums))?;
-        Ok([out, log_sums])
+        let logsumexp = self.unset((out.dims()[0], problem.heads), DType::F32)?;
+        self.gpu.attention(problem, qkv.map(read), dtype, change(&out), change(&logsumexp))?;
+        Ok([out, logsumexp])
     }
 
     fn attention_backward(
@@ -162,12 +162,18 @@ impl Backend for Cuda {
         qkv: [&Tensor; 3],
         dtype: Dtype,
         saved: [&Tensor; 3],
-        gradients: [&Sum; 3],
+        gradients: [&Accumulator; 3],
     ) -> Result<()> {
         Ok(self.gpu.attention_backward(problem, qkv.map(read), dtype, saved.map(read), gradients.map(add_to))?)
     }
 
-    fn cached_attention(&self, problem: CachedAttention, spans: &Tensor, qkv: [&Tensor; 3], out: &Sum) -> Result<()> {
+    fn cached_attention(
+        &self,
+        problem: CachedAttention,
+        spans: &Tensor,
+        qkv: [&Tensor; 3],
+        out: &Accumulator,
+    ) -> Result<()> {
         Ok(self.gpu.cached_attention(problem, read(spans), qkv.map(read), add_to(out))?)
     }
 
@@ -176,7 +182,7 @@ impl Backend for Cuda {
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         carried: Option<Carried<&Tensor, &Tensor>>,
-        out: &Sum,
+        out: &Accumulator,
     ) -> Result<()> {
         let carried = carried.map(|own| Carried {
             slots: read(own.slots),
@@ -191,7 +197,7 @@ impl Backend for Cuda {
         problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         d_out: &Tensor,
-        gradients: [&Sum; 3],
+        gradients: [&Accumulator; 3],
     ) -> Result<()> {
         Ok(self.gpu.delta_net_backward(
             problem,
@@ -201,28 +207,28 @@ impl Backend for Cuda {
         )?)
     }
 
-    fn rotate(&self, angles: &Angles, inverse: bool, x: &Tensor, out: &Sum) -> Result<()> {
+    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
         let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
         Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: angles.head_dim, inverse }, read(x), add_to(out))?)
     }
 
-    fn norm(&self, norm: &Norm, x: &Tensor, out: &Sum) -> Result<()> {
+    fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.norm(views::norm(norm), read(x), add_to(out))?)
     }
 
-    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()> {
+    fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
         Ok(self.gpu.norm_backward(views::norm(norm), read(x), read(dy), add_to(dx))?)
     }
 
-    fn activate(&self, activation: Activation, x: &Tensor, out: &Sum) -> Result<()> {
+    fn activate(&self, activation: Activation, x: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.activate(activation, read(x), add_to(out))?)
     }
 
-    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Sum) -> Result<()> {
+    fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
         Ok(self.gpu.activate_backward(activation, read(x), read(dy), add_to(dx))?)
     }
 
-    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Sum) -> Result<()> {
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.glu(activation, read(gate), read(up), add_to(out))?)
     }
 
@@ -232,7 +238,7 @@ impl Backend for Cuda {
         gate: &Tensor,
         up: &Tensor,
         dy: &Tensor,
-        d_gate: &Sum,
+        d_gate: &Accumulator,
     ) -> Result<()> {
         Ok(self.gpu.glu_gate_backward(activation, read(gate), read(up), read(dy), add_to(d_gate))?)
     }
@@ -254,7 +260,7 @@ impl Backend for Cuda {
         Ok((routes, sorted_weights))
     }
 
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Sum) -> Result<()> {
+    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
         let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
         Ok(self.gpu.route_backward(
             choices,
@@ -266,11 +272,16 @@ impl Backend for Cuda {
         )?)
     }
 
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Sum) -> Result<()> {
+    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.weighted_swiglu(read(gate_up), read(weights), add_to(out))?)
     }
 
-    fn weighted_swiglu_backward(&self, saved: [&Tensor; 3], d_gate_up: &Sum, d_weights: &Sum) -> Result<()> {
+    fn weighted_swiglu_backward(
+        &self,
+        saved: [&Tensor; 3],
+        d_gate_up: &Accumulator,
+        d_weights: &Accumulator,
+    ) -> Result<()> {
         let [gate_up, weights, dy] = saved.map(read);
         Ok(self.gpu.weighted_swiglu_backward(gate_up, weights, dy, add_to(d_gate_up), add_to(d_weights))?)
     }
@@ -284,15 +295,15 @@ impl Backend for Cuda {
         Ok(loss)
     }
 
-    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Sum) -> Result<()> {
+    fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.add_scaled(read(x), scale, add_to(out))?)
     }
 
-    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
+    fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.gather_rows(read(x), read(index), width(x), add_to(out))?)
     }
 
-    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Sum) -> Result<()> {
+    fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.scatter_rows(read(x), read(index), width(x), add_to(out))?)
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Shape};
-use vlft_kernels::cuda::{self as kernels, CONSERVATIVE_VARIABLE, Cost, Finding, Form, Gpu, Options, SYNC_VARIABLE};
+use vlft_kernels::cuda::{self as kernels, CONSERVATIVE_VARIABLE, Cost, Form, Gpu, Options, SYNC_VARIABLE, TestResult};
 
 use super::{Backend, GpuMemory};
 use crate::tensor::Storage;
@@ -77,23 +77,23 @@ impl Cuda {
     }
 
     /// Holds each kernel against its reference. A fast one that is wrong is switched off, and any other is an error.
-    pub fn self_test(&self, form: Form) -> Result<Vec<Finding>> {
+    pub fn self_test(&self, form: Form) -> Result<Vec<TestResult>> {
         self.verdict(self.gpu.self_test(form))
     }
 
     /// Runs `test` if this is the first time that the model brings this `shape`.
-    fn test_once(&self, shape: String, test: impl FnOnce() -> kernels::Result<Vec<Finding>>) -> Result<()> {
+    fn test_once(&self, shape: String, test: impl FnOnce() -> kernels::Result<Vec<TestResult>>) -> Result<()> {
         if self.tested_shapes.as_ref().is_some_and(|tested| lock(tested).insert(shape)) {
             warn_of_faults(self.verdict(test())?);
         }
         Ok(())
     }
 
-    fn verdict(&self, findings: kernels::Result<Vec<Finding>>) -> Result<Vec<Finding>> {
-        match findings {
+    fn verdict(&self, results: kernels::Result<Vec<TestResult>>) -> Result<Vec<TestResult>> {
+        match results {
             Err(error @ kernels::Error::OutOfMemory) => Err(error.into()),
-            findings => {
-                findings.with_context(|| format!("{} cannot be trusted (model.device = \"cpu\" avoids it)", self.name))
+            results => {
+                results.with_context(|| format!("{} cannot be trusted (model.device = \"cpu\" avoids it)", self.name))
             }
         }
     }
@@ -104,8 +104,8 @@ impl Cuda {
     }
 }
 
-fn warn_of_faults(findings: Vec<Finding>) {
-    for Finding { kernel, fault, .. } in findings {
+fn warn_of_faults(results: Vec<TestResult>) {
+    for TestResult { kernel, fault, .. } in results {
         if let Some(fault) = fault {
             log::warn!(
                 target: vlft_weights::OF_THIS_MACHINE,

@@ -4,7 +4,7 @@ use candle_core::WithDType;
 use vlft_kernels::cuda::{self as kernels, Sorted, View, ViewMut};
 
 use super::DeviceTensor;
-use crate::backend::{Mask, Masked, Sum, Update};
+use crate::backend::{Accumulator, Mask, Masked, Update};
 use crate::tensor::Storage;
 use crate::{Grouping, Norm, Tensor};
 
@@ -22,7 +22,7 @@ pub(super) fn read<T: WithDType>(tensor: &Tensor) -> View<'_, T> {
     change(tensor).into()
 }
 
-pub(super) fn add_to(sum: &Sum) -> ViewMut<'_> {
+pub(super) fn add_to(sum: &Accumulator) -> ViewMut<'_> {
     if sum.take_blank() { change(sum).blank() } else { change(sum) }
 }
 

@@ -10,7 +10,7 @@ use vlft_kernels::{
     Dtype, Elements, Grouping, Matrix, Norm, Rotation, Segment, reference,
 };
 
-use super::{Examined, Kernel};
+use super::{Kernel, TestedDevice};
 
 const ROWS: usize = 99;
 const WIDTH: usize = 202;
@@ -18,7 +18,7 @@ const LEN: usize = ROWS * WIDTH;
 /// Each kernel is repeated for this long.
 const TIMED: Duration = Duration::from_millis(5);
 
-struct Exam {
+struct KernelTest {
     cpu: Cpu,
     kernels: Vec<Kernel>,
 }
@@ -30,14 +30,14 @@ enum Work {
     Values(usize),
 }
 
-pub(super) fn examine(cpu: Cpu) -> Examined {
-    let mut exam = Exam { cpu, kernels: Vec::new() };
-    exam.products();
-    exam.attention();
-    exam.delta_net();
-    exam.rowwise();
-    exam.training();
-    Examined { name: format!("cpu ({})", cpu.name()), kernels: exam.kernels, modules: Default::default() }
+pub(super) fn examine(cpu: Cpu) -> TestedDevice {
+    let mut test = KernelTest { cpu, kernels: Vec::new() };
+    test.products();
+    test.attention();
+    test.delta_net();
+    test.rowwise();
+    test.training();
+    TestedDevice { name: format!("cpu ({})", cpu.name()), kernels: test.kernels, modules: Default::default() }
 }
 
 fn noise(len: usize, key: u64) -> Vec<f32> {
@@ -59,14 +59,14 @@ fn thirds(all: &mut [f32]) -> [&mut [f32]; 3] {
 
 /// Checks a kernel whose reference has its name and arguments. `$out` names the output among them.
 macro_rules! check {
-    ($exam:ident, $name:expr, $len:expr, $work:expr, |$out:ident| $kernel:ident($($argument:expr),*)) => {{
-        let cpu = $exam.cpu;
+    ($test:ident, $name:expr, $len:expr, $work:expr, |$out:ident| $kernel:ident($($argument:expr),*)) => {{
+        let cpu = $test.cpu;
         let plain = |$out: &mut [f32]| reference::$kernel($($argument),*);
-        $exam.check($name, 1e-5, $len, $work, plain, |$out| cpu.$kernel($($argument),*))
+        $test.check($name, 1e-5, $len, $work, plain, |$out| cpu.$kernel($($argument),*))
     }};
 }
 
-impl Exam {
+impl KernelTest {
     /// Both sides start from `len` zeros.
     fn check(
         &mut self,
@@ -142,8 +142,8 @@ impl Exam {
             (Attention { heads, kv_heads: heads, head_dim, causal: true, segments }, ROWS * heads * head_dim);
         let [q, k, v, d_out] = [1, 2, 3, 4].map(|key| noise(len, key));
         let (inputs, products) = (AttentionInputs { q: &q, k: &k, v: &v }, |count| Work::Flops(count * ROWS * len));
-        let (mut out, mut log_sums) = (vec![0.0; len], vec![0.0; ROWS * heads]);
-        reference::attention(&problem, inputs, &mut out, &mut log_sums);
+        let (mut out, mut logsumexp) = (vec![0.0; len], vec![0.0; ROWS * heads]);
+        reference::attention(&problem, inputs, &mut out, &mut logsumexp);
         for (dtype, type_name, tolerance) in [(Dtype::F32, "f32", 1e-5), (Dtype::Bf16, "bf16", 1e-2)] {
             let plain = |want: &mut [f32]| want.copy_from_slice(&out);
             self.check(&format!("attention in {type_name}"), tolerance, len, products(2), plain, |out| {
@@ -154,7 +154,7 @@ impl Exam {
                 reference::attention_backward(&problem, inputs, &d_out, AttentionGradients { q, k, v });
             };
             self.check(&format!("attention_backward in {type_name}"), tolerance, 3 * len, products(5), plain, |all| {
-                let ([q, k, v], saved) = (thirds(all), [&out[..], &log_sums, &d_out]);
+                let ([q, k, v], saved) = (thirds(all), [&out[..], &logsumexp, &d_out]);
                 cpu.attention_backward(&problem, inputs, dtype, saved, AttentionGradients { q, k, v });
             });
         }
@@ -271,9 +271,9 @@ mod tests {
 
     #[test]
     fn a_wrong_value_or_a_nan_is_a_fault() {
-        let mut exam = Exam { cpu: Cpu::fastest(), kernels: Vec::new() };
+        let mut test = KernelTest { cpu: Cpu::fastest(), kernels: Vec::new() };
         for value in [1.0, 1.001, f32::NAN] {
-            exam.check(
+            test.check(
                 "fill",
                 1e-5,
                 3,
@@ -282,6 +282,6 @@ mod tests {
                 |out| out.copy_from_slice(&[1.0, value, 1.0]),
             );
         }
-        assert_eq!(Vec::from_iter(exam.kernels.iter().map(|kernel| kernel.fault.is_some())), [false, true, true]);
+        assert_eq!(Vec::from_iter(test.kernels.iter().map(|kernel| kernel.fault.is_some())), [false, true, true]);
     }
 }

@@ -21,7 +21,7 @@ pub struct Diagnosis {
     memory_bytes: Option<usize>,
     /// Within any control group's limit. The page cache counts as available.
     available_memory_bytes: Option<usize>,
-    devices: Vec<Examined>,
+    devices: Vec<TestedDevice>,
     notice: Option<String>,
     /// Empty if all is well.
     pub faults: Vec<String>,
@@ -29,7 +29,7 @@ pub struct Diagnosis {
 
 /// A GPU, or one of the CPU's instruction sets.
 #[derive(Debug, Serialize)]
-struct Examined {
+struct TestedDevice {
     name: String,
     kernels: Vec<Kernel>,
     /// On a GPU, what the driver loaded for each source file.
@@ -78,7 +78,7 @@ impl fmt::Display for Diagnosis {
         let (version, threads) = (env!("CARGO_PKG_VERSION"), rayon::current_num_threads());
         writeln!(out, "vlft {version} on {}, {threads} threads", std::env::consts::ARCH)?;
         writeln!(out, "memory: {total}, of which {available} is available")?;
-        for Examined { name, kernels, modules } in &self.devices {
+        for TestedDevice { name, kernels, modules } in &self.devices {
             writeln!(out, "\n{name}")?;
             BTreeSet::from_iter(modules.values()).iter().try_for_each(|origin| writeln!(out, "  loaded: {origin}"))?;
             let numbers = ["error", "allowed", "GFLOP/s", "GB/s", "of cuBLAS"].map(|title| format!("{title:>10}"));

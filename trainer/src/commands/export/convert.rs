@@ -9,7 +9,7 @@ use vlft_weights::export::{Conversion, Layout, LeftOut};
 use vlft_weights::files;
 
 use super::open_adapter;
-use crate::inputs::metadata::{self, Provenance};
+use crate::inputs::metadata::{self, AdapterMetadata};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -54,7 +54,7 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     let other = if adapter.layout() == Layout::Peft { AdapterLayout::Mlx } else { AdapterLayout::Peft };
     let layout = options.to.unwrap_or(other);
     let to = if layout == AdapterLayout::Mlx { Layout::Mlx } else { Layout::Peft };
-    let recorded = Provenance::read(adapter.folder())?;
+    let recorded = AdapterMetadata::read(adapter.folder())?;
     let done = Conversion { adapter, out, to, include_mlp, companions: &[metadata::FILE] }.run()?;
     if let Some(mut recorded) = recorded {
         recorded.converted_from.push(metadata::digest(adapter.path())?);

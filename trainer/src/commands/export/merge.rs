@@ -16,7 +16,7 @@ use crate::config::Quantize;
 use crate::inputs::adapter;
 use crate::inputs::base;
 use crate::inputs::metadata::SplitMethod;
-use crate::inputs::metadata::{self, Provenance};
+use crate::inputs::metadata::{self, AdapterMetadata};
 
 /// With less of the update left than this, the merged model is no longer the one that was trained.
 const LITTLE: f64 = 0.8;
@@ -87,8 +87,8 @@ impl Merger {
     /// `model` is a folder or a Hugging Face id, which is downloaded. `adapter` is a folder or a safetensors file.
     pub fn new(model: &str, adapter: &Path, options: &MergeOptions) -> Result<Self> {
         let adapter = open_adapter(adapter, options.scale)?;
-        let provenance = Provenance::read(adapter.folder())?;
-        let is_nf4 = provenance.as_ref().is_some_and(|own| own.quantize == Quantize::Nf4);
+        let metadata = AdapterMetadata::read(adapter.folder())?;
+        let is_nf4 = metadata.as_ref().is_some_and(|own| own.quantize == Quantize::Nf4);
         let rounding =
             if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
         let format = options.format.map(|format| match format {
@@ -103,12 +103,12 @@ impl Merger {
             is_folder || (Source::is_hub_id(model) && !Path::new(model).is_dir()),
             "--model {model:?} is neither a folder with a config.json nor a Hugging Face id of the form \"owner/name\""
         );
-        let earlier = Provenance::of_merge(model)?;
+        let earlier = AdapterMetadata::of_merge(model)?;
         if let Some(earlier) = &earlier {
             earlier.ensure_not_merged(model, adapter.path(), "name the model that it was trained on")?;
         }
         let is_own_base = adapter::base_id(adapter.folder()).as_deref() == Some(model);
-        let commit = provenance.as_ref().filter(|_| is_own_base).and_then(|own| own.revision.as_deref());
+        let commit = metadata.as_ref().filter(|_| is_own_base).and_then(|own| own.revision.as_deref());
         let source = Source::open(model, options.revision.as_deref().or(commit))?;
         source.download_for_serving()?;
         ensure!(
@@ -122,10 +122,10 @@ impl Merger {
         source.broken_files().iter().for_each(|fault| log::warn!("{}", fault.message));
         let found = catalog.packaging();
         if let Some(trained) =
-            provenance.as_ref().and_then(|own| own.base.as_ref()).filter(|own| own.formats != found.formats)
+            metadata.as_ref().and_then(|own| own.base.as_ref()).filter(|own| own.formats != found.formats)
         {
             log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
-        } else if let Some(trained) = provenance.as_ref().and_then(|recorded| recorded.fingerprint.as_ref())
+        } else if let Some(trained) = metadata.as_ref().and_then(|recorded| recorded.fingerprint.as_ref())
             && let Some(Ok(checkpoint)) = known.map(|known| Checkpoint::open(source.folder(), known.schema()))
             && *trained != base::fingerprint(source.folder(), &checkpoint)?
         {
@@ -133,7 +133,7 @@ impl Merger {
                 "the adapter was trained on other weights or settings than {model} has; it fits its own base best"
             );
         }
-        let inference = inference_files(&adapter, provenance, earlier, source.folder())?;
+        let inference = inference_files(&adapter, metadata, earlier, source.folder())?;
         Ok(Self { adapter, catalog, format, rounding, inference, stop: Arc::default() })
     }
 
@@ -167,8 +167,8 @@ impl Merger {
 /// What makes the merge answer as the adapter was scored. `earlier` is the record of a `model` that is a merge itself.
 fn inference_files(
     adapter: &export::Lora,
-    recorded: Option<Provenance>,
-    earlier: Option<Provenance>,
+    recorded: Option<AdapterMetadata>,
+    earlier: Option<AdapterMetadata>,
     model: &Path,
 ) -> Result<InferenceFiles> {
     // A broken template has had its warning, and is copied as it is.
@@ -191,7 +191,7 @@ fn inference_files(
     if record.format_version == 0 {
         record.split = SplitMethod::ByContent;
     }
-    let record = Provenance {
+    let record = AdapterMetadata {
         format_version: metadata::FORMAT_VERSION,
         // The merge has the rounded values, and is a model of its own.
         quantize: if recorded.is_some() { Quantize::None } else { Quantize::Auto },
@@ -207,7 +207,7 @@ fn inference_files(
         ..record
     };
     Ok(InferenceFiles {
-        image_size: recorded.as_ref().and_then(Provenance::image_size),
+        image_size: recorded.as_ref().and_then(AdapterMetadata::image_size),
         chat_template: template.filter(|_| !is_settled),
         stop_tokens: recorded.map(|own| own.stop_tokens),
         record: Some((metadata::FILE, serde_json::to_value(record)?)),

@@ -11,7 +11,7 @@ use vlft_weights::Adapter;
 
 use super::Data;
 use crate::config::Settings;
-use crate::inputs::metadata::{self, Provenance, SplitMethod};
+use crate::inputs::metadata::{self, AdapterMetadata, SplitMethod};
 
 /// How many records may have been added to a file for its earlier split to be found.
 const MOST_ADDED: usize = 2000;
@@ -41,7 +41,8 @@ impl History {
     /// Of a run that begins now.
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let (id, first) = (&settings.model.id, settings.lora.init_from.as_deref());
-        let (merge, adapter) = (Provenance::of_merge(id)?, first.map(Provenance::read).transpose()?.flatten());
+        let (merge, adapter) =
+            (AdapterMetadata::of_merge(id)?, first.map(AdapterMetadata::read).transpose()?.flatten());
         if let Some((merge, first)) = merge.as_ref().zip(first) {
             merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
         }
@@ -109,7 +110,12 @@ impl Data {
 
     /// As the run did that recorded `run`, whatever has become of the data since. Unless the model `is_trained`,
     /// any example will do.
-    pub(super) fn hold_out_again(&mut self, settings: &Settings, run: &Provenance, is_trained: bool) -> Result<()> {
+    pub(super) fn hold_out_again(
+        &mut self,
+        settings: &Settings,
+        run: &AdapterMetadata,
+        is_trained: bool,
+    ) -> Result<()> {
         let (own, was_held_out) = (&settings.data, |example: &Example| run.held_out_examples.has_question(example));
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);

@@ -12,7 +12,7 @@ use vlft_data::{Dataset, Example, Faults, Processor, ReadOptions, SizeLimit, Spl
 
 use crate::config::{DataSettings, Settings};
 use crate::inputs::base::Base;
-use crate::inputs::metadata::{Provenance, SplitMethod};
+use crate::inputs::metadata::{AdapterMetadata, SplitMethod};
 pub(crate) use held_out::{History, seconds_since_1970};
 
 pub(crate) struct Data {
@@ -59,7 +59,7 @@ impl Data {
         processor: Processor,
         settings: &Settings,
         options: &ReadOptions,
-        run: Option<&Provenance>,
+        run: Option<&AdapterMetadata>,
         is_trained: bool,
     ) -> Result<Self> {
         let own = &settings.data;

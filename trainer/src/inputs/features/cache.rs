@@ -10,27 +10,27 @@ use vlft_data::{ImageFile, PlacedTile};
 use vlft_ops::{Engine, Var};
 use vlft_weights::files;
 
-pub(crate) struct Cache {
+pub(crate) struct FeatureCache {
     /// A digest of all that features depend on, apart from the image.
     context: blake3::Hash,
     /// Matrices for each tile, and values in each of their rows.
     shape: [usize; 2],
     /// By the image's digest: all its values, tile by tile.
     memory: HashMap<[u8; 32], Vec<f32>>,
-    memory_room: usize,
+    free_memory: usize,
     /// Absent where nothing is kept for long enough to go to the disk.
     folder: Option<PathBuf>,
-    disk_room: Option<usize>,
+    free_disk: Option<usize>,
 }
 
-impl Cache {
+impl FeatureCache {
     /// `context` names the weights, the preprocessing and the arithmetic. Files from another context are never read.
     pub(crate) fn new(context: &str, shape: [usize; 2], memory_bytes: usize, folder: PathBuf, ranks: usize) -> Self {
         let context = blake3::hash(context.as_bytes());
         // Half of the free space, which leaves room for checkpoints. All ranks may be on one disk.
         let free = folder.parent().and_then(|output| rustix::fs::statvfs(output).ok());
-        let disk_room = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize / ranks);
-        Self { context, shape, memory: HashMap::new(), memory_room: memory_bytes, folder: Some(folder), disk_room }
+        let free_disk = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize / ranks);
+        Self { context, shape, memory: HashMap::new(), free_memory: memory_bytes, folder: Some(folder), free_disk }
     }
 
     pub(crate) fn in_memory(shape: [usize; 2], bytes: usize) -> Self {
@@ -38,9 +38,9 @@ impl Cache {
             context: blake3::hash(&[]),
             shape,
             memory: HashMap::new(),
-            memory_room: bytes,
+            free_memory: bytes,
             folder: None,
-            disk_room: None,
+            free_disk: None,
         }
     }
 
@@ -50,7 +50,7 @@ impl Cache {
     }
 
     pub(super) fn clear_memory(&mut self) {
-        self.memory_room += self.memory.drain().map(|(_, values)| size_of_val(&values[..])).sum::<usize>();
+        self.free_memory += self.memory.drain().map(|(_, values)| size_of_val(&values[..])).sum::<usize>();
     }
 
     fn path(&self, image: &ImageFile) -> Option<PathBuf> {
@@ -90,13 +90,13 @@ impl Cache {
             let matrices = features.iter().flatten().map(Var::to_vec);
             anyhow::Ok(matrices.collect::<Result<Vec<_>, _>>()?.concat())
         };
-        if let Some(room) = self.memory_room.checked_sub(bytes) {
-            self.memory_room = room;
+        if let Some(memory) = self.free_memory.checked_sub(bytes) {
+            self.free_memory = memory;
             self.memory.insert(image.digest, values()?);
-        } else if let Some((room, path)) = self.disk_room.filter(|_| recurs).zip(self.path(image)) {
+        } else if let Some((memory, path)) = self.free_disk.filter(|_| recurs).zip(self.path(image)) {
             let values = values()?;
-            self.disk_room = room.checked_sub(bytes).filter(|_| write(&path, &values));
-            if self.disk_room.is_none() {
+            self.free_disk = memory.checked_sub(bytes).filter(|_| write(&path, &values));
+            if self.free_disk.is_none() {
                 let folder = path.parent().unwrap_or(&path).display();
                 log::warn!(
                     target: vlft_weights::OF_THIS_MACHINE,
@@ -122,14 +122,14 @@ mod tests {
     fn all_ranks_together_leave_half_of_the_disk() {
         let output = tempfile::tempdir().unwrap();
         let [alone, among_four] =
-            [1, 4].map(|ranks| Cache::new("", [1, 1], 0, output.path().join("a"), ranks).disk_room.unwrap());
+            [1, 4].map(|ranks| FeatureCache::new("", [1, 1], 0, output.path().join("a"), ranks).free_disk.unwrap());
         assert!(among_four < alone / 3);
     }
 
     #[test]
     fn what_does_not_fit_in_memory_is_read_back_from_the_disk_if_it_is_whole_and_of_this_context() {
         let (output, engine) = (tempfile::tempdir().unwrap(), Engine::cpu());
-        let open = |context| Cache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"), 1);
+        let open = |context| FeatureCache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"), 1);
         let image = |number| ImageFile {
             path: Path::new("a.png").into(),
             size: [1, 1],
@@ -137,7 +137,7 @@ mod tests {
             origin: Default::default(),
         };
         let values = |number: u8| Vec::from_iter((0..24).map(|index| f32::from(number * 24 + index)));
-        let found = |cache: &Cache, number| {
+        let found = |cache: &FeatureCache, number| {
             let tiles = [0, 1].map(|index| PlacedTile { start: 0, grid: [1, 2], image: image(number), index });
             let features = cache.get(&tiles, &engine).unwrap()?;
             Some(features.iter().flatten().flat_map(|var| var.to_vec().unwrap()).collect())

@@ -6,27 +6,27 @@ mod prefetch;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Batch, Processor, Sequence, Tile, random};
+use vlft_data::{MicroBatch, Processor, Sequence, Tile, random};
 use vlft_models::{Model, Pass};
 use vlft_ops::Var;
 
-pub(crate) use cache::Cache;
+pub(crate) use cache::FeatureCache;
 use prefetch::Prefetcher;
 pub(crate) use prefetch::images_ahead;
 
 pub(crate) struct Features {
     /// Absent where the tower is being trained, or each image is seen once.
-    cache: Option<Cache>,
+    cache: Option<FeatureCache>,
     prefetcher: Prefetcher,
 }
 
 impl Features {
-    pub(crate) fn new(processor: Arc<Processor>, cache: Option<Cache>) -> Self {
+    pub(crate) fn new(processor: Arc<Processor>, cache: Option<FeatureCache>) -> Self {
         Self { cache, prefetcher: Prefetcher::new(processor) }
     }
 
     /// Starts to prepare the images of the batches that come next.
-    pub(crate) fn expect<'a>(&mut self, batches: impl Iterator<Item = &'a Batch>) {
+    pub(crate) fn expect<'a>(&mut self, batches: impl Iterator<Item = &'a MicroBatch>) {
         let images = batches.flat_map(|batch| &batch.sequences).flat_map(Sequence::images).map(|tiles| &tiles[0].image);
         let is_cached = |image: &&_| self.cache.as_ref().is_some_and(|cache| cache.contains(image));
         self.prefetcher.expect(images.filter(|image| !is_cached(image)).cloned().collect());
@@ -34,11 +34,11 @@ impl Features {
 
     /// Makes room for other images' features.
     pub(crate) fn forget(&mut self) {
-        self.cache.iter_mut().for_each(Cache::clear_memory);
+        self.cache.iter_mut().for_each(FeatureCache::clear_memory);
     }
 
     /// An entry for each tile of the batch, in order. `recurs` says whether these images will be needed again.
-    pub(crate) fn of(&mut self, batch: &Batch, model: &Model, pass: &Pass, recurs: bool) -> Result<Vec<Vec<Var>>> {
+    pub(crate) fn of(&mut self, batch: &MicroBatch, model: &Model, pass: &Pass, recurs: bool) -> Result<Vec<Vec<Var>>> {
         let mut features = Vec::new();
         for sequence in &batch.sequences {
             for tiles in sequence.images() {

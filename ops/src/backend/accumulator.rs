@@ -9,13 +9,13 @@ use crate::Tensor;
 ///
 /// On a GPU a new one is *blank*: it holds anything, and the first kernel takes it for zeros. Clearing it first would
 /// triple its traffic. So a kernel must be given a new sum before anything reads it.
-pub(crate) struct Sum {
+pub(crate) struct Accumulator {
     tensor: Tensor,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     blank: Cell<bool>,
 }
 
-impl Sum {
+impl Accumulator {
     pub(crate) fn onto(tensor: Tensor) -> Self {
         Self { tensor, blank: Cell::new(false) }
     }
@@ -26,7 +26,7 @@ impl Sum {
 }
 
 #[cfg(feature = "cuda")]
-impl Sum {
+impl Accumulator {
     pub(super) fn blank(tensor: Tensor) -> Self {
         Self { tensor, blank: Cell::new(true) }
     }
@@ -37,7 +37,7 @@ impl Sum {
     }
 }
 
-impl Deref for Sum {
+impl Deref for Accumulator {
     type Target = Tensor;
 
     fn deref(&self) -> &Tensor {

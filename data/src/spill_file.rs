@@ -9,14 +9,14 @@ use anyhow::{Context, Result};
 
 use crate::limits::Fatal;
 
-pub(crate) struct Shelf {
+pub(crate) struct SpillFile {
     file: File,
     end: AtomicU64,
 }
 
 #[derive(Clone)]
-pub(crate) struct Shelved {
-    shelf: Arc<Shelf>,
+pub(crate) struct Spilled {
+    spill_file: Arc<SpillFile>,
     offset: u64,
     length: usize,
 }
@@ -25,22 +25,22 @@ fn remedy() -> Fatal {
     Fatal("cannot keep the examples in a temporary file; point TMPDIR at a folder with room".into())
 }
 
-impl Shelf {
+impl SpillFile {
     pub(crate) fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self { file: tempfile::tempfile().with_context(remedy)?, end: AtomicU64::new(0) }))
     }
 
-    pub(crate) fn put(self: &Arc<Self>, bytes: &[u8]) -> Result<Shelved> {
+    pub(crate) fn put(self: &Arc<Self>, bytes: &[u8]) -> Result<Spilled> {
         let offset = self.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         self.file.write_all_at(bytes, offset).with_context(remedy)?;
-        Ok(Shelved { shelf: self.clone(), offset, length: bytes.len() })
+        Ok(Spilled { spill_file: self.clone(), offset, length: bytes.len() })
     }
 }
 
-impl Shelved {
+impl Spilled {
     pub(crate) fn read(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
-        self.shelf.file.read_exact_at(&mut bytes, self.offset).with_context(remedy)?;
+        self.spill_file.file.read_exact_at(&mut bytes, self.offset).with_context(remedy)?;
         Ok(bytes)
     }
 }

@@ -23,7 +23,7 @@ impl Capacity {
 }
 
 /// Where a pass's tokens stand among all that are kept. Every layer sees the same.
-pub(crate) struct Placement {
+pub(crate) struct CachePlacement {
     pub(crate) capacity: Capacity,
     /// The place of each of the pass's rows.
     pub(crate) rows: RowIndex,
@@ -38,15 +38,15 @@ pub(crate) struct Placement {
 
 /// Whatever one layer's mixer keeps.
 #[derive(Default)]
-pub(crate) struct Kept(Option<Box<dyn Any>>);
+pub(crate) struct CacheEntry(Option<Box<dyn Any>>);
 
 /// One layer's view.
-pub(crate) struct Past<'a> {
-    pub(crate) placement: &'a Placement,
-    pub(crate) kept: &'a mut Kept,
+pub(crate) struct LayerCache<'a> {
+    pub(crate) placement: &'a CachePlacement,
+    pub(crate) kept: &'a mut CacheEntry,
 }
 
-impl Kept {
+impl CacheEntry {
     /// `create` runs in the first pass.
     pub(crate) fn get_or_create<T: Any>(&mut self, create: impl FnOnce() -> Result<T>) -> Result<&T> {
         let kept = match &mut self.0 {

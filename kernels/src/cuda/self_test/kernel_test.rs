@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::samples::{Random, Sample};
-use super::{Finding, Speed};
+use super::{Speed, TestResult};
 use crate::cuda::{CONSERVATIVE_VARIABLE, Cost, Error, Gpu, Result, ViewMut, lock};
 use crate::{Cpu, Dtype};
 
@@ -51,19 +51,19 @@ impl Case {
 type Run<'a, const N: usize> = &'a dyn Fn(&Gpu, [ViewMut; N]) -> Result<()>;
 
 /// A series of checks. It leaves the GPU's path and costs as it found them.
-pub(in crate::cuda) struct Exam<'a> {
+pub(in crate::cuda) struct KernelTest<'a> {
     pub(super) gpu: &'a Gpu,
     pub(super) random: Random,
     /// The type in which activations are stored.
     pub(in crate::cuda) storage: Dtype,
     /// While timing, the calls to average over.
     timed_calls: Option<u32>,
-    findings: Vec<Finding>,
+    results: Vec<TestResult>,
     was_conservative: bool,
     earlier_costs: BTreeMap<String, Cost>,
 }
 
-impl Drop for Exam<'_> {
+impl Drop for KernelTest<'_> {
     fn drop(&mut self) {
         self.restore_path();
         self.gpu.paths().tiles_only = false;
@@ -71,7 +71,7 @@ impl Drop for Exam<'_> {
     }
 }
 
-impl<'a> Exam<'a> {
+impl<'a> KernelTest<'a> {
     pub(in crate::cuda) fn new(gpu: &'a Gpu) -> Self {
         let was_conservative = gpu.paths().conservative;
         let earlier_costs = gpu.take_costs();
@@ -81,7 +81,7 @@ impl<'a> Exam<'a> {
             random: Random::default(),
             storage: Dtype::F32,
             timed_calls: None,
-            findings: Vec::new(),
+            results: Vec::new(),
             was_conservative,
             earlier_costs,
         }
@@ -101,8 +101,8 @@ impl<'a> Exam<'a> {
         self.timed_calls.map(|_| Cpu::fastest())
     }
 
-    pub(in crate::cuda) fn findings(mut self) -> Vec<Finding> {
-        std::mem::take(&mut self.findings)
+    pub(in crate::cuda) fn results(mut self) -> Vec<TestResult> {
+        std::mem::take(&mut self.results)
     }
 
     /// Uniform values in [-`size`, `size`).
@@ -136,8 +136,8 @@ impl<'a> Exam<'a> {
 
     fn hold_against<const N: usize>(&mut self, expected: &[Vec<f32>; N], case: Case, run: Run<N>) -> Result<()> {
         self.gpu.set_conservative(!case.fast);
-        let mut finding = self.judge(&case, expected, run)?;
-        if let Some(fault) = &finding.fault {
+        let mut result = self.judge(&case, expected, run)?;
+        if let Some(fault) = &result.fault {
             let mut failure = format!("the CUDA kernel {} fails its self-test on {}: {fault}", case.kernel, case.shape);
             if !case.fast {
                 return Err(Error::Message(failure));
@@ -149,23 +149,22 @@ impl<'a> Exam<'a> {
                 failure += &format!("; and so does its substitute: {fault}. Try {CONSERVATIVE_VARIABLE}=1");
                 return Err(Error::Message(failure));
             }
-            finding.speed = None;
+            result.speed = None;
         }
-        self.record(finding);
+        self.record(result);
         Ok(())
     }
 
     /// While timing, notes beside `kernel`'s speed that of `run`, which calls cuBLAS.
     pub(super) fn time_cublas(&mut self, kernel: &str, run: impl FnOnce(&Gpu, u32) -> Result<f64>) -> Result<()> {
-        let speed =
-            self.findings.iter_mut().find(|known| known.kernel == kernel).and_then(|known| known.speed.as_mut());
+        let speed = self.results.iter_mut().find(|known| known.kernel == kernel).and_then(|known| known.speed.as_mut());
         if let Some((speed, calls)) = speed.zip(self.timed_calls) {
             speed.cublas_seconds = Some(run(self.gpu, calls)?);
         }
         Ok(())
     }
 
-    fn judge<const N: usize>(&mut self, case: &Case, expected: &[Vec<f32>; N], run: Run<N>) -> Result<Finding> {
+    fn judge<const N: usize>(&mut self, case: &Case, expected: &[Vec<f32>; N], run: Run<N>) -> Result<TestResult> {
         let Case { kernel, tolerance, .. } = case;
         let (error, speed, fault) = match self.measure(case, expected, run) {
             Ok((error, speed)) if error <= *tolerance => (error, speed, None),
@@ -174,7 +173,7 @@ impl<'a> Exam<'a> {
             Err(Error::OutOfMemory) => return Err(Error::OutOfMemory),
             Err(failure) => (f64::INFINITY, None, Some(failure.to_string())),
         };
-        Ok(Finding { kernel: kernel.clone(), error, tolerance: *tolerance, fault, speed })
+        Ok(TestResult { kernel: kernel.clone(), error, tolerance: *tolerance, fault, speed })
     }
 
     fn measure<const N: usize>(
@@ -239,9 +238,9 @@ impl<'a> Exam<'a> {
     }
 
     /// Keeps one finding for each kernel: that of its worst check, with its latest speed.
-    fn record(&mut self, new: Finding) {
-        let Some(known) = self.findings.iter_mut().find(|known| known.kernel == new.kernel) else {
-            return self.findings.push(new);
+    fn record(&mut self, new: TestResult) {
+        let Some(known) = self.results.iter_mut().find(|known| known.kernel == new.kernel) else {
+            return self.results.push(new);
         };
         if new.error * known.tolerance > known.error * new.tolerance {
             *known = new;
@@ -294,11 +293,11 @@ mod tests {
 
     /// Checks a kernel that should add ones, and adds `values[0]` on the fast path and `values[1]` on the other.
     /// `None` is a launch that fails.
-    fn verdict(fast: bool, values: [Option<f32>; 2]) -> Result<(Finding, Gpu)> {
+    fn verdict(fast: bool, values: [Option<f32>; 2]) -> Result<(TestResult, Gpu)> {
         let gpu = Gpu::open(0, &Options::default())?;
-        let mut exam = Exam::new(&gpu);
-        let (case, x) = (Case { fast, ..Case::adding("add_scaled", "3") }, Sample::new(exam.gpu, vec![1.0; 3])?);
-        exam.check(
+        let mut test = KernelTest::new(&gpu);
+        let (case, x) = (Case { fast, ..Case::adding("add_scaled", "3") }, Sample::new(test.gpu, vec![1.0; 3])?);
+        test.check(
             case,
             [3],
             |[out]| out.fill(1.0),
@@ -307,14 +306,14 @@ mod tests {
                 gpu.add_scaled(x.view(), value.ok_or_else(|| Error::Message("refused".into()))?, out)
             },
         )?;
-        Ok((exam.findings().remove(0), gpu))
+        Ok((test.results().remove(0), gpu))
     }
 
     #[test]
     fn a_fast_kernel_that_fails_is_switched_off_and_reported() {
         for (value, fault) in [(Some(1.001), "its error is 1.0e-3"), (Some(f32::NAN), "NaN"), (None, "refused")] {
-            let (finding, gpu) = verdict(true, [value, Some(1.0)]).unwrap();
-            assert!(finding.fault.unwrap().contains(fault));
+            let (result, gpu) = verdict(true, [value, Some(1.0)]).unwrap();
+            assert!(result.fault.unwrap().contains(fault));
             assert!(!gpu.trusts("add_scaled") && gpu.trusts("another"));
         }
     }
@@ -323,7 +322,7 @@ mod tests {
     fn a_lack_of_memory_is_no_fault_of_a_kernel() {
         let gpu = Gpu::dry_run();
         let case = Case { fast: true, ..Case::writing("any", "") };
-        let outcome = Exam::new(&gpu).check(case, [1], |_| (), |_, _| Err(Error::OutOfMemory));
+        let outcome = KernelTest::new(&gpu).check(case, [1], |_| (), |_, _| Err(Error::OutOfMemory));
         assert!(matches!(outcome, Err(Error::OutOfMemory)) && gpu.trusts("any"));
     }
 
@@ -334,7 +333,8 @@ mod tests {
         let scale = Cell::new(1f32);
         let drifting =
             |gpu: &Gpu, [out]: [ViewMut; 1]| gpu.add_scaled(x.view(), scale.replace(scale.get().next_up()), out);
-        let verdict = Exam::new(&gpu).check(Case::writing("add_scaled", "3"), [3], |[out]| out.fill(1.0), drifting);
+        let verdict =
+            KernelTest::new(&gpu).check(Case::writing("add_scaled", "3"), [3], |[out]| out.fill(1.0), drifting);
         assert!(verdict.unwrap_err().to_string().contains("do not repeat"));
     }
 

@@ -12,32 +12,32 @@ use ureq::Agent;
 use super::file::too_large;
 use super::{ImageFile, Source, locate};
 use crate::limits::IMAGE_BYTES;
-use crate::shelf::Shelf;
+use crate::spill_file::SpillFile;
 use crate::value::excerpt;
 
-pub(crate) struct Gallery {
-    shelf: Arc<Shelf>,
+pub(crate) struct ImageLoader {
+    spill_file: Arc<SpillFile>,
     /// Where remote images are allowed.
     agent: Option<Agent>,
     /// By path or URL: many questions about one document decode it once.
     opened: Mutex<HashMap<PathBuf, Vec<ImageFile>>>,
 }
 
-impl Gallery {
-    pub(crate) fn new(shelf: Arc<Shelf>, allows_remote: bool) -> Self {
+impl ImageLoader {
+    pub(crate) fn new(spill_file: Arc<SpillFile>, allows_remote: bool) -> Self {
         let agent = allows_remote.then(|| {
             let config = Agent::config_builder().tls_config(vlft_weights::tls_config());
             let config = config.user_agent(concat!("vlft/", env!("CARGO_PKG_VERSION")));
             let config = config.timeout_connect(Some(Duration::from_secs(15)));
             config.timeout_global(Some(Duration::from_secs(120))).build().into()
         });
-        Self { shelf, agent, opened: Mutex::default() }
+        Self { spill_file, agent, opened: Mutex::default() }
     }
 
     /// The source's pages. A path starts at `folder`.
     pub(crate) fn open(&self, source: Source, folder: &Path) -> Result<Vec<ImageFile>> {
         match source {
-            Source::Bytes(bytes) => ImageFile::shelve("the embedded image", bytes, &self.shelf),
+            Source::Bytes(bytes) => ImageFile::spill("the embedded image", bytes, &self.spill_file),
             Source::Path(written) => {
                 let path = locate(folder, &written);
                 self.once(&path, || {
@@ -53,7 +53,7 @@ impl Gallery {
                     format!("{name} is remote; download it, or set data.allow_remote_images = true")
                 })?;
                 let bytes = fetch(agent, &url).with_context(|| format!("cannot fetch {name}"))?;
-                ImageFile::shelve(&name, bytes, &self.shelf)
+                ImageFile::spill(&name, bytes, &self.spill_file)
             }),
         }
     }

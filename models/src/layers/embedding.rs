@@ -6,16 +6,16 @@ use vlft_weights::{LogicalWeight, Role, TensorSpec};
 
 use crate::registry::{Destination, Scope, Slot};
 
-pub(crate) struct Table {
+pub(crate) struct Embedding {
     pub(crate) spec: TensorSpec,
     values: Slot<LogicalWeight>,
 }
 
-impl Table {
+impl Embedding {
     pub(crate) fn new(scope: &Scope, rows: usize, width: usize) -> Self {
         let scope = scope.at("weight");
         let spec = TensorSpec { name: scope.name.clone(), shape: vec![rows, width], role: Role::Plain };
-        Self { values: scope.declare(&spec.shape, spec.role, Destination::Table), spec }
+        Self { values: scope.declare(&spec.shape, spec.role, Destination::Embedding), spec }
     }
 
     /// Frees the pages that look-ups have touched.
