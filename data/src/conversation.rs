@@ -114,7 +114,8 @@ impl Conversation {
 /// Gives each page an image part. The record may have had one for each file, or for each page already.
 pub(crate) fn make_places(messages: &mut [Message], pages_of_files: &[usize]) -> Result<()> {
     let places: usize = messages.iter().map(Message::images).sum();
-    let (files, pages) = (pages_of_files.len(), pages_of_files.iter().sum::<usize>());
+    let files = pages_of_files.len();
+    let pages = pages_of_files.iter().sum::<usize>();
     if places == pages {
         return Ok(());
     }

@@ -14,7 +14,8 @@ thread_local! {
 pub(crate) fn silence_panics() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
-        let (earlier, own_sources) = (panic::take_hook(), file!().trim_end_matches("foreign.rs"));
+        let earlier = panic::take_hook();
+        let own_sources = file!().trim_end_matches("foreign.rs");
         panic::set_hook(Box::new(move |panic| {
             if !IS_DECODING.get() || panic.location().is_some_and(|place| place.file().starts_with(own_sources)) {
                 earlier(panic);

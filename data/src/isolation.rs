@@ -107,7 +107,9 @@ fn attempt<T: Serialize>(memory: usize, timer: &Timer, work: &impl Fn(&Timer) ->
 
 /// Waits for the child, and kills it once it holds more than `most` bytes.
 fn watch(child: libc::pid_t, most: usize) -> Result<End> {
-    let (mut status, mut pause, mut is_killed) = (0, LONGEST_PAUSE / 64, false);
+    let mut status = 0;
+    let mut pause = LONGEST_PAUSE / 64;
+    let mut is_killed = false;
     loop {
         // SAFETY: the call writes only `status`.
         match unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } {

@@ -43,7 +43,8 @@ impl Label {
 impl Dataset {
     /// Moves to `faults` the examples whose answer should be JSON, and is not.
     pub(crate) fn remove_broken_json(&mut self, faults: &mut Faults) -> Result<()> {
-        let (mut in_json, mut their_questions) = (0, HashSet::new());
+        let mut in_json = 0;
+        let mut their_questions = HashSet::new();
         for example in &self.examples {
             if Label::of(example)?.fields().is_some() {
                 in_json += 1;
@@ -67,9 +68,11 @@ impl Dataset {
     }
 
     pub(crate) fn warn_of_rare_keys(&self) -> Result<()> {
-        let (mut answers, mut places) = (0, BTreeMap::<String, Vec<&str>>::new());
+        let mut answers = 0;
+        let mut places = BTreeMap::<String, Vec<&str>>::new();
         for example in &self.examples {
-            let (label, mut names) = (Label::of(example)?, BTreeSet::new());
+            let label = Label::of(example)?;
+            let mut names = BTreeSet::new();
             let Some(json) = label.fields() else { continue };
             answers += 1;
             compare_fields(json, None, &mut |name, _| _ = names.insert(name.to_owned()));
@@ -90,7 +93,8 @@ impl Dataset {
     }
 
     pub(crate) fn warn_of_contradictions(&self) -> Result<()> {
-        let (mut firsts, mut pairs) = (HashMap::new(), Vec::new());
+        let mut firsts = HashMap::new();
+        let mut pairs = Vec::new();
         for example in &self.examples {
             match firsts.entry(example.digest()) {
                 Entry::Vacant(free) => _ = free.insert(example),

@@ -64,7 +64,8 @@ impl Processor {
     /// continues the tokens so far, which a template that drops earlier reasoning does not.
     pub(crate) fn tokenize(&self, mut messages: Vec<Message>) -> Result<Vec<TokenizedSequence>> {
         messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
-        let (mut tokenized_sequences, mut encoded) = (Vec::<TokenizedSequence>::new(), Encoded::default());
+        let mut tokenized_sequences = Vec::<TokenizedSequence>::new();
+        let mut encoded = Encoded::default();
         for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
             let (prompt, answer) = self.encode_turn(&messages[..=turn], &mut encoded)?;
             let continued = tokenized_sequences.pop_if(|last| prompt.starts_with(&last.ids));
@@ -77,8 +78,10 @@ impl Processor {
 
     /// The tokens before the last message, and its own up to its stop token.
     fn encode_turn(&self, messages: &[Message], encoded: &mut Encoded) -> Result<(Vec<u32>, Vec<u32>)> {
-        let (number, earlier) = (messages.len(), &messages[..messages.len() - 1]);
-        let (prompt, whole) = (self.template.render(earlier, true)?, self.template.render(messages, false)?);
+        let number = messages.len();
+        let earlier = &messages[..messages.len() - 1];
+        let prompt = self.template.render(earlier, true)?;
+        let whole = self.template.render(messages, false)?;
         ensure!(
             messages[number - 1].text_before_reasoning().is_none_or(|text| whole.contains(&format!("{text}<think>"))),
             "the chat template drops what stands before the `<think>` of message {number}; start the answer with its \
@@ -92,7 +95,8 @@ impl Processor {
             let is_shown = answer.contains(reasoning.trim());
             ensure!(is_shown, "the chat template ignores \"reasoning_content\"; remove it, or use a Thinking model");
         }
-        let (prompt, mut answer) = (self.tokenizer.encode(&prompt, encoded)?, self.tokenizer.encode(answer, encoded)?);
+        let prompt = self.tokenizer.encode(&prompt, encoded)?;
+        let mut answer = self.tokenizer.encode(answer, encoded)?;
         let stop = answer.iter().position(|id| self.stop_tokens.contains(id));
         answer.truncate(1 + stop.context("the chat template ends answers with none of the model's `eos_token`s")?);
 
@@ -120,7 +124,8 @@ impl Processor {
     }
 
     fn expand(&self, tokenized: &TokenizedSequence, images: &[ImageFile]) -> Result<Sequence> {
-        let (mut sequence, mut images) = (Sequence::default(), images.iter());
+        let mut sequence = Sequence::default();
+        let mut images = images.iter();
         for (at, &id) in tokenized.ids.iter().enumerate() {
             if let Some(image) = (id == self.image_token).then(|| images.next()).flatten() {
                 self.place(image, &mut sequence).with_context(|| image.path.display().to_string())?;
@@ -159,7 +164,8 @@ impl Processor {
         let kind = |at: usize| (sequence.supervised.binary_search(&at).is_ok(), sequence.ids[at] == self.image_token);
         let positions: Vec<_> = (0..sequence.ids.len()).collect();
         let runs = positions.chunk_by(|&a, &b| kind(a) == kind(b)).map(|run| {
-            let (ids, (is_supervised, is_image)) = (&sequence.ids[run[0]..][..run.len()], kind(run[0]));
+            let ids = &sequence.ids[run[0]..][..run.len()];
+            let (is_supervised, is_image) = kind(run[0]);
             let text = self.tokenizer.decode(if is_image { &ids[..1] } else { ids })?;
             Ok((if is_image { format!("{text}×{}", ids.len()) } else { text }, is_supervised))
         });

@@ -30,7 +30,8 @@ impl Dataset {
     /// One example that asks `prompt` of `images`, as training asks `data.prompt`. Its answer only holds the place.
     pub fn of_question(system: Option<&str>, prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
         let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
-        let (mut messages, spill_file) = (layout::question(system, prompt, files.len()), SpillFile::new()?);
+        let mut messages = layout::question(system, prompt, files.len());
+        let spill_file = SpillFile::new()?;
         make_places(&mut messages, &Vec::from_iter(files.iter().map(Vec::len))).context("the question")?;
         messages.push(Message::of_text(Role::Assistant, "?"));
         let texts = Texts::spill(&messages, &spill_file)?;

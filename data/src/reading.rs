@@ -65,7 +65,8 @@ impl Dataset {
     pub fn read(path: &Path, split: Split, options: &ReadOptions, processor: &Processor) -> Result<(Self, Faults)> {
         let spill_file = SpillFile::new()?;
         let loader = ImageLoader::new(spill_file.clone(), options.allow_remote_images);
-        let (reader, mut tally) = (Reader { options, processor, spill_file, loader }, Tally::default());
+        let reader = Reader { options, processor, spill_file, loader };
+        let mut tally = Tally::default();
         for file in records::data_files(path, split)? {
             reader.read(&file, path.is_dir().then_some(split), &mut tally).map_err(|error| {
                 match tally.faults.count() {
@@ -74,7 +75,8 @@ impl Dataset {
                 }
             })?;
         }
-        let (Tally { mut dataset, mut faults, ignored_keys, imageless }, path) = (tally, path.display());
+        let Tally { mut dataset, mut faults, ignored_keys, imageless } = tally;
+        let path = path.display();
         ensure!(dataset.len() + faults.count() > 0, "{path} has no records; write one for each example");
         if !ignored_keys.is_empty() {
             let keys = excerpt(format_args!("{:?}", Vec::from_iter(ignored_keys)));
@@ -100,7 +102,8 @@ impl Reader<'_> {
             Some(split) => records::read_split(file, split, self.options),
             None => records::read(file, self.options),
         };
-        let (mut records, folder) = (records.with_context(unreadable)?, file.parent().unwrap_or(file));
+        let mut records = records.with_context(unreadable)?;
+        let folder = file.parent().unwrap_or(file);
         loop {
             let (chunk, end) = next_chunk(&mut records);
             let outcomes = chunk.into_par_iter().map(|Record { place, value }| {
@@ -132,14 +135,16 @@ impl Reader<'_> {
             TokenizedExample::spill(&self.processor.tokenize(conversation.messages)?, &self.spill_file)?;
         let example = Example { place: place.to_owned(), images: files.concat(), tokenized_sequences, texts };
         self.processor.sequences(&example)?;
-        let (ignored_keys, may_lack_image) = (conversation.ignored_keys, conversation.may_lack_image);
+        let ignored_keys = conversation.ignored_keys;
+        let may_lack_image = conversation.may_lack_image;
         Ok(Checked { example, ignored_keys, may_lack_image })
     }
 }
 
 /// With how the file ended, if it has.
 fn next_chunk(records: &mut Records) -> (Vec<Record>, Option<Result<()>>) {
-    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    let mut chunk = Vec::new();
+    let mut bytes = 0;
     while chunk.len() < CHUNK_RECORDS && bytes < CHUNK_BYTES {
         match records.next() {
             Some(Ok(record)) => {

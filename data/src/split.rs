@@ -104,7 +104,8 @@ impl Dataset {
         let key = random::key(seed, "split");
         groups.sort_by_key(|&(digest, _)| random::hash(&[key, digest]));
 
-        let (count, mut held_out) = (self.share_count(share), BTreeSet::new());
+        let count = self.share_count(share);
+        let mut held_out = BTreeSet::new();
         for (_, group) in &groups {
             if held_out.len() + group.len() <= count {
                 held_out.extend(group);

@@ -64,7 +64,8 @@ impl<R: BufRead> Read for Transcoder<R> {
         while self.ready.fill_buf()?.is_empty()
             && let Some(decoder) = &mut self.decoder
         {
-            let (input, mut output) = (self.source.fill_buf()?, std::mem::take(&mut self.ready).into_inner());
+            let input = self.source.fill_buf()?;
+            let mut output = std::mem::take(&mut self.ready).into_inner();
             let is_last = input.is_empty();
             output.resize(1 << 12, 0);
             let (result, read, written) = decoder.decode_to_utf8_without_replacement(input, &mut output, is_last);

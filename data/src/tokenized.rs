@@ -32,8 +32,8 @@ impl TokenizedExample {
     }
 
     pub(crate) fn read(&self) -> Result<Vec<TokenizedSequence>> {
-        let (words, mut tokenized_sequences) =
-            (bytemuck::pod_collect_to_vec::<u8, u32>(&self.words.read()?), Vec::new());
+        let words = bytemuck::pod_collect_to_vec::<u8, u32>(&self.words.read()?);
+        let mut tokenized_sequences = Vec::new();
         let mut rest = &words[..];
         while let [tokens, answers, own @ ..] = rest {
             let (ids, own) = own.split_at(*tokens as usize);

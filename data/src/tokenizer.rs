@@ -89,7 +89,8 @@ impl Tokenizer {
     }
 
     pub(crate) fn encode(&self, text: &str, encoded: &mut Encoded) -> Result<Vec<u32>> {
-        let (mut ids, mut start) = (Vec::new(), 0);
+        let mut ids = Vec::new();
+        let mut start = 0;
         for found in self.special.find_iter(text) {
             self.encode_plain(&text[start..found.start()], encoded, &mut ids)?;
             ids.push(self.special_ids[found.as_str()]);

@@ -143,7 +143,9 @@ impl Value {
 
 /// Python's `json.dumps` writes `NaN`, which is how pandas has a missing value, and `Infinity`. JSON has neither.
 fn without_pythons_numbers(json: &str) -> String {
-    let (mut nesting, mut mended, mut copied) = (Nesting::default(), String::new(), 0);
+    let mut nesting = Nesting::default();
+    let mut mended = String::new();
+    let mut copied = 0;
     for (at, byte) in json.bytes().enumerate() {
         nesting.pass(byte);
         for (word, number) in [("NaN", "null"), ("Infinity", INFINITY_IN_JSON)] {

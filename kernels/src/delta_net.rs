@@ -87,7 +87,8 @@ impl DeltaHeads {
 
     /// The channels of a value head's query, key and value.
     pub(crate) fn columns(self, head: usize) -> [Range<usize>; 3] {
-        let (query, keys) = (head / self.sharing() * self.key_dim, self.key_heads * self.key_dim);
+        let query = head / self.sharing() * self.key_dim;
+        let keys = self.key_heads * self.key_dim;
         let parts =
             [(query, self.key_dim), (keys + query, self.key_dim), (2 * keys + head * self.value_dim, self.value_dim)];
         parts.map(|(first, count)| first..first + count)

@@ -127,7 +127,8 @@ impl Config {
         ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
         ensure!(checked_size("head_dim", text.head_dim())?.is_multiple_of(2), "head_dim must be even");
-        let (pairs, most) = (text.rotary_pairs(), text.head_dim() / 2);
+        let pairs = text.rotary_pairs();
+        let most = text.head_dim() / 2;
         ensure!((1..=most).contains(&pairs), "partial_rotary_factor must turn from two values to all of a head");
         ensure!(may_turn_part || pairs == most, "partial_rotary_factor is below 1, which this family does not support");
         Ok(text)

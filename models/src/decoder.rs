@@ -42,7 +42,8 @@ impl Decoder {
             block(&scope, layer, ["input_layernorm", "post_attention_layernorm"].map(|name| norm(scope.at(name))))
         });
         let blocks = blocks.collect::<Result<_>>()?;
-        let (head, spec) = (scope.elsewhere("lm_head.weight"), &embeddings.spec);
+        let head = scope.elsewhere("lm_head.weight");
+        let spec = &embeddings.spec;
         let head = if config.tie_word_embeddings {
             head.declare(&spec.shape, Role::Alias, |slot| Destination::Tied(slot, spec.clone()))
         } else {
@@ -88,7 +89,8 @@ impl Decoder {
         for (done, layer) in layers.enumerate() {
             let parts: Vec<_> = tiles.iter_mut().filter_map(|(start, levels)| Some((*start, levels.next()?))).collect();
             x = tape.add_rows(&x, &parts)?;
-            let (block, sequences) = (&self.blocks[layer], if layer + 1 == self.blocks.len() { &last } else { &whole });
+            let block = &self.blocks[layer];
+            let sequences = if layer + 1 == self.blocks.len() { &last } else { &whole };
             x = match layer_caches.next() {
                 None => block.run(tape, x, sequences, done < pass.recomputed_layers)?,
                 layer_cache => block.forward(tape, &x, sequences, layer_cache)?,
@@ -102,7 +104,9 @@ impl Decoder {
     }
 
     pub(crate) fn loss(&self, tape: &Tape, batch: &MicroBatch, x: &Var, scale: f32) -> Result<f64> {
-        let (mut rows, mut labels, mut first) = (Vec::new(), Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut labels = Vec::new();
+        let mut first = 0;
         for sequence in &batch.sequences {
             rows.extend(sequence.supervised.iter().map(|at| first + at - sequence.supervised[0]));
             labels.extend(sequence.supervised.iter().map(|&at| sequence.ids[at]));
@@ -132,7 +136,8 @@ impl Decoder {
 
     /// The batch as most blocks see it, and as the last one does.
     fn sequences(&self, tape: &Tape, batch: &MicroBatch) -> Result<[Arc<Sequences>; 2]> {
-        let (engine, sequences) = (tape.engine(), batch.sequences.iter());
+        let engine = tape.engine();
+        let sequences = batch.sequences.iter();
         let positions: Vec<_> = sequences.clone().flat_map(|sequence| self.rope.positions(sequence)).collect();
         let angles = Some(self.rope.angles(engine, positions.iter().copied())?);
         let rows: Vec<_> = batch.placed().flat_map(|(first, own)| own.tail().map(move |at| first + at)).collect();
@@ -159,7 +164,8 @@ impl Decoder {
         // A bf16 copy of the logits' gradient stands beside it.
         let logits = supervised.div_ceil(supervised.div_ceil(LOGIT_ROWS).max(1)) * self.vocabulary * 3 / 2;
         // The last block has all rows only in its input, its norm and their gradients.
-        let (in_stack, in_last) = (work.tokens * stack.kept, work.tail_tokens * last.kept);
+        let in_stack = work.tokens * stack.kept;
+        let in_last = work.tail_tokens * last.kept;
         let at_end = work.tokens * 4 * self.width() + in_last + logits.max(work.tail_tokens * last.passing);
         [in_stack + at_end.max(work.tokens * stack.passing), in_stack + in_last + work.tokens * 2 * self.width()]
     }

@@ -64,7 +64,8 @@ impl Selection {
     /// PEFT's start: `A` uniform within `±1 / sqrt(inputs)`, and `B` zero, so that the model begins unchanged.
     pub fn fresh_adapter(&self, settings: AdapterSettings, seed: u64) -> Adapter {
         let factors = self.targets.iter().map(|(name, target)| {
-            let (rows, key) = (target.matrices() * settings.rank, random::key(seed, name));
+            let rows = target.matrices() * settings.rank;
+            let key = random::key(seed, name);
             let bound = (target.inputs() as f32).sqrt().recip();
             let a = (0..rows * target.inputs()).map(|index| bound * random::uniform(key, index)).collect();
             (name.clone(), Factors { a, b: vec![0.0; rows * target.outputs] })

@@ -31,7 +31,8 @@ pub struct Pass<'a> {
 impl Model {
     /// Builds the model from its config.json alone. It computes once [`Model::load`] has given it weights.
     pub fn describe(folder: &Path) -> Result<Self> {
-        let (path, registry) = (folder.join("config.json"), RefCell::default());
+        let path = folder.join("config.json");
+        let registry = RefCell::default();
         let config = Config(files::read_json(&path)?);
         let network = families::build(&config, &registry).with_context(|| path.display().to_string())?;
         let registry = registry.into_inner();
@@ -90,7 +91,8 @@ impl Model {
         quantization: Quantization,
         engine: &Engine,
     ) -> Result<()> {
-        let (storage, is_copied) = (checkpoint.storage(), engine.gpu_memory()?.is_some());
+        let storage = checkpoint.storage();
+        let is_copied = engine.gpu_memory()?.is_some();
         checkpoint.warn_if_not_rounded(&self.schema, quantization);
         let is_embedding = |declared: &Declared| matches!(declared.destination, Destination::Embedding(_));
         let own = self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_embedding(declared));
@@ -111,7 +113,8 @@ impl Model {
 
     /// The features of one tile, for [`Model::embed`].
     pub fn encode(&self, pass: &Pass, tile: Tile, dropout_key: Option<u64>) -> Result<Vec<Var>> {
-        let (engine, tower) = (pass.tape.engine(), &self.network.tower);
+        let engine = pass.tape.engine();
+        let tower = &self.network.tower;
         let rows = tile.grid[0] * tile.grid[1] * tower.patches().merge.pow(2);
         let width = tile.patches.len() / rows;
         let mut patches = Var::constant(engine.tensor(tile.patches, (rows, width))?);
@@ -169,7 +172,8 @@ impl Model {
         recomputed_layers: usize,
     ) -> [usize; 2] {
         let Network { decoder, tower, .. } = &self.network;
-        let (patches, blocks) = (tower.patches(), tower.blocks());
+        let patches = tower.patches();
+        let blocks = tower.blocks();
         let recomputed = if recomputed_layers > 0 || !selection.has_vision { blocks.len() } else { 0 };
         let footprints = blocks.iter().map(|block| block.footprint(selection));
         let stack = Footprint::of_stack(footprints, blocks[0].width(), recomputed);

@@ -125,7 +125,8 @@ impl<'a> Scope<'a> {
 
     /// Declares the tensor that has this scope's name.
     pub(crate) fn declare<T>(&self, shape: &[usize], role: Role, to: impl FnOnce(Slot<T>) -> Destination) -> Slot<T> {
-        let (spec, slot) = (TensorSpec { name: self.name.clone(), shape: shape.to_vec(), role }, Slot::default());
+        let spec = TensorSpec { name: self.name.clone(), shape: shape.to_vec(), role };
+        let slot = Slot::default();
         let declared = Declared { spec, component: self.component, destination: to(slot.clone()) };
         self.registry.borrow_mut().tensors.push(declared);
         slot

@@ -71,8 +71,10 @@ impl Model {
 
     /// The same for the tower. Its blocks see every patch, and attend within a tile; its mergers see only tokens.
     pub fn tower_products(&self, work: Workload) -> usize {
-        let (tower, weights) = (&self.network.tower, self.registry.tensors.iter());
-        let (patches, width) = (tower.patches().merge.pow(2), tower.blocks()[0].width());
+        let tower = &self.network.tower;
+        let weights = self.registry.tensors.iter();
+        let patches = tower.patches().merge.pow(2);
+        let width = tower.blocks()[0].width();
         let is_in_block = |own: &Declared| own.spec.shape.contains(&width);
         let weights = weights.filter(|own| own.component == Component::Vision);
         let matrices = weights.map(|own| own.spec.elements() * if is_in_block(own) { patches } else { 1 });

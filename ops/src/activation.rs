@@ -7,7 +7,8 @@ use crate::{Tape, Var};
 
 impl Tape {
     pub fn activate(&self, x: &Var, activation: Activation) -> Result<Var> {
-        let (input, y) = (x.value.clone(), self.engine().output_like(&x.value)?);
+        let input = x.value.clone();
+        let y = self.engine().output_like(&x.value)?;
         self.backend().activate(activation, &input, &y)?;
         Ok(self.record_unary(y, x, move |backend, dy, dx| backend.activate_backward(activation, &input, dy, dx)))
     }

@@ -26,7 +26,8 @@ impl RotaryEmbedding {
 
 impl Tape {
     pub fn rotate(&self, x: &Var, angles: &RotaryEmbedding) -> Result<Var> {
-        let (angles, y) = (angles.clone(), self.engine().output_like(&x.value)?);
+        let angles = angles.clone();
+        let y = self.engine().output_like(&x.value)?;
         self.backend().rotate(&angles, false, &x.value, &y)?;
         // A rotation's transpose is its inverse.
         Ok(self.record_unary(y, x, move |backend, dy, dx| backend.rotate(&angles, true, dy, dx)))
@@ -38,7 +39,8 @@ impl Tape {
         let needed = qkv.iter().any(|input| input.gradient.is_some());
         Ok(self.record(y.clone(), &qkv[0].clone(), needed, move |engine, dy| {
             let [dq, dk, dv] = qkv.each_ref().map(|input| Gradient::sum_or_scratch(input, engine));
-            let (inputs, saved) = (qkv.each_ref().map(Var::value), [&y, &logsumexp, &dy]);
+            let inputs = qkv.each_ref().map(Var::value);
+            let saved = [&y, &logsumexp, &dy];
             engine.backend.attention_backward(&problem, inputs, engine.dtype, saved, [&dq?, &dk?, &dv?])
         }))
     }

@@ -41,7 +41,8 @@ impl Tape {
 
     /// `q`: [sequences, heads * head_dim]
     pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, problem: CachedAttention) -> Result<Var> {
-        let (KvCache([k, v]), out) = (cache, self.engine().output_like(&q.value)?);
+        let KvCache([k, v]) = cache;
+        let out = self.engine().output_like(&q.value)?;
         self.backend().cached_attention(problem, &spans.0, [&q.value, k, v], &out)?;
         Ok(Var::constant(out.into_tensor()))
     }

@@ -30,8 +30,8 @@ impl DeltaStates {
 
 impl DeltaWeights {
     fn with<'a>(&'a self, inputs: &'a [Var; 3]) -> DeltaInputs<&'a Tensor> {
-        let ([qkv, steps, strengths], Self { filters, log_rates, step_biases }) =
-            (inputs.each_ref().map(Var::value), self);
+        let [qkv, steps, strengths] = inputs.each_ref().map(Var::value);
+        let Self { filters, log_rates, step_biases } = self;
         DeltaInputs { qkv, steps, strengths, filters, log_rates, step_biases }
     }
 }

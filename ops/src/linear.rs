@@ -42,7 +42,8 @@ impl<'a> Linear<'a> {
 
 impl Tape {
     pub fn linear(&self, x: &Var, linear: Linear) -> Result<Var> {
-        let (engine, Linear { weight, bias, low_rank, residual, grouping, exact }) = (self.engine(), linear);
+        let engine = self.engine();
+        let Linear { weight, bias, low_rank, residual, grouping, exact } = linear;
         engine.check_stop()?;
         assert!(!exact || x.value.dtype() == DType::F32, "an exact product was given a rounded input");
         let (dtype, input) = if exact { (Dtype::F32, x.value.clone()) } else { (engine.dtype, x.compacted(engine)?) };
@@ -54,7 +55,8 @@ impl Tape {
         let stored_as = if residual.is_some() { DType::F32 } else { input.dtype() };
         let y = self.backend().linear(&input, &product, addends, stored_as)?;
 
-        let (dx, d_residual) = (x.gradient.clone(), residual.and_then(|residual| residual.gradient.clone()));
+        let dx = x.gradient.clone();
+        let d_residual = residual.and_then(|residual| residual.gradient.clone());
         let needed = lora.is_some() || dx.is_some() || d_residual.is_some();
         let like = residual.filter(|_| grouping.scatter).unwrap_or(x);
         let mut out = self.record(y, like, needed, move |engine, dy| {
@@ -106,8 +108,10 @@ impl Lora {
 
     /// `dBᵀ = hᵀ dy`, and with `g = scale · dy B`: `dA = gᵀ dropout(x)`. Returns `g`, for `dx = dropout(g A)`.
     fn backward(&self, engine: &Engine, product: &Product, dy: &Tensor) -> Result<Tensor> {
-        let (backend, LowRank { a, b, scale, .. }) = (&engine.backend, &self.factors);
-        let (dy, back) = (Masked { x: dy.clone(), mask: None }, product.rows.reversed());
+        let backend = &engine.backend;
+        let LowRank { a, b, scale, .. } = &self.factors;
+        let dy = Masked { x: dy.clone(), mask: None };
+        let back = product.rows.reversed();
         backend.lora_outer(&self.narrow, &dy, &back, &Gradient::sum_or_scratch(b, engine)?)?;
         let g = backend.lora_down(&dy, &b.value, *scale, &back, product.dtype)?;
         backend.lora_outer(&g, &self.input, &product.rows, &Gradient::sum_or_scratch(a, engine)?)?;

@@ -18,7 +18,9 @@ impl Tape {
 
     /// The loss, summed over the rows of `x`. The backward pass starts from `scale` times this sum.
     pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<f64> {
-        let (engine, backend, product) = (self.engine(), self.backend(), self.head_product(head));
+        let engine = self.engine();
+        let backend = self.backend();
+        let product = self.head_product(head);
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
         // The logits' gradient is at hand here, so it goes back through the head at once.
         let dx = gradient.as_ref().map(|_| engine.zeros(x.value.shape())).transpose()?;

@@ -15,7 +15,8 @@ pub struct Norm {
 
 impl Tape {
     pub fn norm(&self, x: &Var, norm: Norm) -> Result<Var> {
-        let (engine, input) = (self.engine(), x.value.clone());
+        let engine = self.engine();
+        let input = x.value.clone();
         let y = if norm.exact { engine.output_like(&input)? } else { engine.compact_output(input.shape())? };
         self.backend().norm(&norm, &input, &y)?;
         let y = self.record_unary(y, x, move |backend, dy, dx| backend.norm_backward(&norm, &input, dy, dx));

@@ -24,7 +24,8 @@ impl RowIndex {
 
 impl Tape {
     pub fn select_rows(&self, x: &Var, index: &RowIndex) -> Result<Var> {
-        let (rows, y) = (index.device.clone(), self.engine().output_as(&x.value, (index.host.len(), x.width()))?);
+        let rows = index.device.clone();
+        let y = self.engine().output_as(&x.value, (index.host.len(), x.width()))?;
         self.backend().gather_rows(&x.value, &rows, &y)?;
         let row_keys = x.keys_of(self.engine(), index.host.iter().map(|&row| row as usize))?;
         Ok(Var { row_keys, ..self.record_unary(y, x, move |backend, dy, dx| backend.scatter_rows(dy, &rows, dx)) })
@@ -38,7 +39,8 @@ impl Tape {
 
     /// Cuts every row into pieces that are `piece` wide, and deals them out in turn to `N` matrices.
     pub fn split<const N: usize>(&self, x: &Var, piece: usize) -> Result<[Var; N]> {
-        let (pieces, mut parts) = (x.reshaped(piece)?, std::array::from_fn(|_| x.clone()));
+        let pieces = x.reshaped(piece)?;
+        let mut parts = std::array::from_fn(|_| x.clone());
         for (first, part) in parts.iter_mut().enumerate() {
             let index = self.every_nth_row(first, N, pieces.rows())?;
             *part = Var { row_keys: x.row_keys.clone(), ..self.select_rows(&pieces, &index)?.reshaped(x.width() / N)? };
@@ -48,7 +50,9 @@ impl Tape {
 
     /// Two matrices of one shape, as the halves of each row.
     pub fn side_by_side(&self, parts: [&Var; 2]) -> Result<Var> {
-        let (rows, width, mut d_parts) = (parts[0].rows(), parts[0].width(), Vec::new());
+        let rows = parts[0].rows();
+        let width = parts[0].width();
+        let mut d_parts = Vec::new();
         let y = self.engine().output_as(&parts[0].value, (2 * rows, width))?;
         for (half, part) in parts.iter().enumerate() {
             let index = self.every_nth_row(half, 2, 2 * rows)?.device;
@@ -74,7 +78,9 @@ impl Tape {
         if parts.is_empty() {
             return Ok(x.clone());
         }
-        let (y, dx, mut d_parts) = (self.backend().copy(&x.value)?, x.gradient.clone(), Vec::new());
+        let y = self.backend().copy(&x.value)?;
+        let dx = x.gradient.clone();
+        let mut d_parts = Vec::new();
         for &(first, ref part) in parts {
             self.backend().add_scaled(&part.value, 1.0, &Accumulator::onto(y.rows(first, part.rows())?))?;
             d_parts.extend(part.gradient.clone().map(|gradient| (first, part.rows(), gradient)));

@@ -34,7 +34,8 @@ fn check_loss(shapes: &[(usize, usize)], loss: impl Fn(&Tape, &[Var]) -> Result<
         let tensors = points.iter().zip(shapes).map(|(point, &shape)| engine().tensor(point.clone(), shape).unwrap());
         tensors.map(Var::parameter).collect()
     };
-    let (tape, inputs) = (Tape::training(&engine()), parameters(&points));
+    let tape = Tape::training(&engine());
+    let inputs = parameters(&points);
     loss(&tape, &inputs).unwrap();
     tape.backward().unwrap();
 
@@ -43,7 +44,8 @@ fn check_loss(shapes: &[(usize, usize)], loss: impl Fn(&Tape, &[Var]) -> Result<
         let largest = gradient.iter().fold(0.0, |largest, value| value.abs().max(largest));
         assert!(largest > 1e-3, "input {input} has no effect");
         for (i, &slope) in gradient.iter().enumerate() {
-            let (centre, step) = (points[input][i], 2e-3);
+            let centre = points[input][i];
+            let step = 2e-3;
             let [above, below] = [step, -step].map(|offset| {
                 points[input][i] = centre + offset;
                 loss(&Tape::inference(&engine()), &parameters(&points)).unwrap()
@@ -74,11 +76,13 @@ fn low_rank(a: &Var, b: &Var, dropout: f32) -> LowRank {
 
 #[test]
 fn linear_with_bias_residual_and_lora() {
-    let (weight, bias) = (weight([1, 11, 7], 20), matrix(1, 11, 21));
+    let weight = weight([1, 11, 7], 20);
+    let bias = matrix(1, 11, 21);
     for dropout in [0.0, 0.4] {
         check(&[(5, 7), (3, 7), (3, 11), (5, 11)], |tape, inputs| {
             let x = inputs[0].clone().with_row_keys(tape.engine(), 10..15)?;
-            let (factors, residual) = (low_rank(&inputs[1], &inputs[2], dropout), Some(&inputs[3]));
+            let factors = low_rank(&inputs[1], &inputs[2], dropout);
+            let residual = Some(&inputs[3]);
             tape.linear(&x, Linear { bias: Some(&bias), low_rank: Some(&factors), residual, ..Linear::new(&weight) })
         });
     }
@@ -86,7 +90,8 @@ fn linear_with_bias_residual_and_lora() {
 
 #[test]
 fn dropout_follows_a_row_wherever_it_stands() {
-    let (weight, tape) = (weight([1, 11, 37], 20), Tape::inference(&engine()));
+    let weight = weight([1, 11, 37], 20);
+    let tape = Tape::inference(&engine());
     let factors = low_rank(&Var::constant(matrix(3, 37, 1)), &Var::constant(matrix(3, 11, 2)), 0.5);
     let apply = |x: &Var| tape.linear(x, Linear { low_rank: Some(&factors), ..Linear::new(&weight) }).unwrap();
     // Enough rows on both sides for the same kernel, whose sums then agree to the bit.
@@ -99,13 +104,15 @@ fn dropout_follows_a_row_wherever_it_stands() {
 
 #[test]
 fn experts_with_router_and_lora() {
-    let (gate_up, down) = (weight([5, 6, 7], 20), weight([5, 7, 3], 21));
+    let gate_up = weight([5, 6, 7], 20);
+    let down = weight([5, 7, 3], 21);
     // Logits far enough apart that no step changes a choice; the last expert gets no token.
     let spread = (0..20).map(|i| if i % 5 == 4 { -9.0 } else { ((i * 3 + i / 5) % 4) as f32 * 2.1 }).collect();
     let spread = Var::constant(engine().tensor::<f32>(spread, (4, 5)).unwrap());
     check(&[(4, 7), (4, 5), (10, 7), (10, 6), (10, 3), (10, 7)], |tape, inputs| {
         let ([into, out_of], weights) = tape.route(&tape.add_rows(&inputs[1], &[(0, spread.clone())])?, 2)?;
-        let (first, second) = (low_rank(&inputs[2], &inputs[3], 0.0), low_rank(&inputs[4], &inputs[5], 0.0));
+        let first = low_rank(&inputs[2], &inputs[3], 0.0);
+        let second = low_rank(&inputs[4], &inputs[5], 0.0);
         let x = &inputs[0];
         let hidden = tape.linear(x, Linear { grouping: into, low_rank: Some(&first), ..Linear::new(&gate_up) })?;
         let last = Linear { grouping: out_of, low_rank: Some(&second), residual: Some(x), ..Linear::new(&down) };
@@ -172,7 +179,8 @@ fn row_ops() {
 
 #[test]
 fn cross_entropy_over_several_chunks() {
-    let (head, rows) = (weight([1, 13, 3], 20), LOGIT_ROWS + 5);
+    let head = weight([1, 13, 3], 20);
+    let rows = LOGIT_ROWS + 5;
     let labels: Vec<_> = (0..rows as u32).map(|row| row * 7 % 13).collect();
     check_loss(&[(rows, 3)], |tape, x| Ok(0.25 * tape.cross_entropy(&x[0], &head, &labels, 0.25)?));
 }
@@ -181,7 +189,9 @@ fn cross_entropy_over_several_chunks() {
 fn recomputed_block() {
     let weight = weight([1, 7, 7], 20);
     check(&[(5, 7), (2, 7), (2, 7)], |tape, inputs| {
-        let (x, factors, weight) = (inputs[0].clone(), low_rank(&inputs[1], &inputs[2], 0.0), weight.clone());
+        let x = inputs[0].clone();
+        let factors = low_rank(&inputs[1], &inputs[2], 0.0);
+        let weight = weight.clone();
         tape.checkpoint(move |tape| {
             let linear = Linear { low_rank: Some(&factors), residual: Some(&x), ..Linear::new(&weight) };
             tape.linear(&tape.activate(&x, Activation::Gelu)?, linear)

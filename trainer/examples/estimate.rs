@@ -41,7 +41,8 @@ struct Case {
 
 /// The costs of the decoder's step with the optimizer's, and of the frozen tower on its images.
 fn count(case: Case) -> Result<[Costs; 2]> {
-    let (folder, (engine, take_costs)) = (tempfile::tempdir()?, Engine::cuda_dry_run());
+    let folder = tempfile::tempdir()?;
+    let (engine, take_costs) = Engine::cuda_dry_run();
     let model = synthetic::write_model(folder.path(), serde_json::from_str(CONFIG)?, case.fp8, false)?;
     model.load(&model.whole(), &Checkpoint::open(folder.path(), model.schema())?, Quantization::None, &engine)?;
     let targets = ["q_proj", "k_proj", "v_proj", "o_proj", "experts"].map(String::from);
@@ -75,11 +76,14 @@ fn count(case: Case) -> Result<[Costs; 2]> {
 
 /// An image token costs the decoder what any other does.
 fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
-    let (ids, supervised) = (vec![0; TOKENS], (TOKENS - SUPERVISED..TOKENS).collect());
+    let ids = vec![0; TOKENS];
+    let supervised = (TOKENS - SUPERVISED..TOKENS).collect();
     let sequence = Sequence { ids, supervised, tiles: Vec::new(), dropout_key: (case.dropout > 0.0).then_some(0) };
-    let (batch, tape) = (MicroBatch { sequences: vec![sequence; EXAMPLES] }, Tape::training(engine));
+    let batch = MicroBatch { sequences: vec![sequence; EXAMPLES] };
+    let tape = Tape::training(engine);
     let recomputed_layers = if case.recomputed { model.layers() } else { 0 };
-    let (pass, states) = (Pass { tape: &tape, recomputed_layers }, model.embed(engine, &batch, Vec::new())?);
+    let pass = Pass { tape: &tape, recomputed_layers };
+    let states = model.embed(engine, &batch, Vec::new())?;
     model.loss(&tape, &batch, model.advance(&pass, &model.whole(), &batch, states)?, 1.0)?;
     tape.backward()
 }
@@ -87,19 +91,23 @@ fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
 /// If a kernel's arithmetic and its traffic overlap fully, and if they do not at all.
 fn seconds(kernel: &str, cost: Cost) -> [f64; 2] {
     let peak = if kernel == "cublas_f32" { F32_FLOPS } else { TENSOR_FLOPS };
-    let (compute, traffic) = (cost.flops as f64 / peak, cost.bytes as f64 / BYTES_A_SECOND);
+    let compute = cost.flops as f64 / peak;
+    let traffic = cost.bytes as f64 / BYTES_A_SECOND;
     [compute.max(traffic), compute + traffic].map(|busy| busy + cost.launches as f64 * LAUNCH_SECONDS)
 }
 
 /// Prints a table's row for some kernels together, without its end, and returns their times.
 fn row<'a>(title: &str, kernels: impl IntoIterator<Item = (&'a String, &'a Cost)>) -> [f64; 2] {
-    let (mut sum, mut best, mut worst) = (Cost::default(), 0.0, 0.0);
+    let mut sum = Cost::default();
+    let mut best = 0.0;
+    let mut worst = 0.0;
     for (kernel, &cost) in kernels {
         let [overlapped, serial] = seconds(kernel, cost);
         (best, worst) = (best + overlapped, worst + serial);
         sum += cost;
     }
-    let (teraflops, gigabytes) = (sum.flops as f64 / 1e12, sum.bytes as f64 / 1e9);
+    let teraflops = sum.flops as f64 / 1e12;
+    let gigabytes = sum.bytes as f64 / 1e9;
     print!("| {title} | {} | {teraflops:.1} | {gigabytes:.1} | {best:.2} to {worst:.2} |", sum.launches);
     [best, worst]
 }
@@ -114,7 +122,8 @@ fn main() -> Result<()> {
         Case { title: "FP8, every layer recomputed", recomputed: true, ..first },
     ];
     let counts = cases.into_iter().map(count).collect::<Result<Vec<_>>>()?;
-    let (columns, [decoder, tower]) = ("Launches | TFLOP | GB | Seconds", &counts[0]);
+    let columns = "Launches | TFLOP | GB | Seconds";
+    let [decoder, tower] = &counts[0];
     println!("| Step | {columns} | Tokens/s |\n| --- | --- | --- | --- | --- | --- |");
     let steps = cases.iter().zip(&counts).map(|(case, [decoder, _])| (case.title, Vec::from_iter(decoder)));
     for (title, kernels) in steps.chain([("FP8, with the vision tower", decoder.iter().chain(tower).collect())]) {

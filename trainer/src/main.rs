@@ -18,7 +18,8 @@ use vlft_data::text::for_terminal;
 use cli::Command;
 
 fn main() -> ExitCode {
-    let (command, launch) = (Command::parse(), Launch::detect());
+    let command = Command::parse();
+    let launch = Launch::detect();
     cli::set_up_process(launch).and_then(|()| run(command, launch)).unwrap_or_else(|error| {
         log::error!("{error:#}");
         ExitCode::FAILURE

@@ -124,13 +124,15 @@ impl Target {
 
     /// The shapes of PEFT's `lora_A` and `lora_B`.
     pub(crate) fn stored_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
-        let (rows, kernel) = (self.matrices() * rank, vec![1; self.input_shape.len() - 1]);
+        let rows = self.matrices() * rank;
+        let kernel = vec![1; self.input_shape.len() - 1];
         [[&[rows], &self.input_shape[..]].concat(), [vec![self.outputs, rows], kernel].concat()]
     }
 
     /// Where each value of our `Bᵀ` stands in PEFT's `B`, whose columns interleave the experts.
     fn places_in_b(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let (experts, outputs) = (self.matrices(), self.outputs);
+        let experts = self.matrices();
+        let outputs = self.outputs;
         (0..experts * rank).flat_map(move |row| {
             let column = row % rank * experts + row / rank;
             (0..outputs).map(move |output| output * experts * rank + column)
@@ -183,7 +185,8 @@ impl Adapter {
 
     /// Reads an adapter for the model that has `targets`. Every tensor must find its place.
     pub fn read(folder: &Path, targets: &[Target], schema: &Schema) -> Result<Self> {
-        let (path, weights_path) = (folder.join(Self::CONFIG), folder.join(Self::WEIGHTS));
+        let path = folder.join(Self::CONFIG);
+        let weights_path = folder.join(Self::WEIGHTS);
         ensure!(path.exists(), "{} is no adapter: it has no {}", folder.display(), Self::CONFIG);
         let config: Value = files::read_json(&path)?;
         let settings = ensure_trainable(&config).and_then(|()| AdapterSettings::from_config(&config));
@@ -202,14 +205,16 @@ impl Adapter {
                 _ => bail!("{} has only one of {} and {}", weights_path.display(), keys[0], keys[1]),
             };
             for ((key, array), shape) in keys.iter().zip([&a, &b]).zip(target.stored_shapes(settings.rank)) {
-                let (file, found) = (weights_path.display(), &array.shape);
+                let file = weights_path.display();
+                let found = &array.shape;
                 ensure!(*found == shape, "{file}: {key} is {found:?}, not {shape:?}; it was made for another model");
                 ensure!(array.values.iter().all(|value| value.is_finite()), "{file}: {key} holds NaN or infinity");
             }
             let b = target.b_from_peft(settings.rank, &b.values);
             factors.insert(target.name.clone(), Factors { a: a.values, b });
         }
-        let (file, left) = (weights_path.display(), stored.into_keys().collect::<Vec<_>>());
+        let file = weights_path.display();
+        let left = stored.into_keys().collect::<Vec<_>>();
         ensure!(left.is_empty(), "{file}: the model has no place for {}; it was made for another", some_of(&left));
         ensure!(!factors.is_empty(), "{file} holds no tensors");
         Ok(Self { settings, factors })
@@ -217,8 +222,10 @@ impl Adapter {
 
     /// `targets` is all that the model has, adapted or not.
     pub fn write(&self, folder: &Path, targets: &[Target], base_model: &str, revision: Option<&str>) -> Result<()> {
-        let (rank, mut file) = (self.settings.rank, TensorFile::default());
-        let (mut modules, mut parameters) = (BTreeSet::new(), BTreeSet::new());
+        let rank = self.settings.rank;
+        let mut file = TensorFile::default();
+        let mut modules = BTreeSet::new();
+        let mut parameters = BTreeSet::new();
         for target in targets {
             let Some(factors) = self.factors.get(&target.name) else { continue };
             let b = target.b_for_peft(rank, &factors.b);

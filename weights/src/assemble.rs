@@ -66,8 +66,10 @@ impl Stack<'_> {
         Bytes::filled(self.bands.len() * len, |all| {
             all.par_chunks_mut(len.max(1)).zip(&self.bands).try_for_each(|(out, band)| {
                 // The band's share of its tensor is read at the disk's speed, and is resident only meanwhile.
-                let (source, count) = (&band.weight.tensors[0].bytes, band.weight.stack()[0]);
-                let (index, size) = (band.rows.start / self.rows, source.len() / count);
+                let source = &band.weight.tensors[0].bytes;
+                let count = band.weight.stack()[0];
+                let index = band.rows.start / self.rows;
+                let size = source.len() / count;
                 source.populate(index * size..(index + 1) * size);
                 fill(band, out)?;
                 source.release(index * size..(index + 1) * size);
@@ -137,7 +139,8 @@ impl Stack<'_> {
     }
 
     fn nvfp4(&self) -> Result<Values> {
-        let (mut scales, mut factors) = (Vec::new(), Vec::new());
+        let mut scales = Vec::new();
+        let mut factors = Vec::new();
         scales.reserve_exact(self.bands.len() * self.rows * self.cols / fp4::BLOCK);
         for band in &self.bands {
             let Encoding::Nvfp4(stored) = &band.weight.encoding else { unreachable!("the layout is every band's") };
@@ -149,7 +152,8 @@ impl Stack<'_> {
 
     /// A band with fewer bits is widened, and one with larger groups repeats its lines.
     fn integers(&self, bits: usize, group: usize, coding: Coding) -> Result<Values> {
-        let (pitch, words) = (row_bytes(bits, self.cols), self.cols.div_ceil(group) * coding.words());
+        let pitch = row_bytes(bits, self.cols);
+        let words = self.cols.div_ceil(group) * coding.words();
         let own = |band: &Band| match (&band.weight.encoding, band.weight.format.layout) {
             (Encoding::Integers(integers), Layout::Integers { bits, group, .. }) => (integers.clone(), bits, group),
             _ => unreachable!("the layout is every band's"),
@@ -179,10 +183,12 @@ impl Stack<'_> {
         });
 
         // Most files that give each column's group give the plain order, which needs no table.
-        let (mut groups, mut is_shuffled) = (Vec::new(), false);
+        let mut groups = Vec::new();
+        let mut is_shuffled = false;
         if self.bands.iter().any(|band| own(band).0.group_index().is_some()) {
             for band in &self.bands {
-                let (own_group, own_groups) = (own(band).2, band.weight.groups_of_columns()?);
+                let own_group = own(band).2;
+                let own_groups = band.weight.groups_of_columns()?;
                 is_shuffled |= own_groups.chunks(own_group).zip(0..).any(|(run, at)| run.iter().any(|&own| own != at));
                 for index in own_groups {
                     groups.push(u16::try_from(index * (own_group / group))?);

@@ -56,11 +56,14 @@ impl Catalog {
     /// The names and shapes of a model whose shards are not at hand. It has no values.
     pub fn outline(folder: &Path, schema: &Schema) -> Self {
         let weights = schema.tensors.iter().filter(|spec| spec.parameters() > 0).map(|spec| {
-            let (name, shape, bytes) = (spec.name.clone(), spec.shape.clone(), Bytes::Owned(Default::default(), 0));
+            let name = spec.name.clone();
+            let shape = spec.shape.clone();
+            let bytes = Bytes::Owned(Default::default(), 0);
             let tensor = StoredTensor { name, dtype: Dtype::BF16, shape, shard: "".into(), bytes };
             (spec.name.clone(), formats::plain(tensor))
         });
-        let (folder, weights) = (folder.to_owned(), weights.collect());
+        let folder = folder.to_owned();
+        let weights = weights.collect();
         Self { folder, shards: vec![], weights, activation_scales: vec![], others: vec![], faults: vec![] }
     }
 
@@ -92,8 +95,10 @@ impl Catalog {
                 (Quantizer::default(), false)
             }
         };
-        let (names, mut pool) = (tensors.keys().cloned().collect::<Vec<_>>(), Pool(tensors));
-        let (mut weights, mut unusable) = (Vec::new(), Vec::new());
+        let names = tensors.keys().cloned().collect::<Vec<_>>();
+        let mut pool = Pool(tensors);
+        let mut weights = Vec::new();
+        let mut unusable = Vec::new();
         for name in &names {
             match quantizer.claim(name, &mut pool) {
                 Ok(weight) => weights.extend(weight),
@@ -101,7 +106,9 @@ impl Catalog {
             }
         }
         let is_quantized = !(weights.is_empty() && unusable.is_empty());
-        let (mut activation_scales, mut others, mut strays) = (Vec::new(), Vec::new(), Vec::new());
+        let mut activation_scales = Vec::new();
+        let mut others = Vec::new();
+        let mut strays = Vec::new();
         for tensor in pool.0.into_values() {
             if (is_quantized || quantizer.description.is_some())
                 && ACTIVATION_SCALES.iter().any(|end| tensor.name.ends_with(end))
@@ -128,7 +135,8 @@ impl Catalog {
             let has_quantized = is_quantized || !activation_scales.is_empty();
             faults.extend(format_fault(folder, &quantizer, &unusable, &strays, has_quantized));
         }
-        let (folder, shards) = (folder.to_owned(), shards.into_iter().collect());
+        let folder = folder.to_owned();
+        let shards = shards.into_iter().collect();
         Self { folder, shards, weights: by_name, activation_scales, others, faults }
     }
 
@@ -174,8 +182,10 @@ fn format_fault(
     strays: &[String],
     has_quantized: bool,
 ) -> Option<Fault> {
-    let (path, said) = (folder.join("config.json"), quantizer.description.as_deref());
-    let (config, advice) = (path.display(), "download or quantize the model again");
+    let path = folder.join("config.json");
+    let said = quantizer.description.as_deref();
+    let config = path.display();
+    let advice = "download or quantize the model again";
     if !unusable.is_empty() {
         return Some(Fault::fatal("unusable weight", format!("{}: {}; {advice}", folder.display(), some_of(unusable))));
     }

@@ -85,7 +85,8 @@ impl Frozen {
         let stored = match self.elements() {
             // Every matrix starts a new row of scale blocks.
             Elements::Fp8 { codes, scales, block } => {
-                let (codes, scales) = (&codes[index * rows * cols..], &scales[index * scales.len() / count..]);
+                let codes = &codes[index * rows * cols..];
+                let scales = &scales[index * scales.len() / count..];
                 Matrix::new(Elements::Fp8 { codes, scales, block }, rows, cols)
             }
             elements => Matrix::new(elements, count * rows, cols).slice_rows(index * rows..(index + 1) * rows),
@@ -105,7 +106,8 @@ impl Frozen {
 
     /// All values, as [matrices, outputs, inputs].
     pub fn values(&self) -> Vec<f32> {
-        let (cpu, size) = (Cpu::fastest(), self.shape[1] * self.shape[2]);
+        let cpu = Cpu::fastest();
+        let size = self.shape[1] * self.shape[2];
         let mut values = vec![0.0; self.shape[0] * size];
         self.matrices().zip(values.chunks_mut(size)).for_each(|(matrix, out)| cpu.unpack(matrix, out));
         values

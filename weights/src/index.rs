@@ -64,7 +64,8 @@ fn numbered_series(folder: &Path) -> BTreeSet<BTreeSet<String>> {
     let series = |name: String| {
         let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
         let (stem, own) = start.rsplit_once('-')?;
-        let (count, digits) = (total.parse::<u16>().ok()?, own.len());
+        let count = total.parse::<u16>().ok()?;
+        let digits = own.len();
         let name_at = |at: u16| format!("{stem}-{at:0digits$}-of-{total}.safetensors");
         // Where the numbers start at zero, the total is either the count or the last number.
         let numbers = match [0, count].map(|at| folder.join(name_at(at)).exists()) {
@@ -97,7 +98,9 @@ pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
         }
     };
     let shards = choose_shards(folder, index.as_ref());
-    let (mut copies, mut missing, mut is_whole) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), true);
+    let mut copies = BTreeMap::<_, Vec<_>>::new();
+    let mut missing = Vec::new();
+    let mut is_whole = true;
     for (name, path) in shards.iter().map(|name| (name, folder.join(name))) {
         // Taking out a duplicate may leave one of several shards empty, and the index then does without it.
         let is_spare = shards.len() > 1 && index.as_ref().is_some_and(|index| index.values().all(|own| own != name));
@@ -168,7 +171,9 @@ fn stale_index(
 /// Puts first the copy to keep: the one beside the most tensors of its module.
 fn duplicates(folder: &Path, copies: &mut Copies) -> Vec<Fault> {
     let names: Vec<_> = copies.iter().filter(|(_, copies)| copies.len() > 1).map(|(name, _)| name.clone()).collect();
-    let (mut same, mut different, mut spare) = (Vec::new(), Vec::new(), Vec::new());
+    let mut same = Vec::new();
+    let mut different = Vec::new();
+    let mut spare = Vec::new();
     for name in names {
         let module = name[..name.rfind('.').map_or(name.len(), |dot| dot + 1)].to_owned();
         let siblings = copies.range(module.clone()..).take_while(|(name, _)| name.starts_with(&module));

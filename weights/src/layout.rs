@@ -59,7 +59,8 @@ impl Layout {
 
     /// Of a stack of [matrices, rows, cols], in memory.
     pub fn storage(self, [count, rows, cols]: [usize; 3]) -> Storage {
-        let (len, all_rows) = (count * rows * cols, count * rows);
+        let len = count * rows * cols;
+        let all_rows = count * rows;
         let bytes = match self {
             Self::F32 => 4 * len,
             Self::Bf16 | Self::F16 => 2 * len,
@@ -92,7 +93,8 @@ impl Layout {
                     [false, false] => WideBias,
                     _ => return Self::F32,
                 };
-                let (bits, group) = (bits.max(other_bits), gcd(group, other_group));
+                let bits = bits.max(other_bits);
+                let group = gcd(group, other_group);
                 Self::Integers { bits, group, coding, shuffled: shuffled || also_shuffled }
             }
             (Self::Nf4, Self::Nf4) if !(rows * cols).is_multiple_of(nf4::BLOCK) => Self::F32,

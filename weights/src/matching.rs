@@ -53,7 +53,8 @@ impl Matching {
             let place = schema.place(renamed.get(&weight.name).unwrap_or(&weight.name));
             stored.entry(place.name.clone()).or_default().push((place, weight));
         }
-        let (mut matching, mut found) = (Self::default(), Vec::new());
+        let mut matching = Self::default();
+        let mut found = Vec::new();
         for spec in &schema.tensors {
             match stored.remove(&spec.name) {
                 Some(mut parts) => {
@@ -163,12 +164,14 @@ fn ends(name: &str) -> impl Iterator<Item = &str> {
 
 fn check(spec: &TensorSpec, parts: &Parts, transposed: bool) -> Result<()> {
     for pair in parts.windows(2) {
-        let ((first, one), (second, other)) = (&pair[0], &pair[1]);
+        let (first, one) = &pair[0];
+        let (second, other) = &pair[1];
         let is_alike =
             (first.expert.is_some(), first.half.is_some()) == (second.expert.is_some(), second.half.is_some());
         ensure!(is_alike && first != second, "one tensor is stored as both {} and {}", one.name, other.name);
     }
-    let (mut shape, (first, one)) = (spec.shape.clone(), &parts[0]);
+    let mut shape = spec.shape.clone();
+    let (first, one) = &parts[0];
     if spec.role == Role::Experts {
         let experts: Vec<_> = if first.expert.is_some() { (0..shape[0]).map(Some).collect() } else { vec![None] };
         let halves: &[_] = if first.half.is_some() { &[Some(0), Some(1)] } else { &[None] };

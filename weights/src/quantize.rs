@@ -13,9 +13,11 @@ const RELEASE_VALUES: usize = 1 << 24;
 impl Frozen {
     /// Blocks run along the inputs and across row ends, whichever way the source is stored.
     pub(crate) fn to_nf4(&self) -> Self {
-        let (cpu, [count, outputs, inputs]) = (Cpu::fastest(), self.shape);
+        let cpu = Cpu::fastest();
+        let [count, outputs, inputs] = self.shape;
         let mut scales = vec![0.0; (count * outputs * inputs).div_ceil(BLOCK)];
-        let (len, source) = (scales.len() * BLOCK_BYTES, self.stored_bytes());
+        let len = scales.len() * BLOCK_BYTES;
+        let source = self.stored_bytes();
         let mut words = vec![0f32; len / size_of::<f32>()];
         let codes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         // A task takes `BLOCK` rows, which are `inputs` whole blocks. A batch of tasks ends at a matrix's end.
@@ -46,7 +48,8 @@ impl Frozen {
     fn unpack_rows(&self, cpu: Cpu, mut first: usize, mut out: &mut [f32]) {
         let [_, outputs, inputs] = self.shape;
         while !out.is_empty() {
-            let (row, rows) = (first % outputs, (outputs - first % outputs).min(out.len() / inputs));
+            let row = first % outputs;
+            let rows = (outputs - first % outputs).min(out.len() / inputs);
             let (part, rest) = out.split_at_mut(rows * inputs);
             cpu.unpack(self.matrix(first / outputs).slice_rows(row..row + rows), part);
             (first, out) = (first + rows, rest);

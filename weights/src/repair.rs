@@ -41,9 +41,12 @@ impl Catalog {
         );
         let staging = Staging::create(&destination)?;
 
-        let (mut weight_map, mut total_size, mut rewritten) = (BTreeMap::new(), 0, Vec::new());
+        let mut weight_map = BTreeMap::new();
+        let mut total_size = 0;
+        let mut rewritten = Vec::new();
         for shard in &self.shards {
-            let (from, to) = (self.folder.join(shard), staging.path(shard));
+            let from = self.folder.join(shard);
+            let to = staging.path(shard);
             let stored = shards::open(&from).with_context(|| from.display().to_string())?;
             let kept = stored.iter().filter(|tensor| !changes.dropped.contains(&(shard, &tensor.name)));
             let kept: Vec<_> = kept.map(|tensor| (changes.name_of(tensor), tensor)).collect();
@@ -80,7 +83,8 @@ impl Catalog {
 
 impl<'a> Changes<'a> {
     fn of(faults: &'a [Fault]) -> Result<Self> {
-        let (mut changes, mut uncertain) = (Self::default(), Vec::new());
+        let mut changes = Self::default();
+        let mut uncertain = Vec::new();
         for fault in faults {
             match &fault.repair {
                 None => uncertain.push(fault.message.as_str()),
@@ -151,8 +155,9 @@ fn copy_folder(from: &Path, to: &Path, is_left_out: &dyn Fn(&str) -> bool) -> Re
     files::create_folder(to)?;
     for entry in from.read_dir().with_context(|| format!("cannot list {}", from.display()))? {
         let entry = entry?;
-        let (name, from, to) =
-            (entry.file_name().to_string_lossy().into_owned(), entry.path(), to.join(entry.file_name()));
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let from = entry.path();
+        let to = to.join(entry.file_name());
         match fs::metadata(&from) {
             _ if is_left_out(&name) => {}
             Ok(file) if file.is_dir() && name.starts_with('.') => {}

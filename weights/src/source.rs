@@ -41,7 +41,8 @@ impl Source {
         revision: Option<&str>,
         settings: impl FnOnce() -> Result<Settings>,
     ) -> Result<Self> {
-        let (path, revision) = (Path::new(id), revision.unwrap_or(MAIN));
+        let path = Path::new(id);
+        let revision = revision.unwrap_or(MAIN);
         if path.is_dir() {
             ensure!(path.join("config.json").is_file(), "{id} has no config.json; set model.id to a model's folder");
             ensure!(revision == MAIN, "{id} is a folder, which has no revisions; remove model.revision");

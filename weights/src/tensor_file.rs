@@ -97,9 +97,11 @@ impl TensorReader {
             bytes.as_chunks().0.iter().copied().map(value).collect()
         }
 
-        let (info, path) = (self.header.info(name).expect("the name is the file's"), self.path.display());
+        let info = self.header.info(name).expect("the name is the file's");
+        let path = self.path.display();
         let size = info.dtype.bitsize() / 8;
-        let (mut bytes, start) = (vec![0; values.len() * size], info.data_offsets.0 + values.start * size);
+        let mut bytes = vec![0; values.len() * size];
+        let start = info.data_offsets.0 + values.start * size;
         let read = self.file.read_exact_at(&mut bytes, (self.data_start + start) as u64);
         read.with_context(|| format!("cannot read {name} from {path}"))?;
         Ok(match info.dtype {
@@ -126,7 +128,8 @@ fn read_header(file: &mut File) -> Result<(Metadata, usize)> {
     let mut text = vec![0; length as usize];
     file.read_exact(&mut text)?;
     let (header, start): (Metadata, _) = (serde_json::from_slice(&text)?, LENGTH_BYTES + text.len());
-    let (found, expected) = (file.metadata()?.len(), (start as u64).saturating_add(header.data_len() as u64));
+    let found = file.metadata()?.len();
+    let expected = (start as u64).saturating_add(header.data_len() as u64);
     ensure!(found == expected, "it has {found} bytes, and its header says {expected}");
     Ok((header, start))
 }
@@ -156,10 +159,13 @@ impl TensorWriter {
     pub(crate) fn create(path: &Path, mut tensors: Vec<Declaration>, notes: &BTreeMap<String, String>) -> Result<Self> {
         // With the widest types first, every tensor is aligned.
         tensors.sort_by(|a, b| b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name)));
-        let (mut header, mut places, mut end) = (Map::new(), BTreeMap::new(), 0);
+        let mut header = Map::new();
+        let mut places = BTreeMap::new();
+        let mut end = 0;
         header.insert("__metadata__".to_owned(), json!(notes));
         for tensor in tensors {
-            let (start, name) = (end, &tensor.name);
+            let start = end;
+            let name = &tensor.name;
             end += tensor.bytes();
             let entry = json!({"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]});
             ensure!(header.insert(name.clone(), entry).is_none(), "two tensors would be written as {name}");

@@ -53,12 +53,15 @@ impl LogicalWeight {
     }
 
     fn decode(&self, rows: Range<usize>, cols: usize, out: &mut [f32]) -> Result<()> {
-        let (stored, first) = (&self.tensors[0], rows.start * cols);
-        let (bytes, each_row) = (stored.bytes(), |out| rows.clone().zip(<[f32]>::chunks_exact_mut(out, cols)));
+        let stored = &self.tensors[0];
+        let first = rows.start * cols;
+        let bytes = stored.bytes();
+        let each_row = |out| rows.clone().zip(<[f32]>::chunks_exact_mut(out, cols));
         match &self.encoding {
             Encoding::Plain => stored.read_reals(first, out),
             Encoding::ChannelsLast => {
-                let (channels, kernel) = (self.shape[1], cols / self.shape[1]);
+                let channels = self.shape[1];
+                let kernel = cols / self.shape[1];
                 for (row, out) in each_row(out) {
                     for (col, out) in out.iter_mut().enumerate() {
                         *out = stored.real(row * cols + col % kernel * channels + col / kernel);
@@ -87,7 +90,8 @@ impl LogicalWeight {
             }
             Encoding::Nvfp4(scales) => {
                 for (row, out) in each_row(out) {
-                    let (factor, codes) = (scales.factor(row), &bytes[row * cols / 2..]);
+                    let factor = scales.factor(row);
+                    let codes = &bytes[row * cols / 2..];
                     for (block, (out, &scale)) in out.chunks_mut(fp4::BLOCK).zip(scales.of_row(row)).enumerate() {
                         let scale = fp8::value(scale) * factor;
                         for (col, out) in (block * fp4::BLOCK..).zip(out) {
@@ -98,7 +102,8 @@ impl LogicalWeight {
             }
             Encoding::Integers(integers) => {
                 let Layout::Integers { bits, group, .. } = self.format.layout else { unreachable!("it has codes") };
-                let (pitch, groups) = (row_bytes(bits, cols), self.groups_of_columns()?);
+                let pitch = row_bytes(bits, cols);
+                let groups = self.groups_of_columns()?;
                 let mut codes = vec![0; rows.len() * pitch];
                 integers.codes(rows.clone(), &mut codes, pitch);
                 for ((row, out), codes) in each_row(out).zip(codes.chunks_exact(pitch)) {

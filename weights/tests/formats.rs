@@ -27,7 +27,8 @@ fn loaded(tensors: &[(&str, Dtype, &[usize], &[u8])], shape: &[usize], quantizat
 
 #[test]
 fn nf4_has_the_values_of_bitsandbytes_however_the_source_is_stored() {
-    let (Array { shape, values }, expected) = (golden("nf4.input"), golden("nf4.output").values);
+    let Array { shape, values } = golden("nf4.input");
+    let expected = golden("nf4.output").values;
     assert_eq!(
         loaded(&[("w", Dtype::F32, &shape, bytemuck::cast_slice(&values))], &shape, Quantization::Nf4),
         expected
@@ -45,7 +46,8 @@ fn every_fp8_code_has_pytorchs_value_times_its_blocks_scale() {
         ("w", Dtype::F8_E4M3, &[1, 256][..], &codes[..]),
         ("w_scale_inv", Dtype::F32, &[1, 2], bytemuck::cast_slice(&scales)),
     ];
-    let (ours, theirs) = (loaded(&tensors, &[1, 256], Quantization::None), golden("fp8.values").values);
+    let ours = loaded(&tensors, &[1, 256], Quantization::None);
+    let theirs = golden("fp8.values").values;
     for code in 0..256 {
         let expected = theirs[code] * scales[code / 128];
         assert!(ours[code] == expected || (ours[code].is_nan() && expected.is_nan()), "code {code}: {}", ours[code]);

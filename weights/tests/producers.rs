@@ -25,7 +25,8 @@ fn decodes(name: &str, formats: &[&str], tolerance: f32) {
     assert_eq!(found, formats);
 
     for weight in quantized {
-        let (name, [count, rows, cols]) = (&weight.name, weight.stack());
+        let name = &weight.name;
+        let [count, rows, cols] = weight.stack();
         let values = weight.frozen().unwrap().values();
         assert_eq!(values.len().div_ceil(STRIDE), expected[name].values.len(), "{name}");
         for (ours, theirs) in values.iter().step_by(STRIDE).zip(&expected[name].values) {

@@ -50,7 +50,8 @@ impl ImageFile {
     }
 
     fn check(path: &Path, bytes: Vec<u8>, spilled: Option<Spilled>) -> Result<Vec<Self>> {
-        let (hash, shared_path) = (blake3::hash(&bytes), Arc::<Path>::from(path));
+        let hash = blake3::hash(&bytes);
+        let shared_path = Arc::<Path>::from(path);
         let sizes = Document::check(bytes).with_context(|| undecodable(path))?;
         let page = |(page, size)| {
             let origin = Origin { page, spilled: spilled.clone() };
@@ -69,7 +70,8 @@ impl ImageFile {
     }
 
     fn take_open(&self) -> Option<OpenDocument> {
-        let (mut kept, page) = (OpenDocument::kept(), self.origin.page);
+        let mut kept = OpenDocument::kept();
+        let page = self.origin.page;
         let found = kept.iter().position(|own| own.next_page <= page && digest(own.hash, page) == self.digest)?;
         Some(kept.remove(found))
     }

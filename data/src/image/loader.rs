@@ -68,7 +68,8 @@ impl ImageLoader {
 }
 
 fn fetch(agent: &Agent, url: &str) -> Result<Vec<u8>> {
-    let (body, mut bytes) = (agent.get(url).call()?.into_body(), Vec::new());
+    let body = agent.get(url).call()?.into_body();
+    let mut bytes = Vec::new();
     let announced = body.content_length().unwrap_or(0);
     ensure!(announced <= IMAGE_BYTES as u64, too_large());
     body.into_reader().take(IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes)?;

@@ -80,7 +80,8 @@ impl Pdf {
     }
 
     fn draw(page: &Page) -> Result<RgbImage> {
-        let ((width, height), [columns, rows]) = (page.render_dimensions(), Self::size(page));
+        let (width, height) = page.render_dimensions();
+        let [columns, rows] = Self::size(page);
         check_annotations(page)?;
         let substitutes = Substitutes::default();
         let missing = Arc::new(OnceLock::new());
@@ -91,7 +92,8 @@ impl Pdf {
             _ => {}
         });
         // hayro rounds the size down, so a product that falls a hair short would lose a pixel.
-        let (x_scale, y_scale) = ((columns + 0.01) / width, (rows + 0.01) / height);
+        let x_scale = (columns + 0.01) / width;
+        let y_scale = (rows + 0.01) / height;
         let pixmap = hayro::render(
             page,
             &RenderCache::new(),
@@ -103,7 +105,8 @@ impl Pdf {
             bail!("{part} in the PDF cannot be drawn; save its pages as images");
         }
         substitutes.check(page)?;
-        let (size, pixels) = ((pixmap.width().into(), pixmap.height().into()), pixmap.data().iter());
+        let size = (pixmap.width().into(), pixmap.height().into());
+        let pixels = pixmap.data().iter();
         check_pixels(size)?;
         RgbImage::from_raw(size.0, size.1, pixels.flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect())
             .context(DAMAGED)

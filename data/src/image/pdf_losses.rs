@@ -25,7 +25,8 @@ pub(super) struct Substitutes(Arc<Mutex<Vec<FontData>>>);
 impl Substitutes {
     /// Settings under which each is noted.
     pub(super) fn noting(&self) -> InterpreterSettings {
-        let (noted, settings) = (self.0.clone(), InterpreterSettings::default());
+        let noted = self.0.clone();
+        let settings = InterpreterSettings::default();
         let resolve = settings.font_resolver.clone();
         InterpreterSettings {
             font_resolver: Arc::new(move |query| {
@@ -42,7 +43,8 @@ impl Substitutes {
         if fonts.is_empty() {
             return Ok(());
         }
-        let (cache, area) = (InterpreterCache::new(), page.intersected_crop_box().to_kurbo());
+        let cache = InterpreterCache::new();
+        let area = page.intersected_crop_box().to_kurbo();
         let mut context = Context::new(Affine::IDENTITY, area, &cache, page.xref(), InterpreterSettings::default());
         let mut proofreader = Proofreader { substitutes: &fonts, has_loss: false };
         interpret_page(page, &mut context, &mut proofreader);

@@ -15,7 +15,8 @@ use super::Tile;
 
 /// Reads the image processor's settings, over the `defaults` of its class. A null stands for the default.
 pub fn read_settings<T: DeserializeOwned>(folder: &Path, mut defaults: Value) -> Result<T> {
-    let (nested, mut path) = (folder.join("processor_config.json"), folder.join("preprocessor_config.json"));
+    let nested = folder.join("processor_config.json");
+    let mut path = folder.join("preprocessor_config.json");
     let outer = if nested.exists() { files::read_json(&nested)? } else { Value::Null };
     let own = match &outer["image_processor"] {
         Value::Null => files::read_json(&path)?,
@@ -71,7 +72,8 @@ impl Patches {
     pub fn places(self, [rows, cols]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
         let merge = self.merge;
         (0..rows * cols * merge * merge).map(move |index| {
-            let (token, within) = (index / (merge * merge), index % (merge * merge));
+            let token = index / (merge * merge);
+            let within = index % (merge * merge);
             [token / cols * merge + within / merge, token % cols * merge + within % merge]
         })
     }
@@ -97,11 +99,13 @@ impl PixelSettings {
 
     /// The `grid` of tokens whose top left pixel is `[x, y]`. A patch's values are [channel, frame, row, column].
     pub fn tile(&self, image: &RgbImage, [x, y]: [usize; 2], grid: [usize; 2], patches: Patches) -> Tile {
-        let (side, stride) = (patches.side, image.width() as usize * 3);
+        let side = patches.side;
+        let stride = image.width() as usize * 3;
         let mut values = Vec::with_capacity(grid[0] * grid[1] * patches.token_side().pow(2) * 3 * patches.frames);
         for [row, col] in patches.places(grid) {
             for channel in (0..3).flat_map(|channel| std::iter::repeat_n(channel, patches.frames)) {
-                let (mean, deviation) = (self.image_mean[channel], self.image_std[channel]);
+                let mean = self.image_mean[channel];
+                let deviation = self.image_std[channel];
                 for line in y + row * side..y + (row + 1) * side {
                     let pixels = image.as_raw()[line * stride + (x + col * side) * 3..][..side * 3].chunks_exact(3);
                     values.extend(pixels.map(|rgb| (f32::from(rgb[channel]) * self.rescale_factor - mean) / deviation));

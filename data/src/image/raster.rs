@@ -55,7 +55,8 @@ fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
 }
 
 pub(super) fn check_pixels((width, height): (u32, u32)) -> Result<u64> {
-    let (pixels, limit) = (u64::from(width) * u64::from(height), PIXELS / 1_000_000);
+    let pixels = u64::from(width) * u64::from(height);
+    let limit = PIXELS / 1_000_000;
     ensure!(pixels > 0, "it has no pixels");
     ensure!(pixels <= PIXELS, "at {width} x {height} it is over the limit of {limit} million pixels; scale it down");
     Ok(pixels)

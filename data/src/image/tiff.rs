@@ -45,7 +45,8 @@ struct Page {
 impl Tiff {
     pub(super) fn open(bytes: Vec<u8>) -> Result<Self> {
         let mut decoder = Decoder::new(Cursor::new(&bytes)).context(DAMAGED)?;
-        let (mut directories, mut seen) = (Vec::new(), 0);
+        let mut directories = Vec::new();
+        let mut seen = 0;
         loop {
             seen += 1;
             check_pages(seen)?;
@@ -120,7 +121,8 @@ impl Tiff {
 
     /// A directory is a count and entries. An entry is a tag and a type, of two bytes each, a count and a value.
     fn call_palette_grey(&mut self, directory: u64) -> Option<()> {
-        let (width, tag) = (self.offset_bytes(), self.encoded(Tag::PhotometricInterpretation.to_u16().into(), 2));
+        let width = self.offset_bytes();
+        let tag = self.encoded(Tag::PhotometricInterpretation.to_u16().into(), 2);
         let entries = self.bytes.get_mut(directory as usize + if width == 8 { 8 } else { 2 }..)?;
         let entry = entries.chunks_exact_mut(4 + 2 * width).find(|entry| entry.starts_with(&tag))?;
         *entry[4 + width..].iter_mut().find(|byte| **byte == PALETTE)? = BLACK_IS_ZERO;
@@ -154,14 +156,17 @@ impl Tiff {
             decoder.set_limits(limits)?;
             return Ok(DynamicImage::from_decoder(decoder)?);
         }
-        let (bits, channels) = (usize::from(color.bit_depth()), usize::from(color.num_samples()));
+        let bits = usize::from(color.bit_depth());
+        let channels = usize::from(color.num_samples());
         let layout = decoder.image_buffer_layout()?;
         let is_known = channels <= 2 || color == ColorType::YCbCr(8);
         ensure!(is_known && [1, 2, 4, 8].contains(&bits) && layout.planes == 1, "its pixels are {color:?}");
-        let (mut samples, (width, height)) = (vec![0; layout.complete_len], page.size);
+        let mut samples = vec![0; layout.complete_len];
+        let (width, height) = page.size;
         decoder.read_image_bytes(&mut samples)?;
 
-        let (stride, most) = (layout.row_stride.context(DAMAGED)?.get(), (1 << bits) - 1);
+        let stride = layout.row_stride.context(DAMAGED)?.get();
+        let most = (1 << bits) - 1;
         ensure!(page.palette.as_ref().is_none_or(|own| own.len() == 3 << bits), "its palette has the wrong length");
         let pixel = |x: u32, y: u32| {
             let sample = |channel: usize| {
@@ -188,8 +193,8 @@ impl Page {
         let strips =
             Vec::from_iter(strips.map(|(start, length)| start as usize..start.saturating_add(length) as usize));
         let mut number = |tag, default| list(tag).map(|own| own.first().copied().unwrap_or(default));
-        let (compression, photometric) =
-            (number(Tag::Compression, 1)?, number(Tag::PhotometricInterpretation, 0)? as u8);
+        let compression = number(Tag::Compression, 1)?;
+        let photometric = number(Tag::PhotometricInterpretation, 0)? as u8;
         let encoding = match compression {
             3 if number(T4_OPTIONS, 0)? & 1 == 1 => Some(EncodingMode::Group3_2D),
             2 | 3 => Some(EncodingMode::Group3_1D),
@@ -225,7 +230,8 @@ impl Page {
 /// JPEG's conversion.
 fn from_ycbcr(levels: [u8; 3]) -> [u8; 3] {
     let [luma, blue, red] = levels.map(f32::from);
-    let (blue, red) = (blue - 128.0, red - 128.0);
+    let blue = blue - 128.0;
+    let red = red - 128.0;
     [1.402 * red, -0.344136 * blue - 0.714136 * red, 1.772 * blue].map(|chroma| (luma + chroma).round() as u8)
 }
 
@@ -241,7 +247,8 @@ struct FaxRows {
 impl hayro_ccitt::Decoder for FaxRows {
     fn push_row(&mut self, changes: &[u32]) {
         let Some(room) = self.room.checked_sub(1) else { return };
-        let (start, mut level) = (self.pixels.len(), self.paper);
+        let start = self.pixels.len();
+        let mut level = self.paper;
         for end in changes.iter().map(|&end| self.width.min(end as usize)).chain([self.width]) {
             self.pixels.resize(start + end, level);
             level = !level;

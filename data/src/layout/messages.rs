@@ -180,7 +180,8 @@ impl Turns {
     }
 
     fn part(&mut self, part: &Value) -> Result<Part> {
-        let (text, image) = (part.get("text"), part.first_of(&IMAGE_KEYS));
+        let text = part.get("text");
+        let image = part.first_of(&IMAGE_KEYS);
         let kind = match part.get("type").as_text() {
             Some(kind) => kind,
             None if *part.get("video") != Value::Null => "video",

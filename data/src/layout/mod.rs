@@ -16,7 +16,8 @@ pub(crate) use messages::is_list_of_messages;
 use messages::{Turns, messages_in_cell, split_at_markers};
 
 pub(crate) fn conversation(record: Value, options: &ReadOptions) -> Result<Conversation> {
-    let (mut columns, mut turns) = (Columns::new(record)?, Turns::default());
+    let mut columns = Columns::new(record)?;
+    let mut turns = Turns::default();
     refuse_untrainable(&columns)?;
     refuse_wrapped(&columns, options)?;
     let usual = MESSAGES.iter().copied().find(|name| options.answer_column.is_none() && columns.is_filled(name));

@@ -74,7 +74,8 @@ pub(crate) fn read_split(file: &Path, split: Split, options: &ReadOptions) -> Re
         bail!("its images are in {present:?}, and none in {:?}; name the file itself to read all", split.names()[0]);
     }
     let are_meant = Vec::from_iter(splits.iter().map(|&own| if own.is_some() { own == chosen } else { takes_rest }));
-    let (count, name) = (are_meant.iter().filter(|is_meant| **is_meant).count(), chosen.unwrap_or("train"));
+    let count = are_meant.iter().filter(|is_meant| **is_meant).count();
+    let name = chosen.unwrap_or("train");
     log::info!("taking the {count} of its {} records that are for {name:?}", splits.len());
     let mut are_meant = are_meant.into_iter();
     Ok(Box::new(super::read(file, options)?.filter(move |_| are_meant.next().unwrap_or(true))))

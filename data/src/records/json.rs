@@ -60,7 +60,9 @@ impl Reader<'_> {
     /// Outside an array a record ends with its line, unless it is still open and the next line is indented or closes
     /// it. So one broken line takes no other with it.
     fn cut(&mut self) -> Result<(Collected, Nesting)> {
-        let (mut text, mut nesting, mut last) = (Collected::default(), Nesting::default(), None);
+        let mut text = Collected::default();
+        let mut nesting = Nesting::default();
+        let mut last = None;
         while let Some(byte) = self.scanner.peek()? {
             let ends = match (self.is_in_array, nesting.is_closed()) {
                 (true, is_closed) => is_closed && matches!(byte, b',' | b']'),

@@ -84,7 +84,8 @@ fn size(field: &Field) -> [usize; 2] {
 pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static>> {
     check_sizes(name)?;
     let reader = open(name)?;
-    let (metadata, mut meanings) = (reader.metadata().file_metadata(), Meanings::new());
+    let metadata = reader.metadata().file_metadata();
+    let mut meanings = Meanings::new();
     for column in metadata.schema_descr().columns() {
         let path = column.path().parts();
         ensure!(path.len() <= NESTING, "a column is nested deeper than the limit of {NESTING} levels; flatten it");
@@ -103,8 +104,10 @@ pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static
         let note = Value::parse(json).context("its \"huggingface\" metadata cannot be read; write the file again")?;
         find_labels(note.get("info").get("features"), "", &mut meanings);
     }
-    let (name, options) = (name.to_owned(), options.clone());
-    let (mut rows, mut number) = (reader.into_iter().with_batch_size(ROWS_AHEAD), 0);
+    let name = name.to_owned();
+    let options = options.clone();
+    let mut rows = reader.into_iter().with_batch_size(ROWS_AHEAD);
+    let mut number = 0;
     Ok(super::stream(move || {
         number += 1;
         let row = foreign::decoding(|| Ok(rows.next().transpose()?)).with_context(|| {
@@ -179,7 +182,8 @@ fn warn_of_respelling(file: &Path, column: &str, answer: &Value) {
 
 /// As Python prints it, but a midnight in no time zone is the date alone: pyarrow and pandas make one of each date.
 fn timestamp(nanos: i128, is_utc: bool) -> Result<String> {
-    let (days, time) = (nanos.div_euclid(NANOS_PER_DAY), nanos.rem_euclid(NANOS_PER_DAY));
+    let days = nanos.div_euclid(NANOS_PER_DAY);
+    let time = nanos.rem_euclid(NANOS_PER_DAY);
     let date = foreign::decoding(|| Ok(Field::Date(days.try_into()?).to_string()))?;
     Ok(match (time, is_utc) {
         (0, false) => date,
@@ -189,7 +193,8 @@ fn timestamp(nanos: i128, is_utc: bool) -> Result<String> {
 }
 
 fn time_of_day(nanos: i128) -> String {
-    let (seconds, fraction) = (nanos / NANOS_PER_SECOND, nanos % NANOS_PER_SECOND);
+    let seconds = nanos / NANOS_PER_SECOND;
+    let fraction = nanos % NANOS_PER_SECOND;
     let clock = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     match fraction {
         0 => clock,

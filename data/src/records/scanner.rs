@@ -68,7 +68,8 @@ impl Collected {
         let limit = RECORD_BYTES / MIB;
         ensure!(!self.is_too_long, "the record is longer than the limit of {limit} MiB; keep large images in files");
         String::from_utf8(self.bytes).map_err(|error| {
-            let (bytes, at) = (error.as_bytes(), error.utf8_error().valid_up_to());
+            let bytes = error.as_bytes();
+            let at = error.utf8_error().valid_up_to();
             let around = String::from_utf8_lossy(&bytes[at.saturating_sub(30)..bytes.len().min(at + 30)]);
             anyhow!(
                 "this is not UTF-8, or not what data.encoding says: {around:?}; save the file as UTF-8, or name its \

@@ -121,8 +121,13 @@ impl Rows<'_> {
         if self.scanner.peek()?.is_none() {
             return Ok(None);
         }
-        let (line, mut text, mut spans) = (self.scanner.line, Collected::default(), Vec::new());
-        let (mut start, mut is_quoted, mut has_only_spaces, mut has_stray_quote) = (0, false, true, false);
+        let line = self.scanner.line;
+        let mut text = Collected::default();
+        let mut spans = Vec::new();
+        let mut start = 0;
+        let mut is_quoted = false;
+        let mut has_only_spaces = true;
+        let mut has_stray_quote = false;
         loop {
             match self.scanner.take()? {
                 Some(b'"') if has_only_spaces => {

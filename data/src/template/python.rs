@@ -21,8 +21,8 @@ pub(super) fn add_to(environment: &mut Environment, now: i64) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", |message: String| -> Result<(), Error> { Err(invalid(message)) });
     environment.add_function("strftime_now", move |format: &str| {
-        let (now, mut text) =
-            (DateTime::from_timestamp(now, 0).unwrap_or_default().with_timezone(&Local), String::new());
+        let now = DateTime::from_timestamp(now, 0).unwrap_or_default().with_timezone(&Local);
+        let mut text = String::new();
         write!(text, "{}", now.format(&format.replace("%f", "%6f")))
             .map_err(|_| invalid(format!("{format:?} is no format of a time")))?;
         Ok::<_, Error>(text)
@@ -120,7 +120,8 @@ pub(super) fn with_percent_filter(source: &str, syntax: SyntaxConfig) -> Result<
         }
     }
     edits.sort_unstable();
-    let (mut text, mut copied) = (String::new(), 0);
+    let mut text = String::new();
+    let mut copied = 0;
     for (at, replaced, new) in edits {
         text.extend([&source[copied..at], new]);
         copied = at + replaced;
@@ -130,7 +131,8 @@ pub(super) fn with_percent_filter(source: &str, syntax: SyntaxConfig) -> Result<
 
 /// How many of `tokens` make one value, with its attributes, items, calls and filters.
 fn operand_length(tokens: &[Token]) -> usize {
-    let (mut depth, mut wants_value) = (0, true);
+    let mut depth = 0;
+    let mut wants_value = true;
     let is_part = |token: &&Token| match token {
         Token::VariableEnd | Token::BlockEnd => false,
         Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {

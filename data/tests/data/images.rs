@@ -39,7 +39,8 @@ fn saved(folder: &Path, bytes: &[u8]) -> PathBuf {
 
 /// 32 x 16, dark on the left, with EXIF orientation 6: to be turned clockwise.
 fn sideways_jpeg() -> Vec<u8> {
-    let (image, mut bytes) = (RgbImage::from_fn(32, 16, |x, _| Rgb([if x < 16 { 0 } else { 255 }; 3])), Vec::new());
+    let image = RgbImage::from_fn(32, 16, |x, _| Rgb([if x < 16 { 0 } else { 255 }; 3]));
+    let mut bytes = Vec::new();
     let mut encoder = JpegEncoder::new(&mut bytes);
     encoder.set_exif_metadata(b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0".into()).unwrap();
     encoder.encode_image(&image).unwrap();
@@ -56,7 +57,8 @@ fn a_photo_is_turned_upright() {
 
 #[test]
 fn a_cut_or_changed_file_is_refused() {
-    let (folder, bytes) = (tempfile::tempdir().unwrap(), sideways_jpeg());
+    let folder = tempfile::tempdir().unwrap();
+    let bytes = sideways_jpeg();
     let file = ImageFile::open(&saved(folder.path(), &bytes)).unwrap();
     let error = ImageFile::open(&saved(folder.path(), &bytes[..bytes.len() - 6])).err().unwrap();
     assert!(format!("{error:#}").contains("cut short"));
@@ -100,7 +102,8 @@ fn every_kind_of_file_has_the_pages_that_pillow_or_pdfium_finds() {
         let pages = ImageFile::pages(&fixture("read").join(&name)).unwrap();
         assert!(pages.len() == twins.len() && pages.windows(2).all(|pair| pair[0].digest != pair[1].digest), "{name}");
         for (page, twin) in pages.iter().zip(twins) {
-            let (ours, theirs) = (page.decode().unwrap(), image::open(fixture(&twin)).unwrap().into_rgb8());
+            let ours = page.decode().unwrap();
+            let theirs = image::open(fixture(&twin)).unwrap().into_rgb8();
             assert_eq!([ours.dimensions(), page.size.into()], [theirs.dimensions(); 2], "{name}");
             let error: f64 = ours.iter().zip(theirs.iter()).map(|(a, b)| f64::from(a.abs_diff(*b))).sum();
             wrong.extend(
@@ -118,7 +121,8 @@ fn a_cut_file_of_any_kind_is_refused_unless_all_its_pixels_are_there() {
         |path: &Path| Some(Vec::from_iter(ImageFile::pages(path).ok()?.iter().map(|page| page.decode().unwrap())));
     for name in twins().into_keys() {
         let path = fixture("read").join(&name);
-        let (bytes, whole) = (fs::read(&path).unwrap(), pixels(&path).unwrap());
+        let bytes = fs::read(&path).unwrap();
+        let whole = pixels(&path).unwrap();
         for length in (1..20).map(|part| bytes.len() * part / 20) {
             assert!(pixels(&saved(folder.path(), &bytes[..length])).is_none_or(|cut| cut == whole), "{name}: {length}");
         }
@@ -216,7 +220,8 @@ fn page_with(font: &str, content: &str, annotations: &str, look: &str) -> Vec<u8
     let resources = format!("/Resources<</Font<</F<</Type/Font{font}>>>>>>");
     let stream = |text: &str| format!("/Length {}>> stream\n{text}\nendstream endobj\n", text.len());
     let page = format!("3 0 obj <</Type/Page/Parent 2 0 R{resources}/Contents 4 0 R/Annots[{annotations}]>> endobj\n");
-    let (content, look) = (stream(content), stream(look));
+    let content = stream(content);
+    let look = stream(look);
     pdf("3 0 R", format!("{page}4 0 obj <<{content}5 0 obj <</Subtype/Form/BBox[0 0 9 9]{resources}{look}").as_bytes())
 }
 

@@ -9,7 +9,8 @@ const SECOND: &str = r#"{"image_path": "1.png", "text": "合計"}"#;
 
 #[test]
 fn encodings_line_ends_and_arrays_give_the_clean_files_examples() {
-    let (desk, clean) = (Desk::new(), format!("{FIRST}\n{SECOND}\n"));
+    let desk = Desk::new();
+    let clean = format!("{FIRST}\n{SECOND}\n");
     let values: serde_json::Value = serde_json::from_str(&format!("[{FIRST},{SECOND}]")).unwrap();
     let texts = [
         clean.clone(),
@@ -35,7 +36,8 @@ fn encodings_line_ends_and_arrays_give_the_clean_files_examples() {
 
 #[test]
 fn a_character_may_straddle_any_buffer() {
-    let (desk, text) = (Desk::new(), json!({"image_path": "0.png", "text": "a🧾é".repeat(5000)}).to_string());
+    let desk = Desk::new();
+    let text = json!({"image_path": "0.png", "text": "a🧾é".repeat(5000)}).to_string();
     assert_eq!(desk.digest("wide.jsonl", utf16(&text, u16::to_le_bytes)), desk.digest("clean.jsonl", &text));
 }
 
@@ -102,7 +104,8 @@ fn a_few_bad_records_are_listed_and_many_are_summed_up_by_cause() {
 
 #[test]
 fn a_record_past_a_limit_is_refused() {
-    let (desk, answer) = (Desk::new(), |json: String| format!("{{\"image_path\": \"0.png\", \"text\": {json}}}\n7"));
+    let desk = Desk::new();
+    let answer = |json: String| format!("{{\"image_path\": \"0.png\", \"text\": {json}}}\n7");
     let nested = |depth| format!("{}1{}", "[".repeat(depth), "]".repeat(depth));
     assert!(!desk.faults(&desk.write("a.jsonl", answer(nested(63)))).contains(":1:"));
     for (json, cause) in [
@@ -129,7 +132,8 @@ fn other_kinds_of_file_are_named() {
 
 #[test]
 fn pythons_nan_is_a_missing_value() {
-    let (desk, record) = (Desk::new(), |answer: &str| format!(r#"{{"image": "0.png", "n": NaN, "text": {answer}}}"#));
+    let desk = Desk::new();
+    let record = |answer: &str| format!(r#"{{"image": "0.png", "n": NaN, "text": {answer}}}"#);
     assert!(desk.shown(record(r#""é \" NaN""#)).ends_with("⟦é \" NaN⟧"));
     assert!(desk.shown(record("[NaN,Infinity,-Infinity]")).ends_with("⟦[null, Infinity, -Infinity]⟧"));
     desk.refuses("a.jsonl", record("NaN"), &["is empty"]);

@@ -14,11 +14,14 @@ fn share_gpt(question: &str) -> Value {
 #[test]
 fn each_layout_gives_the_twins_example() {
     let desk = Desk::new();
-    let (bytes, text) = (fs::read(desk.path("0.png")).unwrap(), json!({"type": "text", "text": "Read."}));
-    let (copy, base64) = (desk.write("scans/caf\u{e9} 1.png", &bytes), BASE64_STANDARD.encode(&bytes));
+    let bytes = fs::read(desk.path("0.png")).unwrap();
+    let text = json!({"type": "text", "text": "Read."});
+    let copy = desk.write("scans/caf\u{e9} 1.png", &bytes);
+    let base64 = BASE64_STANDARD.encode(&bytes);
     let open_ai =
         |url: &str| json!({"messages": chat(json!([{"type": "image_url", "image_url": {"url": url}}, text]), "Yes")});
-    let (turns, yes) = (chat("Read.", "Yes"), json!([{"type": "text", "text": "Yes"}]));
+    let turns = chat("Read.", "Yes");
+    let yes = json!([{"type": "text", "text": "Yes"}]);
     let records = [
         json!({"messages": turns, "image": "0.png"}),
         json!({"messages": chat(json!([{"type": "image"}, text]), yes), "images": ["0.png"]}),
@@ -54,7 +57,8 @@ fn system_history_and_a_prompts_turns_take_their_places() {
         desk.shown(json!({"conversations": share_gpt("a"), "system": "S"})),
         "system\nS\nuser\na\nassistant\n⟦Yes⟧"
     );
-    let (earlier, last) = (chat("a", "b"), chat("c", "d"));
+    let earlier = chat("a", "b");
+    let last = chat("c", "d");
     let completion = json!({"prompt": [earlier[0], earlier[1], last[0]], "completion": [last[1]]});
     assert_eq!(desk.shown(completion), "user\na\nassistant\nb\nuser\nc\nassistant\n⟦d⟧");
 }
@@ -80,8 +84,8 @@ fn named_columns_are_used() {
 
 #[test]
 fn an_answer_in_json_keeps_its_key_order_and_number_spelling() {
-    let (desk, written) =
-        (Desk::new(), r#"{"z":12.50,  "type":"text","a":[1E+3,-0,12345678901234567890123,null,true],"\u00e9":{}}"#);
+    let desk = Desk::new();
+    let written = r#"{"z":12.50,  "type":"text","a":[1E+3,-0,12345678901234567890123,null,true],"\u00e9":{}}"#;
     let expected = r#"⟦{"z": 12.50, "type": "text", "a": [1E+3, -0, 12345678901234567890123, null, true], "é": {}}⟧"#;
     assert!(desk.shown(format!(r#"{{"image_path": "0.png", "text": {written}}}"#)).ends_with(expected));
     assert!(desk.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", written)).ends_with(expected));
@@ -102,7 +106,8 @@ fn a_marker_in_an_answer_stays_text() {
 
 #[test]
 fn each_page_is_an_image() {
-    let (desk, pages) = (Desk::new(), shared("fixtures/images/read/pages.tif"));
+    let desk = Desk::new();
+    let pages = shared("fixtures/images/read/pages.tif");
     let record = |question| json!({"messages": chat(question, "b"), "images": [pages, "0.png"]});
     assert!(desk.shown(record("<image>a<image>")).starts_with("user\n▣▣▣a▣\n"));
     assert!(desk.shown(record("<image>a<image><image><image>")).starts_with("user\n▣a▣▣▣\n"));
@@ -115,7 +120,8 @@ fn each_page_is_an_image() {
 
 #[test]
 fn what_cannot_be_trained_as_it_is_meant_is_refused() {
-    let (desk, turns) = (Desk::new(), chat("a", "b"));
+    let desk = Desk::new();
+    let turns = chat("a", "b");
     for (record, cause) in [
         (json!({"messages": turns, "scan": ["0.PNG"]}), "\"scan\" would go unused"),
         (json!({"prompt": "a", "completion": "b", "photo": "17"}), "\"photo\" would go unused"),
@@ -139,7 +145,8 @@ fn what_cannot_be_trained_as_it_is_meant_is_refused() {
 
 #[test]
 fn a_messages_own_images_are_read() {
-    let (desk, yes) = (Desk::new(), json!({"role": "assistant", "content": "Yes"}));
+    let desk = Desk::new();
+    let yes = json!({"role": "assistant", "content": "Yes"});
     let twin = json!({"messages": chat("Read.", "Yes"), "images": ["1.png"]}).to_string();
     for question in [
         json!({"role": "user", "content": "Read.", "images": ["1.png"]}),

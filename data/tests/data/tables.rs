@@ -29,7 +29,8 @@ fn what_datasets_pyarrow_and_pandas_write_gives_the_twins_examples() {
 
 #[test]
 fn a_damaged_parquet_file_or_a_bare_folder_is_refused() {
-    let (desk, whole) = (Desk::new(), fs::read(shared("fixtures/tables/messages.parquet")).unwrap());
+    let desk = Desk::new();
+    let whole = fs::read(shared("fixtures/tables/messages.parquet")).unwrap();
     desk.refuses("a.parquet", &whole[..whole.len() - 9], &["a.parquet", "cut short"]);
     for at in (4..400).step_by(36) {
         let mut damaged = whole.clone();
@@ -89,7 +90,8 @@ fn a_sheet_that_could_be_misread_is_refused() {
 fn an_encoding_is_never_guessed() {
     let cases = [(WINDOWS_1250, "Spółka"), (WINDOWS_1251, "Итого"), (WINDOWS_1252, "Café"), (SHIFT_JIS, "ごうけい")];
     for (encoding, text) in cases {
-        let (mut desk, sheet) = (Desk::new(), format!("image,text\n0.png,Shop: {text}\n"));
+        let mut desk = Desk::new();
+        let sheet = format!("image,text\n0.png,Shop: {text}\n");
         let twin = desk.digest("utf-8.csv", &sheet);
         desk.refuses("a.csv", encoding.encode(&sheet).0, &["a.csv:2", "data.encoding", "0.png,Shop: "]);
         desk.options.encoding = Some(encoding.name().into());
@@ -118,9 +120,11 @@ fn a_cell_is_not_taken_for_the_header() {
 
 #[test]
 fn a_prompt_and_a_completion_in_cells_may_be_messages() {
-    let (desk, turns) = (Desk::new(), chat("Who?", "Alder"));
+    let desk = Desk::new();
+    let turns = chat("Who?", "Alder");
     let twin = desk.digest("twin.jsonl", json!({"image": "0.png", "messages": turns}).to_string());
-    let (prompt, completion) = (json!([turns[0]]).to_string(), json!([turns[1]]).to_string());
+    let prompt = json!([turns[0]]).to_string();
+    let completion = json!([turns[1]]).to_string();
     let sheet = |prompt: &str, completion: &str| format!("image\tprompt\tcompletion\n0.png\t{prompt}\t{completion}");
     for (prompt, completion) in [(&*prompt, &*completion), ("Who?", &completion), (&prompt, "Alder")] {
         assert_eq!(desk.digest("a.tsv", sheet(prompt, completion)), twin);

@@ -30,10 +30,12 @@ pub(crate) fn table(cpu: Cpu, dtype: Dtype) {
 }
 
 fn row(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: [usize; 4]) {
-    let (shape, weights) = ([experts * outputs, inputs], values(experts * outputs * inputs));
+    let shape = [experts * outputs, inputs];
+    let weights = values(experts * outputs * inputs);
     let brain: Vec<_> = weights.iter().map(|&weight| bf16::from_f32(weight)).collect();
     let fp8: Vec<_> = weights.iter().map(|weight| (weight.abs() * 120.0) as u8).collect();
-    let (mut codes, mut scales) = (vec![0; weights.len() / 2], vec![0.0; weights.len() / nf4::BLOCK]);
+    let mut codes = vec![0; weights.len() / 2];
+    let mut scales = vec![0.0; weights.len() / nf4::BLOCK];
     cpu.quantize_nf4(&weights, &mut codes, &mut scales);
     let samples = [
         Sample::affine(4, 128, Coding::ZeroPoint, shape),
@@ -53,7 +55,8 @@ fn row(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: [us
     let offsets: Vec<_> = (0..=experts).map(|expert| expert * rows).collect();
     let grouping = Grouping { offsets: Some(&offsets), ..Grouping::default() };
     let [x, dy] = [inputs, outputs].map(|width| values(experts * rows * width));
-    let (mut dx, mut y) = (x.clone(), dy.clone());
+    let mut dx = x.clone();
+    let mut y = dy.clone();
     let mut time = |elements: &Elements| {
         let stack = Matrix::new(*elements, shape[0], shape[1]);
         let backward: Vec<_> = (0..experts).map(|at| stack.slice_rows(at * outputs..(at + 1) * outputs)).collect();

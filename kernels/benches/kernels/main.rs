@@ -28,7 +28,8 @@ fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: 
     let weights = values(experts * outputs * inputs);
     let brain: Vec<_> = weights.iter().map(|&weight| bf16::from_f32(weight)).collect();
     let fp8: Vec<_> = weights.iter().map(|weight| (weight.abs() * 120.0) as u8).collect();
-    let (mut codes, mut scales) = (vec![0; weights.len() / 2], vec![0.0; weights.len() / nf4::BLOCK]);
+    let mut codes = vec![0; weights.len() / 2];
+    let mut scales = vec![0.0; weights.len() / nf4::BLOCK];
     cpu.quantize_nf4(&weights, &mut codes, &mut scales);
     let offsets: Vec<_> = (0..=experts).map(|expert| expert * rows).collect();
     let grouping = Grouping { offsets: Some(&offsets), ..Grouping::default() };
@@ -43,8 +44,8 @@ fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: 
             let expert = |index: usize| stack.slice_rows(index * outputs..(index + 1) * outputs);
             let matrices: Vec<_> =
                 (0..experts).map(expert).map(|matrix| if backward { matrix } else { matrix.t() }).collect();
-            let (x, mut out) =
-                (values(experts * rows * matrices[0].rows()), values(experts * rows * matrices[0].cols()));
+            let x = values(experts * rows * matrices[0].rows());
+            let mut out = values(experts * rows * matrices[0].cols());
             print!(
                 "{:>9.0}",
                 gflops(2 * rows * weights.len(), || cpu.matmul(&x, &matrices, grouping, dtype, &mut out))
@@ -56,12 +57,16 @@ fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: 
 
 fn attention(cpu: Cpu, dtype: Dtype, name: &str, [heads, kv_heads, head_dim, length]: [usize; 4], causal: bool) {
     let problem = Attention { heads, kv_heads, head_dim, causal, segments: vec![Segment::whole(length)] };
-    let (q, kv) = (values(length * heads * head_dim), values(length * kv_heads * head_dim));
-    let (inputs, mut out, mut logsumexp) =
-        (AttentionInputs { q: &q, k: &kv, v: &kv }, q.clone(), values(length * heads));
+    let q = values(length * heads * head_dim);
+    let kv = values(length * kv_heads * head_dim);
+    let inputs = AttentionInputs { q: &q, k: &kv, v: &kv };
+    let mut out = q.clone();
+    let mut logsumexp = values(length * heads);
     let product = 2 * length * q.len() / if causal { 2 } else { 1 };
     let forward = gflops(2 * product, || cpu.attention(&problem, inputs, dtype, &mut out, &mut logsumexp));
-    let (mut dq, mut dk, mut dv) = (q.clone(), kv.clone(), kv.clone());
+    let mut dq = q.clone();
+    let mut dk = kv.clone();
+    let mut dv = kv.clone();
     let backward = gflops(5 * product, || {
         let gradients = AttentionGradients { q: &mut dq, k: &mut dk, v: &mut dv };
         cpu.attention_backward(&problem, inputs, dtype, [&out, &logsumexp, &q], gradients);

@@ -17,7 +17,8 @@ pub(crate) fn work(cpu: Cpu) -> Option<(usize, impl Fn())> {
         ($name:ident, $features:literal, $splat:ident, |$sum:ident, $x:ident| $step:expr) => {
             #[target_feature(enable = $features)]
             fn $name() {
-                let ($x, mut sums) = (black_box($splat(0.0)), black_box([$splat(1.0); CHAINS]));
+                let $x = black_box($splat(0.0));
+                let mut sums = black_box([$splat(1.0); CHAINS]);
                 for _ in 0..ROUNDS {
                     for $sum in &mut sums {
                         *$sum = $step;

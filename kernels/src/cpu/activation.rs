@@ -84,7 +84,8 @@ impl Cpu {
             width,
             #[inline(always)]
             |i, out| {
-                let ((gate, up), weight) = (row(gate_up, i, 2 * width).split_at(width), weights[i]);
+                let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
+                let weight = weights[i];
                 for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
                     *out = silu(gate).0 * up * weight;
                 }
@@ -107,9 +108,12 @@ impl Cpu {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let ((gate, up), dy) = (row(gate_up, i, 2 * width).split_at(width), row(dy, i, width));
+                        let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
+                        let dy = row(dy, i, width);
                         let (d_gate, d_up) = d_gate_up.split_at_mut(width);
-                        let (up, d_up, unweighted) = (&up[..width], &mut d_up[..width], &mut unweighted[..width]);
+                        let up = &up[..width];
+                        let d_up = &mut d_up[..width];
+                        let unweighted = &mut unweighted[..width];
                         let weight = weights[i];
                         for j in 0..width {
                             let (value, slope) = silu(gate[j]);

@@ -69,8 +69,10 @@ impl Cpu {
     ) {
         Self::count_products(5 * products(problem));
         // Heads that share keys would race on their gradients: each writes its own, and they are summed afterwards.
-        let (group, head_dim) = (problem.heads / problem.kv_heads, problem.head_dim);
-        let (mut dk, mut dv) = (self.zeros(inputs.k.len() * group), self.zeros(inputs.v.len() * group));
+        let group = problem.heads / problem.kv_heads;
+        let head_dim = problem.head_dim;
+        let mut dk = self.zeros(inputs.k.len() * group);
+        let mut dv = self.zeros(inputs.v.len() * group);
         let tasks = (
             self.heads(problem, inputs, dtype),
             per_head(problem, gradients.q, head_dim, |segment| segment.queries),
@@ -95,10 +97,11 @@ impl Cpu {
     }
 
     fn heads<'a>(self, problem: &'a Attention, inputs: AttentionInputs<'a>, dtype: Dtype) -> Vec<Head<'a>> {
-        let (gemm, mut heads) = (Gemm { cpu: self, word: Word::new(self, dtype) }, Vec::new());
+        let gemm = Gemm { cpu: self, word: Word::new(self, dtype) };
+        let mut heads = Vec::new();
         for (segment, first_query, first_key) in problem.placed_segments() {
-            let (query_rows, key_rows) =
-                (first_query..first_query + segment.queries, first_key..first_key + segment.keys);
+            let query_rows = first_query..first_query + segment.queries;
+            let key_rows = first_key..first_key + segment.keys;
             for index in 0..problem.heads {
                 let q = head_of(inputs.q, problem.heads, problem.head_dim, index).slice_rows(query_rows.clone());
                 let [k, v] = [inputs.k, inputs.v].map(|values| {
@@ -129,7 +132,8 @@ fn per_head<'a>(
     width: usize,
     rows: fn(&Segment) -> usize,
 ) -> Vec<Block<'a>> {
-    let (mut rest, mut blocks) = (Block::new(values, problem.heads * width), Vec::new());
+    let mut rest = Block::new(values, problem.heads * width);
+    let mut blocks = Vec::new();
     for segment in &problem.segments {
         let mut sequence = rest.take_rows(rows(segment));
         blocks.extend((0..problem.heads).map(|_| sequence.take_cols(width)));
@@ -154,11 +158,13 @@ impl Head<'_> {
     }
 
     fn forward(&self, scratch: &mut Scratch, mut out: Block, mut logsumexp: Block) {
-        let (Gemm { cpu, word }, scale) = (self.gemm, self.problem.scale());
+        let Gemm { cpu, word } = self.gemm;
+        let scale = self.problem.scale();
         scratch.keys_t.pack(cpu, word, self.k.t());
         scratch.values.pack(cpu, word, self.v);
         for (queries, keys, stride) in self.strips() {
-            let (scores, mut out) = (scratch.scores.take(queries.len() * stride), out.take_rows(queries.len()));
+            let scores = scratch.scores.take(queries.len() * stride);
+            let mut out = out.take_rows(queries.len());
             let target = Target::overwrite(Block::new(scores, stride).take_cols(keys));
             self.multiply(self.q.slice_rows(queries.clone()), &scratch.keys_t, &mut scratch.words, target);
 
@@ -192,17 +198,21 @@ impl Head<'_> {
         [out, logsumexp, d_out]: [&[f32]; 3],
         [mut dq, mut dk, mut dv]: [Block; 3],
     ) {
-        let (Gemm { cpu, word }, scale) = (self.gemm, self.problem.scale());
+        let Gemm { cpu, word } = self.gemm;
+        let scale = self.problem.scale();
         let own =
             |values, width| head_of(values, self.problem.heads, width, self.index).slice_rows(self.query_rows.clone());
-        let (out, d_out) = (own(out, self.problem.head_dim), own(d_out, self.problem.head_dim));
+        let out = own(out, self.problem.head_dim);
+        let d_out = own(d_out, self.problem.head_dim);
         let logsumexp = own(logsumexp, 1);
         scratch.keys_t.pack(cpu, word, self.k.t());
         scratch.keys.pack(cpu, word, self.k);
         scratch.values.pack(cpu, word, self.v.t());
         for (queries, keys, stride) in self.strips() {
-            let (q, d_out_strip) = (self.q.slice_rows(queries.clone()), d_out.slice_rows(queries.clone()));
-            let (p, ds) = (scratch.scores.take(q.rows() * stride), scratch.score_gradients.take(q.rows() * stride));
+            let q = self.q.slice_rows(queries.clone());
+            let d_out_strip = d_out.slice_rows(queries.clone());
+            let p = scratch.scores.take(q.rows() * stride);
+            let ds = scratch.score_gradients.take(q.rows() * stride);
             let words = &mut scratch.words;
             self.multiply(q, &scratch.keys_t, words, Target::overwrite(Block::new(p, stride).take_cols(keys)));
             self.multiply(
@@ -217,7 +227,8 @@ impl Head<'_> {
                     for ((query, p), ds) in
                         queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
                     {
-                        let (seen, log_sum) = (self.problem.visible(self.segment, query), logsumexp.get(query, 0));
+                        let seen = self.problem.visible(self.segment, query);
+                        let log_sum = logsumexp.get(query, 0);
                         // dO as the product saw it. Where values are alike, dS is a small difference of the two.
                         let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
                         for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {

@@ -32,7 +32,8 @@ impl Cpu {
                     out.fill(0.0);
                     for key in 0..keys {
                         for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
-                            let (weight, v) = (scores[head * keys + key], row(inputs.v, vector(key), head_dim));
+                            let weight = scores[head * keys + key];
+                            let v = row(inputs.v, vector(key), head_dim);
                             out.iter_mut().zip(v).for_each(|(out, v)| *out = weight.mul_add(*v, *out));
                         }
                     }

@@ -18,7 +18,8 @@ impl Gemm {
         assert!(rhs.transposed && !lhs.transposed && target.accumulate);
         let Self { cpu, word } = self;
         ROWS.with_borrow_mut(|[values, words]| {
-            let (values, words) = (values.take(rhs.rows()), words.take(lhs.cols()));
+            let values = values.take(rhs.rows());
+            let words = words.take(lhs.cols());
             cpu.vectorized(
                 #[inline(always)]
                 || {
@@ -43,6 +44,7 @@ impl Gemm {
 
 #[inline(always)]
 fn dot_of_pairs(a: f32, b: f32) -> f32 {
-    let (a, b) = (a.to_bits(), b.to_bits());
+    let a = a.to_bits();
+    let b = b.to_bits();
     f32::from_bits(a << 16) * f32::from_bits(b << 16) + f32::from_bits(a & !0xffff) * f32::from_bits(b & !0xffff)
 }

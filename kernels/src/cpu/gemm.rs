@@ -69,7 +69,8 @@ impl Gemm {
 
     /// `lhs` times the corner of `panels` that has its depth and the target's width.
     pub(super) fn multiply_packed(self, lhs: Matrix, panels: &Panels, mut target: Target) {
-        let (depth, width) = (lhs.cols(), target.block.cols());
+        let depth = lhs.cols();
+        let width = target.block.cols();
         for words in even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 1) {
             for cols in even_pieces(width, width.div_ceil(BLOCK_COLS), self.cpu.panel_width()) {
                 self.multiply_block(lhs.slice_cols(words.clone()), panels, words.start, cols, &mut target);
@@ -80,7 +81,9 @@ impl Gemm {
 
     /// A few rows of `lhs` stay in L1 while they meet every panel in `cols`, from `first_word` down.
     fn multiply_block(self, lhs: Matrix, panels: &Panels, first_word: usize, cols: Range<usize>, target: &mut Target) {
-        let (rows, depth, width) = (lhs.rows(), lhs.cols(), self.cpu.panel_width());
+        let rows = lhs.rows();
+        let depth = lhs.cols();
+        let width = self.cpu.panel_width();
         assert!(first_word + depth <= panels.depth && cols.end <= panels.cols.min(target.block.cols()));
         assert!(cols.start.is_multiple_of(width) && !(lhs.transposed && lhs.gather.is_some()));
         let lhs_row = |row: usize| {
@@ -91,7 +94,8 @@ impl Gemm {
                 f32_row(&lhs, row).as_ptr()
             }
         };
-        let (words, stride) = (panels.words(), panels.stride(self.cpu));
+        let words = panels.words();
+        let stride = panels.stride(self.cpu);
         for first in (0..rows).step_by(TILE_ROWS) {
             let tile_rows: [usize; TILE_ROWS] = std::array::from_fn(|i| (first + i).min(rows - 1));
             let out = tile_rows.map(|row| target.block.row_pointer(target.scatter.map_or(row, |to| to[row] as usize)));

@@ -59,7 +59,8 @@ pub(super) fn round_to_bf16(x: f32) -> u32 {
 /// Folds `term(a[i], b[i])` with `combine`, whose neutral element is `start`.
 #[inline(always)]
 fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for i in 0..LANES {

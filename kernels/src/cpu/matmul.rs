@@ -17,7 +17,8 @@ const FEWEST_ROWS: usize = 96;
 impl Cpu {
     /// `out += x · matrices[g]`, each matrix taking the rows that `grouping` gives it.
     pub fn matmul(self, x: &[f32], matrices: &[Matrix], grouping: Grouping, dtype: Dtype, out: &mut [f32]) {
-        let (depth, width) = (matrices[0].rows(), matrices[0].cols());
+        let depth = matrices[0].rows();
+        let width = matrices[0].cols();
         let gemm = Gemm { cpu: self, word: Word::new(self, dtype) };
         let encoded = self.encode_rows(gemm.word, x, depth);
         let lhs = Matrix::dense(encoded.as_deref().unwrap_or(x), gemm.word.count(depth)).gathered(grouping.gather);
@@ -39,7 +40,8 @@ impl Cpu {
         }
 
         assert_eq!(out.rows(), lhs.rows());
-        let (mut strips, mut tasks) = (width.div_ceil(BLOCK_COLS), Vec::new());
+        let mut strips = width.div_ceil(BLOCK_COLS);
+        let mut tasks = Vec::new();
         if groups.len() == 1 && lhs.rows() < 2 * FEWEST_ROWS {
             // The rows will not be cut, so the columns alone must keep every thread busy.
             strips = strips.next_multiple_of(rayon::current_num_threads());
@@ -65,9 +67,11 @@ impl Cpu {
         Self::count_products(narrow.rows() * rank * width);
         let wide = Matrix::dense(wide, width).gathered(grouping.gather);
         let strips = width.div_ceil(BLOCK_COLS).next_multiple_of(rayon::current_num_threads().div_ceil(groups.len()));
-        let (mut out, mut tasks) = (Block::new(out, width), Vec::new());
+        let mut out = Block::new(out, width);
+        let mut tasks = Vec::new();
         for rows in groups {
-            let (lhs, rhs) = (narrow.slice_rows(rows.clone()).t(), wide.slice_rows(rows));
+            let lhs = narrow.slice_rows(rows.clone()).t();
+            let rhs = wide.slice_rows(rows);
             let strips = self.column_strips(out.take_rows(rank), strips);
             tasks.extend(strips.into_iter().map(|(cols, strip)| (lhs, rhs.slice_cols(cols), strip)));
         }
@@ -101,6 +105,7 @@ fn run(gemm: Gemm, tasks: Vec<(Matrix, Matrix, Block)>) {
 
 /// The fewest pieces of rows that, with `tasks` tasks for each, leave no thread idle for long.
 fn row_pieces(rows: usize, tasks: usize) -> usize {
-    let (threads, most) = (rayon::current_num_threads(), (rows / FEWEST_ROWS).max(1));
+    let threads = rayon::current_num_threads();
+    let most = (rows / FEWEST_ROWS).max(1);
     (1..most).find(|pieces| (pieces * tasks).is_multiple_of(threads) || pieces * tasks >= 8 * threads).unwrap_or(most)
 }

@@ -40,9 +40,11 @@ impl Cpu {
             width,
             #[inline(always)]
             |i, dx| {
-                let (x, dy) = (row(x, i, width), row(dy, i, width));
+                let x = row(x, i, width);
+                let dy = row(dy, i, width);
                 let (mean, scale) = statistics(&norm, x);
-                let (mut g_sum, mut along) = (0.0, 0.0);
+                let mut g_sum = 0.0;
+                let mut along = 0.0;
                 let mut g = [0.0; 256];
                 for ((x, dy), gain) in x.chunks(g.len()).zip(dy.chunks(g.len())).zip(norm.gain.chunks(g.len())) {
                     let g = &mut g[..x.len()];
@@ -50,7 +52,8 @@ impl Cpu {
                     g_sum += if norm.bias.is_some() { sum(g) } else { 0.0 };
                     along += sum_of(g, x, |g, x| g * (x - mean));
                 }
-                let (g_mean, slope) = (g_sum / width as f32, along * scale * scale / width as f32);
+                let g_mean = g_sum / width as f32;
+                let slope = along * scale * scale / width as f32;
                 for (((dx, x), dy), gain) in dx.iter_mut().zip(x).zip(dy).zip(norm.gain) {
                     *dx += scale * (dy * gain - g_mean - (x - mean) * slope);
                 }

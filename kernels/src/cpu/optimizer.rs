@@ -26,8 +26,8 @@ impl Cpu {
         let [first_rate, second_rate] = AdamW::BETAS.map(|beta| (1.0 - beta) as f32);
         let [first_correction, second_correction] = update.bias_corrections();
         let decay = (1.0 - update.learning_rate * update.weight_decay) as f32;
-        let (step_size, root_correction) =
-            ((update.learning_rate / first_correction) as f32, second_correction.sqrt() as f32);
+        let step_size = (update.learning_rate / first_correction) as f32;
+        let root_correction = second_correction.sqrt() as f32;
         let [weights, first, second] = [weights, first, second].map(|values| values.par_chunks_mut(TASK_VALUES));
         (gradient.par_chunks(TASK_VALUES), weights, first, second).into_par_iter().for_each(
             |(gradient, weights, first, second)| {

@@ -52,7 +52,8 @@ impl Word {
             return self.encode_across(cpu, values, values, out);
         }
         let done = cpu.round_to_pairs(values, None, out);
-        let ((pairs, odd), out) = (values[2 * done..].as_chunks::<2>(), &mut out[done..]);
+        let (pairs, odd) = values[2 * done..].as_chunks::<2>();
+        let out = &mut out[done..];
         for (out, &[low, high]) in out.iter_mut().zip(pairs) {
             *out = pair(low, high);
         }
@@ -134,7 +135,8 @@ impl Panels {
     /// Stored rows are the panels' rows: deal each one out.
     #[inline(always)]
     fn pack_rows(&mut self, cpu: Cpu, word: Word, matrix: &Matrix) {
-        let (width, stride) = (cpu.panel_width(), self.stride(cpu));
+        let width = cpu.panel_width();
+        let stride = self.stride(cpu);
         let padded = self.cols.next_multiple_of(width);
         let words = self.words.take(padded / width * stride);
         let (first, second) = self.staging.take(2 * padded).split_at_mut(padded);
@@ -160,7 +162,9 @@ impl Panels {
     /// Stored rows are the panels' columns: unpack a strip of them, and transpose it.
     #[inline(always)]
     fn pack_columns(&mut self, cpu: Cpu, word: Word, matrix: &Matrix) {
-        let (width, stride, length) = (cpu.panel_width(), self.stride(cpu), self.depth.next_multiple_of(SQUARE));
+        let width = cpu.panel_width();
+        let stride = self.stride(cpu);
+        let length = self.depth.next_multiple_of(SQUARE);
         let words = self.words.take(self.cols.div_ceil(width) * stride);
         let (strip, values) = self.staging.take(SQUARE * length + matrix.rows()).split_at_mut(SQUARE * length);
         for first in (0..self.cols).step_by(SQUARE) {

@@ -7,7 +7,8 @@ impl Cpu {
     /// Fills one scale and [`BLOCK_BYTES`] codes for each block of `values`, on the calling thread.
     pub fn quantize_nf4(self, values: &[f32], codes: &mut [u8], scales: &mut [f32]) {
         assert!(scales.len() == values.len().div_ceil(BLOCK) && codes.len() == scales.len() * BLOCK_BYTES);
-        let ((blocks, rest), codes) = (values.as_chunks::<BLOCK>(), codes.as_chunks_mut().0);
+        let (blocks, rest) = values.as_chunks::<BLOCK>();
+        let codes = codes.as_chunks_mut().0;
         self.vectorized(
             #[inline(always)]
             || {

@@ -7,17 +7,21 @@ impl Cpu {
     /// `out += x`, turned.
     pub fn rotate(self, rotation: Rotation, x: &[f32], out: &mut [f32]) {
         let Rotation { pairs, head_dim, .. } = rotation;
-        let (width, direction) = (x.len() / (rotation.cos.len() / pairs), if rotation.inverse { -1.0 } else { 1.0 });
+        let width = x.len() / (rotation.cos.len() / pairs);
+        let direction = if rotation.inverse { -1.0 } else { 1.0 };
         self.for_each_row(
             out,
             width,
             #[inline(always)]
             |i, out| {
-                let (cos, sin) = (row(rotation.cos, i, pairs), row(rotation.sin, i, pairs));
+                let cos = row(rotation.cos, i, pairs);
+                let sin = row(rotation.sin, i, pairs);
                 for (out, x) in out.chunks_exact_mut(head_dim).zip(row(x, i, width).chunks_exact(head_dim)) {
                     let (turned, kept) = out.split_at_mut(2 * pairs);
                     let (first, second) = turned.split_at_mut(pairs);
-                    let (a, b, second) = (row(x, 0, pairs), row(x, 1, pairs), &mut second[..pairs]);
+                    let a = row(x, 0, pairs);
+                    let b = row(x, 1, pairs);
+                    let second = &mut second[..pairs];
                     for j in 0..pairs {
                         first[j] += a[j] * cos[j] - b[j] * sin[j] * direction;
                         second[j] += b[j] * cos[j] + a[j] * sin[j] * direction;

@@ -9,7 +9,8 @@ impl Cpu {
     /// `logits`: [tokens, experts]. Returns the choices and their weights, both [tokens, top_k]. Ties go to the first.
     pub fn route(self, logits: &[f32], experts: usize, top_k: usize) -> (Vec<u32>, Vec<f32>) {
         let count = logits.len() / experts * top_k;
-        let (mut choices, mut weights) = (vec![0; count], vec![0.0; count]);
+        let mut choices = vec![0; count];
+        let mut weights = vec![0.0; count];
         let tokens = (logits.par_chunks(experts), choices.par_chunks_mut(top_k), weights.par_chunks_mut(top_k));
         tokens.into_par_iter().with_min_len(64).for_each_init(Vec::new, |order, (logits, choices, weights)| {
             order.clear();

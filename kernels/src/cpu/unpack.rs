@@ -27,7 +27,8 @@ impl Cpu {
 
     /// Stored rows become columns, a strip of them at a time.
     fn unpack_transposed(self, matrix: Matrix, out: &mut [f32]) {
-        let (rows, cols) = (matrix.rows(), matrix.cols());
+        let rows = matrix.rows();
+        let cols = matrix.cols();
         let mut strip = vec![0.0; SQUARE * rows];
         self.vectorized(
             #[inline(always)]
@@ -53,7 +54,8 @@ impl Cpu {
     /// Decodes the window's `row`-th stored row, whether or not the matrix is seen transposed.
     #[inline(always)]
     pub(super) fn unpack_row(self, matrix: &Matrix, row: usize, out: &mut [f32]) {
-        let (row, first_col) = (matrix.stored_row(row), matrix.origin[1]);
+        let row = matrix.stored_row(row);
+        let first_col = matrix.origin[1];
         let start = row * matrix.stride + first_col;
         let run = start..start + out.len();
         match matrix.elements {
@@ -65,7 +67,8 @@ impl Cpu {
                 }
             }
             Elements::Fp8 { codes, scales, block } => {
-                let (across, first) = (divided(matrix.stride - 1, block[1]) + 1, divided(first_col, block[1]));
+                let across = divided(matrix.stride - 1, block[1]) + 1;
+                let first = divided(first_col, block[1]);
                 let scales = &scales[divided(row, block[0]) * across + first..];
                 unpack_fp8(self, &codes[run], scales, (first + 1) * block[1] - first_col, block[1], out);
             }
@@ -91,7 +94,8 @@ impl Cpu {
     #[inline(never)]
     fn unpack_ragged(self, matrix: &Matrix, row: usize, first_col: usize, out: &mut [f32]) {
         let (head, rest) = out.split_at_mut((first_col.next_multiple_of(RUN) - first_col).min(out.len()));
-        let (col, mut done) = (first_col + head.len(), 0);
+        let col = first_col + head.len();
+        let mut done = 0;
         if let Some(runs) = runs_from(matrix, row, col) {
             self.unpack_runs(runs, rest.as_chunks_mut().0);
             done = rest.len() / RUN * RUN;
@@ -112,7 +116,8 @@ fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>
             let (codes, lines, groups) = affine.row(cols, row);
             let codes = &codes[col * bits / 8..];
             if let Some(groups) = groups {
-                let (lines, groups) = (&lines[..affine.groups(cols)], &groups[col..]);
+                let lines = &lines[..affine.groups(cols)];
+                let groups = &groups[col..];
                 return (coding == Coding::ZeroPoint).then_some(Runs::Shuffled { bits, codes, lines, groups });
             }
             let shift = match group {
@@ -121,7 +126,8 @@ fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>
                 _ if group >= cols => 24,
                 _ => return None,
             };
-            let (lines, skipped) = (&lines[((col / RUN) >> shift) * coding.words()..], col / RUN % (1 << shift));
+            let lines = &lines[((col / RUN) >> shift) * coding.words()..];
+            let skipped = col / RUN % (1 << shift);
             Some(Runs::Lines { bits, codes, coding, lines, skipped, shift })
         }
         Elements::Fp4(ref fp4) => {
@@ -135,7 +141,8 @@ fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>
 /// The first scale covers `first_run` codes, and each later one `run`.
 #[inline(always)]
 fn unpack_fp8(cpu: Cpu, codes: &[u8], scales: &[f32], first_run: usize, run: usize, out: &mut [f32]) {
-    let (mut start, mut end) = (0, first_run.min(out.len()));
+    let mut start = 0;
+    let mut end = first_run.min(out.len());
     for &scale in scales {
         cpu.unpack_fp8(&codes[start..end], scale, &mut out[start..end]);
         (start, end) = (end, (end + run).min(out.len()));
@@ -152,8 +159,11 @@ pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
     if row >= matrix.extent[0] {
         return;
     }
-    let (row, cols, col) = (matrix.stored_row(row), matrix.stride, matrix.origin[1]);
-    let (at, in_padded_rows) = (row * cols + col, |bits: usize| row * row_bytes(bits, cols) + col * bits / 8);
+    let row = matrix.stored_row(row);
+    let cols = matrix.stride;
+    let col = matrix.origin[1];
+    let at = row * cols + col;
+    let in_padded_rows = |bits: usize| row * row_bytes(bits, cols) + col * bits / 8;
     let (bytes, start, bits): (*const u8, _, _) = match matrix.elements {
         Elements::F32(values) => (values.as_ptr().cast(), 4 * at, 32),
         Elements::Bf16(values) => (values.as_ptr().cast(), 2 * at, 16),

@@ -66,7 +66,8 @@ impl Gpu {
     /// The experts' form: each row of `gate_up` is the gate and then `up`, and has its routing weight.
     pub fn weighted_swiglu(&self, gate_up: View, weights: View, out: ViewMut) -> Result<()> {
         assert_eq!(gate_up.len, 2 * out.len);
-        let (rows, width) = (weights.len, out.view().width(weights.len));
+        let rows = weights.len;
+        let width = out.view().width(weights.len);
         let launch = Launch::per_row("weighted_swiglu_forward", rows, width);
         self.launch(launch, &[&Either(gate_up), &weights, &(rows as u64), &width, &Either(out.blank())])
     }
@@ -80,7 +81,8 @@ impl Gpu {
         d_weights: ViewMut,
     ) -> Result<()> {
         assert!(gate_up.len == 2 * dy.len && d_gate_up.len == gate_up.len && d_weights.len == weights.len);
-        let (rows, width) = (weights.len, dy.width(weights.len));
+        let rows = weights.len;
+        let width = dy.width(weights.len);
         let launch = Launch::per_row("weighted_swiglu_backward", rows, width);
         self.launch(
             launch,

@@ -76,7 +76,9 @@ impl Gpu {
         out: ViewMut,
         logsumexp: ViewMut,
     ) -> Result<()> {
-        let (placed, out, logsumexp) = (self.placed(problem, [q, k, v])?, out.blank(), logsumexp.blank());
+        let placed = self.placed(problem, [q, k, v])?;
+        let out = out.blank();
+        let logsumexp = logsumexp.blank();
         assert!(out.len == q.len && logsumexp.len == placed.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
             let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
@@ -100,8 +102,10 @@ impl Gpu {
         [out, logsumexp, d_out]: [View; 3],
         [dq, dk, dv]: [ViewMut; 3],
     ) -> Result<()> {
-        let (placed, head_dim) = (self.placed(problem, [q, k, v])?, problem.head_dim);
-        let (vectors, inputs) = (placed.query_vectors(), [q, k, v, d_out]);
+        let placed = self.placed(problem, [q, k, v])?;
+        let head_dim = problem.head_dim;
+        let vectors = placed.query_vectors();
+        let inputs = [q, k, v, d_out];
         assert!(
             [out.len, d_out.len, dq.len] == [q.len; 3] && [dk.len, dv.len] == [k.len; 2] && logsumexp.len == vectors
         );
@@ -144,14 +148,16 @@ impl Gpu {
         out: ViewMut,
     ) -> Result<()> {
         let CachedAttention { heads, kv_heads, head_dim } = problem;
-        let (queries, rows) = (q.rows(heads * head_dim), k.rows(kv_heads * head_dim));
+        let queries = q.rows(heads * head_dim);
+        let rows = k.rows(kv_heads * head_dim);
         assert!(out.len == q.len && v.len == k.len && spans.len == 2 * queries && heads.is_multiple_of(kv_heads));
         if head_dim > THREADS {
             return Err(Error::Message(format!(
                 "a GPU generates with heads of up to {THREADS}; set model.device = \"cpu\""
             )));
         }
-        let ([q, k, v], out) = ([q, k, v].map(Either), Either(out.blank()));
+        let [q, k, v] = [q, k, v].map(Either);
+        let out = Either(out.blank());
         let launch = Launch::new("cached_attention", queries * heads, THREADS);
         self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &problem.scale(), &out])
     }
@@ -164,7 +170,8 @@ impl Gpu {
 
     fn placed<'a>(&self, problem: &'a Attention, [q, k, v]: [View; 3]) -> Result<Placed<'a>> {
         let Attention { heads, kv_heads, head_dim, causal, ref segments } = *problem;
-        let (queries, keys) = (q.rows(heads * head_dim), k.rows(kv_heads * head_dim));
+        let queries = q.rows(heads * head_dim);
+        let keys = k.rows(kv_heads * head_dim);
         for segment in segments {
             let fewest_keys = if causal { segment.queries } else { segment.queries.min(1) };
             assert!(segment.keys >= fewest_keys, "a query sees no key");

@@ -95,7 +95,8 @@ impl Gpu {
     ///
     /// Only bf16 factors can have a bf16 output.
     pub(super) fn gemm(&self, factors: [Operand; 2], shape: [usize; 3], out: ViewMut, stride: usize) -> Result<()> {
-        let ([left, right], [rows, depth, width]) = (factors, shape);
+        let [left, right] = factors;
+        let [rows, depth, width] = shape;
         assert!(left.dtype == right.dtype && left.holds(rows, depth) && right.holds(depth, width));
         let stored = out.view().stored_as();
         assert!(Operand::new(out.view(), stored, stride).holds(rows, width) && (!out.in_bf16 || left.dtype == stored));
@@ -104,7 +105,10 @@ impl Gpu {
             Dtype::F32 => cudaDataType::CUDA_R_32F,
             Dtype::Bf16 => cudaDataType::CUDA_R_16BF,
         });
-        let (alpha, beta, to, len) = (1f32, f32::from(!out.blank), out.address, out.len);
+        let alpha = 1f32;
+        let beta = f32::from(!out.blank);
+        let to = out.address;
+        let len = out.len;
         let bytes = (rows + width) * depth * size_of_value(left.dtype) + Partly(out, [rows * width, len]).traffic();
         let int = |value: usize| i32::try_from(value).expect("a dimension is below 2^31");
         self.dispatch(name, shape, Cost::once(2 * rows * depth * width, bytes), |device| {

@@ -72,13 +72,15 @@ impl Gpu {
         carried: OnDevice,
         out: ViewMut,
     ) -> Result<()> {
-        let (placed, heads) = (self.placed_delta_net(problem, inputs)?, problem.heads);
+        let placed = self.placed_delta_net(problem, inputs)?;
+        let heads = problem.heads;
         assert_eq!(out.len, placed.rows * heads.outputs());
         if let Some(Carried { slots, recent, states }) = &carried {
             let [kept, size] = heads.carried();
             assert!(slots.len == placed.sequences && recent.len == states.view().rows(size) * kept);
         }
-        let (slots, [prepared, gates]) = (placed.slots(&carried), self.prepare(&placed, inputs, &carried)?);
+        let slots = placed.slots(&carried);
+        let [prepared, gates] = self.prepare(&placed, inputs, &carried)?;
         let launch = placed.scan("delta_forward", heads.value_dim, 3);
         self.launch(launch, &[&placed, &prepared.view(), &gates.view(), &slots, &false, &Either(out.blank())])?;
         if carried.is_none() {
@@ -96,25 +98,26 @@ impl Gpu {
         d_out: View,
         [d_qkv, d_steps, d_strengths]: [ViewMut; 3],
     ) -> Result<()> {
-        let (placed, heads) = (self.placed_delta_net(problem, inputs)?, problem.heads);
-        let (vectors, filters) = (inputs.steps.len, inputs.filters);
+        let placed = self.placed_delta_net(problem, inputs)?;
+        let heads = problem.heads;
+        let vectors = inputs.steps.len;
+        let filters = inputs.filters;
         assert!([d_out.len, d_qkv.len] == [vectors * heads.value_dim, inputs.qkv.len]);
         assert!([d_steps.len, d_strengths.len] == [vectors; 2]);
         // A copy even in `f32`, since the scans read it in aligned fours.
         let mut aligned = self.allocate_in(Dtype::F32, d_out.len)?;
         self.add_scaled(d_out, 1.0, aligned.blank())?;
         let [prepared, gates] = self.prepare(&placed, inputs, &None)?;
-        let (known, mut w, mut du) = (
-            [prepared.view(), gates.view(), aligned.view()],
-            self.allocate::<f32>(d_out.len)?,
-            self.allocate::<f32>(d_out.len)?,
-        );
+        let known = [prepared.view(), gates.view(), aligned.view()];
+        let mut w = self.allocate::<f32>(d_out.len)?;
+        let mut du = self.allocate::<f32>(d_out.len)?;
         let launch = placed.scan("delta_forward", heads.value_dim, 2);
         self.launch(launch, &[&placed, &known[0], &known[1], &placed.slots(&None), &true, &w.blank()])?;
         let launch = placed.scan("delta_backward_writes", heads.value_dim, 3);
         self.launch(launch, &[&placed, &(known, [None::<View>; 2]), &du.blank()])?;
 
-        let (known, mut shares) = ((known, w.view(), du.view()), self.allocate::<f32>(3 * vectors * heads.key_dim)?);
+        let known = (known, w.view(), du.view());
+        let mut shares = self.allocate::<f32>(3 * vectors * heads.key_dim)?;
         self.launch(placed.scan("delta_backward_keys", heads.key_dim, 6), &[&placed, &known, &shares.blank()])?;
         let mut d_sums = self.allocate::<f32>(vectors)?;
         let launch = Launch::warp_per_row("delta_backward_gates", vectors);
@@ -123,7 +126,8 @@ impl Gpu {
             Launch::new("delta_backward_steps", (placed.sequences * heads.value_heads).div_ceil(THREADS), THREADS);
         self.launch(launch, &[&placed, &gate_inputs(inputs), &d_sums.view(), &Either(d_steps)])?;
 
-        let (x, mut d_sums) = (Either(inputs.qkv), self.allocate::<f32>(d_qkv.len)?);
+        let x = Either(inputs.qkv);
+        let mut d_sums = self.allocate::<f32>(d_qkv.len)?;
         let launch = placed.per_vector("delta_backward_prepare");
         self.launch(launch, &[&placed, &x, &filters, &known, &shares.view(), &d_sums.blank()])?;
         let launch = Launch::per_row("delta_backward_convolve", placed.rows, heads.channels());
@@ -132,8 +136,11 @@ impl Gpu {
 
     /// The rule's queries, keys and values, and each token's decay and strength.
     fn prepare(&self, placed: &Placed, inputs: DeltaInputs<View>, carried: &OnDevice) -> Result<[Buffer; 2]> {
-        let (x, vectors, slots) = (Either(inputs.qkv), inputs.steps.len, placed.slots(carried));
-        let (mut prepared, mut gates) = (self.allocate(inputs.qkv.len)?, self.allocate(2 * vectors)?);
+        let x = Either(inputs.qkv);
+        let vectors = inputs.steps.len;
+        let slots = placed.slots(carried);
+        let mut prepared = self.allocate(inputs.qkv.len)?;
+        let mut gates = self.allocate(2 * vectors)?;
         self.launch(placed.per_vector("delta_prepare"), &[placed, &x, &inputs.filters, &slots, &prepared.blank()])?;
         let launch = Launch::per_value("delta_gates", vectors);
         self.launch(launch, &[&gate_inputs(inputs), &placed.heads.value_heads, &(vectors as u64), &gates.blank()])?;
@@ -141,7 +148,8 @@ impl Gpu {
     }
 
     fn placed_delta_net(&self, problem: &DeltaNet, inputs: DeltaInputs<View>) -> Result<Placed> {
-        let (heads, rows) = (problem.heads, problem.rows());
+        let heads = problem.heads;
+        let rows = problem.rows();
         if [heads.key_dim, heads.value_dim].iter().any(|&size| size > LONGEST_LINE || !size.is_multiple_of(4)) {
             let limit = format!("a multiple of 4 up to {LONGEST_LINE}");
             return Err(Error::Message(format!(

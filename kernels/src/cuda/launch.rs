@@ -233,7 +233,8 @@ impl Gpu {
         }
         let cost = Cost::once(launch.flops, arguments.iter().map(|argument| argument.traffic()).sum());
         self.dispatch(launch.name, launch.shape, cost, |device| {
-            let (mut words, mut starts) = (Vec::new(), Vec::new());
+            let mut words = Vec::new();
+            let mut starts = Vec::new();
             for argument in arguments {
                 starts.push(words.len());
                 argument.encode(&mut words);
@@ -243,7 +244,8 @@ impl Gpu {
             let function = lock(&device.loaded).function(launch.name, launch.shared_bytes)?;
             let stream = device.stream.cu_stream();
             let grid = (u32::try_from(launch.blocks).expect("a grid is below 2^31 blocks"), 1, 1);
-            let (block, shared) = ((launch.threads[0] as u32, launch.threads[1] as u32, 1), launch.shared_bytes as u32);
+            let block = (launch.threads[0] as u32, launch.threads[1] as u32, 1);
+            let shared = launch.shared_bytes as u32;
             // SAFETY: there is a pointer into `words` for each of the kernel's parameters. Their device addresses come
             // from live views, whose lengths the caller has checked; kernels check the indices that they read.
             Ok(unsafe { result::launch_kernel(function.cu_function(), grid, block, shared, stream, &mut pointers) }?)

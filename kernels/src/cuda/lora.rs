@@ -81,7 +81,8 @@ impl Gpu {
         out: ViewMut,
     ) -> Result<()> {
         let [groups, rank, width] = factor.shape;
-        let (inputs, grouping) = (wide.rows(width), Grouping { scatter: false, ..grouping });
+        let inputs = wide.rows(width);
+        let grouping = Grouping { scatter: false, ..grouping };
         let rows = grouping.product_rows(inputs);
         assert!(groups == grouping.count() && factor.data.len == 4 * groups * rank * width && out.len == rows * rank);
         let is_aligned = wide.has_whole_runs(width) && factor.data.address.is_multiple_of(16);
@@ -89,18 +90,22 @@ impl Gpu {
             let tiling = self.tiling("lora_down")?;
             let blocks = grouping.row_tiles(rows, tiling.rows) * rank.div_ceil(tiling.cols);
             let launch = Launch::tiled("lora_down", blocks, tiling).product([rows, width, rank]);
-            let (x, groups, gather) = (wide.x.bf16_bits(), grouping.groups(rows), grouping.gather_from(inputs));
+            let x = wide.x.bf16_bits();
+            let groups = grouping.groups(rows);
+            let gather = grouping.gather_from(inputs);
             return self
                 .launch(launch, &[&x, &wide.dropout, &factor.data, &rank, &width, &scale, &groups, &gather, &out]);
         }
-        let (masked, mut product) = (self.masked(wide)?, self.allocate(out.len)?);
+        let masked = self.masked(wide)?;
+        let mut product = self.allocate(out.len)?;
         self.matmul(masked.as_ref().map_or(wide.x, Buffer::view), factor.t(), grouping, dtype, product.blank())?;
         self.add_scaled(product.view(), scale, out)
     }
 
     /// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of `wide`.
     pub fn lora_outer(&self, narrow: View, rank: usize, wide: Masked, grouping: Grouping, out: ViewMut) -> Result<()> {
-        let (rows, width) = (narrow.rows(rank), out.view().width(grouping.count() * rank));
+        let rows = narrow.rows(rank);
+        let width = out.view().width(grouping.count() * rank);
         let inputs = wide.rows(width);
         assert_eq!(rows, grouping.product_rows(inputs));
         if wide.has_whole_runs(width) && self.trusts("lora_outer") {
@@ -108,15 +113,19 @@ impl Gpu {
             let blocks = grouping.count() * rank.div_ceil(tiling.rows) * width.div_ceil(tiling.cols);
             let warps = rows.div_ceil(grouping.count() * OUTER_ROWS_A_WARP).clamp(1, tiling.threads / WARP);
             let launch = Launch::new("lora_outer", blocks, warps * WARP).product([rank, rows, width]);
-            let (x, groups, gather) = (wide.x.bf16_bits(), grouping.groups(rows), grouping.gather_from(inputs));
+            let x = wide.x.bf16_bits();
+            let groups = grouping.groups(rows);
+            let gather = grouping.gather_from(inputs);
             return self.launch(launch, &[&narrow, &rank, &x, &wide.dropout, &width, &groups, &gather, &out]);
         }
         let masked = self.masked(wide)?;
         let wide = masked.as_ref().map_or(wide.x, Buffer::view);
-        let (gathered, dtype) = (self.gathered(wide, width, grouping)?, wide.stored_as());
+        let gathered = self.gathered(wide, width, grouping)?;
+        let dtype = wide.stored_as();
         let wide = Operand::new(gathered.as_ref().map_or(wide, Buffer::view), dtype, width);
         let narrow = self.for_cublas(narrow, rank, dtype)?;
-        let (narrow, mut out) = (narrow.operand().transposed_if(true), out);
+        let narrow = narrow.operand().transposed_if(true);
+        let mut out = out;
         for (group, rows) in self.ranges(grouping, rows)?.into_iter().enumerate() {
             let out = out.reborrow().slice(group * rank * width..(group + 1) * rank * width);
             if rows.is_empty() {
@@ -138,7 +147,8 @@ impl Gpu {
         dtype: Dtype,
         out: &mut ViewMut,
     ) -> Result<()> {
-        let (rows, grouping) = (out.view().rows(width), Grouping { sorted: grouping.sorted, ..Grouping::default() });
+        let rows = out.view().rows(width);
+        let grouping = Grouping { sorted: grouping.sorted, ..Grouping::default() };
         let is_fast = dtype == Dtype::Bf16 && addends.have_aligned_pairs(width, out) && self.trusts("lora_up");
         if addends.update.is_some() && is_fast {
             let tiling = self.tiling("lora_up")?;

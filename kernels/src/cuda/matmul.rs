@@ -125,9 +125,12 @@ impl Gpu {
         let Product { x, matrices, grouping, rows, depth, width } = product;
         let tiling = self.tiling(kernel)?;
         let rounded = self.rows_in_bf16(x, depth, depth.next_multiple_of(tiling.depth))?;
-        let (groups, gather) = (grouping.groups(rows), grouping.gather_from(x.rows(depth)));
-        let (x, matrices) = (rounded.view().bf16_bits(), Partly(matrices, [rows, grouping.count()]));
-        let (launch, out) = (product.launch(kernel, tiling), Either(out));
+        let groups = grouping.groups(rows);
+        let gather = grouping.gather_from(x.rows(depth));
+        let x = rounded.view().bf16_bits();
+        let matrices = Partly(matrices, [rows, grouping.count()]);
+        let launch = product.launch(kernel, tiling);
+        let out = Either(out);
         let Some(addends) = addends else { return self.launch(launch, &[&x, &matrices, &groups, &gather, &out]) };
         let launch = launch.flops(addends.flops(grouping.count(), rows));
         self.launch(
@@ -147,7 +150,8 @@ impl Gpu {
         let x = self.for_cublas(gathered.as_ref().map_or(x, Buffer::view), depth, dtype)?;
         let x = x.operand();
         for (index, rows) in self.ranges(grouping, rows)?.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
-            let (x, out) = (x.skip(rows.start, 0), out.reborrow().slice(rows.start * width..rows.end * width));
+            let x = x.skip(rows.start, 0);
+            let out = out.reborrow().slice(rows.start * width..rows.end * width);
             if matrices.format == Format::of(dtype) {
                 let [_, stored_rows, cols] = matrices.shape;
                 let matrix = Operand::new(matrices.data, dtype, cols).skip(index * stored_rows, 0);
@@ -168,8 +172,10 @@ impl Gpu {
         dtype: Dtype,
         mut out: ViewMut,
     ) -> Result<()> {
-        let ([count, stored_rows, cols], [depth, width]) = (matrices.shape, matrices.depth_and_width());
-        let (rows, len) = (out.view().rows(width), out.len);
+        let [count, stored_rows, cols] = matrices.shape;
+        let [depth, width] = matrices.depth_and_width();
+        let rows = out.view().rows(width);
+        let len = out.len;
         let tile_rows = (UNPACKED_VALUES / cols / 8).max(1) * 8;
         let kernel = format!("unpack_{}", Format::of(dtype).name());
         for first in (0..stored_rows).step_by(tile_rows) {

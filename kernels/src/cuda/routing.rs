@@ -81,7 +81,8 @@ impl Gpu {
     ) -> Result<()> {
         assert_eq!([weights.len, rows.len, d_sorted.len], [choices.len; 3]);
         let tokens = choices.rows(top_k);
-        let (launch, experts) = (Launch::warp_per_row("route_backward", tokens), d_logits.view().width(tokens));
+        let launch = Launch::warp_per_row("route_backward", tokens);
+        let experts = d_logits.view().width(tokens);
         self.launch(launch, &[&choices, &weights, &(rows, rows.len), &d_sorted, &tokens, &experts, &top_k, &d_logits])
     }
 
@@ -94,7 +95,8 @@ impl Gpu {
         sorted: [ViewMut<u32>; 3],
         sorted_weights: ViewMut,
     ) -> Result<()> {
-        let ([offsets, tokens, rows], sorted_weights) = (sorted.map(ViewMut::blank), sorted_weights.blank());
+        let [offsets, tokens, rows] = sorted.map(ViewMut::blank);
+        let sorted_weights = sorted_weights.blank();
         assert!(top_k > 0 && offsets.len > 1);
         assert_eq!([weights.len, tokens.len, rows.len, sorted_weights.len], [choices.len; 4]);
         let experts = offsets.len - 1;
@@ -115,7 +117,8 @@ impl Gpu {
     ) -> Result<()> {
         assert!(residual.is_none_or(|residual| residual.len == out.len));
         let tokens = out.view().rows(width);
-        let (top_k, index) = (rows.width(tokens), (rows, product.rows(width)));
+        let top_k = rows.width(tokens);
+        let index = (rows, product.rows(width));
         let launch = Launch::per_row("combine_choices", tokens, width);
         self.launch(launch, &[&Either(product), &index, &residual, &tokens, &top_k, &width, &Either(out)])
     }

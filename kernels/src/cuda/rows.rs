@@ -66,7 +66,8 @@ impl Gpu {
     /// `out[i] += x[index[i]]`
     pub fn gather_rows(&self, x: View, index: View<u32>, width: usize, out: ViewMut) -> Result<()> {
         assert_eq!(out.len, index.len * width);
-        let (rows, bound) = (index.len, x.rows(width));
+        let rows = index.len;
+        let bound = x.rows(width);
         let launch = Launch::per_row("gather_rows", rows, width);
         self.launch(launch, &[&Partly(Either(x), [rows, bound]), &(index, bound), &(rows as u64), &width, &Either(out)])
     }
@@ -74,7 +75,8 @@ impl Gpu {
     /// `out[index[i]] += x[i]`. Unlike on the CPU, `index` must name no row twice.
     pub fn scatter_rows(&self, x: View, index: View<u32>, width: usize, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, index.len * width);
-        let (rows, bound) = (index.len, out.view().rows(width));
+        let rows = index.len;
+        let bound = out.view().rows(width);
         let out = Partly(Either(self.cleared_if_blank(out)?), [rows, bound]);
         self.launch(
             Launch::per_row("scatter_rows", rows, width),
@@ -85,7 +87,8 @@ impl Gpu {
     /// `out += mask ∘ x`, which is also the backward pass.
     pub(super) fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
-        let (rows, width) = (dropout.row_keys.len, x.width(dropout.row_keys.len));
+        let rows = dropout.row_keys.len;
+        let width = x.width(dropout.row_keys.len);
         let launch = Launch::per_row("dropout", rows, width);
         self.launch(launch, &[&Either(x), &Some(dropout), &(rows as u64), &width, &Either(out)])
     }
@@ -94,8 +97,10 @@ impl Gpu {
     pub fn rotate(&self, rotation: Rotation, x: View, out: ViewMut) -> Result<()> {
         let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
         assert!(x.len == out.len && sin.len == cos.len && 2 * pairs <= head_dim);
-        let (rows, heads) = (cos.rows(pairs), x.width(cos.rows(pairs) * head_dim));
-        let (launch, direction) = (Launch::per_row("rotate", rows, heads * pairs), if inverse { -1f32 } else { 1f32 });
+        let rows = cos.rows(pairs);
+        let heads = x.width(cos.rows(pairs) * head_dim);
+        let launch = Launch::per_row("rotate", rows, heads * pairs);
+        let direction = if inverse { -1f32 } else { 1f32 };
         self.launch(
             launch,
             &[&Either(x), &cos, &sin, &direction, &(rows as u64), &heads, &head_dim, &pairs, &Either(out)],

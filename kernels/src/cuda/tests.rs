@@ -52,7 +52,8 @@ fn the_long_self_test_passes_and_leaves_no_trace() {
 
 #[test]
 fn the_test_of_a_models_weights_finds_other_values_on_the_device_but_passes_damaged_ones() {
-    let (gpu, [rows, cols]) = (gpu(), [48, 64]);
+    let gpu = gpu();
+    let [rows, cols] = [48, 64];
     for experts in [1, 2, 9] {
         let sound: Vec<_> = (0..experts * rows * cols).map(|at| (at % 119) as u8).collect();
         let scales = vec![0.01; experts];
@@ -79,7 +80,8 @@ fn the_test_of_a_models_weights_finds_other_values_on_the_device_but_passes_dama
 
 #[test]
 fn weights_count_towards_the_peak() {
-    let (gpu, values) = (gpu(), vec![0.0; 1 << 20]);
+    let gpu = gpu();
+    let values = vec![0.0; 1 << 20];
     let _weights = gpu.place(Elements::F32(&values), [1, 1024, 1024]).unwrap();
     assert!(gpu.memory().unwrap().unwrap().peak >= size_of_val(&values[..]));
 }
@@ -102,7 +104,8 @@ fn weights_may_take_more_than_the_pool_and_what_it_has_kept() {
 #[test]
 fn a_profile_sums_launches_by_kernel_and_shape() {
     let gpu = gpu();
-    let (x, mut out) = (gpu.zeros(64).unwrap(), gpu.zeros(64).unwrap());
+    let x = gpu.zeros(64).unwrap();
+    let mut out = gpu.zeros(64).unwrap();
     gpu.start_profile();
     for len in [64, 8, 64] {
         gpu.add_scaled(x.view().slice(0..len), 1.0, out.blank().slice(0..len)).unwrap();
@@ -150,15 +153,19 @@ fn an_expert_and_a_sequence_of_real_size() {
 #[test]
 #[ignore = "takes 3 GB of memory"]
 fn weights_past_two_to_the_31_values() {
-    let (gpu, [experts, rows, cols]) = (gpu(), [8200, 512, 512]);
-    let (mut codes, scales) = (vec![0; experts * rows * cols], vec![0.5; experts]);
+    let gpu = gpu();
+    let [experts, rows, cols] = [8200, 512, 512];
+    let mut codes = vec![0; experts * rows * cols];
+    let scales = vec![0.5; experts];
     // The last expert is all ones, and has the only token.
     codes[(experts - 1) * rows * cols..].fill(0x38);
     let offsets = gpu.upload(&[vec![0; experts], vec![1]].concat()).unwrap();
     let elements = Elements::Fp8 { codes: &codes, scales: &scales, block: [rows, cols] };
-    let (weights, first) = (gpu.place(elements, [experts, rows, cols]).unwrap(), gpu.upload(&[0]).unwrap());
+    let weights = gpu.place(elements, [experts, rows, cols]).unwrap();
+    let first = gpu.upload(&[0]).unwrap();
     let sorted = Some(Sorted { offsets: offsets.view(), tokens: first.view(), rows: first.view() });
-    let (x, mut out) = (gpu.upload(&[1.0; 512]).unwrap(), gpu.zeros(cols).unwrap());
+    let x = gpu.upload(&[1.0; 512]).unwrap();
+    let mut out = gpu.zeros(cols).unwrap();
     for conservative in [false, true] {
         gpu.set_conservative(conservative);
         let grouping = Grouping { sorted, ..Grouping::default() };
@@ -184,12 +191,14 @@ fn fp8_blocks_of_any_size() {
 
 #[test]
 fn every_fp8_code_has_its_value_on_every_path() {
-    let (gpu, codes) = (gpu(), (0..=255).collect::<Vec<u8>>());
+    let gpu = gpu();
+    let codes = (0..=255).collect::<Vec<u8>>();
     let weights = gpu.place(Elements::Fp8 { codes: &codes, scales: &[1.0], block: [1, 256] }, [1, 1, 256]).unwrap();
     for kernel in ["few_rows_fp8_n", "matmul_fp8_n", "unpack_bf16"] {
         gpu.paths().tiles_only = kernel == "matmul_fp8_n";
         gpu.set_conservative(kernel == "unpack_bf16");
-        let (x, mut out) = (gpu.upload(&[1.0]).unwrap(), gpu.allocate(256).unwrap());
+        let x = gpu.upload(&[1.0]).unwrap();
+        let mut out = gpu.allocate(256).unwrap();
         gpu.matmul(x.view(), weights.matrices(), Grouping::default(), Dtype::Bf16, out.blank()).unwrap();
         assert!(gpu.take_costs().contains_key(kernel));
         for (got, &code) in gpu.download(out.view()).unwrap().into_iter().zip(&codes) {
@@ -238,7 +247,8 @@ fn few_rows_in_every_format_and_orientation() {
 
 #[test]
 fn lora_products_at_any_rank() {
-    let (few, many) = (Routing::lopsided(19, 4, 2), Routing::lopsided(150, 3, 1));
+    let few = Routing::lopsided(19, 4, 2);
+    let many = Routing::lopsided(150, 3, 1);
     examine_both(|test| {
         for (rank, width, routing) in [(1, 136, &few), (16, 64, &many), (33, 8, &few), (256, 40, &few)] {
             for layout in [Layout::Gathering(routing), Layout::Scattering(routing), Layout::Plain(23)] {
@@ -316,11 +326,15 @@ fn products_and_attention_may_have_no_rows() {
 
 #[test]
 fn dropout_has_the_bits_of_the_cpu() {
-    let (gpu, x) = (gpu(), (0..3 * 700).map(|at| (at as f32).sin()).collect::<Vec<_>>());
-    let (probability, module_key, row_keys) = (0.1, 0x0123_4567_89ab_cdef, [0, u64::MAX, 1 << 40]);
+    let gpu = gpu();
+    let x = (0..3 * 700).map(|at| (at as f32).sin()).collect::<Vec<_>>();
+    let probability = 0.1;
+    let module_key = 0x0123_4567_89ab_cdef;
+    let row_keys = [0, u64::MAX, 1 << 40];
     let mut want = x.clone();
     crate::Cpu::fastest().dropout(crate::Dropout { probability, module_key, row_keys: &row_keys }, &x, &mut want);
-    let (keys, mut out) = (gpu.upload(&row_keys).unwrap(), gpu.upload(&x).unwrap());
+    let keys = gpu.upload(&row_keys).unwrap();
+    let mut out = gpu.upload(&x).unwrap();
     let dropout = Dropout { probability, module_key, row_keys: keys.view() };
     gpu.dropout(dropout, gpu.upload(&x).unwrap().view(), out.view_mut()).unwrap();
     assert_eq!(gpu.download(out.view()).unwrap(), want);
@@ -328,20 +342,29 @@ fn dropout_has_the_bits_of_the_cpu() {
 
 #[test]
 fn uploads_arrive_whole_however_they_fall_in_the_staging_memory() {
-    let (gpu, lists) = (gpu(), [3, 1_000_000, 200_000, 100_000, 7].map(|len| (len..2 * len).collect::<Vec<u32>>()));
+    let gpu = gpu();
+    let lists = [3, 1_000_000, 200_000, 100_000, 7].map(|len| (len..2 * len).collect::<Vec<u32>>());
     let buffers = lists.each_ref().map(|list| gpu.upload(list).unwrap());
     assert!(buffers.map(|buffer| gpu.download(buffer.view()).unwrap()) == lists);
 }
 
 /// The costs of one expert product and of the routing before it.
 fn expert_costs(gpu: &Gpu, experts: usize) -> Result<BTreeMap<String, Cost>> {
-    let (tokens, top_k, shape) = (4000, 8, [experts, 2048, 1536]);
-    let (codes, scales) = (vec![0; experts * 2048 * 1536], vec![0.0; experts * 16 * 12]);
+    let tokens = 4000;
+    let top_k = 8;
+    let shape = [experts, 2048, 1536];
+    let codes = vec![0; experts * 2048 * 1536];
+    let scales = vec![0.0; experts * 16 * 12];
     let weights = gpu.place(Elements::Fp8 { codes: &codes, scales: &scales, block: [128, 128] }, shape)?;
     let list = || gpu.allocate::<u32>(tokens * top_k);
-    let (mut choices, mut offsets, mut sources, mut rows) = (list()?, gpu.allocate(experts + 1)?, list()?, list()?);
-    let (logits, mut shares) = (gpu.allocate(tokens * experts)?, gpu.allocate(tokens * top_k)?);
-    let (x, mut out) = (gpu.allocate(tokens * 2048)?, gpu.allocate(tokens * top_k * 1536)?);
+    let mut choices = list()?;
+    let mut offsets = gpu.allocate(experts + 1)?;
+    let mut sources = list()?;
+    let mut rows = list()?;
+    let logits = gpu.allocate(tokens * experts)?;
+    let mut shares = gpu.allocate(tokens * top_k)?;
+    let x = gpu.allocate(tokens * 2048)?;
+    let mut out = gpu.allocate(tokens * top_k * 1536)?;
     gpu.take_costs();
     gpu.route(logits.view(), experts, top_k, choices.blank(), shares.blank())?;
     let lists = [offsets.blank(), sources.blank(), rows.blank()];
@@ -382,12 +405,14 @@ fn the_published_decoders_take_the_fast_path() {
     for [rows, cols] in
         models.iter().flat_map(|widths| widths.map(|width| [[widths[0], width], [width, widths[0]]])).flatten()
     {
-        let (codes, scales) = (vec![0; rows * cols], vec![0.0; rows * cols / 64]);
+        let codes = vec![0; rows * cols];
+        let scales = vec![0.0; rows * cols / 64];
         let fp8_scales = &scales[..rows.div_ceil(128) * cols.div_ceil(128)];
         let fp8 = Elements::Fp8 { codes: &codes, scales: fp8_scales, block: [128, 128] };
         for elements in [fp8, Elements::Nf4 { codes: &codes[..rows * cols / 2], scales: &scales }] {
             let weights = gpu.place(elements, [1, rows, cols]).unwrap();
-            let (mut x, mut y) = (gpu.allocate(64 * rows).unwrap(), gpu.allocate(64 * cols).unwrap());
+            let mut x = gpu.allocate(64 * rows).unwrap();
+            let mut y = gpu.allocate(64 * cols).unwrap();
             gpu.matmul(x.view(), weights.matrices(), Grouping::default(), Dtype::Bf16, y.blank()).unwrap();
             gpu.matmul(y.view(), weights.matrices().t(), Grouping::default(), Dtype::Bf16, x.blank()).unwrap();
         }
@@ -398,9 +423,11 @@ fn the_published_decoders_take_the_fast_path() {
 
 #[test]
 fn layers_share_one_upload_of_their_segments() {
-    let (gpu, problem) = (Gpu::dry_run(), packed(1, 1, 64, true, &[[3, 3], [1, 1]]));
-    let (x, mut out, mut logsumexp) =
-        (gpu.allocate(256).unwrap(), gpu.allocate(256).unwrap(), gpu.allocate(4).unwrap());
+    let gpu = Gpu::dry_run();
+    let problem = packed(1, 1, 64, true, &[[3, 3], [1, 1]]);
+    let x = gpu.allocate(256).unwrap();
+    let mut out = gpu.allocate(256).unwrap();
+    let mut logsumexp = gpu.allocate(4).unwrap();
     for _ in 0..3 {
         gpu.attention(&problem, [x.view(); 3], Dtype::Bf16, out.blank(), logsumexp.blank()).unwrap();
     }

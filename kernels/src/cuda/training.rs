@@ -34,7 +34,8 @@ impl Argument for Table {
 
 impl Argument for AdamW {
     fn encode(&self, words: &mut Vec<u64>) {
-        let ([beta1, beta2], corrections) = (Self::BETAS, self.bias_corrections());
+        let [beta1, beta2] = Self::BETAS;
+        let corrections = self.bias_corrections();
         let factors = [
             self.gradient_scale.into(),
             1.0 - beta1,
@@ -52,7 +53,8 @@ impl Argument for AdamW {
 impl Gpu {
     /// Adds the summed loss to `loss`, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
     pub fn cross_entropy(&self, logits: ViewMut, labels: View<u32>, loss: ViewMut<f64>) -> Result<()> {
-        let (rows, vocabulary) = (labels.len, logits.view().width(labels.len));
+        let rows = labels.len;
+        let vocabulary = logits.view().width(labels.len);
         let mut losses = self.allocate(rows)?;
         let launch = Launch::per_row("cross_entropy", rows, vocabulary);
         self.launch(launch, &[&logits, &(labels, vocabulary), &rows, &losses.blank()])?;
@@ -80,7 +82,10 @@ impl Gpu {
     /// From each tensor's length and fields.
     fn table(&self, kernel: &str, tensors: impl Iterator<Item = (usize, impl Argument)>) -> Result<Table> {
         let values_a_block = self.tiling(kernel)?.cols;
-        let (mut words, mut count, mut blocks, mut traffic) = (Vec::new(), 0, 0, 0);
+        let mut words = Vec::new();
+        let mut count = 0;
+        let mut blocks = 0;
+        let mut traffic = 0;
         for (len, fields) in tensors {
             traffic += fields.traffic();
             (blocks as u64, len as u64, fields).encode(&mut words);

@@ -94,8 +94,10 @@ impl Gpu {
         shape: [usize; 3],
         upload: impl FnOnce(&[u8]) -> Result<Buffer<u8>>,
     ) -> Result<Weights> {
-        let ([count, rows, cols], len) = (shape, shape.iter().product::<usize>());
-        let (blocks, all_rows) = (len.div_ceil(nf4::BLOCK), count * rows);
+        let [count, rows, cols] = shape;
+        let len = shape.iter().product::<usize>();
+        let blocks = len.div_ceil(nf4::BLOCK);
+        let all_rows = count * rows;
         let (mut coding, mut extra, mut extra_len): (_, &[u8], _) = (Coding::ZeroPoint, &[], 0);
         let (format, data, scales, block, lengths): (_, &[u8], &[f32], _, _) = match elements {
             Elements::F32(values) => (Format::F32, cast_slice(values), &[], [1, 1], [4 * len, 0]),
@@ -108,10 +110,8 @@ impl Gpu {
                 (Format::Nf4, codes, scales, [1, 1], [blocks * nf4::BLOCK_BYTES, blocks])
             }
             Elements::Affine(affine @ Affine { bits, codes, group, lines, shuffle, .. }) => {
-                let (format, band_rows) = (
-                    if bits == 4 { Format::Int4 } else { Format::Int8 },
-                    shuffle.map_or(1, |shuffle| shuffle.band_rows),
-                );
+                let format = if bits == 4 { Format::Int4 } else { Format::Int8 };
+                let band_rows = shuffle.map_or(1, |shuffle| shuffle.band_rows);
                 coding = affine.coding;
                 if let Some(shuffle) = shuffle {
                     assert!(shuffle.groups.iter().all(|&index| usize::from(index) * group < cols));
@@ -145,7 +145,8 @@ impl Weights {
     /// The matrices as they are stored.
     pub fn matrices(&self) -> Matrices<'_> {
         let Self { format, shape, block, coding, .. } = *self;
-        let (scales, levels) = (Some(self.scales.view()), Some(self.levels.view()));
+        let scales = Some(self.scales.view());
+        let levels = Some(self.levels.view());
         let extra = Some(self.extra.view()).filter(|extra| extra.len > 0);
         Matrices { format, shape, block, coding, data: self.data.view(), transposed: false, scales, extra, levels }
     }
@@ -154,8 +155,11 @@ impl Weights {
 impl<'a> Matrices<'a> {
     /// `count` matrices, end to end.
     pub fn dense(values: View<'a>, count: usize, cols: usize) -> Self {
-        let (shape, data) = ([count, values.rows(count * cols), cols], View::new(values.address, values.bytes()));
-        let (format, block, coding) = (Format::of(values.stored_as()), [1, 1], Coding::ZeroPoint);
+        let shape = [count, values.rows(count * cols), cols];
+        let data = View::new(values.address, values.bytes());
+        let format = Format::of(values.stored_as());
+        let block = [1, 1];
+        let coding = Coding::ZeroPoint;
         Self { format, shape, block, coding, data, transposed: false, scales: None, extra: None, levels: None }
     }
 
@@ -174,7 +178,8 @@ impl<'a> Matrices<'a> {
 /// The kernels' `Weights`.
 impl Argument for Matrices<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
-        let ([_, rows, cols], [block_rows, block_cols]) = (self.shape, self.block);
+        let [_, rows, cols] = self.shape;
+        let [block_rows, block_cols] = self.block;
         let [scale_rows, scale_cols] = [rows.div_ceil(block_rows), cols.div_ceil(block_cols)];
         let sizes = [self.format as usize, rows, cols, block_rows, block_cols, scale_rows, scale_cols];
         (self.data, self.scales, self.levels, sizes).encode(words);

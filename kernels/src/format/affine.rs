@@ -115,7 +115,8 @@ impl<'a> Affine<'a> {
     /// From one of the rows on, which are `cols` long: the codes, the lines, and its columns' groups if shuffled.
     #[inline(always)]
     pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u32], Option<&'a [u16]>) {
-        let (bytes, words) = (row_bytes(self.bits, cols), self.groups(cols) * self.coding.words());
+        let bytes = row_bytes(self.bits, cols);
+        let words = self.groups(cols) * self.coding.words();
         let groups = self.shuffle.map(|shuffle| &shuffle.groups[divided(row, shuffle.band_rows) * cols..][..cols]);
         (&self.codes[row * bytes..], &self.lines[row * words..], groups)
     }
@@ -132,7 +133,8 @@ mod tests {
     #[test]
     fn every_f16_has_its_value() {
         for bits in 0..=u16::MAX {
-            let (got, want) = (super::f16_value(0xabcd_0000 | u32::from(bits)), half::f16::from_bits(bits).to_f32());
+            let got = super::f16_value(0xabcd_0000 | u32::from(bits));
+            let want = half::f16::from_bits(bits).to_f32();
             assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{bits:#x} is {got}");
         }
     }

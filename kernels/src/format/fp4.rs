@@ -21,7 +21,8 @@ impl<'a> Fp4<'a> {
     /// The codes and scales of one of the rows, which are `cols` long.
     #[inline(always)]
     pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u8]) {
-        let (bytes, blocks) = (row_bytes(4, cols), cols / BLOCK);
+        let bytes = row_bytes(4, cols);
+        let blocks = cols / BLOCK;
         (&self.codes[row * bytes..][..bytes], &self.scales[row * blocks..][..blocks])
     }
 

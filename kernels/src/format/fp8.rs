@@ -2,7 +2,8 @@
 
 /// For codes that come one at a time.
 pub(crate) static VALUES: [f32; 256] = {
-    let (mut values, mut code) = ([0.0; 256], 0);
+    let mut values = [0.0; 256];
+    let mut code = 0;
     while code < values.len() {
         values[code] = value(code as u8);
         code += 1;

@@ -28,7 +28,8 @@ pub const LEVELS: [f32; 16] = [
 
 /// The values above `BOUNDS[i]`, up to the next bound, round to `LEVELS[i]`.
 pub(crate) const BOUNDS: [f32; 16] = {
-    let (mut bounds, mut level) = ([f32::NEG_INFINITY; 16], 1);
+    let mut bounds = [f32::NEG_INFINITY; 16];
+    let mut level = 1;
     while level < bounds.len() {
         bounds[level] = (LEVELS[level - 1] + LEVELS[level]) / 2.0;
         level += 1;

@@ -14,7 +14,8 @@ fn dot(a: &[f32], b: &[f32], length: usize) -> f64 {
 }
 
 fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
-    let (dim, mut queries) = (problem.head_dim, Vec::new());
+    let dim = problem.head_dim;
+    let mut queries = Vec::new();
     for (segment, first_query, first_key) in problem.placed_segments() {
         for query in 0..segment.queries {
             for head in 0..problem.heads {
@@ -64,7 +65,9 @@ pub fn cached_attention(problem: CachedAttention, spans: &[u32], inputs: Attenti
     let CachedAttention { heads, kv_heads, head_dim } = problem;
     let rows = inputs.q.chunks(heads * head_dim).zip(out.chunks_mut(heads * head_dim));
     for ((q, out), span) in rows.zip(spans.chunks(2)) {
-        let (first, keys, width) = (span[0] as usize, span[1] as usize, kv_heads * head_dim);
+        let first = span[0] as usize;
+        let keys = span[1] as usize;
+        let width = kv_heads * head_dim;
         let [k, v] = [inputs.k, inputs.v].map(|cache| &cache[first * width..][..keys * width]);
         let one = Attention { heads, kv_heads, head_dim, causal: false, segments: vec![Segment { queries: 1, keys }] };
         attention(&one, AttentionInputs { q, k, v }, out, &mut vec![0.0; heads]);

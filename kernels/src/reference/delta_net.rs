@@ -72,7 +72,8 @@ fn steps(
     head: usize,
     start: Option<(&[f32], State)>,
 ) -> Vec<Step> {
-    let (channels, taps) = (heads.channels(), heads.taps);
+    let channels = heads.channels();
+    let taps = heads.taps;
     let (recent, mut state) =
         start.map_or((vec![0.0; heads.carried()[0]], State::zeros(heads)), |(recent, state)| (recent.to_vec(), state));
     let padded = [&recent, &inputs.qkv[rows.start * channels..rows.end * channels]].concat();
@@ -86,11 +87,14 @@ fn steps(
         let sums = heads.columns(head).map(|cols| Vector::from_iter(cols.map(sum)));
         let activated = sums.each_ref().map(|sums| Vector::from_iter(sums.iter().map(|&x| x * sigmoid(x))));
         let [q, k, v] = &activated;
-        let (q, k) = (scaled(q, f64::from(heads.query_length()) / length(q)), scaled(k, length(k).recip()));
-        let (at, rate) = (row * heads.value_heads + head, f64::from(inputs.log_rates[head]).exp());
-        let (step, strength) =
-            (f64::from(inputs.steps[at]) + f64::from(inputs.step_biases[head]), sigmoid(inputs.strengths[at].into()));
-        let (decay, decay_slope) = ((-rate * step.exp().ln_1p()).exp(), -rate * sigmoid(step));
+        let q = scaled(q, f64::from(heads.query_length()) / length(q));
+        let k = scaled(k, length(k).recip());
+        let at = row * heads.value_heads + head;
+        let rate = f64::from(inputs.log_rates[head]).exp();
+        let step = f64::from(inputs.steps[at]) + f64::from(inputs.step_biases[head]);
+        let strength = sigmoid(inputs.strengths[at].into());
+        let decay = (-rate * step.exp().ln_1p()).exp();
+        let decay_slope = -rate * sigmoid(step);
         let decayed = state.scaled(decay);
         let w = Vector::from_iter(v.iter().zip(decayed.times(&k)).map(|(v, recalled)| v - recalled));
         state = decayed.plus(&scaled(&w, strength), &k);
@@ -106,7 +110,8 @@ pub fn delta_net(
     out: &mut [f32],
 ) {
     let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-    let (kept, size) = (heads.carried()[0], value_dim * key_dim);
+    let kept = heads.carried()[0];
+    let size = value_dim * key_dim;
     for (sequence, rows) in problem.sequences().enumerate() {
         let slot = carried.as_ref().map_or(0, |carried| carried.slots[sequence] as usize);
         for head in 0..value_heads {
@@ -145,7 +150,8 @@ pub fn delta_net_backward(
         for (row, step) in rows.clone().zip(steps(heads, inputs, rows.clone(), head, None)).rev() {
             let at = row * value_heads + head;
             let d_out = Vector::from_iter(d_out[at * value_dim..][..value_dim].iter().map(|&x| f64::from(x)));
-            let (dq, d_after) = (step.after.transposed_times(&d_out), d_state.plus(&d_out, &step.q));
+            let dq = step.after.transposed_times(&d_out);
+            let d_after = d_state.plus(&d_out, &step.q);
             let du = d_after.times(&step.k);
             let dw = scaled(&du, step.strength);
             let as_written = d_after.transposed_times(&scaled(&step.w, step.strength));

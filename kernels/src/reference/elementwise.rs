@@ -73,8 +73,10 @@ pub fn weighted_swiglu_backward(
 ) {
     let width = dy.len() / weights.len();
     for (at, dy) in dy.iter().enumerate() {
-        let (row, gate) = (at / width, at / width * 2 * width + at % width);
-        let (x, up) = (f64::from(gate_up[gate]), gate_up[gate + width]);
+        let row = at / width;
+        let gate = at / width * 2 * width + at % width;
+        let x = f64::from(gate_up[gate]);
+        let up = gate_up[gate + width];
         d_gate_up[gate] += dy * weights[row] * up * slope(Activation::Silu, x) as f32;
         d_gate_up[gate + width] += dy * weights[row] * value(Activation::Silu, x) as f32;
         d_weights[row] += dy * up * value(Activation::Silu, x) as f32;
@@ -85,7 +87,8 @@ pub fn rotate(rotation: Rotation, x: &[f32], out: &mut [f32]) {
     let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
     let width = x.len() / (cos.len() / pairs);
     for (at, out) in out.iter_mut().enumerate() {
-        let (dim, angle) = (at % head_dim, at / width * pairs + at % head_dim % pairs);
+        let dim = at % head_dim;
+        let angle = at / width * pairs + at % head_dim % pairs;
         let sin = if inverse { -sin[angle] } else { sin[angle] };
         *out += match dim / pairs {
             0 => x[at] * cos[angle] - x[at + pairs] * sin,
@@ -101,7 +104,8 @@ pub fn dropout(dropout: Dropout, x: &[f32], out: &mut [f32]) {
 }
 
 pub fn adamw(update: AdamW, gradient: &[f32], weights: &mut [f32], [first, second]: [&mut [f32]; 2]) {
-    let ([beta1, beta2], corrections) = (AdamW::BETAS, update.bias_corrections());
+    let [beta1, beta2] = AdamW::BETAS;
+    let corrections = update.bias_corrections();
     for i in 0..gradient.len() {
         let gradient = f64::from(gradient[i] * update.gradient_scale);
         let m = beta1 * f64::from(first[i]) + (1.0 - beta1) * gradient;

@@ -8,14 +8,16 @@ fn pick(index: Option<&[u32]>, row: usize) -> usize {
 
 pub fn matmul(x: &[f32], matrices: &[Matrix], grouping: Grouping, dtype: Dtype, out: &mut [f32]) {
     let round = |value: f32| if dtype == Dtype::Bf16 { bf16::from_f32(value).to_f64() } else { f64::from(value) };
-    let (depth, width) = (matrices[0].rows(), matrices[0].cols());
+    let depth = matrices[0].rows();
+    let width = matrices[0].cols();
     let x: Vec<_> = x.iter().copied().map(round).collect();
     let groups = grouping.ranges(x.len() / depth).into_iter().zip(matrices);
     for (rows, matrix) in groups.filter(|(rows, _)| !rows.is_empty()) {
         for col in 0..width {
             let column: Vec<_> = (0..depth).map(|k| round(matrix.get(k, col))).collect();
             for row in rows.clone() {
-                let (from, to) = (pick(grouping.gather, row), pick(grouping.scatter, row));
+                let from = pick(grouping.gather, row);
+                let to = pick(grouping.scatter, row);
                 let sum: f64 = x[from * depth..].iter().zip(&column).map(|(x, weight)| x * weight).sum();
                 out[to * width + col] += sum as f32;
             }
@@ -27,7 +29,9 @@ pub fn outer_products(narrow: &[f32], rank: usize, wide: &[f32], grouping: Group
     let groups = grouping.ranges(narrow.len() / rank);
     let width = out.len() / (groups.len() * rank);
     for (at, out) in out.iter_mut().enumerate() {
-        let (group, i, j) = (at / width / rank, at / width % rank, at % width);
+        let group = at / width / rank;
+        let i = at / width % rank;
+        let j = at % width;
         let term =
             |row: usize| f64::from(narrow[row * rank + i]) * f64::from(wide[pick(grouping.gather, row) * width + j]);
         *out += groups[group].clone().map(term).sum::<f64>() as f32;

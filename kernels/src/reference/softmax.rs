@@ -17,7 +17,8 @@ pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> f64 {
 }
 
 pub fn route(logits: &[f32], experts: usize, top_k: usize) -> (Vec<u32>, Vec<f32>) {
-    let (mut choices, mut weights) = (Vec::new(), Vec::new());
+    let mut choices = Vec::new();
+    let mut weights = Vec::new();
     for logits in logits.chunks(experts) {
         let mut order: Vec<usize> = (0..experts).collect();
         order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));

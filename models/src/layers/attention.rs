@@ -36,7 +36,8 @@ impl Heads {
     ) -> Result<Var> {
         let turn =
             |x: Var, angles: Option<&RotaryEmbedding>| angles.map_or(Ok(x.clone()), |angles| tape.rotate(&x, angles));
-        let (q, k) = (turn(q, sequences.query_angles())?, turn(k, sequences.angles.as_ref())?);
+        let q = turn(q, sequences.query_angles())?;
+        let k = turn(k, sequences.angles.as_ref())?;
         let Self { queries: heads, keys: kv_heads, size: head_dim } = self;
         if let Some(LayerCache { placement, kept }) = layer_cache {
             let cache = kept.get_or_create(|| KvCache::new(tape.engine(), placement.capacity.tokens, k.width()))?;
@@ -46,7 +47,8 @@ impl Heads {
                 return tape.cached_attention(&q, cache, spans, CachedAttention { heads, kv_heads, head_dim });
             }
         }
-        let (causal, segments) = (sequences.causal, sequences.segments.clone());
+        let causal = sequences.causal;
+        let segments = sequences.segments.clone();
         tape.attention([q, k, v], Attention { heads, kv_heads, head_dim, causal, segments })
     }
 
@@ -56,7 +58,8 @@ impl Heads {
 
     /// Queries, keys, values and output are kept. Each has a gradient, and so has each head's copy of its keys.
     fn footprint(self, kept_besides: usize) -> Footprint {
-        let (queries, keys) = (self.queries * self.size, self.keys * self.size);
+        let queries = self.queries * self.size;
+        let keys = self.keys * self.size;
         Footprint { kept: kept_besides + 2 * (queries + keys), passing: 4 * queries + 2 * keys }
     }
 }
@@ -103,8 +106,10 @@ impl Mixer for SelfAttention {
         sequences: &Sequences,
         layer_cache: Option<LayerCache>,
     ) -> Result<Var> {
-        let ([to_q, to_k, to_v], mut gate) = (&self.qkv, None);
-        let (mut q, mut k) = (to_q.forward(tape, &sequences.wanted(tape, x)?)?, to_k.forward(tape, x)?);
+        let [to_q, to_k, to_v] = &self.qkv;
+        let mut gate = None;
+        let mut q = to_q.forward(tape, &sequences.wanted(tape, x)?)?;
+        let mut k = to_k.forward(tape, x)?;
         if self.is_gated {
             let [queries, logits] = tape.split(&q, self.heads.size)?;
             (q, gate) = (queries, Some(logits));

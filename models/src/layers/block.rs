@@ -69,7 +69,8 @@ impl Block {
         if !recompute {
             return self.forward(tape, &x, sequences, None);
         }
-        let (block, sequences) = (self.clone(), sequences.clone());
+        let block = self.clone();
+        let sequences = sequences.clone();
         tape.checkpoint(move |tape| block.forward(tape, &x, &sequences, None))
     }
 

@@ -24,9 +24,11 @@ impl DeltaNetConfig {
     pub(crate) fn heads(&self) -> Result<DeltaHeads> {
         ensure_sizes!(self, linear_num_key_heads, linear_num_value_heads, linear_conv_kernel_dim);
         ensure_sizes!(self, linear_key_head_dim, linear_value_head_dim);
-        let (key_heads, value_heads) = (self.linear_num_key_heads, self.linear_num_value_heads);
+        let key_heads = self.linear_num_key_heads;
+        let value_heads = self.linear_num_value_heads;
         ensure!(value_heads.is_multiple_of(key_heads), "linear_num_key_heads must divide linear_num_value_heads");
-        let (key_dim, value_dim) = (self.linear_key_head_dim, self.linear_value_head_dim);
+        let key_dim = self.linear_key_head_dim;
+        let value_dim = self.linear_value_head_dim;
         Ok(DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps: self.linear_conv_kernel_dim })
     }
 }
@@ -100,7 +102,8 @@ impl Mixer for GatedDeltaNet {
 
     /// The op keeps its inputs, the norm keeps the op's result, and the gate both its factors.
     fn footprint(&self, selection: &Selection) -> Footprint {
-        let ([qkv, steps, strengths], heads) = (&self.inputs, self.heads);
+        let [qkv, steps, strengths] = &self.inputs;
+        let heads = self.heads;
         let adapters =
             Linear::kept(&[qkv, steps, strengths, &self.gate], selection) + Linear::kept(&[&self.output], selection);
         Footprint {

@@ -28,8 +28,10 @@ impl Embedding {
     where
         B: IntoIterator<Item = (usize, f32)>,
     {
-        let (table, width) = (self.values.loaded()?, self.spec.shape[1]);
-        let (mut values, mut row) = (Vec::new(), vec![0.0; width]);
+        let table = self.values.loaded()?;
+        let width = self.spec.shape[1];
+        let mut values = Vec::new();
+        let mut row = vec![0.0; width];
         for blend in blends {
             let start = values.len();
             values.resize(start + width, 0.0);

@@ -32,8 +32,8 @@ pub(crate) struct Experts {
 impl Experts {
     pub(crate) fn new(scope: &Scope, width: usize, config: &ExpertsConfig) -> Result<Self> {
         ensure_sizes!(config, num_experts_per_tok, moe_intermediate_size);
-        let (count, inner) =
-            (config.num_experts.or(config.num_local_experts).unwrap_or(0), config.moe_intermediate_size);
+        let count = config.num_experts.or(config.num_local_experts).unwrap_or(0);
+        let inner = config.moe_intermediate_size;
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");
         checked_size("num_experts", count)?;
         scope.routes_to(config.num_experts_per_tok);

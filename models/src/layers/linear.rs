@@ -67,7 +67,8 @@ impl Linear {
     }
 
     pub(crate) fn grouped(&self, tape: &Tape, x: &Var, residual: Option<&Var>, grouping: Grouping) -> Result<Var> {
-        let (weight, bias) = (self.weight.loaded()?, self.bias.as_ref().map(Slot::loaded).transpose()?);
+        let weight = self.weight.loaded()?;
+        let bias = self.bias.as_ref().map(Slot::loaded).transpose()?;
         tape.linear(
             x,
             ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, exact: self.is_exact },

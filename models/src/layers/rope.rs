@@ -42,7 +42,8 @@ impl Rope {
     /// Text counts up on every axis. Under M-RoPE an image stands still in time, spreads over rows and columns, and
     /// the text after it goes on from its longer side.
     pub(crate) fn positions(&self, sequence: &Sequence) -> Vec<[usize; 3]> {
-        let (mut positions, mut next) = (Vec::with_capacity(sequence.ids.len()), 0);
+        let mut positions = Vec::with_capacity(sequence.ids.len());
+        let mut next = 0;
         let mut tiles = sequence.tiles.iter().filter(|_| self.axes.is_some()).peekable();
         while positions.len() < sequence.ids.len() {
             let [rows, cols] = tiles.next_if(|tile| tile.start == positions.len()).map_or([1, 1], |tile| tile.grid);

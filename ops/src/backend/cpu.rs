@@ -212,8 +212,10 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
-        let (shape, [q, k, v]) = (qkv[0].shape().dims2()?, qkv.map(read));
-        let (mut out, mut logsumexp) = (Cpu::zeros(*self, q.len()), vec![0.0; shape.0 * problem.heads]);
+        let shape = qkv[0].shape().dims2()?;
+        let [q, k, v] = qkv.map(read);
+        let mut out = Cpu::zeros(*self, q.len());
+        let mut logsumexp = vec![0.0; shape.0 * problem.heads];
         Cpu::attention(*self, problem, AttentionInputs { q: &q, k: &k, v: &v }, dtype, &mut out, &mut logsumexp);
         let logsumexp = Tensor::on_host(logsumexp, (shape.0, problem.heads))?;
         Ok([Tensor::on_host(out, shape)?, logsumexp])
@@ -227,7 +229,8 @@ impl Backend for Cpu {
         saved: [&Tensor; 3],
         [dq, dk, dv]: [&Accumulator; 3],
     ) -> Result<()> {
-        let ([q, k, v], [out, logsumexp, d_out]) = (qkv.map(read), saved.map(read));
+        let [q, k, v] = qkv.map(read);
+        let [out, logsumexp, d_out] = saved.map(read);
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
         let kernel = |q: &mut [f32], k: &mut [f32], v: &mut [f32]| {
             let gradients = AttentionGradients { q, k, v };
@@ -270,7 +273,8 @@ impl Backend for Cpu {
         d_out: &Tensor,
         gradients: [&Accumulator; 3],
     ) -> Result<()> {
-        let (inputs, [d_qkv, d_steps, d_strengths]) = (inputs.map(|tensor| read(tensor)), gradients);
+        let inputs = inputs.map(|tensor| read(tensor));
+        let [d_qkv, d_steps, d_strengths] = gradients;
         let kernel = |gradients: [&mut [f32]; 3]| {
             Cpu::delta_net_backward(*self, problem, inputs.map(Deref::deref), &read(d_out), gradients);
         };
@@ -278,7 +282,9 @@ impl Backend for Cpu {
     }
 
     fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
+        let cos = read(&angles.cos);
+        let sin = read(&angles.sin);
+        let pairs = width(&angles.cos);
         let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: angles.head_dim, inverse };
         write(out, |out| Cpu::rotate(*self, rotation, &read(x), out))
     }
@@ -321,7 +327,9 @@ impl Backend for Cpu {
         let mut offsets = vec![0u32; experts + 1];
         choices.iter().for_each(|&expert| offsets[expert as usize + 1] += 1);
         (0..experts).for_each(|expert| offsets[expert + 1] += offsets[expert]);
-        let (mut next, mut tokens, mut rows) = (offsets.clone(), vec![0u32; choices.len()], Vec::new());
+        let mut next = offsets.clone();
+        let mut tokens = vec![0u32; choices.len()];
+        let mut rows = Vec::new();
         let mut sorted_weights = vec![0.0; weights.len()];
         for (choice, &expert) in choices.iter().enumerate() {
             let row = &mut next[expert as usize];
@@ -343,7 +351,9 @@ impl Backend for Cpu {
     fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
         let d_sorted = read::<f32>(d_sorted_weights);
         let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
-        let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
+        let choices = read(&routes.choices);
+        let weights = read(&routes.weights);
+        let top_k = width(&routes.choices);
         write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))
     }
 

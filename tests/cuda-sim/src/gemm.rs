@@ -66,7 +66,8 @@ impl Matrix {
     }
 
     fn check(&self, name: &str) -> Result {
-        let (leading, least) = (self.leading, self.stored_shape()[0].max(1));
+        let leading = self.leading;
+        let least = self.stored_shape()[0].max(1);
         ensure!(leading >= least, Invalid, "the leading dimension of {name} is {leading}, less than {least}");
         let aligned = self.address.is_multiple_of(self.element.bytes() as u64);
         ensure!(aligned, Invalid, "{name} is misaligned at {:#x}", self.address);
@@ -120,7 +121,8 @@ impl Gemm {
     fn run_one(&self, memory: &mut Memory, batch: usize) -> Result {
         // A and B need not be valid if alpha is 0, nor C's values if beta is.
         let depth = if self.alpha == 0.0 { 0 } else { self.a.shape[1] };
-        let (mut a, mut b) = (Vec::new(), Vec::new());
+        let mut a = Vec::new();
+        let mut b = Vec::new();
         if depth > 0 {
             a = self.a.panels::<TILE_ROWS>(self.a.data(memory, batch).map_err(|error| error.at("A"))?, false);
             b = self.b.panels::<TILE_COLUMNS>(self.b.data(memory, batch).map_err(|error| error.at("B"))?, true);

@@ -123,7 +123,8 @@ pub(crate) trait Narrow: 'static {
     /// With `finite`, what is too large becomes the largest finite number.
     #[inline(always)]
     fn encode(x: f32, rounding: Rounding, finite: bool) -> u32 {
-        let (negative, bits) = (x.is_sign_negative(), x.abs().to_bits());
+        let negative = x.is_sign_negative();
+        let bits = x.abs().to_bits();
         let exponent = (bits >> 23).max(1);
         let significand = bits - ((exponent - 1) << 23);
         let dropped = (23 - Self::MANTISSA + Self::SMALLEST.saturating_sub(exponent)).min(26);

@@ -79,7 +79,9 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
     machine.limit = config.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
     planner.machines = vec![machine; ranks.get()];
 
-    let (mut examples, mut split, mut shown) = (Vec::new(), None, Vec::new());
+    let mut examples = Vec::new();
+    let mut split = None;
+    let mut shown = Vec::new();
     let plan = if let Some(mut data) = data {
         let plan = planner.fit(&mut data)?;
         if plan.fits() {
@@ -87,14 +89,16 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
         }
         let schedule = TrainSchedule::new(&config.train, &Sampler::new(&config, data.train.len()));
         schedule.warn_of_long_warmup();
-        let (train_examples, validation_examples) = (data.train.len(), data.validation.len());
+        let train_examples = data.train.len();
+        let validation_examples = data.validation.len();
         split =
             Some(Split { train_examples, validation_examples, skipped_records: data.skipped, steps: schedule.steps });
         examples = data.file.examples.iter().map(|example| data.size(example)).collect::<Result<_>>()?;
         shown = spell_out(&data, show)?;
         plan
     } else {
-        let (id, tokens) = (&config.model.id, config.data.max_length);
+        let id = &config.model.id;
+        let tokens = config.data.max_length;
         log::warn!(
             "{id} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens"
         );
@@ -105,7 +109,8 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
         log::warn!("{verdict}");
     }
     let parameters = base.model.schema().parameters() + trainable_parameters;
-    let (peak_memory_bytes, fits_in_memory) = (plan.peak(), plan.fits());
+    let peak_memory_bytes = plan.peak();
+    let fits_in_memory = plan.fits();
     let rank = |budget @ RankPlan { stage, .. }: &RankPlan| Rank {
         first_layer: stage.layers.start,
         layers: stage.layers.len(),
@@ -154,10 +159,12 @@ impl fmt::Display for Report {
             writeln!(out, "examples: {train_examples} to train on, {validation_examples} held out; {steps} steps")?;
             let range = |count: fn(&Size) -> usize| {
                 let counts = self.examples.iter().map(count);
-                let (least, most) = (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0));
+                let least = counts.clone().min().unwrap_or(0);
+                let most = counts.max().unwrap_or(0);
                 if least == most { most.to_string() } else { format!("{least} to {most}") }
             };
-            let (tokens, supervised) = (range(|size| size.tokens), range(|size| size.supervised_tokens));
+            let tokens = range(|size| size.tokens);
+            let supervised = range(|size| size.supervised_tokens);
             let images = range(|size| size.image_tokens);
             writeln!(
                 out,

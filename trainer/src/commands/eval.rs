@@ -48,7 +48,8 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
     let own_path = predictions::of_evaluation(&config, &options.source);
     let inference = Inference::open(config, options.source)?;
     let config = inference.config.clone();
-    let (processor, read_options) = (inference.processor()?, inference.read_options());
+    let processor = inference.processor()?;
+    let read_options = inference.read_options();
     let data = match &options.data {
         Some(path) => Data::for_evaluation(processor, &config.data, &read_options, path)?,
         None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref(), inference.is_trained())?,
@@ -66,7 +67,8 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
     let task = Task::evaluate(&config.train, inference.adapter_parameters(), options.generate);
     let (mut runner, dataset) = inference.load(&task, data)?;
     let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
-    let (mut totals, mut answers) = (Default::default(), Vec::new());
+    let mut totals = Default::default();
+    let mut answers = Vec::new();
     // A batch at a time, so that the tower sees each image once and few features are kept.
     let chunks = dataset.examples.chunks(if options.generate { config.generate.batch_size } else { usize::MAX });
     for (done, examples) in chunks.enumerate().map(|(chunk, own)| (chunk * config.generate.batch_size, own)) {

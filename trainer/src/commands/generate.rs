@@ -60,7 +60,8 @@ pub fn generate(
         parts if answer.generated.contains("</think>") => parts,
         _ => ("", answer.generated.as_str()),
     };
-    let (reasoning, text) = (reasoning.to_owned(), text.to_owned());
+    let reasoning = reasoning.to_owned();
+    let text = text.to_owned();
     Ok(Answer { text, reasoning, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
 }
 

@@ -25,7 +25,8 @@ struct Entry {
 impl Config {
     /// `overrides` are `section.key=value`. A value is TOML, or else a string; an empty one restores the default.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let (mut entries, mut command_line) = (read_file(path)?, BTreeSet::new());
+        let mut entries = read_file(path)?;
+        let mut command_line = BTreeSet::new();
         for text in overrides {
             let origin = format!("--set {text}");
             let (key, value) = text.split_once('=').with_context(|| format!("{origin}: write section.key=value"))?;
@@ -75,7 +76,8 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
     let text = &text::decode(&files::read(path)?).with_context(|| path.display().to_string())?;
     let hint = if text.contains('\u{a0}') { " (it has no-break spaces, as text from a web page does)" } else { "" };
     let table: Table = text.parse().with_context(|| format!("{} is not valid TOML{hint}", path.display()))?;
-    let (spanned, mut entries) = (DeTable::parse(text)?.into_inner(), BTreeMap::new());
+    let spanned = DeTable::parse(text)?.into_inner();
+    let mut entries = BTreeMap::new();
     let origin = |at: usize| format!("{}:{}", path.display(), 1 + text[..at].matches('\n').count());
     for (section, keys) in &spanned {
         let section_name: &str = section.get_ref();
@@ -83,7 +85,8 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
             return Err(unknown(section_name, &origin(section.span().start)));
         };
         for name in keys.keys() {
-            let (key, origin) = (format!("{section_name}.{}", name.get_ref()), origin(name.span().start));
+            let key = format!("{section_name}.{}", name.get_ref());
+            let origin = origin(name.span().start);
             check_known(&key, &origin)?;
             let value = table[section_name][name.get_ref().as_ref()].clone();
             entries.insert(key, Entry { value, origin, folder: path.parent().unwrap_or(path).to_owned() });

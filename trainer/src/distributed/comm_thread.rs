@@ -108,8 +108,10 @@ impl CommThread {
 
     /// Works until this rank has left, and the others have too or cannot. Returns whether rank 0 has taken its leave.
     pub(super) fn run(mut self, requests: &Receiver<CommRequest>) -> bool {
-        let (mut interval, mut next_heartbeat, mut waits_for_leader, mut deadline) =
-            (POLL_INTERVALS[0], Instant::now(), false, None);
+        let mut interval = POLL_INTERVALS[0];
+        let mut next_heartbeat = Instant::now();
+        let mut waits_for_leader = false;
+        let mut deadline = None;
         loop {
             let request = requests.recv_timeout(interval);
             interval = if request.is_ok() || self.transport.is_busy() {
@@ -160,7 +162,8 @@ impl CommThread {
 
     fn sort(&mut self, from: usize, tag: u8, bytes: Vec<u8>) {
         let is_at_work = self.peers[self.rank].is_alive() && !self.inbox.stop.load(Ordering::Relaxed);
-        let (peer, text) = (&mut self.peers[from], || String::from_utf8_lossy(&bytes).into_owned());
+        let peer = &mut self.peers[from];
+        let text = || String::from_utf8_lossy(&bytes).into_owned();
         if let PeerState::Alive(silence) = &mut peer.state {
             *silence = 0;
         }

@@ -63,7 +63,8 @@ impl ParallelDims {
     pub(crate) fn balance<T>(self, items: Vec<T>, tokens: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
         let mut longest_first = Vec::from_iter(0..items.len());
         longest_first.sort_by_key(|&item| Reverse(tokens(&items[item])));
-        let (mut loads, mut dp_size) = (vec![0; self.dp_size], vec![0; items.len()]);
+        let mut loads = vec![0; self.dp_size];
+        let mut dp_size = vec![0; items.len()];
         for item in longest_first {
             dp_size[item] = (0..self.dp_size).min_by_key(|&dp_rank| loads[dp_rank]).unwrap_or(0);
             loads[dp_size[item]] += tokens(&items[item]);

@@ -36,7 +36,8 @@ impl Launch {
             let first = names.iter().find_map(|[rank, ranks]| Some((number(rank).unwrap_or(0), number(ranks)?)));
             first.filter(|(rank, ranks)| rank < ranks).unwrap_or((0, 1))
         };
-        let ((rank, ranks), (local_rank, local_ranks)) = (place(&AMONG_ALL), place(&ON_MACHINE));
+        let (rank, ranks) = place(&AMONG_ALL);
+        let (local_rank, local_ranks) = place(&ON_MACHINE);
         Self { rank, ranks, local_rank, local_ranks }
     }
 }

@@ -68,9 +68,12 @@ impl ProcessGroup {
         if ranks == 1 {
             return work(&Self::alone()).map(Some);
         }
-        let ((requests, queue), (connected, is_connected)) = (mpsc::channel(), mpsc::channel());
+        let (requests, queue) = mpsc::channel();
+        let (connected, is_connected) = mpsc::channel();
         let group = Self { rank, ranks, inbox: Arc::default(), requests };
-        let (inbox, name, patience) = (group.inbox.clone(), group.name(), timeout_seconds()?);
+        let inbox = group.inbox.clone();
+        let name = group.name();
+        let patience = timeout_seconds()?;
         let comm_thread = std::thread::Builder::new().name("comm".into()).spawn(move || {
             let transport = transport::connect(launch)?;
             connected.send(())?;
@@ -147,7 +150,8 @@ impl ProcessGroup {
     /// Sends to all the others.
     pub(crate) fn send_to_all(&self, message: &impl Message) -> Result<()> {
         if self.ranks > 1 {
-            let (tag, bytes) = (Tag::Common as u8, Arc::new(message.to_bytes()?));
+            let tag = Tag::Common as u8;
+            let bytes = Arc::new(message.to_bytes()?);
             let others = (0..self.ranks).filter(|&to| to != self.rank);
             others.for_each(|to| self.enqueue(CommRequest::Send { to, tag, bytes: bytes.clone() }));
         }
@@ -201,7 +205,8 @@ impl ProcessGroup {
 
     /// Fails unless every rank has the same value for each of these names.
     pub(crate) fn ensure_equal(&self, facts: Vec<(String, String)>) -> Result<()> {
-        let (all, mut differences) = (self.all_gather((self.name(), facts))?, Vec::new());
+        let all = self.all_gather((self.name(), facts))?;
+        let mut differences = Vec::new();
         if self.is_leader() {
             for (name, facts) in &all[1..] {
                 for ((key, theirs), (_, ours)) in facts.iter().zip(&all[0].1).filter(|(theirs, ours)| theirs != ours) {

@@ -53,7 +53,8 @@ impl Mpi {
     /// No other thread may call MPI.
     pub(super) fn connect(launch: Launch) -> Result<Self> {
         let (universe, _) = mpi::initialize_with_threading(Threading::Funneled).context("MPI was started before")?;
-        let (universe, Launch { rank, ranks, .. }) = (ManuallyDrop::new(universe), launch);
+        let universe = ManuallyDrop::new(universe);
+        let Launch { rank, ranks, .. } = launch;
         let found = [universe.world().rank(), universe.world().size()].map(|number| number as usize);
         ensure!(
             found == [rank, ranks],
@@ -70,7 +71,8 @@ impl Mpi {
 #[allow(unsafe_code)]
 impl Transport for Mpi {
     fn send(&mut self, to: usize, tag: u8, bytes: Arc<Vec<u8>>) {
-        let (world, mut rest) = (self.universe.world(), &bytes[..]);
+        let world = self.universe.world();
+        let mut rest = &bytes[..];
         loop {
             let piece;
             (piece, rest) = rest.split_at(rest.len().min(PIECE_BYTES));

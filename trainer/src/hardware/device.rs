@@ -32,7 +32,8 @@ pub(crate) fn open(settings: &ModelSettings, local_rank: usize) -> Result<Engine
 /// `VLFT_CPU` names an instruction set other than the fastest.
 fn cpu() -> Result<Engine> {
     let Some(name) = std::env::var("VLFT_CPU").ok().filter(|name| !name.is_empty()) else { return Ok(Engine::cpu()) };
-    let (cpus, names) = (Cpu::available(), Vec::from_iter(Cpu::available().into_iter().map(Cpu::name)).join(", "));
+    let cpus = Cpu::available();
+    let names = Vec::from_iter(Cpu::available().into_iter().map(Cpu::name)).join(", ");
     let cpu = cpus.into_iter().find(|cpu| cpu.name() == name);
     cpu.map(Engine::with_kernels).with_context(|| format!("VLFT_CPU is {name:?}; this CPU has {names}"))
 }

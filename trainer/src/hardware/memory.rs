@@ -150,7 +150,8 @@ fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
         };
         let memory = |group: &Path| {
             let read = |name: &str| fs::read_to_string(root.join(group).join(name)).ok();
-            let (number, stat) = (|name| read(name)?.trim().parse::<usize>().ok(), read("memory.stat")?);
+            let number = |name| read(name)?.trim().parse::<usize>().ok();
+            let stat = read("memory.stat")?;
             let cache =
                 ["active_file", "inactive_file"].iter().filter_map(|key| field(&stat, &format!("{prefix}{key}")));
             Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cache.sum())))

@@ -53,7 +53,8 @@ mod tests {
     #[test]
     fn the_flag_is_set_once_memory_runs_short() {
         // A channel without a buffer: when a send returns, the reading before it has been judged.
-        let ((readings, next), stop) = (mpsc::sync_channel(0), Arc::<AtomicBool>::default());
+        let (readings, next) = mpsc::sync_channel(0);
+        let stop = Arc::<AtomicBool>::default();
         let flag = stop.clone();
         let monitor = std::thread::spawn(move || MemoryMonitor::on(move || next.recv().ok(), 100, flag).unwrap());
         [500, 100, 101].into_iter().for_each(|left| readings.send(left).unwrap());

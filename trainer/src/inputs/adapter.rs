@@ -63,7 +63,8 @@ impl LoraSpec {
             )?,
         };
         if let Some((adapter, folder)) = adapter.as_ref().zip(start) {
-            let (folder, AdapterSettings { rank, alpha, rslora, .. }) = (folder.display(), inherited);
+            let folder = folder.display();
+            let AdapterSettings { rank, alpha, rslora, .. } = inherited;
             ensure!(
                 (rank, alpha, rslora) == (settings.rank, settings.alpha, settings.rslora),
                 "{folder} has rank {rank}, alpha {alpha} and rslora {rslora}, unlike the config; set lora.rank, \

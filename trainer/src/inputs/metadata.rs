@@ -154,7 +154,8 @@ impl AdapterMetadata {
             ("data.thinking", json!([data.thinking, self.thinking])),
         ];
         for (key, pair) in pairs.iter().filter(|(key, _)| !settings.is_on_command_line(key)) {
-            let (given, recorded) = (&pair[0], &pair[1]);
+            let given = &pair[0];
+            let recorded = &pair[1];
             ensure!(
                 given.is_null() || given == recorded,
                 "the config has {key} = {given}, but {} was trained {}; remove the key, or give it with --set to use it \

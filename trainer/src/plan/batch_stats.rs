@@ -32,7 +32,8 @@ impl BatchStats {
     pub(crate) fn of(data: &Data, settings: &Settings, answers: usize, dims: ParallelDims) -> Result<Self> {
         let balance = |sequences| dims.balance(sequences, |sequence: &Workload| sequence.tokens);
         let mut stats = Self::default();
-        let (train, validation) = (stats.measure(data, &data.train)?, stats.measure(data, &data.validation)?);
+        let train = stats.measure(data, &data.train)?;
+        let validation = stats.measure(data, &data.validation)?;
         stats.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(balance).collect();
         if answers > 0 {
             let memory = |example: &Arc<Example>| {
@@ -63,7 +64,8 @@ impl BatchStats {
         let examples = dataset.examples.iter().map(|example| {
             let sequences = data.processor.sequences(example)?;
             for tiles in sequences.iter().flat_map(|sequence| sequence.images()) {
-                let (tokens, [width, height]) = (tiles.iter().map(|tile| tile.tokens()).sum(), tiles[0].image.size);
+                let tokens = tiles.iter().map(|tile| tile.tokens()).sum();
+                let [width, height] = tiles[0].image.size;
                 let [most_tokens, most_pixels] = self.largest_image;
                 self.largest_image = [most_tokens.max(tokens), most_pixels.max(width as usize * height as usize)];
                 self.image_tokens += tokens;

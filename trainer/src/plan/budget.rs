@@ -96,7 +96,8 @@ impl RankPlan {
             1 => format!("layer {}", layers.start),
             _ => format!("layers {} to {}", layers.start, layers.end - 1),
         };
-        let (tower, head) = (has_tower.then_some("vision tower"), has_head.then_some("output head"));
+        let tower = has_tower.then_some("vision tower");
+        let head = has_head.then_some("output head");
         Vec::from_iter([tower, Some(&layers), head].into_iter().flatten()).join(", ")
     }
 }
@@ -152,7 +153,8 @@ impl Plan {
     }
 
     fn remedies(&self, settings: &Settings, is_limited: bool) -> Vec<String> {
-        let (budget, excess) = (self.tightest().1, self.excess() as usize);
+        let budget = self.tightest().1;
+        let excess = self.excess() as usize;
         // Where the weights alone are too much, no smaller step helps.
         let step_could_shrink = budget.fixed_bytes < budget.limit;
         let generates = budget.generation_bytes > 0 && settings.generate.max_new_tokens.is_some();

@@ -175,7 +175,9 @@ impl Planner<'_> {
 
     /// Every rank's gradients; and in a pipeline the batches that wait at a stage, coming and going.
     fn messages(&self, dims: ParallelDims, (_, [step, validation]): Candidate) -> usize {
-        let (model, ranks, work) = (&self.base.model, self.machines.len(), step.or_larger(validation));
+        let model = &self.base.model;
+        let ranks = self.machines.len();
+        let work = step.or_larger(validation);
         let gradients = if ranks > 1 { ranks * self.task.adapter_parameters * size_of::<f32>() } else { 0 };
         let [_, width] = model.feature_shape();
         let states = work.tokens * width * size_of::<f32>() + work.image_tokens * model.feature_bytes();
@@ -184,7 +186,8 @@ impl Planner<'_> {
 
     /// With the part of them that a validation leaves idle.
     fn activations(&self, budget: &RankPlan, (execution, [step, validation]): Candidate) -> (usize, usize) {
-        let (model, stage) = (&self.base.model, &budget.stage);
+        let model = &self.base.model;
+        let stage = &budget.stage;
         let adapter = self.task.selection.parameters() * size_of::<f32>();
         // Where nothing is trained, the steps only set the packing, so that the losses are those that a run found.
         let step = if adapter > 0 { step } else { Workload::default() };
@@ -199,8 +202,11 @@ impl Planner<'_> {
 
     /// Fastest first, each with its largest batches.
     fn executions(&self, stats: &BatchStats) -> Vec<Candidate> {
-        let (model, train, (longest, step)) = (&self.base.model, &self.settings.train, stats.longest_and_largest());
-        let (has_gpu, pp_size) = (self.machines[0].memory.has_gpu(), self.dims(0).pp_size);
+        let model = &self.base.model;
+        let train = &self.settings.train;
+        let (longest, step) = stats.longest_and_largest();
+        let has_gpu = self.machines[0].memory.has_gpu();
+        let pp_size = self.dims(0).pp_size;
         let enough = if has_gpu { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS }[usize::from(model.is_sparse())];
         let batches = if pp_size > 1 { pp_size * MICRO_BATCHES_PER_STAGE[usize::from(has_gpu)] } else { 1 };
         let most = if train.packing { step.div_ceil(batches).min(enough).max(longest) } else { 0 };

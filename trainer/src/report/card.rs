@@ -25,7 +25,8 @@ pub(crate) fn model_card(
     step: usize,
     validations: &[Validation],
 ) -> Result<String> {
-    let (id, mut card) = (&config.model.id, String::from("---\n"));
+    let id = &config.model.id;
+    let mut card = String::from("---\n");
     // JSON's strings are YAML's too. The hub refuses a base model that is no id.
     let base = if Path::new(id).exists() {
         "a local model".to_owned()

@@ -26,8 +26,10 @@ impl Chart {
         let mean = |run: &[[f64; 2]]| [0, 1].map(|axis| run.iter().map(|at| at[axis]).sum::<f64>() / run.len() as f64);
         let line: Vec<_> = line.chunks(line.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect();
         let highest = line.iter().chain(dots).map(|at| at[1]).fold(0.0, f64::max);
-        let (x_unit, y_unit) = (round_unit(steps as f64).max(1.0), round_unit(highest));
-        let (width, height) = (steps as f64, (highest / y_unit).ceil().max(1.0) * y_unit);
+        let x_unit = round_unit(steps as f64).max(1.0);
+        let y_unit = round_unit(highest);
+        let width = steps as f64;
+        let height = (highest / y_unit).ceil().max(1.0) * y_unit;
         let place = |[x, y]: [f64; 2]| {
             [LEFT + (RIGHT - LEFT) * x / width, BOTTOM - (BOTTOM - TOP) * y / height]
                 .map(|at| (at * 10.0).round() / 10.0)

@@ -57,7 +57,8 @@ impl Page {
         held_out: &Dataset,
     ) -> Self {
         let held_out = Dataset { examples: held_out.examples.iter().take(SAMPLES).cloned().collect() };
-        let (config, thumbnails) = (config.clone(), HashMap::new());
+        let config = config.clone();
+        let thumbnails = HashMap::new();
         Self { path, config, steps, memory, held_out, thumbnails, written: None, has_failed: false }
     }
 
@@ -74,7 +75,10 @@ impl Page {
     }
 
     fn render(&mut self, metrics: &Metrics, status: Status) -> Result<String> {
-        let (mut curves, mut seconds_in_all, mut device, mut peak) = ([const { Vec::new() }; 3], 0.0, "", None);
+        let mut curves = [const { Vec::new() }; 3];
+        let mut seconds_in_all = 0.0;
+        let mut device = "";
+        let mut peak = None;
         for event in metrics.events() {
             match event {
                 &Event::Step { step, loss, learning_rate, tokens, seconds, .. } => {
@@ -138,10 +142,12 @@ impl Page {
         let read =
             |own: &&Validation| predictions::read(&predictions::of_step(&self.config.train.output_dir, own.step));
         let mut answers: Vec<_> = validations.iter().map(|own| read(own).unwrap_or_default()).collect();
-        let (now, before) = (answers.pop().unwrap_or_default(), answers.pop().unwrap_or_default());
+        let now = answers.pop().unwrap_or_default();
+        let before = answers.pop().unwrap_or_default();
         let samples = self.held_out.examples.iter().filter_map(|example| {
             let [now, before] = [&now, &before].map(|all| all.iter().find(|own| own.place == example.place));
-            let (now, thumbnail) = (now?, || samples::thumbnail(example.images.first()?).ok());
+            let now = now?;
+            let thumbnail = || samples::thumbnail(example.images.first()?).ok();
             let image = self.thumbnails.entry(example.place.clone()).or_insert_with(thumbnail);
             Some(Sample::new(now, before, image.clone()))
         });

@@ -30,7 +30,8 @@ pub(super) struct Sample {
 
 impl Sample {
     pub(super) fn new(now: &Prediction, before: Option<&Prediction>, image: Option<String>) -> Self {
-        let ([expected, generated], before) = (marked(now.texts()), before.map(|before| before.texts()[1].to_owned()));
+        let [expected, generated] = marked(now.texts());
+        let before = before.map(|before| before.texts()[1].to_owned());
         Self {
             place: super::last_part(&now.place).to_owned(),
             image,
@@ -43,7 +44,8 @@ impl Sample {
 }
 
 pub(super) fn thumbnail(image: &ImageFile) -> Result<String> {
-    let (pixels, mut jpeg) = (image.decode()?, Vec::new());
+    let pixels = image.decode()?;
+    let mut jpeg = Vec::new();
     let size = [pixels.width(), pixels.height()].map(f64::from);
     let scale = (THUMBNAIL[0] / size[0]).min(THUMBNAIL[1] / size[1]).min(1.0);
     let [width, height] = size.map(|side| ((side * scale) as u32).max(1));

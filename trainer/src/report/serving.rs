@@ -43,7 +43,8 @@ impl Route {
         folder.map(|folder| recorded.complete(folder));
         let in_folder = folder.and_then(|folder| files::read_json::<Value>(&folder.join("config.json")).ok());
         let config = in_folder.unwrap_or(recorded.base_config.clone());
-        let (fit, base) = (vllm_fit(adapter, &config), recorded.base.clone().unwrap_or_default());
+        let fit = vllm_fit(adapter, &config);
+        let base = recorded.base.clone().unwrap_or_default();
         let reasons = [
             (base.for_mlx, "vLLM does not load MLX's weights"),
             (recorded.quantize == Quantize::Nf4, "It was trained on weights rounded to NF4, which only a merge has"),

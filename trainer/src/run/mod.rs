@@ -146,7 +146,8 @@ impl Output {
 
     /// Deletes what an earlier run wrote, and nothing else. A merge of its adapter is set aside.
     pub(crate) fn clear(&self) -> Result<()> {
-        let (had_run, mark) = (holds_a_run(&self.folder) || is_being_cleared(&self.folder), self.folder.join(CLEARING));
+        let had_run = holds_a_run(&self.folder) || is_being_cleared(&self.folder);
+        let mark = self.folder.join(CLEARING);
         files::write(&mark, &[])?;
         checkpoint_folders(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
         self.remove_cache()?;
@@ -179,7 +180,8 @@ impl Output {
 
     /// Has `fill` write the adapter. Another that is there is set aside; the user's files beside an equal one stay.
     pub(crate) fn write_adapter(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let (folder, staged) = (self.adapter_folder(), self.folder.join(STAGED));
+        let folder = self.adapter_folder();
+        let staged = self.folder.join(STAGED);
         remove(&staged)?;
         write_whole(&staged, fill)?;
         let [old, new] = [&folder, &staged].map(|own| digest(&own.join(Adapter::WEIGHTS)).ok());

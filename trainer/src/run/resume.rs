@@ -54,7 +54,9 @@ pub(crate) fn adopt_choices(settings: &mut Settings, State { config: earlier, hi
 
 /// Says what has changed, and fails if the run cannot go on with it.
 pub(crate) fn compare(saved: &RunCheckpoint, now: &State) -> Result<()> {
-    let (then, mut fatal, mut harmless) = (&saved.state, Vec::new(), Vec::new());
+    let then = &saved.state;
+    let mut fatal = Vec::new();
+    let mut harmless = Vec::new();
     let contents = [
         (then.identity.model != now.identity.model, "model.id: the model's weights or settings differ"),
         (then.identity.targets != now.identity.targets, "lora.targets, lora.vision_targets: other weights are adapted"),

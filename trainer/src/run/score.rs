@@ -190,7 +190,8 @@ mod tests {
 
     #[test]
     fn a_fence_is_valid_only_where_one_is_expected() {
-        let (bare, fenced) = (r#"{"id": 9007199254740993}"#, "```json\n{\"id\": 9007199254740993}\n```");
+        let bare = r#"{"id": 9007199254740993}"#;
+        let fenced = "```json\n{\"id\": 9007199254740993}\n```";
         assert_eq!(scores(&[[bare, fenced]]).valid_json, Some(0.0));
         assert_eq!(scores(&[[fenced, fenced], [fenced, bare]]).field_accuracy, Some(1.0));
         assert_eq!(scores(&[[bare, r#"{"id": 9007199254740992}"#]]).field_accuracy, Some(0.0));

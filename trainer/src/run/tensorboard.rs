@@ -27,7 +27,8 @@ pub(super) struct TensorBoard(File);
 impl TensorBoard {
     /// Replaces an earlier start's file, so that each step stands once. A new name makes TensorBoard read it anew.
     pub(super) fn create(output: &Path, history: &[Event]) -> Result<Self> {
-        let (folder, [start, end]) = (output.join(FOLDER), NAME);
+        let folder = output.join(FOLDER);
+        let [start, end] = NAME;
         super::remove_own(&folder, |name| name.starts_with(start) && name.ends_with(end))?;
         files::create_folder(&folder)?;
         let path = folder.join(format!("{start}{:.0}.{}{end}", now().floor(), std::process::id()));

@@ -93,7 +93,8 @@ impl Inference {
         let Some(recorded) = self.recorded.as_ref().filter(|_| self.recorded_in.is_some()) else {
             return self.adapter.is_none().then_some(0);
         };
-        let (trained_on, held_out) = (recorded.trained_on.as_ref()?, &recorded.held_out_examples);
+        let trained_on = recorded.trained_on.as_ref()?;
+        let held_out = &recorded.held_out_examples;
         Some(
             dataset
                 .filtered(|own| trained_on.has_example(own) || trained_on.covers(own) && !held_out.has_question(own))
@@ -127,7 +128,8 @@ impl Inference {
 
 /// Fails if the model is not the one that the adapter in `folder` was trained on, unless the command line names it.
 fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, folder: &Path) -> Result<()> {
-    let (id, trained) = (&config.model.id, adapter::base_id(folder).unwrap_or_default());
+    let id = &config.model.id;
+    let trained = adapter::base_id(folder).unwrap_or_default();
     let is_same = match &recorded.fingerprint {
         Some(own) => own == fingerprint,
         // Format version 1 has only the name. A folder that is gone may have moved.
@@ -153,7 +155,8 @@ fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, 
 }
 
 fn adapter_folder(config: &Settings, source: AdapterSource) -> Result<Option<PathBuf>> {
-    let (run, folder) = (&config.train.output_dir, run::adapter_folder(&config.train.output_dir));
+    let run = &config.train.output_dir;
+    let folder = run::adapter_folder(&config.train.output_dir);
     match source {
         AdapterSource::Base => Ok(None),
         AdapterSource::Adapter(folder) => Ok(Some(folder)),

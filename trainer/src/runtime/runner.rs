@@ -171,7 +171,9 @@ impl Runner {
         totals: &mut Totals,
         progress: impl Fn(f64),
     ) -> Result<()> {
-        let (dims, encoders, mut in_flight_batches) = (self.dims(), self.encoders(batches), VecDeque::new());
+        let dims = self.dims();
+        let encoders = self.encoders(batches);
+        let mut in_flight_batches = VecDeque::new();
         let mut for_first = (0..batches.len()).filter(|&n| !dims.is_first() && encoders[n] == dims.pp_rank).peekable();
         for (number, batch) in batches.iter().enumerate() {
             progress(number as f64 / batches.len() as f64);

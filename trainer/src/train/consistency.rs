@@ -45,7 +45,8 @@ pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
 /// Says where each rank runs, and what it holds.
 pub(super) fn introduce(group: &ProcessGroup, engine: &Engine, plan: &Plan) -> Result<()> {
     let budget = &plan.budgets[group.rank()];
-    let (holdings, peak) = (budget.holdings(), human_bytes(budget.peak() as u64));
+    let holdings = budget.holdings();
+    let peak = human_bytes(budget.peak() as u64);
     let own = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
     if group.ranks() > 1 {
         group.all_gather(own)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));

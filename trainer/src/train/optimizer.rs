@@ -32,7 +32,8 @@ impl Optimizer {
             let moments = [engine.zeros(parameter.value().shape())?, engine.zeros(parameter.value().shape())?];
             Ok(Entry { name, parameter, moments, updates: 0 })
         });
-        let (weight_decay, max_grad_norm) = (settings.weight_decay, settings.max_grad_norm);
+        let weight_decay = settings.weight_decay;
+        let max_grad_norm = settings.max_grad_norm;
         Ok(Self { engine: engine.clone(), entries: entries.collect::<Result<_>>()?, weight_decay, max_grad_norm })
     }
 
@@ -52,7 +53,8 @@ impl Optimizer {
         for (entry, gradient) in self.entries.iter_mut().zip(gradients) {
             let Some(gradient) = gradient else { continue };
             entry.updates += 1;
-            let (weight_decay, step) = (self.weight_decay, entry.updates);
+            let weight_decay = self.weight_decay;
+            let step = entry.updates;
             let update = AdamW { learning_rate, weight_decay, step, gradient_scale: clip as f32 };
             updates.push(ParameterUpdate {
                 update,
@@ -128,20 +130,21 @@ mod tests {
     #[test]
     fn fifty_steps_equal_pytorch_on_every_schedule() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/goldens/optimizer.json");
-        let (golden, engine) = (vlft_weights::files::read_json::<Value>(path.as_ref()).unwrap(), Engine::cpu());
+        let golden = vlft_weights::files::read_json::<Value>(path.as_ref()).unwrap();
+        let engine = Engine::cpu();
         for schedule in ["cosine", "linear", "constant"] {
             let text = format!(
                 "[train]\nschedule = '{schedule}'\nmax_steps = 50\nwarmup_steps = 5\n\
                  learning_rate = 1e-2\nweight_decay = 0.1"
             );
-            let (settings, run) = (toml::from_str::<Settings>(&text).unwrap(), &golden["runs"][schedule]);
+            let settings = toml::from_str::<Settings>(&text).unwrap();
+            let run = &golden["runs"][schedule];
             let parameters: Vec<_> = tensors(&engine, &golden["start"]).into_iter().map(Var::parameter).collect();
             let named = parameters.iter().map(|parameter| (String::new(), parameter.clone())).collect();
-            let (mut optimizer, train_schedule) = (
-                Optimizer::new(&engine, named, &settings.train).unwrap(),
-                TrainSchedule::new(&settings.train, &Sampler::new(&settings, 1)),
-            );
-            let (rates, norms) = (numbers(&run["learning_rates"]), numbers(&run["grad_norms"]));
+            let mut optimizer = Optimizer::new(&engine, named, &settings.train).unwrap();
+            let train_schedule = TrainSchedule::new(&settings.train, &Sampler::new(&settings, 1));
+            let rates = numbers(&run["learning_rates"]);
+            let norms = numbers(&run["grad_norms"]);
             assert!(norms.iter().any(|&norm| norm > 1.0) && norms.iter().any(|&norm| norm < 1.0));
             for done in 0..50 {
                 let gradients: Vec<_> = tensors(&engine, &golden["gradients"][done]).into_iter().map(Some).collect();

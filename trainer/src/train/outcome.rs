@@ -32,7 +32,8 @@ impl fmt::Display for Outcome {
                 if let Some((before, after)) = at(0).zip(at(*step)) {
                     writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;
                     if let Some((before, after)) = before.scores.as_ref().zip(after.scores.as_ref()) {
-                        let ((_, first), (name, last)) = (before.headline(), after.headline());
+                        let (_, first) = before.headline();
+                        let (name, last) = after.headline();
                         writeln!(out, "{name}: {} before, {} after", percent(first), percent(last))?;
                         if let Some((first, last)) = before.field_precision.zip(after.field_precision) {
                             writeln!(out, "field precision: {} before, {} after", percent(first), percent(last))?;

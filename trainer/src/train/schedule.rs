@@ -17,7 +17,8 @@ impl TrainSchedule {
     }
 
     pub(crate) fn warn_of_long_warmup(&self) {
-        let (warmup, steps) = (self.train.warmup_steps, self.steps);
+        let warmup = self.train.warmup_steps;
+        let steps = self.steps;
         if warmup >= steps {
             log::warn!(
                 "train.warmup_steps = {warmup}, but the run has {steps} steps, so the warm-up outlasts it and the \

@@ -78,7 +78,8 @@ impl Trainer {
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
         let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
-        let (execution, ranks) = (plan.execution, group.ranks());
+        let execution = plan.execution;
+        let ranks = group.ranks();
         let state = State { step, config, execution, ranks, identity, history, compared_from };
         let metadata = metadata(&state, base, &checkpoint, &data)?;
         let adapter = spec.map(|spec| match &resumed {
@@ -90,7 +91,9 @@ impl Trainer {
         });
         let adapter = consistency::share_adapter(group, adapter.transpose()?, &shape)?;
 
-        let (examples, held_out, steps) = (data.train.len(), data.validation.len(), schedule.steps);
+        let examples = data.train.len();
+        let held_out = data.validation.len();
+        let steps = schedule.steps;
         log::info!("{examples} examples to train on and {held_out} held out; {steps} steps on {}", engine.name());
         log::info!("{trainable_parameters} trainable parameters; planned memory {}", human_bytes(plan.peak() as u64));
         consistency::introduce(group, engine, &plan)?;
@@ -132,7 +135,8 @@ impl Trainer {
 /// The locked folder, and the checkpoint to go on from.
 fn open_output(config: &Settings, start: Start) -> Result<(Output, Option<RunCheckpoint>)> {
     let folder = &config.train.output_dir;
-    let (output, resumed) = (Output::lock(folder)?, find_checkpoint(folder, start)?);
+    let output = Output::lock(folder)?;
+    let resumed = find_checkpoint(folder, start)?;
     ensure!(
         !run::is_merge_of_run(config.model.id.as_ref(), folder),
         "this run would move {}, which model.id names; set a new train.output_dir",
@@ -213,7 +217,9 @@ fn check_resume(saved: &RunCheckpoint, state: &State, steps: usize) -> Result<()
 }
 
 fn open_cache(group: &ProcessGroup, state: &State, engine: &Engine, base: &Base, bytes: usize) -> FeatureCache {
-    let (data, output, version) = (&state.config.data, &state.config.train.output_dir, env!("CARGO_PKG_VERSION"));
+    let data = &state.config.data;
+    let output = &state.config.train.output_dir;
+    let version = env!("CARGO_PKG_VERSION");
     // All that features depend on, apart from the image. The model's digest covers its image processor's settings.
     let context = (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version);
     // Another machine has no such folder yet. If it cannot have one, it keeps features only in memory.

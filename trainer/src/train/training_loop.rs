@@ -81,7 +81,8 @@ impl Leader {
     }
 
     fn train_to_end(&mut self, metrics: &mut Metrics) -> Result<()> {
-        let (first, mut progress) = (self.state.step, Progress::new(self.state.step, self.worker.schedule.steps));
+        let first = self.state.step;
+        let mut progress = Progress::new(self.state.step, self.worker.schedule.steps);
         loop {
             self.page.update(metrics, Status::Running);
             self.validate_if_due(metrics, &progress)?;
@@ -112,7 +113,8 @@ impl Leader {
     }
 
     fn finish(&mut self, metrics: &mut Metrics, mut peaks: Vec<usize>) -> Result<Outcome> {
-        let (selected, config) = (self.selected_checkpoint(metrics)?, &self.state.config);
+        let selected = self.selected_checkpoint(metrics)?;
+        let config = &self.state.config;
         let step = selected.as_ref().map_or(self.state.step, |&(step, _)| step);
         let validations: Vec<_> = metrics.validations().cloned().collect();
         let adapter = self.output.write_adapter(|folder| {
@@ -136,11 +138,14 @@ impl Leader {
 
     fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
         self.profiler.iter().for_each(Profiler::start_step);
-        let (started, done) = (Instant::now(), self.state.step);
+        let started = Instant::now();
+        let done = self.state.step;
         let Passes { totals, gradients, flops } = self.worker.passes(done)?;
         self.is_sound = false;
 
-        let (step, loss, learning_rate) = (done + 1, totals.mean_loss(), self.worker.schedule.learning_rate(done));
+        let step = done + 1;
+        let loss = totals.mean_loss();
+        let learning_rate = self.worker.schedule.learning_rate(done);
         ensure!(
             loss.is_finite(),
             self.diverged(&format!(
@@ -158,8 +163,9 @@ impl Leader {
         );
 
         (self.state.step, self.is_sound) = (step, true);
-        let (tokens, supervised_tokens, seconds) =
-            (totals.tokens, totals.supervised_tokens, started.elapsed().as_secs_f64());
+        let tokens = totals.tokens;
+        let supervised_tokens = totals.supervised_tokens;
+        let seconds = started.elapsed().as_secs_f64();
         progress.step(step, loss, tokens, seconds);
         let flops = Some(flops).filter(|&flops| flops > 0);
         metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })?;
@@ -270,7 +276,8 @@ impl Leader {
         // One that is there holds this very step: later ones were set aside, and an earlier run's deleted.
         if !checkpoint.exists() {
             run::write_whole(&checkpoint, |folder| {
-                let (model, id) = (&self.worker.runner.model, &self.state.config.model.id);
+                let model = &self.worker.runner.model;
+                let id = &self.state.config.model.id;
                 adapter_files::write(&self.lora.adapter()?, model, id, &self.metadata, folder)?;
                 self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.history())
             })?;

@@ -68,7 +68,8 @@ impl Worker {
     /// Of the step that follows `done` steps.
     pub(super) fn passes(&mut self, done: usize) -> Result<Passes> {
         self.call(Instruction::Step { done })?;
-        let (config, flops_before) = (&self.config, Cpu::flops_done());
+        let config = &self.config;
+        let flops_before = Cpu::flops_done();
         let examples = |done| self.sampler.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
         let dropout_key = random::hash(&[random::key(config.train.seed, "dropout"), done as u64]);
         let totals = self.runner.accumulate(&Step {
@@ -77,7 +78,8 @@ impl Worker {
             recurs: self.sampler.has_later_epoch(done),
             dropout_key: (config.lora.dropout > 0.0).then_some(dropout_key),
         })?;
-        let (group, mut gradients) = (&self.runner.group, self.optimizer.take_gradients()?);
+        let group = &self.runner.group;
+        let mut gradients = self.optimizer.take_gradients()?;
         if group.ranks() > 1 {
             gradients = group.all_reduce(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
         }

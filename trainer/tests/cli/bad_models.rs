@@ -63,8 +63,8 @@ fn tensors_at_odd_addresses_load() {
 
 #[test]
 fn a_broken_shard_is_named() {
-    let (job, shard) =
-        (Job::case("qwen2.5-vl").with_model_copy("qwen2.5-vl"), "model/model-00002-of-00003.safetensors");
+    let job = Job::case("qwen2.5-vl").with_model_copy("qwen2.5-vl");
+    let shard = "model/model-00002-of-00003.safetensors";
     job.write(shard, &fs::read(job.path(shard)).unwrap()[..5000]);
     job.fails("train", &[shard, "cut short"]);
     job.write(shard, "version https://git-lfs.github.com/spec/v1\n");

@@ -19,7 +19,9 @@ pub(crate) fn gradient_fault(rounded: &Job, exact: &Job, case: &str) -> Option<S
     // After one step, Adam's first moment is a multiple of the gradient.
     let [rounded, exact] = [rounded, exact]
         .map(|job| TensorFile::read(&job.path("out/checkpoints/step-1/optimizer.safetensors")).unwrap());
-    let (mut whole_error, mut whole_size, mut worst) = (0f64, 0f64, (0.0, ""));
+    let mut whole_error = 0f64;
+    let mut whole_size = 0f64;
+    let mut worst = (0.0, "");
     for (name, exact) in exact.0.iter().filter(|(name, _)| name.ends_with(".exp_avg")) {
         let error = distance(&rounded.0[name].values, &exact.values);
         let size = distance(&vec![0.0; exact.values.len()], &exact.values);

@@ -86,7 +86,8 @@ fn eval_finds_the_losses_that_training_logged() {
 
 #[test]
 fn eval_of_a_peft_adapter_on_a_file_gives_pefts_loss() {
-    let (job, case) = (Job::case("qwen3-vl-moe"), golden("cases/qwen3-vl-moe"));
+    let job = Job::case("qwen3-vl-moe");
+    let case = golden("cases/qwen3-vl-moe");
     job.copy_in("data", "data");
     let records = fs::read_to_string(job.path("data/train.jsonl")).unwrap();
     job.write("data/first.jsonl", records.split_inclusive('\n').take(2).collect::<String>());

@@ -128,8 +128,8 @@ fn a_config_as_windows_saves_it_is_its_clean_twin() {
         vlft::Config::load(&job.path("run.toml"), &[]).map(|config| format!("{config:?}"))
     };
     let clean = "[model]\nid = 'a/b'\nquantize = 'nf4'\n[data]\ntrain = 'data/a.jsonl'\nprompt = '''Café\n🧾'''\n";
-    let (twin, typed) =
-        (load(clean.into()).unwrap(), clean.replace('\n', "\r\n").replace("data/", "data\\").replace("nf4", "NF4"));
+    let twin = load(clean.into()).unwrap();
+    let typed = clean.replace('\n', "\r\n").replace("data/", "data\\").replace("nf4", "NF4");
     for text in [format!("\u{feff}{typed}"), typed] {
         let wide = [u16::to_le_bytes, u16::to_be_bytes].map(|bytes| text.encode_utf16().flat_map(bytes).collect());
         for bytes in wide.into_iter().chain([text.into_bytes()]) {

@@ -122,7 +122,8 @@ fn a_remote_image_is_fetched_only_where_that_is_allowed() {
     // It answers once, and the run has three epochs.
     server.set_nonblocking(false).unwrap();
     std::thread::spawn(move || {
-        let (mut stream, image) = (server.accept().unwrap().0, fs::read(golden("data/0.png")).unwrap());
+        let mut stream = server.accept().unwrap().0;
+        let image = fs::read(golden("data/0.png")).unwrap();
         BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
         write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", image.len()).unwrap();
         stream.write_all(&image).unwrap();

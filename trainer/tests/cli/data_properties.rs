@@ -34,7 +34,8 @@ fn exactly_the_answers_and_their_stop_tokens_are_supervised() {
     for (family, lead, stop) in
         [("qwen3-vl", "", "<|im_end|>"), ("qwen2.5-vl", "", "<|im_end|>"), ("smolvlm", " ", "<end_of_utterance>")]
     {
-        let (processor, path) = (processor(family), folder.path().join("a.jsonl"));
+        let processor = processor(family);
+        let path = folder.path().join("a.jsonl");
         for_all(60, vec((0..3usize, text(), text()), 1..5), |turns| {
             let messages = turns.iter().flat_map(|(images, question, answer)| {
                 let mut parts = vec![json!({"type": "image", "image": golden("data/0.png")}); *images];
@@ -45,7 +46,8 @@ fn exactly_the_answers_and_their_stop_tokens_are_supervised() {
             let (dataset, faults) = Dataset::read(&path, Split::Train, &ReadOptions::default(), &processor).unwrap();
             prop_assert_eq!(faults.lines(), [""; 0]);
 
-            let (sequences, mut supervised) = (processor.sequences(&dataset.examples[0]).unwrap(), Vec::new());
+            let sequences = processor.sequences(&dataset.examples[0]).unwrap();
+            let mut supervised = Vec::new();
             for sequence in &sequences {
                 let runs = processor.describe(sequence).unwrap().into_iter();
                 supervised.extend(runs.filter_map(|(text, is_supervised)| is_supervised.then_some(text)));
@@ -115,8 +117,8 @@ fn an_image_of_any_size_fills_exactly_the_tokens_that_stand_for_it() {
             }
             if family != "smolvlm" {
                 // Each side is rounded to whole tokens, so by less than one.
-                let ([rows, cols], ratio) =
-                    (placed[0].grid.map(|side| side as f64), f64::from(width) / f64::from(height));
+                let [rows, cols] = placed[0].grid.map(|side| side as f64);
+                let ratio = f64::from(width) / f64::from(height);
                 prop_assert!((cols - 1.0) / (rows + 1.0) < ratio && ratio * (rows - 1.0) < cols + 1.0);
             }
             Ok(())

@@ -78,7 +78,8 @@ fn generate_asks_as_training_does() {
 #[test]
 fn what_was_learnt_is_scored_by_field() {
     let record = |question: &str, answer: &str| json!({"prompt": question, "completion": answer});
-    let (first, second) = (record("a", r#"{"x":1,"y":2}"#), record("b", "<b>"));
+    let first = record("a", r#"{"x":1,"y":2}"#);
+    let second = record("b", "<b>");
     let job = Job::fresh("qwen3-vl").with_records(&[first, second]).with_model_copy("qwen3-vl").set(&[
         "lora.rank=16",
         "lora.targets=['q_proj','k_proj','v_proj','o_proj','gate_proj','up_proj','down_proj']",

@@ -7,7 +7,8 @@ use crate::bf16::{BF16, KEEPING_GRADIENTS, gradient_fault};
 use crate::harness::{Job, ROUNDING, assert_agrees, assert_steps_agree, events, golden};
 
 fn in_f32(case: &str) {
-    let (job, folder) = (Job::case(case).trained(), golden("cases").join(case));
+    let job = Job::case(case).trained();
+    let folder = golden("cases").join(case);
     let adapter = TensorFile::read(&folder.join("adapter.safetensors")).unwrap();
     assert_agrees(&job, case, &events(&folder.join("metrics.jsonl"), "step"), &adapter);
     for key in ["parameters", "trainable_parameters"] {

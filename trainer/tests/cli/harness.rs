@@ -84,7 +84,8 @@ impl Job {
 
     /// `words` is the command and its options.
     pub(crate) fn command(&self, words: &str) -> Command {
-        let (mut command, mut words) = (self.program(), words.split(' '));
+        let mut command = self.program();
+        let mut words = words.split(' ');
         command.args(words.next()).arg(&self.config);
         command.args(self.overrides.iter().flat_map(|text| ["--set", text])).args(words);
         command

@@ -35,7 +35,8 @@ fn a_config_may_not_contradict_the_adapter_and_the_command_line_may() {
         ("model.quantize=nf4", "model.quantize=none"),
         ("data.prompt=Who?", "data.prompt=When?"),
     ] {
-        let (job, key) = (trained("qwen3-vl", &[recorded]), other.split('=').next().unwrap());
+        let job = trained("qwen3-vl", &[recorded]);
+        let key = other.split('=').next().unwrap();
         let as_trained = loss(&job, "");
         let job = job.set(&[other]).in_config();
         job.fails("eval --data data/train.jsonl", &[key, "was trained with", "--set"]);
@@ -69,7 +70,8 @@ fn another_base_is_refused_unless_the_command_line_names_it_or_a_run_begins_from
 #[test]
 fn a_merge_is_neither_rounded_nor_adapted_again() {
     let job = trained("qwen3-vl", &["model.quantize=nf4"]);
-    let (base, adapted) = (loss(&job, "--base"), loss(&job, ""));
+    let base = loss(&job, "--base");
+    let adapted = loss(&job, "");
     merge(&job);
     let merged = job.json("eval --data data/train.jsonl --base --set model.id=merged");
     assert_eq!(merged, job.json("eval --data data/train.jsonl --base --set model.id=merged --set model.quantize=none"));
@@ -164,7 +166,8 @@ fn an_adapter_of_rounded_weights_is_served_only_as_a_merge_and_inspect_says_the_
 #[test]
 fn of_two_templates_the_processors_counts_and_a_merge_has_no_other() {
     let job = Job::fresh("qwen2.5-vl").with_model_copy("qwen2.5-vl");
-    let (first, template) = (shown(&job, ""), job.read_json("model/chat_template.json"));
+    let first = shown(&job, "");
+    let template = job.read_json("model/chat_template.json");
     let template = template["chat_template"].as_str().unwrap();
     job.write("model/chat_template.jinja", format!("Other. {template}"));
     assert_eq!(shown(&job, ""), first);
@@ -186,7 +189,8 @@ fn thinking_reaches_the_template_the_command_and_the_merge() {
     let template = fs::read_to_string(job.path("model/chat_template.jinja")).unwrap();
     job.write("model/chat_template.jinja", format!("{{{{ 'Briefly. ' if enable_thinking is false }}}}{template}"));
     let job = job.trained();
-    let (without, with) = (shown(&job, ""), shown(&job, "--set data.thinking=true"));
+    let without = shown(&job, "");
+    let with = shown(&job, "--set data.thinking=true");
     assert_eq!(without, format!("Briefly. {with}"));
     assert_mentions(&job.succeeds("train --resume")[0], &[r#"'{"enable_thinking":false}'"#]);
     merge(&job);

@@ -41,7 +41,8 @@ fn a_merge_to_fp8_has_the_published_layout() {
         assert!(job.program().args(words).output().unwrap().status.success());
         Catalog::open(&job.path(format), None).unwrap()
     };
-    let (wide, narrow) = (merge("bf16"), merge("fp8"));
+    let wide = merge("bf16");
+    let narrow = merge("fp8");
     let names = |folder: std::path::PathBuf| {
         let index: Value = files::read_json(&folder.join("model.safetensors.index.json")).unwrap();
         let all = index["weight_map"].as_object().unwrap().keys().filter(|name| !name.starts_with("mtp."));

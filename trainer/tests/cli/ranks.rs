@@ -34,7 +34,8 @@ fn started_with(job: &Job, words: &str, variables: &[(&str, &str)]) -> (Option<i
 #[test]
 fn a_pipeline_fits_a_model_that_no_rank_could_hold() {
     let job = large();
-    let (data, whole) = (job.json("check --ranks 2"), of_ranks(&job.json("check"), "decoder_bytes")[0]);
+    let data = job.json("check --ranks 2");
+    let whole = of_ranks(&job.json("check"), "decoder_bytes")[0];
     assert_eq!((&data["fits_in_memory"], of_ranks(&data, "decoder_bytes")), (&false.into(), vec![whole; 2]));
     assert_mentions(&job.succeeds("check --ranks 2")[1], &["needs at least", "train.parallel = \"pipeline\""]);
 

@@ -35,7 +35,8 @@ fn assert_same_run(job: &Job, unbroken: &Job) {
 
 /// Starts a run, and returns once it has logged a step beyond those that were there.
 fn running(job: &Job) -> Child {
-    let (before, log) = (job.events("step").len(), fs::File::create(job.path("log")).unwrap());
+    let before = job.events("step").len();
+    let log = fs::File::create(job.path("log")).unwrap();
     let mut child = job.command("train --resume").stdout(Stdio::piped()).stderr(log).spawn().unwrap();
     while job.events("step").len() <= before && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
@@ -50,7 +51,9 @@ fn signal(child: &Child, name: &str) {
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
     let job = || job(100).set(&["train.select=loss", "train.keep_checkpoints=2"]);
-    let (unbroken, mut killed, mut kills) = (job().trained(), job(), 0);
+    let unbroken = job().trained();
+    let mut killed = job();
+    let mut kills = 0;
     for round in 0..1000 {
         let mut child = if round % 5 == 0 {
             killed.command("train --resume").stderr(Stdio::null()).spawn().unwrap()
@@ -75,7 +78,8 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
 
 #[test]
 fn signals_save_a_checkpoint_of_the_last_whole_step() {
-    let (unbroken, stopped) = (job(300).trained(), job(300).set(&["train.save_every=0"]));
+    let unbroken = job(300).trained();
+    let stopped = job(300).set(&["train.save_every=0"]);
     // Under nohup, which a shell inherits as vlft does, a hang-up stops nothing.
     let hangs_up = !Command::new("sh").args(["-c", "kill -s HUP $$"]).status().unwrap().success();
     for (name, status) in [("INT", 130), ("TERM", 143)].into_iter().chain(hangs_up.then_some(("HUP", 129))) {
@@ -103,7 +107,8 @@ fn a_second_run_cannot_share_the_folder() {
 
 #[test]
 fn a_damaged_checkpoint_is_passed_over_and_a_later_format_is_not() {
-    let (unbroken, damaged) = (job(9).trained(), job(9).trained());
+    let unbroken = job(9).trained();
+    let damaged = job(9).trained();
     let path = "out/checkpoints/step-9/optimizer.safetensors";
     let mut bytes = fs::read(damaged.path(path)).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
@@ -122,7 +127,8 @@ fn a_damaged_checkpoint_is_passed_over_and_a_later_format_is_not() {
 
 #[test]
 fn a_named_checkpoint_is_resumed_in_its_own_folder_or_a_new_one() {
-    let (unbroken, job) = (job(9).trained(), job(9).trained());
+    let unbroken = job(9).trained();
+    let job = job(9).trained();
     job.succeeds("train --resume out/checkpoints/step-3");
     assert_same_run(&job, &unbroken);
     let foreign = format!("train --resume {}", unbroken.path("out/checkpoints/step-6").display());
@@ -200,7 +206,8 @@ fn a_finished_adapter_is_neither_lost_nor_taken_for_a_later_one() {
 #[test]
 fn an_image_that_vanishes_or_changes_stops_the_run_until_it_is_back() {
     let job = || job(200).set(&["train.save_every=0", "train.cache_features=false"]);
-    let (unbroken, job) = (job().trained(), job().set(&["data.train=data/train.jsonl"]));
+    let unbroken = job().trained();
+    let job = job().set(&["data.train=data/train.jsonl"]);
     for (changes, cause) in [(false, "cannot read"), (true, "has changed")] {
         job.copy_in("data", "data");
         let child = running(&job);
@@ -221,10 +228,11 @@ fn an_image_that_vanishes_or_changes_stops_the_run_until_it_is_back() {
 #[test]
 fn a_save_that_finds_no_room_loses_nothing() {
     let job = |steps| job(steps).set(&["train.schedule=constant", "train.keep_checkpoints=1", "lora.rank=16"]);
-    let (unbroken, job) =
-        (job(15).set(&["train.generate=true"]).trained(), job(5).set(&["train.generate=true"]).trained());
+    let unbroken = job(15).set(&["train.generate=true"]).trained();
+    let job = job(5).set(&["train.generate=true"]).trained();
     let job = job.set(&["train.max_steps=15"]);
-    let (train, mut limited) = (job.command("train --resume"), Command::new("sh"));
+    let train = job.command("train --resume");
+    let mut limited = Command::new("sh");
     limited.args(["-c", "trap '' XFSZ; ulimit -f 32; exec \"$@\"", "sh"]).arg(train.get_program());
     let output = limited.args(train.get_args()).current_dir(job.path("")).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
@@ -237,10 +245,12 @@ fn a_save_that_finds_no_room_loses_nothing() {
 /// See tests/stored/README.md. Never make the fixture anew: it stands for what users have on their disks.
 #[test]
 fn a_checkpoint_of_format_version_1_resumes() {
-    let (job, stored) = (job(6), repository("tests/stored/version-1"));
+    let job = job(6);
+    let stored = repository("tests/stored/version-1");
     job.succeeds(&format!("train --resume {}", stored.join("step-3").display()));
     for (kind, count) in [("step", 6), ("eval", 3)] {
-        let (ours, theirs) = (job.events(kind), events(&stored.join("metrics.jsonl"), kind));
+        let ours = job.events(kind);
+        let theirs = events(&stored.join("metrics.jsonl"), kind);
         assert_eq!([ours.len(), theirs.len()], [count; 2]);
         for (ours, theirs) in ours.iter().zip(&theirs) {
             let [ours, theirs] = [ours, theirs].map(|event| event["loss"].as_f64().unwrap());

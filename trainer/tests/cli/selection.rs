@@ -46,7 +46,8 @@ fn by_default_the_result_is_the_last_adapter_and_only_the_ends_are_scored() {
 fn a_run_that_has_stopped_early_stays_stopped() {
     let job = overfitting().set(&["train.patience=3"]);
     assert_mentions(&job.succeeds("train")[1], &["stopping early"]);
-    let ((step, loss), adapter) = (best(&job), job.adapter_bytes());
+    let (step, loss) = best(&job);
+    let adapter = job.adapter_bytes();
     assert_eq!(job.json("eval")["loss"], loss);
     job.succeeds("train --resume");
     assert_eq!(job.events("step").len() as u64, step + 6);

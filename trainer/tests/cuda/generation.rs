@@ -21,7 +21,8 @@ fn answers(job: &Job, adapter: &str) -> (Vec<Value>, String) {
 #[test]
 fn greedy_tokens_in_f32_equal_those_of_transformers() {
     for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe-fp8", "qwen3.5", "smolvlm"] {
-        let (job, folder) = (Job::case(case), golden("cases").join(case));
+        let job = Job::case(case);
+        let folder = golden("cases").join(case);
         let job = job.set(&["model.device=cuda", "generate.max_new_tokens=24"]);
         let expected: Vec<Value> = vlft_weights::files::read_json(&folder.join("answers.json")).unwrap();
         assert_eq!(answers(&job, folder.join("init").to_str().unwrap()).0, expected, "{case}");

@@ -110,7 +110,8 @@ fn quantized_releases_train_on_both_paths() {
 fn a_run_repeats_bit_for_bit_whether_recomputed_or_resumed() {
     let case = MOE.case(Fp8);
     let job = || case.job("cuda", "bf16").set(&["train.schedule=constant", "train.save_every=1"]);
-    let (plain, recomputed) = (job().trained(), job().set(&["train.recompute=true"]).trained());
+    let plain = job().trained();
+    let recomputed = job().set(&["train.recompute=true"]).trained();
     assert!(recomputed.adapter_bytes() == plain.adapter_bytes());
     let resumed = job().set(&["train.max_steps=1"]).trained().set(&["train.max_steps=2"]);
     resumed.succeeds("train --resume");
@@ -129,7 +130,8 @@ fn the_host_never_waits_in_a_layer_and_experts_add_no_launches() {
             [trace.count("launch") + trace.count("cublas"), trace.count("wait")]
         };
         // One step's, without loading and saving.
-        let (first, both) = (counts(1), counts(2));
+        let first = counts(1);
+        let both = counts(2);
         [both[0] - first[0], both[1] - first[1]]
     });
     assert!(deep[0] > small[0] && wide[0] == small[0], "launches: {small:?}, {deep:?}, {wide:?}");

@@ -50,9 +50,11 @@ impl Family {
     fn config(self) -> Value {
         let path = golden("models").join(self.golden).join("config.json");
         let mut config: Value = vlft_weights::files::read_json(&path).unwrap();
-        let (Self { layers, experts, .. }, [head, tower_head]) = (self, self.head_sizes);
+        let Self { layers, experts, .. } = self;
+        let [head, tower_head] = self.head_sizes;
         // More than one FP8 block each way, and a part of one.
-        let (hidden, inner) = (if self.golden == "qwen2.5-vl" { 2 * head } else { 192 }, 144);
+        let hidden = if self.golden == "qwen2.5-vl" { 2 * head } else { 192 };
+        let inner = 144;
         let text = json!({
             "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "head_dim": head,
             "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": experts, "moe_intermediate_size": inner,

@@ -40,7 +40,8 @@ impl Tensor {
 
 /// `less_one`: the decoder's gains are stored less one, as in Qwen3.5.
 fn stored(spec: &TensorSpec, fp8: bool, less_one: bool) -> Vec<Tensor> {
-    let (name, mut shape) = (spec.name.clone(), spec.shape.clone());
+    let name = spec.name.clone();
+    let mut shape = spec.shape.clone();
     let inputs = if spec.role == Role::Experts { shape[2] } else { spec.elements() / shape[0] };
     let size = (2.0 / inputs as f32).sqrt();
     if spec.role == Role::Experts {
@@ -68,7 +69,9 @@ pub(crate) fn write_model(folder: &Path, mut config: Value, fp8: bool, random: b
     let less_one = config["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5"));
     let model = Model::describe(folder)?;
     let specs = model.schema().tensors.iter().filter(|spec| spec.role != Role::Alias);
-    let (mut header, mut placed, mut end) = (Map::new(), Vec::new(), 0);
+    let mut header = Map::new();
+    let mut placed = Vec::new();
+    let mut end = 0;
     for tensor in specs.flat_map(|spec| stored(spec, fp8, less_one)) {
         let offsets = [end, end + tensor.bytes()];
         header.insert(
@@ -80,7 +83,8 @@ pub(crate) fn write_model(folder: &Path, mut config: Value, fp8: bool, random: b
     }
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    let (file, start) = (File::create(folder.join("model.safetensors"))?, 8 + header.len());
+    let file = File::create(folder.join("model.safetensors"))?;
+    let start = 8 + header.len();
     file.write_all_at(&[&(header.len() as u64).to_le_bytes()[..], &header].concat(), 0)?;
     file.set_len((start + end) as u64)?;
     for (offset, tensor) in placed.iter().filter(|_| random) {

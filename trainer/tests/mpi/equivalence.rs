@@ -69,7 +69,8 @@ fn a_pipeline_that_recomputes() {
 #[test]
 fn gradients_too_large_for_one_piece_of_a_message() {
     let wide = || Job::fresh("qwen3-vl-moe").set(&["lora.rank=1024", "train.max_steps=2"]);
-    let (single, together) = (wide().trained(), wide());
+    let single = wide().trained();
+    let together = wide();
     assert!(single.adapter_bytes().len() > 3 << 20);
     Run::start(&[&together; 2], "train").ends_with(0);
     for key in ["loss", "grad_norm"] {
@@ -81,7 +82,8 @@ fn gradients_too_large_for_one_piece_of_a_message() {
 #[test]
 fn a_checkpoint_that_only_rank_0_has_resumes_on_any_number_of_ranks() {
     let each_step = || job("qwen3-vl").set(&["train.save_every=1"]);
-    let (single, mut leader) = (each_step().trained(), each_step().trained());
+    let single = each_step().trained();
+    let mut leader = each_step().trained();
     for (step, ranks, mode) in [(1, 2, MODES[1]), (2, 3, MODES[0]), (3, 1, MODES[1])] {
         let others = [(); 2].map(|()| each_step().set(&[mode, "lora.init_from=nowhere"]));
         leader = leader.set(&[mode]);

@@ -85,7 +85,8 @@ fn a_rank_that_is_short_of_memory_is_named() {
 #[test]
 fn ranks_that_differ_are_refused_before_anything_is_written() {
     let same = || job("qwen3-vl-moe");
-    let (other_image, other_model) = (same(), same().with_model_copy("qwen3-vl-moe"));
+    let other_image = same();
+    let other_model = same().with_model_copy("qwen3-vl-moe");
     fs::copy(other_image.path("data/1.png"), other_image.path("data/0.png")).unwrap();
     other_model.edit_json("model/config.json", |config| config["text_config"]["rms_norm_eps"] = 0.01.into());
     let other_stops = same().with_model_copy("qwen3-vl-moe");

@@ -39,7 +39,8 @@ impl<'a> Run<'a> {
     }
 
     pub(crate) fn start_with(jobs: &[&'a Job], words: &str, variables: &[(&str, &str)]) -> Self {
-        let (leader, mut mpirun) = (jobs[0], Command::new("mpirun"));
+        let leader = jobs[0];
+        let mut mpirun = Command::new("mpirun");
         mpirun.args(["--oversubscribe", "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]);
         mpirun.args(["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]);
         for (rank, command) in jobs.iter().map(|job| job.command(words)).enumerate() {
@@ -86,7 +87,8 @@ impl<'a> Run<'a> {
     }
 
     pub(crate) fn id_of_rank(&self, rank: usize) -> u32 {
-        let (mark, parent) = (format!("\0OMPI_COMM_WORLD_RANK={rank}\0"), self.id().to_string());
+        let mark = format!("\0OMPI_COMM_WORLD_RANK={rank}\0");
+        let parent = self.id().to_string();
         let is_rank = |&id: &u32| {
             status(id, "PPid:").is_some_and(|own| own == parent)
                 && fs::read(format!("/proc/{id}/environ"))

@@ -49,7 +49,8 @@ struct Piece<'a> {
 
 impl Conversion<'_> {
     pub fn run(&self) -> Result<Converted> {
-        let (adapter, path) = (self.adapter, self.adapter.path().display());
+        let adapter = self.adapter;
+        let path = self.adapter.path().display();
         let mut left_out = adapter.contents.left_out.clone();
         let whole = adapter.contents.replacements.values().cloned();
         left_out.extend(whole.map(|key| LeftOut { key, reason: "a whole tensor, which only `vlft merge` takes" }));
@@ -94,7 +95,8 @@ impl Conversion<'_> {
 
     /// vLLM-Omni counts names from the pipeline, and its `to_out` is the projection itself and not a list.
     fn for_vllm_omni(&self, left_out: &mut Vec<LeftOut>) -> Result<Vec<Module<'_>>> {
-        let (mut modules, keys) = (Vec::new(), BTreeSet::from_iter(self.adapter.file.names()));
+        let mut modules = Vec::new();
+        let keys = BTreeSet::from_iter(self.adapter.file.names());
         for update in self.adapter.updates() {
             let name = &update.target.name;
             if self.include_mlp || name.split('.').any(|part| part.contains("attn") || part == "attention") {
@@ -113,7 +115,8 @@ impl Conversion<'_> {
     /// Every module has the one scale, so a reader that ignores the patterns finds the same as one that applies them.
     fn peft_config(&self, modules: &[Module], rank: usize, scale: f64) -> Value {
         let is_diffusion = self.adapter.layout() == Layout::SingleFile;
-        let (mut plain, mut stacks) = (BTreeSet::new(), BTreeSet::new());
+        let mut plain = BTreeSet::new();
+        let mut stacks = BTreeSet::new();
         for Target { name, experts, .. } in modules.iter().map(|module| &module.target) {
             let list = if experts.is_some() { &mut stacks } else { &mut plain };
             list.insert(if is_diffusion { name_in_block(name) } else { name });
@@ -144,7 +147,8 @@ impl Conversion<'_> {
     }
 
     fn declare(&self, module: &Module, all: &[Module], scale: f64) -> [Declaration; 2] {
-        let (Module { target, rank, .. }, dtype) = (module, self.float(module, scale).dtype());
+        let Module { target, rank, .. } = module;
+        let dtype = self.float(module, scale).dtype();
         let (names, shapes) = if self.to == Layout::Mlx {
             let shapes = match target.experts {
                 Some(experts) => [vec![experts, *rank, target.inputs()], vec![experts, target.outputs, *rank]],
@@ -184,10 +188,15 @@ impl<'a> Module<'a> {
 
     /// The factors that, under `scale`, give the pieces' own updates.
     fn factors(&self, adapter: &Lora, scale: f64) -> Result<Factors> {
-        let (rows, inputs, outputs) = (self.target.matrices() * self.rank, self.target.inputs(), self.target.outputs);
-        let (mut a, mut b, mut taken) = (vec![0.0; rows * inputs], vec![0.0; rows * outputs], 0);
+        let rows = self.target.matrices() * self.rank;
+        let inputs = self.target.inputs();
+        let outputs = self.target.outputs;
+        let mut a = vec![0.0; rows * inputs];
+        let mut b = vec![0.0; rows * outputs];
+        let mut taken = 0;
         for Piece { update, outputs: own, start } in &self.pieces {
-            let (factors, ratio) = (adapter.factors(update)?, (update.scale / scale) as f32);
+            let factors = adapter.factors(update)?;
+            let ratio = (update.scale / scale) as f32;
             for (from, (a_row, b_row)) in
                 factors.a.chunks(inputs).zip(factors.b.chunks(update.target.outputs)).enumerate()
             {
@@ -208,7 +217,8 @@ fn for_mlx(adapter: &Lora) -> Result<Vec<Module<'_>>> {
         || adapter.updates().iter().any(|update| names::is_multimodal(&update.target.name));
     let mut modules = Vec::new();
     for update in adapter.updates() {
-        let (Target { name, experts, outputs, .. }, path) = (&update.target, adapter.path().display());
+        let Target { name, experts, outputs, .. } = &update.target;
+        let path = adapter.path().display();
         ensure!(!update.is_convolution(), "{path} adapts {name}, but MLX adapts no convolution; use `vlft merge`");
         let is_one_expert = Place::of(name).expert.is_some();
         ensure!(!is_one_expert, "{path} adapts {name}, but MLX adapts experts only all together; use `vlft merge`");
@@ -228,7 +238,8 @@ fn for_mlx(adapter: &Lora) -> Result<Vec<Module<'_>>> {
 fn from_mlx(updates: &[Update]) -> Result<Vec<Module<'_>>> {
     let mut modules = BTreeMap::<String, Module>::new();
     for update in updates {
-        let (name, outputs) = (names::in_transformers(&update.target.name), update.target.outputs);
+        let name = names::in_transformers(&update.target.name);
+        let outputs = update.target.outputs;
         let half = [(GATE, 0), (UP, outputs)].into_iter().find(|(own, _)| names::leaf(&name) == *own);
         let (target, start) = match half.filter(|_| update.target.experts.is_some()) {
             Some((own, start)) => {

@@ -98,7 +98,8 @@ impl Encoding {
                 ]
             }
             Self::Affine { bits, group, scales } => {
-                let (module, mut codes) = (name.trim_end_matches(".weight"), part(name.to_owned(), Dtype::U32, &[32]));
+                let module = name.trim_end_matches(".weight");
+                let mut codes = part(name.to_owned(), Dtype::U32, &[32]);
                 codes.shape.iter_mut().rev().take(1).for_each(|words| *words *= bits);
                 let [scales, biases] =
                     ["scales", "biases"].map(|own| part(format!("{module}.{own}"), scales.dtype(), &[group]));
@@ -119,7 +120,8 @@ impl Encoding {
 
 /// Each block's largest magnitude becomes the largest code.
 fn encode_fp8(values: &mut [f32], cols: usize, block: [usize; 2], float: Float) -> Vec<Vec<u8>> {
-    let (mut codes, mut all_scales) = (vec![0; values.len()], Vec::new());
+    let mut codes = vec![0; values.len()];
+    let mut all_scales = Vec::new();
     for (values, codes) in values.chunks_mut(block[0] * cols).zip(codes.chunks_mut(block[0] * cols)) {
         let mut scales = vec![0f32; cols.div_ceil(block[1])];
         for row in values.chunks(cols) {
@@ -159,7 +161,9 @@ fn fp8_code(value: f32) -> u8 {
 /// The codes are one stream of bits, lowest first. They are chosen after the scale and bias have been rounded.
 fn encode_affine(values: &mut [f32], bits: usize, group: usize, float: Float) -> Vec<Vec<u8>> {
     let top = ((1 << bits) - 1) as f32;
-    let (mut codes, mut scales, mut biases) = (Vec::with_capacity(values.len() * bits / 8), Vec::new(), Vec::new());
+    let mut codes = Vec::with_capacity(values.len() * bits / 8);
+    let mut scales = Vec::new();
+    let mut biases = Vec::new();
     for values in values.chunks_mut(group) {
         let [scale, bias] = affine_grid(values, top, float);
         for eight in values.chunks_mut(8) {
@@ -198,7 +202,8 @@ mod tests {
     #[test]
     fn fp8_takes_the_nearest_code_and_the_even_one_of_two() {
         for code in 0..0x7e {
-            let (low, high) = (fp8::value(code), fp8::value(code + 1));
+            let low = fp8::value(code);
+            let high = fp8::value(code + 1);
             let middle = (low + high) / 2.0;
             let expected =
                 [(low, code), (middle.next_down(), code), (middle, code + code % 2), (middle.next_up(), code + 1)];

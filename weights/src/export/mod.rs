@@ -19,7 +19,8 @@ use vlft_kernels::{Cpu, Matrix};
 
 /// Each of the matrices of `rows` by `cols` in `values`, transposed.
 fn transposed(values: &[f32], rows: usize, cols: usize) -> Vec<f32> {
-    let (cpu, mut out) = (Cpu::fastest(), vec![0.0; values.len()]);
+    let cpu = Cpu::fastest();
+    let mut out = vec![0.0; values.len()];
     for (matrix, out) in values.chunks(rows * cols).zip(out.chunks_mut(rows * cols)) {
         cpu.unpack(Matrix::dense(matrix, cols).t(), out);
     }

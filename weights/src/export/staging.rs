@@ -48,7 +48,8 @@ impl Staging {
     pub(crate) fn ensure_room(&self, bytes: u64) -> Result<()> {
         let disk = rustix::fs::fstatvfs(&self.lock).ok().filter(|disk| disk.f_blocks > 0);
         let free = disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        let (place, [needed, left]) = (self.destination.display(), [bytes, free].map(human_bytes));
+        let place = self.destination.display();
+        let [needed, left] = [bytes, free].map(human_bytes);
         ensure!(bytes <= free, "{place} needs {needed}, and its disk has {left} free; make room, or choose another");
         Ok(())
     }

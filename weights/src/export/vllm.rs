@@ -27,7 +27,9 @@ pub struct VllmFit {
 /// `config` is the model's config.json, or null if no model is known.
 pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
     let model_type = config["model_type"].as_str();
-    let (updates, rank, mut flags) = (adapter.updates(), adapter.largest_rank(), Vec::new());
+    let updates = adapter.updates();
+    let rank = adapter.largest_rank();
+    let mut flags = Vec::new();
     if rank > RANKS[0] {
         let limit = RANKS.into_iter().find(|&limit| limit >= rank).unwrap_or(HIGHEST_RANK);
         flags.extend(["--max-lora-rank".to_owned(), limit.to_string()]);

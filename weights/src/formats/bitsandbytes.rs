@@ -47,7 +47,9 @@ impl Reader for Nf4 {
         let Some((name, kind)) = marker.split_once(STATE) else { return Ok(None) };
         ensure!(kind == "nf4", "{name} is bitsandbytes {kind}, which vlft does not read");
         let mut require = |end: &str| pool.require(&format!("{name}{end}"), marker);
-        let (codes, absmax, levels) = (require("")?, require(".absmax")?, require(".quant_map")?);
+        let codes = require("")?;
+        let absmax = require(".absmax")?;
+        let levels = require(".quant_map")?;
         let is_nested = absmax.dtype == Dtype::U8;
         let nested = if is_nested { Some([require(".nested_quant_map")?, require(".nested_absmax")?]) } else { None };
         let stored_state = pool.require(marker, name)?;
@@ -55,7 +57,8 @@ impl Reader for Nf4 {
             serde_json::from_slice(stored_state.bytes()).with_context(|| format!("{marker} is damaged"))?
         } else {
             // Until the shard is downloaded, only the number of values is known.
-            let (len, blocks) = (2 * codes.size(), absmax.elements());
+            let len = 2 * codes.size();
+            let blocks = absmax.elements();
             let nested_blocks = nested.as_ref().map_or(1, |[_, scales]| scales.elements());
             let [blocksize, nested_blocksize] = [(len, blocks), (blocks, nested_blocks)]
                 .map(|(len, count)| len.div_ceil(count.max(1)).next_power_of_two());

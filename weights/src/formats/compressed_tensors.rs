@@ -49,7 +49,9 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
     for applied in transforms.flat_map(|transform| transform["apply"].as_array().into_iter().flatten()) {
         check_setting("a transform_config", applied, "location", &["weight_input", "weight_output"])?;
     }
-    let (mut integers, mut blocks, mut has_fp4) = (Vec::new(), Vec::new(), false);
+    let mut integers = Vec::new();
+    let mut blocks = Vec::new();
+    let mut has_fp4 = false;
     for scheme in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
         check_setting(NAME, scheme, "format", &FORMATS)?;
         let (weights, group) = (&scheme["weights"], size(&scheme["weights"]["group_size"]));
@@ -63,7 +65,8 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
             }
         }
     }
-    let (narrowest, block) = (integers.iter().min_by_key(|scheme| scheme.bits).copied(), blocks.first().copied());
+    let narrowest = integers.iter().min_by_key(|scheme| scheme.bits).copied();
+    let block = blocks.first().copied();
     let readers: Vec<Box<dyn Reader>> =
         vec![Box::new(PackQuantized(integers)), Box::new(nvfp4::Nvfp4), Box::new(fp8::Fp8 { blocks })];
     Ok(match narrowest {
@@ -89,18 +92,21 @@ impl PackQuantized {
 impl Reader for PackQuantized {
     fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
         let Some(stem) = name.strip_suffix("_packed").filter(|_| pool.has(name, Dtype::I32)) else { return Ok(None) };
-        let (codes, scales) = (pool.require(name, name)?, pool.require(&format!("{stem}_scale"), name)?);
+        let codes = pool.require(name, name)?;
+        let scales = pool.require(&format!("{stem}_scale"), name)?;
         let [shape, zeros, group_index] =
             ["shape", "zero_point", "g_idx"].map(|end| pool.take(&format!("{stem}_{end}")));
         check_real(&scales)?;
-        let ((words, leading), (groups, _)) = (split_shape(&codes)?, split_shape(&scales)?);
+        let (words, leading) = split_shape(&codes)?;
+        let (groups, _) = split_shape(&scales)?;
         check_shape(&scales, &[leading, &[groups]].concat())?;
         shape.iter().try_for_each(|shape| check_shape(shape, &[codes.shape.len()]))?;
         shape.iter().chain(&group_index).try_for_each(|index| check_type(index, &[Dtype::I32, Dtype::I64]))?;
         let unfit = || format!("{name}, its scales and its shape fit neither 4 nor 8 bits");
         let (bits, cols) = self.widths(words, groups, shape.as_ref()).with_context(unfit)?;
         let announced: Vec<_> = self.0.iter().filter_map(|scheme| scheme.group).collect();
-        let (group, rows) = (group_size(cols, groups, &announced).with_context(unfit)?, leading[leading.len() - 1]);
+        let group = group_size(cols, groups, &announced).with_context(unfit)?;
+        let rows = leading[leading.len() - 1];
         let may_be_symmetric = self.0.iter().any(|scheme| scheme.bits == bits && scheme.is_symmetric);
         ensure!(
             zeros.is_some() || may_be_symmetric,
@@ -131,7 +137,9 @@ impl Integers for Packed {
 
     fn line(&self, row: usize, group: usize) -> Line {
         let zero = self.zeros.as_ref().map_or(1 << (self.bits - 1), |zeros| {
-            let (in_word, matrix, row) = (32 / self.bits, row / self.rows, row % self.rows);
+            let in_word = 32 / self.bits;
+            let matrix = row / self.rows;
+            let row = row % self.rows;
             let word = (matrix * self.rows.div_ceil(in_word) + row / in_word) * self.groups + group;
             code(zeros.bytes(), self.bits, word * in_word + row % in_word)
         });

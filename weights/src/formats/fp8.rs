@@ -50,7 +50,8 @@ impl Reader for Fp8 {
         let values = values.with_context(|| format!("{name} is FP8 but has no {name}_scale_inv or {name}_scale"))?;
         check_real(&values)?;
         let (cols, leading) = split_shape(&codes)?;
-        let (stacked, rows) = (&leading[..leading.len() - 1], leading[leading.len() - 1]);
+        let stacked = &leading[..leading.len() - 1];
+        let rows = leading[leading.len() - 1];
 
         let fits = |block: &[usize; 2]| {
             let counts = [stacked, &[rows.div_ceil(block[0]), cols.div_ceil(block[1])]].concat();
@@ -61,7 +62,8 @@ impl Reader for Fp8 {
             counts == values.shape || is_reshaped || values.elements() == 1 && *block == [rows, cols]
         };
         let block = self.blocks.iter().copied().chain([[rows, cols], [1, cols]]).find(fits).with_context(|| {
-            let (found, blocks) = (&values.shape, &self.blocks);
+            let found = &values.shape;
+            let blocks = &self.blocks;
             format!(
                 "{} has the shape {found:?}, which fits {name} neither by row nor in the config's blocks {blocks:?}",
                 values.name
@@ -79,7 +81,8 @@ impl Reader for Fp8 {
 
 impl Scales {
     pub(crate) fn at(&self, row: usize, col: usize) -> f32 {
-        let ([rows, cols], [height, width]) = (self.shape, self.block);
+        let [rows, cols] = self.shape;
+        let [height, width] = self.block;
         let block_row = row / rows * rows.div_ceil(height) + row % rows / height;
         // One scale may serve a whole stack.
         self.values.real((block_row * cols.div_ceil(width) + col / width).min(self.values.elements() - 1))

@@ -45,9 +45,12 @@ impl Reader for Mlx {
         let Some(module) = name.strip_suffix(".weight").filter(|_| pool.has(name, Dtype::U32)) else { return Ok(None) };
         let (bits, group) = self.settings_of(module)?;
         let mut require = |end: &str| pool.require(&format!("{module}.{end}"), name);
-        let (codes, scales, biases) = (require("weight")?, require("scales")?, require("biases")?);
+        let codes = require("weight")?;
+        let scales = require("scales")?;
+        let biases = require("biases")?;
         let (words, leading) = split_shape(&codes)?;
-        let (cols, groups) = (words * 32 / bits, words * 32 / bits / group);
+        let cols = words * 32 / bits;
+        let groups = words * 32 / bits / group;
         ensure!(cols == groups * group, "{name} does not hold groups of {group} in {bits} bits, as the config says");
         for numbers in [&scales, &biases] {
             check_real(numbers)?;

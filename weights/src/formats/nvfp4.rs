@@ -46,14 +46,17 @@ pub(super) fn configure_modelopt(settings: &Value) -> Result<Quantizer> {
 impl Reader for Nvfp4 {
     fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
         let (stem, divides) = name.strip_suffix("_packed").map_or((name, false), |stem| (stem, true));
-        let (of_blocks, global) = (format!("{stem}_scale"), if divides { "global_scale" } else { "scale_2" });
+        let of_blocks = format!("{stem}_scale");
+        let global = if divides { "global_scale" } else { "scale_2" };
         if !(pool.has(name, Dtype::U8) && pool.has(&of_blocks, Dtype::F8_E4M3)) {
             return Ok(None);
         }
-        let (codes, of_blocks) = (pool.require(name, name)?, pool.require(&of_blocks, name)?);
+        let codes = pool.require(name, name)?;
+        let of_blocks = pool.require(&of_blocks, name)?;
         let global = pool.require(&format!("{stem}_{global}"), name)?;
         let (bytes, leading) = split_shape(&codes)?;
-        let (rows, cols) = (leading[leading.len() - 1], 2 * bytes);
+        let rows = leading[leading.len() - 1];
+        let cols = 2 * bytes;
         ensure!(cols.is_multiple_of(fp4::BLOCK), "{name} has {cols} inputs, which are no whole blocks of 16");
         check_type(&of_blocks, &[Dtype::F8_E4M3])?;
         check_shape(&of_blocks, &[leading, &[cols / fp4::BLOCK]].concat())?;

@@ -103,7 +103,8 @@ impl Quantizer {
     /// One whose matrices are integers in groups of `group`, or if that is None in whole rows.
     pub(super) fn of_integers(name: &str, bits: usize, group: Option<usize>, readers: Vec<Box<dyn Reader>>) -> Self {
         let groups = group.map_or("a scale for each row".into(), |size| format!("groups of {size}"));
-        let (group, coding) = (group.unwrap_or(usize::MAX), Coding::ZeroPoint);
+        let group = group.unwrap_or(usize::MAX);
+        let coding = Coding::ZeroPoint;
         let layout = Layout::Integers { bits, group, coding, shuffled: false };
         Self::new(format!("{name} int{bits}, {groups}"), layout, readers)
     }

@@ -70,7 +70,8 @@ pub(super) fn configure_auto_round(settings: &Value) -> Result<Quantizer> {
 }
 
 fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quantizer> {
-    let (bits, group) = (size(&settings["bits"]).unwrap_or(4), size(&settings["group_size"]));
+    let bits = size(&settings["bits"]).unwrap_or(4);
+    let group = size(&settings["group_size"]);
     check_bits(name, bits)?;
     let is_reordered = settings["desc_act"] == true && settings["static_groups"] != true;
     let symmetries = symmetries(settings);
@@ -89,7 +90,9 @@ impl Reader for Qweight {
     fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
         let Some(module) = name.strip_suffix(".qweight") else { return Ok(None) };
         let mut require = |end: &str| pool.require(&format!("{module}.{end}"), name);
-        let (codes, zeros, scales) = (require("qweight")?, require("qzeros")?, require("scales")?);
+        let codes = require("qweight")?;
+        let zeros = require("qzeros")?;
+        let scales = require("scales")?;
         let group_index = pool.take(&format!("{module}.g_idx"));
         [&codes, &zeros].into_iter().chain(&group_index).try_for_each(|words| check_type(words, &[Dtype::I32]))?;
         check_real(&scales)?;
@@ -98,7 +101,8 @@ impl Reader for Qweight {
         else {
             bail!("{name}, its qzeros and its scales are not all matrices")
         };
-        let (bits, is_awq) = (zero_words * 32 / outputs, width != outputs);
+        let bits = zero_words * 32 / outputs;
+        let is_awq = width != outputs;
         check_bits(name, bits)?;
         ensure!(outputs.is_multiple_of(32 / bits), "{name} has {outputs} outputs, which do not fill its qzeros");
         check_shape(&zeros, &[groups, outputs * bits / 32])?;

@@ -89,7 +89,8 @@ impl Client {
         if remote.size > 10 << 20 {
             log::info!("downloading {name} ({})", human_bytes(remote.size));
         }
-        let (bar, mut fruitless) = (byte_progress(name, remote.size), 0);
+        let bar = byte_progress(name, remote.size);
+        let mut fruitless = 0;
         while file.metadata()?.len() < remote.size {
             let before = file.metadata()?.len();
             let outcome = self.append(remote, &mut file, &bar);
@@ -142,7 +143,8 @@ fn has_digest(path: &Path, remote: &RemoteFile) -> Result<bool> {
         40 => (&SHA1_FOR_LEGACY_USE_ONLY, format!("blob {}\0", remote.size)),
         _ => return Ok(true),
     };
-    let (mut bytes, mut buffer) = (prefix.as_bytes().chain(File::open(path)?), vec![0; 1 << 20]);
+    let mut bytes = prefix.as_bytes().chain(File::open(path)?);
+    let mut buffer = vec![0; 1 << 20];
     let mut digest = digest::Context::new(algorithm);
     while let count @ 1.. = bytes.read(&mut buffer)? {
         digest.update(&buffer[..count]);

@@ -37,7 +37,8 @@ impl Repository {
         let is_name = revision.split('/').all(|part| !["", ".", ".."].contains(&part));
         ensure!(is_name, "model.revision {revision:?} is no branch, tag or commit");
         let name = format!("models--{}", id.replace('/', "--"));
-        let (home, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
+        let home = settings.cache.join(&name);
+        let locks = settings.cache.join(".locks").join(&name);
         let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
         let reference = (!is_commit).then(|| home.join("refs").join(revision));
         let cached = reference.as_ref().map_or(Some(snapshot(&home, revision)), |file| referenced(&home, file));
@@ -120,7 +121,8 @@ impl Repository {
                 return Ok(false);
             }
         };
-        let (blob, lock) = (self.home.join("blobs").join(&file.etag), self.locks.join(format!("{}.lock", file.etag)));
+        let blob = self.home.join("blobs").join(&file.etag);
+        let lock = self.locks.join(format!("{}.lock", file.etag));
         [&link, &blob, &lock].into_iter().try_for_each(|path| create_parent(path))?;
         let lock = File::create(&lock)?;
         lock.lock()?;

@@ -25,7 +25,8 @@ type Requests = Arc<Mutex<Vec<String>>>;
 /// Returns its URL and its requests.
 fn serve(answer: impl Fn(&str) -> Reply + Send + 'static) -> (String, Requests) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, requests) = (format!("http://{}", listener.local_addr().unwrap()), Requests::default());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let requests = Requests::default();
     let log = requests.clone();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -87,7 +88,8 @@ const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
 
 #[test]
 fn a_broken_download_goes_on_and_lands_in_the_usual_cache() {
-    let ((url, requests), home) = (serve_private(WEIGHTS), tempfile::tempdir().unwrap());
+    let (url, requests) = serve_private(WEIGHTS);
+    let home = tempfile::tempdir().unwrap();
     let source = open("acme/tiny", &url, home.path(), &[]).unwrap();
     assert!(!source.has_weights().unwrap());
     source.download_weights().unwrap();
@@ -108,12 +110,14 @@ fn a_broken_download_goes_on_and_lands_in_the_usual_cache() {
 
 #[test]
 fn a_damaged_download_is_not_kept_however_small() {
-    let ((url, _), home) = (serve_private("abd"), tempfile::tempdir().unwrap());
+    let (url, _) = serve_private("abd");
+    let home = tempfile::tempdir().unwrap();
     let source = open("acme/tiny", &url, home.path(), &[]).unwrap();
     assert!(failure(source.download_weights()).contains("damaged"));
     assert!(!source.has_weights().unwrap());
 
-    let ((url, _), home) = (serve(|request| (model(request, WEIGHTS).0, "[]")), tempfile::tempdir().unwrap());
+    let (url, _) = serve(|request| (model(request, WEIGHTS).0, "[]"));
+    let home = tempfile::tempdir().unwrap();
     assert!(failure(open("acme/tiny", &url, home.path(), &[])).contains("damaged"));
     assert_eq!(fs::read_dir(home.path().join("hub/models--acme--tiny/blobs")).unwrap().count(), 0);
 }
@@ -139,7 +143,8 @@ fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
         number if number % 2 == 0 => ("500 Internal Server Error".to_owned(), ""),
         _ => model(request, WEIGHTS),
     });
-    let (home, started) = (tempfile::tempdir().unwrap(), Instant::now());
+    let home = tempfile::tempdir().unwrap();
+    let started = Instant::now();
     open("acme/tiny", &url, home.path(), &[]).unwrap().download_weights().unwrap();
     assert!(started.elapsed().as_secs() >= 1);
 
@@ -151,7 +156,8 @@ fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
 
 #[test]
 fn a_revision_is_asked_for_and_found_again_offline() {
-    let ((url, requests), home) = (serve_private(WEIGHTS), tempfile::tempdir().unwrap());
+    let (url, requests) = serve_private(WEIGHTS);
+    let home = tempfile::tempdir().unwrap();
     let source = open("acme/tiny@refs/pr/1", &url, home.path(), &[]).unwrap();
     assert_eq!(source.commit(), Some(COMMIT));
     assert!(requests.lock().unwrap()[0].contains("/resolve/refs%2Fpr%2F1/config.json"));
@@ -167,7 +173,8 @@ fn a_revision_is_asked_for_and_found_again_offline() {
 
 #[test]
 fn a_new_commit_takes_the_branch_only_once_its_weights_are_here() {
-    let ((old, _), home) = (serve_private(WEIGHTS), tempfile::tempdir().unwrap());
+    let (old, _) = serve_private(WEIGHTS);
+    let home = tempfile::tempdir().unwrap();
     open("acme/tiny", &old, home.path(), &[]).unwrap().download_weights().unwrap();
     let (new, _) = serve(|request| {
         let (head, body) = model(request, WEIGHTS);
@@ -199,7 +206,8 @@ fn older_variables_count_after_the_newer_ones() {
 
 #[test]
 fn each_failure_names_its_remedy() {
-    let ((url, _), home) = (serve_private(WEIGHTS), tempfile::tempdir().unwrap());
+    let (url, _) = serve_private(WEIGHTS);
+    let home = tempfile::tempdir().unwrap();
     assert!(failure(open("acme/tiny", &url, home.path(), &[("HF_TOKEN", "wrong")])).contains("HF_TOKEN"));
     assert!(failure(open("acme/tiny", &url, home.path(), &[("HF_HUB_OFFLINE", "true")])).contains("HF_HUB_OFFLINE"));
     assert!(failure(open("acme/other", &url, home.path(), &[])).contains("spelling"));
@@ -210,7 +218,8 @@ fn each_failure_names_its_remedy() {
 fn sizes_come_from_the_headers_before_any_download() {
     const SHARD: &str = concat!(">\0\0\0\0\0\0\0", r#"{"w":{"dtype":"BF16","shape":[9,100],"data_offsets":[0,1800]}}"#);
     assert_eq!(SHARD.len(), 8 + usize::from(b'>'));
-    let ((url, _), home) = (serve_private(SHARD), tempfile::tempdir().unwrap());
+    let (url, _) = serve_private(SHARD);
+    let home = tempfile::tempdir().unwrap();
     let source = open("acme/tiny", &url, home.path(), &[]).unwrap();
     let schema = |shape: &[usize]| Schema {
         tensors: vec![TensorSpec { name: "w".into(), shape: shape.into(), role: Role::Plain }],

@@ -52,10 +52,11 @@ impl<'a> Chunk<'a> {
     #[inline(always)]
     pub(super) fn new(cpu: Cpu, tokens: &'a Tokens, state: &Small) -> Self {
         // In `f64`, since only differences count and the sum may reach thousands.
-        let (len, mut sums) =
-            (tokens.strengths.len(), Vec::from_iter(tokens.log_decays.iter().map(|&own| f64::from(own))));
+        let len = tokens.strengths.len();
+        let mut sums = Vec::from_iter(tokens.log_decays.iter().map(|&own| f64::from(own)));
         (1..len).for_each(|i| sums[i] += sums[i - 1]);
-        let (mut fades, mut from_start) = (Small::zeros(2 * len, len), vec![0.0; len]);
+        let mut fades = Small::zeros(2 * len, len);
+        let mut from_start = vec![0.0; len];
         for i in 0..len {
             for (out, earlier) in fades[i].iter_mut().zip(&sums[..=i]) {
                 *out = fade(sums[i] - earlier);
@@ -63,12 +64,14 @@ impl<'a> Chunk<'a> {
             fades.values.copy_within(i * len..i * len + i, (len + i) * len);
             from_start[i] = fade(sums[i]);
         }
-        let (readers, to_end) = (tokens.q.above(&tokens.k), fades[len - 1].to_vec());
+        let readers = tokens.q.above(&tokens.k);
+        let to_end = fades[len - 1].to_vec();
         let scores = Small::product(cpu, readers.all(), tokens.k.all().t()).times(&fades);
         let faded_readers = readers.clone().scaled(&from_start);
 
         let recalled = Small::product(cpu, faded_readers.part(len..2 * len), state.all().t());
-        let (mut w, mut u) = (tokens.v.clone(), Small::zeros(len, tokens.v.cols));
+        let mut w = tokens.v.clone();
+        let mut u = Small::zeros(len, tokens.v.cols);
         add_scaled(&mut w.values, -1.0, &recalled.values);
         for i in 0..len {
             for j in 0..i {
@@ -95,10 +98,13 @@ impl<'a> Chunk<'a> {
     /// Takes `d_state` from the chunk's end to its start. `Y = [d_out; -dW]` is the gradient of all that is read.
     #[inline(always)]
     pub(super) fn backward(&self, state: &Small, d_out: &Small, d_state: &mut Small) -> Tokens {
-        let (cpu, len, Tokens { k, strengths, .. }) = (self.cpu, self.len, self.tokens);
+        let cpu = self.cpu;
+        let len = self.len;
+        let Tokens { k, strengths, .. } = self.tokens;
         let mut du = Small::product(cpu, self.scores.part(0..len).t(), d_out.all());
         du.add_product(cpu, k.clone().scaled(&self.to_end).all(), d_state.all().t());
-        let (mut dw, mut d_strengths) = (Small::zeros(len, du.cols), vec![0.0; len]);
+        let mut dw = Small::zeros(len, du.cols);
+        let mut d_strengths = vec![0.0; len];
         for i in (0..len).rev() {
             for j in i + 1..len {
                 add_scaled(&mut du[i], -self.scores[len + j][i], &dw[j]);
@@ -133,7 +139,9 @@ impl<'a> Chunk<'a> {
         d_writers: &Small,
         start_to_end: f32,
     ) -> Vec<f32> {
-        let (mut from_start, mut from_token, mut out) = (start_to_end, vec![0.0; self.len], vec![0.0; self.len]);
+        let mut from_start = start_to_end;
+        let mut from_token = vec![0.0; self.len];
+        let mut out = vec![0.0; self.len];
         for (j, paths) in from_token.iter_mut().enumerate() {
             *paths = dot(&self.tokens.k[j], &d_writers[j]);
         }

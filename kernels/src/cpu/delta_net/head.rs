@@ -50,14 +50,16 @@ impl Head<'_> {
     /// Finds the state at each chunk's start again, and goes back through the chunks.
     #[inline(always)]
     pub(super) fn backward(&self, d_out: &[f32], d_qkv: [&mut Block; 3], [mut d_steps, mut d_strengths]: [Block; 2]) {
-        let (DeltaHeads { value_heads, key_dim, value_dim, .. }, chunks) = (self.heads, self.chunks());
+        let DeltaHeads { value_heads, key_dim, value_dim, .. } = self.heads;
+        let chunks = self.chunks();
         let mut states = vec![Small::zeros(value_dim, key_dim)];
         for (number, rows) in chunks.iter().enumerate().take(chunks.len().saturating_sub(1)) {
             let mut state = states[number].clone();
             Chunk::new(self.cpu, &self.tokens(rows).0, &state).advance(&mut state);
             states.push(state);
         }
-        let (mut d_state, [dq, dk, dv]) = (states[0].clone(), d_qkv);
+        let mut d_state = states[0].clone();
+        let [dq, dk, dv] = d_qkv;
         for (rows, state) in chunks.into_iter().zip(states).rev() {
             let (tokens, prepared) = self.tokens(&rows);
             let own = rows.clone().map(|at| row(d_out, at * value_heads + self.index, value_dim));
@@ -85,7 +87,8 @@ impl Head<'_> {
 
     #[inline(always)]
     fn tokens(&self, rows: &Range<usize>) -> (Tokens, [Prepared; 3]) {
-        let ([q, k, v], rate) = (self.heads.columns(self.index), self.rate());
+        let [q, k, v] = self.heads.columns(self.index);
+        let rate = self.rate();
         let (q, for_q) = Prepared::forward(self.convolve(rows, &q), Some(self.heads.query_length()));
         let (k, for_k) = Prepared::forward(self.convolve(rows, &k), Some(1.0));
         let (v, for_v) = Prepared::forward(self.convolve(rows, &v), None);
@@ -103,7 +106,9 @@ impl Head<'_> {
 
     #[inline(always)]
     fn convolve(&self, rows: &Range<usize>, cols: &Range<usize>) -> Small {
-        let (mut sums, channels, taps) = (Small::zeros(rows.len(), cols.len()), self.heads.channels(), self.heads.taps);
+        let mut sums = Small::zeros(rows.len(), cols.len());
+        let channels = self.heads.channels();
+        let taps = self.heads.taps;
         for (i, at) in rows.clone().enumerate() {
             for back in 0..taps {
                 let x = match at.checked_sub(back) {
@@ -130,7 +135,8 @@ impl Prepared {
     /// SiLU, and then each row brought to the `wanted` length.
     #[inline(always)]
     fn forward(mut x: Small, wanted: Option<f32>) -> (Small, Self) {
-        let (mut silu_slopes, mut lengths) = (Small::zeros(x.rows(), x.cols), Vec::new());
+        let mut silu_slopes = Small::zeros(x.rows(), x.cols);
+        let mut lengths = Vec::new();
         for (x, slope) in x.values.iter_mut().zip(&mut silu_slopes.values) {
             (*x, *slope) = silu(*x);
         }

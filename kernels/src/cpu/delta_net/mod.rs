@@ -25,15 +25,20 @@ impl Cpu {
         out: &mut [f32],
     ) {
         let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-        let ([kept, _], size, filters) = (heads.carried(), value_dim * key_dim, by_tap(heads, inputs.filters));
-        let (nothing, mut out, mut tasks) = (vec![0.0; kept], Block::new(out, heads.outputs()), Vec::new());
+        let [kept, _] = heads.carried();
+        let size = value_dim * key_dim;
+        let filters = by_tap(heads, inputs.filters);
+        let nothing = vec![0.0; kept];
+        let mut out = Block::new(out, heads.outputs());
+        let mut tasks = Vec::new();
         let mut states: Vec<_> = Vec::new();
         let carried_in = carried.as_mut().map(|Carried { slots, recent, states: all }| {
             states.extend(all.chunks_exact_mut(size).map(Some));
             (*slots, &**recent)
         });
         for (sequence, rows) in problem.sequences().enumerate() {
-            let (inputs, mut out) = (of_sequence(heads, inputs, &rows, &filters), out.take_rows(rows.len()));
+            let inputs = of_sequence(heads, inputs, &rows, &filters);
+            let mut out = out.take_rows(rows.len());
             let recent = carried_in.map_or(&nothing[..], |(slots, recent)| row(recent, slots[sequence] as usize, kept));
             for index in 0..value_heads {
                 let at = carried_in.map(|(slots, _)| slots[sequence] as usize * value_heads + index);
@@ -55,7 +60,8 @@ impl Cpu {
 
         let Some(Carried { slots, recent, .. }) = carried else { return };
         for (rows, &slot) in problem.sequences().zip(slots) {
-            let (recent, new) = (&mut recent[slot as usize * kept..][..kept], kept.min(rows.len() * heads.channels()));
+            let recent = &mut recent[slot as usize * kept..][..kept];
+            let new = kept.min(rows.len() * heads.channels());
             recent.copy_within(new.., 0);
             recent[kept - new..].copy_from_slice(&inputs.qkv[rows.end * heads.channels() - new..][..new]);
         }
@@ -70,13 +76,15 @@ impl Cpu {
         [d_qkv, d_steps, d_strengths]: [&mut [f32]; 3],
     ) {
         let heads @ DeltaHeads { key_heads, value_heads, key_dim, value_dim, .. } = problem.heads;
-        let (recent, filters) = (&vec![0.0; heads.carried()[0]][..], by_tap(heads, inputs.filters));
-        let (mut d_qkv, mut tasks) = (Block::new(d_qkv, heads.channels()), Vec::new());
+        let recent = &vec![0.0; heads.carried()[0]][..];
+        let filters = by_tap(heads, inputs.filters);
+        let mut d_qkv = Block::new(d_qkv, heads.channels());
+        let mut tasks = Vec::new();
         let mut d_gates = [d_steps, d_strengths].map(|all| Block::new(all, value_heads));
         // The heads that share keys add to the same columns, so they are one task.
         for rows in problem.sequences() {
-            let (mut d_qkv, mut d_gates) =
-                (d_qkv.take_rows(rows.len()), d_gates.each_mut().map(|all| all.take_rows(rows.len())));
+            let mut d_qkv = d_qkv.take_rows(rows.len());
+            let mut d_gates = d_gates.each_mut().map(|all| all.take_rows(rows.len()));
             let [mut dq, mut dk] = [(); 2].map(|()| d_qkv.take_cols(key_heads * key_dim));
             let inputs = of_sequence(heads, inputs, &rows, &filters);
             for first in (0..value_heads).step_by(heads.sharing()) {

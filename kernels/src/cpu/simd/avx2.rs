@@ -43,7 +43,8 @@ impl Vector for __m256 {
 
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {
-        let (low, high) = (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
+        let low = _mm256_unpacklo_ps(self, other);
+        let high = _mm256_unpackhi_ps(self, other);
         [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
     }
 }
@@ -78,7 +79,8 @@ pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
             let centred = _mm256_sub_ps(__m256::load(levels[at..].as_ptr()), __m256::splat(line.zero));
             _mm256_mul_ps(centred, __m256::splat(line.scale)).add(__m256::splat(line.bias))
         };
-        let (values, shifts) = ([half(0), half(8)], _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+        let values = [half(0), half(8)];
+        let shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
         for half in 0..2 {
             let word = _mm256_set1_epi32(codes.as_ptr().cast::<i32>().add(half).read_unaligned());
             one_of_16(values, _mm256_srlv_epi32(word, shifts)).store(out[8 * half..].as_mut_ptr());

@@ -172,7 +172,8 @@ pub(super) unsafe fn pair_rows(low: &[f32], high: &[f32], out: &mut [f32]) -> us
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 pub(super) unsafe fn unpack_fp8(codes: &[u8], scale: f32, out: &mut [f32]) -> usize {
     let vectors = codes.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<32>().0);
-    let (values, scale) = (32 * vectors.len(), _mm512_set1_ps(256.0 * scale));
+    let values = 32 * vectors.len();
+    let scale = _mm512_set1_ps(256.0 * scale);
     for (codes, out) in vectors {
         // Sign-extended and shifted, the sign stands in bits 15 and 14.
         let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(codes.as_ptr().cast())));
@@ -207,12 +208,14 @@ pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
     // A permute reads 32 entries at once, and a row has few times that many: a gather would be slower.
     let select = |table: &[u32], places: &[[u16; RUN]], out: &mut [Run]| {
         for (page, entries) in table.chunks(32).enumerate() {
-            let (present, from) = (u32::MAX >> (32 - entries.len()), entries.as_ptr().cast::<i32>());
+            let present = u32::MAX >> (32 - entries.len());
+            let from = entries.as_ptr().cast::<i32>();
             let low = _mm512_maskz_loadu_epi32(present as u16, from);
             let high = _mm512_maskz_loadu_epi32((present >> 16) as u16, from.wrapping_add(16));
             for (out, places) in out.iter_mut().zip(places) {
                 let places = _mm512_cvtepu16_epi32(_mm256_loadu_si256(places.as_ptr().cast()));
-                let (found, to) = (_mm512_permutex2var_epi32(low, places, high), out.as_mut_ptr().cast());
+                let found = _mm512_permutex2var_epi32(low, places, high);
+                let to = out.as_mut_ptr().cast();
                 let is_earlier = _mm512_cmplt_epi32_mask(places, _mm512_set1_epi32(32 * page as i32));
                 let earlier = if page == 0 { found } else { _mm512_loadu_si512(to) };
                 _mm512_storeu_si512(to, _mm512_mask_mov_epi32(found, is_earlier, earlier));

@@ -92,8 +92,10 @@ pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
         let byte_of_each = |byte: usize| vld1q_u8(levels.map(|level| level.to_le_bytes()[byte]).as_ptr());
         let bytes = vcombine_u8(vld1_u8(codes.as_ptr()), vdup_n_u8(0));
         let codes = vzip1q_u8(vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes));
-        let (low, high) = (vqtbl1q_u8(byte_of_each(2), codes), vqtbl1q_u8(byte_of_each(3), codes));
-        let (first, second) = (vreinterpretq_u16_u8(vzip1q_u8(low, high)), vreinterpretq_u16_u8(vzip2q_u8(low, high)));
+        let low = vqtbl1q_u8(byte_of_each(2), codes);
+        let high = vqtbl1q_u8(byte_of_each(3), codes);
+        let first = vreinterpretq_u16_u8(vzip1q_u8(low, high));
+        let second = vreinterpretq_u16_u8(vzip2q_u8(low, high));
         let quarters = [vget_low_u16(first), vget_high_u16(first), vget_low_u16(second), vget_high_u16(second)];
         for (out, levels) in out.as_chunks_mut::<4>().0.iter_mut().zip(quarters) {
             let centred = vsubq_f32(vreinterpretq_f32_u32(vshll_n_u16::<16>(levels)), vdupq_n_f32(line.zero));

@@ -66,7 +66,8 @@ pub(super) fn unpack(
         },
         Runs::Shuffled { bits, codes, lines, groups } => {
             select(lines, groups.as_chunks().0, out);
-            let (unchanged, mut integers) = (Line::through(0.0, 1.0), [0.0; RUN]);
+            let unchanged = Line::through(0.0, 1.0);
+            let mut integers = [0.0; RUN];
             for (run, out) in out.iter_mut().enumerate() {
                 if bits == 4 {
                     look_up(&INTEGERS, unchanged, &codes.as_chunks().0[run], &mut integers);
@@ -97,7 +98,8 @@ fn each_run<const TOGETHER: usize, const BYTES: usize>(
     unpack: impl Fn(Line, &[u8; BYTES], &mut Run),
 ) {
     // Lines are counted with 32 bits after the point, as a shift by a constant is the cheaper one.
-    let (mut position, step) = ((skipped as u64) << 32 >> shift, (TOGETHER as u64) << 32 >> shift);
+    let mut position = (skipped as u64) << 32 >> shift;
+    let step = (TOGETHER as u64) << 32 >> shift;
     let codes = codes.as_chunks::<BYTES>().0.as_chunks::<TOGETHER>().0;
     for (out, codes) in out.as_chunks_mut::<TOGETHER>().0.iter_mut().zip(codes) {
         let at = (position >> 32) as usize % BATCH;

@@ -6,8 +6,8 @@ use super::*;
 fn cached_attention() {
     let spans = [40, 131, 0, 1, 3, 33];
     for (heads, kv_heads, head_dim) in [(6, 2, 9), (2, 2, 72)] {
-        let (problem, q) =
-            (CachedAttention { heads, kv_heads, head_dim }, scaled(random(3 * heads * head_dim, 1), 3.0));
+        let problem = CachedAttention { heads, kv_heads, head_dim };
+        let q = scaled(random(3 * heads * head_dim, 1), 3.0);
         let [k, v] = [2, 3].map(|seed| random(180 * kv_heads * head_dim, seed));
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
         let plain = |out: &mut [f32]| reference::cached_attention(problem, &spans, inputs, out);
@@ -28,20 +28,25 @@ fn attention_forward_and_backward() {
             let problem = Attention { heads, kv_heads, head_dim, causal, segments: segments.clone() };
             let queries = heads * segments.iter().map(|segment| segment.queries).sum::<usize>();
             let keys = kv_heads * segments.iter().map(|segment| segment.keys).sum::<usize>();
-            let (q_len, k_len) = (queries * head_dim, keys * head_dim);
-            let (q, k, v, d_out) =
-                (scaled(random(q_len, 1), 4.0), random(k_len, 2), random(k_len, 3), random(q_len, 4));
+            let q_len = queries * head_dim;
+            let k_len = keys * head_dim;
+            let q = scaled(random(q_len, 1), 4.0);
+            let k = random(k_len, 2);
+            let v = random(k_len, 3);
+            let d_out = random(q_len, 4);
             let inputs = AttentionInputs { q: &q, k: &k, v: &v };
             // Not zero, so that adding and overwriting cannot be confused.
             let blank = || [q_len, k_len, k_len].map(|len| random(len, 99));
             let mut want = blank();
             reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
-            let (mut out, mut logsumexp) = (vec![0.0; q_len], vec![0.0; queries]);
+            let mut out = vec![0.0; q_len];
+            let mut logsumexp = vec![0.0; queries];
             reference::attention(&problem, inputs, &mut out, &mut logsumexp);
             for (dtype, tolerance) in [(Dtype::F32, 1e-5), (Dtype::Bf16, 1e-2)] {
                 let case = format!("{problem:?} in {dtype:?}");
                 for cpu in Cpu::available() {
-                    let (mut got, mut got_logsumexp) = (vec![f32::NAN; q_len], vec![f32::NAN; queries]);
+                    let mut got = vec![f32::NAN; q_len];
+                    let mut got_logsumexp = vec![f32::NAN; queries];
                     cpu.attention(&problem, inputs, dtype, &mut got, &mut got_logsumexp);
                     assert_close(&got, &out, tolerance, &case);
                     assert_close(&got_logsumexp, &logsumexp, tolerance, &case);
@@ -64,9 +69,14 @@ fn queries_keep_their_gradient_in_bf16_among_tokens_that_are_alike() {
     let around = |centre: f32, spread: f32, seed| -> Vec<f32> {
         random(len, seed).iter().map(|value| half::bf16::from_f32(centre + spread * value).to_f32()).collect()
     };
-    let (q, k, v, d_out) = (around(0.0, 1.0, 1), around(2.0, 1.0, 2), around(4.0, 0.25, 3), random(len, 4));
+    let q = around(0.0, 1.0, 1);
+    let k = around(2.0, 1.0, 2);
+    let v = around(4.0, 0.25, 3);
+    let d_out = random(len, 4);
     let inputs = AttentionInputs { q: &q, k: &k, v: &v };
-    let (mut out, mut logsumexp, mut want) = (vec![0.0; len], vec![0.0; 200], [(); 3].map(|()| vec![0.0; len]));
+    let mut out = vec![0.0; len];
+    let mut logsumexp = vec![0.0; 200];
+    let mut want = [(); 3].map(|()| vec![0.0; len]);
     reference::attention(&problem, inputs, &mut out, &mut logsumexp);
     reference::attention_backward(&problem, inputs, &d_out, gradients(&mut want));
     for cpu in Cpu::available() {
@@ -94,7 +104,8 @@ fn delta_inputs(rows: usize) -> DeltaInputs<Vec<f32>> {
 #[test]
 fn delta_net_forward_and_backward() {
     let problem = DeltaNet { heads: HEADS, lengths: vec![133, 2, 64] };
-    let (values, d_out) = (delta_inputs(problem.rows()), random(problem.rows() * HEADS.outputs(), 6));
+    let values = delta_inputs(problem.rows());
+    let d_out = random(problem.rows() * HEADS.outputs(), 6);
     let inputs = values.map(Vec::as_slice);
     let plain = |out: &mut [f32]| reference::delta_net(&problem, inputs, None, out);
     compare(d_out.len(), 1e-5, "forward", plain, |cpu, out| cpu.delta_net(&problem, inputs, None, out));
@@ -113,16 +124,18 @@ fn delta_net_forward_and_backward() {
 
 #[test]
 fn a_delta_net_that_carries_its_state_equals_one_that_reads_all_at_once() {
-    let (values, mut want) = (delta_inputs(75), vec![0.0; 75 * HEADS.outputs()]);
+    let values = delta_inputs(75);
+    let mut want = vec![0.0; 75 * HEADS.outputs()];
     reference::delta_net(&DeltaNet { heads: HEADS, lengths: vec![75] }, values.map(Vec::as_slice), None, &mut want);
     for cpu in Cpu::available() {
-        let ([mut recent, mut states], mut got) = (HEADS.carried().map(|len| vec![0.0; 2 * len]), Vec::new());
+        let [mut recent, mut states] = HEADS.carried().map(|len| vec![0.0; 2 * len]);
+        let mut got = Vec::new();
         for rows in [0..2, 2..72, 72..73, 73..75] {
             let all = values.map(Vec::as_slice);
             let [qkv, steps, strengths] = [all.qkv, all.steps, all.strengths]
                 .map(|all| &all[rows.start * all.len() / 75..rows.end * all.len() / 75]);
-            let (problem, mut out) =
-                (DeltaNet { heads: HEADS, lengths: vec![rows.len()] }, vec![0.0; rows.len() * HEADS.outputs()]);
+            let problem = DeltaNet { heads: HEADS, lengths: vec![rows.len()] };
+            let mut out = vec![0.0; rows.len() * HEADS.outputs()];
             let carried = Carried { slots: &[1][..], recent: &mut recent[..], states: &mut states[..] };
             cpu.delta_net(&problem, DeltaInputs { qkv, steps, strengths, ..all }, Some(carried), &mut out);
             got.extend(out);

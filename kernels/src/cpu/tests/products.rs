@@ -14,7 +14,8 @@ fn with_each_format(rows: usize, cols: usize, mut test: impl FnMut(&str, Matrix)
         values.iter().map(|value| ((value.abs() * 127.0) as u8).min(126) | u8::from(*value < 0.0) << 7).collect();
     let fp8_scales = scaled(random(rows.div_ceil(7) * cols.div_ceil(48), 2), 0.01);
     let blocks = values.len().div_ceil(nf4::BLOCK);
-    let (mut codes, mut scales) = (vec![0; blocks * nf4::BLOCK_BYTES], vec![0.0; blocks]);
+    let mut codes = vec![0; blocks * nf4::BLOCK_BYTES];
+    let mut scales = vec![0.0; blocks];
     Cpu::fastest().quantize_nf4(&values, &mut codes, &mut scales);
     for (name, elements) in [
         ("f32", Elements::F32(&values)),
@@ -42,7 +43,8 @@ fn any_window_of_a_grouped_layout_unpacks_exactly() {
     }
     for (index, sample) in samples.iter().enumerate() {
         for window in [0..cols, 3..9, 5..300, 144..160, 1090..cols] {
-            let (matrix, len) = (Matrix::new(sample.elements(), rows, cols).slice_cols(window.clone()), window.len());
+            let matrix = Matrix::new(sample.elements(), rows, cols).slice_cols(window.clone());
+            let len = window.len();
             let want: Vec<_> = (0..rows * len).map(|at| matrix.get(at / len, at % len)).collect();
             for cpu in Cpu::available() {
                 let mut got = vec![f32::NAN; want.len()];
@@ -96,7 +98,8 @@ fn grouped_matmul_gathers_and_scatters() {
 
 #[test]
 fn matmul_does_not_depend_on_the_thread_count() {
-    let (x, weights) = (random(401 * 900, 1), random(900 * 333, 2));
+    let x = random(401 * 900, 1);
+    let weights = random(900 * 333, 2);
     let product = |threads| {
         let mut out = vec![0.0; 401 * 333];
         let matrices = [Matrix::dense(&weights, 900).t()];
@@ -112,7 +115,8 @@ fn outer_products() {
     let tokens = token_of_each_row();
     let grouped = Grouping { offsets: Some(&OFFSETS), gather: Some(&tokens), scatter: None };
     for (grouping, groups, rows, wide_rows) in [(Grouping::default(), 1, 431, 431), (grouped, 4, 29, 19)] {
-        let (narrow, wide) = (random(rows * 5, 1), random(wide_rows * 301, 2));
+        let narrow = random(rows * 5, 1);
+        let wide = random(wide_rows * 301, 2);
         compare(
             groups * 5 * 301,
             2e-6,
@@ -139,7 +143,8 @@ fn unpack_gives_the_exact_values() {
 fn nf4_picks_the_nearest_level() {
     let values = random(64 * 37 + 9, 1);
     for cpu in Cpu::available() {
-        let (mut codes, mut scales) = (vec![0; 38 * nf4::BLOCK_BYTES], vec![0.0; 38]);
+        let mut codes = vec![0; 38 * nf4::BLOCK_BYTES];
+        let mut scales = vec![0.0; 38];
         cpu.quantize_nf4(&values, &mut codes, &mut scales);
         for (at, value) in values.iter().enumerate() {
             let scale = values.chunks(64).nth(at / 64).unwrap().iter().fold(0f32, |a, b| a.max(b.abs()));
@@ -153,14 +158,16 @@ fn nf4_picks_the_nearest_level() {
 /// As in bitsandbytes, which asks whether a value is above each midpoint.
 #[test]
 fn a_value_midway_between_two_nf4_levels_takes_the_lower() {
-    let (mut values, mut wanted) = ([1.0; nf4::BLOCK], [1.0; nf4::BLOCK]);
+    let mut values = [1.0; nf4::BLOCK];
+    let mut wanted = [1.0; nf4::BLOCK];
     for (at, pair) in nf4::LEVELS.windows(2).enumerate() {
         let midpoint = (pair[0] + pair[1]) / 2.0;
         values[4 * at..][..3].copy_from_slice(&[midpoint.next_down(), midpoint, midpoint.next_up()]);
         wanted[4 * at..][..3].copy_from_slice(&[pair[0], pair[0], pair[1]]);
     }
     for cpu in Cpu::available() {
-        let (mut codes, mut scales) = ([0; nf4::BLOCK_BYTES], [0.0]);
+        let mut codes = [0; nf4::BLOCK_BYTES];
+        let mut scales = [0.0];
         cpu.quantize_nf4(&values, &mut codes, &mut scales);
         assert_eq!(std::array::from_fn(|at| nf4::value(&codes, &scales, at)), wanted, "{cpu:?}");
     }

@@ -5,7 +5,9 @@ use super::*;
 #[test]
 fn norms() {
     for width in [3, 37, 1153] {
-        let (gain, bias, dy) = (random(width, 1), random(width, 2), random(41 * width, 3));
+        let gain = random(width, 1);
+        let bias = random(width, 2);
+        let dy = random(41 * width, 3);
         let x: Vec<_> = random(41 * width, 4).iter().map(|x| 3.0 * x + 1.0).collect();
         for bias in [None, Some(&bias[..])] {
             let norm = Norm { gain: &gain, bias, eps: 1e-3 };
@@ -19,7 +21,8 @@ fn norms() {
 #[test]
 fn activations() {
     for range in [3.0, 200.0] {
-        let (x, dy) = (scaled(random(40_001, 1), range), random(40_001, 2));
+        let x = scaled(random(40_001, 1), range);
+        let dy = random(40_001, 2);
         for kind in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid] {
             let case = format!("{kind:?}");
             compare(
@@ -37,7 +40,9 @@ fn activations() {
 
 #[test]
 fn gated_activations() {
-    let (gate, up, dy) = (scaled(random(777, 1), 6.0), random(777, 2), random(777, 3));
+    let gate = scaled(random(777, 1), 6.0);
+    let up = random(777, 2);
+    let dy = random(777, 3);
     let plain = |out: &mut [f32]| {
         let mut silu = vec![0.0; 777];
         reference::activate(Activation::Silu, &gate, &mut silu);
@@ -50,7 +55,8 @@ fn gated_activations() {
         cpu.glu_gate_backward(Activation::Silu, &gate, &up, &dy, out)
     });
 
-    let (gate_up, weights) = (scaled(random(2 * 777, 4), 4.0), random(21, 5));
+    let gate_up = scaled(random(2 * 777, 4), 4.0);
+    let weights = random(21, 5);
     let plain = |out: &mut [f32]| reference::weighted_swiglu(&gate_up, &weights, out);
     compare(777, 1e-6, "weighted", plain, |cpu, out| cpu.weighted_swiglu(&gate_up, &weights, out));
     compare(
@@ -71,7 +77,9 @@ fn gated_activations() {
 #[test]
 fn rotation() {
     for (pairs, head_dim, inverse) in [(36, 72, false), (5, 10, true), (3, 17, false)] {
-        let (cos, sin, x) = (random(11 * pairs, 1), random(11 * pairs, 2), random(11 * 3 * head_dim, 3));
+        let cos = random(11 * pairs, 1);
+        let sin = random(11 * pairs, 2);
+        let x = random(11 * 3 * head_dim, 3);
         let turn = Rotation { cos: &cos, sin: &sin, pairs, head_dim, inverse };
         compare(x.len(), 1e-6, "rope", |out| reference::rotate(turn, &x, out), |cpu, out| cpu.rotate(turn, &x, out));
     }
@@ -79,7 +87,8 @@ fn rotation() {
 
 #[test]
 fn cross_entropy() {
-    let (logits, labels) = (scaled(random(3 * 1001, 1), 50.0), [0, 1000, 517]);
+    let logits = scaled(random(3 * 1001, 1), 50.0);
+    let labels = [0, 1000, 517];
     let mut want = logits.clone();
     let loss = reference::cross_entropy(&mut want, &labels);
     for cpu in Cpu::available() {
@@ -93,7 +102,9 @@ fn cross_entropy() {
 fn a_nan_reaches_the_loss() {
     for cpu in Cpu::available() {
         for dtype in DTYPES {
-            let (mut x, weights, mut logits) = (random(70, 1), random(70 * 50, 2), vec![0.0; 50]);
+            let mut x = random(70, 1);
+            let weights = random(70 * 50, 2);
+            let mut logits = vec![0.0; 50];
             x[69] = f32::from_bits(u32::MAX);
             cpu.matmul(&x, &[Matrix::dense(&weights, 50)], Grouping::default(), dtype, &mut logits);
             assert!(logits.iter().all(|logit| logit.is_nan()));
@@ -125,7 +136,8 @@ fn routing() {
 
 #[test]
 fn row_kernels() {
-    let (x, index) = (random(29 * 37, 1), token_of_each_row());
+    let x = random(29 * 37, 1);
+    let index = token_of_each_row();
     let each = |out: &mut [f32], term: &dyn Fn(usize) -> f32| (0..out.len()).for_each(|at| out[at] += term(at));
     let picked = |at: usize| index[at / 37] as usize * 37 + at % 37;
     compare(x.len(), 0.0, "add", |out| each(out, &|at| 0.5 * x[at]), |cpu, out| cpu.add_scaled(&x, 0.5, out));
@@ -144,7 +156,8 @@ fn row_kernels() {
 #[test]
 fn dropout_drops_its_share_and_keeps_the_mean() {
     let row_keys: Vec<u64> = (1..=301u64).map(|row| row.wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect();
-    let (mask, ones) = (Dropout { probability: 0.3, module_key: 5, row_keys: &row_keys }, vec![1.0; 301 * 333]);
+    let mask = Dropout { probability: 0.3, module_key: 5, row_keys: &row_keys };
+    let ones = vec![1.0; 301 * 333];
     compare(
         ones.len(),
         0.0,

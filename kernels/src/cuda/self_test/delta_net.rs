@@ -7,8 +7,12 @@ use crate::{Carried, DeltaInputs, DeltaNet, reference};
 
 impl KernelTest<'_> {
     pub(in crate::cuda) fn delta_net(&mut self, problem: &DeltaNet) -> Result<()> {
-        let (heads, rows, sequences) = (problem.heads, problem.rows(), problem.lengths.len());
-        let (channels, vectors, outputs) = (rows * heads.channels(), rows * heads.value_heads, rows * heads.outputs());
+        let heads = problem.heads;
+        let rows = problem.rows();
+        let sequences = problem.lengths.len();
+        let channels = rows * heads.channels();
+        let vectors = rows * heads.value_heads;
+        let outputs = rows * heads.outputs();
         let samples = DeltaInputs {
             qkv: self.activations(channels, 2.0)?,
             steps: self.sample(vectors, 3.0)?,
@@ -17,7 +21,8 @@ impl KernelTest<'_> {
             log_rates: self.sample(heads.value_heads, 1.0)?,
             step_biases: self.sample(heads.value_heads, 1.0)?,
         };
-        let (on_host, on_device) = (samples.map(|sample| &sample.host[..]), samples.map(Sample::view));
+        let on_host = samples.map(|sample| &sample.host[..]);
+        let on_device = samples.map(Sample::view);
         let shape = format!("{rows} rows in {sequences} sequences, {} heads of {}", heads.value_heads, heads.value_dim);
 
         let tuned_cpu = self.tuned_cpu();

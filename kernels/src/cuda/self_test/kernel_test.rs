@@ -296,7 +296,8 @@ mod tests {
     fn verdict(fast: bool, values: [Option<f32>; 2]) -> Result<(TestResult, Gpu)> {
         let gpu = Gpu::open(0, &Options::default())?;
         let mut test = KernelTest::new(&gpu);
-        let (case, x) = (Case { fast, ..Case::adding("add_scaled", "3") }, Sample::new(test.gpu, vec![1.0; 3])?);
+        let case = Case { fast, ..Case::adding("add_scaled", "3") };
+        let x = Sample::new(test.gpu, vec![1.0; 3])?;
         test.check(
             case,
             [3],

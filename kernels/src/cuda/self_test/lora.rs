@@ -83,9 +83,13 @@ impl KernelTest<'_> {
 
     /// The products that read a wide input. Only bf16 storage has a `fast` path.
     pub(in crate::cuda) fn lora(&mut self, rank: usize, width: usize, layout: Layout, fast: bool) -> Result<()> {
-        let ([inputs, rows, _], dealt, dtype) = (layout.rows(), layout.deal(self.gpu)?, self.storage);
-        let (x, mask) = (self.activations(inputs * width, 1.0)?, self.mask(layout)?);
-        let (on_host, on_device) = (mask.apply(&x.host), Masked { x: x.view(), dropout: mask.on_device() });
+        let [inputs, rows, _] = layout.rows();
+        let dealt = layout.deal(self.gpu)?;
+        let dtype = self.storage;
+        let x = self.activations(inputs * width, 1.0)?;
+        let mask = self.mask(layout)?;
+        let on_host = mask.apply(&x.host);
+        let on_device = Masked { x: x.view(), dropout: mask.on_device() };
         let case = |kernel: &str, terms: usize| {
             let kernel = if fast { kernel } else { &format!("cublas_{dtype:?}").to_lowercase() };
             let case = Case::adding(kernel, &layout.describe(width, rank));
@@ -117,7 +121,8 @@ impl KernelTest<'_> {
 
     /// The addends on their own. The `layout` does not scatter.
     pub(in crate::cuda) fn lora_up(&mut self, rank: usize, width: usize, layout: Layout) -> Result<()> {
-        let (addends, dealt) = (self.addends(rank, width, layout)?, layout.deal(self.gpu)?);
+        let addends = self.addends(rank, width, layout)?;
+        let dealt = layout.deal(self.gpu)?;
         let case = Case::adding("lora_up", &layout.describe(rank, width));
         self.check(
             Case { fast: true, tolerance: sum_tolerance(rank), ..case },

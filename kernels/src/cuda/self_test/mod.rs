@@ -153,7 +153,9 @@ fn verify(test: &mut KernelTest) -> Result<()> {
 /// mixers of that model and of Qwen3.5-35B-A3B.
 fn time(test: &mut KernelTest, real: bool) -> Result<()> {
     let size = |real_size: usize, small_size: usize| if real { real_size } else { small_size };
-    let (tokens, hidden, expert) = (size(4000, 8), size(2048, 48), [size(2048, 48), size(1536, 32)]);
+    let tokens = size(4000, 8);
+    let hidden = size(2048, 48);
+    let expert = [size(2048, 48), size(1536, 32)];
     let routing = Routing::uneven(size(1000, 8), size(32, 2), size(8, 1));
     let one_token = Routing::even(1, size(32, 2), size(8, 1));
     test.storage = Dtype::F32;

@@ -74,7 +74,8 @@ impl KernelTest<'_> {
         let grouping = dealt.on_host();
         let groups = grouping.ranges(inputs);
         let expected = places.into_par_iter().map(|place| {
-            let (row, col) = (place / width, place % width);
+            let row = place / width;
+            let col = place % width;
             let expert = groups.partition_point(|rows| rows.end <= row);
             let token = grouping.gather.map_or(row, |tokens| tokens[row] as usize);
             let column = on_host[expert].slice_cols(col..col + 1);

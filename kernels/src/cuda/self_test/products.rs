@@ -118,7 +118,8 @@ impl KernelTest<'_> {
                 true => format::Sample::shuffled(bits, 32, coding, all, 9),
                 false => format::Sample::affine(bits, 32, coding, all),
             });
-            let (format, fast) = (if bits == 4 { Format::Int4 } else { Format::Int8 }, coding.words() == 1);
+            let format = if bits == 4 { Format::Int4 } else { Format::Int8 };
+            let fast = coding.words() == 1;
             let kernel = if fast { tensor_core_kernel(format, transposed) } else { "unpack_bf16".into() };
             self.matmul(&kernel, fast, &stack, transposed, layout, Dtype::Bf16)?;
             if fast {
@@ -142,7 +143,8 @@ impl KernelTest<'_> {
         self.time_cublas(&kernel, |gpu, calls| {
             let dense = gpu.place(Stack::new(Format::Bf16, [1, rows, cols], [1, 1]).elements(), [1, rows, cols])?;
             let matrix = if transposed { dense.matrices().t() } else { dense.matrices() };
-            let ([depth, width], count) = (matrix.depth_and_width(), layout.rows()[1]);
+            let [depth, width] = matrix.depth_and_width();
+            let count = layout.rows()[1];
             let x = Sample::stored_as(gpu, storage, vec![0.7; count * depth])?;
             let mut out = gpu.allocate_in(storage, count * width)?;
             let mut call = || gpu.matmul(x.view(), matrix, Grouping::default(), Dtype::Bf16, out.blank());
@@ -178,11 +180,13 @@ impl KernelTest<'_> {
         layout: Layout,
         dtype: Dtype,
     ) -> Result<()> {
-        let (weights, dealt) = (self.gpu.place(stack.elements(), stack.shape)?, layout.deal(self.gpu)?);
+        let weights = self.gpu.place(stack.elements(), stack.shape)?;
+        let dealt = layout.deal(self.gpu)?;
         let on_device = if transposed { weights.matrices().t() } else { weights.matrices() };
         let stored = (0..layout.count()).map(|index| stack.matrix(index));
         let on_host: Vec<_> = stored.map(|matrix| if transposed { matrix.t() } else { matrix }).collect();
-        let ([depth, width], [inputs, _, outputs]) = (on_device.depth_and_width(), layout.rows());
+        let [depth, width] = on_device.depth_and_width();
+        let [inputs, _, outputs] = layout.rows();
         let x = self.activations(inputs * depth, 1.0)?;
         let tuned_cpu = self.tuned_cpu();
         // Only the tensor-core kernels take addends without rounding a bf16 output once more.

@@ -32,7 +32,8 @@ fn added_to_total(gpu: &Gpu, out: ViewMut, kernel: impl FnOnce(ViewMut<f64>) -> 
 
 impl KernelTest<'_> {
     pub(in crate::cuda) fn rowwise(&mut self, rows: usize, width: usize) -> Result<()> {
-        let (x, dy) = (self.activations(rows * width, 4.0)?, self.activations(rows * width, 1.0)?);
+        let x = self.activations(rows * width, 4.0)?;
+        let dy = self.activations(rows * width, 1.0)?;
         let rows = Rows { rows, width, shape: format!("{rows} x {width}"), x, dy };
         self.moves(&rows)?;
         self.norms(&rows)?;
@@ -44,12 +45,15 @@ impl KernelTest<'_> {
     }
 
     pub(in crate::cuda) fn routing(&mut self, tokens: usize, experts: usize, top_k: usize) -> Result<()> {
-        let (shape, count) = (format!("{tokens} tokens, {top_k} of {experts} experts"), tokens * top_k);
+        let shape = format!("{tokens} tokens, {top_k} of {experts} experts");
+        let count = tokens * top_k;
         // Coarse values, which tie.
         let logits = self.random.values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0).collect();
-        let (logits, d_sorted) = (Sample::new(self.gpu, logits)?, self.sample(count, 1.0)?);
+        let logits = Sample::new(self.gpu, logits)?;
+        let d_sorted = self.sample(count, 1.0)?;
         let (choices, weights) = reference::route(&logits.host, experts, top_k);
-        let (choices, weights) = (Sample::new(self.gpu, choices)?, Sample::new(self.gpu, weights)?);
+        let choices = Sample::new(self.gpu, choices)?;
+        let weights = Sample::new(self.gpu, weights)?;
         self.check(
             Case::writing("route_forward", &shape),
             [count; 2],
@@ -92,7 +96,8 @@ impl KernelTest<'_> {
             |[out]| out.iter_mut().zip(&x.host).for_each(|(out, x)| *out = 0.3 * x),
             |gpu, [out]| gpu.add_scaled(x.view(), 0.3, out),
         )?;
-        let (bias, residual) = (self.sample(width, 1.0)?, self.sample(len, 1.0)?);
+        let bias = self.sample(width, 1.0)?;
+        let residual = self.sample(len, 1.0)?;
         self.check(
             Case::adding("add_bias", shape),
             [len],
@@ -101,7 +106,8 @@ impl KernelTest<'_> {
         )?;
         // Every other row, backwards.
         let index = Sample::new(self.gpu, (0..rows as u32).rev().step_by(2).collect())?;
-        let (named, part) = (|| index.host.iter().map(|&row| row as usize * width), index.host.len() * width);
+        let named = || index.host.iter().map(|&row| row as usize * width);
+        let part = index.host.len() * width;
         self.check(
             Case::adding("gather_rows", shape),
             [part],
@@ -119,7 +125,8 @@ impl KernelTest<'_> {
     }
 
     fn norms(&mut self, Rows { width, shape, x, dy, .. }: &Rows) -> Result<()> {
-        let (gain, bias) = (self.sample(*width, 1.0)?, self.sample(*width, 1.0)?);
+        let gain = self.sample(*width, 1.0)?;
+        let bias = self.sample(*width, 1.0)?;
         for bias in [Some(&bias), None] {
             let on_host = Norm { gain: &gain.host, bias: bias.map(|bias| &bias.host[..]), eps: 1e-2 };
             let on_device = cuda::Norm { gain: gain.view(), bias: bias.map(Sample::view), eps: on_host.eps };
@@ -179,7 +186,8 @@ impl KernelTest<'_> {
     }
 
     fn weighted_swiglu(&mut self, &Rows { rows, width, ref shape, ref dy, .. }: &Rows) -> Result<()> {
-        let (gate_up, weights) = (self.activations(2 * rows * width, 4.0)?, self.sample(rows, 1.0)?);
+        let gate_up = self.activations(2 * rows * width, 4.0)?;
+        let weights = self.sample(rows, 1.0)?;
         self.check(
             Case::writing("weighted_swiglu_forward", shape),
             [rows * width],
@@ -198,7 +206,8 @@ impl KernelTest<'_> {
     fn rotation(&mut self, &Rows { rows, width, ref shape, ref x, .. }: &Rows) -> Result<()> {
         let head_dim = width >> width.trailing_zeros().min(4);
         for (pairs, inverse) in [(head_dim.div_ceil(4), true), (head_dim / 2, false)] {
-            let (cos, sin) = (self.sample(rows * pairs, 1.0)?, self.sample(rows * pairs, 1.0)?);
+            let cos = self.sample(rows * pairs, 1.0)?;
+            let sin = self.sample(rows * pairs, 1.0)?;
             let on_host = Rotation { cos: &cos.host, sin: &sin.host, pairs, head_dim, inverse };
             let on_device = cuda::Rotation { cos: cos.view(), sin: sin.view(), pairs, head_dim, inverse };
             self.check(
@@ -212,7 +221,8 @@ impl KernelTest<'_> {
     }
 
     fn dropout(&mut self, Rows { rows, shape, x, .. }: &Rows) -> Result<()> {
-        let (probability, module_key) = (0.3, self.random.keys(1)[0]);
+        let probability = 0.3;
+        let module_key = self.random.keys(1)[0];
         let keys = Sample::new(self.gpu, self.random.keys(*rows))?;
         self.check(
             Case::adding("dropout", shape),

@@ -84,8 +84,10 @@ enum Values {
 impl Stack {
     /// `block` is FP8's, and its columns are a group of integers.
     pub(in crate::cuda) fn new(format: Format, shape: [usize; 3], block: [usize; 2]) -> Self {
-        let ([count, rows, cols], len) = (shape, shape.iter().product());
-        let (mut random, blocks) = (Random(len as u64), usize::div_ceil(len, nf4::BLOCK));
+        let [count, rows, cols] = shape;
+        let len = shape.iter().product();
+        let mut random = Random(len as u64);
+        let blocks = usize::div_ceil(len, nf4::BLOCK);
         let values = match format {
             Format::F32 => Values::F32(random.values(len, 1.0)),
             Format::Bf16 => Values::Bf16(random.values(len, 1.0).into_iter().map(bf16::from_f32).collect()),
@@ -128,7 +130,8 @@ impl Stack {
         let [count, rows, cols] = self.shape;
         match self.elements() {
             Elements::Fp8 { codes, scales, block } => {
-                let (codes, scales) = (&codes[index * rows * cols..], &scales[index * scales.len() / count..]);
+                let codes = &codes[index * rows * cols..];
+                let scales = &scales[index * scales.len() / count..];
                 Matrix::new(Elements::Fp8 { codes, scales, block }, rows, cols)
             }
             elements => Matrix::new(elements, count * rows, cols).slice_rows(index * rows..(index + 1) * rows),

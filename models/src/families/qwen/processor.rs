@@ -48,7 +48,8 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
         "merge_size": 2,
         "temporal_patch_size": 2,
     });
-    let (settings, patches) = (read_settings::<Settings>(folder, defaults)?, tower.patches());
+    let settings = read_settings::<Settings>(folder, defaults)?;
+    let patches = tower.patches();
     let own = Patches { side: settings.patch_size, merge: settings.merge_size, frames: settings.temporal_patch_size };
     let place = folder.display();
     ensure!(
@@ -65,13 +66,16 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
 impl AreaProcessor {
     /// Rows and columns of tokens: transformers' `smart_resize`, operation for operation.
     fn grid(&self, size: [u32; 2], max_pixels: u32) -> Result<[usize; 2]> {
-        let ([width, height], side) = (size.map(f64::from), self.patches.token_side() as f64);
+        let [width, height] = size.map(f64::from);
+        let side = self.patches.token_side() as f64;
         ensure!(
             width.max(height) / width.min(height) <= WIDEST_RATIO,
             "at {width} x {height}, one side is over {WIDEST_RATIO} times the other, which Qwen refuses; crop or pad it"
         );
         let mut grid = [height, width].map(|length| (length / side).round_ties_even());
-        let (area, least, most) = (grid[0] * grid[1] * side * side, f64::from(self.min_pixels), f64::from(max_pixels));
+        let area = grid[0] * grid[1] * side * side;
+        let least = f64::from(self.min_pixels);
+        let most = f64::from(max_pixels);
         if area > most {
             let shrink = (height * width / most).sqrt();
             grid = [height, width].map(|length| (length / shrink / side).floor());

@@ -34,7 +34,8 @@ const RENAMED: &[(&str, &str)] = &[
 pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "mrope_section": [16, 24, 24]}))?;
     let tower = WindowTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
-    let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
+    let scope = Scope::new(registry, Component::Language, LANGUAGE);
+    let width = text.hidden_size;
     let decoder = Decoder::new(&scope, &text, Rope::sectioned(&text)?, Norm::rms, |scope, _, norms| {
         let attention =
             SelfAttention::new(&scope.at("self_attn"), width, Heads::of_decoder(&text), "o_proj", [true, false]);
@@ -77,7 +78,8 @@ impl WindowTower {
             "spatial_merge_size": 2, "temporal_patch_size": 2, "window_size": 112, "out_hidden_size": 3584,
             "fullatt_block_indexes": [7, 15, 23, 31], "rope_theta": 1e4,
         }))?;
-        let (tower, heads) = (&config.tower, config.tower.check(text)?);
+        let tower = &config.tower;
+        let heads = config.tower.check(text)?;
         ensure!(tower.hidden_act == "silu", "the tower's hidden_act is {:?}; vlft supports silu", tower.hidden_act);
         ensure!(config.window_size >= tower.patches().token_side(), "window_size must hold a token");
         let norm = |scope: Scope| Norm::rms(&scope, tower.hidden_size, TOWER_EPS);
@@ -111,7 +113,9 @@ impl VisionEncoder for WindowTower {
 
     /// The tokens are sorted by window, so that each window is a sequence, and are put back at the end.
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
-        let (tape, engine, per_token) = (pass.tape, pass.tape.engine(), self.patches().merge.pow(2));
+        let tape = pass.tape;
+        let engine = pass.tape.engine();
+        let per_token = self.patches().merge.pow(2);
         let side = self.config.window_size / self.patches().token_side();
         let window = |&token: &usize| (token / grid[1] / side, token % grid[1] / side);
         let mut tokens: Vec<_> = (0..grid[0] * grid[1]).collect();

@@ -71,10 +71,13 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
     ensure!(hybrid.layer_types.iter().all(|all| all.len() == layers), "layer_types must name all {layers} layers");
 
     let tower = DeepStackTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
-    let (scope, width, eps) =
-        (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size, text.rms_norm_eps);
+    let scope = Scope::new(registry, Component::Language, LANGUAGE);
+    let width = text.hidden_size;
+    let eps = text.rms_norm_eps;
     let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::zero_centred, |scope, layer, norms| {
-        let (linear, full, mlp) = (scope.at("linear_attn"), scope.at("self_attn"), scope.at("mlp"));
+        let linear = scope.at("linear_attn");
+        let full = scope.at("self_attn");
+        let mlp = scope.at("mlp");
         let mixer: Box<dyn Mixer> = match hybrid.layer_type(layer) {
             LayerType::LinearAttention => Box::new(GatedDeltaNet::new(&linear, width, hybrid.delta_net.heads()?, eps)),
             LayerType::FullAttention => {

@@ -41,9 +41,11 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         "rms_norm_eps": 1e-6, "rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": true,
     }))?;
     let tower = DeepStackTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
-    let (scope, width) = (Scope::new(registry, Component::Language, LANGUAGE), text.hidden_size);
+    let scope = Scope::new(registry, Component::Language, LANGUAGE);
+    let width = text.hidden_size;
     let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::rms, |scope, layer, norms| {
-        let (own, mlp) = (scope.at("self_attn"), scope.at("mlp"));
+        let own = scope.at("self_attn");
+        let mlp = scope.at("mlp");
         let attention = SelfAttention::new(&own, width, Heads::of_decoder(&text), "o_proj", [text.attention_bias; 2])
             .with_head_norms(&own, Norm::rms, text.rms_norm_eps);
         Ok(match sparse.as_ref().filter(|sparse| sparse.has_experts(layer)) {

@@ -62,9 +62,12 @@ pub(super) struct DeepStackTower {
 impl DeepStackTower {
     pub(super) fn new(scope: &Scope, config: &Config, text: &TextConfig) -> Result<Self> {
         let config: DeepStackConfig = config.vision(json!({"hidden_act": "gelu_pytorch_tanh", "rope_theta": 1e4}))?;
-        let (tower, heads, side) = (&config.tower, config.tower.check(text)?, config.num_position_embeddings.isqrt());
+        let tower = &config.tower;
+        let heads = config.tower.check(text)?;
+        let side = config.num_position_embeddings.isqrt();
         ensure!(side > 0, "num_position_embeddings must be at least 1");
-        let (width, activation) = (tower.hidden_size, activation(&tower.hidden_act)?);
+        let width = tower.hidden_size;
+        let activation = activation(&tower.hidden_act)?;
         let blocks = (0..tower.depth).map(|layer| scope.at("blocks").at(layer)).map(|scope| {
             let norms = ["norm1", "norm2"].map(|name| Norm::layer(&scope.at(name), width, TOWER_EPS));
             let widths = [width, tower.intermediate_size, width];
@@ -88,13 +91,15 @@ impl DeepStackTower {
 
     /// The learned grid, stretched bilinearly so that its corners lie on the image's corner patches.
     fn stretched_positions(&self, tape: &Tape, grid: [usize; 2]) -> Result<Var> {
-        let (table, side) = (&self.positions.0, self.positions.1);
+        let table = &self.positions.0;
+        let side = self.positions.1;
         let neighbours = |at: usize, tokens: usize| {
             let source = (at * (side - 1)) as f32 / (tokens * self.patches.merge - 1).max(1) as f32;
             [(source as usize, 1.0 - source.fract()), ((source as usize + 1).min(side - 1), source.fract())]
         };
         let blends = self.patches.places(grid).map(|[row, col]| {
-            let (rows, cols) = (neighbours(row, grid[0]), neighbours(col, grid[1]));
+            let rows = neighbours(row, grid[0]);
+            let cols = neighbours(col, grid[1]);
             rows.into_iter().flat_map(move |(row, a)| cols.map(|(col, b)| (row * side + col, a * b)))
         });
         table.blend(tape.engine(), blends)
@@ -115,7 +120,8 @@ impl VisionEncoder for DeepStackTower {
     }
 
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
-        let (tape, mut features) = (pass.tape, Vec::new());
+        let tape = pass.tape;
+        let mut features = Vec::new();
         let angles = axial_angles(tape.engine(), self.patches.places(grid), self.head_size, self.rope_theta)?;
         let sequences = Arc::new(Sequences::bidirectional([patches.rows()], Some(angles)));
         let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.stretched_positions(tape, grid)?))?;

@@ -31,10 +31,12 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
     let decoder_type = &config.0["text_config"]["model_type"];
     ensure!(decoder_type.is_null() || decoder_type == "llama", "the decoder is {decoder_type}; vlft supports llama");
     let text = config.text(json!({"rope_theta": 1e4, "rms_norm_eps": 1e-6, "num_attention_heads": 32}))?;
-    let (scope, width) = (Scope::new(registry, Component::Language, "model.text_model"), text.hidden_size);
+    let scope = Scope::new(registry, Component::Language, "model.text_model");
+    let width = text.hidden_size;
     let tower = Siglip::new(&Scope::new(registry, Component::Vision, "model.vision_model"), config, width)?;
     let decoder = Decoder::new(&scope, &text, Rope::plain(&text), Norm::rms, |scope, _, norms| {
-        let (heads, biases) = (Heads::of_decoder(&text), [text.attention_bias; 2]);
+        let heads = Heads::of_decoder(&text);
+        let biases = [text.attention_bias; 2];
         let attention = SelfAttention::new(&scope.at("self_attn"), width, heads, "o_proj", biases);
         Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size()?, false)))
     })?;
@@ -81,10 +83,12 @@ impl Siglip {
             "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "image_size": 224, "patch_size": 32,
         }))?;
         ensure_sizes!(config, num_hidden_layers, hidden_size, intermediate_size, image_size, patch_size);
-        let (width, patch, side) = (config.hidden_size, config.patch_size, config.image_size / config.patch_size);
+        let width = config.hidden_size;
+        let patch = config.patch_size;
+        let side = config.image_size / config.patch_size;
         ensure!(side > 0 && side.is_multiple_of(merge), "scale_factor must divide a tile's patches");
-        let (heads, activation) =
-            (Heads::dividing(width, config.num_attention_heads)?, activation(&config.hidden_act)?);
+        let heads = Heads::dividing(width, config.num_attention_heads)?;
+        let activation = activation(&config.hidden_act)?;
         let norm = |scope: Scope| Norm::layer(&scope, width, config.layer_norm_eps);
         let blocks = (0..config.num_hidden_layers).map(|layer| scope.at("encoder.layers").at(layer)).map(|scope| {
             let attention = SelfAttention::new(&scope.at("self_attn"), width, heads, "out_proj", [true; 2]);
@@ -120,7 +124,8 @@ impl VisionEncoder for Siglip {
 
     /// A tile's patches come token by token, so the pixel shuffle is only a joining of rows.
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
-        let (tape, across) = (pass.tape, grid[0] * self.patches.merge);
+        let tape = pass.tape;
+        let across = grid[0] * self.patches.merge;
         // A tile of another size than the tower's takes the position whose cell holds each patch's corner.
         let cell = |at: usize| at * self.side / across;
         let places = self.patches.places(grid).map(|[row, col]| [(cell(row) * self.side + cell(col), 1.0)]);

@@ -49,7 +49,8 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
         "do_image_splitting": true,
         "image_seq_len": 169,
     });
-    let (settings, patches) = (read_settings::<Settings>(folder, defaults)?, tower.patches());
+    let settings = read_settings::<Settings>(folder, defaults)?;
+    let patches = tower.patches();
     let side = settings.max_image_size.longest_edge;
     let tokens = side as usize / patches.token_side();
     ensure!(
@@ -103,7 +104,8 @@ impl ImageProcessor for TileProcessor {
     }
 
     fn layout(&self, size: [u32; 2], limit: u32) -> Result<Vec<Piece>> {
-        let ([rows, cols], mut pieces) = (self.splits(self.sizes(size, limit)[1]), Vec::new());
+        let [rows, cols] = self.splits(self.sizes(size, limit)[1]);
+        let mut pieces = Vec::new();
         for (row, col) in (1..=rows).flat_map(|row| (1..=cols).map(move |col| (row, col))) {
             let line_end = if row > 1 && col == 1 { "\n" } else { "" };
             pieces.extend([Piece::Text(format!("{line_end}{BORDER}<row_{row}_col_{col}>")), Piece::Tile(self.grid)]);
@@ -118,9 +120,11 @@ impl ImageProcessor for TileProcessor {
     }
 
     fn tiles(&self, image: &RgbImage, limit: u32) -> Result<Vec<Tile>> {
-        let (pixels, [limited, tiled]) = (&self.settings.pixels, self.sizes(image.dimensions().into(), limit));
+        let pixels = &self.settings.pixels;
+        let [limited, tiled] = self.sizes(image.dimensions().into(), limit);
         let image = pixels.resize(&pixels.resize(image, limited)?, tiled)?;
-        let ([rows, cols], side) = (self.splits(tiled), self.side as usize);
+        let [rows, cols] = self.splits(tiled);
+        let side = self.side as usize;
         let corners = (0..rows * cols).map(|tile| [tile % cols * side, tile / cols * side]);
         let mut tiles: Vec<_> = corners.map(|corner| pixels.tile(&image, corner, self.grid, self.patches)).collect();
         tiles.push(pixels.tile(&pixels.resize(&image, [self.side; 2])?, [0, 0], self.grid, self.patches));

@@ -73,7 +73,8 @@ impl Backend for Cuda {
     }
 
     fn place(&self, frozen: Arc<Frozen>, dtype: Dtype) -> Result<Weight> {
-        let (shape @ [count, outputs, inputs], transposed) = (frozen.shape(), frozen.is_transposed());
+        let shape @ [count, outputs, inputs] = frozen.shape();
+        let transposed = frozen.is_transposed();
         let stored = if transposed { [count, inputs, outputs] } else { shape };
         let weights = self.gpu.place_read(frozen.elements(), stored, |offset, out| frozen.read_stored(offset, out))?;
         self.test_once(format!("{} in {dtype:?}", weights.layout()), || {
@@ -124,14 +125,16 @@ impl Backend for Cuda {
         let residual = widened.as_ref().or(residual);
         let addends =
             kernels::Addends { residual: residual.map(read), bias: bias.map(read), update: update.map(views::update) };
-        let (matrices, rows) = (matrices(&product.weight)?.t(), grouping(&product.rows));
+        let matrices = matrices(&product.weight)?.t();
+        let rows = grouping(&product.rows);
         self.gpu.linear(read(x), matrices, rows, product.dtype, addends, change(&y).blank())?;
         Ok(y)
     }
 
     fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()> {
         let addends = kernels::Addends { update: update.map(views::update), ..Default::default() };
-        let (matrices, rows) = (matrices(&product.weight)?, product.rows.reversed());
+        let matrices = matrices(&product.weight)?;
+        let rows = product.rows.reversed();
         Ok(self.gpu.linear(read(dy), matrices, grouping(&rows), product.dtype, addends, add_to(dx))?)
     }
 
@@ -208,7 +211,9 @@ impl Backend for Cuda {
     }
 
     fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let (cos, sin, pairs) = (read(&angles.cos), read(&angles.sin), width(&angles.cos));
+        let cos = read(&angles.cos);
+        let sin = read(&angles.sin);
+        let pairs = width(&angles.cos);
         Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: angles.head_dim, inverse }, read(x), add_to(out))?)
     }
 
@@ -261,7 +266,9 @@ impl Backend for Cuda {
     }
 
     fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
-        let (choices, weights, top_k) = (read(&routes.choices), read(&routes.weights), width(&routes.choices));
+        let choices = read(&routes.choices);
+        let weights = read(&routes.weights);
+        let top_k = width(&routes.choices);
         Ok(self.gpu.route_backward(
             choices,
             weights,

@@ -59,7 +59,8 @@ struct Call<'a> {
 impl Call<'_> {
     fn run(self, name: &str) -> Status {
         Cublas.call(name, |device| {
-            let ([m, n, k], batches) = (self.mnk, self.batches);
+            let [m, n, k] = self.mnk;
+            let batches = self.batches;
             log::line(format_args!("cublas {name} m={m} n={n} k={k} batch={batches}"));
             device.cublas.get(self.handle)?;
             self.gemm()?.run(&mut device.memory)
@@ -112,7 +113,9 @@ extern "C" fn cublasGemmStridedBatchedEx(
     b: u64, b_type: c_int, ldb: c_int, stride_b: i64, beta: Option<&f32>,
     c: u64, c_type: c_int, ldc: c_int, stride_c: i64, batches: c_int, compute: c_int, algorithm: c_int,
 ) -> Status {
-    let (operations, mnk, scalars) = ([op_a, op_b], [m, n, k], [alpha, beta]);
+    let operations = [op_a, op_b];
+    let mnk = [m, n, k];
+    let scalars = [alpha, beta];
     let operands =
         [Operand(a, a_type, lda, stride_a), Operand(b, b_type, ldb, stride_b), Operand(c, c_type, ldc, stride_c)];
     Call { handle, operations, mnk, scalars, operands, batches, compute, algorithm }.run("cublasGemmStridedBatchedEx")
@@ -126,7 +129,9 @@ extern "C" fn cublasGemmEx(
     b: u64, b_type: c_int, ldb: c_int, beta: Option<&f32>,
     c: u64, c_type: c_int, ldc: c_int, compute: c_int, algorithm: c_int,
 ) -> Status {
-    let (operations, mnk, scalars) = ([op_a, op_b], [m, n, k], [alpha, beta]);
+    let operations = [op_a, op_b];
+    let mnk = [m, n, k];
+    let scalars = [alpha, beta];
     let operands = [Operand(a, a_type, lda, 0), Operand(b, b_type, ldb, 0), Operand(c, c_type, ldc, 0)];
     Call { handle, operations, mnk, scalars, operands, batches: 1, compute, algorithm }.run("cublasGemmEx")
 }
@@ -139,7 +144,9 @@ extern "C" fn cublasSgemmStridedBatched(
     b: u64, ldb: c_int, stride_b: i64, beta: Option<&f32>,
     c: u64, ldc: c_int, stride_c: i64, batches: c_int,
 ) -> Status {
-    let (operations, mnk, scalars) = ([op_a, op_b], [m, n, k], [alpha, beta]);
+    let operations = [op_a, op_b];
+    let mnk = [m, n, k];
+    let scalars = [alpha, beta];
     let operands =
         [Operand(a, REAL_32F, lda, stride_a), Operand(b, REAL_32F, ldb, stride_b), Operand(c, REAL_32F, ldc, stride_c)];
     Call { handle, operations, mnk, scalars, operands, batches, compute: COMPUTE_32F, algorithm: DEFAULT_ALGORITHM }
@@ -152,7 +159,9 @@ extern "C" fn cublasSgemm_v2(
     handle: Handle, op_a: c_int, op_b: c_int, m: c_int, n: c_int, k: c_int, alpha: Option<&f32>,
     a: u64, lda: c_int, b: u64, ldb: c_int, beta: Option<&f32>, c: u64, ldc: c_int,
 ) -> Status {
-    let (operations, mnk, scalars) = ([op_a, op_b], [m, n, k], [alpha, beta]);
+    let operations = [op_a, op_b];
+    let mnk = [m, n, k];
+    let scalars = [alpha, beta];
     let operands = [Operand(a, REAL_32F, lda, 0), Operand(b, REAL_32F, ldb, 0), Operand(c, REAL_32F, ldc, 0)];
     Call { handle, operations, mnk, scalars, operands, batches: 1, compute: COMPUTE_32F, algorithm: DEFAULT_ALGORITHM }
         .run("cublasSgemm")

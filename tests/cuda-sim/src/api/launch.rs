@@ -140,7 +140,8 @@ unsafe extern "C" fn cuLaunchKernel(
         // SAFETY: the caller passes a pointer for each of the kernel's parameters, to a value of its size.
         let argument = |(index, bytes)| unsafe { std::slice::from_raw_parts(*arguments.add(index), bytes) };
         let arguments: Vec<_> = kernel.parameter_sizes().enumerate().map(argument).collect();
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
         kernel.launch(&mut device.memory, &Launch { grid, block, shared_bytes: shared_bytes as usize }, &arguments)
     })
 }

@@ -20,9 +20,12 @@ pub(super) fn program(builder: Builder, dynamic_shared_start: u64) -> Result<Pro
     ensure!(row_count <= usize::from(Register::MAX), Unsupported, "{row_count} registers are live at once");
 
     let row = |register: Virtual| rows[register.0] as Register;
-    let (mut constants, mut specials, mut undefined) = (Vec::new(), Vec::new(), Vec::new());
+    let mut constants = Vec::new();
+    let mut specials = Vec::new();
+    let mut undefined = Vec::new();
     for register in live_in[0].iter() {
-        let ((ty, origin), row) = (builder.registers[register.0], row(register));
+        let (ty, origin) = builder.registers[register.0];
+        let row = row(register);
         match origin {
             Origin::Constant(bits) => constants.push((row, ty.is_wide(), bits)),
             Origin::DynamicShared => constants.push((row, ty.is_wide(), dynamic_shared_start)),
@@ -125,7 +128,8 @@ fn assign_rows(builder: &Builder, spans: &[Option<(usize, usize)>]) -> (Vec<usiz
     let mut order: Vec<_> = spans.iter().zip(0..).filter_map(|(span, register)| Some(((*span)?, register))).collect();
     order.sort_unstable();
     let width = |register: usize| usize::from(builder.type_of(Virtual(register)).is_wide());
-    let (mut rows, mut row_count) = (vec![0; spans.len()], 0);
+    let mut rows = vec![0; spans.len()];
+    let mut row_count = 0;
     let mut free = [Vec::new(), Vec::new()];
     let mut live = BinaryHeap::new();
     for ((first, last), register) in order {

@@ -59,7 +59,9 @@ pub(crate) fn kernel(source: &Source, addresses: &HashMap<String, u64>, name: &s
         frame_bytes: 0,
     };
 
-    let (mut scope, mut parameters, mut end) = (Scope::new(), Vec::new(), 0usize);
+    let mut scope = Scope::new();
+    let mut parameters = Vec::new();
+    let mut end = 0usize;
     for parameter in &function.parameters {
         let start = end.next_multiple_of(parameter.alignment);
         end = start + parameter.bytes;

@@ -206,7 +206,8 @@ impl Span {
     #[cold]
     fn fault(&self, space: Space, addresses: &Lanes<u64>, active: Mask, bytes: usize) -> Error {
         let lane = (active & mask_of(|lane| !self.holds(addresses[lane], bytes))).trailing_zeros() as usize;
-        let (address, size) = (addresses[lane] as i64, self.bytes);
+        let address = addresses[lane] as i64;
+        let size = self.bytes;
         let outside = error!(Fault, "out of bounds: {bytes} bytes at {address} of {size} in {space:?} memory");
         check_alignment(addresses[lane], bytes).err().unwrap_or(outside).at(format!("lane {lane}"))
     }

@@ -85,7 +85,8 @@ impl<'a> Runner<'a> {
     }
 
     fn start_warp(&mut self, index: usize, block: [u32; 3]) {
-        let (warp, launch) = (&mut self.warps[index], self.launch);
+        let warp = &mut self.warps[index];
+        let launch = self.launch;
         warp.start(mask_of(|lane| index * WARP_SIZE + lane < launch.threads()));
         for &register in &self.kernel.program.undefined {
             warp.registers.write(register, ALL_LANES, [u32::from_ne_bytes([POISON; 4]); WARP_SIZE]);

@@ -44,7 +44,9 @@ impl Kernel {
 
     /// The opt-in that a block needs for more than 48 KB of shared memory.
     pub fn allow_dynamic_shared(&mut self, bytes: usize) -> Result {
-        let (name, fixed, limit) = (&self.name, self.shared.bytes(), gb10::MAX_SHARED_BYTES);
+        let name = &self.name;
+        let fixed = self.shared.bytes();
+        let limit = gb10::MAX_SHARED_BYTES;
         ensure!(
             bytes <= limit - fixed,
             Invalid,
@@ -58,7 +60,8 @@ impl Kernel {
     pub fn launch(&self, memory: &mut Memory, launch: &Launch, arguments: &[&[u8]]) -> Result {
         let run = || {
             self.check(launch)?;
-            let (memory, parameters) = (&*memory, &self.pack(arguments)?);
+            let memory = &*memory;
+            let parameters = &self.pack(arguments)?;
             let new_worker = || {
                 let mut runner = Runner::new(self, launch, memory, parameters);
                 move |block| runner.run(block)
@@ -78,7 +81,8 @@ impl Kernel {
             let fits = (0..3).all(|axis| (1..=limit[axis]).contains(&size[axis]));
             ensure!(fits, Invalid, "the {what} {size:?} is empty or exceeds {limit:?}");
         }
-        let (threads, limit) = (launch.threads(), self.max_threads);
+        let threads = launch.threads();
+        let limit = self.max_threads;
         ensure!(threads <= limit as usize, Invalid, "{threads} threads per block exceed its bound of {limit}");
         let required = self.required_block.unwrap_or(block);
         ensure!(block == required, Invalid, "the block is {block:?}, but must be {required:?}");

@@ -29,9 +29,11 @@ pub(crate) fn permute(values: Lanes<u32>, sources: Lanes<u32>) -> Lanes<u32> {
         // SAFETY: this function is compiled only for a CPU that has AVX2.
         unsafe {
             // A source's low three bits pick from each quarter, and the next two choose among the quarters.
-            let (bit_3, bit_4) = (cast(_mm256_slli_epi32::<28>(*vector)), cast(_mm256_slli_epi32::<27>(*vector)));
+            let bit_3 = cast(_mm256_slli_epi32::<28>(*vector));
+            let bit_4 = cast(_mm256_slli_epi32::<27>(*vector));
             let pick = |quarter| _mm256_permutevar8x32_ps(quarter, *vector);
-            let (low, high) = (_mm256_blendv_ps(pick(a), pick(b), bit_3), _mm256_blendv_ps(pick(c), pick(d), bit_3));
+            let low = _mm256_blendv_ps(pick(a), pick(b), bit_3);
+            let high = _mm256_blendv_ps(pick(c), pick(d), bit_3);
             *vector = cast(_mm256_blendv_ps(low, high, bit_4));
         }
     }

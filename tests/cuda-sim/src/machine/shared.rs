@@ -101,7 +101,8 @@ impl Shared {
             u128::from_ne_bytes(padded)
         };
         let all = |stamp: u8| as_integer([stamp; BYTES]);
-        let (read, written) = (READ | self.warp, WRITTEN | self.warp);
+        let read = READ | self.warp;
+        let written = WRITTEN | self.warp;
         let (stamps, _) = self.stamps.as_chunks_mut::<BYTES>();
         let mut doubtful = 0;
         if let Access::Read = access {
@@ -141,7 +142,8 @@ impl Shared {
             Access::Write(is_stored) => (WRITTEN, is_stored(lane, &self.data[bytes.clone()])),
         };
         for byte in bytes {
-            let (old, warp) = (self.stamps[byte] & KIND, self.stamps[byte] & !KIND);
+            let old = self.stamps[byte] & KIND;
+            let warp = self.stamps[byte] & !KIND;
             self.stamps[byte] = match old {
                 UNALLOCATED => return Err(error!(Fault, "out of bounds: shared address {byte} is in no variable")),
                 IN_FLIGHT => {
@@ -167,7 +169,8 @@ impl Shared {
     /// Ends an asynchronous copy. It counts as a write by the warp that waited for it.
     #[inline]
     pub(super) fn land(&mut self, bytes: Range<usize>) {
-        let (stamps, written) = (&mut self.stamps[bytes], WRITTEN | self.warp);
+        let stamps = &mut self.stamps[bytes];
+        let written = WRITTEN | self.warp;
         // The usual size is one store rather than a call.
         match stamps.as_mut_array::<16>() {
             Some(stamps) => *stamps = [written; 16],

@@ -147,7 +147,8 @@ impl Function {
         let results = variables(lexer)?;
         let name = lexer.name()?.to_owned();
         let parameters = variables(lexer)?;
-        let (mut max_threads, mut required_block) = (None, None);
+        let mut max_threads = None;
+        let mut required_block = None;
         loop {
             if lexer.take_if(".maxntid") {
                 max_threads = Some(parse_dimensions(lexer)?.iter().product());

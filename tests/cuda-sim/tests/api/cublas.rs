@@ -24,7 +24,9 @@ fn values(seed: i32) -> Vec<f32> {
 
 /// 2 op(A) op(B) + beta C, for a batch of two.
 fn expected([op_a, op_b]: [i32; 2], beta: f32) -> Vec<f32> {
-    let (a, b, mut c) = (values(1), values(2), values(3));
+    let a = values(1);
+    let b = values(2);
+    let mut c = values(3);
     for (batch, row, column) in (0..2 * M * N).map(|index| (index / (M * N), index % M, index / M % N)) {
         let at =
             |op, row, column| (batch * STRIDE + [row + column * LEADING, column + row * LEADING][op as usize]) as usize;
@@ -36,7 +38,8 @@ fn expected([op_a, op_b]: [i32; 2], beta: f32) -> Vec<f32> {
 
 #[test]
 fn products_match_their_definition() {
-    let (handle, stride) = (get(|handle| cublasCreate_v2(handle)), STRIDE.into());
+    let handle = get(|handle| cublasCreate_v2(handle));
+    let stride = STRIDE.into();
     for [op_a, op_b] in [[0, 0], [0, 1], [1, 0], [1, 1]] {
         let [a, b, c] = [1, 2, 3].map(|seed| upload(&values(seed)));
         let status = cublasSgemmStridedBatched(
@@ -45,7 +48,9 @@ fn products_match_their_definition() {
         assert_eq!((status, download(c, values(3).len())), (0, expected([op_a, op_b], 0.0)));
 
         let bf16 = |seed| values(seed).into_iter().map(|value| (value.to_bits() >> 16) as u16).collect::<Vec<_>>();
-        let (a, b, c) = (upload(&bf16(1)), upload(&bf16(2)), upload(&values(3)));
+        let a = upload(&bf16(1));
+        let b = upload(&bf16(2));
+        let c = upload(&values(3));
         #[rustfmt::skip]
         let status = cublasGemmStridedBatchedEx(
             handle, op_a, op_b, M, N, K, &2.0, a, BF16, LEADING, stride, b, BF16, LEADING, stride, &0.5,
@@ -57,7 +62,8 @@ fn products_match_their_definition() {
 
 #[test]
 fn fresh_memory_is_read_unless_beta_is_zero() {
-    let (handle, a) = (get(|handle| cublasCreate_v2(handle)), upload(&[0x4040u16]));
+    let handle = get(|handle| cublasCreate_v2(handle));
+    let a = upload(&[0x4040u16]);
     let results = [0.0, 1.0].map(|beta| {
         let c = allocate(2);
         assert_eq!(
@@ -71,7 +77,9 @@ fn fresh_memory_is_read_unless_beta_is_zero() {
 
 #[test]
 fn documented_restrictions_hold() {
-    let (handle, a, c) = (get(|handle| cublasCreate_v2(handle)), allocate(256), allocate(256));
+    let handle = get(|handle| cublasCreate_v2(handle));
+    let a = allocate(256);
+    let c = allocate(256);
     let sizes = |op_a, m, lda, ldb, ldc| cublasSgemm_v2(handle, op_a, 0, m, 2, 4, &1.0, a, lda, a, ldb, &0.0, c, ldc);
     assert_eq!([sizes(0, 3, 3, 4, 3), sizes(1, 3, 4, 4, 3), sizes(0, 0, 1, 4, 1)], [0; 3]);
     let short = [sizes(0, 3, 2, 4, 3), sizes(1, 3, 3, 4, 3), sizes(0, 3, 3, 3, 3), sizes(0, 3, 3, 4, 2)];
@@ -94,7 +102,9 @@ fn documented_restrictions_hold() {
 #[test]
 fn a_matrix_must_lie_in_its_allocation() {
     let output = isolated("", || {
-        let (handle, a, c) = (get(|handle| cublasCreate_v2(handle)), allocate(4 * 5), allocate(4 * 4));
+        let handle = get(|handle| cublasCreate_v2(handle));
+        let a = allocate(4 * 5);
+        let c = allocate(4 * 4);
         let product = |lda| cublasSgemm_v2(handle, 0, 0, 2, 2, 2, &1.0, a, lda, a, 2, &0.0, c, 2);
         assert_eq!([product(3), product(4)], [0, EXECUTION_FAILED]);
     });

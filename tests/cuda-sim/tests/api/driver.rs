@@ -45,7 +45,9 @@ fn the_pool_takes_only_a_release_threshold() {
 fn memory_is_counted_filled_and_copied() {
     isolated("", || {
         let free = || get(|free| cuMemGetInfo_v2(free, &mut 0));
-        let (before, from, to) = (free(), upload(&[1u8, 2, 3]), allocate(6));
+        let before = free();
+        let from = upload(&[1u8, 2, 3]);
+        let to = allocate(6);
         assert_eq!(before - free(), 9);
         assert_eq!([cuMemsetD8Async(to + 1, 7, 1, 0), cuMemcpyDtoDAsync_v2(to + 2, from, 3, 0)], [0, 0]);
         assert_eq!(download::<u8>(to, 6), [0xff, 7, 1, 2, 3, 0xff]);
@@ -59,7 +61,8 @@ fn memory_is_counted_filled_and_copied() {
 #[test]
 fn a_staging_buffer_is_refilled_only_after_its_own_event() {
     let output = isolated("", || {
-        let (to, stage) = (allocate(2), [staging_buffer(), staging_buffer()]);
+        let to = allocate(2);
+        let stage = [staging_buffer(), staging_buffer()];
         let events = [0, 1].map(|_| get(|event| cuEventCreate(event, 0)));
         for buffer in 0..2 {
             assert_eq!([stage[buffer](1, to + buffer as u64), cuEventRecord(events[buffer], 0)], [0, 0]);
@@ -72,7 +75,8 @@ fn a_staging_buffer_is_refilled_only_after_its_own_event() {
 #[test]
 fn a_download_without_a_wait_is_a_fault() {
     let output = isolated("", || {
-        let (from, mut to) = (upload(&[7u8]), 0);
+        let from = upload(&[7u8]);
+        let mut to = 0;
         assert_eq!([start_download(&mut to, from), cuStreamSynchronize(0), cuMemsetD8Async(from, 1, 1, 0)], [0; 3]);
         assert_eq!([start_download(&mut to, from), cuMemFreeAsync(from, 0)], [0, LAUNCH_FAILED]);
     });
@@ -90,7 +94,9 @@ fn stale_handles_and_unknown_attributes_fail() {
 #[test]
 fn the_log_has_launches_products_and_waits() {
     let output = isolated("", || {
-        let (kernel, value, product) = (store_four(c"first"), upload(&[0f32]), allocate(4));
+        let kernel = store_four(c"first");
+        let value = upload(&[0f32]);
+        let product = allocate(4);
         assert_eq!([cuFuncSetAttribute(kernel, 8, 60_000), launch(kernel, 60_000, value)], [0, 0]);
         let cublas = get(|handle| cublasCreate_v2(handle));
         assert_eq!(cublasSgemm_v2(cublas, 0, 0, 1, 1, 1, &1.0, value, 1, value, 1, &0.0, product, 1), 0);
@@ -122,7 +128,8 @@ fn only_the_named_kernels_are_broken() {
 #[test]
 fn a_fault_is_loud_and_final_and_the_status_of_later_calls() {
     let output = isolated("", || {
-        let (kernel, too_small) = (store_four(c"overrun"), allocate(3));
+        let kernel = store_four(c"overrun");
+        let too_small = allocate(3);
         assert_eq!([launch(kernel, 60_000, allocate(4)), cuStreamSynchronize(0)], [INVALID_VALUE, 0]);
         assert_eq!(launch(kernel, 0, too_small), 0);
         assert_eq!([launch(kernel, 0, too_small), cuStreamSynchronize(0)], [LAUNCH_FAILED; 2]);

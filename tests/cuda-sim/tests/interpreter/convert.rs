@@ -84,7 +84,8 @@ fn eight_bit_floats() {
 fn every_e4m3_code_has_its_value() {
     let body = "cvt.u16.u32 h, t; cvt.rn.f16x2.e4m3x2 r, h; mov.b32 {h, _}, r; cvt.f32.f16 r, h";
     check_threads(256, body, |code| {
-        let (exponent, fraction) = (code as i32 >> 3 & 15, (code & 7) as f32 / 8.0);
+        let exponent = code as i32 >> 3 & 15;
+        let fraction = (code & 7) as f32 / 8.0;
         let magnitude = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
         if code & 0x7f == 0x7f { 0x7fff_ffff } else { code >> 7 << 31 | magnitude.to_bits() }
     });

@@ -29,7 +29,8 @@ fn a_vector_may_not_reach_past_an_odd_end() {
 #[test]
 fn freed_null_and_host_addresses_are_invalid() {
     let memory = &mut Memory::default();
-    let (kernel, freed) = (kernel(memory, "ld.global.u32 r, [buffer]").unwrap(), memory.allocate(4).unwrap());
+    let kernel = kernel(memory, "ld.global.u32 r, [buffer]").unwrap();
+    let freed = memory.allocate(4).unwrap();
     memory.free(freed).unwrap();
     memory.allocate(4).unwrap();
     let mut load = |address: u64| kernel.launch(memory, &threads(1), &[&address.to_ne_bytes()]);

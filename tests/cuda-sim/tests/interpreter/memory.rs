@@ -42,7 +42,8 @@ fn a_struct_parameter_is_aligned_and_can_be_indexed() {
         mov.b64 at, fields; mad.wide.u32 at, t, 4, at; ld.param.u32 r, [at]; add.u32 r, r, flag_value;
         mad.wide.u32 out, t, 4, out; st.global.u32 [out], r; }";
     let memory = &mut Memory::default();
-    let (kernel, out) = (Module::load(ptx, memory).unwrap().kernel("test").unwrap(), memory.allocate(8).unwrap());
+    let kernel = Module::load(ptx, memory).unwrap().kernel("test").unwrap();
+    let out = memory.allocate(8).unwrap();
     kernel.launch(memory, &threads(2), &[&[1], bytemuck::bytes_of(&[20 << 32 | 10, out])]).unwrap();
     assert_eq!(download::<u32>(memory, out, 2), [11, 21]);
 }

@@ -11,8 +11,10 @@ fn two_warps(first: &str, second: &str) -> String {
 
 #[test]
 fn warps_need_a_barrier_between_them() {
-    let (load, store) = ("ld.shared.u32 r, [tile]", "st.shared.u32 [tile], t");
-    let (atomic, copy) = ("red.shared.add.u32 [tile], 1", "cp.async.ca.shared.global [tile], [buffer], 4");
+    let load = "ld.shared.u32 r, [tile]";
+    let store = "st.shared.u32 [tile], t";
+    let atomic = "red.shared.add.u32 [tile], 1";
+    let copy = "cp.async.ca.shared.global [tile], [buffer], 4";
     let cases = [
         (store, load, "wrote"),
         (store, store, "wrote"),

@@ -77,10 +77,13 @@ impl KernelTest {
         plain: impl Fn(&mut [f32]),
         tuned: impl Fn(&mut [f32]),
     ) {
-        let (mut want, mut got) = (vec![0.0; len], vec![0.0; len]);
+        let mut want = vec![0.0; len];
+        let mut got = vec![0.0; len];
         plain(&mut want);
         tuned(&mut got);
-        let (error, start, mut calls) = (relative_error(&got, &want), Instant::now(), 0);
+        let error = relative_error(&got, &want);
+        let start = Instant::now();
+        let mut calls = 0;
         while calls == 0 || start.elapsed() < TIMED {
             tuned(&mut got);
             calls += 1;
@@ -91,7 +94,8 @@ impl KernelTest {
             Work::Values(values) => (None, rate(values * size_of::<f32>())),
         };
         let fault = (error > tolerance).then(|| format!("its error is {error:.1e}, above {tolerance:.1e}"));
-        let (name, shape) = (name.to_owned(), Some(format!("{ROWS} rows")));
+        let name = name.to_owned();
+        let shape = Some(format!("{ROWS} rows"));
         let share_of_cublas = None;
         self.kernels.push(Kernel {
             name,
@@ -107,7 +111,9 @@ impl KernelTest {
 
     fn products(&mut self) {
         const SIDE: usize = 192;
-        let (x, values, scales) = (noise(ROWS * SIDE, 1), noise(SIDE * SIDE, 2), noise(SIDE * SIDE / nf4::BLOCK, 3));
+        let x = noise(ROWS * SIDE, 1);
+        let values = noise(SIDE * SIDE, 2);
+        let scales = noise(SIDE * SIDE / nf4::BLOCK, 3);
         let brain: Vec<_> = values.iter().map(|&value| bf16::from_f32(value)).collect();
         let half: Vec<_> = values.iter().map(|&value| f16::from_f32(value)).collect();
         // Any byte but FP8's two NaNs.
@@ -120,7 +126,8 @@ impl KernelTest {
             ("fp8", Elements::Fp8 { codes: &codes, scales: &scales[..4], block: [128, 128] }),
             ("nf4", Elements::Nf4 { codes: &codes[..codes.len() / 2], scales: &scales }),
         ];
-        let (plain, work) = (Grouping::default(), Work::Flops(2 * ROWS * SIDE * SIDE));
+        let plain = Grouping::default();
+        let work = Work::Flops(2 * ROWS * SIDE * SIDE);
         let grouped = Sample::of_each_kind(32, [SIDE, SIDE], SIDE / 2);
         let grouped = grouped.iter().map(|(name, sample)| (*name, sample.elements()));
         for (format, elements) in formats.into_iter().chain(grouped) {
@@ -132,17 +139,23 @@ impl KernelTest {
                 }
             }
         }
-        let (narrow, work) = (noise(ROWS * 16, 4), Work::Flops(2 * ROWS * 16 * SIDE));
+        let narrow = noise(ROWS * 16, 4);
+        let work = Work::Flops(2 * ROWS * 16 * SIDE);
         check!(self, "outer_products", 16 * SIDE, work, |out| outer_products(&narrow, 16, &x, plain, out));
     }
 
     fn attention(&mut self) {
-        let (cpu, heads, head_dim, segments) = (self.cpu, 2, 72, vec![Segment::whole(ROWS)]);
-        let (problem, len) =
-            (Attention { heads, kv_heads: heads, head_dim, causal: true, segments }, ROWS * heads * head_dim);
+        let cpu = self.cpu;
+        let heads = 2;
+        let head_dim = 72;
+        let segments = vec![Segment::whole(ROWS)];
+        let problem = Attention { heads, kv_heads: heads, head_dim, causal: true, segments };
+        let len = ROWS * heads * head_dim;
         let [q, k, v, d_out] = [1, 2, 3, 4].map(|key| noise(len, key));
-        let (inputs, products) = (AttentionInputs { q: &q, k: &k, v: &v }, |count| Work::Flops(count * ROWS * len));
-        let (mut out, mut logsumexp) = (vec![0.0; len], vec![0.0; ROWS * heads]);
+        let inputs = AttentionInputs { q: &q, k: &k, v: &v };
+        let products = |count| Work::Flops(count * ROWS * len);
+        let mut out = vec![0.0; len];
+        let mut logsumexp = vec![0.0; ROWS * heads];
         reference::attention(&problem, inputs, &mut out, &mut logsumexp);
         for (dtype, type_name, tolerance) in [(Dtype::F32, "f32", 1e-5), (Dtype::Bf16, "bf16", 1e-2)] {
             let plain = |want: &mut [f32]| want.copy_from_slice(&out);
@@ -154,16 +167,19 @@ impl KernelTest {
                 reference::attention_backward(&problem, inputs, &d_out, AttentionGradients { q, k, v });
             };
             self.check(&format!("attention_backward in {type_name}"), tolerance, 3 * len, products(5), plain, |all| {
-                let ([q, k, v], saved) = (thirds(all), [&out[..], &logsumexp, &d_out]);
+                let [q, k, v] = thirds(all);
+                let saved = [&out[..], &logsumexp, &d_out];
                 cpu.attention_backward(&problem, inputs, dtype, saved, AttentionGradients { q, k, v });
             });
         }
     }
 
     fn delta_net(&mut self) {
-        let (cpu, heads) = (self.cpu, DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 20, value_dim: 18, taps: 4 });
-        let (problem, len, outputs) =
-            (DeltaNet { heads, lengths: vec![ROWS] }, ROWS * heads.channels(), ROWS * heads.outputs());
+        let cpu = self.cpu;
+        let heads = DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 20, value_dim: 18, taps: 4 };
+        let problem = DeltaNet { heads, lengths: vec![ROWS] };
+        let len = ROWS * heads.channels();
+        let outputs = ROWS * heads.outputs();
         let values = DeltaInputs {
             qkv: noise(len, 1),
             steps: noise(2 * ROWS, 2),
@@ -172,9 +188,9 @@ impl KernelTest {
             log_rates: vec![-4.0, 0.0],
             step_biases: noise(2, 5),
         };
-        let (inputs, d_out, work) = (values.map(Vec::as_slice), noise(outputs, 6), |passes: usize| {
-            Work::Flops(passes * 6 * outputs * heads.key_dim)
-        });
+        let inputs = values.map(Vec::as_slice);
+        let d_out = noise(outputs, 6);
+        let work = |passes: usize| Work::Flops(passes * 6 * outputs * heads.key_dim);
         check!(self, "delta_net", outputs, work(1), |out| delta_net(&problem, inputs, None, out));
         fn gradients(all: &mut [f32]) -> [&mut [f32]; 3] {
             let (qkv, gates) = all.split_at_mut(all.len() - 4 * ROWS);
@@ -188,9 +204,11 @@ impl KernelTest {
     }
 
     fn rowwise(&mut self) {
-        let (cpu, [x, dy], [gain, bias]) =
-            (self.cpu, [1, 2].map(|key| noise(LEN, key)), [3, 4].map(|key| noise(WIDTH, key)));
-        let (forward, backward) = (Work::Values(2 * LEN), Work::Values(4 * LEN));
+        let cpu = self.cpu;
+        let [x, dy] = [1, 2].map(|key| noise(LEN, key));
+        let [gain, bias] = [3, 4].map(|key| noise(WIDTH, key));
+        let forward = Work::Values(2 * LEN);
+        let backward = Work::Values(4 * LEN);
         for (name, bias) in [("rms_norm", None), ("layer_norm", Some(&bias[..]))] {
             let kind = Norm { gain: &gain, bias, eps: 1e-6 };
             check!(self, name, LEN, forward, |out| norm(kind, &x, out));
@@ -216,7 +234,8 @@ impl KernelTest {
             cpu.glu_gate_backward(Activation::Silu, &x, &dy, &dy, out)
         });
 
-        let (weights, half) = (&gain[..ROWS], &dy[..LEN / 2]);
+        let weights = &gain[..ROWS];
+        let half = &dy[..LEN / 2];
         check!(self, "weighted_swiglu", LEN / 2, forward, |out| weighted_swiglu(&x, weights, out));
         let plain = |all: &mut [f32]| {
             let (dx, dw) = all.split_at_mut(LEN);
@@ -234,7 +253,9 @@ impl KernelTest {
 
     fn training(&mut self) {
         const TOP_K: usize = 8;
-        let (cpu, x, work) = (self.cpu, noise(LEN, 1), Work::Values(2 * LEN));
+        let cpu = self.cpu;
+        let x = noise(LEN, 1);
+        let work = Work::Values(2 * LEN);
         let (choices, weights) = reference::route(&x, WIDTH, TOP_K);
         let spread = |(choices, weights): (Vec<u32>, Vec<f32>), out: &mut [f32]| {
             (0..choices.len()).for_each(|at| out[at / TOP_K * WIDTH + choices[at] as usize] = weights[at]);

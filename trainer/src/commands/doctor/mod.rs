@@ -52,12 +52,14 @@ struct Kernel {
 }
 
 pub fn doctor() -> Diagnosis {
-    let (memory_bytes, available_memory_bytes) = (memory::total(), memory::available());
+    let memory_bytes = memory::total();
+    let available_memory_bytes = memory::available();
     let devices = Cpu::available().into_iter().map(|cpu| anyhow::Ok(cpu::examine(cpu)));
     #[cfg(feature = "cuda")]
     let devices = devices.chain(cuda::examine_all());
 
-    let (mut examined, mut faults) = (Vec::new(), Vec::new());
+    let mut examined = Vec::new();
+    let mut faults = Vec::new();
     for device in devices {
         match device {
             Ok(device) => {
@@ -75,7 +77,8 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let [total, available] = [self.memory_bytes, self.available_memory_bytes]
             .map(|bytes| bytes.map_or("unknown".into(), |bytes| human_bytes(bytes as u64)));
-        let (version, threads) = (env!("CARGO_PKG_VERSION"), rayon::current_num_threads());
+        let version = env!("CARGO_PKG_VERSION");
+        let threads = rayon::current_num_threads();
         writeln!(out, "vlft {version} on {}, {threads} threads", std::env::consts::ARCH)?;
         writeln!(out, "memory: {total}, of which {available} is available")?;
         for TestedDevice { name, kernels, modules } in &self.devices {
@@ -107,7 +110,8 @@ impl fmt::Display for Diagnosis {
 impl fmt::Display for Kernel {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!("{:.1}", rate / 1e9));
-        let (flops, bytes) = (rate(self.flops_per_second), rate(self.bytes_per_second));
+        let flops = rate(self.flops_per_second);
+        let bytes = rate(self.bytes_per_second);
         let share = self.share_of_cublas.map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
         let note = if self.fault.is_some() { "FAULT" } else { self.shape.as_deref().unwrap_or_default() };
         let Self { name, error, tolerance, .. } = self;

@@ -45,7 +45,8 @@ pub struct Converted {
 
 /// Writes the adapter at `adapter`, a folder or a safetensors file, to the new folder `out` in another layout.
 pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<Converted> {
-    let (adapter, include_mlp) = (&open_adapter(adapter, options.scale)?, options.include_mlp);
+    let adapter = &open_adapter(adapter, options.scale)?;
+    let include_mlp = options.include_mlp;
     ensure!(
         !include_mlp || adapter.layout() == Layout::SingleFile,
         "--include-mlp is for ComfyUI and kohya files, and every module of {} is converted; remove it",
@@ -78,7 +79,8 @@ impl fmt::Display for Converted {
             group.iter().try_for_each(|own| writeln!(f, "  {}", own.key))?;
             count += group.len();
         }
-        let (folder, Self { modules, rank, .. }) = (self.folder.display(), self);
+        let folder = self.folder.display();
+        let Self { modules, rank, .. } = self;
         let layout = if self.layout == AdapterLayout::Mlx { "MLX" } else { "PEFT" };
         write!(
             f,

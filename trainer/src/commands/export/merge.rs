@@ -145,7 +145,8 @@ impl Merger {
     /// Writes the merged model to `out`, a new or empty folder.
     pub fn run(self, out: &Path) -> Result<Merged> {
         let Self { adapter, catalog, format, rounding, inference, stop } = &self;
-        let (format, rounding) = (*format, *rounding);
+        let format = *format;
+        let rounding = *rounding;
         let done = Merge { model: catalog, adapter, out, format, rounding, inference, stop }.run()?;
         if !done.not_copied.is_empty() {
             log::info!("not copied from the model's folder: {}", done.not_copied.join(", "));
@@ -236,7 +237,9 @@ impl Merged {
 
 impl fmt::Display for Merged {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (folder, size, formats) = (self.folder.display(), human_bytes(self.bytes), self.formats.join(" and "));
+        let folder = self.folder.display();
+        let size = human_bytes(self.bytes);
+        let formats = self.formats.join(" and ");
         let base = if self.on_nf4 { "their NF4 values, on which it was trained" } else { "their stored values" };
         write!(f, "wrote {folder}: {size}, with {} adapted weights in {formats}", self.adapted_weights)?;
         if let Some([survived, noise]) = self.survived.zip(self.noise).map(|(a, b)| [100.0 * a, 100.0 * b]) {

@@ -88,7 +88,8 @@ pub fn repair(path: &Path, out: &Path) -> Result<Inspection> {
     let survey = Survey::of(id)?;
     let catalog = survey.catalog.as_ref().filter(|_| Path::new(id).is_dir());
     let catalog = catalog.with_context(|| format!("{id} is no folder with weights in it; download the model first"))?;
-    let (summary, faults) = (Summary::Model(survey.summary()?), survey.faults.iter().map(Fault::from).collect());
+    let summary = Summary::Model(survey.summary()?);
+    let faults = survey.faults.iter().map(Fault::from).collect();
     let repaired = Repaired { path: out.to_owned(), rewritten_shards: catalog.repair(&survey.faults, out)? };
     Ok(Inspection { path: path.to_owned(), summary, faults, repaired: Some(repaired) })
 }

@@ -63,7 +63,8 @@ impl Survey {
         let source = Source::open(id, None)?;
         let folder = source.folder().to_owned();
         let config: Value = files::read_json(&folder.join("config.json"))?;
-        let (model, catalog) = (Model::describe(&folder), source.survey());
+        let model = Model::describe(&folder);
+        let catalog = source.survey();
         let mut faults = match &catalog {
             Some(catalog) => catalog.faults_against(model.as_ref().ok().map(Model::schema)),
             None => Catalog::faults_without_shards(&folder),
@@ -87,7 +88,8 @@ impl Survey {
     }
 
     pub(super) fn summary(&self) -> Result<ModelSummary> {
-        let (config, components) = (&self.config, self.components());
+        let config = &self.config;
+        let components = self.components();
         let text = |value: &Value| value.as_str().map(str::to_owned);
         let number = |keys: &[&str]| {
             let places = [&config["text_config"], config];
@@ -194,7 +196,8 @@ impl fmt::Display for ModelSummary {
         writeln!(f, "\n  {:<16}{:<26}{:>16}{:>14}", "component", "format", "parameters", "size")?;
         let total = Component { component: "all", format: String::new(), parameters, bytes };
         for Component { component, format, parameters, bytes } in self.components.iter().chain([&total]) {
-            let (parameters, size) = (HumanCount(*parameters as u64).to_string(), human_bytes(*bytes as u64));
+            let parameters = HumanCount(*parameters as u64).to_string();
+            let size = human_bytes(*bytes as u64);
             writeln!(f, "  {component:<16}{format:<26}{parameters:>16}{size:>14}")?;
         }
         Ok(())

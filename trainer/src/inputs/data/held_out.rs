@@ -40,9 +40,10 @@ pub(crate) fn seconds_since_1970() -> i64 {
 impl History {
     /// Of a run that begins now.
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let (id, first) = (&settings.model.id, settings.lora.init_from.as_deref());
-        let (merge, adapter) =
-            (AdapterMetadata::of_merge(id)?, first.map(AdapterMetadata::read).transpose()?.flatten());
+        let id = &settings.model.id;
+        let first = settings.lora.init_from.as_deref();
+        let merge = AdapterMetadata::of_merge(id)?;
+        let adapter = first.map(AdapterMetadata::read).transpose()?.flatten();
         if let Some((merge, first)) = merge.as_ref().zip(first) {
             merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
         }
@@ -76,7 +77,8 @@ impl History {
 impl Data {
     /// As a run does.
     pub(super) fn hold_out(&mut self, settings: &Settings, history: &mut History) -> Result<()> {
-        let (own, seed) = (&settings.data, settings.train.seed);
+        let own = &settings.data;
+        let seed = settings.train.seed;
         if history.split == SplitMethod::ByLine {
             self.split_by_line(settings);
         } else {
@@ -86,7 +88,8 @@ impl Data {
                 self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
             } else {
                 (self.train, self.validation) = self.file.split(own.validation_split, seed, &history.inherited);
-                let (found, wanted) = (self.validation.len(), self.file.share_count(own.validation_split));
+                let found = self.validation.len();
+                let wanted = self.file.share_count(own.validation_split);
                 if found != wanted {
                     log::warn!(
                         "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
@@ -116,7 +119,8 @@ impl Data {
         run: &AdapterMetadata,
         is_trained: bool,
     ) -> Result<()> {
-        let (own, was_held_out) = (&settings.data, |example: &Example| run.held_out_examples.has_question(example));
+        let own = &settings.data;
+        let was_held_out = |example: &Example| run.held_out_examples.has_question(example);
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);
             if own.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {

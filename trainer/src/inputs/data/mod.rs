@@ -112,7 +112,8 @@ impl Data {
         train: Option<&Path>,
         validation: Option<&Path>,
     ) -> Result<Self> {
-        let (mut data, mut list) = (Self::empty(processor, settings)?, String::new());
+        let mut data = Self::empty(processor, settings)?;
+        let mut list = String::new();
         for (dataset, path, split) in
             [(&mut data.train, train, Split::Train), (&mut data.validation, validation, Split::Validation)]
         {
@@ -122,7 +123,8 @@ impl Data {
             data.skipped += faults.count();
             list += &Dataset::list(&faults.lines());
         }
-        let (total, first_size) = (data.skipped + data.examples().count(), data.processor.image_size);
+        let total = data.skipped + data.examples().count();
+        let first_size = data.processor.image_size;
         let too_long = data.fit(settings.max_length)?;
         data.skipped += too_long.len();
         if data.skipped == 0 {
@@ -130,7 +132,8 @@ impl Data {
             return Ok(data);
         }
         list += &data.list(&too_long, settings.max_length);
-        let (share, remedy) = (format!("{} of {total} records", data.skipped), "set data.skip_bad_records = true");
+        let share = format!("{} of {total} records", data.skipped);
+        let remedy = "set data.skip_bad_records = true";
         ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nMend them, or {remedy}");
         log::warn!("skipping {share}, which cannot be used:{list}");
 
@@ -157,7 +160,8 @@ impl Data {
                 format!("{tokens} tokens, {image_tokens} of them for images, pass data.max_length = {max_length}");
             faults.add(example.place.clone(), cause);
         }
-        let (key, size) = (self.processor.size_limit().key, self.processor.image_size);
+        let key = self.processor.size_limit().key;
+        let size = self.processor.image_size;
         let lines = Dataset::list(&faults.lines());
         format!("{lines}\nRaise data.max_length to {longest}, or lower data.{key} from {size}")
     }
@@ -207,7 +211,8 @@ impl Data {
 
     /// Writes the image size into the settings, with a notice if it had to be lowered.
     pub(crate) fn record_image_size(&self, settings: &mut DataSettings) {
-        let (limit, size) = (self.processor.size_limit(), self.processor.image_size);
+        let limit = self.processor.size_limit();
+        let size = self.processor.image_size;
         let SizeLimit { key, default, least, unit } = limit;
         if let Some(purpose) = &self.lowered_for {
             log::warn!(
@@ -225,7 +230,8 @@ impl Data {
 
 /// Whether the settings have a size.
 fn set_image_size(processor: &mut Processor, settings: &DataSettings) -> Result<bool> {
-    let (own, mut is_set) = (processor.size_limit().key, false);
+    let own = processor.size_limit().key;
+    let mut is_set = false;
     for (key, value) in settings.clone().image_sizes() {
         let Some(size) = *value else { continue };
         ensure!(key == own, "data.{key} does not apply to this model; remove it, and set data.{own} instead");

@@ -63,7 +63,8 @@ impl FeatureCache {
 
     /// The features of all of one image's `tiles`.
     pub(super) fn get(&self, tiles: &[PlacedTile], engine: &Engine) -> Result<Option<Vec<Vec<Var>>>> {
-        let (image, [levels, width]) = (&tiles[0].image, self.shape);
+        let image = &tiles[0].image;
+        let [levels, width] = self.shape;
         let expected = tiles.iter().map(PlacedTile::tokens).sum::<usize>() * levels * width;
         let values = self.memory.get(&image.digest).map(Cow::from).or_else(|| self.read(image).map(Cow::from));
         let Some(values) = values.filter(|values| values.len() == expected) else { return Ok(None) };
@@ -128,7 +129,8 @@ mod tests {
 
     #[test]
     fn what_does_not_fit_in_memory_is_read_back_from_the_disk_if_it_is_whole_and_of_this_context() {
-        let (output, engine) = (tempfile::tempdir().unwrap(), Engine::cpu());
+        let output = tempfile::tempdir().unwrap();
+        let engine = Engine::cpu();
         let open = |context| FeatureCache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"), 1);
         let image = |number| ImageFile {
             path: Path::new("a.png").into(),

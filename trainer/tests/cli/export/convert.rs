@@ -83,7 +83,8 @@ fn faulty_single_files_are_refused() {
         ("attn.to_q.lora_up.weight", Some(Array { shape: vec![5, 4], values: vec![f32::NAN; 20] }), "NaN"),
     ];
     for (key, tensor, phrase) in cases {
-        let (job, key) = (single_file(|name| name), format!("{BLOCK}.{key}"));
+        let job = single_file(|name| name);
+        let key = format!("{BLOCK}.{key}");
         edit_floats(&job, "style.safetensors", |tensors| {
             tensors.remove(&key);
             tensors.extend(tensor.map(|tensor| (key.clone(), tensor)));
@@ -107,7 +108,8 @@ fn mlx_adapters_become_peft_adapters_with_the_same_update() {
         assert_eq!(warnings.contains("--scale 16"), layout == "A", "{warnings}");
         let config = read_json(&job, "adapter/adapter_config.json");
         assert_eq!([&config["r"], &config["lora_alpha"]], [8, 16]);
-        let (ours, theirs) = (floats(&job.path(ADAPTER)), floats(&job.path("mlx/adapters.safetensors")));
+        let ours = floats(&job.path(ADAPTER));
+        let theirs = floats(&job.path("mlx/adapters.safetensors"));
         for (peft, mlx) in [("A", a), ("B", b)] {
             let ours =
                 &ours[&format!("base_model.model.model.language_model.layers.3.mlp.down_proj.lora_{peft}.weight")];

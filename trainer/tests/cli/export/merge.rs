@@ -6,7 +6,8 @@ use super::*;
 
 fn decoded(folder: &Path, name: &str) -> Vec<f32> {
     let weight = &Catalog::open(folder, None).unwrap().weights[name];
-    let ([count, rows, _], mut values) = (weight.stack(), vec![0.0; weight.elements()]);
+    let [count, rows, _] = weight.stack();
+    let mut values = vec![0.0; weight.elements()];
     weight.decode_rows(0..count * rows, &mut values).unwrap();
     values
 }
@@ -23,7 +24,8 @@ fn changed(base: &Path, merged: &Path) -> Vec<String> {
 
 fn assert_true_index(folder: &Path) {
     let index: Value = files::read_json(&folder.join("model.safetensors.index.json")).unwrap();
-    let (mut homes, mut size) = (BTreeMap::new(), 0);
+    let mut homes = BTreeMap::new();
+    let mut size = 0;
     for shard in listing(folder).into_iter().filter(|name| name.ends_with(".safetensors")) {
         for (name, tensor) in stored(&folder.join(&shard)) {
             assert_eq!(homes.insert(name, shard.clone()), None);
@@ -38,7 +40,8 @@ fn assert_keeps_the_loss(job: &Job, name: &str, model: &Path, flags: &str) {
     job.succeeds("train --set train.max_steps=6 --set train.learning_rate=0.005");
     let data = golden("data/train.jsonl");
     let loss = |words: &str| job.json(&format!("eval --data {} {words}", data.display()))["loss"].as_f64().unwrap();
-    let (base, adapted) = (loss("--base"), loss("--adapter out/adapter"));
+    let base = loss("--base");
+    let adapted = loss("--adapter out/adapter");
     run(job, &format!("merge --model {} --adapter out/adapter --out merged{flags}", model.display()));
     // The image size must come from the merged model's own files.
     let unset = "--set data.max_pixels= --set data.longest_edge=";
@@ -63,7 +66,8 @@ fn each_familys_merged_model_has_the_adapters_loss() {
             "qwen3-vl-moe-nf4" => "qwen3-vl-moe-fp8",
             other => other.trim_end_matches("-nf4"),
         };
-        let (job, folder) = (Job::case(&case), golden("models").join(model));
+        let job = Job::case(&case);
+        let folder = golden("models").join(model);
         let config: Value = files::read_json(&folder.join("config.json")).unwrap();
         let is_fp8 = config["quantization_config"]["quant_method"] == "fp8";
         assert_keeps_the_loss(&job, &case, &folder, if is_fp8 { " --format bf16" } else { "" });
@@ -146,8 +150,9 @@ fn gemma_4_is_fused_in_8_bits_and_nothing_else_changes() {
     for layout in ["A", "lora_a"] {
         let job = desk(&[("export/gemma4/model", "model"), (&format!("export/gemma4/{layout}"), "adapter")]);
         run(&job, MERGE);
-        let (model, merged, sums) =
-            (job.path("model"), job.path("merged"), floats(&job.path("adapter/sums.safetensors")));
+        let model = job.path("model");
+        let merged = job.path("merged");
+        let sums = floats(&job.path("adapter/sums.safetensors"));
         assert_eq!(changed(&model, &merged).len(), 3 * sums.len());
         assert_true_index(&merged);
         assert_eq!(read_json(&job, "merged/config.json"), read_json(&job, "model/config.json"));
@@ -180,8 +185,12 @@ fn an_update_that_rounding_swallows_is_reported() {
 /// More than one band, with NF4's and FP8's blocks across their ends.
 #[test]
 fn bands_leave_no_seams() {
-    let (job, name, [rows, cols]) = (desk(&[]), "model.layers.0.mlp.up_proj", [1103, 1001]);
-    let (weight, a, b) = (noise(&[rows, cols], 1), noise(&[2, cols], 2), noise(&[rows, 2], 3));
+    let job = desk(&[]);
+    let name = "model.layers.0.mlp.up_proj";
+    let [rows, cols] = [1103, 1001];
+    let weight = noise(&[rows, cols], 1);
+    let a = noise(&[2, cols], 2);
+    let b = noise(&[rows, 2], 3);
     job.write("model/config.json", "{}");
     write_floats(&job, "model/model.safetensors", [(format!("{name}.weight"), weight.clone())]);
     write_floats(
@@ -214,8 +223,11 @@ fn the_exchanged_expert_factors_of_an_older_peft_are_recognised() {
             Vec::from_iter(tensors.keys().filter(|key| key.contains("experts") && key.contains("lora_A")).cloned())
         {
             let other = key.replace("lora_A", "lora_B");
-            let (a, b) = (tensors[&key].clone(), tensors[&other].clone());
-            let (rows, inputs, outputs) = (a.shape[0], a.shape[1], b.shape[0]);
+            let a = tensors[&key].clone();
+            let b = tensors[&other].clone();
+            let rows = a.shape[0];
+            let inputs = a.shape[1];
+            let outputs = b.shape[0];
             // Row `expert * rank + k` of A goes with column `k * 3 + expert` of B.
             let (rank, column) = (rows / 3, |row: usize, rank: usize| row % rank * 3 + row / rank);
             let new_a = (0..rows * outputs).map(|at| b.values[at % outputs * rows + column(at / outputs, rank)]);
@@ -233,7 +245,8 @@ fn the_exchanged_expert_factors_of_an_older_peft_are_recognised() {
 #[test]
 fn adapters_for_single_experts_find_their_place_in_a_stack() {
     let job = desk(&[("models/qwen3-vl-moe", "model")]);
-    let (module, [a, b]) = ("model.language_model.layers.1.mlp.experts", [noise(&[2, 64], 1), noise(&[32, 2], 2)]);
+    let module = "model.language_model.layers.1.mlp.experts";
+    let [a, b] = [noise(&[2, 64], 1), noise(&[32, 2], 2)];
     let key = |factor| format!("base_model.model.{module}.2.up_proj.lora_{factor}.weight");
     write_floats(&job, ADAPTER, [(key("A"), a.clone()), (key("B"), b.clone())]);
     write_peft_config(&job, 2, 1.0);

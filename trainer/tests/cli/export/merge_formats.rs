@@ -12,15 +12,20 @@ const FP8: f32 = 1.0 / 16.0;
 
 fn assert_holds_the_sum(job: &Job, merged: &str, rounding: Quantization, tolerance: f32) {
     let model = Model::describe(&job.path("model")).unwrap();
-    let (schema, targets) = (model.schema(), model.targets());
+    let schema = model.schema();
+    let targets = model.targets();
     let adapter = Adapter::read(&job.path("adapter"), &targets, schema).unwrap();
     let [base, merged] = ["model", merged].map(|folder| Checkpoint::open(&job.path(folder), schema).unwrap());
     for spec in schema.tensors.iter().filter(|spec| base.contains(spec)) {
-        let (mut sum, [_, outputs, inputs]) = (base.read(spec, rounding).unwrap().values(), spec.stack());
+        let mut sum = base.read(spec, rounding).unwrap().values();
+        let [_, outputs, inputs] = spec.stack();
         if let Some(factors) = adapter.factors.get(spec.name.trim_end_matches(".weight")) {
-            let (rank, scale) = (adapter.settings.rank, adapter.settings.scale() as f32);
+            let rank = adapter.settings.rank;
+            let scale = adapter.settings.scale() as f32;
             for (at, value) in sum.iter_mut().enumerate() {
-                let (matrix, output, input) = (at / inputs / outputs, at / inputs % outputs, at % inputs);
+                let matrix = at / inputs / outputs;
+                let output = at / inputs % outputs;
+                let input = at % inputs;
                 let term = |row: usize| factors.b[row * outputs + output] * factors.a[row * inputs + input];
                 *value += scale * (matrix * rank..(matrix + 1) * rank).map(term).sum::<f32>();
             }

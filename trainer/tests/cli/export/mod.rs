@@ -111,7 +111,8 @@ fn write_peft_config(job: &Job, rank: usize, alpha: f64) {
 
 /// `scale · B A`
 fn product(b: &Array, a: &Array, scale: f64) -> Vec<f32> {
-    let (rank, inputs) = (a.shape[0], a.shape[1]);
+    let rank = a.shape[0];
+    let inputs = a.shape[1];
     let entry = |at: usize| {
         (0..rank).map(|k| f64::from(b.values[at / inputs * rank + k] * a.values[k * inputs + at % inputs])).sum::<f64>()
     };

@@ -164,7 +164,8 @@ fn identical_copies_load_and_are_repaired() {
 
 #[test]
 fn a_shard_that_cannot_be_read_is_named() {
-    let (job, shard) = (sharded(), format!("model/{}", SHARDS[1]));
+    let job = sharded();
+    let shard = format!("model/{}", SHARDS[1]);
     let whole = fs::read(job.path(&shard)).unwrap();
     for len in [whole.len() - 1, 100, 0] {
         job.write(&shard, &whole[..len]);
@@ -217,7 +218,8 @@ fn an_index_cannot_reach_outside_its_folder() {
 fn a_quantized_weight_needs_all_of_its_tensors() {
     let layer = "model.language_model.layers.0.mlp.experts.2.up_proj";
     for (fixture, end) in [("fp8-per-expert", "weight_scale_inv"), ("awq", "qzeros"), ("modelopt", "weight_scale_2")] {
-        let (job, name) = (quantized(fixture, "qwen3-vl-moe"), format!("{layer}.{end}"));
+        let job = quantized(fixture, "qwen3-vl-moe");
+        let name = format!("{layer}.{end}");
         edit(&job, "model.safetensors", |tensors| drop(tensors.remove(&name).unwrap()));
         assert_beyond_repair(&job, "unusable weight", &[&name]);
         edit(&job, "model.safetensors", |tensors| tensors.retain(|name, _| !name.starts_with(layer)));
@@ -227,8 +229,8 @@ fn a_quantized_weight_needs_all_of_its_tensors() {
 
 #[test]
 fn a_group_index_must_name_groups_that_exist() {
-    let (job, name) =
-        (quantized("gptq-shuffled", "qwen3-vl-moe"), "model.language_model.layers.0.self_attn.q_proj.g_idx");
+    let job = quantized("gptq-shuffled", "qwen3-vl-moe");
+    let name = "model.language_model.layers.0.self_attn.q_proj.g_idx";
     edit(&job, "model.safetensors", |tensors| tensors.get_mut(name).unwrap().2[0] = 2);
     job.fails("train", &[name]);
 }

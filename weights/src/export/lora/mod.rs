@@ -146,7 +146,9 @@ impl Lora {
     /// Without the scale.
     pub(super) fn factors(&self, update: &Update) -> Result<Factors> {
         let [a, b] = update.keys.each_ref().map(|key| self.finite(key, self.file.values(key)?));
-        let (a, b, Update { target, rank, .. }) = (a?, b?, update);
+        let a = a?;
+        let b = b?;
+        let Update { target, rank, .. } = update;
         Ok(match self.layout {
             Layout::Mlx if target.experts.is_some() => Factors { a, b: transposed(&b, target.outputs, *rank) },
             Layout::Mlx => Factors { a: transposed(&a, target.inputs(), *rank), b },
@@ -156,7 +158,8 @@ impl Lora {
     }
 
     pub(super) fn finite(&self, key: &str, values: Vec<f32>) -> Result<Vec<f32>> {
-        let (path, is_finite) = (self.path().display(), values.iter().all(|value| value.is_finite()));
+        let path = self.path().display();
+        let is_finite = values.iter().all(|value| value.is_finite());
         ensure!(is_finite, "{path}: {key} holds NaN or infinity; use an earlier checkpoint of the adapter");
         Ok(values)
     }
@@ -209,7 +212,8 @@ type Pairs = (BTreeMap<String, [String; 2]>, Vec<String>);
 
 /// `factor` gives a key's module, and 0 for `A` or 1 for `B`.
 fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) -> Result<Pairs> {
-    let (mut pairs, mut others) = (BTreeMap::<String, [String; 2]>::new(), Vec::new());
+    let mut pairs = BTreeMap::<String, [String; 2]>::new();
+    let mut others = Vec::new();
     for key in file.names() {
         let Some((module, which)) = factor(&key) else {
             others.push(key);

@@ -52,7 +52,8 @@ impl Scales {
     }
 
     pub(super) fn of(&self, name: &str) -> AdapterSettings {
-        let (rank, alpha) = (self.ranks.get(name), self.alphas.get(name));
+        let rank = self.ranks.get(name);
+        let alpha = self.alphas.get(name);
         AdapterSettings {
             rank: rank.unwrap_or(self.common.rank),
             alpha: alpha.unwrap_or(self.common.alpha),
@@ -70,7 +71,8 @@ pub(super) fn read(file: &TensorReader, config: &Value) -> Result<Contents> {
         let holder = unprefixed(&holder);
         let stack = stack_in(&holder, config);
         let mut update = Update::from_shapes(file, stack.as_ref().unwrap_or(&holder), keys)?;
-        let (settings, rows) = (scales.of(&update.target.name), update.rank);
+        let settings = scales.of(&update.target.name);
+        let rows = update.rank;
         ensure!(
             if stack.is_some() { rows.is_multiple_of(settings.rank) } else { rows == settings.rank },
             "{} has {rows} rows, but adapter_config.json gives it the rank {}; use the config that was saved with it",

@@ -29,7 +29,9 @@ pub(super) fn read(file: &TensorReader) -> Result<Contents> {
     if let Some(key) = others.iter().find(|key| NOT_PLAIN.iter().any(|part| key.contains(part))) {
         bail!("{key} belongs to a DoRA or a Tucker decomposition; vlft reads plain LoRA adapters only");
     }
-    let (mut others, mut contents, scales) = (BTreeSet::from_iter(others), Contents::default(), noted_scales(file)?);
+    let mut others = BTreeSet::from_iter(others);
+    let mut contents = Contents::default();
+    let scales = noted_scales(file)?;
     for (module, keys) in pairs {
         let alpha = others.take(&format!("{module}.alpha"));
         let name = match name_in_transformer(&module) {
@@ -84,7 +86,8 @@ fn name_in_transformer(module: &str) -> Result<String, &'static str> {
 }
 
 fn with_dots(joined: &str) -> Option<String> {
-    let (words, mut parts) = (Vec::from_iter(joined.split('_')), Vec::new());
+    let words = Vec::from_iter(joined.split('_'));
+    let mut parts = Vec::new();
     let is_part = |part: &str| part.parse::<usize>().is_ok() || MODULES.split(' ').any(|module| module == part);
     let mut rest = &words[..];
     while !rest.is_empty() {

@@ -94,13 +94,15 @@ impl Base {
             let experts = parts.keys().next_back().map_or(0, |(last, _)| last + 1);
             let halves = if parts.keys().any(|(_, half)| half.is_some()) { 2 } else { 1 };
             let parts: Vec<_> = parts.into_values().collect();
-            let (first, [_, rows, cols]) = (Weight::stored(&parts[0]), parts[0].stack());
+            let first = Weight::stored(&parts[0]);
+            let [_, rows, cols] = parts[0].stack();
             ensure!(
                 parts.len() == experts * halves && parts.iter().all(|part| part.shape == [rows, cols]),
                 "some of the matrices of {name} are missing or have another shape; download the model again"
             );
             let has_four_bits = parts.iter().any(|part| part.format.layout.is_four_bit());
-            let (shape, origin) = (vec![experts, cols, halves * rows], Origin::Experts(parts));
+            let shape = vec![experts, cols, halves * rows];
+            let origin = Origin::Experts(parts);
             self.weights.push(Weight {
                 name,
                 shape,
@@ -218,7 +220,8 @@ impl Weight {
 
     /// `rows` count on through the matrices of [`Weight::stack`].
     pub(super) fn rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let ([matrices, height, cols], sources) = (self.stack(), self.sources());
+        let [matrices, height, cols] = self.stack();
+        let sources = self.sources();
         let mut out = vec![0.0; rows.len() * cols];
         match &self.origin {
             Origin::Stored(own) if self.is_transposed => {
@@ -249,7 +252,8 @@ impl Weight {
 /// Cuts `rows` at multiples of `height`: each piece's number, its rows there, and its place among `rows`.
 fn pieces(rows: Range<usize>, height: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
     (rows.start / height..rows.end.div_ceil(height)).map(move |piece| {
-        let (start, end) = (rows.start.max(piece * height), rows.end.min((piece + 1) * height));
+        let start = rows.start.max(piece * height);
+        let end = rows.end.min((piece + 1) * height);
         (piece, start - piece * height..end - piece * height, start - rows.start)
     })
 }

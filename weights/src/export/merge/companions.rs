@@ -27,7 +27,8 @@ const TEMPLATES: &str = "additional_chat_templates";
 
 /// Copies the base's small files, and its draft layer. Returns the names of the weight files and folders that stay behind.
 pub(super) fn copy(base: &Path, plan: &Plan, staging: &Staging) -> Result<Vec<String>> {
-    let (shards, mut left) = (BTreeSet::from_iter(plan.jobs.iter().map(|job| &*job.weight.shard)), Vec::new());
+    let shards = BTreeSet::from_iter(plan.jobs.iter().map(|job| &*job.weight.shard));
+    let mut left = Vec::new();
     for path in entries(base)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let is_outdated = plan.outcome != Outcome::Same && QUANTIZATION_FILES.contains(&name.as_str());

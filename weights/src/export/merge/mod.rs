@@ -74,7 +74,8 @@ impl Merge<'_> {
     }
 
     fn write(&self) -> Result<Merged> {
-        let (mut base, folder) = (Base::new(self.model)?, &self.model.folder);
+        let mut base = Base::new(self.model)?;
+        let folder = &self.model.folder;
         let through_nf4 = self.rounding == Quantization::Nf4;
         let mut changes = placed(self.adapter, &base, folder)?;
         let outcome = Outcome::choose(&base, &changes, self.format, through_nf4)?;
@@ -88,7 +89,8 @@ impl Merge<'_> {
         staging.ensure_room(plan.bytes())?;
         let not_copied = companions::copy(folder, &plan, &staging)?;
         self.inference.write(&staging)?;
-        let (bar, mut tally) = (byte_progress("merging", plan.bytes()), Tally::default());
+        let bar = byte_progress("merging", plan.bytes());
+        let mut tally = Tally::default();
         for jobs in plan.jobs.chunk_by(|a, b| a.weight.shard == b.weight.shard) {
             tally = tally + self.write_shard(jobs, &staging, &bar)?;
         }
@@ -128,7 +130,8 @@ impl Merge<'_> {
                 advance(part.len())?;
             }
         }
-        let (mut rewriter, mut sum) = (Rewriter::new(self.adapter), Tally::default());
+        let mut rewriter = Rewriter::new(self.adapter);
+        let mut sum = Tally::default();
         for batch in rewrite::batches(jobs) {
             let (tally, bytes) = rewriter.write(&batch, &writer)?;
             sum = sum + tally;
@@ -144,6 +147,7 @@ pub fn check_fit(adapter: &Lora, model: &Catalog) -> Result<()> {
 }
 
 fn placed(adapter: &Lora, base: &Base, model: &Path) -> Result<Vec<Changes>> {
-    let (path, model) = (adapter.path().display(), model.display());
+    let path = adapter.path().display();
+    let model = model.display();
     placement::place(adapter, base).with_context(|| format!("{path} does not fit {model}"))
 }

@@ -129,7 +129,9 @@ impl<'a> Placer<'a> {
 
     /// Experts are stored one by one or stacked, with gate and up together or apart, and so are their adapters.
     fn place_in_pieces(&mut self, index: usize, update: &Update) -> Result<bool> {
-        let (target, place, all) = (&update.target, place_of(&update.target.name), update.target.outputs);
+        let target = &update.target;
+        let place = place_of(&update.target.name);
+        let all = update.target.outputs;
         if place.expert.is_none() && target.experts.is_none() {
             return Ok(false);
         }
@@ -141,7 +143,8 @@ impl<'a> Placer<'a> {
             let expert = place.expert.unwrap_or(matrix);
             for (half, outputs) in halves.clone() {
                 let Some((holder, at)) = self.holder(&place.name, expert, half) else { return Ok(false) };
-                let (weight, own_half) = (&self.base.weights[at], half.filter(|_| holder.half.is_none()));
+                let weight = &self.base.weights[at];
+                let own_half = half.filter(|_| holder.half.is_none());
                 let [matrices, rows, cols] = weight.stack();
                 let is_count_right = match (holder.expert, target.experts) {
                     (None, Some(count)) => count == matrices,
@@ -172,7 +175,8 @@ impl<'a> Placer<'a> {
 
     /// None, if the shapes do not fit.
     fn order(&self, update: &Update, weight: &Weight) -> Option<Order> {
-        let (target, kernel) = (&update.target, weight.shape.get(1..)?);
+        let target = &update.target;
+        let kernel = weight.shape.get(1..)?;
         let mut channels_last = target.input_shape.clone();
         channels_last.rotate_left(1);
         let is_whole = weight.stack() == [target.matrices(), target.outputs, target.inputs()];

@@ -126,7 +126,8 @@ impl<'a> Plan<'a> {
 
 impl Rewrite {
     fn unstacked(self, stack: &Weight) -> Self {
-        let ([experts, rows, cols], name) = (stack.stack(), stack.name.trim_end_matches(".weight"));
+        let [experts, rows, cols] = stack.stack();
+        let name = stack.name.trim_end_matches(".weight");
         let (module, matrices) = match name.strip_suffix(names::GATE_UP) {
             Some(module) => (module, &[names::GATE, names::UP][..]),
             None => (name.trim_end_matches(names::DOWN), &[names::DOWN][..]),

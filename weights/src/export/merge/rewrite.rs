@@ -51,7 +51,8 @@ impl Add for Tally {
 
 /// The bands of all rewritten weights, in batches that fit in memory.
 pub(super) fn batches<'a>(jobs: &'a [Job]) -> Vec<Vec<Band<'a>>> {
-    let (mut batches, mut values) = (Vec::<Vec<_>>::new(), 0);
+    let mut batches = Vec::<Vec<_>>::new();
+    let mut values = 0;
     for (job, rewrite) in jobs.iter().filter_map(|job| Some((job, job.rewrite.as_ref()?))) {
         let [matrices, rows, cols] = job.weight.stack();
         let step = (BAND_VALUES / cols).max(1).next_multiple_of(rewrite.encoding.row_step());
@@ -113,9 +114,11 @@ impl<'a> Rewriter<'a> {
     }
 
     fn write_band(&self, band: &Band, writer: &TensorWriter) -> Result<(Tally, usize)> {
-        let (weight, Rewrite { encoding, parts, .. }) = (band.job.weight, band.rewrite);
+        let weight = band.job.weight;
+        let Rewrite { encoding, parts, .. } = band.rewrite;
         let [matrices, mut rows, mut cols] = weight.stack();
-        let (mut start, mut update) = (band.start(self.adapter)?, self.update(band));
+        let mut start = band.start(self.adapter)?;
+        let mut update = self.update(band);
         if weight.is_transposed {
             start = transposed(&start, rows, cols);
             update = update.map(|update| transposed(&update, rows, cols));
@@ -148,7 +151,8 @@ impl<'a> Rewriter<'a> {
         };
         for (index, (part, bytes)) in parts.iter().zip(&bytes).enumerate() {
             // The second part of FP8 has a row for each block of rows. Any other part has one for each row.
-            let (step, size) = (if index == 1 { encoding.row_step() } else { 1 }, part.bytes() / matrices);
+            let step = if index == 1 { encoding.row_step() } else { 1 };
+            let size = part.bytes() / matrices;
             writer.write(&part.name, matrix * size + row / step * (size / rows.div_ceil(step)), bytes)?;
         }
         let tally = update.map(|update| tally(&start, &update, &values)).unwrap_or_default();
@@ -157,9 +161,11 @@ impl<'a> Rewriter<'a> {
 
     /// None, if the adapter leaves the band alone.
     fn update(&self, band: &Band) -> Option<Vec<f32>> {
-        let ([_, all_rows, cols], mut sum) = (band.job.weight.stack(), None);
+        let [_, all_rows, cols] = band.job.weight.stack();
+        let mut sum = None;
         for patch in band.patches() {
-            let (Factors { a, b }, update) = (&self.factors[&patch.update], &self.adapter.updates()[patch.update]);
+            let Factors { a, b } = &self.factors[&patch.update];
+            let update = &self.adapter.updates()[patch.update];
             let (width, own) = match patch.order {
                 Order::InputsFirst => (all_rows, 0..all_rows),
                 _ => (update.target.outputs, patch.outputs.clone()),
@@ -168,11 +174,10 @@ impl<'a> Rewriter<'a> {
             if rows.is_empty() {
                 continue;
             }
-            let (ranks, first) = (
-                patch.matrix * update.rank..(patch.matrix + 1) * update.rank,
-                own.start + rows.start - patch.first_row,
-            );
-            let (cpu, mut left) = (Cpu::fastest(), vec![0.0; rows.len() * update.rank]);
+            let ranks = patch.matrix * update.rank..(patch.matrix + 1) * update.rank;
+            let first = own.start + rows.start - patch.first_row;
+            let cpu = Cpu::fastest();
+            let mut left = vec![0.0; rows.len() * update.rank];
             cpu.unpack(
                 Matrix::dense(b, width).slice_rows(ranks.clone()).slice_cols(first..first + rows.len()).t(),
                 &mut left,
@@ -192,9 +197,11 @@ impl Band<'_> {
 
     /// The values that the update is added to.
     fn start(&self, adapter: &Lora) -> Result<Vec<f32>> {
-        let (weight, [matrices, rows, cols]) = (self.job.weight, self.job.weight.stack());
+        let weight = self.job.weight;
+        let [matrices, rows, cols] = self.job.weight.stack();
         let own = self.matrix * rows + self.rows.start..self.matrix * rows + self.rows.end;
-        let (first, len) = (own.start * cols, own.len() * cols);
+        let first = own.start * cols;
+        let len = own.len() * cols;
         if let Some(key) = &self.job.changes.replacement {
             return adapter.file.some_values(key, first..first + len);
         }
@@ -213,7 +220,8 @@ impl Band<'_> {
 }
 
 fn round_to_nf4(values: &mut [f32]) {
-    let (cpu, mut scales) = (Cpu::fastest(), vec![0.0; values.len().div_ceil(nf4::BLOCK)]);
+    let cpu = Cpu::fastest();
+    let mut scales = vec![0.0; values.len().div_ceil(nf4::BLOCK)];
     let mut codes = vec![0; scales.len() * nf4::BLOCK_BYTES];
     cpu.quantize_nf4(values, &mut codes, &mut scales);
     cpu.unpack(Matrix::new(Elements::Nf4 { codes: &codes, scales: &scales }, 1, values.len()), values);
@@ -225,7 +233,8 @@ fn is_finite(values: &[f32]) -> bool {
 
 fn tally(start: &[f32], update: &[f32], end: &[f32]) -> Tally {
     let terms = start.iter().zip(update).zip(end).map(|((&start, &update), &end)| {
-        let (update, change) = (f64::from(update), f64::from(end - start));
+        let update = f64::from(update);
+        let change = f64::from(end - start);
         Tally { update: update * update, kept: change * update, error: (change - update) * (change - update) }
     });
     terms.fold(Tally::default(), Add::add)

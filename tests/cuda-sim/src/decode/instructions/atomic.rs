@@ -14,7 +14,8 @@ use crate::ptx::{Space, Type};
 pub(super) fn decode(d: &mut Decoder, returns_old: bool) -> Result {
     take_ordering(d);
     let name = d.require(&["add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"])?;
-    let (space, ty) = (d.take_space(), d.take_type()?);
+    let space = d.take_space();
+    let ty = d.take_type()?;
     d.kernel.has_global_atomics |= space != Space::Shared;
 
     let count = 2 + usize::from(returns_old) + usize::from(name == "cas");
@@ -61,7 +62,8 @@ fn add<T: Narrow>(a: u32, b: u32) -> u32 {
 fn update<T: Value + Pod>(address: Address, new_value: fn(T, T, T) -> T) -> Operation {
     operation(move |warp, block, args, active| {
         let addresses = &mut address.of_lanes(warp, args[1]);
-        let (b, c) = (warp.registers.read::<T>(args[2]), warp.registers.read::<T>(args[3]));
+        let b = warp.registers.read::<T>(args[2]);
+        let c = warp.registers.read::<T>(args[3]);
         let mut places = block.places(address.space, addresses, active, size_of::<T>(), Access::Atomic)?;
         let mut old = [T::default(); WARP_SIZE];
         for lane in each_lane(active) {

@@ -40,7 +40,8 @@ pub(super) fn logic(name: &str, ty: Type) -> Result<Lanewise> {
 
 fn funnel_shift(left: bool, clamp: bool) -> Lanewise {
     map(move |[low, high, by]: [u32; 3]| {
-        let (both, by) = (u64::from(high) << 32 | u64::from(low), if clamp { by.min(32) } else { by % 32 });
+        let both = u64::from(high) << 32 | u64::from(low);
+        let by = if clamp { by.min(32) } else { by % 32 };
         (both >> if left { 32 - by } else { by }) as u32
     })
 }

@@ -49,8 +49,9 @@ fn shuffle_by(up: bool, source: impl Fn(i32, i32, i32) -> i32 + Send + Sync + 's
     operation(move |warp, _, args, active| {
         let groups = groups(warp, args[5], active);
         let registers = &mut warp.registers;
-        let (values, b, c) =
-            (registers.read::<u32>(args[2]), registers.read::<i32>(args[3]), registers.read::<i32>(args[4]));
+        let values = registers.read::<u32>(args[2]);
+        let b = registers.read::<i32>(args[3]);
+        let c = registers.read::<i32>(args[4]);
         let segment = lanes(|lane| c[lane] >> 8 & 31);
         let limits = lanes(|lane| lane as i32 & segment[lane] | c[lane] & 31 & !segment[lane]);
         let sources = lanes(|lane| source(lane as i32, b[lane] & 31, segment[lane]));
@@ -68,21 +69,24 @@ fn shuffle_by(up: bool, source: impl Fn(i32, i32, i32) -> i32 + Send + Sync + 's
 
 pub(super) fn vote(d: &mut Decoder) -> Result {
     let [result, predicate, members] = d.exactly()?;
-    let (mode, ty) = (d.require(&["all", "any", "uni", "ballot"])?, d.take_type()?);
+    let mode = d.require(&["all", "any", "uni", "ballot"])?;
+    let ty = d.take_type()?;
     let run = match mode {
         "all" => tally(|yes, group| (yes == group).into()),
         "any" => tally(|yes, _| (yes != 0).into()),
         "uni" => tally(|yes, group| (yes == 0 || yes == group).into()),
         _ => tally(|yes, _| yes),
     };
-    let (predicate, result) = (d.input(predicate, Type::Pred)?, d.output(result, ty)?);
+    let predicate = d.input(predicate, Type::Pred)?;
+    let result = d.output(result, ty)?;
     together(d, &[result], &[predicate], members, run)
 }
 
 /// `count` maps the lanes of a group that voted yes, and the whole group, to the result.
 fn tally(count: impl Fn(Mask, Mask) -> u32 + Send + Sync + 'static) -> Operation {
     operation(move |warp, _, args, active| {
-        let (yes, groups) = (warp.registers.mask(args[1]), groups(warp, args[2], active));
+        let yes = warp.registers.mask(args[1]);
+        let groups = groups(warp, args[2], active);
         warp.registers.write(args[0], active, lanes(|lane| count(yes & groups[lane], groups[lane])));
         Ok(())
     })
@@ -90,22 +94,26 @@ fn tally(count: impl Fn(Mask, Mask) -> u32 + Send + Sync + 'static) -> Operation
 
 pub(super) fn match_values(d: &mut Decoder) -> Result {
     let [results, value, members] = d.exactly()?;
-    let (all, ty) = (d.require(&["any", "all"])? == "all", d.take_type()?);
+    let all = d.require(&["any", "all"])? == "all";
+    let ty = d.take_type()?;
     let run = with_type!(ty, [U32, U64], T => operation(move |warp, _, args, active| {
-        let (values, groups) = (warp.registers.read::<T>(args[2]), groups(warp, args[3], active));
+        let values = warp.registers.read::<T>(args[2]);
+        let groups = groups(warp, args[3], active);
         let equal = lanes(|lane| groups[lane] & mask_of(|other| values[other] == values[lane]));
         let agreed = lanes(|lane| equal[lane] == groups[lane]);
         warp.registers.write(args[0], active, lanes(|lane| if all && !agreed[lane] { 0 } else { equal[lane] }));
         warp.registers.write(args[1], active, agreed);
         Ok(())
     }));
-    let (value, outputs) = (d.input(value, ty)?, d.output_and_predicate(results, Type::U32)?);
+    let value = d.input(value, ty)?;
+    let outputs = d.output_and_predicate(results, Type::U32)?;
     together(d, &outputs, &[value], members, run)
 }
 
 pub(super) fn reduce(d: &mut Decoder) -> Result {
     let [result, value, members] = d.exactly()?;
-    let (name, ty) = (d.require(&["add", "min", "max", "and", "or", "xor"])?, d.take_type()?);
+    let name = d.require(&["add", "min", "max", "and", "or", "xor"])?;
+    let ty = d.take_type()?;
     let run = with_type!(ty, [U32, S32], T => {
         let combine: fn(T, T) -> T = match name {
             "add" => T::wrapping_add,
@@ -116,7 +124,8 @@ pub(super) fn reduce(d: &mut Decoder) -> Result {
             _ => |a, b| a ^ b,
         };
         operation(move |warp, _, args, active| {
-            let (values, groups) = (warp.registers.read::<T>(args[1]), groups(warp, args[2], active));
+            let values = warp.registers.read::<T>(args[1]);
+            let groups = groups(warp, args[2], active);
             let mut rest = active;
             while let Some(lane) = each_lane(rest).next() {
                 let total = each_lane(groups[lane]).map(|member| values[member]).reduce(combine);
@@ -126,12 +135,14 @@ pub(super) fn reduce(d: &mut Decoder) -> Result {
             Ok(())
         })
     });
-    let (value, result) = (d.input(value, ty)?, d.output(result, ty)?);
+    let value = d.input(value, ty)?;
+    let result = d.output(result, ty)?;
     together(d, &[result], &[value], members, run)
 }
 
 pub(super) fn active_mask(d: &mut Decoder) -> Result {
-    let ([result], ty) = (d.exactly()?, d.take_type()?);
+    let [result] = d.exactly()?;
+    let ty = d.take_type()?;
     let run = operation(|warp, _, args, active| {
         warp.registers.write(args[0], active, [active; WARP_SIZE]);
         Ok(())

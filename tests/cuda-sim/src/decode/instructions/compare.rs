@@ -39,7 +39,9 @@ impl Relation {
 
     #[inline(always)]
     fn holds<T: PartialOrd>(self, a: T, b: T) -> bool {
-        let (less, equal, greater) = (a < b, a == b, a > b);
+        let less = a < b;
+        let equal = a == b;
+        let greater = a > b;
         let unordered = !(less | equal | greater);
         (less & self.less) | (equal & self.equal) | (greater & self.greater) | (unordered & self.unordered)
     }
@@ -62,14 +64,16 @@ pub(super) fn setp(d: &mut Decoder) -> Result {
 }
 
 pub(super) fn set(d: &mut Decoder) -> Result {
-    let (to, from) = (d.take_type()?, d.take_type()?);
+    let to = d.take_type()?;
+    let from = d.take_type()?;
     let truth = match to {
         Type::U16 | Type::U32 | Type::S16 | Type::S32 => u32::MAX,
         Type::F32 => 1f32.to_bits(),
         _ => with_type!(to, [F16, Bf16], T => T::nearest(1.0)),
     };
     let (holds, join) = compare_operands(d, from)?;
-    let (result, output) = (joined(d, holds, join)?, d.output(&d.operands[0], to)?);
+    let result = joined(d, holds, join)?;
+    let output = d.output(&d.operands[0], to)?;
     d.emit(&[output], &[result], map(move |[p]: [bool; 1]| if p { truth } else { 0 }).operation);
     Ok(())
 }
@@ -80,7 +84,8 @@ type Join = Option<(&'static str, Virtual)>;
 fn compare_operands(d: &mut Decoder, ty: Type) -> Result<(Virtual, Join)> {
     let join = d.take_one_of(&["and", "or", "xor"]);
     ensure!(d.operands.len() == 3 + usize::from(join.is_some()), Invalid, "the wrong number of operands");
-    let (comparison, inputs) = (comparison(d, ty)?, [d.input(&d.operands[1], ty)?, d.input(&d.operands[2], ty)?]);
+    let comparison = comparison(d, ty)?;
+    let inputs = [d.input(&d.operands[1], ty)?, d.input(&d.operands[2], ty)?];
     let join = join.map(|name| Ok((name, d.input(&d.operands[3], Type::Pred)?))).transpose()?;
     Ok((d.step(comparison, &inputs), join))
 }

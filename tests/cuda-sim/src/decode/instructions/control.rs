@@ -82,7 +82,8 @@ pub(super) fn barrier(d: &mut Decoder) -> Result {
 
 /// `bar.red`: vote, wait, and read the count.
 fn reduce(d: &mut Decoder, result: &Operand, predicate: &Operand) -> Result {
-    let (name, ty) = (d.require(&["popc", "and", "or"])?, d.take_type()?);
+    let name = d.require(&["popc", "and", "or"])?;
+    let ty = d.take_type()?;
     let vote = operation(|warp, block, args, active| {
         let yes = warp.registers.mask(args[0]);
         block.votes.yes += (active & yes).count_ones();
@@ -98,7 +99,8 @@ fn reduce(d: &mut Decoder, result: &Operand, predicate: &Operand) -> Result {
         warp.registers.write(args[0], active, [value; WARP_SIZE]);
         Ok(())
     });
-    let (predicate, result) = (d.input(predicate, Type::Pred)?, d.output(result, ty)?);
+    let predicate = d.input(predicate, Type::Pred)?;
+    let result = d.output(result, ty)?;
     d.emit(&[], &[predicate], vote);
     d.emit_action(&[], &[], Action::Barrier);
     d.emit(&[result], &[], count);

@@ -11,8 +11,10 @@ use crate::numeric::{Exact, F16, Narrow, Rounding, flush_subnormal};
 use crate::ptx::Type;
 
 pub(super) fn cvt(d: &mut Decoder) -> Result {
-    let (to, from) = (d.take_type()?, d.take_type()?);
-    let (rounding, whole) = (d.take_rounding("").unwrap_or(Nearest), d.take_rounding("i"));
+    let to = d.take_type()?;
+    let from = d.take_type()?;
+    let rounding = d.take_rounding("").unwrap_or(Nearest);
+    let whole = d.take_rounding("i");
     if to.is_half() {
         d.skew_outputs(to);
     }
@@ -109,7 +111,8 @@ fn round_to_whole(d: &mut Decoder, ty: Type, rounding: Rounding) -> Result<Lanew
 fn between_integers(to: Type, from: Type, saturate: bool) -> Result<Lanewise> {
     let bits = 8 * to.bytes() as u32;
     let (min, max) = if to.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1i128 << bits) - 1) };
-    let (above, signed) = (32u32.saturating_sub(bits), to.is_signed());
+    let above = 32u32.saturating_sub(bits);
+    let signed = to.is_signed();
     // A result narrower than its row is extended as its own sign says.
     let fit = move |a: u32| if signed { ((a << above) as i32 >> above) as u32 } else { a << above >> above };
     Ok(with_type!(from, [U8, U16, U32, U64, S8, S16, S32, S64], T => match (saturate, to.is_wide()) {

@@ -47,7 +47,8 @@ fn single(d: &mut Decoder, name: &str) -> Result<Lanewise> {
         "neg" => finish(d, |[a]| -a),
         "copysign" => map(|[sign, a]: [f32; 2]| a.copysign(sign)),
         "min" | "max" => {
-            let (max, keep_nan) = (name == "max", d.take("NaN"));
+            let max = name == "max";
+            let keep_nan = d.take("NaN");
             finish(d, move |[a, b]| extreme(a, b, max, keep_nan))
         }
         // The approximate division multiplies by a reciprocal, which is zero beyond 2^126.
@@ -136,7 +137,8 @@ fn half<T: Narrow>(d: &mut Decoder, name: &str) -> Result<Lanewise> {
         "abs" => on_halves::<T, 1>(|[a]| a.abs()),
         "neg" => on_halves::<T, 1>(|[a]| -a),
         "min" | "max" => {
-            let (max, keep_nan) = (name == "max", d.take("NaN"));
+            let max = name == "max";
+            let keep_nan = d.take("NaN");
             on_halves::<T, 2>(move |[a, b]| extreme(a, b, max, keep_nan))
         }
         _ => return Err(error!(Unsupported, "not with half precision")),
@@ -148,7 +150,8 @@ fn on_halves<T: Narrow, const N: usize>(f: impl Fn([f32; N]) -> f32 + Send + Syn
     let mut lanewise = map(
         #[inline(always)]
         move |inputs: [u32; N]| {
-            let (low, high) = (array(|index| T::decode(inputs[index])), array(|index| T::decode(inputs[index] >> 16)));
+            let low = array(|index| T::decode(inputs[index]));
+            let high = array(|index| T::decode(inputs[index] >> 16));
             T::nearest(f(low)) | T::nearest(f(high)) << 16
         },
     );

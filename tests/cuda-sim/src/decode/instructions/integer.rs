@@ -8,7 +8,8 @@ use crate::machine::{Value, Warp, lanes};
 use crate::ptx::Type;
 
 pub(super) fn arithmetic(d: &mut Decoder, name: &str, ty: Type) -> Result {
-    let (carry_in, carry_out) = (matches!(name, "addc" | "subc" | "madc"), d.take("cc"));
+    let carry_in = matches!(name, "addc" | "subc" | "madc");
+    let carry_out = d.take("cc");
     if carry_in || carry_out {
         return with_carry(d, &name[..3], ty, carry_in, carry_out);
     }
@@ -90,7 +91,8 @@ fn with_carry(d: &mut Decoder, name: &str, ty: Type, carry_in: bool, carry_out: 
     ensure!(matches!(name, "add" | "sub" | "mad"), Unsupported, "not with a carry");
     let (result, terms) = if name == "mad" {
         let [result, a, b, c] = d.exactly()?;
-        let (product, factors) = (multiply(d.require(&["lo", "hi"])?, false, ty)?, [d.input(a, ty)?, d.input(b, ty)?]);
+        let product = multiply(d.require(&["lo", "hi"])?, false, ty)?;
+        let factors = [d.input(a, ty)?, d.input(b, ty)?];
         (result, [d.step(product, &factors), d.input(c, ty)?])
     } else {
         let [result, a, b] = d.exactly()?;
@@ -99,7 +101,8 @@ fn with_carry(d: &mut Decoder, name: &str, ty: Type, carry_in: bool, carry_out: 
     let sign = if name == "sub" { -1 } else { 1 };
     let add = with_type!(if ty.is_wide() { Type::U64 } else { Type::U32 }, [U32, U64], T => {
         operation(move |Warp { registers, .. }, _, args, active| {
-            let (a, b) = (registers.read::<T>(args[2]), registers.read::<T>(args[3]));
+            let a = registers.read::<T>(args[2]);
+            let b = registers.read::<T>(args[3]);
             let carry = registers.read::<bool>(args[4]);
             let sums = lanes(|lane| i128::from(a[lane]) + sign * (i128::from(b[lane]) + i128::from(carry[lane])));
             registers.write(args[0], active, lanes(|lane| sums[lane] as T));

@@ -67,7 +67,8 @@ fn multiply<T: Narrow, const DEPTH: usize>() -> Operation {
 /// Adds the products for two neighbouring k, which are the `pair`th word of a row.
 #[inline(always)]
 fn accumulate<T: Narrow>(sums: &mut [Lanes<f32>; 4], a: [Lanes<u32>; 2], b: Lanes<u32>, pair: u32) {
-    let (of_row, of_column) = (lanes(|lane| lane as u32 / 4 * 4 + pair), lanes(|lane| lane as u32 % 4 * 8 + pair));
+    let of_row = lanes(|lane| lane as u32 / 4 * 4 + pair);
+    let of_column = lanes(|lane| lane as u32 % 4 * 8 + pair);
     let rows = [permute(a[0], of_row), permute(a[1], of_row)];
     let columns = [permute(b, of_column), permute(b, lanes(|lane| of_column[lane] + 4))];
     let add = |sum: &Lanes<f32>, row: &Lanes<u32>, column: &Lanes<u32>| {
@@ -109,13 +110,18 @@ fn transpose_if(transposed: bool, matrix: Lanes<u32>) -> Lanes<u32> {
     }
     // Lane `4g + t` wants column `g` of rows `2t` and `2t + 1`.
     let word_of_row = |odd: u32| permute(matrix, lanes(|lane| (lane as u32 % 4 * 2 + odd) * 4 + lane as u32 / 8));
-    let (low, high, shifts) = (word_of_row(0), word_of_row(1), lanes(|lane| lane as u32 / 4 % 2 * 16));
+    let low = word_of_row(0);
+    let high = word_of_row(1);
+    let shifts = lanes(|lane| lane as u32 / 4 % 2 * 16);
     lanes(|lane| (low[lane] >> shifts[lane]) & 0xffff | (high[lane] >> shifts[lane]) << 16)
 }
 
 pub(super) fn load(d: &mut Decoder) -> Result {
-    let ((count, transposed), space, [results, address]) = (shape(d)?, d.take_space(), d.exactly()?);
-    let ((base, address), results) = (d.address(address, space)?, d.outputs(results, Type::U32, count)?);
+    let (count, transposed) = shape(d)?;
+    let space = d.take_space();
+    let [results, address] = d.exactly()?;
+    let (base, address) = d.address(address, space)?;
+    let results = d.outputs(results, Type::U32, count)?;
     let address = address.in_shared();
     let run = operation(move |warp, block, args, active| {
         whole_warp(active)?;
@@ -133,8 +139,11 @@ pub(super) fn load(d: &mut Decoder) -> Result {
 }
 
 pub(super) fn store(d: &mut Decoder) -> Result {
-    let ((count, transposed), space, [address, values]) = (shape(d)?, d.take_space(), d.exactly()?);
-    let ((base, address), mut inputs) = (d.address(address, space)?, d.inputs(values, Type::U32, count)?);
+    let (count, transposed) = shape(d)?;
+    let space = d.take_space();
+    let [address, values] = d.exactly()?;
+    let (base, address) = d.address(address, space)?;
+    let mut inputs = d.inputs(values, Type::U32, count)?;
     let address = address.in_shared();
     let run = operation(move |warp, block, args, active| {
         whole_warp(active)?;
@@ -144,7 +153,8 @@ pub(super) fn store(d: &mut Decoder) -> Result {
         }
         let rows = &matrices.as_flattened()[..8 * count];
         let is_stored = |lane: usize, bytes: &[u8]| bytemuck::bytes_of(&rows[lane]) == bytes;
-        let (addresses, access) = (&mut address.of_lanes(warp, args[count]), Access::Write(&is_stored));
+        let addresses = &mut address.of_lanes(warp, args[count]);
+        let access = Access::Write(&is_stored);
         let mut places = block.places(Space::Shared, addresses, address_lanes(count), ROW_BYTES, access)?;
         rows.iter().enumerate().for_each(|(lane, &row)| places.set(lane, 0, row));
         Ok(())

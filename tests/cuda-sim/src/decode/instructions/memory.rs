@@ -50,7 +50,8 @@ fn bits_of(ty: Type) -> Type {
 }
 
 pub(super) fn load(d: &mut Decoder) -> Result {
-    let ((space, ty, count), [results, address]) = (shape(d)?, d.exactly()?);
+    let (space, ty, count) = shape(d)?;
+    let [results, address] = d.exactly()?;
     let (base, address) = d.address(address, space)?;
     let parameter = match d.kernel.builder.registers[base.0].1 {
         Origin::Constant(start) if address.space == Space::Param => Some(start.wrapping_add(address.offset) as usize),
@@ -90,7 +91,8 @@ fn load_parameter<T: Value + Pod>(start: usize, count: usize) -> Operation {
 }
 
 pub(super) fn store(d: &mut Decoder) -> Result {
-    let ((space, ty, count), [address, values]) = (shape(d)?, d.exactly()?);
+    let (space, ty, count) = shape(d)?;
+    let [address, values] = d.exactly()?;
     let (base, address) = d.address(address, space)?;
     let mut inputs = d.inputs(values, ty, count)?;
     if ty == Type::F32 && matches!(space, Space::Global | Space::Generic) {
@@ -107,7 +109,8 @@ fn store_values<T: Value + Pod>(address: Address, count: usize) -> Operation {
             let mut values = args.iter().zip(bytes.chunks_exact(size_of::<T>()));
             values.all(|(&value, bytes)| bytemuck::bytes_of(&warp.registers.read::<T>(value)[lane]) == bytes)
         };
-        let (addresses, access) = (&mut address.of_lanes(warp, args[count]), Access::Write(&is_stored));
+        let addresses = &mut address.of_lanes(warp, args[count]);
+        let access = Access::Write(&is_stored);
         let mut places = block.places(address.space, addresses, active, count * size_of::<T>(), access)?;
         for (index, &value) in args[..count].iter().enumerate() {
             let values = warp.registers.read::<T>(value);
@@ -148,7 +151,8 @@ fn start_copy(d: &mut Decoder, only_16_bytes: bool) -> Result {
         [to, from, Operand::Literal(Literal::Integer(bytes)), wanted] => (to, from, *bytes, wanted),
         _ => return Err(error!(Unsupported, "not with these operands")),
     };
-    let ((to_base, to), (from_base, from)) = (d.address(to, Space::Shared)?, d.address(from, Space::Global)?);
+    let (to_base, to) = d.address(to, Space::Shared)?;
+    let (from_base, from) = d.address(from, Space::Global)?;
     let copy = match size {
         4 if !only_16_bytes => copy::<4>(to, from),
         8 if !only_16_bytes => copy::<8>(to, from),
@@ -163,12 +167,14 @@ fn start_copy(d: &mut Decoder, only_16_bytes: bool) -> Result {
 /// Each lane reads as many bytes as its third argument says, and fills up with zeros.
 fn copy<const BYTES: usize>(to: Address, from: Address) -> Operation {
     operation(move |warp, block, args, active| {
-        let (mut destinations, mut sources) = (to.of_lanes(warp, args[0]), from.of_lanes(warp, args[1]));
+        let mut destinations = to.of_lanes(warp, args[0]);
+        let mut sources = from.of_lanes(warp, args[1]);
         let wanted = warp.registers.read::<u32>(args[2]);
         let whole = active & mask_of(|lane| wanted[lane] as usize == BYTES);
         let mut data = [[0; BYTES]; WARP_SIZE];
         for lane in each_lane(active & !whole & mask_of(|lane| wanted[lane] != 0)) {
-            let (source, wanted) = (sources.0[lane], wanted[lane] as usize);
+            let source = sources.0[lane];
+            let wanted = wanted[lane] as usize;
             ensure!(wanted < BYTES, Fault, "lane {lane}: a source size of {wanted} in a copy of {BYTES} bytes");
             check_alignment(source, BYTES)?;
             block.global_bytes(source, &mut data[lane][..wanted])?;

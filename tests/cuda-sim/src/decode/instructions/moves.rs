@@ -13,7 +13,8 @@ pub(super) fn mov(d: &mut Decoder) -> Result {
         [Operand::List(parts), whole] => unpack(d, ty, parts, whole),
         [whole, parts @ Operand::List(list)] => pack(d, ty, whole, parts, list.len()),
         [result, source] => {
-            let (source, result) = (d.input(source, ty)?, d.output(result, ty)?);
+            let source = d.input(source, ty)?;
+            let result = d.output(result, ty)?;
             let copy = if ty.is_wide() { map(|[a]: [u64; 1]| a) } else { map(|[a]: [u32; 1]| a) };
             d.emit(&[result], &[source], copy.operation);
             Ok(())
@@ -36,13 +37,15 @@ fn pack(d: &mut Decoder, ty: Type, whole: &Operand, parts: &Operand, count: usiz
     let lanewise = with_type!(ty, [U16, U32, U64], T => with_type!(part, [U8, U16, U32], P => {
         if count == 2 { map(join::<P, T, 2>) } else { map(join::<P, T, 4>) }
     }));
-    let (parts, whole) = (d.inputs(parts, part, count)?, d.output(whole, ty)?);
+    let parts = d.inputs(parts, part, count)?;
+    let whole = d.output(whole, ty)?;
     d.emit(&[whole], &parts, lanewise.operation);
     Ok(())
 }
 
 fn unpack(d: &mut Decoder, ty: Type, parts: &[Operand], whole: &Operand) -> Result {
-    let (part_type, whole) = (part_type(ty, parts.len())?, d.input(whole, ty)?);
+    let part_type = part_type(ty, parts.len())?;
+    let whole = d.input(whole, ty)?;
     for (index, part) in parts.iter().enumerate() {
         let shift = 8 * part_type.bytes() * index;
         let lanewise = with_type!(ty, [U16, U32, U64], T => map(move |[a]: [T; 1]| (a >> shift).to_raw() as u32));
