@@ -24,10 +24,10 @@ fn compare_under(name: &str, expected: &Value, other: Option<&Value>, judge: &mu
     match expected {
         Value::Object(fields) if !fields.is_empty() => fields.iter().for_each(|(key, value)| {
             let name = if name.is_empty() { key.clone() } else { format!("{name}.{key}") };
-            compare_under(&name, value, other.and_then(|own| own.get(key)), judge);
+            compare_under(&name, value, other.and_then(|object| object.get(key)), judge);
         }),
         Value::Array(items) if !items.is_empty() => items.iter().enumerate().for_each(|(index, item)| {
-            compare_under(&format!("{name}[]"), item, other.and_then(|own| own.get(index)), judge);
+            compare_under(&format!("{name}[]"), item, other.and_then(|list| list.get(index)), judge);
         }),
         _ => judge(name, other.is_some_and(|other| are_equal(expected, other))),
     }

@@ -80,13 +80,15 @@ impl Dataset {
         }
         // Such as `items`, where it is empty or null and has no `items[].price`.
         let has_parts = |name: &str| {
-            let has = |part: String| places.range(part.clone()..).next().is_some_and(|(own, _)| own.starts_with(&part));
+            let has = |part: String| places.range(part.clone()..).next().is_some_and(|(key, _)| key.starts_with(&part));
             name.is_empty() || has(format!("{name}.")) || has(format!("{name}["))
         };
-        let rare = places.iter().filter(|(name, own)| own.len() <= (answers / RARE_ONE_IN).max(1) && !has_parts(name));
-        let rare = rare.map(|(name, own)| format!("{:?}: {}", excerpt(name), first_few(own, ", ")));
+        let rare = places
+            .iter()
+            .filter(|(name, places_of_key)| places_of_key.len() <= (answers / RARE_ONE_IN).max(1) && !has_parts(name));
+        let rare = rare.map(|(name, places_of_key)| format!("{:?}: {}", excerpt(name), first_few(places_of_key, ", ")));
         // Where no key is usual, the keys are part of what is read.
-        if answers >= FEWEST_ANSWERS && places.values().any(|own| 2 * own.len() > answers) {
+        if answers >= FEWEST_ANSWERS && places.values().any(|places_of_key| 2 * places_of_key.len() > answers) {
             warn(&format!("these keys are in few of the {answers} answers; check their spelling"), rare.collect());
         }
         Ok(())

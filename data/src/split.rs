@@ -52,10 +52,9 @@ impl Example {
 
 impl Digests {
     pub fn with(mut self, dataset: &Dataset) -> Self {
-        let digests = dataset
-            .examples
-            .iter()
-            .flat_map(|own| own.subjects().into_iter().chain([own.digest()]).chain(own.answer_digest()));
+        let digests = dataset.examples.iter().flat_map(|example| {
+            example.subjects().into_iter().chain([example.digest()]).chain(example.answer_digest())
+        });
         self.0.extend(digests.map(in_hex));
         self
     }
@@ -88,14 +87,15 @@ impl Dataset {
     /// The rest, and a seeded `share` that is held out, both in file order.
     ///
     /// Examples that share an image stay together, so the share, which is rounded up, is met only as nearly as they
-    /// allow. Where most hang together, only those with the same question or answer do. Nothing `trained_on` is held out.
+    /// allow. Where most hang together, only those with the same question or answer do. Nothing `trained_on` is held
+    /// out.
     pub fn split(&self, share: f64, seed: u64, trained_on: &Digests) -> (Self, Self) {
         let is_small = |group: &Vec<usize>| 2 * group.len() <= self.len().max(2);
         let by_image = self.groups(Example::subjects);
         let (groups, is_trained): (_, fn(&Digests, &Example) -> bool) = match by_image.values().any(is_small) {
             true => (by_image, Digests::covers),
             false => (
-                self.groups(|own| [own.digest()].into_iter().chain(own.answer_digest()).collect()),
+                self.groups(|example| [example.digest()].into_iter().chain(example.answer_digest()).collect()),
                 Digests::has_example,
             ),
         };
@@ -142,21 +142,21 @@ impl Dataset {
     fn groups(&self, digests: impl Fn(&Example) -> Vec<u64>) -> Groups {
         /// Union-find, where a set's root is its least digest.
         fn root(parents: &mut HashMap<u64, u64>, digest: u64) -> u64 {
-            let path: Vec<_> = std::iter::successors(Some(digest), |own| parents.get(own).copied()).collect();
+            let path: Vec<_> = std::iter::successors(Some(digest), |child| parents.get(child).copied()).collect();
             let (&root, below) = path.split_last().expect("a path has its start");
-            parents.extend(below.iter().map(|&own| (own, root)));
+            parents.extend(below.iter().map(|&member| (member, root)));
             root
         }
 
         let all: Vec<_> = self.examples.iter().map(|example| digests(example)).collect();
         let mut parents = HashMap::new();
-        for pair in all.iter().flat_map(|own| own.windows(2)) {
+        for pair in all.iter().flat_map(|digests| digests.windows(2)) {
             let [first, second] = [pair[0], pair[1]].map(|digest| root(&mut parents, digest));
             parents.extend((first != second).then_some((first.max(second), first.min(second))));
         }
         let mut groups = Groups::new();
-        for (number, own) in all.iter().enumerate() {
-            groups.entry(root(&mut parents, own[0])).or_default().push(number);
+        for (number, digests) in all.iter().enumerate() {
+            groups.entry(root(&mut parents, digests[0])).or_default().push(number);
         }
         groups
     }

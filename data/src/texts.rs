@@ -52,7 +52,7 @@ impl Texts {
             [question] => as_prompt(&question.content),
             _ => None,
         };
-        let request = Request { prompt, system: system.map(|own| spelled(&own.content)) };
+        let request = Request { prompt, system: system.map(|message| spelled(&message.content)) };
         let first = messages.iter().position(Message::is_answer).unwrap_or(0);
         let answer = spelled(&messages[last].content);
         Ok(Self {
@@ -74,11 +74,11 @@ impl Dataset {
     pub fn shared_request(&self) -> Result<Request> {
         let mut requests = self.examples.iter().map(|example| example.texts.read().map(|(request, _)| request));
         let first = requests.next().transpose()?.unwrap_or_default();
-        requests.try_fold(first, |shared, own| {
-            let Request { prompt, system } = own?;
+        requests.try_fold(first, |shared, request| {
+            let Request { prompt, system } = request?;
             Ok(Request {
-                prompt: prompt.filter(|own| Some(own) == shared.prompt.as_ref()),
-                system: system.filter(|own| Some(own) == shared.system.as_ref()),
+                prompt: prompt.filter(|text| Some(text) == shared.prompt.as_ref()),
+                system: system.filter(|text| Some(text) == shared.system.as_ref()),
             })
         })
     }

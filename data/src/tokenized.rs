@@ -1,4 +1,4 @@
-//! Tokenised examples, and how they are kept on the shelf.
+//! Tokenised examples, and how they are kept in the spill file.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,14 +13,14 @@ pub(crate) struct TokenizedSequence {
     pub(crate) answers: Vec<Range<usize>>,
 }
 
-/// One example's drafts.
+/// One example's sequences.
 pub(crate) struct TokenizedExample {
     words: Spilled,
     pub(crate) digest: blake3::Hash,
 }
 
 impl TokenizedExample {
-    /// A draft is stored as its numbers of tokens and of answers, the tokens, and each answer's two ends.
+    /// A sequence is stored as its numbers of tokens and of answers, the tokens, and each answer's two ends.
     pub(crate) fn spill(tokenized_sequences: &[TokenizedSequence], spill_file: &Arc<SpillFile>) -> Result<Self> {
         let mut words = Vec::new();
         for TokenizedSequence { ids, answers } in tokenized_sequences {
@@ -35,9 +35,9 @@ impl TokenizedExample {
         let words = bytemuck::pod_collect_to_vec::<u8, u32>(&self.words.read()?);
         let mut tokenized_sequences = Vec::new();
         let mut rest = &words[..];
-        while let [tokens, answers, own @ ..] = rest {
-            let (ids, own) = own.split_at(*tokens as usize);
-            let (ends, later) = own.split_at(2 * *answers as usize);
+        while let [tokens, answers, rest_of_words @ ..] = rest {
+            let (ids, rest_of_words) = rest_of_words.split_at(*tokens as usize);
+            let (ends, later) = rest_of_words.split_at(2 * *answers as usize);
             let answers = ends.chunks(2).map(|ends| ends[0] as usize..ends[1] as usize).collect();
             tokenized_sequences.push(TokenizedSequence { ids: ids.to_vec(), answers });
             rest = later;

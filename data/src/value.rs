@@ -97,7 +97,7 @@ impl Value {
 
     /// Null where there is no such key.
     pub(crate) fn get(&self, key: &str) -> &Self {
-        self.members().iter().rfind(|(own, _)| own == key).map_or(&Self::Null, |(_, value)| value)
+        self.members().iter().rfind(|(member, _)| member == key).map_or(&Self::Null, |(_, value)| value)
     }
 
     /// The first of `keys` that is not null. Tables give every row every key.

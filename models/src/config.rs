@@ -122,7 +122,10 @@ impl Config {
         });
         ensure_supported(&settings, &supported, "")?;
         let mut layer_types = settings["layer_types"].as_array().into_iter().flatten();
-        ensure!(layer_types.all(|own| own != "sliding_attention"), "layer_types has sliding_attention; vlft has none");
+        ensure!(
+            layer_types.all(|layer_type| layer_type != "sliding_attention"),
+            "layer_types has sliding_attention; vlft has none"
+        );
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
         ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");

@@ -140,10 +140,12 @@ impl Decoder {
         let sequences = batch.sequences.iter();
         let positions: Vec<_> = sequences.clone().flat_map(|sequence| self.rope.positions(sequence)).collect();
         let angles = Some(self.rope.angles(engine, positions.iter().copied())?);
-        let rows: Vec<_> = batch.placed().flat_map(|(first, own)| own.tail().map(move |at| first + at)).collect();
+        let rows: Vec<_> =
+            batch.placed().flat_map(|(first, sequence)| sequence.tail().map(move |at| first + at)).collect();
         let tail_angles = self.rope.angles(engine, rows.iter().map(|&row| positions[row]))?;
         let whole = sequences.clone().map(|sequence| Segment::whole(sequence.ids.len())).collect();
-        let last = sequences.map(|own| Segment { queries: own.tail().len(), keys: own.ids.len() }).collect();
+        let last =
+            sequences.map(|sequence| Segment { queries: sequence.tail().len(), keys: sequence.ids.len() }).collect();
         let views = [(whole, None), (last, Some((RowIndex::new(engine, rows)?, tail_angles)))];
         Ok(views.map(|(segments, tails)| Arc::new(Sequences { segments, causal: true, angles: angles.clone(), tails })))
     }
@@ -156,8 +158,8 @@ impl Decoder {
         work: Workload,
         recomputed_layers: usize,
     ) -> [usize; 2] {
-        let own = self.blocks[stage.layers.clone()].iter();
-        let mut blocks: Vec<_> = own.map(|block| block.footprint(selection)).collect();
+        let stage_blocks = self.blocks[stage.layers.clone()].iter();
+        let mut blocks: Vec<_> = stage_blocks.map(|block| block.footprint(selection)).collect();
         let last = blocks.pop_if(|_| stage.layers.end == self.blocks.len()).unwrap_or_default();
         let stack = Footprint::of_stack(blocks.into_iter(), self.width(), recomputed_layers);
         let supervised = if stage.has_head { work.supervised_tokens } else { 0 };

@@ -1,6 +1,6 @@
 //! Vision-language model families, built from shared layers, with LoRA attached by name.
 //!
-//! A family writes only its forward pass. It names no weight format and no device.
+//! A family composes layers, and names no weight format and no device.
 
 mod config;
 mod decoder;

@@ -99,8 +99,8 @@ impl Model {
 
     /// The weights whose names end in one of the given ones. `language` is the family's attention unless given.
     pub fn select(&self, language: Option<&[String]>, vision: &[String], rank: usize) -> Result<Selection> {
-        let in_language = self.registry.adaptable.iter().filter(|own| own.component == Component::Language);
-        let is_present = |name: &&&str| in_language.clone().any(|own| own.matches(name));
+        let in_language = self.registry.adaptable.iter().filter(|adaptable| adaptable.component == Component::Language);
+        let is_present = |name: &&&str| in_language.clone().any(|adaptable| adaptable.matches(name));
         let default: Vec<_> =
             self.network.default_targets.iter().filter(is_present).map(|&name| name.to_owned()).collect();
         let requests = [
@@ -125,7 +125,7 @@ impl Model {
 
     pub fn selection_of(&self, adapter: &Adapter) -> Selection {
         Selection::new(
-            self.registry.adaptable.iter().filter(|own| adapter.factors.contains_key(&own.target.name)),
+            self.registry.adaptable.iter().filter(|adaptable| adapter.factors.contains_key(&adaptable.target.name)),
             adapter.settings.rank,
         )
     }
@@ -133,12 +133,14 @@ impl Model {
     /// The names of [`Lora::parameters`], by the kind of target that they adapt, as the config would name it.
     pub fn parameter_groups(&self, lora: &Lora) -> BTreeMap<String, BTreeSet<String>> {
         let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
-        for own in self.registry.adaptable.iter().filter(|own| lora.updates.contains_key(&own.target.name)) {
-            let key = if own.component == Component::Vision { "lora.vision_targets" } else { "lora.targets" };
+        for adaptable in
+            self.registry.adaptable.iter().filter(|adaptable| lora.updates.contains_key(&adaptable.target.name))
+        {
+            let key = if adaptable.component == Component::Vision { "lora.vision_targets" } else { "lora.targets" };
             groups
-                .entry(format!("{:?} in {key}", own.short_name()))
+                .entry(format!("{:?} in {key}", adaptable.short_name()))
                 .or_default()
-                .extend(factor_names(&own.target.name));
+                .extend(factor_names(&adaptable.target.name));
         }
         groups
     }

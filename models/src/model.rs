@@ -95,10 +95,11 @@ impl Model {
         let is_copied = engine.gpu_memory()?.is_some();
         checkpoint.warn_if_not_rounded(&self.schema, quantization);
         let is_embedding = |declared: &Declared| matches!(declared.destination, Destination::Embedding(_));
-        let own = self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_embedding(declared));
+        let needed =
+            self.registry.tensors.iter().filter(|declared| self.keeps(stage, declared) || is_embedding(declared));
         let bytes = |declared: &Declared| storage.get(&declared.spec.name).map_or(0, |stored| stored.bytes as u64);
-        let bar = byte_progress("loading", own.clone().map(bytes).sum());
-        for declared in own {
+        let bar = byte_progress("loading", needed.clone().map(bytes).sum());
+        for declared in needed {
             engine.check_stop()?;
             declared
                 .load(checkpoint, quantization, engine)
@@ -182,6 +183,6 @@ impl Model {
         let in_tower = work.tile_tokens * token_patches * stack.passing;
         let [most, waiting] = decoder.values_held(stage, selection, work, recomputed_layers);
         [most.max(in_tower), waiting]
-            .map(|own| (kept + own) * size_of::<f32>() + work.image_tokens * self.feature_bytes())
+            .map(|values| (kept + values) * size_of::<f32>() + work.image_tokens * self.feature_bytes())
     }
 }

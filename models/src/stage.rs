@@ -55,9 +55,12 @@ impl Model {
 
     /// About how many multiplications take a batch forward through the stage's part of the decoder.
     pub fn decoder_products(&self, stage: &Stage, work: Workload) -> usize {
-        let own =
-            self.registry.tensors.iter().filter(|own| own.component == Component::Language && self.keeps(stage, own));
-        let products = own.map(|Declared { spec, .. }| {
+        let language = self
+            .registry
+            .tensors
+            .iter()
+            .filter(|declared| declared.component == Component::Language && self.keeps(stage, declared));
+        let products = language.map(|Declared { spec, .. }| {
             let rows = match self.network.decoder.layer_of(&spec.name) {
                 None => work.supervised_tokens,
                 Some(layer) if layer + 1 == self.layers() => work.tail_tokens,
@@ -75,9 +78,10 @@ impl Model {
         let weights = self.registry.tensors.iter();
         let patches = tower.patches().merge.pow(2);
         let width = tower.blocks()[0].width();
-        let is_in_block = |own: &Declared| own.spec.shape.contains(&width);
-        let weights = weights.filter(|own| own.component == Component::Vision);
-        let matrices = weights.map(|own| own.spec.elements() * if is_in_block(own) { patches } else { 1 });
+        let is_in_block = |declared: &Declared| declared.spec.shape.contains(&width);
+        let weights = weights.filter(|declared| declared.component == Component::Vision);
+        let matrices =
+            weights.map(|declared| declared.spec.elements() * if is_in_block(declared) { patches } else { 1 });
         let attention = tower.blocks().len() * 2 * width * patches * patches * work.tile_tokens;
         work.image_tokens * (matrices.sum::<usize>() + attention)
     }

@@ -79,7 +79,7 @@ impl Var {
 
     /// Adds a gradient that was worked out elsewhere, for a backward pass to start from.
     pub fn add_gradient(&self, engine: &Engine, share: &Tensor) -> Result<()> {
-        self.gradient.as_ref().map_or(Ok(()), |own| engine.backend.add_scaled(share, 1.0, &own.sum(engine)?))
+        self.gradient.as_ref().map_or(Ok(()), |gradient| engine.backend.add_scaled(share, 1.0, &gradient.sum(engine)?))
     }
 
     /// Removes the gradient gathered so far, if any has arrived.

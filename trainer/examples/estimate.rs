@@ -49,21 +49,22 @@ fn count(case: Case) -> Result<[Costs; 2]> {
     let selection = model.select(Some(&targets[..4 + usize::from(case.experts)]), &[], 16)?;
     let settings = AdapterSettings { rank: RANK, alpha: 32.0, dropout: case.dropout, rslora: false };
     let parameters = model.attach(&engine, selection.fresh_adapter(settings, 0))?.parameters();
-    let moments =
-        parameters.iter().map(|(_, own)| Ok([engine.zeros(own.value().shape())?, engine.zeros(own.value().shape())?]));
+    let moments = parameters
+        .iter()
+        .map(|(_, parameter)| Ok([engine.zeros(parameter.value().shape())?, engine.zeros(parameter.value().shape())?]));
     let moments: Vec<_> = moments.collect::<Result<_>>()?;
     take_costs();
 
     pass(&model, &engine, case)?;
     let gradients: Vec<_> =
-        parameters.iter().flat_map(|(_, own)| own.take_gradient().transpose()).collect::<Result<_>>()?;
+        parameters.iter().flat_map(|(_, parameter)| parameter.take_gradient().transpose()).collect::<Result<_>>()?;
     engine.norm(&gradients)?;
     let update = AdamW { learning_rate: 0.0, weight_decay: 0.0, step: 1, gradient_scale: 1.0 };
     let updates = parameters.iter().zip(&gradients).zip(&moments).map(|(((_, parameter), gradient), moments)| {
         ParameterUpdate { update, gradient, weights: parameter.value(), moments }
     });
     engine.adamw(&Vec::from_iter(updates))?;
-    engine.norm(&Vec::from_iter(parameters.iter().map(|(_, own)| own.value().clone())))?;
+    engine.norm(&Vec::from_iter(parameters.iter().map(|(_, parameter)| parameter.value().clone())))?;
     let decoder = take_costs();
 
     let tape = Tape::training(&engine);

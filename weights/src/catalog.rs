@@ -76,7 +76,7 @@ impl Catalog {
     pub fn faults_without_shards(folder: &Path) -> Vec<Fault> {
         let is_other_weights = |path: &PathBuf| {
             let is_pickle = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("pytorch_model"));
-            is_pickle || path.extension().is_some_and(|end| ["gguf", "safetensors"].iter().any(|own| end == *own))
+            is_pickle || path.extension().is_some_and(|end| ["gguf", "safetensors"].iter().any(|known| end == *known))
         };
         let is_begun = folder.join(index::INDEX).exists()
             || folder.read_dir().into_iter().flatten().flatten().any(|entry| is_other_weights(&entry.path()));
@@ -158,8 +158,8 @@ impl Catalog {
             return self.faults.clone();
         };
         let mismatch = self.mismatch(schema);
-        let own = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
-        own.into_iter().chain(mismatch).collect()
+        let mismatches = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
+        mismatches.into_iter().chain(mismatch).collect()
     }
 
     /// For whoever goes on to hold the weights against a schema.

@@ -41,8 +41,8 @@ impl Checkpoint {
         let weights = entries.values().flat_map(|entry| &entry.parts);
         let packaging = Packaging::of(weights.clone());
         let has_whole_gains = weights
-            .filter(|own| own.name.ends_with("conv1d.weight"))
-            .map(|own| matches!(own.encoding, Encoding::ChannelsLast))
+            .filter(|weight| weight.name.ends_with("conv1d.weight"))
+            .map(|weight| matches!(weight.encoding, Encoding::ChannelsLast))
             .next()
             .unwrap_or(packaging.for_mlx);
         let mut checkpoint = Self {

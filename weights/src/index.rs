@@ -63,9 +63,9 @@ fn choose_shards(folder: &Path, index: Option<&BTreeMap<String, String>>) -> BTr
 fn numbered_series(folder: &Path) -> BTreeSet<BTreeSet<String>> {
     let series = |name: String| {
         let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
-        let (stem, own) = start.rsplit_once('-')?;
+        let (stem, number) = start.rsplit_once('-')?;
         let count = total.parse::<u16>().ok()?;
-        let digits = own.len();
+        let digits = number.len();
         let name_at = |at: u16| format!("{stem}-{at:0digits$}-of-{total}.safetensors");
         // Where the numbers start at zero, the total is either the count or the last number.
         let numbers = match [0, count].map(|at| folder.join(name_at(at)).exists()) {
@@ -103,7 +103,8 @@ pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
     let mut is_whole = true;
     for (name, path) in shards.iter().map(|name| (name, folder.join(name))) {
         // Taking out a duplicate may leave one of several shards empty, and the index then does without it.
-        let is_spare = shards.len() > 1 && index.as_ref().is_some_and(|index| index.values().all(|own| own != name));
+        let is_spare =
+            shards.len() > 1 && index.as_ref().is_some_and(|index| index.values().all(|shard| shard != name));
         match read(&path) {
             Ok(tensors) if tensors.is_empty() && !is_spare => {
                 let message = format!("{} holds no tensors; download or save the model again", path.display());

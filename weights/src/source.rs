@@ -31,7 +31,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// Finds the model, and downloads its small files if it is on the hub. The `revision` is by default the main branch.
+    /// Finds the model, and downloads its small files if it is on the hub. The `revision` is by default the main
+    /// branch.
     pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
         Self::open_with(id, revision, Settings::from_environment)
     }

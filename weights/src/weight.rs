@@ -128,7 +128,8 @@ impl LogicalWeight {
         let Some(index) = integers.group_index().filter(|index| (0..cols).any(|col| index.integer(col) != -1)) else {
             return Ok((0..cols).map(|col| col / group).collect());
         };
-        let checked = |col| usize::try_from(index.integer(col)).ok().filter(|&own| own < cols.div_ceil(group));
+        let checked =
+            |col| usize::try_from(index.integer(col)).ok().filter(|&group_number| group_number < cols.div_ceil(group));
         let groups: Option<_> = (0..cols).map(checked).collect();
         groups.with_context(|| format!("{} names a group that has no scale; download the model again", index.name))
     }

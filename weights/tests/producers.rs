@@ -32,7 +32,7 @@ fn decodes(name: &str, formats: &[&str], tolerance: f32) {
         for (ours, theirs) in values.iter().step_by(STRIDE).zip(&expected[name].values) {
             assert!((ours - theirs).abs() <= tolerance * theirs.abs(), "{name} has {ours} for {theirs}");
         }
-        let is_inside = |own: &std::ops::Range<usize>| !own.is_empty() && own.end <= count * rows;
+        let is_inside = |range: &std::ops::Range<usize>| !range.is_empty() && range.end <= count * rows;
         for rows in [0..count * rows, 3..4, 5..count * rows - 1].into_iter().filter(is_inside) {
             let mut decoded = vec![f32::NAN; rows.len() * cols];
             weight.decode_rows(rows.clone(), &mut decoded).unwrap();

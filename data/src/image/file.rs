@@ -72,7 +72,7 @@ impl ImageFile {
     fn take_open(&self) -> Option<OpenDocument> {
         let mut kept = OpenDocument::kept();
         let page = self.origin.page;
-        let found = kept.iter().position(|own| own.next_page <= page && digest(own.hash, page) == self.digest)?;
+        let found = kept.iter().position(|open| open.next_page <= page && digest(open.hash, page) == self.digest)?;
         Some(kept.remove(found))
     }
 
@@ -104,7 +104,7 @@ impl OpenDocument {
     fn keep(self) {
         let mut kept = Self::kept();
         if self.next_page == self.document.pages() {
-            return kept.retain(|own| own.hash != self.hash);
+            return kept.retain(|open| open.hash != self.hash);
         }
         if kept.len() >= rayon::current_num_threads() {
             kept.remove(0);

@@ -72,9 +72,9 @@ impl Proofreader<'_> {
         let is_left_blank = |letter: char| has_ink(letter) && glyph.outline().elements().is_empty();
         // hayro gives no data for a simple font's substitute. In a composite font's, where it finds no glyph for a
         // letter, it takes whichever has the same number.
-        let Some(own) = glyph.font_data() else { return letter.is_some_and(is_left_blank) };
+        let Some(embedded) = glyph.font_data() else { return letter.is_some_and(is_left_blank) };
         let is_other_script = |letter: char| letter.is_alphabetic() && ('\u{370}'..'\u{fb00}').contains(&letter);
-        self.substitutes.iter().any(|font| (**font).as_ref() == (*own.data).as_ref())
+        self.substitutes.iter().any(|font| (**font).as_ref() == (*embedded.data).as_ref())
             && letter.is_none_or(|letter| is_other_script(letter) || is_left_blank(letter))
     }
 }
@@ -88,7 +88,7 @@ impl<'a> Device<'a> for Proofreader<'_> {
     fn draw_glyph_run(&mut self, run: &GlyphRun<'_, 'a>, _: DrawProps<'a>, mode: &DrawMode) {
         let mut glyphs = run.glyphs().iter().filter(|_| !matches!(mode, DrawMode::Invisible));
         self.has_loss =
-            self.has_loss || glyphs.any(|glyph| matches!(&**glyph, Glyph::Outline(own) if self.is_lost(own)));
+            self.has_loss || glyphs.any(|glyph| matches!(&**glyph, Glyph::Outline(outline) if self.is_lost(outline)));
     }
 
     fn draw_path(&mut self, _: &BezPath, _: DrawProps<'a>, _: &DrawMode) {}
@@ -119,7 +119,7 @@ fn is_undrawn(annotation: &Dict) -> bool {
     let appearances = annotation.get::<Dict>("AP").filter(|appearances| appearances.contains_key("N"));
     // Some programs fill a field and leave it the appearance that it had when it was empty.
     let shows_text = || {
-        let Some(stream) = appearances.as_ref().and_then(|own| own.get::<Stream>("N")) else { return false };
+        let Some(stream) = appearances.as_ref().and_then(|states| states.get::<Stream>("N")) else { return false };
         let Ok(content) = stream.decoded() else { return false };
         content.windows(2).any(|operator| matches!(operator, b"Tj" | b"TJ" | b"Do"))
     };

@@ -18,14 +18,14 @@ pub fn read_settings<T: DeserializeOwned>(folder: &Path, mut defaults: Value) ->
     let nested = folder.join("processor_config.json");
     let mut path = folder.join("preprocessor_config.json");
     let outer = if nested.exists() { files::read_json(&nested)? } else { Value::Null };
-    let own = match &outer["image_processor"] {
+    let processor = match &outer["image_processor"] {
         Value::Null => files::read_json(&path)?,
-        own => {
+        settings => {
             path = nested;
-            own.clone()
+            settings.clone()
         }
     };
-    for (key, value) in [outer, own].iter().filter_map(Value::as_object).flatten() {
+    for (key, value) in [outer, processor].iter().filter_map(Value::as_object).flatten() {
         if !value.is_null() {
             defaults[key] = value.clone();
         }

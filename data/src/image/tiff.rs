@@ -88,8 +88,9 @@ impl Tiff {
         };
         if page.is_premultiplied && image.color().has_alpha() {
             let colors = image.into_rgba8();
-            let on_white =
-                |Rgba([red, green, blue, alpha]): Rgba<u8>| [red, green, blue].map(|own| own.saturating_add(!alpha));
+            let on_white = |Rgba([red, green, blue, alpha]): Rgba<u8>| {
+                [red, green, blue].map(|channel| channel.saturating_add(!alpha))
+            };
             image = RgbImage::from_fn(colors.width(), colors.height(), |x, y| Rgb(on_white(colors[(x, y)]))).into();
         }
         Ok(upright_on_white(image, page.orientation))
@@ -152,7 +153,7 @@ impl Tiff {
         if !is_rare && page.palette.is_none() {
             let mut decoder = TiffDecoder::new(Cursor::new(&self.bytes))?;
             let mut limits = Limits::default();
-            limits.max_alloc = limits.max_alloc.map(|own| own + 2 * decoder.total_bytes());
+            limits.max_alloc = limits.max_alloc.map(|limit| limit + 2 * decoder.total_bytes());
             decoder.set_limits(limits)?;
             return Ok(DynamicImage::from_decoder(decoder)?);
         }
@@ -167,7 +168,10 @@ impl Tiff {
 
         let stride = layout.row_stride.context(DAMAGED)?.get();
         let most = (1 << bits) - 1;
-        ensure!(page.palette.as_ref().is_none_or(|own| own.len() == 3 << bits), "its palette has the wrong length");
+        ensure!(
+            page.palette.as_ref().is_none_or(|palette| palette.len() == 3 << bits),
+            "its palette has the wrong length"
+        );
         let pixel = |x: u32, y: u32| {
             let sample = |channel: usize| {
                 let bit = (x as usize * channels + channel) * bits;
@@ -192,7 +196,7 @@ impl Page {
         let strips = list(Tag::StripOffsets)?.into_iter().zip(list(Tag::StripByteCounts)?);
         let strips =
             Vec::from_iter(strips.map(|(start, length)| start as usize..start.saturating_add(length) as usize));
-        let mut number = |tag, default| list(tag).map(|own| own.first().copied().unwrap_or(default));
+        let mut number = |tag, default| list(tag).map(|numbers| numbers.first().copied().unwrap_or(default));
         let compression = number(Tag::Compression, 1)?;
         let photometric = number(Tag::PhotometricInterpretation, 0)? as u8;
         let encoding = match compression {

@@ -61,7 +61,7 @@ impl Columns {
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Value> {
-        self.left.iter().find(|(own, _)| is_same(own, name)).map(|(_, value)| value)
+        self.left.iter().find(|(column, _)| is_same(column, name)).map(|(_, value)| value)
     }
 
     pub(super) fn is_filled(&self, name: &str) -> bool {
@@ -70,8 +70,9 @@ impl Columns {
 
     /// Null where there is no such column. The exact spelling comes first.
     pub(super) fn take(&mut self, name: &str) -> Result<Value> {
-        let has_exact = self.left.iter().any(|(own, _)| own == name);
-        let is_meant = |(own, _): &mut (String, Value)| if has_exact { own == name } else { is_same(own, name) };
+        let has_exact = self.left.iter().any(|(column, _)| column == name);
+        let is_meant =
+            |(column, _): &mut (String, Value)| if has_exact { column == name } else { is_same(column, name) };
         let mut found = Vec::from_iter(self.left.extract_if(.., is_meant));
         ensure!(found.len() < 2, "{name:?} stands twice in the record; keep one");
         Ok(found.pop().map(|(_, value)| value).unwrap_or_default())

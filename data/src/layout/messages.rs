@@ -145,13 +145,13 @@ impl Turns {
         let is_answer = role == Role::Assistant;
         let text = |text: String| vec![Part::Text { text }];
         let parts = match content {
-            Value::Text(own) if role == Role::User => {
-                for tag in IMAGE_TAG.captures_iter(own) {
+            Value::Text(string) if role == Role::User => {
+                for tag in IMAGE_TAG.captures_iter(string) {
                     self.inline_images.push(Source::new(&Value::Text(tag[1].to_owned()))?);
                 }
-                split_at_markers(&IMAGE_TAG.replace_all(own, IMAGE_MARKER))
+                split_at_markers(&IMAGE_TAG.replace_all(string, IMAGE_MARKER))
             }
-            Value::Text(own) | Value::Literal(own) => text(own.clone()),
+            Value::Text(string) | Value::Literal(string) => text(string.clone()),
             _ if is_answer && content.is_blank() => Vec::new(),
             Value::List(items) if !is_answer || are_parts(items) => {
                 self.has_parts |= role == Role::User;

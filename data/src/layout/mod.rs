@@ -192,7 +192,8 @@ fn alpaca_question(mut instruction: Value, columns: &mut Columns, turns: &mut Tu
 
 /// A column that holds images' bytes comes before one that only names them, and `first` before other names.
 fn listed_images(columns: &mut Columns, options: &ReadOptions, first: &str, has_place: bool) -> Result<Vec<Source>> {
-    let passes = |name: &str, test: &dyn Fn(&Value) -> bool| columns.get(name).is_some_and(|own| own.holds(&test));
+    let passes =
+        |name: &str, test: &dyn Fn(&Value) -> bool| columns.get(name).is_some_and(|column| column.holds(&test));
     let files = FILES.iter().filter(|name| has_place || passes(name, &Source::is_evident));
     let usual = IMAGES.iter().chain(files).copied().filter(|name| columns.is_filled(name));
     let best = usual.min_by_key(|name| (!passes(name, &|value| matches!(value, Value::Bytes(_))), *name != first));

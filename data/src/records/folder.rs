@@ -73,7 +73,8 @@ pub(crate) fn read_split(file: &Path, split: Split, options: &ReadOptions) -> Re
     if chosen.is_none() && !(takes_rest && splits.contains(&None)) {
         bail!("its images are in {present:?}, and none in {:?}; name the file itself to read all", split.names()[0]);
     }
-    let are_meant = Vec::from_iter(splits.iter().map(|&own| if own.is_some() { own == chosen } else { takes_rest }));
+    let are_meant =
+        Vec::from_iter(splits.iter().map(|&split| if split.is_some() { split == chosen } else { takes_rest }));
     let count = are_meant.iter().filter(|is_meant| **is_meant).count();
     let name = chosen.unwrap_or("train");
     log::info!("taking the {count} of its {} records that are for {name:?}", splits.len());
@@ -118,7 +119,7 @@ fn own_files(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
         _ => bail!("it has several metadata files; name one of them"),
     }
     let shards_of = |word: &str| {
-        pick(&|name| name.ends_with(".parquet") && name.split(|c: char| !c.is_alphabetic()).any(|own| own == word))
+        pick(&|name| name.ends_with(".parquet") && name.split(|c: char| !c.is_alphabetic()).any(|part| part == word))
     };
     let shards = |split: Split| split.names().iter().map(|name| shards_of(name)).find(|shards| !shards.is_empty());
     Ok(match (shards(Split::Train), shards(Split::Validation)) {

@@ -74,9 +74,9 @@ fn size(field: &Field) -> [usize; 2] {
     match field {
         Field::Str(text) => [1, text.len()],
         Field::Bytes(bytes) => [1, bytes.len()],
-        Field::Group(row) => row.get_column_iter().map(|(_, own)| own).fold([1, 0], add),
+        Field::Group(row) => row.get_column_iter().map(|(_, field)| field).fold([1, 0], add),
         Field::ListInternal(list) => list.elements().iter().fold([1, 0], add),
-        Field::MapInternal(map) => map.entries().iter().flat_map(|(key, own)| [key, own]).fold([1, 0], add),
+        Field::MapInternal(map) => map.entries().iter().flat_map(|(key, field)| [key, field]).fold([1, 0], add),
         _ => [1, 0],
     }
 }
@@ -91,10 +91,11 @@ pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static
         ensure!(path.len() <= NESTING, "a column is nested deeper than the limit of {NESTING} levels; flatten it");
         let meaning = match column.logical_type_ref() {
             _ if column.converted_type() == ConvertedType::JSON => Meaning::Json,
-            Some(LogicalType::Timestamp(own)) => {
-                Meaning::Timestamp { nanos_per_unit: nanos_per(&own.unit), is_utc: own.is_adjusted_to_u_t_c }
-            }
-            Some(LogicalType::Time(own)) => Meaning::Time { nanos_per_unit: nanos_per(&own.unit) },
+            Some(LogicalType::Timestamp(timestamp)) => Meaning::Timestamp {
+                nanos_per_unit: nanos_per(&timestamp.unit),
+                is_utc: timestamp.is_adjusted_to_u_t_c,
+            },
+            Some(LogicalType::Time(time)) => Meaning::Time { nanos_per_unit: nanos_per(&time.unit) },
             _ => continue,
         };
         meanings.insert(path.iter().fold(String::new(), |path, name| joined(&path, name)), meaning);
@@ -146,7 +147,7 @@ fn find_labels(feature: &Value, path: &str, meanings: &mut Meanings) {
         (_, Some("ClassLabel"), Value::List(names)) => _ = meanings.insert(path.into(), Meaning::Labels(names.clone())),
         (_, Some(_), _) => find_labels(feature.get("feature"), path, meanings),
         (Value::List(items), ..) => items.iter().for_each(|item| find_labels(item, path, meanings)),
-        _ => feature.members().iter().for_each(|(name, own)| find_labels(own, &joined(path, name), meanings)),
+        _ => feature.members().iter().for_each(|(name, member)| find_labels(member, &joined(path, name), meanings)),
     }
 }
 
@@ -154,10 +155,10 @@ fn find_labels(feature: &Value, path: &str, meanings: &mut Meanings) {
 fn may_be_respelled(field: &Field, path: &str, meanings: &Meanings) -> bool {
     match field {
         Field::Group(row) => {
-            row.get_column_iter().any(|(name, own)| may_be_respelled(own, &joined(path, name), meanings))
+            row.get_column_iter().any(|(name, field)| may_be_respelled(field, &joined(path, name), meanings))
         }
         Field::ListInternal(list) => list.elements().iter().any(|item| may_be_respelled(item, path, meanings)),
-        Field::MapInternal(map) => map.entries().iter().any(|(_, own)| may_be_respelled(own, path, meanings)),
+        Field::MapInternal(map) => map.entries().iter().any(|(_, field)| may_be_respelled(field, path, meanings)),
         Field::Null | Field::Float(_) | Field::Double(_) | Field::Decimal(_) | Field::TimestampMillis(_) => true,
         _ => matches!(meanings.get(path), Some(Meaning::Timestamp { .. } | Meaning::Time { .. })),
     }

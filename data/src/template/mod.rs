@@ -143,8 +143,8 @@ fn check_length(path: &Path, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// Each template that a model's files hold. transformers' processor takes the first; the tokenizer's, which is last, may
-/// know nothing of images.
+/// Each template that a model's files hold. transformers' processor takes the first; the tokenizer's, which is last,
+/// may know nothing of images.
 pub fn chat_templates(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
     let names = ["processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json"];
     let mut found = Vec::new();

@@ -41,9 +41,11 @@ fn to_json(value: Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error
     let arguments = arguments.into_values();
     let (positional, named): (&[Value], Kwargs) = minijinja::value::from_args(&arguments)?;
     let argument = |place: usize, name: &str| {
-        let given =
-            positional.get(place).cloned().map_or_else(|| named.get::<Option<Value>>(name), |own| Ok(Some(own)));
-        given.map(|own| own.filter(|own| !own.is_none()))
+        let given = positional
+            .get(place)
+            .cloned()
+            .map_or_else(|| named.get::<Option<Value>>(name), |argument| Ok(Some(argument)));
+        given.map(|argument| argument.filter(|value| !value.is_none()))
     };
     let indent = argument(1, "indent")?
         .map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |spaces| " ".repeat(spaces.min(1024))));
@@ -51,9 +53,9 @@ fn to_json(value: Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error
         Some(pair) => [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()],
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
-    let is_ascii = argument(0, "ensure_ascii")?.is_some_and(|own| own.is_true());
+    let is_ascii = argument(0, "ensure_ascii")?.is_some_and(|flag| flag.is_true());
     let mut json = serde_json::to_value(&value).map_err(|error| invalid(error.to_string()))?;
-    if argument(3, "sort_keys")?.is_some_and(|own| own.is_true()) {
+    if argument(3, "sort_keys")?.is_some_and(|flag| flag.is_true()) {
         json.sort_all_objects();
     }
     named.assert_all_used()?;
@@ -83,14 +85,15 @@ impl JsonStyle {
     fn write(&self, json: &serde_json::Value, depth: usize, out: &mut String) {
         let (brackets, members): (_, Vec<_>) = match json {
             serde_json::Value::Array(items) if !items.is_empty() => {
-                ("[]", items.iter().map(|own| (None, own)).collect())
+                ("[]", items.iter().map(|item| (None, item)).collect())
             }
             serde_json::Value::Object(fields) if !fields.is_empty() => {
-                ("{}", fields.iter().map(|(key, own)| (Some(key.as_str()), own)).collect())
+                ("{}", fields.iter().map(|(key, member)| (Some(key.as_str()), member)).collect())
             }
             plain => return *out += &plain.to_string(),
         };
-        let line = |depth: usize| self.indent.as_ref().map_or(String::new(), |own| format!("\n{}", own.repeat(depth)));
+        let line =
+            |depth: usize| self.indent.as_ref().map_or(String::new(), |indent| format!("\n{}", indent.repeat(depth)));
         for (number, (key, member)) in members.into_iter().enumerate() {
             *out += if number == 0 { &brackets[..1] } else { &self.separators[0] };
             *out += &line(depth + 1);

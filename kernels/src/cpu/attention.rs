@@ -200,11 +200,11 @@ impl Head<'_> {
     ) {
         let Gemm { cpu, word } = self.gemm;
         let scale = self.problem.scale();
-        let own =
+        let query_rows =
             |values, width| head_of(values, self.problem.heads, width, self.index).slice_rows(self.query_rows.clone());
-        let out = own(out, self.problem.head_dim);
-        let d_out = own(d_out, self.problem.head_dim);
-        let logsumexp = own(logsumexp, 1);
+        let out = query_rows(out, self.problem.head_dim);
+        let d_out = query_rows(d_out, self.problem.head_dim);
+        let logsumexp = query_rows(logsumexp, 1);
         scratch.keys_t.pack(cpu, word, self.k.t());
         scratch.keys.pack(cpu, word, self.k);
         scratch.values.pack(cpu, word, self.v.t());

@@ -41,9 +41,9 @@ impl Cpu {
     ) {
         let experts = d_logits.len() / (choices.len() / top_k);
         for (token, d_logits) in d_logits.chunks_exact_mut(experts).enumerate() {
-            let own = token * top_k..(token + 1) * top_k;
-            let mean = dot(&weights[own.clone()], &d_weights[own.clone()]);
-            own.for_each(|i| d_logits[choices[i] as usize] += weights[i] * (d_weights[i] - mean));
+            let of_token = token * top_k..(token + 1) * top_k;
+            let mean = dot(&weights[of_token.clone()], &d_weights[of_token.clone()]);
+            of_token.for_each(|i| d_logits[choices[i] as usize] += weights[i] * (d_weights[i] - mean));
         }
     }
 }

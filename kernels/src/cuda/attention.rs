@@ -177,7 +177,7 @@ impl Gpu {
             assert!(segment.keys >= fewest_keys, "a query sees no key");
         }
         let total = |rows: fn(&Segment) -> usize| segments.iter().map(rows).sum::<usize>();
-        assert!([total(|own| own.queries), total(|own| own.keys)] == [queries, keys]);
+        assert!([total(|segment| segment.queries), total(|segment| segment.keys)] == [queries, keys]);
         assert!(heads.is_multiple_of(kv_heads) && v.len == k.len);
         Ok(Placed { problem, offsets: self.starts_of(segments)?, queries, keys })
     }

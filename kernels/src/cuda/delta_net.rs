@@ -35,8 +35,9 @@ struct Slots<'a>(&'a OnDevice<'a>, usize);
 impl Argument for Slots<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
         let carried = self.0.as_ref();
-        (carried.map(|own| own.slots), carried.map_or(0, |own| own.states.view().rows(self.1))).encode(words);
-        [carried.map(|own| own.recent.view()), carried.map(|own| own.states.view())].encode(words);
+        (carried.map(|carried| carried.slots), carried.map_or(0, |carried| carried.states.view().rows(self.1)))
+            .encode(words);
+        [carried.map(|carried| carried.recent.view()), carried.map(|carried| carried.states.view())].encode(words);
     }
 }
 

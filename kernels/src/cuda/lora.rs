@@ -53,8 +53,11 @@ impl Addends<'_> {
         let rank = update.map_or(0, |update| update.factor.rows(groups * width));
         let dropout = update.and_then(|update| update.dropout);
         let narrow = update.map(|update| update.narrow);
-        assert!(residual.is_none_or(|own| own.len == rows * width) && bias.is_none_or(|own| own.len == width));
-        assert!(narrow.is_none_or(|own| own.len == rows * rank) && dropout.is_none_or(|own| own.row_keys.len == rows));
+        assert!(residual.is_none_or(|view| view.len == rows * width) && bias.is_none_or(|view| view.len == width));
+        assert!(
+            narrow.is_none_or(|view| view.len == rows * rank)
+                && dropout.is_none_or(|dropout| dropout.row_keys.len == rows)
+        );
         ([residual, bias, narrow, update.map(|update| update.factor)], rank, dropout)
     }
 
@@ -64,7 +67,7 @@ impl Addends<'_> {
 
     /// The tensor-core kernels read and write aligned pairs.
     pub(super) fn have_aligned_pairs(&self, width: usize, out: &ViewMut) -> bool {
-        let mut addresses = [self.residual, self.bias, Some(out.view())].into_iter().flatten().map(|own| own.address);
+        let mut addresses = [self.residual, self.bias, Some(out.view())].into_iter().flatten().map(|view| view.address);
         width.is_multiple_of(2) && addresses.all(|address| address.is_multiple_of(8))
     }
 }
@@ -102,7 +105,8 @@ impl Gpu {
         self.add_scaled(product.view(), scale, out)
     }
 
-    /// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of `wide`.
+    /// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of
+    /// `wide`.
     pub fn lora_outer(&self, narrow: View, rank: usize, wide: Masked, grouping: Grouping, out: ViewMut) -> Result<()> {
         let rows = narrow.rows(rank);
         let width = out.view().width(grouping.count() * rank);

@@ -25,7 +25,9 @@ impl Gpu {
         let known = packings.iter().position(|(known, _)| known == segments).and_then(|at| packings.remove(at));
         let offsets = match known {
             Some((_, offsets)) => offsets,
-            None => Arc::new(self.upload(&Vec::from_iter(starts(|own| own.queries).chain(starts(|own| own.keys))))?),
+            None => Arc::new(
+                self.upload(&Vec::from_iter(starts(|segment| segment.queries).chain(starts(|segment| segment.keys))))?,
+            ),
         };
         packings.push_front((segments.to_vec(), offsets.clone()));
         packings.truncate(REMEMBERED);

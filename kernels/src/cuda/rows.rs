@@ -38,8 +38,9 @@ impl Argument for Norm<'_> {
 
 impl Argument for Option<Dropout<'_>> {
     fn encode(&self, words: &mut Vec<u64>) {
-        let (threshold, scale) = crate::Dropout::threshold_and_scale(self.map_or(0.0, |own| own.probability));
-        (self.map(|own| own.row_keys), self.map_or(0, |own| own.module_key), threshold, scale).encode(words);
+        let (threshold, scale) = crate::Dropout::threshold_and_scale(self.map_or(0.0, |dropout| dropout.probability));
+        (self.map(|dropout| dropout.row_keys), self.map_or(0, |dropout| dropout.module_key), threshold, scale)
+            .encode(words);
     }
 }
 

@@ -35,7 +35,7 @@ impl State {
 
     /// `self + value keyᵀ`
     fn plus(&self, value: &[f64], key: &[f64]) -> Self {
-        let row = |(row, value): (&Vector, &f64)| row.iter().zip(key).map(|(own, key)| own + value * key).collect();
+        let row = |(row, value): (&Vector, &f64)| row.iter().zip(key).map(|(old, key)| old + value * key).collect();
         Self(self.0.iter().zip(value).map(row).collect())
     }
 
@@ -115,9 +115,10 @@ pub fn delta_net(
     for (sequence, rows) in problem.sequences().enumerate() {
         let slot = carried.as_ref().map_or(0, |carried| carried.slots[sequence] as usize);
         for head in 0..value_heads {
-            let own = (slot * value_heads + head) * size..(slot * value_heads + head + 1) * size;
+            let state_range = (slot * value_heads + head) * size..(slot * value_heads + head + 1) * size;
             let start = carried.as_ref().map(|Carried { recent, states, .. }| {
-                let state = states[own.clone()].chunks(key_dim).map(|row| row.iter().map(|&x| x.into()).collect());
+                let state =
+                    states[state_range.clone()].chunks(key_dim).map(|row| row.iter().map(|&x| x.into()).collect());
                 (&recent[slot * kept..][..kept], State(state.collect()))
             });
             let steps = steps(heads, inputs, rows.clone(), head, start);
@@ -126,7 +127,10 @@ pub fn delta_net(
                 out.iter_mut().zip(step.after.times(&step.q)).for_each(|(out, value)| *out = value as f32);
             }
             if let Some((carried, last)) = carried.as_mut().zip(steps.last()) {
-                carried.states[own].iter_mut().zip(last.after.0.concat()).for_each(|(out, value)| *out = value as f32);
+                carried.states[state_range]
+                    .iter_mut()
+                    .zip(last.after.0.concat())
+                    .for_each(|(out, value)| *out = value as f32);
             }
         }
         if let Some(carried) = &mut carried {
@@ -164,7 +168,7 @@ pub fn delta_net_backward(
             let unnormalized = |x: &[f64], dy: Vector| -> Vector {
                 dy.iter()
                     .zip(x)
-                    .map(|(own, value)| (own - value * dot(x, &dy) / length(x).powi(2)) / length(x))
+                    .map(|(gradient, value)| (gradient - value * dot(x, &dy) / length(x).powi(2)) / length(x))
                     .collect()
             };
             let [q, k, _] = &step.activated;

@@ -1,4 +1,4 @@
-//! What a mixer keeps of the tokens so far, while the model generates.
+//! A layer's cache during generation: attention's keys and values, or a recurrent state.
 
 use std::any::Any;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use vlft_ops::{RowIndex, Spans};
 
-/// A generation's size.
+/// The size of the cache.
 #[derive(Clone, Copy, Default)]
 pub struct Capacity {
     /// In all sequences together.
@@ -22,7 +22,7 @@ impl Capacity {
     }
 }
 
-/// Where a pass's tokens stand among all that are kept. Every layer sees the same.
+/// Where a pass's tokens go in the cache. It is the same for every layer.
 pub(crate) struct CachePlacement {
     pub(crate) capacity: Capacity,
     /// The place of each of the pass's rows.
@@ -36,11 +36,11 @@ pub(crate) struct CachePlacement {
     pub(crate) reused_slots: Vec<usize>,
 }
 
-/// Whatever one layer's mixer keeps.
+/// One layer's part of the cache, whose type its mixer chooses.
 #[derive(Default)]
 pub(crate) struct CacheEntry(Option<Box<dyn Any>>);
 
-/// One layer's view.
+/// What a mixer is given during generation.
 pub(crate) struct LayerCache<'a> {
     pub(crate) placement: &'a CachePlacement,
     pub(crate) kept: &'a mut CacheEntry,

@@ -84,7 +84,8 @@ impl Mixer for GatedDeltaNet {
             placement.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
             anyhow::Ok((states, &placement.sequences))
         });
-        let problem = DeltaNet { heads: self.heads, lengths: sequences.segments.iter().map(|own| own.keys).collect() };
+        let problem =
+            DeltaNet { heads: self.heads, lengths: sequences.segments.iter().map(|segment| segment.keys).collect() };
         let [qkv, steps, strengths] = self.inputs.each_ref().map(|linear| linear.forward(tape, x));
         let mixed = tape.delta_net([qkv?, steps?, strengths?], self.weights()?, problem, carried.transpose()?)?;
         let mixed = self.norm.forward(tape, &sequences.wanted(tape, &mixed)?)?;

@@ -101,7 +101,7 @@ fn multiply(cpu: Cpu, x: &Tensor, matrices: &[Matrix], rows: &Grouping, dtype: D
 
 /// A LoRA factor's matrices, [rank, width] each.
 fn factors<'a>(values: &'a [f32], rows: &Grouping, width: usize) -> impl Iterator<Item = Matrix<'a>> + use<'a> {
-    values.chunks(values.len() / rows.matrices()).map(move |own| Matrix::dense(own, width))
+    values.chunks(values.len() / rows.matrices()).map(move |matrix| Matrix::dense(matrix, width))
 }
 
 /// `out += mask ∘ x`

@@ -151,7 +151,8 @@ pub(crate) trait Backend: Send + Sync {
     fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor>;
     /// `dx += dy W + update`
     fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()>;
-    /// `scale · wide · factorᵀ`, in `dtype` or more exactly, with the product's rows. `factor`: [matrices * rank, width]
+    /// `scale · wide · factorᵀ`, in `dtype` or more exactly, with the product's rows. `factor`: [matrices * rank,
+    /// width]
     fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor>;
     /// A factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
     fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()>;

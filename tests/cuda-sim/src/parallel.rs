@@ -34,8 +34,9 @@ pub(crate) fn for_each<W: FnMut(u64) -> Result>(count: u64, new_worker: impl Fn(
     };
     thread::scope(|scope| {
         let others: Vec<_> = (1..CORES.min(count - 1)).map(|_| scope.spawn(|| drain(new_worker()))).collect();
-        let own = drain(worker);
-        let failures = others.into_iter().filter_map(|other| other.join().expect("a worker panicked")).chain(own);
+        let main_result = drain(worker);
+        let failures =
+            others.into_iter().filter_map(|other| other.join().expect("a worker panicked")).chain(main_result);
         failures.min_by_key(|&(task, _)| task).map_or(Ok(()), |(_, error)| Err(error))
     })
 }

@@ -71,7 +71,7 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
     let mut answers = Vec::new();
     // A batch at a time, so that the tower sees each image once and few features are kept.
     let chunks = dataset.examples.chunks(if options.generate { config.generate.batch_size } else { usize::MAX });
-    for (done, examples) in chunks.enumerate().map(|(chunk, own)| (chunk * config.generate.batch_size, own)) {
+    for (done, examples) in chunks.enumerate().map(|(chunk, examples)| (chunk * config.generate.batch_size, examples)) {
         let show = |share: f64| {
             bar.set_position((100.0 * (done as f64 + share * examples.len() as f64)) as u64 / dataset.len() as u64)
         };

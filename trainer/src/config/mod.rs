@@ -137,7 +137,8 @@ impl Settings {
         self.command_line.contains(key)
     }
 
-    /// Keeps a run or its adapter on its `commit`, wherever its `branch` has gone, unless the command line names another.
+    /// Keeps a run or its adapter on its `commit`, wherever its `branch` has gone, unless the command line names
+    /// another.
     pub(crate) fn stay_on(&mut self, commit: &str, branch: Option<&str>) -> Result<()> {
         if self.is_on_command_line("model.revision") {
             return Ok(());
@@ -156,8 +157,8 @@ impl Settings {
     /// Takes the keys that say how steps are taken from the `earlier` settings, which took them all.
     pub(crate) fn keep_steps_of(&mut self, earlier: &Self) {
         let TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, .. } = earlier.train;
-        let own = self.train.clone();
-        self.train = TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, ..own };
+        let current = self.train.clone();
+        self.train = TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, ..current };
         (self.lora.dropout, self.lora.init_from) = (earlier.lora.dropout, earlier.lora.init_from.clone());
     }
 
@@ -206,7 +207,7 @@ impl Settings {
             ),
             (
                 "train.select",
-                is_validated || train.select.is_none_or(|own| own == Select::Last),
+                is_validated || train.select.is_none_or(|select| select == Select::Last),
                 "\"last\" without validation data",
             ),
             ("train.patience", is_validated || train.patience.is_none(), "left out without validation data"),

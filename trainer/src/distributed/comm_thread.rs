@@ -1,6 +1,6 @@
 //! The thread that talks to the other ranks.
 //!
-//! MPI moves data only while it is being called, and waits by spinning. So this thread polls it, with naps between:
+//! MPI moves data only while it is being called, and waits by spinning. So this thread polls it, and sleeps between:
 //! messages travel while the rank computes, and a rank that waits takes no core. It also learns when another has gone.
 
 use std::collections::{HashMap, VecDeque};
@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 
 use super::transport::Transport;
 
-/// The shortest nap, while something is on its way, and the longest.
+/// The shortest interval, used while a transfer is in progress, and the longest.
 const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
 const HEARTBEATS_PER_SECOND: u32 = 2;
-/// How long a rank that leaves waits for another that cannot be interrupted, as in a download.
+/// How long a rank that shuts down waits for a peer that cannot be interrupted, as in a download.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The tag of a sign of life. It holds its sender's name.
+/// The tag of a heartbeat, whose payload is the sender's name.
 const HEARTBEAT: u8 = u8::MAX;
-/// The tag of a rank's last message. It holds the fault that it leaves for, if any.
+/// The tag of a rank's last message, whose payload is its error, if any.
 const SHUTDOWN: u8 = u8::MAX - 1;
 
 pub(super) enum CommRequest {
@@ -35,7 +35,7 @@ pub(super) enum CommRequest {
     },
 }
 
-/// Where the courier leaves what it has for the rank.
+/// Where this thread puts what it has received, for the main thread.
 #[derive(Default)]
 pub(super) struct Inbox {
     received: Mutex<Received>,
@@ -66,7 +66,8 @@ impl Inbox {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PeerState {
-    /// With the beats since it was last heard. They are this rank's, so a job that is suspended whole loses no one.
+    /// With the heartbeats that this rank has sent since it heard from the peer. Unlike a clock, that count stands
+    /// still while the whole job is suspended.
     Alive(u32),
     ShutDown,
     Lost,
@@ -106,7 +107,7 @@ impl CommThread {
         Self { transport, inbox, rank, peers, timeout_seconds }
     }
 
-    /// Works until this rank has left, and the others have too or cannot. Returns whether rank 0 has taken its leave.
+    /// Runs until all ranks have shut down, or the wait for them times out. Returns whether rank 0 has shut down.
     pub(super) fn run(mut self, requests: &Receiver<CommRequest>) -> bool {
         let mut interval = POLL_INTERVALS[0];
         let mut next_heartbeat = Instant::now();
@@ -130,7 +131,7 @@ impl CommThread {
                 Err(RecvTimeoutError::Disconnected) => return false,
             }
             while let Some((from, tag, bytes)) = self.transport.poll() {
-                self.sort(from, tag, bytes);
+                self.handle_message(from, tag, bytes);
             }
             if Instant::now() >= next_heartbeat {
                 next_heartbeat = Instant::now() + Duration::from_secs(1) / HEARTBEATS_PER_SECOND;
@@ -160,7 +161,7 @@ impl CommThread {
         }
     }
 
-    fn sort(&mut self, from: usize, tag: u8, bytes: Vec<u8>) {
+    fn handle_message(&mut self, from: usize, tag: u8, bytes: Vec<u8>) {
         let is_at_work = self.peers[self.rank].is_alive() && !self.inbox.stop.load(Ordering::Relaxed);
         let peer = &mut self.peers[from];
         let text = || String::from_utf8_lossy(&bytes).into_owned();

@@ -1,7 +1,7 @@
 //! Which part of a step falls to which rank.
 //!
-//! The ranks form lanes of stages. A lane takes a share of the sequences, and a stage a share of the layers. Data mode
-//! has a lane for each rank, a pipeline has one lane with a stage for each, and a single process is either.
+//! Data parallelism (dp) divides a step's sequences among replicas of the model, and pipeline parallelism (pp) divides
+//! the layers among stages. A run uses one of the two, so either `dp_size` or `pp_size` is 1.
 
 use std::cmp::Reverse;
 
@@ -41,36 +41,36 @@ impl ParallelDims {
     /// is the other work of each. The first batch stays with the first stage, which could only wait for it.
     pub(crate) fn encoders(self, mut loads: Vec<usize>, batches: impl Iterator<Item = usize>) -> Vec<usize> {
         let choose = |(number, work)| {
-            let pp_rank = (0..self.encoders).filter(|_| number > 0).min_by_key(|&own| loads[own]).unwrap_or(0);
+            let pp_rank = (0..self.encoders).filter(|_| number > 0).min_by_key(|&stage| loads[stage]).unwrap_or(0);
             loads[pp_rank] += work;
             pp_rank
         };
         batches.enumerate().map(choose).collect()
     }
 
-    /// The most batches whose backward pass it still owes: one for itself, one for each later stage to work on
-    /// meanwhile, and one to spare, as batches differ in length.
+    /// The most micro-batches that wait for their backward pass here: one for this stage, one for each later stage to
+    /// work on meanwhile, and one to spare, as batches differ in length.
     pub(crate) fn in_flight(self) -> usize {
         if self.is_last() { 1 } else { self.pp_size - self.pp_rank + 1 }
     }
 
-    /// How many batches ahead of its own it encodes images: as far as the first stage can be ahead of it.
+    /// How many micro-batches ahead this stage encodes images: as far as the first stage can be ahead of it.
     pub(crate) fn lookahead(self) -> usize {
         self.pp_size
     }
 
-    /// Each lane's items, in their order. The longest is dealt first, and each to the lane with the fewest tokens.
+    /// Each replica's items, in their order. Longest first, each item goes to the replica with the fewest tokens.
     pub(crate) fn balance<T>(self, items: Vec<T>, tokens: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
         let mut longest_first = Vec::from_iter(0..items.len());
         longest_first.sort_by_key(|&item| Reverse(tokens(&items[item])));
         let mut loads = vec![0; self.dp_size];
-        let mut dp_size = vec![0; items.len()];
+        let mut assignments = vec![0; items.len()];
         for item in longest_first {
-            dp_size[item] = (0..self.dp_size).min_by_key(|&dp_rank| loads[dp_rank]).unwrap_or(0);
-            loads[dp_size[item]] += tokens(&items[item]);
+            assignments[item] = (0..self.dp_size).min_by_key(|&dp_rank| loads[dp_rank]).unwrap_or(0);
+            loads[assignments[item]] += tokens(&items[item]);
         }
         let mut shares: Vec<_> = loads.iter().map(|_| Vec::new()).collect();
-        items.into_iter().zip(dp_size).for_each(|(item, dp_rank)| shares[dp_rank].push(item));
+        items.into_iter().zip(assignments).for_each(|(item, dp_rank)| shares[dp_rank].push(item));
         shares
     }
 }
@@ -80,7 +80,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sequences_are_dealt_by_their_tokens_and_not_by_their_number() {
+    fn sequences_are_balanced_by_their_tokens_and_not_by_their_number() {
         let balance = |ranks, tokens: &[usize]| {
             ParallelDims::new(Parallel::Data, 0, ranks, false).balance(tokens.to_vec(), |&n| n)
         };

@@ -32,14 +32,17 @@ impl Arrays {
     }
 
     pub(crate) fn into_tensors(self, engine: &Engine) -> Result<Vec<Option<Tensor>>> {
-        self.0.into_iter().map(|array| array.map(|own| engine.tensor(own.values, own.shape)).transpose()).collect()
+        self.0
+            .into_iter()
+            .map(|array| array.map(|array| engine.tensor(array.values, array.shape)).transpose())
+            .collect()
     }
 
     pub(super) fn add(&mut self, other: Self) {
-        for (own, other) in self.0.iter_mut().zip(other.0) {
-            match (own, other) {
-                (Some(own), Some(other)) => own.values.iter_mut().zip(other.values).for_each(|(a, b)| *a += b),
-                (own @ None, other) => *own = other,
+        for (sum, other) in self.0.iter_mut().zip(other.0) {
+            match (sum, other) {
+                (Some(sum), Some(other)) => sum.values.iter_mut().zip(other.values).for_each(|(a, b)| *a += b),
+                (sum @ None, other) => *sum = other,
                 (Some(_), None) => {}
             }
         }
@@ -60,9 +63,9 @@ impl Message for Arrays {
         let (shapes, mut rest): (Vec<Option<Vec<usize>>>, _) =
             (serde_json::from_slice(&bytes[..end])?, &bytes[end + 1..]);
         let mut array = |shape: Vec<usize>| {
-            let own =
+            let bytes_of_array =
                 rest.split_off(..shape.iter().product::<usize>() * size_of::<f32>()).context("it is cut short")?;
-            Ok(Array { shape, values: bytemuck::pod_collect_to_vec(own) })
+            Ok(Array { shape, values: bytemuck::pod_collect_to_vec(bytes_of_array) })
         };
         shapes.into_iter().map(|shape| shape.map(&mut array).transpose()).collect::<Result<_>>().map(Self)
     }

@@ -1,4 +1,4 @@
-//! The processes that train together, and the messages between them. A process by itself is a team of one.
+//! The processes that train together, and the messages between them. A process by itself is a group of one.
 
 mod comm_thread;
 mod dims;
@@ -59,10 +59,10 @@ fn name_of(rank: usize) -> String {
 }
 
 impl ProcessGroup {
-    /// Joins the other ranks, if `mpirun` or `srun` has started any, does `work`, and takes leave of them.
+    /// Joins the other ranks, if `mpirun` or `srun` has started any, does `work`, and shuts down with them.
     ///
-    /// Rank 0 has the result. Another has `None`, or an error that it could not leave to rank 0. With several ranks, a
-    /// process can call this only once.
+    /// Rank 0 gets the result. Another rank gets `None`, or an error that rank 0 could not report. With several ranks,
+    /// a process can call this only once.
     pub fn run<T>(work: impl FnOnce(&Self) -> Result<T>) -> Result<Option<T>> {
         let launch @ Launch { rank, ranks, .. } = Launch::detect();
         if ranks == 1 {
@@ -137,7 +137,7 @@ impl ProcessGroup {
     }
 
     fn enqueue(&self, request: CommRequest) {
-        // Without a courier there is no one to tell.
+        // A single process has no communication thread, so the send may fail.
         self.requests.send(request).ok();
     }
 
@@ -180,27 +180,27 @@ impl ProcessGroup {
 
     /// Gives every rank the message of the rank `from`, which alone must have one.
     pub(crate) fn broadcast<M: Message>(&self, from: usize, message: Option<M>) -> Result<M> {
-        message.map_or_else(|| self.receive(from, Tag::Common), |own| self.send_to_all(&own).map(|()| own))
+        message.map_or_else(|| self.receive(from, Tag::Common), |message| self.send_to_all(&message).map(|()| message))
     }
 
     /// Gives every rank the messages of all, by rank.
-    pub(crate) fn all_gather<M: Message>(&self, own: M) -> Result<Vec<M>> {
-        self.send_to_all(&own)?;
-        let mut own = Some(own);
-        let of = |from| own.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Tag::Common), Ok);
+    pub(crate) fn all_gather<M: Message>(&self, message: M) -> Result<Vec<M>> {
+        self.send_to_all(&message)?;
+        let mut message = Some(message);
+        let of = |from| message.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Tag::Common), Ok);
         (0..self.ranks).map(of).collect()
     }
 
     /// Rank 0 adds them up in the order of the ranks, so that all have the same bits, in every run.
-    pub(crate) fn all_reduce(&self, mut own: Arrays) -> Result<Arrays> {
+    pub(crate) fn all_reduce(&self, mut arrays: Arrays) -> Result<Arrays> {
         if !self.is_leader() {
-            self.send(0, Tag::Common, &std::mem::take(&mut own))?;
+            self.send(0, Tag::Common, &std::mem::take(&mut arrays))?;
             return self.broadcast(0, None);
         }
         for from in 1..self.ranks {
-            own.add(self.receive(from, Tag::Common)?);
+            arrays.add(self.receive(from, Tag::Common)?);
         }
-        self.broadcast(0, Some(own))
+        self.broadcast(0, Some(arrays))
     }
 
     /// Fails unless every rank has the same value for each of these names.

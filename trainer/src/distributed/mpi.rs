@@ -97,7 +97,9 @@ impl Transport for Mpi {
             self.incoming[status.source_rank() as usize].pieces.push_back((status.tag(), transfer));
         }
         for (from, Incoming { pieces, message }) in self.incoming.iter_mut().enumerate() {
-            while let Some((tag, piece)) = pieces.front_mut().and_then(|(tag, own)| Some((*tag, own.take_if_done()?))) {
+            while let Some((tag, piece)) =
+                pieces.front_mut().and_then(|(tag, transfer)| Some((*tag, transfer.take_if_done()?)))
+            {
                 pieces.pop_front();
                 message.extend_from_slice(&piece);
                 if tag & HAS_MORE == 0 {

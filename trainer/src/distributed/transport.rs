@@ -13,7 +13,7 @@ pub(super) trait Transport {
     fn poll(&mut self) -> Option<(usize, u8, Vec<u8>)>;
     /// Whether anything is still on its way, in or out.
     fn is_busy(&self) -> bool;
-    /// This one waits until every rank has called it. A wire that is only dropped stays open until the process ends.
+    /// Waits until every rank has called it. A transport that is only dropped stays open until the process ends.
     fn close(self: Box<Self>);
 }
 

@@ -1,4 +1,4 @@
-//! What Linux and the GPU say of this process's memory and of the machine's, and the room that this leaves a run.
+//! What Linux and the GPU say of this process's memory and of the machine's, and how much of it a run may take.
 
 use std::fs;
 use std::path::Path;
@@ -83,13 +83,13 @@ impl MemoryBudget {
         matches!(self.kind, MemoryKind::Discrete(_)).then(|| Self { kind: MemoryKind::Host, ..self }.limit(None))
     }
 
-    /// The host's memory for vision features, given what the plan leaves `spare` of it. Reading them from the disk costs
-    /// a CPU nothing beside its step, but keeps a GPU waiting.
+    /// The host's memory for vision features, given what the plan leaves `spare` of it. Reading them from the disk
+    /// costs a CPU nothing beside its step, but keeps a GPU waiting.
     pub(crate) fn cache_bytes(self, spare: usize) -> usize {
         if self.has_gpu() { (spare / 2).min(4 << 30) } else { spare.min(32 << 20) }
     }
 
-    /// What a run needs in this room beside its tensors, given its needs on the `host` and two sizes in bytes.
+    /// What a run needs of this memory beside its tensors, given its needs on the `host` and two sizes in bytes.
     pub(crate) fn overhead(self, host: &[Need], activations: usize, adapter: usize) -> Vec<Need> {
         // The experts' unsummed outputs, and what the pool loses between allocations.
         let gpu = ("GPU context, workspaces", GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + activations / 8);
@@ -139,7 +139,7 @@ pub(crate) fn available() -> Option<usize> {
         .min()
 }
 
-/// The least room in this process's control group and those above it, in either version of the interface.
+/// The least free memory in this process's control group and those above it, in either version of the interface.
 fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
     let cache_rows = groups.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;

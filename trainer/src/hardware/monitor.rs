@@ -38,7 +38,7 @@ impl MemoryMonitor {
         };
         let (alive, dropped) = mpsc::channel();
         if !stop_if_short() {
-            std::thread::Builder::new().name("memory watch".into()).spawn(move || {
+            std::thread::Builder::new().name("memory monitor".into()).spawn(move || {
                 while dropped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) && !stop_if_short() {}
             })?;
         }

@@ -70,8 +70,11 @@ impl LoraSpec {
                 "{folder} has rank {rank}, alpha {alpha} and rslora {rslora}, unlike the config; set lora.rank, \
                  lora.alpha and lora.rslora to these, or remove them"
             );
-            let own = model.selection_of(adapter);
-            let odd = own.names().chain(selection.names()).find(|&name| own.contains(name) != selection.contains(name));
+            let earlier = model.selection_of(adapter);
+            let odd = earlier
+                .names()
+                .chain(selection.names())
+                .find(|&name| earlier.contains(name) != selection.contains(name));
             ensure!(
                 odd.is_none(),
                 "{folder} and the config do not adapt the same weights, such as {}; remove lora.targets and \
@@ -89,7 +92,7 @@ impl LoraSpec {
         AdapterShape { settings: self.settings, targets: self.selection.names().map(str::to_owned).collect() }
     }
 
-    /// The adapter in a checkpoint, which is also the one that the blueprint started from, if any.
+    /// The adapter in `checkpoint`. Where this spec has an adapter to start from, that is the one.
     pub(crate) fn into_resumed(self, model: &Model, checkpoint: &Path) -> Result<Adapter> {
         Ok(Adapter { settings: self.settings, ..self.start.map_or_else(|| read(model, checkpoint), Ok)? })
     }

@@ -75,7 +75,7 @@ pub(crate) fn fingerprint(folder: &Path, checkpoint: &Checkpoint) -> Result<Stri
 /// What config.json says of the types, where there are no shards to ask.
 pub(crate) fn announced_storage(folder: &Path, model: &Model) -> Result<BTreeMap<String, Storage>> {
     let config: Value = files::read_json(&folder.join("config.json"))?;
-    let types = [&config, &config["text_config"]].map(|own| [&own["dtype"], &own["torch_dtype"]]);
+    let types = [&config, &config["text_config"]].map(|part| [&part["dtype"], &part["torch_dtype"]]);
     let plain = match types.as_flattened().iter().find_map(|dtype| dtype.as_str()) {
         Some("float32") => Layout::F32,
         Some("float16") => Layout::F16,

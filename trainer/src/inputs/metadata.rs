@@ -87,7 +87,7 @@ impl AdapterMetadata {
 
     /// That of the model which `id` names, if it is a merge in a folder.
     pub(crate) fn of_merge(id: impl AsRef<Path>) -> Result<Option<Self>> {
-        Ok(Self::read(id.as_ref())?.filter(|own| !own.merged_adapters.is_empty()))
+        Ok(Self::read(id.as_ref())?.filter(|recorded| !recorded.merged_adapters.is_empty()))
     }
 
     /// Fails if the adapter, whose weights are in `file`, is already in this merged model's.

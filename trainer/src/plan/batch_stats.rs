@@ -16,7 +16,7 @@ const ENOUGH_EXAMPLES: usize = 20_000;
 
 #[derive(Default)]
 pub(crate) struct BatchStats {
-    /// Each lane's sequences of each step, in order.
+    /// Each replica's sequences of each step, in order.
     steps: Vec<Vec<Workload>>,
     /// The same for each part of a validation.
     validation: Vec<Vec<Workload>>,

@@ -136,7 +136,7 @@ impl Plan {
     pub(crate) fn verdict(&self, settings: &Settings) -> String {
         let (rank, budget) = self.tightest();
         let [peak, limit] = [budget.peak(), budget.limit].map(|bytes| human_bytes(bytes as u64));
-        let is_limited = settings.train.memory_limit.as_ref().is_some_and(|own| own.bytes == budget.limit);
+        let is_limited = settings.train.memory_limit.as_ref().is_some_and(|limit| limit.bytes == budget.limit);
         let subject = if self.budgets.len() == 1 { "the run".into() } else { format!("rank {rank}") };
         let bound = if is_limited { format!("train.memory_limit is {limit}") } else { format!("{limit} is free") };
         if self.fits() {

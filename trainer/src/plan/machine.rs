@@ -43,9 +43,9 @@ impl Machine {
         // Under Slurm each rank's own GPU is its first.
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
         let places = group.all_gather((distributed::host(), format!("{device} of {visible}")))?;
-        let own = &places[group.rank()];
-        let ranks_on_host = places.iter().filter(|other| other.0 == own.0).count();
-        let ranks_on_gpu = places.iter().filter(|&other| other == own).count();
+        let place = &places[group.rank()];
+        let ranks_on_host = places.iter().filter(|other| other.0 == place.0).count();
+        let ranks_on_gpu = places.iter().filter(|&other| other == place).count();
         group.all_gather(Self::here(memory.shared_by(ranks_on_host, ranks_on_gpu), settings))
     }
 }

@@ -96,7 +96,7 @@ impl Planner<'_> {
         plan.budgets.iter().map(|budget| budget.excess() - layers(&budget.stage) as i128).collect()
     }
 
-    /// With the layers divided among stages that have these `fixed_bytes`.
+    /// Divides the layers among stages that already hold `fixed_bytes`.
     fn plan_stages(
         &self,
         stats: &BatchStats,

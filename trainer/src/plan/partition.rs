@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-/// A run of `layers` for each stage, such that the fullest is as light as it can be. A stage starts with its `fixed_bytes`.
+/// A range of layers for each stage, such that the fullest stage holds as few bytes as it can. `layers` has each
+/// layer's bytes, and `fixed_bytes` what each stage holds beside its layers.
 pub(super) fn divide(layers: &[usize], fixed_bytes: &[i128]) -> Vec<Range<usize>> {
     let ends = layers.iter().scan(0, |sum, &bytes| {
         *sum += bytes as i128;
@@ -12,10 +13,10 @@ pub(super) fn divide(layers: &[usize], fixed_bytes: &[i128]) -> Vec<Range<usize>
     let before: Vec<_> = std::iter::once(0).chain(ends).collect();
     // For each number of first layers, their best division among the stages so far: its loads, fullest first.
     let mut best = vec![(Vec::new(), Vec::new())];
-    for fixed_bytes in fixed_bytes {
+    for fixed in fixed_bytes {
         let ending_at = |end: usize| {
             let divisions = best.iter().cloned().enumerate().take(end + 1).map(|(start, (mut loads, mut runs))| {
-                loads.push(fixed_bytes + before[end] - before[start]);
+                loads.push(fixed + before[end] - before[start]);
                 loads.sort_by_key(|&load| Reverse(load));
                 runs.push(start..end);
                 (loads, runs)

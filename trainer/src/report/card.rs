@@ -39,7 +39,7 @@ pub(crate) fn model_card(
     let version = env!("CARGO_PKG_VERSION");
     writeln!(card, "Trained with vlft {version} for {step} steps, on {examples} examples.")?;
 
-    let ends: Vec<_> = validations.iter().filter(|own| [0, step].contains(&own.step)).collect();
+    let ends: Vec<_> = validations.iter().filter(|validation| [0, step].contains(&validation.step)).collect();
     if let [before, after] = ends[..] {
         writeln!(card, "\n## On held-out examples\n\n| | Before | After |\n| --- | --- | --- |")?;
         writeln!(card, "| loss | {:.4} | {:.4} |", before.loss, after.loss)?;

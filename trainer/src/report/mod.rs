@@ -91,7 +91,8 @@ impl Page {
                 Event::Eval(_) => {}
             }
         }
-        let held_out: Vec<_> = metrics.validations().map(|own| [own.step as f64, own.loss]).collect();
+        let held_out: Vec<_> =
+            metrics.validations().map(|validation| [validation.step as f64, validation.loss]).collect();
         let charts = [
             Chart::new("Loss", self.steps, &curves[0], &held_out),
             Chart::new("Learning rate", self.steps, &curves[1], &[]),
@@ -105,7 +106,7 @@ impl Page {
         };
         let shown: Vec<_> = metrics.validations().filter(|validation| validation.step <= last).collect();
         let scored = ends(&Vec::from_iter(shown.iter().copied().filter(|validation| validation.scores.is_some())));
-        let headlines = scored.iter().flat_map(|own| &own.scores).map(|scores| scores.headline());
+        let headlines = scored.iter().flat_map(|validation| &validation.scores).map(|scores| scores.headline());
         let planned = self.memory.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let memory = self.memory.iter().map(|(name, bytes)| (name, human_bytes(*bytes as u64), 100 * bytes / planned));
         let settings = self.config.flattened().into_iter().filter(|(_, value)| !value.is_null());
@@ -121,7 +122,7 @@ impl Page {
             step => curves[0].len(),
             steps => self.steps,
             time => indicatif::FormattedDuration(Duration::from_secs_f64(seconds_in_all)).to_string(),
-            losses => serde(ends(&shown).iter().map(|own| format!("{:.3}", own.loss))),
+            losses => serde(ends(&shown).iter().map(|validation| format!("{:.3}", validation.loss))),
             headlines => serde(headlines.map(|(name, figure)| (name, percent(figure)))),
             scored => serde(&scored),
             scores => serde(score_rows(&scored)),
@@ -139,13 +140,15 @@ impl Page {
 
     /// The last of `validations`' answers, and the first's beside them.
     fn samples(&mut self, validations: &[&Validation]) -> Vec<Sample> {
-        let read =
-            |own: &&Validation| predictions::read(&predictions::of_step(&self.config.train.output_dir, own.step));
-        let mut answers: Vec<_> = validations.iter().map(|own| read(own).unwrap_or_default()).collect();
+        let read = |validation: &&Validation| {
+            predictions::read(&predictions::of_step(&self.config.train.output_dir, validation.step))
+        };
+        let mut answers: Vec<_> = validations.iter().map(|validation| read(validation).unwrap_or_default()).collect();
         let now = answers.pop().unwrap_or_default();
         let before = answers.pop().unwrap_or_default();
         let samples = self.held_out.examples.iter().filter_map(|example| {
-            let [now, before] = [&now, &before].map(|all| all.iter().find(|own| own.place == example.place));
+            let [now, before] =
+                [&now, &before].map(|all| all.iter().find(|prediction| prediction.place == example.place));
             let now = now?;
             let thumbnail = || samples::thumbnail(example.images.first()?).ok();
             let image = self.thumbnails.entry(example.place.clone()).or_insert_with(thumbnail);
@@ -178,7 +181,9 @@ fn score_rows(validations: &[&Validation]) -> Vec<(String, bool, Vec<String>)> {
     let mut rows: Vec<(String, bool, Vec<String>)> = Vec::new();
     for (column, scores) in validations.iter().flat_map(|validation| &validation.scores).enumerate() {
         let totals = scores.totals().into_iter().map(|(name, figure)| (name, false, figure));
-        for (name, is_field, figure) in totals.chain(scores.fields.iter().map(|(name, &own)| (&name[..], true, own))) {
+        for (name, is_field, figure) in
+            totals.chain(scores.fields.iter().map(|(name, &figure)| (&name[..], true, figure)))
+        {
             let row = rows.iter().position(|row| row.0 == name && row.1 == is_field).unwrap_or_else(|| {
                 rows.push((name.to_owned(), is_field, vec![String::new(); validations.len()]));
                 rows.len() - 1

@@ -96,7 +96,8 @@ fn flags_for_adapter(folder: &str, for_its_modules: Vec<String>, recorded: &Adap
         ImageSize::MaxPixels(area) => ("--mm-processor-kwargs", json!({"max_pixels": area})),
         ImageSize::LongestEdge(side) => ("--mm-processor-kwargs", json!({"size": {"longest_edge": side}})),
     });
-    let thinking = recorded.thinking.map(|own| ("--default-chat-template-kwargs", json!({"enable_thinking": own})));
+    let thinking =
+        recorded.thinking.map(|thinking| ("--default-chat-template-kwargs", json!({"enable_thinking": thinking})));
     let settings = size.into_iter().chain(thinking).flat_map(|(flag, value)| [flag.to_owned(), value.to_string()]);
     ["--enable-lora".into(), "--lora-modules".into(), module]
         .into_iter()

@@ -26,7 +26,7 @@ pub(super) fn usage(recorded: &AdapterMetadata, route: &Route) -> Result<String>
     let images = vec!["image"; marked.matches(IMAGE_MARKER).count()].join(", ");
     let parts = move |image: &str| {
         let text = |text: &str| (!text.is_empty()).then(|| format!(r#"{{"type": "text", "text": {}}}"#, literal(text)));
-        let parts = marked.split(IMAGE_MARKER).flat_map(|own| [Some(image.to_owned()), text(own)]);
+        let parts = marked.split(IMAGE_MARKER).flat_map(|part| [Some(image.to_owned()), text(part)]);
         Vec::from_iter(parts.skip(1).flatten()).join(", ")
     };
     let variables = context! {
@@ -35,10 +35,10 @@ pub(super) fn usage(recorded: &AdapterMetadata, route: &Route) -> Result<String>
         parts => Value::from_function(parts),
         images,
         size => recorded.max_pixels.or(recorded.longest_edge).unwrap_or_default(),
-        thinking => recorded.thinking.map_or("", |own| if own { ", enable_thinking=True" } else { ", enable_thinking=False" }),
+        thinking => recorded.thinking.map_or("", |thinking| if thinking { ", enable_thinking=True" } else { ", enable_thinking=False" }),
         opens_reasoning => recorded.opens_reasoning,
         stop_tokens => format!("{:?}", recorded.stop_tokens),
-        revision => recorded.revision.as_ref().map_or(String::new(), |own| format!(", revision={}", literal(own))),
+        revision => recorded.revision.as_ref().map_or(String::new(), |commit| format!(", revision={}", literal(commit))),
         needs_merge => !route.obstacles.is_empty(),
         obstacles => route.obstacles.clone(),
         merge => route.merge.clone(),

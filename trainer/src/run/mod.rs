@@ -80,13 +80,13 @@ pub(crate) fn holds_a_run(output: &Path) -> bool {
 
 /// Whether `path` is the run's adapter or one of its checkpoints.
 pub(crate) fn is_part_of_run(path: &Path, output: &Path) -> bool {
-    let mut own = [ADAPTER, CHECKPOINTS].into_iter().flat_map(|name| output.join(name).canonicalize());
-    path.canonicalize().is_ok_and(|path| own.any(|own| path.starts_with(own)))
+    let mut parts = [ADAPTER, CHECKPOINTS].into_iter().flat_map(|name| output.join(name).canonicalize());
+    path.canonicalize().is_ok_and(|path| parts.any(|part| path.starts_with(part)))
 }
 
 /// Whether `path` is where the run's printed command puts its merge.
 pub(crate) fn is_merge_of_run(path: &Path, output: &Path) -> bool {
-    path.canonicalize().is_ok_and(|path| output.join(MERGED).canonicalize().is_ok_and(|own| own == path))
+    path.canonicalize().is_ok_and(|path| output.join(MERGED).canonicalize().is_ok_and(|merged| merged == path))
 }
 
 fn step_of(name: &str) -> Option<usize> {
@@ -184,7 +184,7 @@ impl Output {
         let staged = self.folder.join(STAGED);
         remove(&staged)?;
         write_whole(&staged, fill)?;
-        let [old, new] = [&folder, &staged].map(|own| digest(&own.join(Adapter::WEIGHTS)).ok());
+        let [old, new] = [&folder, &staged].map(|adapter| digest(&adapter.join(Adapter::WEIGHTS)).ok());
         if old != new {
             self.set_adapter_aside()?;
         }
@@ -203,7 +203,7 @@ impl Output {
 
     /// Renames the checkpoints after `step`, so that a resume does not take them for this run's.
     pub(crate) fn set_aside_after(&self, step: usize) -> Result<()> {
-        let mut later = checkpoints(&self.folder).into_iter().filter(|&(own, _)| own > step);
+        let mut later = checkpoints(&self.folder).into_iter().filter(|&(later, _)| later > step);
         later.try_for_each(|(_, path)| set_aside(&path).map(drop))
     }
 
@@ -224,7 +224,7 @@ impl Output {
         let checkpoints = self.folder.join(CHECKPOINTS);
         [checkpoints.join(PARTIAL), self.folder.join(PARTIAL), self.folder.join(STAGED)]
             .iter()
-            .try_for_each(|own| remove(own))?;
+            .try_for_each(|path| remove(path))?;
         Metrics::create(&self.folder, history, state.compared_from)
     }
 

@@ -20,11 +20,11 @@ pub(crate) fn of_evaluation(settings: &Settings, source: &AdapterSource) -> Path
     let own_adapter = super::adapter_folder(output);
     let other = match source {
         AdapterSource::Adapter(folder) => {
-            folder.canonicalize().ok().filter(|own| Some(own) != own_adapter.canonicalize().ok().as_ref())
+            folder.canonicalize().ok().filter(|other| Some(other) != own_adapter.canonicalize().ok().as_ref())
         }
         AdapterSource::Base | AdapterSource::Run => {
             let id = &settings.model.id;
-            adapter::base_id(&own_adapter).filter(|own| own != id).map(|_| id.into())
+            adapter::base_id(&own_adapter).filter(|trained| trained != id).map(|_| id.into())
         }
     };
     let name = EVALUATIONS[usize::from(matches!(source, AdapterSource::Base))];

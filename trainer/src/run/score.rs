@@ -91,7 +91,7 @@ impl Scores {
             exact.count(generated.as_ref().is_some_and(|generated| are_equal(&expected, generated)));
             generated
                 .iter()
-                .for_each(|own| compare_fields(own, Some(&expected), &mut |_, is_right| given.count(is_right)));
+                .for_each(|answer| compare_fields(answer, Some(&expected), &mut |_, is_right| given.count(is_right)));
             compare_fields(&expected, generated.as_ref(), &mut |name, is_right| {
                 all_fields.count(is_right);
                 fields.entry(name.to_owned()).or_default().count(is_right);

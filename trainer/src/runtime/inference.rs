@@ -36,16 +36,16 @@ impl Inference {
             merge.ensure_not_merged(&config.model.id, &folder.join(Adapter::WEIGHTS), "add --base")?;
         }
         let of_adapter = folder.as_deref().map(AdapterMetadata::read).transpose()?.flatten();
-        let own = of_adapter.zip(folder.clone()).or(merge.map(|merge| (merge, PathBuf::from(&config.model.id))));
+        let found = of_adapter.zip(folder.clone()).or(merge.map(|merge| (merge, PathBuf::from(&config.model.id))));
         let run_adapter = run::adapter_folder(&config.train.output_dir);
-        let (recorded, recorded_in) = match own {
+        let (recorded, recorded_in) = match found {
             Some((recorded, folder)) => {
                 recorded.impose(&folder, &mut config)?;
                 (Some(recorded), Some(folder))
             }
             // The base model is measured as the run saw it, so that the two compare.
             None if folder.is_none() => {
-                (AdapterMetadata::read(&run_adapter)?.inspect(|own| own.fill_in(&mut config)), None)
+                (AdapterMetadata::read(&run_adapter)?.inspect(|recorded| recorded.fill_in(&mut config)), None)
             }
             None => (None, None),
         };
@@ -60,15 +60,18 @@ impl Inference {
     }
 
     pub(crate) fn processor(&self) -> Result<Processor> {
-        let own = self.recorded.as_ref().zip(self.recorded_in.as_ref());
-        let recorded = own.map(|(own, folder)| own.template(folder, self.runtime.base.folder())).transpose()?.flatten();
+        let applied = self.recorded.as_ref().zip(self.recorded_in.as_ref());
+        let recorded = applied
+            .map(|(metadata, folder)| metadata.template(folder, self.runtime.base.folder()))
+            .transpose()?
+            .flatten();
         let thinking = self.config.data.thinking;
         let mut processor = self.runtime.base.model.processor(&TemplateSettings {
             recorded,
             thinking,
             now: data::seconds_since_1970(),
         })?;
-        if let Some((recorded, _)) = own.filter(|(recorded, _)| !recorded.stop_tokens.is_empty()) {
+        if let Some((recorded, _)) = applied.filter(|(recorded, _)| !recorded.stop_tokens.is_empty()) {
             processor.stop_tokens.clone_from(&recorded.stop_tokens);
         }
         Ok(processor)
@@ -82,8 +85,8 @@ impl Inference {
     pub(crate) fn read_options(&self) -> ReadOptions {
         let recorded = self.recorded.as_ref();
         ReadOptions {
-            recorded: recorded.map(|own| own.request.clone()).unwrap_or_default(),
-            keeps_broken_json: recorded.is_some_and(|own| own.split == SplitMethod::ByLine),
+            recorded: recorded.map(|recorded| recorded.request.clone()).unwrap_or_default(),
+            keeps_broken_json: recorded.is_some_and(|recorded| recorded.split == SplitMethod::ByLine),
             ..self.config.data.read_options()
         }
     }
@@ -97,7 +100,9 @@ impl Inference {
         let held_out = &recorded.held_out_examples;
         Some(
             dataset
-                .filtered(|own| trained_on.has_example(own) || trained_on.covers(own) && !held_out.has_question(own))
+                .filtered(|example| {
+                    trained_on.has_example(example) || trained_on.covers(example) && !held_out.has_question(example)
+                })
                 .len(),
         )
     }
@@ -131,12 +136,12 @@ fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, 
     let id = &config.model.id;
     let trained = adapter::base_id(folder).unwrap_or_default();
     let is_same = match &recorded.fingerprint {
-        Some(own) => own == fingerprint,
+        Some(recorded) => recorded == fingerprint,
         // Format version 1 has only the name. A folder that is gone may have moved.
         None if Path::new(&trained).is_absolute() => Path::new(&trained)
             .canonicalize()
             .ok()
-            .is_none_or(|own| Path::new(id).canonicalize().is_ok_and(|id| id == own)),
+            .is_none_or(|trained| Path::new(id).canonicalize().is_ok_and(|id| id == trained)),
         None => trained == *id || Path::new(id).is_dir(),
     };
     let what = if trained == *id {

@@ -67,7 +67,7 @@ impl Totals {
         let mut sum = Self::default();
         // As bits, since JSON has no NaN.
         let all = group.all_gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
-        sum.diverged_rank = all.iter().position(|own| !f64::from_bits(own.0).is_finite() && group.ranks() > 1);
+        sum.diverged_rank = all.iter().position(|total| !f64::from_bits(total.0).is_finite() && group.ranks() > 1);
         for (loss, tokens, supervised) in all {
             sum.add(f64::from_bits(loss), tokens, supervised);
         }
@@ -84,7 +84,7 @@ struct Purpose {
     recurs: bool,
 }
 
-/// A batch that has gone forward through this stage, and has yet to come back.
+/// A micro-batch that has had its forward pass on this stage, and waits for its backward pass.
 struct InFlightMicroBatch {
     tape: Tape,
     /// What came from the stage before, and what went on to the next.
@@ -123,7 +123,7 @@ impl Runner {
         Ok(())
     }
 
-    /// This lane's batches, and the supervised tokens of all lanes.
+    /// This replica's micro-batches, and the supervised tokens of all replicas.
     fn batches<'a>(
         &self,
         examples: impl Iterator<Item = &'a Example>,
@@ -133,19 +133,19 @@ impl Runner {
         for example in examples {
             sequences.extend(self.processor.sequences(example)?);
         }
-        // Before they are dealt, so that the masks are the same on any number of ranks.
+        // Keys are given before the sequences are divided, so that the masks are the same on any number of ranks.
         for (sequence, number) in sequences.iter_mut().zip(0..) {
             sequence.dropout_key = dropout_key.map(|key| random::hash(&[key, number]));
         }
         let supervised_tokens = sequences.iter().map(|sequence| sequence.supervised.len()).sum();
-        let own = self.dims().balance(sequences, |sequence| sequence.ids.len()).swap_remove(self.dims().dp_rank);
-        Ok((MicroBatch::pack(own, self.execution.batch_tokens), supervised_tokens))
+        let share = self.dims().balance(sequences, |sequence| sequence.ids.len()).swap_remove(self.dims().dp_rank);
+        Ok((MicroBatch::pack(share, self.execution.batch_tokens), supervised_tokens))
     }
 
     /// The batches whose images fall to this stage.
     fn to_encode<'a>(&self, batches: &'a [MicroBatch]) -> impl Iterator<Item = &'a MicroBatch> + use<'a> {
         let pp_rank = self.dims().pp_rank;
-        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == pp_rank).map(|own| own.0)
+        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == pp_rank).map(|pair| pair.0)
     }
 
     /// See [`ParallelDims::encoders`]. The decoder's backward pass counts as much as its forward one.
@@ -157,13 +157,13 @@ impl Runner {
             batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with)
         };
         let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let dp_rank = self.budgets.iter().filter(|own| own.dims.dp_rank == self.dims().dp_rank);
-        let loads = dp_rank.map(|own| 2 * self.model.decoder_products(&own.stage, all)).collect();
+        let stages = self.budgets.iter().filter(|budget| budget.dims.dp_rank == self.dims().dp_rank);
+        let loads = stages.map(|budget| 2 * self.model.decoder_products(&budget.stage, all)).collect();
         self.dims().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }
 
-    /// Once enough batches are on their way to keep the later stages busy, one goes back for each that goes forward.
-    /// An evaluation keeps the same pace, so that no stage is flooded.
+    /// 1F1B schedule: warm up with forward passes, then alternate one forward and one backward.
+    /// Evaluation keeps that schedule, so that no stage's queue grows.
     fn run_1f1b(
         &mut self,
         batches: &[MicroBatch],

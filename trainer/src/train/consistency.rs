@@ -36,8 +36,9 @@ pub(super) fn confirm_weights(group: &ProcessGroup, fingerprint: &str) -> Result
 }
 
 pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
-    let facts = [("data.train", &data.train), ("data.validation", &data.validation)]
-        .map(|(key, own)| fact(key, format_args!("{} examples with the digest {}", own.len(), short(&own.digest()))));
+    let facts = [("data.train", &data.train), ("data.validation", &data.validation)].map(|(key, dataset)| {
+        fact(key, format_args!("{} examples with the digest {}", dataset.len(), short(&dataset.digest())))
+    });
     let stop_tokens = fact("model.id: the list of stop tokens", format_args!("{:?}", data.processor.stop_tokens));
     group.ensure_equal(facts.into_iter().chain([stop_tokens]).collect())
 }
@@ -47,17 +48,17 @@ pub(super) fn introduce(group: &ProcessGroup, engine: &Engine, plan: &Plan) -> R
     let budget = &plan.budgets[group.rank()];
     let holdings = budget.holdings();
     let peak = human_bytes(budget.peak() as u64);
-    let own = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
+    let summary = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
     if group.ranks() > 1 {
-        group.all_gather(own)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
+        group.all_gather(summary)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
     }
     Ok(())
 }
 
 /// Gives every rank the adapter that rank 0 has.
-pub(super) fn share_adapter(group: &ProcessGroup, own: Option<Adapter>, shape: &AdapterShape) -> Result<Adapter> {
+pub(super) fn share_adapter(group: &ProcessGroup, given: Option<Adapter>, shape: &AdapterShape) -> Result<Adapter> {
     let flat = |values: Vec<f32>| Some(Array { shape: vec![values.len()], values });
-    let arrays = own.map(|own| own.factors.into_values().flat_map(|Factors { a, b }| [a, b].map(flat)).collect());
+    let arrays = given.map(|given| given.factors.into_values().flat_map(|Factors { a, b }| [a, b].map(flat)).collect());
     let mut arrays = group.broadcast(0, arrays.map(Arrays))?.0.into_iter().flatten().map(|array| array.values);
     let mut adapter = shape.empty_adapter();
     for (factors, a_and_b) in adapter.factors.values_mut().zip(std::iter::from_fn(|| arrays.next().zip(arrays.next())))
@@ -68,8 +69,9 @@ pub(super) fn share_adapter(group: &ProcessGroup, own: Option<Adapter>, shape: &
 }
 
 /// The same for an optimizer's state.
-pub(super) fn share_tensors(group: &ProcessGroup, own: Option<TensorFile>) -> Result<TensorFile> {
-    let (names, arrays) = own.map(|own| own.0.into_iter().map(|(name, array)| (name, Some(array))).unzip()).unzip();
+pub(super) fn share_tensors(group: &ProcessGroup, tensors: Option<TensorFile>) -> Result<TensorFile> {
+    let (names, arrays) =
+        tensors.map(|file| file.0.into_iter().map(|(name, array)| (name, Some(array))).unzip()).unzip();
     let (names, Arrays(arrays)): (Vec<String>, _) =
         (group.broadcast(0, names)?, group.broadcast(0, arrays.map(Arrays))?);
     Ok(TensorFile(names.into_iter().zip(arrays.into_iter().flatten()).collect()))

@@ -69,8 +69,8 @@ impl Optimizer {
 
     /// Whether any of the parameters with these names has had a gradient that is not zero.
     pub(crate) fn has_had_gradient(&self, names: &BTreeSet<String>) -> Result<bool> {
-        let own = self.entries.iter().filter(|entry| names.contains(&entry.name));
-        Ok(self.engine.norm(&own.map(|entry| entry.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
+        let group_entries = self.entries.iter().filter(|entry| names.contains(&entry.name));
+        Ok(self.engine.norm(&group_entries.map(|entry| entry.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
     }
 
     pub(crate) fn parameters_are_finite(&self) -> Result<bool> {
@@ -123,7 +123,7 @@ mod tests {
     }
 
     fn tensors(engine: &Engine, list: &Value) -> Vec<Tensor> {
-        let values = list.as_array().unwrap().iter().map(|own| numbers(own).iter().map(|&x| x as f32).collect());
+        let values = list.as_array().unwrap().iter().map(|row| numbers(row).iter().map(|&x| x as f32).collect());
         values.map(|values: Vec<f32>| engine.tensor(values.clone(), (1, values.len())).unwrap()).collect()
     }
 
@@ -152,7 +152,7 @@ mod tests {
                 assert!((train_schedule.learning_rate(done) - rates[done]).abs() <= 1e-12, "{schedule}, step {done}");
                 assert!((norm - norms[done]).abs() <= 1e-6 * norms[done], "{schedule}, step {done}");
             }
-            let ours: Vec<_> = parameters.iter().flat_map(|own| own.to_vec().unwrap()).collect();
+            let ours: Vec<_> = parameters.iter().flat_map(|parameter| parameter.to_vec().unwrap()).collect();
             assert_eq!(ours.len(), numbers(&run["end"]).len());
             for (ours, theirs) in ours.into_iter().zip(numbers(&run["end"])) {
                 assert!((f64::from(ours) - theirs).abs() <= 1e-6, "{schedule}: {ours}, not {theirs}");

@@ -33,7 +33,7 @@ impl Trainer {
         Self::in_group(&ProcessGroup::alone(), config, start)
     }
 
-    /// The same for a team, whose every rank must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
+    /// The same on several ranks. Each must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
     pub fn in_group(group: &ProcessGroup, Config(mut config): Config, start: Start) -> Result<Self> {
         consistency::confirm_settings(group, &config)?;
         let (output, resumed) = group.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
@@ -50,7 +50,8 @@ impl Trainer {
         let profiler = if group.is_leader() { Profiler::from_environment(engine)? } else { None };
         consistency::confirm_model(group, base, engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
-        let first = config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |own| own.folder.clone()));
+        let first =
+            config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |saved| saved.folder.clone()));
         let spec = group.is_leader().then(|| LoraSpec::new(&base.model, &mut config.lora, first.as_deref()));
         let spec = spec.transpose()?;
         let shape = group.broadcast(0, spec.as_ref().map(LoraSpec::shape))?;
@@ -77,7 +78,8 @@ impl Trainer {
         consistency::confirm_weights(group, &identity.model)?;
         let step = earlier.map_or(0, |earlier| earlier.step);
         let is_same_validation = |earlier: &State| earlier.identity.validation == identity.validation;
-        let compared_from = earlier.map_or(0, |own| if is_same_validation(own) { own.compared_from } else { step + 1 });
+        let compared_from =
+            earlier.map_or(0, |earlier| if is_same_validation(earlier) { earlier.compared_from } else { step + 1 });
         let execution = plan.execution;
         let ranks = group.ranks();
         let state = State { step, config, execution, ranks, identity, history, compared_from };
@@ -178,7 +180,7 @@ fn identify(model: String, selection: &Selection, data: &Data) -> Identity {
 }
 
 fn metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) -> Result<AdapterMetadata> {
-    let State { config: Settings { model, data: own, .. }, identity, history, .. } = state;
+    let State { config: Settings { model, data: data_settings, .. }, identity, history, .. } = state;
     let config: Value = files::read_json(&base.folder().join("config.json"))?;
     let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
     Ok(AdapterMetadata {
@@ -186,16 +188,16 @@ fn metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) ->
         dtype: model.dtype,
         quantize: model.quantize,
         base: Some(checkpoint.packaging()),
-        max_pixels: own.max_pixels,
-        longest_edge: own.longest_edge,
+        max_pixels: data_settings.max_pixels,
+        longest_edge: data_settings.longest_edge,
         held_out: identity.validation.clone(),
         revision: model.revision.clone(),
         branch: history.branch.clone(),
         fingerprint: Some(identity.model.clone()),
         base_config: json!({"model_type": config["model_type"], "quantization_config": config["quantization_config"]}),
         request: data.train.shared_request()?,
-        data_prompt: own.prompt.clone(),
-        thinking: own.thinking,
+        data_prompt: data_settings.prompt.clone(),
+        thinking: data_settings.thinking,
         has_other_template: served_template != history.chat_template,
         chat_template: history.chat_template.clone(),
         opens_reasoning: data.processor.opens_reasoning(),

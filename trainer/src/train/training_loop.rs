@@ -51,7 +51,7 @@ impl Leader {
             Some(checkpoint) if was_asked_to_stop => return Ok(Outcome::Stopped { checkpoint: checkpoint? }),
             Some(Ok(checkpoint)) => log::info!("saved {}; go on with --resume", checkpoint.display()),
             // The first error is the one to report.
-            Some(Err(_)) => log::info!("{}. Once the cause is mended, go on with --resume", self.what_is_kept()),
+            Some(Err(_)) => log::info!("{}. Once the cause is fixed, go on with --resume", self.what_is_kept()),
             None => {}
         }
         Err(error)

@@ -1,4 +1,4 @@
-//! The work that all ranks do together. Rank 0 decides what comes next, and the others follow its orders.
+//! The work that all ranks do together. Rank 0 decides what comes next, and the others follow its instructions.
 
 use std::convert::Infallible;
 

@@ -23,11 +23,11 @@ fn edited(case: &str, edit: impl FnOnce(&mut Vec<(String, TensorView)>)) -> Job 
 #[test]
 fn a_missing_tensor_is_named() {
     let name = "model.language_model.layers.1.self_attn.k_norm.weight";
-    edited("qwen3-vl", |tensors| tensors.retain(|(own, _)| own != name)).fails("train", &["missing", name]);
-    edited("qwen3-vl-moe", |tensors| tensors.retain(|(own, _)| own != "lm_head.weight"))
+    edited("qwen3-vl", |tensors| tensors.retain(|(key, _)| key != name)).fails("train", &["missing", name]);
+    edited("qwen3-vl-moe", |tensors| tensors.retain(|(key, _)| key != "lm_head.weight"))
         .fails("check", &["lm_head.weight"]);
     edited("qwen3-vl-moe-fp8", |tensors| {
-        tensors.retain(|(own, _)| !own.ends_with("0.mlp.experts.down_proj_scale_inv"))
+        tensors.retain(|(key, _)| !key.ends_with("0.mlp.experts.down_proj_scale_inv"))
     })
     .fails("train", &["layers.0.mlp.experts.down_proj is FP8 but has no"]);
 }

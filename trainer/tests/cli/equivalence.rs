@@ -4,7 +4,8 @@ use crate::harness::{Job, assert_agrees};
 
 fn same(first: &[&str], second: &[&str]) {
     for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "qwen3.5-moe", "smolvlm"] {
-        let [first, second] = [first, second].map(|own| Job::case(case).set(&["lora.dropout=0.2"]).set(own).trained());
+        let [first, second] =
+            [first, second].map(|settings| Job::case(case).set(&["lora.dropout=0.2"]).set(settings).trained());
         assert_agrees(&second, case, &first.events("step"), &first.adapter());
     }
 }
@@ -31,8 +32,9 @@ fn four_by_one_equals_one_by_four() {
 
 #[test]
 fn cached_features_change_no_bit() {
-    let [cached, uncached] = ["train.cache_features=true", "train.cache_features=false"]
-        .map(|own| Job::fresh("qwen3-vl-moe").set(&[own, "train.max_steps=5", "data.validation_split=0.25"]).trained());
+    let [cached, uncached] = ["train.cache_features=true", "train.cache_features=false"].map(|setting| {
+        Job::fresh("qwen3-vl-moe").set(&[setting, "train.max_steps=5", "data.validation_split=0.25"]).trained()
+    });
     assert!(cached.adapter_bytes() == uncached.adapter_bytes() && cached.events("eval") == uncached.events("eval"));
     // By the last step, every image has been seen.
     let [cached, uncached] = [cached, uncached].map(|job| job.events("step")[4]["flops"].as_f64().unwrap());

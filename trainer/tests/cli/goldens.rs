@@ -44,7 +44,7 @@ fn the_towers_rope_theta_counts() {
         job.edit_json("model/config.json", |config| config["vision_config"]["rope_parameters"] = parameters);
         let usual = &events(&golden("cases").join(case).join("metrics.jsonl"), "step")[0];
         let [ours, usual, theirs] =
-            [&job.trained().events("step")[0], usual, &theirs].map(|own| own["loss"].as_f64().unwrap());
+            [&job.trained().events("step")[0], usual, &theirs].map(|event| event["loss"].as_f64().unwrap());
         let limit = ROUNDING.loss * theirs;
         assert!((ours - theirs).abs() <= limit && (usual - theirs).abs() > limit, "{case}: {ours}, not {theirs}");
     }

@@ -95,7 +95,7 @@ fn an_adapter_of_format_version_1_keeps_its_split() {
     let first_loss = events(&stored.join("metrics.jsonl"), "eval")[0]["loss"].as_f64().unwrap();
     let alone = records.iter().map(|record| Job::fresh("qwen3-vl-moe").with_records(std::slice::from_ref(record)));
     let loss = |job: &Job, words: &str| job.json(&format!("{words} --data data/train.jsonl"))["loss"].as_f64().unwrap();
-    let held_out = alone.into_iter().find(|own| (loss(own, "eval --base") - first_loss).abs() < 1e-4).unwrap();
+    let held_out = alone.into_iter().find(|single| (loss(single, "eval --base") - first_loss).abs() < 1e-4).unwrap();
     assert_eq!(job.json(&words), json!({"examples": 1, "loss": loss(&held_out, &words), "trained_on": null}));
     job.with_records(&records[1..]).fails(&words, &["did not record", "--data"]);
 }

@@ -25,7 +25,7 @@ fn the_plan_covers_the_measured_peak_and_is_not_far_above_it() {
         ];
         let job = Job::fresh("qwen3-vl-moe").with_records(std::slice::from_ref(&record)).set(&settings).trained();
         let [planned, measured] =
-            [&job.json("check"), &job.events("end")[0]].map(|own| own["peak_memory_bytes"].as_f64().unwrap());
+            [&job.json("check"), &job.events("end")[0]].map(|result| result["peak_memory_bytes"].as_f64().unwrap());
         let allowed = measured..1.25 * measured + f64::from(32 << 20);
         assert!(allowed.contains(&planned), "rank {rank}, recompute {recompute}: {planned} is not in {allowed:?}");
     }

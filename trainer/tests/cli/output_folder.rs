@@ -58,10 +58,10 @@ fn the_merge_of_an_adapter_that_is_replaced_is_set_aside() {
 fn another_adapters_answers_get_a_file_of_their_own() {
     let job = Job::case("qwen3-vl").set(&["data.validation_split=0.5", "generate.max_new_tokens=2"]).trained();
     job.succeeds("eval --generate");
-    let own = text(&job, "out/predictions/eval.jsonl");
+    let first = text(&job, "out/predictions/eval.jsonl");
     let other = job.json(&format!("eval --generate --adapter {}", golden("cases/qwen3-vl/init").display()));
-    assert_ne!(text(&job, other["predictions"].as_str().unwrap()), own);
-    assert_eq!(text(&job, "out/predictions/eval.jsonl"), own);
+    assert_ne!(text(&job, other["predictions"].as_str().unwrap()), first);
+    assert_eq!(text(&job, "out/predictions/eval.jsonl"), first);
 }
 
 #[test]

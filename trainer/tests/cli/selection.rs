@@ -13,7 +13,7 @@ fn overfitting() -> Job {
 
 fn best(job: &Job) -> (u64, f64) {
     let losses =
-        job.events("eval").into_iter().map(|own| (own["step"].as_u64().unwrap(), own["loss"].as_f64().unwrap()));
+        job.events("eval").into_iter().map(|event| (event["step"].as_u64().unwrap(), event["loss"].as_f64().unwrap()));
     losses.skip(1).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap()
 }
 

@@ -83,7 +83,7 @@ fn each_gpu_is_offered_its_cubin_and_then_the_newest_ptx_that_it_can_run() {
         let expected = if has_cubin { vec!["module cubin, refused", &ptx] } else { vec![&ptx[..]] };
         let loads: Vec<_> = log.lines().filter(|line| line.starts_with("module")).collect();
         assert!(
-            !loads.is_empty() && loads.chunks(expected.len()).all(|own| own == expected),
+            !loads.is_empty() && loads.chunks(expected.len()).all(|loaded| loaded == expected),
             "{capability}: {loads:?}"
         );
     }

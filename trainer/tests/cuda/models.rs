@@ -111,7 +111,7 @@ impl Family {
 fn replace(config: &mut Value, settings: &Value) {
     let Some(settings) = settings.as_object() else { return *config = settings.clone() };
     for (key, value) in settings {
-        config.get_mut(key).into_iter().for_each(|own| replace(own, value));
+        config.get_mut(key).into_iter().for_each(|part| replace(part, value));
     }
 }
 

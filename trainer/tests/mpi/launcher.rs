@@ -90,9 +90,9 @@ impl<'a> Run<'a> {
         let mark = format!("\0OMPI_COMM_WORLD_RANK={rank}\0");
         let parent = self.id().to_string();
         let is_rank = |&id: &u32| {
-            status(id, "PPid:").is_some_and(|own| own == parent)
+            status(id, "PPid:").is_some_and(|id| id == parent)
                 && fs::read(format!("/proc/{id}/environ"))
-                    .is_ok_and(|own| String::from_utf8_lossy(&own).contains(&mark))
+                    .is_ok_and(|environment| String::from_utf8_lossy(&environment).contains(&mark))
         };
         let ids = fs::read_dir("/proc").unwrap().flatten();
         ids.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_rank).unwrap()

@@ -104,8 +104,9 @@ impl Conversion<'_> {
                 modules.push(Module::whole(update, format!("transformer.{name}")));
             } else {
                 let alpha = update.keys[0].rsplit_once(".lora").map(|(module, _)| format!("{module}.alpha"));
-                let own = update.keys.iter().cloned().chain(alpha.filter(|key| keys.contains(key)));
-                left_out.extend(own.map(|key| LeftOut { key, reason: "not attention; --include-mlp keeps it" }));
+                let module_keys = update.keys.iter().cloned().chain(alpha.filter(|key| keys.contains(key)));
+                left_out
+                    .extend(module_keys.map(|key| LeftOut { key, reason: "not attention; --include-mlp keeps it" }));
             }
         }
         ensure!(!modules.is_empty(), "{} adapts no attention; add --include-mlp", self.adapter.path().display());
@@ -127,9 +128,9 @@ impl Conversion<'_> {
         let alpha = |rank: usize| f64::from((scale * rank as f64) as f32);
         let mut config =
             AdapterSettings { rank, alpha: alpha(rank), dropout: 0.0, rslora: false }.config(base, &plain, &stacks);
-        for Module { target, rank: own, .. } in modules.iter().filter(|module| module.rank != rank) {
-            config["rank_pattern"][&target.name] = json!(own);
-            config["alpha_pattern"][&target.name] = number(alpha(*own));
+        for Module { target, rank: module_rank, .. } in modules.iter().filter(|module| module.rank != rank) {
+            config["rank_pattern"][&target.name] = json!(module_rank);
+            config["alpha_pattern"][&target.name] = number(alpha(*module_rank));
         }
         if source["fan_in_fan_out"] == true {
             config["fan_in_fan_out"] = true.into();
@@ -156,7 +157,8 @@ impl Conversion<'_> {
             };
             (mlx::ENDINGS.map(|ending| format!("{}{ending}", target.name)), shapes)
         } else {
-            let holder = KEY_PREFIX.to_owned() + &target.holder(|name| all.iter().any(|own| own.target.name == name));
+            let holder =
+                KEY_PREFIX.to_owned() + &target.holder(|name| all.iter().any(|module| module.target.name == name));
             let as_table = peft::EMBEDDING_ENDINGS.map(|ending| format!("{holder}{ending}"));
             (if module.is_embedding() { as_table } else { adapter::keys(&holder) }, target.stored_shapes(*rank))
         };
@@ -194,7 +196,7 @@ impl<'a> Module<'a> {
         let mut a = vec![0.0; rows * inputs];
         let mut b = vec![0.0; rows * outputs];
         let mut taken = 0;
-        for Piece { update, outputs: own, start } in &self.pieces {
+        for Piece { update, outputs: piece_outputs, start } in &self.pieces {
             let factors = adapter.factors(update)?;
             let ratio = (update.scale / scale) as f32;
             for (from, (a_row, b_row)) in
@@ -202,7 +204,10 @@ impl<'a> Module<'a> {
             {
                 let to = from / update.rank * self.rank + taken + from % update.rank;
                 a[to * inputs..][..inputs].copy_from_slice(a_row);
-                b[to * outputs + start..].iter_mut().zip(&b_row[own.clone()]).for_each(|(to, from)| *to = from * ratio);
+                b[to * outputs + start..]
+                    .iter_mut()
+                    .zip(&b_row[piece_outputs.clone()])
+                    .for_each(|(to, from)| *to = from * ratio);
             }
             taken += update.rank;
         }
@@ -240,10 +245,10 @@ fn from_mlx(updates: &[Update]) -> Result<Vec<Module<'_>>> {
     for update in updates {
         let name = names::in_transformers(&update.target.name);
         let outputs = update.target.outputs;
-        let half = [(GATE, 0), (UP, outputs)].into_iter().find(|(own, _)| names::leaf(&name) == *own);
+        let half = [(GATE, 0), (UP, outputs)].into_iter().find(|(leaf, _)| names::leaf(&name) == *leaf);
         let (target, start) = match half.filter(|_| update.target.experts.is_some()) {
-            Some((own, start)) => {
-                let name = format!("{}{GATE_UP}", &name[..name.len() - own.len()]);
+            Some((leaf, start)) => {
+                let name = format!("{}{GATE_UP}", &name[..name.len() - leaf.len()]);
                 (Target { name, outputs: 2 * outputs, ..update.target.clone() }, start)
             }
             None => (Target { name, ..update.target.clone() }, 0),

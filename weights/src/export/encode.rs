@@ -102,7 +102,7 @@ impl Encoding {
                 let mut codes = part(name.to_owned(), Dtype::U32, &[32]);
                 codes.shape.iter_mut().rev().take(1).for_each(|words| *words *= bits);
                 let [scales, biases] =
-                    ["scales", "biases"].map(|own| part(format!("{module}.{own}"), scales.dtype(), &[group]));
+                    ["scales", "biases"].map(|suffix| part(format!("{module}.{suffix}"), scales.dtype(), &[group]));
                 vec![codes, scales, biases]
             }
         }

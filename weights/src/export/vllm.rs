@@ -53,7 +53,7 @@ pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
     };
     // These never had `model.layers`, and vLLM has no rule for that prefix.
     let is_recent =
-        model_type.is_some_and(|own| own.starts_with("qwen3_vl") || own == "qwen3_5" || own == "qwen3_5_moe");
+        model_type.is_some_and(|name| name.starts_with("qwen3_vl") || name == "qwen3_5" || name == "qwen3_5_moe");
     let is_misnamed = |update: &Update| {
         let name = &update.target.name;
         !ROOTS.iter().any(|root| name.starts_with(root))
@@ -87,8 +87,10 @@ pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
 fn unloadable(quantization: &Value) -> Option<String> {
     let has_groups = |settings: &Value| settings["group_size"] != -1;
     let values = |key: &str| quantization[key].as_object().into_iter().flat_map(|all| all.values());
-    let is_reordered = values("dynamic").chain([quantization]).any(|own| own["desc_act"] == true && has_groups(own))
-        || values("config_groups").any(|own| matches!(own["weights"]["actorder"].as_str(), Some("group" | "dynamic")));
+    let is_reordered =
+        values("dynamic").chain([quantization]).any(|settings| settings["desc_act"] == true && has_groups(settings))
+            || values("config_groups")
+                .any(|group| matches!(group["weights"]["actorder"].as_str(), Some("group" | "dynamic")));
     if quantization["quant_method"] == "bitsandbytes" || quantization["load_in_4bit"] == true {
         return Some("vLLM loads bitsandbytes weights only with a plugin".into());
     }

@@ -32,9 +32,10 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
 impl Mlx {
     /// The bits and the group size.
     fn settings_of(&self, module: &str) -> Result<(usize, usize)> {
-        let own = Some(&self.0[module]).filter(|own| own.is_object()).unwrap_or(&self.0);
-        check_setting(module, own, "mode", &["affine"])?;
-        let read = |key: &str| size(&own[key]).or(size(&self.0[key])).with_context(|| format!("{module} has no {key}"));
+        let settings = Some(&self.0[module]).filter(|settings| settings.is_object()).unwrap_or(&self.0);
+        check_setting(module, settings, "mode", &["affine"])?;
+        let read =
+            |key: &str| size(&settings[key]).or(size(&self.0[key])).with_context(|| format!("{module} has no {key}"));
         check_bits(module, read("bits")?)?;
         Ok((read("bits")?, read("group_size")?))
     }

@@ -36,7 +36,7 @@ pub(super) fn configure_modelopt(settings: &Value) -> Result<Quantizer> {
         check_setting("modelopt", layer, "quant_algo", &ALGORITHMS)?;
         algorithms.extend(layer["quant_algo"].as_str().map(str::to_lowercase));
     }
-    let used = ["nvfp4", "fp8"].into_iter().filter(|name| algorithms.iter().any(|own| own.contains(name)));
+    let used = ["nvfp4", "fp8"].into_iter().filter(|name| algorithms.iter().any(|algorithm| algorithm.contains(name)));
     let used: Vec<_> = used.collect();
     let layout = if used == ["fp8"] { fp8::layout(None) } else { Layout::Nvfp4 };
     let readers: Vec<Box<dyn Reader>> = vec![Box::new(Nvfp4), Box::new(fp8::Fp8 { blocks: vec![[128, 128]] })];

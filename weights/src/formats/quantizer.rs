@@ -123,7 +123,7 @@ pub(super) fn size(value: &Value) -> Option<usize> {
 pub(super) fn check_setting(method: &str, settings: &Value, key: &str, known: &[&str]) -> Result<()> {
     let value = &settings[key];
     let is_known =
-        value.as_str().map_or(value.is_null(), |own| known.iter().any(|name| name.eq_ignore_ascii_case(own)));
+        value.as_str().map_or(value.is_null(), |given| known.iter().any(|name| name.eq_ignore_ascii_case(given)));
     ensure!(is_known, "vlft does not read {method} with {key} = {value}");
     Ok(())
 }

@@ -46,7 +46,7 @@ pub(super) fn configure_gptq(settings: &Value) -> Result<Quantizer> {
     keys.iter().try_for_each(|key| check_setting("gptq", settings, key, &["gptq", "gptq_v2"]))?;
     ensure!(settings["rotation"].is_null(), "vlft does not read gptq with a rotation");
     let is_second =
-        keys.iter().find_map(|key| settings[key].as_str()).is_some_and(|own| own.eq_ignore_ascii_case("gptq_v2"));
+        keys.iter().find_map(|key| settings[key].as_str()).is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
     quantizer("gptq", settings, !is_second)
 }
 
@@ -75,7 +75,8 @@ fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quanti
     check_bits(name, bits)?;
     let is_reordered = settings["desc_act"] == true && settings["static_groups"] != true;
     let symmetries = symmetries(settings);
-    let is_symmetric = settings["sym"].as_bool().filter(|general| symmetries.iter().all(|own| own == general));
+    let is_symmetric =
+        settings["sym"].as_bool().filter(|general| symmetries.iter().all(|symmetric| symmetric == general));
     let reader = Qweight { group, is_first_gptq, is_reordered, is_symmetric };
     Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(reader)]))
 }

@@ -72,7 +72,9 @@ impl Client {
     fn send(&self, method: &Method, url: &Uri, range: Option<&str>) -> Result<Response<Body>> {
         let Settings { endpoint, token, .. } = &self.settings;
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
-        if let Some(token) = token.as_ref().filter(|_| endpoint.parse().is_ok_and(|own| origin(&own) == origin(url))) {
+        if let Some(token) =
+            token.as_ref().filter(|_| endpoint.parse().is_ok_and(|endpoint| origin(&endpoint) == origin(url)))
+        {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if let Some(range) = range {

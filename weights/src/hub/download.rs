@@ -46,8 +46,8 @@ impl Description {
     /// Returns whether that was all.
     fn learn(&mut self, response: &Response<Body>) -> bool {
         // A redirect's own etag and length are not the file's.
-        let of_file = |linked: &str, own: &str| {
-            header(response, linked).or(header(response, own).filter(|_| response.status().is_success()))
+        let of_file = |linked: &str, direct: &str| {
+            header(response, linked).or(header(response, direct).filter(|_| response.status().is_success()))
         };
         // Both become file names.
         let plain = |value: &str| {

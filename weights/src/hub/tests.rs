@@ -198,7 +198,9 @@ fn a_quantizers_side_file_comes_with_the_model() {
 fn older_variables_count_after_the_newer_ones() {
     let old = [("HUGGINGFACE_HUB_CACHE", "/old"), ("HUGGING_FACE_HUB_TOKEN", "old"), ("TRANSFORMERS_OFFLINE", "1")];
     let new = [("HF_HUB_CACHE", "/new"), ("HF_TOKEN", "new"), ("HF_HUB_OFFLINE", "0")];
-    let read = |given: &[(&str, &str)]| settings(given).map(|own| (own.cache, own.token, own.offline)).unwrap();
+    let read = |given: &[(&str, &str)]| {
+        settings(given).map(|settings| (settings.cache, settings.token, settings.offline)).unwrap()
+    };
     assert_eq!(read(&old), ("/old".into(), Some("old".into()), true));
     assert_eq!(read(&[old, new].concat()), ("/new".into(), Some("new".into()), false));
     assert_eq!(read(&[new[1], ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).1, None);

@@ -53,7 +53,7 @@ impl<'a> Chunk<'a> {
     pub(super) fn new(cpu: Cpu, tokens: &'a Tokens, state: &Small) -> Self {
         // In `f64`, since only differences count and the sum may reach thousands.
         let len = tokens.strengths.len();
-        let mut sums = Vec::from_iter(tokens.log_decays.iter().map(|&own| f64::from(own)));
+        let mut sums = Vec::from_iter(tokens.log_decays.iter().map(|&decay| f64::from(decay)));
         (1..len).for_each(|i| sums[i] += sums[i - 1]);
         let mut fades = Small::zeros(2 * len, len);
         let mut from_start = vec![0.0; len];

@@ -62,8 +62,8 @@ impl Head<'_> {
         let [dq, dk, dv] = d_qkv;
         for (rows, state) in chunks.into_iter().zip(states).rev() {
             let (tokens, prepared) = self.tokens(&rows);
-            let own = rows.clone().map(|at| row(d_out, at * value_heads + self.index, value_dim));
-            let d_out = Small { values: own.collect::<Vec<_>>().concat(), cols: value_dim };
+            let d_rows = rows.clone().map(|at| row(d_out, at * value_heads + self.index, value_dim));
+            let d_out = Small { values: d_rows.collect::<Vec<_>>().concat(), cols: value_dim };
             let gradients = Chunk::new(self.cpu, &tokens, &state).backward(&state, &d_out, &mut d_state);
             for (i, at) in rows.clone().enumerate() {
                 d_steps.row(at)[0] -= gradients.log_decays[i] * self.rate() * sigmoid(self.step(at));

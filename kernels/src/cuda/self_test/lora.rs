@@ -44,17 +44,17 @@ pub(super) struct SampleAddends {
 impl SampleAddends {
     pub(super) fn on_device(&self) -> Addends<'_> {
         let update = Update { narrow: self.narrow.view(), factor: self.factor.view(), dropout: self.mask.on_device() };
-        let [residual, bias] = [&self.residual, &self.bias].map(|own| own.as_ref().map(Sample::view));
+        let [residual, bias] = [&self.residual, &self.bias].map(|sample| sample.as_ref().map(Sample::view));
         Addends { residual, bias, update: Some(update) }
     }
 
     pub(super) fn add_to(&self, dealt: &Dealt, dtype: Dtype, out: &mut [f32]) {
-        let factors = self.factor.host.chunks(self.rank * self.width).map(|own| Matrix::dense(own, self.width));
+        let factors = self.factor.host.chunks(self.rank * self.width).map(|matrix| Matrix::dense(matrix, self.width));
         let grouping = Grouping { gather: None, ..dealt.on_host() };
         let mut update = vec![0.0; out.len()];
         reference::matmul(&self.narrow.host, &Vec::from_iter(factors), grouping, dtype, &mut update);
         let update = self.mask.apply(&update);
-        for term in [&self.residual, &self.bias].into_iter().flatten().map(|own| &own.host).chain([&update]) {
+        for term in [&self.residual, &self.bias].into_iter().flatten().map(|sample| &sample.host).chain([&update]) {
             out.iter_mut().zip(term.iter().cycle()).for_each(|(out, term)| *out += term);
         }
     }
@@ -102,7 +102,8 @@ impl KernelTest<'_> {
             case("lora_down", width),
             [rows * rank],
             |[out]| {
-                let factors = Vec::from_iter(factor.host.chunks(rank * width).map(|own| Matrix::dense(own, width).t()));
+                let factors =
+                    Vec::from_iter(factor.host.chunks(rank * width).map(|matrix| Matrix::dense(matrix, width).t()));
                 reference::matmul(&on_host, &factors, Grouping { scatter: None, ..dealt.on_host() }, dtype, out);
                 out.iter_mut().for_each(|value| *value *= 0.3);
             },

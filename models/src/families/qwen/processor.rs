@@ -50,11 +50,11 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
     });
     let settings = read_settings::<Settings>(folder, defaults)?;
     let patches = tower.patches();
-    let own = Patches { side: settings.patch_size, merge: settings.merge_size, frames: settings.temporal_patch_size };
+    let found = Patches { side: settings.patch_size, merge: settings.merge_size, frames: settings.temporal_patch_size };
     let place = folder.display();
     ensure!(
-        own == patches,
-        "{place}: the image processor has {own:?} and config.json {patches:?}; use one model's files"
+        found == patches,
+        "{place}: the image processor has {found:?} and config.json {patches:?}; use one model's files"
     );
     let limits =
         settings.min_pixels.or(settings.size.shortest_edge).zip(settings.max_pixels.or(settings.size.longest_edge));

@@ -44,10 +44,11 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
     let scope = Scope::new(registry, Component::Language, LANGUAGE);
     let width = text.hidden_size;
     let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::rms, |scope, layer, norms| {
-        let own = scope.at("self_attn");
+        let attention_scope = scope.at("self_attn");
         let mlp = scope.at("mlp");
-        let attention = SelfAttention::new(&own, width, Heads::of_decoder(&text), "o_proj", [text.attention_bias; 2])
-            .with_head_norms(&own, Norm::rms, text.rms_norm_eps);
+        let attention =
+            SelfAttention::new(&attention_scope, width, Heads::of_decoder(&text), "o_proj", [text.attention_bias; 2])
+                .with_head_norms(&attention_scope, Norm::rms, text.rms_norm_eps);
         Ok(match sparse.as_ref().filter(|sparse| sparse.has_experts(layer)) {
             Some(sparse) => Block::new(norms, attention, Experts::new(&mlp, width, &sparse.experts)?),
             None => Block::new(norms, attention, GatedMlp::new(&mlp, width, text.intermediate_size()?, false)),

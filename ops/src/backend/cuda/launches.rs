@@ -121,7 +121,10 @@ impl Backend for Cuda {
         let y = self.unset(product.output_shape(x), stored_as)?;
         let Addends { residual, bias, update } = addends;
         // A tower's first residual may be its patch embedding's output.
-        let widened = residual.filter(|own| own.dtype() != DType::F32).map(|own| self.copy(own)).transpose()?;
+        let widened = residual
+            .filter(|residual| residual.dtype() != DType::F32)
+            .map(|residual| self.copy(residual))
+            .transpose()?;
         let residual = widened.as_ref().or(residual);
         let addends =
             kernels::Addends { residual: residual.map(read), bias: bias.map(read), update: update.map(views::update) };
@@ -187,10 +190,10 @@ impl Backend for Cuda {
         carried: Option<Carried<&Tensor, &Tensor>>,
         out: &Accumulator,
     ) -> Result<()> {
-        let carried = carried.map(|own| Carried {
-            slots: read(own.slots),
-            recent: change(own.recent),
-            states: change(own.states),
+        let carried = carried.map(|carried| Carried {
+            slots: read(carried.slots),
+            recent: change(carried.recent),
+            states: change(carried.states),
         });
         Ok(self.gpu.delta_net(problem, inputs.map(|tensor| read(tensor)), carried, add_to(out))?)
     }
@@ -325,11 +328,11 @@ impl Backend for Cuda {
     }
 
     fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
-        let parameters = updates.iter().map(|own| Parameter {
-            update: own.update,
-            gradient: read(own.gradient),
-            weights: change(own.weights),
-            moments: own.moments.each_ref().map(change),
+        let parameters = updates.iter().map(|parameter| Parameter {
+            update: parameter.update,
+            gradient: read(parameter.gradient),
+            weights: change(parameter.weights),
+            moments: parameter.moments.each_ref().map(change),
         });
         Ok(self.gpu.adamw(parameters.collect())?)
     }

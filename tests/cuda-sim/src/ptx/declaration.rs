@@ -77,13 +77,13 @@ fn check_target(lexer: &mut Lexer) -> Result {
     let target = lexer.peek();
     let number = target.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches(['a', 'f']).parse::<u32>().ok());
     let number = number.ok_or_else(|| lexer.unexpected())?;
-    let own = gb10::compute_capability();
+    let capability = gb10::compute_capability();
     let oldest = match target.chars().last() {
-        Some('a') => own,
-        Some('f') => own / 10 * 10,
+        Some('a') => capability,
+        Some('f') => capability / 10 * 10,
         _ => 0,
     };
-    ensure!((oldest..=own).contains(&number), Invalid, "PTX for {target} does not run on sm_{own}");
+    ensure!((oldest..=capability).contains(&number), Invalid, "PTX for {target} does not run on sm_{capability}");
     lexer.skip_line();
     Ok(())
 }

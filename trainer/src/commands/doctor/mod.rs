@@ -63,7 +63,8 @@ pub fn doctor() -> Diagnosis {
     for device in devices {
         match device {
             Ok(device) => {
-                let describe = |own: &Kernel| Some(format!("{}: {}: {}", device.name, own.name, own.fault.as_ref()?));
+                let describe =
+                    |kernel: &Kernel| Some(format!("{}: {}: {}", device.name, kernel.name, kernel.fault.as_ref()?));
                 faults.extend(device.kernels.iter().filter_map(describe));
                 examined.push(device);
             }

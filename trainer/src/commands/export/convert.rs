@@ -67,7 +67,7 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
 impl Converted {
     /// Each key that the new adapter lacks, with the reason.
     pub fn left_out(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.left_out.iter().map(|own| (own.key.as_str(), own.reason))
+        self.left_out.iter().map(|left_out| (left_out.key.as_str(), left_out.reason))
     }
 }
 
@@ -76,7 +76,7 @@ impl fmt::Display for Converted {
         let mut count = 0;
         for group in self.left_out.chunk_by(|a, b| a.reason == b.reason) {
             writeln!(f, "left out ({}):", group[0].reason)?;
-            group.iter().try_for_each(|own| writeln!(f, "  {}", own.key))?;
+            group.iter().try_for_each(|left_out| writeln!(f, "  {}", left_out.key))?;
             count += group.len();
         }
         let folder = self.folder.display();

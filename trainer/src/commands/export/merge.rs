@@ -88,7 +88,7 @@ impl Merger {
     pub fn new(model: &str, adapter: &Path, options: &MergeOptions) -> Result<Self> {
         let adapter = open_adapter(adapter, options.scale)?;
         let metadata = AdapterMetadata::read(adapter.folder())?;
-        let is_nf4 = metadata.as_ref().is_some_and(|own| own.quantize == Quantize::Nf4);
+        let is_nf4 = metadata.as_ref().is_some_and(|recorded| recorded.quantize == Quantize::Nf4);
         let rounding =
             if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
         let format = options.format.map(|format| match format {
@@ -108,7 +108,7 @@ impl Merger {
             earlier.ensure_not_merged(model, adapter.path(), "name the model that it was trained on")?;
         }
         let is_own_base = adapter::base_id(adapter.folder()).as_deref() == Some(model);
-        let commit = metadata.as_ref().filter(|_| is_own_base).and_then(|own| own.revision.as_deref());
+        let commit = metadata.as_ref().filter(|_| is_own_base).and_then(|recorded| recorded.revision.as_deref());
         let source = Source::open(model, options.revision.as_deref().or(commit))?;
         source.download_for_serving()?;
         ensure!(
@@ -121,8 +121,10 @@ impl Merger {
         let catalog = Catalog::open(source.folder(), known.as_ref().map(Model::schema))?;
         source.broken_files().iter().for_each(|fault| log::warn!("{}", fault.message));
         let found = catalog.packaging();
-        if let Some(trained) =
-            metadata.as_ref().and_then(|own| own.base.as_ref()).filter(|own| own.formats != found.formats)
+        if let Some(trained) = metadata
+            .as_ref()
+            .and_then(|recorded| recorded.base.as_ref())
+            .filter(|packaging| packaging.formats != found.formats)
         {
             log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
         } else if let Some(trained) = metadata.as_ref().and_then(|recorded| recorded.fingerprint.as_ref())
@@ -174,15 +176,15 @@ fn inference_files(
 ) -> Result<InferenceFiles> {
     // A broken template has had its warning, and is copied as it is.
     let in_model = vlft_data::chat_templates(model).unwrap_or_default();
-    let trained = recorded.as_ref().and_then(|own| own.template(adapter.folder(), model).ok()?);
+    let trained = recorded.as_ref().and_then(|recorded| recorded.template(adapter.folder(), model).ok()?);
     let mut template = trained.as_ref().or(in_model.first()).map(|(_, source)| source.clone());
     let plain_template = template.clone();
-    if let Some(thinking) = recorded.as_ref().and_then(|own| own.thinking) {
+    if let Some(thinking) = recorded.as_ref().and_then(|recorded| recorded.thinking) {
         template = template.map(|source| format!("{{%- set enable_thinking = {thinking} %}}\n{source}"));
     }
     let is_settled = in_model.iter().all(|(_, source)| Some(source) == template.as_ref());
 
-    let mut merged_adapters = earlier.as_ref().map(|own| own.merged_adapters.clone()).unwrap_or_default();
+    let mut merged_adapters = earlier.as_ref().map(|earlier| earlier.merged_adapters.clone()).unwrap_or_default();
     merged_adapters.push(metadata::digest(adapter.path())?);
     merged_adapters.extend(recorded.iter().flat_map(|recorded| recorded.converted_from.clone()));
     let mut record = recorded.clone().or(earlier.clone()).unwrap_or_default();
@@ -210,7 +212,7 @@ fn inference_files(
     Ok(InferenceFiles {
         image_size: recorded.as_ref().and_then(AdapterMetadata::image_size),
         chat_template: template.filter(|_| !is_settled),
-        stop_tokens: recorded.map(|own| own.stop_tokens),
+        stop_tokens: recorded.map(|recorded| recorded.stop_tokens),
         record: Some((metadata::FILE, serde_json::to_value(record)?)),
     })
 }

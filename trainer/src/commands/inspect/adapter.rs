@@ -54,8 +54,8 @@ pub(super) fn describe(path: &Path, model: Option<&Survey>) -> (Option<AdapterSu
     let id = model.map(|model| model.id.as_str()).or(base_model).unwrap_or("MODEL");
     let names = Names { model: id, adapter: folder, merged: &folder.with_file_name(MERGED) };
     // Only since format version 2 does an adapter record all that its commands depend on.
-    let is_complete =
-        AdapterMetadata::read(folder).is_ok_and(|recorded| recorded.is_some_and(|own| own.format_version > 1));
+    let is_complete = AdapterMetadata::read(folder)
+        .is_ok_and(|recorded| recorded.is_some_and(|recorded| recorded.format_version > 1));
     let source = base_model.filter(|_| model.is_none() && !is_complete).and_then(|id| Source::open(id, None).ok());
     let model_folder = model.map(|model| &model.source).or(source.as_ref()).map(Source::folder);
     let mut route = match Route::new(&adapter, names, model_folder) {
@@ -114,7 +114,7 @@ impl fmt::Display for AdapterSummary {
         field(
             f,
             "rank",
-            format_args!("{}{}", self.rank, self.alpha.map_or(String::new(), |own| format!(", alpha {own}"))),
+            format_args!("{}{}", self.rank, self.alpha.map_or(String::new(), |alpha| format!(", alpha {alpha}"))),
         )?;
         super::list(f, "targets", &self.targets)?;
         super::list(f, "vision targets", &self.vision_targets)?;

@@ -136,10 +136,10 @@ impl Survey {
         if let Some(catalog) = &self.catalog {
             // A tied weight counts once.
             let aliases: Vec<_> =
-                schema.iter().flat_map(|own| &own.tensors).filter(|spec| spec.parameters() == 0).collect();
+                schema.iter().flat_map(|schema| &schema.tensors).filter(|spec| spec.parameters() == 0).collect();
             for weight in catalog.weights.values() {
-                let is_alias =
-                    schema.is_some_and(|own| aliases.iter().any(|spec| spec.name == own.place(&weight.name).name));
+                let is_alias = schema
+                    .is_some_and(|schema| aliases.iter().any(|spec| spec.name == schema.place(&weight.name).name));
                 add(
                     &weight.name,
                     weight.format.to_string(),
@@ -153,7 +153,9 @@ impl Survey {
         } else if let Ok(model) = &self.model {
             let storage = announced_storage(&self.folder, model).unwrap_or_default();
             for spec in &model.schema().tensors {
-                storage.get(&spec.name).inspect(|own| add(&spec.name, own.format.into(), spec.parameters(), own.bytes));
+                storage
+                    .get(&spec.name)
+                    .inspect(|stored| add(&spec.name, stored.format.into(), spec.parameters(), stored.bytes));
             }
         }
         let all = sums.into_iter().map(|((component, format), [parameters, bytes])| Component {

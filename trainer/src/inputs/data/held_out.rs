@@ -77,19 +77,20 @@ impl History {
 impl Data {
     /// As a run does.
     pub(super) fn hold_out(&mut self, settings: &Settings, history: &mut History) -> Result<()> {
-        let own = &settings.data;
+        let data_settings = &settings.data;
         let seed = settings.train.seed;
         if history.split == SplitMethod::ByLine {
             self.split_by_line(settings);
         } else {
             self.recover_inherited(settings, history);
-            if own.validation.is_some() {
+            if data_settings.validation.is_some() {
                 let trained_on = Digests::default().with(&self.train);
                 self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
             } else {
-                (self.train, self.validation) = self.file.split(own.validation_split, seed, &history.inherited);
+                (self.train, self.validation) =
+                    self.file.split(data_settings.validation_split, seed, &history.inherited);
                 let found = self.validation.len();
-                let wanted = self.file.share_count(own.validation_split);
+                let wanted = self.file.share_count(data_settings.validation_split);
                 if found != wanted {
                     log::warn!(
                         "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
@@ -99,12 +100,13 @@ impl Data {
             }
         }
         // The share would also take the last record of all.
-        let is_all_wanted = own.validation.is_none() && self.file.share_count(own.validation_split) >= self.file.len();
+        let is_all_wanted = data_settings.validation.is_none()
+            && self.file.share_count(data_settings.validation_split) >= self.file.len();
         ensure!(
             !self.train.is_empty() && !is_all_wanted,
             "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
-            own.train.display(),
-            own.validation_split,
+            data_settings.train.display(),
+            data_settings.validation_split,
             self.file.len()
         );
         self.warn_of_shared_images();
@@ -119,11 +121,11 @@ impl Data {
         run: &AdapterMetadata,
         is_trained: bool,
     ) -> Result<()> {
-        let own = &settings.data;
+        let data_settings = &settings.data;
         let was_held_out = |example: &Example| run.held_out_examples.has_question(example);
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);
-            if own.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {
+            if data_settings.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {
                 return Ok(());
             }
         }
@@ -133,13 +135,14 @@ impl Data {
                  record what it was trained on; use that run's resolved-config.toml, or name a file with --data"
             )
         };
-        if own.validation.is_some() {
+        if data_settings.validation.is_some() {
             self.leave_out(|example| trained_on.covers(example) && !was_held_out(example));
         } else if self.file.examples.iter().any(|example| was_held_out(example)) {
             self.train = self.file.filtered(|example| !was_held_out(example));
             self.validation = self.file.filtered(was_held_out);
         } else {
-            (self.train, self.validation) = self.file.split(own.validation_split, settings.train.seed, trained_on);
+            (self.train, self.validation) =
+                self.file.split(data_settings.validation_split, settings.train.seed, trained_on);
         }
         Ok(())
     }
@@ -151,8 +154,8 @@ impl Data {
         }
     }
 
-    /// Where the data is that of an earlier adapter's run, or has only grown at its end, that run's split tells what the
-    /// adapter was trained on. Otherwise it may have been any of it.
+    /// Where the data is that of an earlier adapter's run, or has only grown at its end, that run's split tells what
+    /// the adapter was trained on. Otherwise it may have been any of it.
     fn recover_inherited(&self, settings: &Settings, history: &mut History) {
         for held_out in std::mem::take(&mut history.inherited_splits) {
             let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
@@ -192,7 +195,8 @@ impl Data {
             trained.extend(example.images.iter().map(|image| (image.digest, &example.place)));
         }
         let trained_at = |example: &Example| example.images.iter().find_map(|image| trained.get(&image.digest));
-        let mut shared = self.validation.examples.iter().filter_map(|own| Some((&own.place, trained_at(own)?)));
+        let mut shared =
+            self.validation.examples.iter().filter_map(|example| Some((&example.place, trained_at(example)?)));
         if let Some((held_out, seen)) = shared.next() {
             log::warn!(
                 "{} of {} validation examples have an image that is also trained on, such as {held_out}, which has \

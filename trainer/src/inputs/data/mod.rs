@@ -48,8 +48,14 @@ impl Data {
         history.chat_template = Some(processor.chat_template().to_owned());
         let options =
             ReadOptions { keeps_broken_json: history.split == SplitMethod::ByLine, ..settings.data.read_options() };
-        let own = &settings.data;
-        let mut data = Self::read(processor, own, &options, Some(&own.train), own.validation.as_deref())?;
+        let data_settings = &settings.data;
+        let mut data = Self::read(
+            processor,
+            data_settings,
+            &options,
+            Some(&data_settings.train),
+            data_settings.validation.as_deref(),
+        )?;
         data.hold_out(settings, history)?;
         Ok(data)
     }
@@ -62,9 +68,9 @@ impl Data {
         run: Option<&AdapterMetadata>,
         is_trained: bool,
     ) -> Result<Self> {
-        let own = &settings.data;
-        let train = own.validation.is_none().then_some(own.train.as_path());
-        let mut data = Self::read(processor, own, options, train, own.validation.as_deref())?;
+        let data_settings = &settings.data;
+        let train = data_settings.validation.is_none().then_some(data_settings.train.as_path());
+        let mut data = Self::read(processor, data_settings, options, train, data_settings.validation.as_deref())?;
         match run {
             Some(run) => data.hold_out_again(settings, run, is_trained)?,
             None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
@@ -134,7 +140,7 @@ impl Data {
         list += &data.list(&too_long, settings.max_length);
         let share = format!("{} of {total} records", data.skipped);
         let remedy = "set data.skip_bad_records = true";
-        ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nMend them, or {remedy}");
+        ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nCorrect them, or {remedy}");
         log::warn!("skipping {share}, which cannot be used:{list}");
 
         let dropped = HashSet::<_>::from_iter(too_long.iter().map(|(example, _)| Arc::as_ptr(example)));
@@ -156,8 +162,7 @@ impl Data {
         let Some(longest) = too_long.iter().map(|(_, size)| size.longest_sequence).max() else { return String::new() };
         let mut faults = Faults::default();
         for (example, Size { longest_sequence: tokens, image_tokens, .. }) in too_long {
-            let cause =
-                format!("{tokens} tokens, {image_tokens} of them for images, pass data.max_length = {max_length}");
+            let cause = format!("{tokens} tokens ({image_tokens} for images) exceed data.max_length = {max_length}");
             faults.add(example.place.clone(), cause);
         }
         let key = self.processor.size_limit().key;
@@ -230,11 +235,14 @@ impl Data {
 
 /// Whether the settings have a size.
 fn set_image_size(processor: &mut Processor, settings: &DataSettings) -> Result<bool> {
-    let own = processor.size_limit().key;
+    let family_key = processor.size_limit().key;
     let mut is_set = false;
     for (key, value) in settings.clone().image_sizes() {
         let Some(size) = *value else { continue };
-        ensure!(key == own, "data.{key} does not apply to this model; remove it, and set data.{own} instead");
+        ensure!(
+            key == family_key,
+            "data.{key} does not apply to this model; remove it, and set data.{family_key} instead"
+        );
         (processor.image_size, is_set) = (size, true);
     }
     Ok(is_set)

@@ -70,9 +70,9 @@ impl FeatureCache {
         let Some(values) = values.filter(|values| values.len() == expected) else { return Ok(None) };
         let mut rest = &values[..];
         let mut matrix = |tile: &PlacedTile| {
-            let own;
-            (own, rest) = rest.split_at(tile.tokens() * width);
-            Ok(Var::constant(engine.tensor_from(own, (tile.tokens(), width))?))
+            let matrix_values;
+            (matrix_values, rest) = rest.split_at(tile.tokens() * width);
+            Ok(Var::constant(engine.tensor_from(matrix_values, (tile.tokens(), width))?))
         };
         tiles.iter().map(|tile| (0..levels).map(|_| matrix(tile)).collect()).collect::<Result<_>>().map(Some)
     }
@@ -147,7 +147,7 @@ mod tests {
         let mut cache = open("bf16");
         for (number, recurs) in [(0, true), (1, true), (2, false)] {
             let matrices = Vec::from_iter(
-                values(number).chunks(6).map(|own| Var::constant(engine.tensor(own.to_vec(), (2, 3)).unwrap())),
+                values(number).chunks(6).map(|matrix| Var::constant(engine.tensor(matrix.to_vec(), (2, 3)).unwrap())),
             );
             cache.insert(&image(number), &Vec::from_iter(matrices.chunks(2).map(<[Var]>::to_vec)), recurs).unwrap();
         }

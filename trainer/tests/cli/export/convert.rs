@@ -22,7 +22,9 @@ fn single_file(spell: impl Fn(String) -> String) -> Job {
     let mut tensors = vec![("lora_te1_text_model.alpha".to_owned(), noise(&[], 0))];
     for (index, (module, _, alpha, _)) in MODULES.into_iter().enumerate() {
         let name = spell(format!("{BLOCK}.{module}"));
-        tensors.extend(["down", "up"].map(|own| format!("{name}.lora_{own}.weight")).into_iter().zip(factors(index)));
+        tensors.extend(
+            ["down", "up"].map(|factor| format!("{name}.lora_{factor}.weight")).into_iter().zip(factors(index)),
+        );
         tensors.extend(alpha.map(|alpha| (format!("{name}.alpha"), Array { shape: vec![], values: vec![alpha] })));
     }
     let job = desk(&[]);
@@ -37,7 +39,7 @@ fn assert_converted(job: &Job, folder: &str, count: usize) {
     assert_eq!(tensors.len(), 2 * count);
     for (index, (_, rank, alpha, renamed)) in MODULES.into_iter().enumerate().take(count) {
         let name = format!("transformer.{BLOCK}.{renamed}");
-        let [a, b] = ["A", "B"].map(|own| &tensors[&format!("base_model.model.{name}.lora_{own}.weight")]);
+        let [a, b] = ["A", "B"].map(|factor| &tensors[&format!("base_model.model.{name}.lora_{factor}.weight")]);
         let [common_rank, common_alpha] = ["r", "lora_alpha"].map(|key| config[key].as_f64().unwrap());
         let [own_rank, own_alpha] = [("rank_pattern", common_rank), ("alpha_pattern", common_alpha)]
             .map(|(key, common)| config[key][&name].as_f64().unwrap_or(common));
@@ -119,7 +121,7 @@ fn mlx_adapters_become_peft_adapters_with_the_same_update() {
                 ours.values
                     .iter()
                     .enumerate()
-                    .all(|(at, &own)| own == values[at % shape[0] * shape[1] + at / shape[0]])
+                    .all(|(at, &value)| value == values[at % shape[0] * shape[1] + at / shape[0]])
             );
         }
     }

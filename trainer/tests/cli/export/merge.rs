@@ -16,10 +16,10 @@ fn decoded(folder: &Path, name: &str) -> Vec<f32> {
 fn changed(base: &Path, merged: &Path) -> Vec<String> {
     let [base, merged] = [base, merged].map(stored);
     let outline = |all: &BTreeMap<String, Stored>| {
-        Vec::from_iter(all.iter().map(|(name, own)| (name.clone(), own.dtype, own.shape.clone())))
+        Vec::from_iter(all.iter().map(|(name, tensor)| (name.clone(), tensor.dtype, tensor.shape.clone())))
     };
     assert_eq!(outline(&base), outline(&merged));
-    base.into_iter().filter(|(name, own)| merged[name] != *own).map(|(name, _)| name).collect()
+    base.into_iter().filter(|(name, tensor)| merged[name] != *tensor).map(|(name, _)| name).collect()
 }
 
 fn assert_true_index(folder: &Path) {
@@ -118,7 +118,7 @@ fn fp8_is_rounded_as_by_pytorch_and_declared() {
     for (name, theirs) in stored(&golden("export/peft/llama/fp8.safetensors")) {
         assert_eq!(ours[&name], theirs, "{name}");
     }
-    assert_eq!(ours.values().filter(|own| own.dtype == Dtype::F8_E4M3).count(), 2 * 7);
+    assert_eq!(ours.values().filter(|tensor| tensor.dtype == Dtype::F8_E4M3).count(), 2 * 7);
     let config = &read_json(&job, "merged/config.json")["quantization_config"];
     assert_eq!([&config["quant_method"], &config["weight_block_size"]], [&json!("fp8"), &json!([16, 16])]);
     assert_eq!(
@@ -197,7 +197,7 @@ fn bands_leave_no_seams() {
         &job,
         ADAPTER,
         [("A", &a), ("B", &b)]
-            .map(|(own, array)| (format!("base_model.model.{name}.lora_{own}.weight"), array.clone())),
+            .map(|(factor, array)| (format!("base_model.model.{name}.lora_{factor}.weight"), array.clone())),
     );
     write_peft_config(&job, 2, 1.0);
     job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());

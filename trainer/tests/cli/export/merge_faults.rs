@@ -6,7 +6,7 @@ const QUERY: &str = "base_model.model.model.layers.0.self_attn.q_proj";
 fn keys_without_a_place_are_errors() {
     let pair = |module: &str, inputs| {
         [("A", [2, inputs]), ("B", [16, 2])]
-            .map(|(own, shape)| (format!("{module}.lora_{own}.weight"), noise(&shape, 0)))
+            .map(|(factor, shape)| (format!("{module}.lora_{factor}.weight"), noise(&shape, 0)))
     };
     let cases: [(Vec<_>, &[&str]); 5] = [
         (pair(&QUERY.replace(".0.", ".7."), 16).into(), &["no weight for", "layers.7.self_attn.q_proj"]),

@@ -80,7 +80,10 @@ fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
             assert_holds_the_sum(&job, format, Quantization::None, tolerance);
         }
         let plain = stored(&job.path("bf16"));
-        assert!(plain.values().all(|own| [Dtype::BF16, Dtype::F16, Dtype::F32].contains(&own.dtype)), "{fixture}");
+        assert!(
+            plain.values().all(|tensor| [Dtype::BF16, Dtype::F16, Dtype::F32].contains(&tensor.dtype)),
+            "{fixture}"
+        );
         assert!(!plain.keys().any(|name| name.contains("scale") || name.contains("experts.0.")), "{fixture}");
         assert!(!listing(&job.path("bf16")).iter().any(|name| name.contains("quant")), "{fixture}");
     }

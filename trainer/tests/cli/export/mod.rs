@@ -54,7 +54,7 @@ fn refused(job: &Job, words: &str, phrases: &[&str]) {
 
 fn listing(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> =
-        folder.read_dir().unwrap().map(|own| own.unwrap().file_name().into_string().unwrap()).collect();
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }

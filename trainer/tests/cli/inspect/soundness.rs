@@ -40,7 +40,8 @@ fn assert_not_merged(job: &Job, phrases: &[&str]) {
 fn an_index_may_name_the_single_file_among_others() {
     let job = dense();
     let extra = "model_extra_tensors.safetensors";
-    let (tower, rest): (Tensors, Tensors) = read(&job, SINGLE).into_iter().partition(|own| own.0.contains("visual"));
+    let (tower, rest): (Tensors, Tensors) =
+        read(&job, SINGLE).into_iter().partition(|tensor| tensor.0.contains("visual"));
     write(&job, SINGLE, &rest);
     write(&job, extra, &tower);
     write_index(&job, &[SINGLE, extra]);

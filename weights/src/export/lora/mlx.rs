@@ -21,7 +21,7 @@ pub(super) fn factor(key: &str) -> Option<(&str, usize)> {
 pub(super) fn read(file: &TensorReader, config: &Value) -> Result<Contents> {
     let kind = config["fine_tune_type"].as_str().unwrap_or("lora");
     ensure!(kind == "lora", "adapter_config.json has fine_tune_type = {kind:?}; vlft reads plain LoRA adapters only");
-    let settings = config.get("lora_parameters").filter(|own| !own.is_null()).unwrap_or(config);
+    let settings = config.get("lora_parameters").filter(|parameters| !parameters.is_null()).unwrap_or(config);
     let (pairs, others) = pairs(file, factor)?;
     let replacements = others.into_iter().map(|key| {
         let unwrapped = WRAPPED.iter().find_map(|inner| {

@@ -92,7 +92,8 @@ impl Lora {
         };
         let contents = contents.with_context(|| format!("cannot use the adapter {}", path.display()))?;
         if contents.updates.is_empty()
-            && let Some(LeftOut { key, reason }) = contents.left_out.first().filter(|own| own.reason != NO_FACTOR)
+            && let Some(LeftOut { key, reason }) =
+                contents.left_out.first().filter(|left_out| left_out.reason != NO_FACTOR)
         {
             bail!("{} has no module that vlft can use: {key}, for one, is {reason}", path.display());
         }
@@ -219,9 +220,9 @@ fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) ->
             others.push(key);
             continue;
         };
-        let own = &mut pairs.entry(module.to_owned()).or_default()[which];
-        ensure!(own.is_empty(), "{own} and {key} are the same factor; remove one");
-        *own = key;
+        let factors = &mut pairs.entry(module.to_owned()).or_default()[which];
+        ensure!(factors.is_empty(), "{factors} and {key} are the same factor; remove one");
+        *factors = key;
     }
     for [a, b] in pairs.values() {
         ensure!(!a.is_empty() && !b.is_empty(), "{a}{b} lacks its other factor; save the adapter again");

@@ -62,9 +62,9 @@ fn noted_scales(file: &TensorReader) -> Result<Option<Scales>> {
     let Some(text) = file.notes().remove("lora_adapter_metadata") else { return Ok(None) };
     let read = || {
         let all: Map<String, Value> = serde_json::from_str(&text)?;
-        let own =
+        let inner =
             all.into_iter().filter_map(|(key, value)| Some((key.strip_prefix("transformer.")?.to_owned(), value)));
-        let mut config: Value = own.collect();
+        let mut config: Value = inner.collect();
         if config["r"].is_null() {
             return Ok(None);
         }

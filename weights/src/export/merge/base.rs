@@ -46,11 +46,14 @@ enum Origin {
 
 impl Base {
     pub(super) fn new(catalog: &Catalog) -> Result<Self> {
-        let stack = |own: &LogicalWeight| Place::of(&names::common(&own.name)).name;
-        let narrow =
-            BTreeSet::from_iter(catalog.weights.values().filter(|own| own.format.layout.is_four_bit()).map(stack));
-        let stored =
-            |own: &LogicalWeight| Weight { has_four_bits: narrow.contains(&stack(own)), ..Weight::stored(own) };
+        let stack = |weight: &LogicalWeight| Place::of(&names::common(&weight.name)).name;
+        let narrow = BTreeSet::from_iter(
+            catalog.weights.values().filter(|weight| weight.format.layout.is_four_bit()).map(stack),
+        );
+        let stored = |weight: &LogicalWeight| Weight {
+            has_four_bits: narrow.contains(&stack(weight)),
+            ..Weight::stored(weight)
+        };
         let beside = |tensor: &StoredTensor, origin: fn(_) -> _| Weight::new(tensor, None, origin(tensor.clone()));
         let weights = catalog.weights.values().map(stored);
         let scales = catalog.activation_scales.iter().map(|tensor| beside(tensor, Origin::ActivationScale));
@@ -70,7 +73,7 @@ impl Base {
             let Some((module, rest)) = weight.name.rsplit_once(".experts.") else { continue };
             let end = if rest.ends_with(".weight") { ".weight" } else { "" };
             if let [Some(gate_up), Some(down)] =
-                [GATE_UP, DOWN].map(|own| shapes.get(&format!("{module}.experts.{own}{end}")))
+                [GATE_UP, DOWN].map(|stack| shapes.get(&format!("{module}.experts.{stack}{end}")))
             {
                 weight.is_transposed = weight.is_stack() && gate_up[1] == down[2] && gate_up[2] == 2 * down[1];
             }
@@ -84,8 +87,8 @@ impl Base {
         }
         let mut stacks = BTreeMap::<_, BTreeMap<_, _>>::new();
         self.weights.retain(|weight| match (Place::of(&weight.name), &weight.origin) {
-            (Place { name, expert: Some(expert), half }, Origin::Stored(own)) => {
-                stacks.entry(name).or_default().insert((expert, half), own.clone());
+            (Place { name, expert: Some(expert), half }, Origin::Stored(stored)) => {
+                stacks.entry(name).or_default().insert((expert, half), stored.clone());
                 false
             }
             _ => true,
@@ -117,7 +120,7 @@ impl Base {
     }
 
     pub(super) fn is_tied(&self) -> bool {
-        let stated = [&self.config, &self.config["text_config"]].map(|own| own["tie_word_embeddings"].as_bool());
+        let stated = [&self.config, &self.config["text_config"]].map(|part| part["tie_word_embeddings"].as_bool());
         stated[0]
             .or(stated[1])
             .unwrap_or_else(|| !self.weights.iter().any(|weight| weight.name.ends_with("lm_head.weight")))
@@ -133,8 +136,8 @@ impl Base {
     /// The type of most values, if the model is not quantized.
     pub(super) fn main_float(&self) -> Option<Float> {
         let values = |float| {
-            let own = self.weights.iter().filter(|weight| weight.encoding == Some(Encoding::Float(float)));
-            own.map(|weight| weight.shape.iter().product::<usize>()).sum::<usize>()
+            let matching = self.weights.iter().filter(|weight| weight.encoding == Some(Encoding::Float(float)));
+            matching.map(|weight| weight.shape.iter().product::<usize>()).sum::<usize>()
         };
         let main = [Float::F32, Float::F16, Float::Bf16].into_iter().max_by_key(|&float| values(float));
         main.filter(|_| !self.weights.iter().any(Weight::is_quantized))
@@ -147,10 +150,14 @@ impl Weight {
         Self { name, shape, shard, is_transposed: false, encoding, has_four_bits: false, origin }
     }
 
-    fn stored(own: &LogicalWeight) -> Self {
-        let weight = Self::new(&own.tensors[0], encoding(own), Origin::Stored(own.clone()));
+    fn stored(stored: &LogicalWeight) -> Self {
+        let weight = Self::new(&stored.tensors[0], encoding(stored), Origin::Stored(stored.clone()));
         // A float keeps the shape that it has in the file, also where that is a convolution in MLX's order.
-        if weight.is_quantized() { Self { name: own.name.clone(), shape: own.shape.clone(), ..weight } } else { weight }
+        if weight.is_quantized() {
+            Self { name: stored.name.clone(), shape: stored.shape.clone(), ..weight }
+        } else {
+            weight
+        }
     }
 
     pub(super) fn is_stack(&self) -> bool {
@@ -170,7 +177,7 @@ impl Weight {
 
     fn sources(&self) -> &[LogicalWeight] {
         match &self.origin {
-            Origin::Stored(own) => std::slice::from_ref(own),
+            Origin::Stored(stored) => std::slice::from_ref(stored),
             Origin::Experts(parts) => parts,
             Origin::ActivationScale(_) | Origin::Other(_) => &[],
         }
@@ -179,7 +186,7 @@ impl Weight {
     /// The tensors that it is stored in. A stack that is still to be made has none.
     pub(super) fn parts(&self) -> &[StoredTensor] {
         match &self.origin {
-            Origin::Stored(own) => &own.tensors,
+            Origin::Stored(stored) => &stored.tensors,
             Origin::Experts(_) => &[],
             Origin::ActivationScale(tensor) | Origin::Other(tensor) => std::slice::from_ref(tensor),
         }
@@ -197,7 +204,7 @@ impl Weight {
     }
 
     pub(super) fn is_quantized(&self) -> bool {
-        self.sources().iter().any(|own| own.format.layout.is_quantized())
+        self.sources().iter().any(|source| source.format.layout.is_quantized())
     }
 
     pub(super) fn is_activation_scale(&self) -> bool {
@@ -215,7 +222,7 @@ impl Weight {
     }
 
     pub(super) fn format_name(&self) -> String {
-        self.sources().first().map(|own| own.format.to_string()).unwrap_or_default()
+        self.sources().first().map(|source| source.format.to_string()).unwrap_or_default()
     }
 
     /// `rows` count on through the matrices of [`Weight::stack`].
@@ -224,15 +231,17 @@ impl Weight {
         let sources = self.sources();
         let mut out = vec![0.0; rows.len() * cols];
         match &self.origin {
-            Origin::Stored(own) if self.is_transposed => {
+            Origin::Stored(original) if self.is_transposed => {
                 for (matrix, own_rows, at) in pieces(rows, height) {
                     let mut stored = vec![0.0; height * cols];
-                    own.decode_rows(matrix * cols..(matrix + 1) * cols, &mut stored)?;
+                    original.decode_rows(matrix * cols..(matrix + 1) * cols, &mut stored)?;
                     let turned = &transposed(&stored, cols, height)[own_rows.start * cols..own_rows.end * cols];
                     out[at * cols..][..turned.len()].copy_from_slice(turned);
                 }
             }
-            Origin::Stored(own) if !self.is_quantized() => own.tensors[0].read_reals(rows.start * cols, &mut out),
+            Origin::Stored(original) if !self.is_quantized() => {
+                original.tensors[0].read_reals(rows.start * cols, &mut out)
+            }
             _ => {
                 for (source, own_rows, at) in pieces(rows, matrices * height / sources.len()) {
                     let len = own_rows.len() * cols;

@@ -25,7 +25,8 @@ const QUANTIZATION_FILES: [&str; 5] =
 const QUANTIZATION_KEYS: [&str; 3] = ["quantization_config", "quantization", "compression_config"];
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// Copies the base's small files, and its draft layer. Returns the names of the weight files and folders that stay behind.
+/// Copies the base's small files, and its draft layer. Returns the names of the weight files and folders that stay
+/// behind.
 pub(super) fn copy(base: &Path, plan: &Plan, staging: &Staging) -> Result<Vec<String>> {
     let shards = BTreeSet::from_iter(plan.jobs.iter().map(|job| &*job.weight.shard));
     let mut left = Vec::new();

@@ -61,7 +61,7 @@ pub(super) fn place(adapter: &Lora, base: &Base) -> Result<Vec<Changes>> {
         by_place.entry(place_of(&weight.name)).or_default().push(index);
     }
     let mut placer = Placer { base, adapter, by_place, changes: vec![Changes::default(); base.weights.len()] };
-    let mut homeless: Vec<_> = adapter.contents.left_out.iter().map(|own| own.key.clone()).collect();
+    let mut homeless: Vec<_> = adapter.contents.left_out.iter().map(|left_out| left_out.key.clone()).collect();
     for (index, update) in adapter.updates().iter().enumerate() {
         placer.check_untied(&update.target.name)?;
         if !placer.place_update(index, update)? {
@@ -86,7 +86,8 @@ impl<'a> Placer<'a> {
     fn find(&self, name: &str) -> Result<Option<(usize, &'a Weight)>> {
         let found = self.by_place.get(&place_of(name)).map_or(&[][..], Vec::as_slice);
         let mut found = found.iter().map(|&index| (index, &self.base.weights[index]));
-        let is_exact = |own: &Weight| own.name == name || own.name.strip_suffix(".weight") == Some(name);
+        let is_exact =
+            |candidate: &Weight| candidate.name == name || candidate.name.strip_suffix(".weight") == Some(name);
         if let Some(exact) = found.clone().find(|(_, weight)| is_exact(weight)) {
             return Ok(Some(exact));
         }

@@ -52,7 +52,7 @@ pub(super) struct Rewrite {
 impl Outcome {
     /// `changes` has an entry for each weight.
     pub(super) fn choose(base: &Base, changes: &[Changes], format: Option<MergeFormat>, nf4: bool) -> Result<Self> {
-        let changed = base.weights.iter().zip(changes).filter(|(weight, own)| is_changed(weight, own, nf4));
+        let changed = base.weights.iter().zip(changes).filter(|(weight, changes)| is_changed(weight, changes, nf4));
         let unwritable = changed.map(|(weight, _)| weight).find(|weight| weight.encoding.is_none());
         let obstacle = unwritable
             .map(|weight| format!("{} is stored as {}, which vlft does not write", weight.name, weight.format_name()));
@@ -146,7 +146,9 @@ impl Job<'_> {
     }
 
     pub(super) fn is_quantized(&self) -> bool {
-        self.rewrite.as_ref().map_or(self.weight.is_quantized(), |own| !matches!(own.encoding, Encoding::Float(_)))
+        self.rewrite
+            .as_ref()
+            .map_or(self.weight.is_quantized(), |rewrite| !matches!(rewrite.encoding, Encoding::Float(_)))
     }
 }
 
@@ -162,7 +164,7 @@ fn fp8_block(base: &Base) -> Result<[usize; 2]> {
         [if weight.is_stack() && weight.name.ends_with(names::GATE_UP) { rows / 2 } else { rows }, cols]
     };
     let divides =
-        |side: &usize| projections.iter().flat_map(|weight| sides(weight)).all(|own| own.is_multiple_of(*side));
+        |side: &usize| projections.iter().flat_map(|weight| sides(weight)).all(|length| length.is_multiple_of(*side));
     let side = FP8_SIDES.into_iter().find(divides);
     match side {
         Some(side) if side == FP8_SIDES[0] => {}

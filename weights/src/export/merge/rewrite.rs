@@ -89,7 +89,8 @@ impl<'a> Rewriter<'a> {
 
     /// Also returns the number of bytes written.
     pub(super) fn write(&mut self, batch: &[Band], writer: &TensorWriter) -> Result<(Tally, usize)> {
-        let needed: BTreeMap<_, _> = batch.iter().flat_map(Band::patches).map(|own| (own.update, own.order)).collect();
+        let needed: BTreeMap<_, _> =
+            batch.iter().flat_map(Band::patches).map(|patch| (patch.update, patch.order)).collect();
         self.factors.retain(|update, _| needed.contains_key(update));
         let present: BTreeSet<_> = self.factors.keys().copied().collect();
         for (&update, &order) in needed.iter().filter(|(update, _)| !present.contains(update)) {
@@ -166,16 +167,16 @@ impl<'a> Rewriter<'a> {
         for patch in band.patches() {
             let Factors { a, b } = &self.factors[&patch.update];
             let update = &self.adapter.updates()[patch.update];
-            let (width, own) = match patch.order {
+            let (width, patch_rows) = match patch.order {
                 Order::InputsFirst => (all_rows, 0..all_rows),
                 _ => (update.target.outputs, patch.outputs.clone()),
             };
-            let rows = band.rows.start.max(patch.first_row)..band.rows.end.min(patch.first_row + own.len());
+            let rows = band.rows.start.max(patch.first_row)..band.rows.end.min(patch.first_row + patch_rows.len());
             if rows.is_empty() {
                 continue;
             }
             let ranks = patch.matrix * update.rank..(patch.matrix + 1) * update.rank;
-            let first = own.start + rows.start - patch.first_row;
+            let first = patch_rows.start + rows.start - patch.first_row;
             let cpu = Cpu::fastest();
             let mut left = vec![0.0; rows.len() * update.rank];
             cpu.unpack(
@@ -199,14 +200,14 @@ impl Band<'_> {
     fn start(&self, adapter: &Lora) -> Result<Vec<f32>> {
         let weight = self.job.weight;
         let [matrices, rows, cols] = self.job.weight.stack();
-        let own = self.matrix * rows + self.rows.start..self.matrix * rows + self.rows.end;
-        let first = own.start * cols;
-        let len = own.len() * cols;
+        let band_rows = self.matrix * rows + self.rows.start..self.matrix * rows + self.rows.end;
+        let first = band_rows.start * cols;
+        let len = band_rows.len() * cols;
         if let Some(key) = &self.job.changes.replacement {
             return adapter.file.some_values(key, first..first + len);
         }
         if !self.rewrite.through_nf4 {
-            return weight.rows(own);
+            return weight.rows(band_rows);
         }
         // NF4's blocks run across the ends of rows and of matrices, so the band's first and last may reach beyond it.
         let blocks =
