@@ -57,14 +57,15 @@ impl Checkpoint {
 }
 
 #[cfg(target_os = "linux")]
-#[allow(unsafe_code)]
 fn drop_from_cache(file: &File, start: usize, len: usize) {
     /// The kernel keeps a cached run that reaches outside the range, and a run may be this long.
     const RUN: usize = 2 << 20;
-    let (start, end) = (start / RUN * RUN, (start + len).next_multiple_of(RUN));
-    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
-    // SAFETY: the file is open. It is only advice: a failure costs memory, not correctness.
-    unsafe { libc::posix_fadvise(descriptor, start as _, (end - start) as _, libc::POSIX_FADV_DONTNEED) };
+    let end = (start + len).next_multiple_of(RUN);
+    let start = start / RUN * RUN;
+    // A length of none would mean the rest of the file.
+    let Some(len) = std::num::NonZero::new((end - start) as u64) else { return };
+    // This is only advice: a failure costs memory, not correctness.
+    rustix::fs::fadvise(file, start as u64, Some(len), rustix::fs::Advice::DontNeed).ok();
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -79,13 +79,15 @@ fn share_cores(launch: Launch) -> Option<usize> {
 }
 
 /// Unasked, `mpirun` binds each of two ranks to a single core, as suits programs without threads.
-#[allow(unsafe_code)]
 fn use_all_cores() {
     #[cfg(target_os = "linux")]
     {
-        let all = [u64::MAX; size_of::<libc::cpu_set_t>() / size_of::<u64>()];
-        // SAFETY: the call only reads the mask, which has the stated size. It leaves out cores that are not ours.
-        unsafe { libc::sched_setaffinity(0, size_of_val(&all), all.as_ptr().cast()) };
+        use rustix::thread::{CpuSet, sched_setaffinity};
+
+        let mut all = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|core| all.set(core));
+        // The kernel leaves out the cores that this process may not use.
+        sched_setaffinity(None, &all).ok();
     }
 }
 
