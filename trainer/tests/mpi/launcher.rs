@@ -15,9 +15,13 @@ pub(crate) fn job(case: &str) -> Job {
     let records: Vec<Value> = golden_records.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let order = [0, 1, 2, 3, 0, 3, 1, 1, 0, 2, 3, 1, 2, 2, 2, 2, 2, 2, 1];
     let job = Job::case(case).with_records(&order.map(|index| records[index].clone()));
-    job.write("data/held-out.jsonl", golden_records);
+    // The same kinds of example, with other images and another question.
+    job.write("held-out/records.jsonl", golden_records.replace("Was heißt", "Was ist"));
+    for name in ["0.png", "1.png", "2.png", "3.png"] {
+        image::open(golden("data").join(name)).unwrap().fliph().save(job.path("held-out").join(name)).unwrap();
+    }
     job.set(&[
-        "data.validation=data/held-out.jsonl",
+        "data.validation=held-out/records.jsonl",
         "lora.dropout=0.2",
         "train.gradient_accumulation=6",
         "train.max_steps=4",
