@@ -11,7 +11,7 @@ mod samples;
 
 #[cfg(test)]
 pub(super) use samples::Stack;
-pub(super) use {products::Layout, samples::Routing, test::KernelTest};
+pub(super) use {kernel_test::KernelTest, products::Layout, samples::Routing};
 
 use super::attention::FUSED_SIZES;
 use super::weights::Format;
