@@ -54,7 +54,8 @@ def check_merges(case: str, work: Path, verdicts: Verdicts) -> None:
     ours = run.losses(DATA)
     for kind in ("bf16", "fp8"):
         name, folder = f"transformers, {case} merged to {kind}", run.merge(kind, "--format", kind)
-        folder = without_fp8(folder) if kind == "fp8" and "vl-moe" in case else folder
+        is_stacked = json.loads((folder / "config.json").read_text())["model_type"] == "qwen3_vl_moe"
+        folder = without_fp8(folder) if kind == "fp8" and is_stacked else folder
         verdicts.compare_losses(name, loss(load(name, folder, verdicts), folder), ours)
 
 

@@ -154,12 +154,12 @@ impl Stack<'_> {
     fn integers(&self, bits: usize, group: usize, coding: Coding) -> Result<Values> {
         let pitch = row_bytes(bits, self.cols);
         let words = self.cols.div_ceil(group) * coding.words();
-        let row_of = |band: &Band| match (&band.weight.encoding, band.weight.format.layout) {
+        let integers_of = |band: &Band| match (&band.weight.encoding, band.weight.format.layout) {
             (Encoding::Integers(integers), Layout::Integers { bits, group, .. }) => (integers.clone(), bits, group),
             _ => unreachable!("the layout is every band's"),
         };
         let codes = self.by_band(self.rows * pitch, |band, out| {
-            let (integers, own_bits, _) = row_of(band);
+            let (integers, own_bits, _) = integers_of(band);
             out.par_chunks_mut(STRIP * pitch).enumerate().for_each(|(strip, out)| {
                 let first = band.rows.start + strip * STRIP;
                 integers.codes(first..first + out.len() / pitch, out, pitch);
@@ -173,7 +173,7 @@ impl Stack<'_> {
         })?;
         let mut lines = vec![0; self.bands.len() * self.rows * words];
         lines.par_chunks_mut(self.rows * words).zip(&self.bands).for_each(|(out, band)| {
-            let (integers, _, own_group) = row_of(band);
+            let (integers, _, own_group) = integers_of(band);
             out.par_chunks_mut(words).zip(band.rows.clone()).with_min_len(STRIP).for_each(|(out, row)| {
                 for (index, repeats) in out.chunks_mut(own_group / group * coding.words()).enumerate() {
                     let line = integers.line(row, index);
@@ -185,12 +185,12 @@ impl Stack<'_> {
         // Most files that give each column's group give the plain order, which needs no table.
         let mut groups = Vec::new();
         let mut is_shuffled = false;
-        if self.bands.iter().any(|band| row_of(band).0.group_index().is_some()) {
+        if self.bands.iter().any(|band| integers_of(band).0.group_index().is_some()) {
             for band in &self.bands {
-                let own_group = row_of(band).2;
+                let own_group = integers_of(band).2;
                 let own_groups = band.weight.groups_of_columns()?;
                 is_shuffled |=
-                    own_groups.chunks(own_group).zip(0..).any(|(run, at)| run.iter().any(|&row_of| row_of != at));
+                    own_groups.chunks(own_group).zip(0..).any(|(run, at)| run.iter().any(|&group| group != at));
                 for index in own_groups {
                     groups.push(u16::try_from(index * (own_group / group))?);
                 }

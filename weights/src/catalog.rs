@@ -158,8 +158,8 @@ impl Catalog {
             return self.faults.clone();
         };
         let mismatch = self.mismatch(schema);
-        let mismatches = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
-        mismatches.into_iter().chain(mismatch).collect()
+        let other_faults = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
+        other_faults.into_iter().chain(mismatch).collect()
     }
 
     /// For whoever goes on to hold the weights against a schema.

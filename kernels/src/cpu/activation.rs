@@ -47,8 +47,8 @@ macro_rules! map {
             Activation::Sigmoid => map!($cpu, $function = logistic, $($rest)+),
         }
     };
-    ($cpu:expr, $function:ident = $ident:ident, $x:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
-        let $function = $ident;
+    ($cpu:expr, $function:ident = $activation:ident, $x:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
+        let $function = $activation;
         $cpu.map(
             $x,
             $out,

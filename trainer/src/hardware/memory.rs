@@ -141,7 +141,7 @@ pub(crate) fn available() -> Option<usize> {
 
 /// The least free memory in this process's control group and those above it, in either version of the interface.
 fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
-    let cache_rows = groups.lines().filter_map(|line| {
+    let free_bytes = groups.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (root, [limit, usage, prefix]) = match controllers {
             "" => (root.to_owned(), ["memory.max", "memory.current", ""]),
@@ -158,7 +158,7 @@ fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
         };
         Path::new(group.trim_start_matches('/')).ancestors().filter_map(memory).min()
     });
-    cache_rows.min()
+    free_bytes.min()
 }
 
 #[cfg(test)]

@@ -62,13 +62,15 @@ pub(crate) struct AdapterMetadata {
     /// In a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) merged_adapters: Vec<String>,
-    /// The digests of the adapter's weights in the layouts that it had before.
+    /// The digests of the adapters that it was converted from or continues, and whose updates it therefore includes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) converted_from: Vec<String>,
+    pub(crate) ancestors: Vec<String>,
     pub(crate) split: SplitMethod,
     pub(crate) held_out_examples: Digests,
     /// In this run, and in those that it continues.
     pub(crate) trained_on: Option<Digests>,
+    /// One of those runs has not recorded what it was trained on.
+    pub(crate) has_incomplete_history: bool,
 }
 
 impl AdapterMetadata {
@@ -93,11 +95,9 @@ impl AdapterMetadata {
     /// Fails if the adapter, whose weights are in `file`, is already in this merged model's.
     pub(crate) fn ensure_not_merged(&self, model: &str, file: &Path, remedy: &str) -> Result<()> {
         let folder = file.parent().unwrap_or(file);
-        let mut digests = Self::read(folder)?.unwrap_or_default().converted_from;
-        digests.push(digest(file)?);
         ensure!(
-            !digests.iter().any(|digest| self.merged_adapters.contains(digest)),
-            "{} is already merged into {model}, and would count twice; {remedy}",
+            !lineage(file)?.iter().any(|digest| self.merged_adapters.contains(digest)),
+            "{}, or an adapter that it continues, is already merged into {model}, and would count twice; {remedy}",
             folder.display()
         );
         Ok(())
@@ -171,6 +171,13 @@ impl AdapterMetadata {
 /// Format version 1 took chat_template.jinja before any other.
 pub(crate) fn template_of_version_1(model: &Path) -> Result<Option<(PathBuf, String)>> {
     Ok(vlft_data::chat_templates(model)?.into_iter().find(|(path, _)| path.ends_with("chat_template.jinja")))
+}
+
+/// The digests of the adapter whose weights are in `file`, and of its ancestors.
+pub(crate) fn lineage(file: &Path) -> Result<Vec<String>> {
+    let mut digests = AdapterMetadata::read(file.parent().unwrap_or(file))?.unwrap_or_default().ancestors;
+    digests.push(digest(file)?);
+    Ok(digests)
 }
 
 /// The BLAKE3 digest of a file.

@@ -36,12 +36,12 @@ impl BatchStats {
         let validation = stats.measure(data, &data.validation)?;
         stats.validation = validation.chunks(EVALUATION_CHUNK).map(<[_]>::concat).flat_map(balance).collect();
         if answers > 0 {
-            let memory = |example: &Arc<Example>| {
+            let rows_of = |example: &Arc<Example>| {
                 let Question { prompt, answer } = data.processor.question(example)?;
                 Ok(prompt.ids.len() + settings.generate.new_tokens(answer.len()))
             };
             let asked = data.validation.examples.iter().take(answers);
-            let cache_rows = asked.map(memory).collect::<Result<Vec<_>>>()?;
+            let cache_rows = asked.map(rows_of).collect::<Result<Vec<_>>>()?;
             stats.generation = [1, settings.generate.batch_size].map(|size| Capacity::for_batches(&cache_rows, size));
         }
         if !train.is_empty() {

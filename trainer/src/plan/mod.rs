@@ -150,11 +150,11 @@ impl Planner<'_> {
     /// Where nothing is trained, features are kept only while a batch is measured and answered, and never on the disk.
     fn cache_bytes(&self, stats: &BatchStats, memory: MemoryBudget, spare: usize) -> usize {
         let of_batch = stats.largest_image[0].saturating_mul(self.settings.generate.batch_size);
-        let (tokens, memory) = match self.task.trains() {
+        let (tokens, most_bytes) = match self.task.trains() {
             false => (stats.image_tokens.min(of_batch), spare / 2),
             true => (stats.image_tokens, memory.cache_bytes(spare)),
         };
-        memory.min(tokens * self.base.model.feature_bytes())
+        most_bytes.min(tokens * self.base.model.feature_bytes())
     }
 
     fn weights(&self, stage: &Stage, quantization: Quantization) -> Vec<(String, usize)> {

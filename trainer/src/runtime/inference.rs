@@ -96,7 +96,7 @@ impl Inference {
         let Some(recorded) = self.recorded.as_ref().filter(|_| self.recorded_in.is_some()) else {
             return self.adapter.is_none().then_some(0);
         };
-        let trained_on = recorded.trained_on.as_ref()?;
+        let trained_on = recorded.trained_on.as_ref().filter(|_| !recorded.has_incomplete_history)?;
         let held_out = &recorded.held_out_examples;
         Some(
             dataset

@@ -97,7 +97,9 @@ fn an_adapter_of_format_version_1_keeps_its_split() {
     let loss = |job: &Job, words: &str| job.json(&format!("{words} --data data/train.jsonl"))["loss"].as_f64().unwrap();
     let held_out = alone.into_iter().find(|single| (loss(single, "eval --base") - first_loss).abs() < 1e-4).unwrap();
     assert_eq!(job.json(&words), json!({"examples": 1, "loss": loss(&held_out, &words), "trained_on": null}));
-    job.with_records(&records[1..]).fails(&words, &["did not record", "--data"]);
+    let job = job.with_records(&records[1..]);
+    job.fails(&words, &["did not record", "--data"]);
+    job.fails(&format!("{words} --set data.validation=data/train.jsonl"), &["did not record", "--data"]);
 }
 
 #[test]
@@ -114,7 +116,9 @@ fn a_run_that_goes_on_from_format_version_1_holds_out_only_what_that_cannot_have
     };
     let job = job.with_records(&records);
     assert_eq!(held_out(&job), [2, 2]);
-    assert_eq!(held_out(&job.with_records(&records[1..])), [0, 0]);
+    let job = job.with_records(&records[1..]);
+    assert_eq!(held_out(&job), [0, 0]);
+    assert!(job.set(&[&starts[0]]).trained().json("eval --data data/train.jsonl")["trained_on"].is_null());
 }
 
 #[test]

@@ -81,6 +81,8 @@ fn a_merge_is_neither_rounded_nor_adapted_again() {
     job.fails("check --set model.id=merged --set lora.init_from=out/adapter", &["already merged"]);
     let twice = job.runs("merge --model merged --adapter out/adapter --out twice");
     assert_mentions(&String::from_utf8(twice.stderr).unwrap(), &["already merged"]);
+    job.succeeds("train --set lora.init_from=out/adapter --set train.output_dir=next");
+    job.fails("eval --data data/train.jsonl --set model.id=merged --adapter next/adapter", &["already merged"]);
     assert!(job.runs("convert out/adapter --out converted").status.success());
     assert!(!job.runs("merge --model merged --adapter converted --out twice").status.success());
     assert!(!twice.status.success() && !job.path("twice").exists());

@@ -58,7 +58,7 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     let recorded = AdapterMetadata::read(adapter.folder())?;
     let done = Conversion { adapter, out, to, include_mlp, companions: &[metadata::FILE] }.run()?;
     if let Some(mut recorded) = recorded {
-        recorded.converted_from.push(metadata::digest(adapter.path())?);
+        recorded.ancestors = metadata::lineage(adapter.path())?;
         files::write_json(&out.join(metadata::FILE), &recorded)?;
     }
     Ok(Converted { folder: out.to_owned(), layout, modules: done.modules, rank: done.rank, left_out: done.left_out })

@@ -185,10 +185,10 @@ fn inference_files(
     let is_settled = in_model.iter().all(|(_, source)| Some(source) == template.as_ref());
 
     let mut merged_adapters = earlier.as_ref().map(|earlier| earlier.merged_adapters.clone()).unwrap_or_default();
-    merged_adapters.push(metadata::digest(adapter.path())?);
-    merged_adapters.extend(recorded.iter().flat_map(|recorded| recorded.converted_from.clone()));
+    merged_adapters.extend(metadata::lineage(adapter.path())?);
     let mut record = recorded.clone().or(earlier.clone()).unwrap_or_default();
     if let Some(earlier) = earlier {
+        record.has_incomplete_history |= earlier.has_incomplete_history;
         record.trained_on = record.trained_on.zip(earlier.trained_on).map(|(later, earlier)| later.and(earlier));
     }
     if record.format_version == 0 {
@@ -206,7 +206,7 @@ fn inference_files(
         chat_template: plain_template,
         has_other_template: false,
         merged_adapters,
-        converted_from: Vec::new(),
+        ancestors: Vec::new(),
         ..record
     };
     Ok(InferenceFiles {

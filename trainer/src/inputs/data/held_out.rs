@@ -25,6 +25,12 @@ pub(crate) struct History {
     /// Those of format version 1 have only a digest of what their run held out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     inherited_splits: Vec<String>,
+    /// An earlier adapter may have been trained on examples that `inherited` lacks.
+    #[serde(default)]
+    pub(crate) is_incomplete: bool,
+    /// The digests of the first adapter's weights, and of those that it came from.
+    #[serde(default)]
+    pub(crate) ancestors: Vec<String>,
     /// `model.revision`, before it was resolved to a commit.
     #[serde(default)]
     pub(crate) branch: Option<String>,
@@ -53,7 +59,11 @@ impl History {
             started: seconds_since_1970(),
             ..Self::default()
         };
+        if let Some(first) = first {
+            history.ancestors = metadata::lineage(&first.join(Adapter::WEIGHTS))?;
+        }
         for earlier in [merge, adapter].into_iter().flatten() {
+            history.is_incomplete |= earlier.has_incomplete_history;
             match earlier.trained_on {
                 Some(digests) => history.inherited = history.inherited.and(digests),
                 None if earlier.split == SplitMethod::ByLine => history.inherited_splits.push(earlier.held_out),
@@ -125,7 +135,7 @@ impl Data {
         let was_held_out = |example: &Example| run.held_out_examples.has_question(example);
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);
-            if data_settings.validation.is_some() || !is_trained || self.validation.digest() == run.held_out {
+            if !is_trained || self.validation.digest() == run.held_out {
                 return Ok(());
             }
         }
@@ -163,10 +173,12 @@ impl Data {
             let splits = starts.map(|start| start.split_by_line(settings.data.validation_split, settings.train.seed));
             let found =
                 splits.filter(|_| settings.data.validation.is_none()).find(|split| split.1.digest() == held_out);
-            if found.is_none() && settings.data.validation.is_none() && settings.data.validation_split > 0.0 {
+            let has_same_validation = settings.data.validation.is_some() && self.validation.digest() == held_out;
+            if found.is_none() && !has_same_validation {
+                history.is_incomplete = true;
                 log::warn!(
-                    "the earlier adapter has format version 1, and may have been trained on any of this data, so none \
-                     is held out; name examples that it has not seen in data.validation"
+                    "the earlier adapter has format version 1, and does not say what it was trained on. So nothing of \
+                     data.train is held out, and data.validation must name only examples that it has not seen"
                 );
             }
             let trained_on = found.map_or(self.file.clone(), |(train, _)| train);

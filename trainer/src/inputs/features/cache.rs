@@ -94,9 +94,9 @@ impl FeatureCache {
         if let Some(memory) = self.free_memory.checked_sub(bytes) {
             self.free_memory = memory;
             self.memory.insert(image.digest, values()?);
-        } else if let Some((memory, path)) = self.free_disk.filter(|_| recurs).zip(self.path(image)) {
+        } else if let Some((free, path)) = self.free_disk.filter(|_| recurs).zip(self.path(image)) {
             let values = values()?;
-            self.free_disk = memory.checked_sub(bytes).filter(|_| write(&path, &values));
+            self.free_disk = free.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.free_disk.is_none() {
                 let folder = path.parent().unwrap_or(&path).display();
                 log::warn!(

@@ -220,9 +220,9 @@ fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) ->
             others.push(key);
             continue;
         };
-        let factors = &mut pairs.entry(module.to_owned()).or_default()[which];
-        ensure!(factors.is_empty(), "{factors} and {key} are the same factor; remove one");
-        *factors = key;
+        let factor_key = &mut pairs.entry(module.to_owned()).or_default()[which];
+        ensure!(factor_key.is_empty(), "{factor_key} and {key} are the same factor; remove one");
+        *factor_key = key;
     }
     for [a, b] in pairs.values() {
         ensure!(!a.is_empty() && !b.is_empty(), "{a}{b} lacks its other factor; save the adapter again");
