@@ -1,41 +1,85 @@
 #!/usr/bin/env python3
 """Write a random-weight checkpoint laid out on disk as the published one is.
 
-Config, template, tokenizer and processor files are the published ones in ../shared/hub, beside the checkout.
-Tensor names, expert orientation and FP8 scales follow that folder's LAYOUTS.md, which is
-not what transformers' save_pretrained writes. Memory stays near one shard.
+Tensor names, the experts' orientation and FP8 scales are those of the published files, which differ from what
+transformers' save_pretrained writes. Memory stays near one shard.
+
+By default the config, tokenizer, template and processor files come from tests/goldens/models, and the sizes of
+qwen3-vl-moe from scripts/gpu_check/qwen3-vl-30b.json. `--hub Qwen` downloads the published ones, without weights.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from huggingface_hub import snapshot_download  # type: ignore[import-not-found, unused-ignore]
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2Tokenizer
 
-HUB = Path(__file__).resolve().parents[3] / "shared" / "hub"
+ROOT = Path(__file__).resolve().parents[2]
+GOLDEN_MODELS = ROOT / "tests" / "goldens" / "models"
+SIZES_OF_30B = ROOT / "scripts" / "gpu_check" / "qwen3-vl-30b.json"
+PATCH = 16
 SHARD_BYTES = 2 << 30
 FP8_MAX = 448.0
 
-# family: (folder with config.json, folder with the template and processor files)
+
+class Published(NamedTuple):
+    """The models on the hub that a family's files come from."""
+
+    config: str
+    processor: str  # with the tokenizer and the template
+
+
 FAMILIES = {
-    "qwen2.5-vl": ("Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-3B-Instruct"),
-    "qwen3-vl": ("Qwen3-VL-2B-Instruct", "Qwen3-VL-4B-Instruct"),
-    "qwen3-vl-moe": ("Qwen3-VL-30B-A3B-Instruct", "Qwen3-VL-4B-Instruct"),
-    "qwen3.5": ("Qwen3.5-0.8B", "Qwen3-VL-4B-Instruct"),
-    "qwen3.5-moe": ("Qwen3.5-35B-A3B", "Qwen3-VL-4B-Instruct"),
+    "qwen2.5-vl": Published("Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-3B-Instruct"),
+    "qwen3-vl": Published("Qwen3-VL-2B-Instruct", "Qwen3-VL-4B-Instruct"),
+    "qwen3-vl-moe": Published("Qwen3-VL-30B-A3B-Instruct", "Qwen3-VL-4B-Instruct"),
+    "qwen3.5": Published("Qwen3.5-0.8B", "Qwen3-VL-4B-Instruct"),
+    "qwen3.5-moe": Published("Qwen3.5-35B-A3B", "Qwen3-VL-4B-Instruct"),
 }
-# Qwen3.5's vocabulary is not in ../shared/hub, so its stand-ins use Qwen3's.
+# Qwen3.5's checkpoints get Qwen3's tokenizer, and so its token ids.
 QWEN3_TOKEN_IDS = {
     "image_token_id": 151655,
     "video_token_id": 151656,
     "vision_start_token_id": 151652,
     "vision_end_token_id": 151653,
 }
+
+
+def settings_folder(hub: str | None, model: str) -> Path:
+    """A folder with the model's settings files: a golden's, one in the folder `hub`, or a download of `hub`/`model`."""
+    folder = Path(hub or GOLDEN_MODELS) / model
+    if not hub or Path(hub).is_dir():
+        return folder
+    return Path(snapshot_download(f"{hub}/{model}", allow_patterns=["*.json", "*.jinja", "merges.txt"]))
+
+
+def read_config(hub: str | None, model: str) -> dict:
+    return json.loads((settings_folder(hub, model) / "config.json").read_text())
+
+
+def base_config(hub: str | None, family: str) -> dict:
+    """The family's config, before its widths and depths are cut."""
+    config = read_config(hub, FAMILIES[family].config if hub else family)
+    if hub and family.startswith("qwen3.5"):
+        config.update(QWEN3_TOKEN_IDS)
+        config["text_config"].update(vocab_size=151936, eos_token_id=151645)
+    if not hub:
+        config["vision_config"]["patch_size"] = PATCH
+        if family == "qwen2.5-vl":
+            config["vision_config"]["window_size"] = 8 * PATCH
+        if family == "qwen3-vl-moe":
+            sizes = json.loads(SIZES_OF_30B.read_text())
+            for part in ("text_config", "vision_config"):
+                config[part] |= sizes[part]
+    return config
 
 
 def shrink(config: dict) -> None:
@@ -59,7 +103,7 @@ def shrink(config: dict) -> None:
     text.update({key: value for key, value in small.items() if key in text})
     vision.update(hidden_size=96, intermediate_size=172, num_heads=4, out_hidden_size=128)
     if "rope_parameters" in text:
-        text["rope_parameters"]["mrope_section"] = [3, 3, 2]
+        text["rope_parameters"].update(partial_rotary_factor=0.25, mrope_section=[3, 3, 2])
     else:
         text["rope_scaling"]["mrope_section"] = [12, 10, 10] if "head_dim" in text else [4, 6, 6]
 
@@ -89,7 +133,7 @@ def cut_depth(config: dict, layers: int | None, vision_layers: int | None) -> No
     if layers:
         text["num_hidden_layers"] = layers
         if "layer_types" in text:
-            text["layer_types"] = text["layer_types"][:layers]
+            text["layer_types"] = list(itertools.islice(itertools.cycle(text["layer_types"]), layers))
     if vision_layers:
         vision["depth"] = vision_layers
         if "fullatt_block_indexes" in vision:
@@ -173,17 +217,25 @@ class ShardWriter:
         (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_metadata(folder: Path, source: Path, template_source: Path, config: dict) -> None:
+def write_settings(folder: Path, config: dict, args: argparse.Namespace) -> None:
+    source = settings_folder(args.hub, FAMILIES[args.family].processor if args.hub else args.family)
+    template_source = settings_folder(args.hub, args.template) if args.template else source
+    files = [file for file in source.iterdir() if file.stem != "chat_template" and "safetensors" not in file.name]
+    # A folder of published files may hold the family's vocab.json and merges.txt once, beside the models.
+    files += [*template_source.glob("chat_template.*"), *source.parent.glob("qwen-tokenizer/*")]
     folder.mkdir(parents=True)
-    files = [file for file in source.iterdir() if file.stem != "chat_template"]
-    for file in [*files, *template_source.glob("chat_template.*"), *(HUB / "qwen-tokenizer").iterdir()]:
+    for file in files:
         shutil.copyfile(file, folder / file.name)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+    if not (folder / "tokenizer.json").exists():
+        Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+    if not args.hub:
+        images = json.loads((folder / "preprocessor_config.json").read_text()) | {"patch_size": PATCH}
+        (folder / "preprocessor_config.json").write_text(json.dumps(images, indent=2))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("out", type=Path)
     parser.add_argument("--real-size", action="store_true", help="keep the published widths and depths")
@@ -191,7 +243,10 @@ def main() -> None:
     parser.add_argument(
         "--all-experts", action="store_true", help="route to every expert: rounding cannot flip a choice"
     )
-    parser.add_argument("--template", help="a folder of ../shared/hub to take the chat template from")
+    parser.add_argument(
+        "--hub", help="Qwen, the publisher on the hub, or a folder with a folder for each of its models"
+    )
+    parser.add_argument("--template", help="the model of --hub, or else the golden, to take the chat template from")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--vision-layers", type=int)
     parser.add_argument("--fp8", action="store_true", help="Qwen3-VL's official block-FP8 layout")
@@ -202,13 +257,11 @@ def main() -> None:
         parser.error("--fp8 writes the Qwen3-VL layout only")
     if args.twin and not args.fp8:
         parser.error("--twin needs --fp8")
+    if (args.real_size or args.real_heads) and not args.hub and args.family != "qwen3-vl-moe":
+        parser.error(f"this repository lacks the published sizes of {args.family}: add --hub Qwen")
 
     torch.manual_seed(args.seed)
-    config_folder, processor_folder = (HUB / name for name in FAMILIES[args.family])
-    config = json.loads((config_folder / "config.json").read_text())
-    if args.family.startswith("qwen3.5"):
-        config.update(QWEN3_TOKEN_IDS)
-        config["text_config"].update(vocab_size=151936, eos_token_id=151645)
+    config = base_config(args.hub, args.family)
     if args.real_size:
         cut_depth(config, args.layers, args.vision_layers)
     else:
@@ -220,11 +273,11 @@ def main() -> None:
 
     block = 128 if args.real_size or args.real_heads else 32
     shard_bytes = SHARD_BYTES if args.real_size else 8 << 20
-    template_folder = HUB / args.template if args.template else processor_folder
-    write_metadata(args.out, processor_folder, template_folder, config)
-    writer, twin = ShardWriter(args.out, shard_bytes), None
+    write_settings(args.out, config, args)
+    writer = ShardWriter(args.out, shard_bytes)
+    twin = None
     if args.twin:
-        write_metadata(args.twin, processor_folder, template_folder, config)
+        write_settings(args.twin, config, args)
         twin = ShardWriter(args.twin, shard_bytes)
     for name, values in published_tensors(args.out, args.family, repeat_experts=args.real_size):
         if args.fp8 and "language_model" in name and name.removesuffix(".weight").endswith("_proj"):
@@ -239,8 +292,8 @@ def main() -> None:
     if twin:
         twin.close()
     if args.fp8:
-        published = json.loads((HUB / "Qwen3-VL-30B-A3B-Thinking-FP8/config.json").read_text())
-        config["quantization_config"] = published["quantization_config"] | {"weight_block_size": [block, block]}
+        fp8_config = read_config(args.hub, "Qwen3-VL-30B-A3B-Thinking-FP8" if args.hub else "qwen3-vl-moe-fp8")
+        config["quantization_config"] = fp8_config["quantization_config"] | {"weight_block_size": [block, block]}
         (args.out / "config.json").write_text(json.dumps(config, indent=2))
 
 

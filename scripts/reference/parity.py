@@ -2,7 +2,7 @@
 """Train one small case in vlft and in transformers + PEFT, and compare the two runs.
 
 The data mixes a plain example, two images in one turn, a text-only example and a
-multi-turn conversation with a system prompt. The reference side is kept in --work.
+multi-turn conversation with a system prompt. PEFT's run is kept in --work, and a later call reuses it.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 from PIL import Image
 
 HERE = Path(__file__).resolve().parent
-RECEIPTS = HERE.parents[2] / "shared" / "receipts"
+INVOICES = HERE.parents[1] / "configs" / "invoices" / "invoices.jsonl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -34,13 +34,14 @@ def turn(role: str, *parts: str | None) -> dict:
     return {"role": role, "content": [{"type": "text", "text": p} if p else {"type": "image"} for p in parts]}
 
 
-def write_data(folder: Path, seed: int) -> None:
+def write_data(folder: Path, source: Path, seed: int) -> None:
     rng = random.Random(seed)
-    receipts = rng.sample([json.loads(line) for line in (RECEIPTS / "receipts.jsonl").read_text().splitlines()], 4)
-    for number, receipt in enumerate(receipts):  # PNG, so that both sides decode the same pixels
+    samples = rng.sample([json.loads(line) for line in source.read_text().splitlines()], 4)
+    for number, sample in enumerate(samples):  # PNG, so that both sides decode the same pixels
         size = (rng.randrange(150, 330), rng.randrange(260, 520))
-        Image.open(RECEIPTS / receipt["image_path"]).convert("RGB").resize(size).save(folder / f"{number}.png")
-    texts = [receipt["text"] for receipt in receipts]
+        Image.open(source.parent / sample["image_path"]).convert("RGB").resize(size).save(folder / f"{number}.png")
+    texts = [sample["text"] for sample in samples]
+    shop, *_, total = json.loads(texts[3]).values()
     records = [
         {"image_path": "0.png", "text": texts[0]},
         {
@@ -55,9 +56,9 @@ def write_data(folder: Path, seed: int) -> None:
             "messages": [
                 turn("system", "You read receipts."),
                 turn("user", None, "Which shop?"),
-                turn("assistant", json.loads(texts[3])["company"]),
+                turn("assistant", shop),
                 turn("user", "And the total?"),
-                turn("assistant", json.loads(texts[3])["total"]),
+                turn("assistant", total),
             ],
             "images": ["3.png"],
         },
@@ -66,14 +67,15 @@ def write_data(folder: Path, seed: int) -> None:
 
 
 def checkpoint_flags(args: argparse.Namespace) -> list[str]:
-    flags = ["--template", args.template] if args.template else []
+    flags = ["--hub", args.hub] if args.hub else []
+    flags += ["--template", args.template] if args.template else []
     return flags + ["--real-heads"] * args.real_heads + ["--all-experts"] * (args.dtype == "bf16")
 
 
 def prepare(folder: Path, args: argparse.Namespace) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    write_data(folder, args.seed)
+    write_data(folder, args.data, args.seed)
     model = reference_model = SMOLVLM if args.family == "smolvlm" else folder / "model"
     if args.family != "smolvlm":
         reference_model = folder / "twin" if args.fp8 else model
@@ -118,10 +120,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", help="smolvlm, or a family of make_checkpoint.py")
     parser.add_argument("--vlft", default="target/release/vlft", help="the command that starts vlft")
-    parser.add_argument("--fp8", action="store_true")
-    parser.add_argument("--nf4", action="store_true")
-    parser.add_argument("--real-heads", action="store_true")
-    parser.add_argument("--template", help="a folder of ../shared/hub, such as Qwen3-VL-30B-A3B-Thinking")
+    parser.add_argument("--data", type=Path, default=INVOICES, help="lines of image_path and text, a JSON object")
+    parser.add_argument("--nf4", action="store_true", help="round the weights to NF4")
+    for flag in ("--fp8", "--real-heads"):
+        parser.add_argument(flag, action="store_true", help="as for make_checkpoint.py")
+    for flag in ("--hub", "--template"):
+        parser.add_argument(flag, help="as for make_checkpoint.py")
     parser.add_argument("--dtype", default="f32", help="vlft's; the reference always runs in f32")
     parser.add_argument("--targets", default="q_proj,k_proj,v_proj,o_proj")
     parser.add_argument("--vision-targets", default="")
@@ -130,7 +134,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "vlft-parity")
     args = parser.parse_args()
 
-    case = repr((args.family, args.fp8, args.nf4, args.targets, args.vision_targets, args.seed, checkpoint_flags(args)))
+    options = (args.data.resolve(), args.fp8, args.nf4, args.targets, args.vision_targets, args.seed)
+    case = repr((*options, checkpoint_flags(args)))
     folder = args.work.resolve() / f"{args.family}-{hashlib.sha256(case.encode()).hexdigest()[:8]}"
     if not (folder / "reference/adapter").exists():
         prepare(folder, args)
@@ -139,16 +144,8 @@ def main() -> None:
     overrides = [word for value in [f"model.dtype={args.dtype}", *args.set] for word in ("--set", value)]
     if subprocess.run([*shlex.split(args.vlft), "train", folder / "run.toml", *overrides]).returncode:
         sys.exit("vlft train failed")
-    compare = [
-        HERE / "compare.py",
-        folder / "reference",
-        folder / "run",
-        "--init",
-        folder / "init",
-        "--dtype",
-        args.dtype,
-    ]
-    sys.exit(subprocess.run([sys.executable, *compare]).returncode)
+    compare = [HERE / "compare.py", folder / "reference", folder / "run", "--init", folder / "init"]
+    sys.exit(subprocess.run([sys.executable, *compare, "--dtype", args.dtype]).returncode)
 
 
 if __name__ == "__main__":

@@ -118,6 +118,8 @@ class Encoder:
 
     def __init__(self, model_id: str, data: dict) -> None:
         self.processor = AutoProcessor.from_pretrained(model_id)
+        # A processor does not look for its template in tokenizer_config.json.
+        self.processor.chat_template = self.processor.chat_template or self.processor.tokenizer.chat_template
         size = self.processor.image_processor.size
         if "max_pixels" in data:
             size["longest_edge"] = data["max_pixels"]

@@ -135,10 +135,7 @@ def write_init(config: dict, folder: Path, model_id: str) -> None:
 
 def checked_encoder(checkpoint: Path, settings: dict) -> peft_train.Encoder:
     encode = peft_train.Encoder(str(checkpoint), settings)
-    processor = encode.processor
-    # A processor does not look for its template in tokenizer_config.json.
-    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
-    used = json.loads(processor.tokenizer.backend_tokenizer.to_str())
+    used = json.loads(encode.processor.tokenizer.backend_tokenizer.to_str())
     described = json.loads(Tokenizer.from_file(str(checkpoint / "tokenizer.json")).to_str())
     # For Qwen3.5, transformers builds these anew whatever the files say, and vlft must do as it does.
     rebuilt = ["pre_tokenizer", "model"] if "qwen3_5" in (checkpoint / "config.json").read_text() else []
