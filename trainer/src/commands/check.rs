@@ -117,7 +117,7 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
         decoder_bytes: planner.decoder_bytes(stage, plan.quantization),
         peak_memory_bytes: budget.peak(),
     };
-    let ranks = plan.budgets.iter().map(rank).collect();
+    let ranks = plan.ranks.iter().map(rank).collect();
     Ok(Report {
         parameters,
         trainable_parameters,

@@ -64,7 +64,7 @@ pub(super) struct Generator<'a> {
 impl<'a> Generator<'a> {
     pub(super) fn new(runner: &'a mut Runner, capacity: Capacity) -> Self {
         Self {
-            generation: runner.model.generation(&runner.engine, &runner.budgets[runner.group.rank()].stage, capacity),
+            generation: runner.model.generation(&runner.engine, &runner.ranks[runner.group.rank()].stage, capacity),
             is_first_stage: runner.dims().is_first(),
             engine: &runner.engine,
             model: &runner.model,

@@ -25,7 +25,7 @@ pub(crate) struct Plan {
     pub(crate) quantization: Quantization,
     pub(crate) execution: Execution,
     /// By rank.
-    pub(crate) budgets: Vec<RankPlan>,
+    pub(crate) ranks: Vec<RankPlan>,
 }
 
 /// One rank's part.
@@ -34,7 +34,7 @@ pub(crate) struct RankPlan {
     pub(crate) dims: ParallelDims,
     pub(crate) stage: Stage,
     /// Bytes by purpose, without the cache.
-    pub(super) needs: Vec<(String, usize)>,
+    pub(super) allocations: Vec<(String, usize)>,
     /// What no setting saves: the program, and the weights in NF4.
     pub(super) fixed_bytes: usize,
     pub(crate) cache_bytes: usize,
@@ -48,7 +48,7 @@ pub(crate) struct RankPlan {
 /// In bytes, without the cache.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct HostBudget {
-    pub(super) needs: usize,
+    pub(super) peak: usize,
     pub(super) limit: usize,
 }
 
@@ -58,13 +58,13 @@ impl RankPlan {
     pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], idle: usize) {
         let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
         self.generation_bytes = (idle + free).min(batch).max(one);
-        self.needs.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
+        self.allocations.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
     }
 
     /// Bytes by purpose.
-    pub(crate) fn purposes(&self) -> Vec<(String, usize)> {
+    pub(crate) fn breakdown(&self) -> Vec<(String, usize)> {
         let all = self
-            .needs
+            .allocations
             .iter()
             .cloned()
             .chain(self.host.is_none().then(|| ("vision feature cache".into(), self.cache_bytes)));
@@ -72,23 +72,23 @@ impl RankPlan {
     }
 
     pub(crate) fn peak(&self) -> usize {
-        self.needs.iter().map(|(_, bytes)| bytes).sum::<usize>()
+        self.allocations.iter().map(|(_, bytes)| bytes).sum::<usize>()
             + if self.host.is_none() { self.cache_bytes } else { 0 }
     }
 
     /// Negative where there is room to spare.
     pub(super) fn excess(&self) -> i128 {
-        let on_host = self.host.filter(|host| host.needs > host.limit).map(|host| (host.needs - host.limit) as i128);
+        let on_host = self.host.filter(|host| host.peak > host.limit).map(|host| (host.peak - host.limit) as i128);
         on_host.unwrap_or(self.peak() as i128 - self.limit as i128)
     }
 
     /// Of the host's memory, in a budget that fits.
     pub(super) fn spare_on_host(&self) -> usize {
-        self.host.map_or_else(|| self.limit - self.peak(), |host| host.limit - host.needs)
+        self.host.map_or_else(|| self.limit - self.peak(), |host| host.limit - host.peak)
     }
 
     /// What it holds of the model.
-    pub(crate) fn holdings(&self) -> String {
+    pub(crate) fn describe_stage(&self) -> String {
         let Stage { has_tower, layers, has_head } = &self.stage;
         let layers = match layers.len() {
             _ if self.dims.pp_size == 1 => return "the whole model".into(),
@@ -105,7 +105,7 @@ impl RankPlan {
 impl Plan {
     /// The rank with the least room to spare.
     fn tightest(&self) -> (usize, &RankPlan) {
-        self.budgets.iter().enumerate().max_by_key(|(_, budget)| budget.excess()).expect("there is always a rank")
+        self.ranks.iter().enumerate().max_by_key(|(_, budget)| budget.excess()).expect("there is always a rank")
     }
 
     pub(super) fn excess(&self) -> i128 {
@@ -118,7 +118,7 @@ impl Plan {
 
     /// The largest of any rank.
     pub(crate) fn peak(&self) -> usize {
-        self.budgets.iter().map(RankPlan::peak).max().unwrap_or(0)
+        self.ranks.iter().map(RankPlan::peak).max().unwrap_or(0)
     }
 
     /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
@@ -137,13 +137,13 @@ impl Plan {
         let (rank, budget) = self.tightest();
         let [peak, limit] = [budget.peak(), budget.limit].map(|bytes| human_bytes(bytes as u64));
         let is_limited = settings.train.memory_limit.as_ref().is_some_and(|limit| limit.bytes == budget.limit);
-        let subject = if self.budgets.len() == 1 { "the run".into() } else { format!("rank {rank}") };
+        let subject = if self.ranks.len() == 1 { "the run".into() } else { format!("rank {rank}") };
         let bound = if is_limited { format!("train.memory_limit is {limit}") } else { format!("{limit} is free") };
         if self.fits() {
             return format!("it fits: {subject} needs {peak}, and {bound}");
         }
-        if let Some(host) = budget.host.filter(|host| host.needs > host.limit) {
-            let [needs, free] = [host.needs, host.limit].map(|bytes| human_bytes(bytes as u64));
+        if let Some(host) = budget.host.filter(|host| host.peak > host.limit) {
+            let [needs, free] = [host.peak, host.limit].map(|bytes| human_bytes(bytes as u64));
             return format!(
                 "{subject} needs {needs} of the host's memory, and {free} is free; free more, or use smaller images"
             );
@@ -184,11 +184,11 @@ impl fmt::Display for Plan {
         let weights = if self.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
         let packing =
             if batch_tokens == 0 { "no packing".into() } else { format!("up to {batch_tokens} tokens a pass") };
-        for (rank, budget) in self.budgets.iter().enumerate() {
-            if self.budgets.len() > 1 {
-                writeln!(out, "rank {rank}: {}", budget.holdings())?;
+        for (rank, budget) in self.ranks.iter().enumerate() {
+            if self.ranks.len() > 1 {
+                writeln!(out, "rank {rank}: {}", budget.describe_stage())?;
             }
-            for (purpose, bytes) in budget.purposes().into_iter().chain([("peak".into(), budget.peak())]) {
+            for (purpose, bytes) in budget.breakdown().into_iter().chain([("peak".into(), budget.peak())]) {
                 writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
             }
             if let Some(host) = budget.host {
@@ -196,7 +196,7 @@ impl fmt::Display for Plan {
                     out,
                     "  {:<24}{:>12}",
                     "and on the host",
-                    human_bytes((host.needs + budget.cache_bytes) as u64)
+                    human_bytes((host.peak + budget.cache_bytes) as u64)
                 )?;
             }
             let recomputed = recomputed_layers.min(budget.stage.layers.len());

@@ -68,7 +68,7 @@ impl Planner<'_> {
             first_to_fit([even].into_iter().chain(by_free_memory.into_iter().map(with)))
         }));
         if plan.fits() && self.task.caches_features {
-            for (budget, machine) in plan.budgets.iter_mut().zip(&self.machines) {
+            for (budget, machine) in plan.ranks.iter_mut().zip(&self.machines) {
                 budget.cache_bytes = self.cache_bytes(stats, machine.memory, budget.spare_on_host());
             }
         }
@@ -93,7 +93,7 @@ impl Planner<'_> {
     /// All that a rank needs beside its layers counts, less what it has.
     fn bytes_beside_layers(&self, plan: &Plan) -> Vec<i128> {
         let layers = |stage: &Stage| self.decoder_bytes(&Stage { has_head: false, ..stage.clone() }, plan.quantization);
-        plan.budgets.iter().map(|budget| budget.excess() - layers(&budget.stage) as i128).collect()
+        plan.ranks.iter().map(|budget| budget.excess() - layers(&budget.stage) as i128).collect()
     }
 
     /// Divides the layers among stages that already hold `fixed_bytes`.
@@ -111,17 +111,17 @@ impl Planner<'_> {
             let dims = self.dims(rank);
             let layers = runs[dims.pp_rank].clone();
             let stage = Stage { has_tower: dims.has_tower(), layers, has_head: dims.is_last() };
-            let needs = self.weights(&stage, quantization);
+            let allocations = self.weights(&stage, quantization);
             let idle = memory.overhead(&[("program", resident + SPARE_BYTES)], 0, 0);
             let least = self.weights(&stage, Quantization::Nf4);
             let fixed_bytes = least.iter().map(|need| need.1).chain(idle.iter().map(|need| need.1)).sum();
-            RankPlan { dims, stage, needs, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit, host: None }
+            RankPlan { dims, stage, allocations, fixed_bytes, cache_bytes: 0, generation_bytes: 0, limit, host: None }
         });
         let loaded: Vec<_> = loaded.collect();
         first_to_fit(candidates.iter().map(|&candidate @ (execution, _)| {
             let budgets = loaded.iter().zip(&self.machines);
             let budgets = budgets.map(|(budget, machine)| self.at_work(budget.clone(), machine, stats, candidate));
-            Plan { quantization, execution, budgets: budgets.collect() }
+            Plan { quantization, execution, ranks: budgets.collect() }
         }))
     }
 
@@ -138,10 +138,10 @@ impl Planner<'_> {
         let held = if self.task.trains() { ("adapter and optimizer", 4 * adapter) } else { ("adapter", adapter) };
         let saved = if self.task.trains() { adapter } else { 0 };
         let needs = host.iter().chain([&memory::saving(saved)]).map(|(_, bytes)| bytes).sum();
-        budget.host = machine.host_limit.map(|limit| HostBudget { needs, limit });
+        budget.host = machine.host_limit.map(|limit| HostBudget { peak: needs, limit });
         let others =
             [held, ("activations", activations)].into_iter().chain(machine.memory.overhead(&host, activations, saved));
-        budget.needs.extend(others.map(|(name, bytes)| (name.into(), bytes)));
+        budget.allocations.extend(others.map(|(name, bytes)| (name.into(), bytes)));
         let generation = stats.generation.map(|size| self.base.model.generation_bytes(&budget.stage, size));
         budget.add_generation(generation, idle);
         budget

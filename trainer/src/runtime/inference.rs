@@ -121,7 +121,7 @@ impl Inference {
         {
             check_base(&config, &base::fingerprint(runtime.base.folder(), &checkpoint)?, &recorded, &folder)?;
         }
-        let cache_bytes = Some(plan.budgets[0].cache_bytes).filter(|&bytes| bytes > 0);
+        let cache_bytes = Some(plan.ranks[0].cache_bytes).filter(|&bytes| bytes > 0);
         let cache = cache_bytes.map(|bytes| FeatureCache::in_memory(runtime.base.model.feature_shape(), bytes));
         let runner = runtime.load(&plan, &checkpoint, data.processor, cache)?;
         if let Some(adapter) = adapter {

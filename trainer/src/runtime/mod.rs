@@ -64,7 +64,7 @@ impl Runtime {
         cache: Option<FeatureCache>,
     ) -> Result<Runner> {
         let Self { group, memory, engine, base } = self;
-        let budget = &plan.budgets[group.rank()];
+        let budget = &plan.ranks[group.rank()];
         // A GPU's memory cannot be reclaimed, so loading alone could freeze a machine that has since filled up.
         let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
         base.model.load(&budget.stage, checkpoint, plan.quantization, &engine)?;
@@ -75,7 +75,7 @@ impl Runtime {
             model: base.model,
             group,
             execution: plan.execution,
-            budgets: plan.budgets.clone(),
+            ranks: plan.ranks.clone(),
             features: Features::new(processor.clone(), cache),
             processor,
         })

@@ -21,7 +21,7 @@ pub(crate) struct Runner {
     pub(crate) pipeline: PipelineComm,
     pub(crate) execution: Execution,
     /// Of all ranks, which must form the same batches.
-    pub(crate) budgets: Vec<RankPlan>,
+    pub(crate) ranks: Vec<RankPlan>,
     pub(crate) processor: Arc<Processor>,
     pub(crate) features: Features,
 }
@@ -94,11 +94,11 @@ struct InFlightMicroBatch {
 
 impl Runner {
     pub(crate) fn dims(&self) -> ParallelDims {
-        self.budgets[self.group.rank()].dims
+        self.ranks[self.group.rank()].dims
     }
 
     pub(crate) fn stage(&self) -> &Stage {
-        &self.budgets[self.group.rank()].stage
+        &self.ranks[self.group.rank()].stage
     }
 
     /// Adds this rank's share of the gradient of the step's mean loss to the adapter's.
@@ -157,7 +157,7 @@ impl Runner {
             batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with)
         };
         let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let stages = self.budgets.iter().filter(|budget| budget.dims.dp_rank == self.dims().dp_rank);
+        let stages = self.ranks.iter().filter(|budget| budget.dims.dp_rank == self.dims().dp_rank);
         let loads = stages.map(|budget| 2 * self.model.decoder_products(&budget.stage, all)).collect();
         self.dims().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
     }

@@ -45,8 +45,8 @@ pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
 
 /// Says where each rank runs, and what it holds.
 pub(super) fn introduce(group: &ProcessGroup, engine: &Engine, plan: &Plan) -> Result<()> {
-    let budget = &plan.budgets[group.rank()];
-    let holdings = budget.holdings();
+    let budget = &plan.ranks[group.rank()];
+    let holdings = budget.describe_stage();
     let peak = human_bytes(budget.peak() as u64);
     let summary = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
     if group.ranks() > 1 {

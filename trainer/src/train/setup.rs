@@ -68,7 +68,7 @@ impl Trainer {
         let plan = runtime.plan(&mut config, &task, &mut data)?;
         config.make_paths_absolute()?;
         config.model.dtype = engine.dtype().into();
-        let budget = &plan.budgets[group.rank()];
+        let budget = &plan.ranks[group.rank()];
         let sampler = Sampler::new(&config, data.train.len());
         let schedule = TrainSchedule::new(&config.train, &sampler);
         schedule.warn_of_long_warmup();
@@ -117,7 +117,7 @@ impl Trainer {
         let Some(output) = output else {
             return Ok(Self { group: group.clone(), role: Role::Follower(worker.into()) });
         };
-        let page = Page::new(output.report(), &state.config, steps, budget.purposes(), &worker.validation);
+        let page = Page::new(output.report(), &state.config, steps, budget.breakdown(), &worker.validation);
         let leader = Leader {
             worker,
             state,
