@@ -41,3 +41,4 @@ pub use records::Split;
 pub use split::Digests;
 pub use template::{TemplateSettings, chat_templates};
 pub use texts::Request;
+pub use tokenizer::{TokenizerClass, TokenizerSpec};

@@ -9,7 +9,7 @@ use vlft_weights::files;
 use crate::conversation::Message;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenized::TokenizedSequence;
-use crate::tokenizer::{Encoded, Tokenizer};
+use crate::tokenizer::{Encoded, Tokenizer, TokenizerSpec};
 use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
 const NOT_THINKING: &str =
@@ -28,17 +28,16 @@ pub struct Processor {
 }
 
 impl Processor {
-    /// `vocabulary` is the number of tokens that the model has embeddings for. `tokenizer_class` is the one that
-    /// transformers takes for this kind of model, where it does so whatever the files say.
+    /// `vocabulary` is the number of tokens that the model has embeddings for.
     pub fn read(
         folder: &Path,
-        tokenizer_class: Option<&str>,
+        tokenizer: TokenizerSpec,
         images: Box<dyn ImageProcessor>,
         image_token: u32,
         vocabulary: usize,
         template: &TemplateSettings,
     ) -> Result<Self> {
-        let tokenizer = Tokenizer::read(folder, tokenizer_class)?;
+        let tokenizer = Tokenizer::read(folder, tokenizer)?;
         let template = Template::read(folder, &tokenizer.named_tokens, template)?;
         let generation = folder.join("generation_config.json");
         let generation: Value = if generation.exists() { files::read_json(&generation)? } else { Value::Null };

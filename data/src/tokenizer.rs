@@ -21,14 +21,27 @@ const LITERAL_GUARD: &str = "\u{fdd0}\u{fdd1}";
 /// All the characters of both.
 pub(crate) const GUARDS: &str = LITERAL_GUARD;
 
-/// Where Qwen2's tokenizer splits text. Only its tokenizer.json records this.
-const QWEN2_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// Qwen3.5's keeps combining marks with their letters.
-const QWEN3_5_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
+/// A byte-level BPE tokenizer class whose pre-tokenizer is written in transformers' code.
+pub struct TokenizerClass {
+    /// As `tokenizer_class` in tokenizer_config.json spells it, without `Fast`.
+    pub name: &'static str,
+    /// The pre-tokenizer's regex. It completes vocab.json and merges.txt where there is no tokenizer.json.
+    pub pattern: &'static str,
+    /// Whether transformers uses `pattern` even if tokenizer.json has another.
+    pub overrides_file: bool,
+}
+
+/// What a family knows about its tokenizer beyond the model's files.
+#[derive(Clone, Copy, Default)]
+pub enum TokenizerSpec {
+    /// tokenizer.json describes the whole tokenizer.
+    #[default]
+    FromFile,
+    /// The class that tokenizer_config.json names applies, if it is one of these.
+    OneOf(&'static [TokenizerClass]),
+    /// transformers uses this class for the model type, whatever tokenizer_config.json names.
+    Always(&'static TokenizerClass),
+}
 
 pub(crate) struct Tokenizer {
     /// Reads special tokens as ordinary text.
@@ -48,16 +61,14 @@ fn unboxed<T>(result: tokenizers::Result<T>) -> Result<T> {
 }
 
 impl Tokenizer {
-    /// `class` outranks the one that the files name.
-    pub(crate) fn read(folder: &Path, class: Option<&str>) -> Result<Self> {
+    pub(crate) fn read(folder: &Path, spec: TokenizerSpec) -> Result<Self> {
         let mut config = serde_json::Map::new();
         for path in ["special_tokens_map.json", "tokenizer_config.json"].map(|name| folder.join(name)) {
             if path.exists() {
                 config.extend(files::read_json::<serde_json::Map<_, _>>(&path)?);
             }
         }
-        let class = class.or(config.get("tokenizer_class").and_then(Value::as_str)).unwrap_or_default();
-        let mut plain = load(folder, class)?;
+        let mut plain = load(folder, config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default(), spec)?;
         add_listed_tokens(&mut plain, config.get("added_tokens_decoder"))
             .with_context(|| folder.join("tokenizer_config.json").display().to_string())?;
         unboxed(plain.with_padding(None).with_truncation(None).map(drop))?;
@@ -114,30 +125,47 @@ impl Tokenizer {
     }
 }
 
-fn load(folder: &Path, class: &str) -> Result<tokenizers::Tokenizer> {
-    let [whole, vocabulary, merges] = ["tokenizer.json", "vocab.json", "merges.txt"].map(|name| folder.join(name));
-    let is = |name: &str| class.starts_with(name);
-    let mut tokenizer = if whole.exists() {
-        let loaded = unboxed(tokenizers::Tokenizer::from_bytes(files::read(&whole)?));
-        loaded.with_context(|| format!("cannot read {}", whole.display()))?
-    } else if (is("Qwen2Tokenizer") || is("Qwen3_5Tokenizer")) && vocabulary.exists() && merges.exists() {
-        // The parser would not say that a file is a Git LFS pointer.
-        [&vocabulary, &merges].into_iter().try_for_each(|path| files::read(path).map(drop))?;
-        let model = unboxed(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build());
-        let model = model.with_context(|| format!("cannot read {}", merges.display()))?;
-        in_qwen_style(tokenizers::Tokenizer::new(model), QWEN2_WORDS)?
-    } else {
-        bail!("{} has no tokenizer.json; copy it from the model that this one was made from", folder.display());
+/// `class_name` is the `tokenizer_class` in tokenizer_config.json.
+fn load(folder: &Path, class_name: &str, spec: TokenizerSpec) -> Result<tokenizers::Tokenizer> {
+    let class = match spec {
+        TokenizerSpec::FromFile => None,
+        TokenizerSpec::OneOf(classes) => classes.iter().find(|class| class_name.starts_with(class.name)),
+        TokenizerSpec::Always(class) => Some(class),
     };
-    // transformers builds the splitting of these classes itself, whatever the file says, and so does serving.
-    if is("GPT2Tokenizer") {
+    let json = folder.join("tokenizer.json");
+    if !json.exists() {
+        return from_vocabulary(folder, class);
+    }
+    let mut tokenizer = unboxed(tokenizers::Tokenizer::from_bytes(files::read(&json)?))
+        .with_context(|| format!("cannot read {}", json.display()))?;
+    if let Some(class) = class.filter(|class| class.overrides_file) {
+        return with_pattern(tokenizer, class.pattern);
+    }
+    // transformers, and so serving, builds this class's pre-tokenizer itself, whatever tokenizer.json says.
+    if class_name.starts_with("GPT2Tokenizer") {
         tokenizer.with_pre_tokenizer(Some(ByteLevel::new(false, true, true)));
     }
-    if is("Qwen3_5Tokenizer") { in_qwen_style(tokenizer, QWEN3_5_WORDS) } else { Ok(tokenizer) }
+    Ok(tokenizer)
 }
 
-fn in_qwen_style(mut tokenizer: tokenizers::Tokenizer, words: &str) -> Result<tokenizers::Tokenizer> {
-    let words = unboxed(Split::new(SplitPattern::Regex(words.into()), SplitDelimiterBehavior::Isolated, false))?;
+/// Builds the tokenizer of a model that has only vocab.json and merges.txt.
+fn from_vocabulary(folder: &Path, class: Option<&TokenizerClass>) -> Result<tokenizers::Tokenizer> {
+    let vocabulary = folder.join("vocab.json");
+    let merges = folder.join("merges.txt");
+    let Some(class) = class.filter(|_| vocabulary.exists() && merges.exists()) else {
+        bail!("{} has no tokenizer.json; copy it from the model that this one was made from", folder.display());
+    };
+    // The BPE parser would not say that a file is a Git LFS pointer.
+    files::read(&vocabulary)?;
+    files::read(&merges)?;
+    let model = unboxed(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build())
+        .with_context(|| format!("cannot read {}", merges.display()))?;
+    with_pattern(tokenizers::Tokenizer::new(model), class.pattern)
+}
+
+/// Normalizes to NFC, splits into words at `pattern`, and encodes each word's bytes.
+fn with_pattern(mut tokenizer: tokenizers::Tokenizer, pattern: &str) -> Result<tokenizers::Tokenizer> {
+    let words = unboxed(Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false))?;
     let bytes = ByteLevel::new(false, false, false);
     unboxed(tokenizer.with_normalizer(Some(NFC)).map(drop))?;
     tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()]))).with_decoder(Some(bytes));
@@ -155,22 +183,4 @@ fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, listed: Option<&Valu
         ensure!(found == Some(id), "{:?} has the id {id} here, but another in the vocabulary", token.content);
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
-
-    use super::*;
-
-    #[test]
-    fn qwen3_5_keeps_marks_with_their_letters_whatever_its_file_says() {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/goldens/models/qwen3.5");
-        let words = |class| {
-            let mut text = PreTokenizedString::from("कुल राशि");
-            load(&folder, class).unwrap().get_pre_tokenizer().unwrap().pre_tokenize(&mut text).unwrap();
-            text.get_splits(OffsetReferential::Original, OffsetType::Char).len()
-        };
-        assert_eq!([words("Qwen3_5Tokenizer"), words("")], [2, 7]);
-    }
 }

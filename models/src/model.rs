@@ -73,10 +73,10 @@ impl Model {
     }
 
     pub fn processor(&self, template: &TemplateSettings) -> Result<Processor> {
-        let Network { decoder, tower, image_token, image_processor, tokenizer_class, .. } = &self.network;
+        let Network { decoder, tower, image_token, image_processor, tokenizer, .. } = &self.network;
         Processor::read(
             &self.folder,
-            *tokenizer_class,
+            *tokenizer,
             image_processor(&self.folder, tower.as_ref())?,
             *image_token,
             decoder.vocabulary,

@@ -43,7 +43,7 @@ pub(crate) fn processor(model: &Path) -> Result<Processor> {
         [&config["image_token_id"], &config["text_config"]["vocab_size"]].map(|number| number.as_u64().unwrap());
     Processor::read(
         model,
-        None,
+        Default::default(),
         Box::new(OneToken),
         image_token as u32,
         vocabulary as usize,

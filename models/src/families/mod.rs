@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use vlft_data::ImageProcessor;
+use vlft_data::{ImageProcessor, TokenizerSpec};
 
 use crate::config::Config;
 use crate::decoder::Decoder;
@@ -20,8 +20,7 @@ pub(crate) struct Network {
     pub(crate) tower: Box<dyn VisionEncoder>,
     pub(crate) image_token: u32,
     pub(crate) image_processor: ReadImageProcessor,
-    /// See [`vlft_data::Processor::read`].
-    pub(crate) tokenizer_class: Option<&'static str>,
+    pub(crate) tokenizer: TokenizerSpec,
     /// `lora.targets`, where it is not set.
     pub(crate) default_targets: &'static [&'static str],
     /// See [`vlft_weights::Schema`].

@@ -130,3 +130,37 @@ fn keys_that_the_model_does_not_see_are_named() {
     let job = Job::fresh("qwen3-vl").with_records(&[json!({"image_path": "0.png", "text": "a", "question": "Date?"})]);
     assert_mentions(&job.succeeds("check")[1], &["warning", "[\"question\"]"]);
 }
+
+/// Only Qwen3.5's pre-tokenizer keeps a combining mark with its letter, and so lets the two merge into one token.
+#[test]
+fn the_tokenizer_class_decides_how_words_are_split() {
+    let answer_tokens = |model: &str, class: &str, has_tokenizer_json: bool| {
+        let job = Job::fresh(model).with_model_copy(model).with_records(&[chat(json!("a"), "e\u{941}")]);
+        // "à" stands for the mark's first byte.
+        let text = job.read_json("model/tokenizer.json").to_string();
+        let text = text.replace(r#""er":"#, r#""eà":"#).replace(r#"["e","r"]"#, r#"["e","à"]"#);
+        job.write("model/tokenizer.json", &text);
+        job.edit_json("model/tokenizer_config.json", |config| config["tokenizer_class"] = class.into());
+        if !has_tokenizer_json {
+            let tokenizer: Value = serde_json::from_str(&text).unwrap();
+            let merges: Vec<Vec<String>> = serde_json::from_value(tokenizer["model"]["merges"].clone()).unwrap();
+            job.write("model/merges.txt", String::from_iter(merges.iter().map(|pair| pair.join(" ") + "\n")));
+            job.write("model/vocab.json", tokenizer["model"]["vocab"].to_string());
+            let added = tokenizer["added_tokens"].as_array().unwrap().iter();
+            let added = Value::from_iter(added.map(|token| (token["id"].to_string(), token.clone())));
+            job.edit_json("model/tokenizer_config.json", |config| config["added_tokens_decoder"] = added);
+            std::fs::remove_file(job.path("model/tokenizer.json")).unwrap();
+        }
+        let examples = job.json("check")["examples"].take();
+        examples[0]["supervised_tokens"].as_u64().unwrap()
+    };
+    // The letter, the mark's three bytes and the stop token.
+    let unmerged = 5;
+    assert_eq!(answer_tokens("qwen3-vl", "PreTrainedTokenizerFast", true), unmerged);
+    for has_tokenizer_json in [true, false] {
+        assert_eq!(answer_tokens("qwen3-vl", "Qwen2TokenizerFast", has_tokenizer_json), unmerged);
+        assert_eq!(answer_tokens("qwen3-vl", "Qwen3_5Tokenizer", has_tokenizer_json), unmerged - 1);
+        // This template starts the answer with three more tokens: "\n", "</think>" and "\n\n".
+        assert_eq!(answer_tokens("qwen3.5", "Qwen2Tokenizer", has_tokenizer_json), 3 + unmerged - 1);
+    }
+}

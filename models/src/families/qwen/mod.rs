@@ -4,6 +4,7 @@ mod processor;
 pub(super) mod qwen2_5_vl;
 pub(super) mod qwen3_5;
 pub(super) mod qwen3_vl;
+mod tokenizer;
 mod tower;
 
 use anyhow::{Result, ensure};

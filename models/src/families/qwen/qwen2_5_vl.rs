@@ -46,7 +46,7 @@ pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) 
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
-        tokenizer_class: None,
+        tokenizer: super::tokenizer::FROM_CONFIG,
         default_targets: ATTENTION,
         renamed_prefixes: RENAMED,
         ignored_modules: &[],

@@ -98,7 +98,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
-        tokenizer_class: Some("Qwen3_5Tokenizer"),
+        tokenizer: super::tokenizer::ALWAYS_QWEN3_5,
         default_targets: &["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"],
         renamed_prefixes: &super::MLX_NAMES,
         // The draft layer for speculative decoding.

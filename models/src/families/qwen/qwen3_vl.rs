@@ -59,7 +59,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
-        tokenizer_class: None,
+        tokenizer: super::tokenizer::FROM_CONFIG,
         default_targets: ATTENTION,
         renamed_prefixes: &super::MLX_NAMES,
         ignored_modules: &[],

@@ -45,7 +45,7 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
-        tokenizer_class: None,
+        tokenizer: Default::default(),
         default_targets: ATTENTION,
         renamed_prefixes: MLX_NAMES,
         ignored_modules: &[],
