@@ -4,6 +4,8 @@
 //! gradient accumulation cost no pass of their own. No result depends on the number of threads.
 //! Slices of the wrong length are the caller's bug, and panic.
 
+#[cfg(feature = "cuda")]
+mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

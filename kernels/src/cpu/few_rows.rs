@@ -2,7 +2,8 @@
 
 use std::cell::RefCell;
 
-use super::gemm::{Gemm, Target};
+use super::Cpu;
+use super::block::Block;
 use super::math::{dot, sum_of};
 use super::pack::{Buffer, Word, f32_row};
 use crate::Matrix;
@@ -12,34 +13,30 @@ pub(super) const FEW_ROWS: usize = 4;
 
 thread_local!(static ROWS: RefCell<[Buffer; 2]> = RefCell::default());
 
-impl Gemm {
-    /// Each stored row of `rhs` is unpacked once, into L1, and meets every row of `lhs` there.
-    pub(super) fn multiply_few_rows(self, lhs: Matrix, rhs: Matrix, mut target: Target) {
-        assert!(rhs.transposed && !lhs.transposed && target.accumulate);
-        let Self { cpu, word } = self;
-        ROWS.with_borrow_mut(|[values, words]| {
-            let values = values.take(rhs.rows());
-            let words = words.take(lhs.cols());
-            cpu.vectorized(
-                #[inline(always)]
-                || {
-                    for col in 0..rhs.cols() {
-                        cpu.unpack_row(&rhs, col, values);
-                        if word != Word::F32 {
-                            word.encode_along(cpu, values, words);
-                        }
-                        let weights = if word == Word::F32 { &*values } else { &*words };
-                        for row in 0..lhs.rows() {
-                            let x = f32_row(&lhs, row);
-                            let sum =
-                                if word == Word::Pair { sum_of(x, weights, dot_of_pairs) } else { dot(x, weights) };
-                            target.block.row(target.scatter.map_or(row, |to| to[row] as usize))[col] += sum;
-                        }
+/// `out += lhs · rhs`. Each stored row of `rhs` is unpacked once, into L1, and multiplied by every row of `lhs` there.
+pub(super) fn add_product(cpu: Cpu, word: Word, lhs: Matrix, rhs: Matrix, mut out: Block, scatter: Option<&[u32]>) {
+    assert!(rhs.transposed && !lhs.transposed);
+    ROWS.with_borrow_mut(|[values, words]| {
+        let values = values.take(rhs.rows());
+        let words = words.take(lhs.cols());
+        cpu.vectorized(
+            #[inline(always)]
+            || {
+                for col in 0..rhs.cols() {
+                    cpu.unpack_row(&rhs, col, values);
+                    if word != Word::F32 {
+                        word.encode_along(cpu, values, words);
                     }
-                },
-            );
-        });
-    }
+                    let weights = if word == Word::F32 { &*values } else { &*words };
+                    for row in 0..lhs.rows() {
+                        let x = f32_row(&lhs, row);
+                        let sum = if word == Word::Pair { sum_of(x, weights, dot_of_pairs) } else { dot(x, weights) };
+                        out.row(scatter.map_or(row, |to| to[row] as usize))[col] += sum;
+                    }
+                }
+            },
+        );
+    });
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::block::Block;
-use super::few_rows::FEW_ROWS;
+use super::few_rows::{self, FEW_ROWS};
 use super::pack::{Panels, Word, f32_row, f32_values};
 use super::simd::{TILE_ROWS, Tile};
 use crate::Matrix;
@@ -54,7 +54,8 @@ impl Gemm {
         let depth = lhs.cols();
         assert_eq!(depth, self.word.count(rhs.rows()));
         if lhs.rows() <= FEW_ROWS && rhs.transposed {
-            return self.multiply_few_rows(lhs, rhs, target);
+            assert!(target.accumulate);
+            return few_rows::add_product(self.cpu, self.word, lhs, rhs, target.block, target.scatter);
         }
         PANELS.with_borrow_mut(|panels| {
             // Cuts at multiples of 64 fall between the blocks of quantized formats.

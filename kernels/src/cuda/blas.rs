@@ -10,8 +10,8 @@ use cudarc::cublas::sys::{
 use cudarc::driver::CudaStream;
 
 use super::cublas_library::{CUBLAS, Cublas};
-use super::launch::{Argument, Cost, Partly};
-use super::{Gpu, Result, View, ViewMut};
+use super::launch::{Argument, Partly};
+use super::{Cost, Gpu, Result, View, ViewMut};
 use crate::Dtype;
 
 /// A cuBLAS handle.

@@ -2,13 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::ops::AddAssign;
 
 use cudarc::driver::result;
 
-use super::modules::Tiling;
 use super::profile::Shape;
-use super::{Gpu, Result, View, ViewMut, lock};
+use super::{Cost, Gpu, Result, View, ViewMut, lock};
 
 // As in `common.cuh`.
 pub(super) const WARP: usize = 32;
@@ -19,28 +17,18 @@ const NARROW_ROW: usize = 512;
 /// Values for each thread of an element-wise kernel.
 const VALUES_A_THREAD: usize = 8;
 
-/// The work of some launches.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
-    pub launches: u64,
-    /// Of matrix products only, and without padding.
-    pub flops: u64,
-    /// Each argument read or written once: the traffic to memory if the cache catches all reuse within a launch.
-    pub bytes: u64,
-}
-
-impl Cost {
-    pub(super) fn once(flops: usize, bytes: usize) -> Self {
-        Self { launches: 1, flops: flops as u64, bytes: bytes as u64 }
-    }
-}
-
-impl AddAssign for Cost {
-    fn add_assign(&mut self, other: Self) {
-        self.launches += other.launches;
-        self.flops += other.flops;
-        self.bytes += other.bytes;
-    }
+/// How a kernel divides its work, as its own source declares it: `Tiling` in `common.cuh`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tiling {
+    pub(super) threads: usize,
+    /// The outputs of one block.
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    /// Input rows must be padded to a multiple of this.
+    pub(super) depth: usize,
+    /// The grid has a multiple of this many row tiles.
+    pub(super) band: usize,
+    pub(super) shared_bytes: usize,
 }
 
 /// A kernel and its grid.

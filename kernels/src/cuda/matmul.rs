@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::blas::{Operand, size_of_value};
-use super::launch::{Either, Launch, Partly};
-use super::modules::Tiling;
+use super::launch::{Either, Launch, Partly, Tiling};
 use super::weights::Format;
 use super::{Addends, Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;

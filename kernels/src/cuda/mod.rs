@@ -39,7 +39,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use context::{Options, SYNC_VARIABLE};
 pub use driver::{Unusable, check_gpu, gpu_count};
 pub use error::{Error, Result};
-pub use launch::Cost;
 pub use lora::{Addends, Masked, Update};
 pub use memory::{Buffer, Memory};
 pub use profile::KernelTime;
@@ -49,6 +48,8 @@ pub use self_test::{Form, Speed, TestResult};
 pub use training::Parameter;
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};
+
+pub use crate::cost::Cost;
 
 /// The variable that asks for [`Gpu::set_conservative`].
 pub const CONSERVATIVE_VARIABLE: &str = "VLFT_CONSERVATIVE";

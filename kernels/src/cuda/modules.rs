@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUfunction_attribute as Attribute;
 use cudarc::driver::{CudaFunction, CudaModule, CudaStream, DevicePtr};
 use cudarc::nvrtc::Ptx;
 
-use super::launch::THREADS;
+use super::launch::{THREADS, Tiling};
 use super::{Error, Gpu, Result, View, lock};
 
 // `TOOLKIT_MAJOR`, `CAPABILITIES` in rising order, and `MODULES`.
@@ -26,20 +26,6 @@ struct Image {
     capability: u32,
     cubin: &'static [u8],
     ptx: &'static str,
-}
-
-/// How a kernel divides its work, as its own source declares it: `Tiling` in `common.cuh`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Tiling {
-    pub(super) threads: usize,
-    /// The outputs of one block.
-    pub(super) rows: usize,
-    pub(super) cols: usize,
-    /// Input rows must be padded to a multiple of this.
-    pub(super) depth: usize,
-    /// The grid has a multiple of this many row tiles.
-    pub(super) band: usize,
-    pub(super) shared_bytes: usize,
 }
 
 /// The modules and kernels that one GPU has loaded. Each is loaded on first use, so that a module which the driver
