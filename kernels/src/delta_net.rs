@@ -76,9 +76,17 @@ impl DeltaHeads {
         self.value_heads * self.value_dim
     }
 
-    /// The values in a slot of [`Carried::recent`], and in one of [`Carried::states`].
+    /// The length of one slot of [`Carried::recent`], and of one slot of [`Carried::states`].
     pub fn carried(self) -> [usize; 2] {
-        [(self.taps - 1) * self.channels(), self.outputs() * self.key_dim]
+        [self.recent_len(), self.states_len()]
+    }
+
+    pub(crate) fn recent_len(self) -> usize {
+        (self.taps - 1) * self.channels()
+    }
+
+    pub(crate) fn states_len(self) -> usize {
+        self.outputs() * self.key_dim
     }
 
     pub(crate) fn sharing(self) -> usize {

@@ -4,7 +4,6 @@
 //! gradient accumulation cost no pass of their own. No result depends on the number of threads.
 //! Slices of the wrong length are the caller's bug, and panic.
 
-#[cfg(feature = "cuda")]
 mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -14,7 +13,10 @@ pub mod format;
 mod matrix;
 mod problem;
 pub mod reference;
+mod self_test;
+mod test_result;
 
+pub use cost::Cost;
 pub use cpu::Cpu;
 pub use delta_net::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
 pub use matrix::{Elements, Matrix};
@@ -22,3 +24,5 @@ pub use problem::{
     Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Dropout, Dtype, Grouping, Norm,
     Rotation, Segment,
 };
+pub use self_test::SampleWeights;
+pub use test_result::{Speed, TestResult};

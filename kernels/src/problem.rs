@@ -26,16 +26,6 @@ impl Grouping<'_> {
         Self { gather: self.scatter, scatter: self.gather, ..self }
     }
 
-    /// The same input rows, with the result left in the product's order.
-    pub fn without_scatter(self) -> Self {
-        Self { scatter: None, ..self }
-    }
-
-    /// The same output rows, from an input that is in the product's order.
-    pub fn without_gather(self) -> Self {
-        Self { gather: None, ..self }
-    }
-
     /// Each matrix's share of a product that has `rows` rows.
     pub(crate) fn ranges(&self, rows: usize) -> Vec<Range<usize>> {
         self.offsets.unwrap_or(&[0, rows]).windows(2).map(|pair| pair[0]..pair[1]).collect()
@@ -69,6 +59,30 @@ pub struct Attention {
 impl Attention {
     pub(crate) fn scale(&self) -> f32 {
         (self.head_dim as f32).sqrt().recip()
+    }
+
+    pub(crate) fn q_len(&self) -> usize {
+        self.segments.iter().map(|segment| segment.queries).sum::<usize>() * self.heads * self.head_dim
+    }
+
+    pub(crate) fn k_len(&self) -> usize {
+        self.segments.iter().map(|segment| segment.keys).sum::<usize>() * self.kv_heads * self.head_dim
+    }
+
+    /// The FLOPs of `products` matrix products of the size of `Q Kᵀ`, without the scores that a causal mask hides.
+    pub(crate) fn flops(&self, products: usize) -> usize {
+        let masked = |queries: usize| if self.causal { queries * queries.saturating_sub(1) / 2 } else { 0 };
+        let scores = self.segments.iter().map(|segment| segment.queries * segment.keys - masked(segment.queries));
+        2 * products * scores.sum::<usize>() * self.heads * self.head_dim
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        let Self { heads, head_dim, segments, .. } = self;
+        format!(
+            "{} queries in {} sequences, {heads} heads of {head_dim}",
+            self.q_len() / heads / head_dim,
+            segments.len()
+        )
     }
 
     /// How many of the segment's keys its `query`-th query sees.

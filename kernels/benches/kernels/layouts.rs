@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use half::bf16;
+use vlft_kernels::format::Format;
 use vlft_kernels::format::affine::Coding;
-use vlft_kernels::format::{Sample, nf4};
-use vlft_kernels::{Cpu, Dtype, Elements, Grouping, Matrix};
+use vlft_kernels::{Cpu, Dtype, Grouping, SampleWeights};
 
 use crate::values;
 
@@ -30,37 +29,28 @@ pub(crate) fn table(cpu: Cpu, dtype: Dtype) {
 }
 
 fn row(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: [usize; 4]) {
-    let shape = [experts * outputs, inputs];
-    let weights = values(experts * outputs * inputs);
-    let brain: Vec<_> = weights.iter().map(|&weight| bf16::from_f32(weight)).collect();
-    let fp8: Vec<_> = weights.iter().map(|weight| (weight.abs() * 120.0) as u8).collect();
-    let mut codes = vec![0; weights.len() / 2];
-    let mut scales = vec![0.0; weights.len() / nf4::BLOCK];
-    cpu.quantize_nf4(&weights, &mut codes, &mut scales);
-    let samples = [
-        Sample::affine(4, 128, Coding::ZeroPoint, shape),
-        Sample::affine(4, 32, Coding::ZeroPoint, shape),
-        Sample::affine(4, 64, Coding::F16Bias, shape),
-        Sample::shuffled(4, 128, Coding::ZeroPoint, shape, outputs),
-        Sample::affine(8, 64, Coding::Bf16Bias, shape),
-        Sample::fp4(shape),
+    let shape = [experts, outputs, inputs];
+    let layouts = [
+        SampleWeights::new(Format::Nf4, shape, [1, 1]),
+        SampleWeights::new(Format::Bf16, shape, [1, 1]),
+        SampleWeights::new(Format::Fp8, shape, [128, 128]),
+        SampleWeights::affine(4, 128, Coding::ZeroPoint, None, shape),
+        SampleWeights::affine(4, 32, Coding::ZeroPoint, None, shape),
+        SampleWeights::affine(4, 64, Coding::F16Bias, None, shape),
+        SampleWeights::affine(4, 128, Coding::ZeroPoint, Some(outputs), shape),
+        SampleWeights::affine(8, 64, Coding::Bf16Bias, None, shape),
+        SampleWeights::new(Format::Fp4, shape, [1, 1]),
     ];
-    let mut layouts = vec![
-        Elements::Nf4 { codes: &codes, scales: &scales },
-        Elements::Bf16(&brain),
-        Elements::Fp8 { codes: &fp8, scales: &scales, block: [128, 128] },
-    ];
-    layouts.extend(samples.iter().map(Sample::elements));
 
     let offsets: Vec<_> = (0..=experts).map(|expert| expert * rows).collect();
     let grouping = Grouping { offsets: Some(&offsets), ..Grouping::default() };
     let [x, dy] = [inputs, outputs].map(|width| values(experts * rows * width));
     let mut dx = x.clone();
     let mut y = dy.clone();
-    let mut time = |elements: &Elements| {
-        let stack = Matrix::new(*elements, shape[0], shape[1]);
-        let backward: Vec<_> = (0..experts).map(|at| stack.slice_rows(at * outputs..(at + 1) * outputs)).collect();
-        let (forward, started): (Vec<_>, _) = (backward.iter().map(|matrix| matrix.t()).collect(), cpu_time());
+    let mut time = |weights: &SampleWeights| {
+        let forward = weights.matrices(true);
+        let backward = weights.matrices(false);
+        let started = cpu_time();
         cpu.matmul(&x, &forward, grouping, dtype, &mut y);
         cpu.matmul(&dy, &backward, grouping, dtype, &mut dx);
         (cpu_time() - started) as f64

@@ -5,9 +5,8 @@ mod peak;
 
 use std::time::Instant;
 
-use half::bf16;
-use vlft_kernels::format::nf4;
-use vlft_kernels::{Attention, AttentionGradients, AttentionInputs, Cpu, Dtype, Elements, Grouping, Matrix, Segment};
+use vlft_kernels::format::Format;
+use vlft_kernels::{Attention, AttentionGradients, AttentionInputs, Cpu, Dtype, Grouping, SampleWeights, Segment};
 
 fn values(len: usize) -> Vec<f32> {
     (0..len).map(|i| (i.wrapping_mul(2_654_435_761) % 1999) as f32 / 1000.0 - 1.0).collect()
@@ -25,31 +24,17 @@ fn gflops(flops: usize, mut work: impl FnMut()) -> f64 {
 }
 
 fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: [usize; 4]) {
-    let weights = values(experts * outputs * inputs);
-    let brain: Vec<_> = weights.iter().map(|&weight| bf16::from_f32(weight)).collect();
-    let fp8: Vec<_> = weights.iter().map(|weight| (weight.abs() * 120.0) as u8).collect();
-    let mut codes = vec![0; weights.len() / 2];
-    let mut scales = vec![0.0; weights.len() / nf4::BLOCK];
-    cpu.quantize_nf4(&weights, &mut codes, &mut scales);
     let offsets: Vec<_> = (0..=experts).map(|expert| expert * rows).collect();
     let grouping = Grouping { offsets: Some(&offsets), ..Grouping::default() };
     print!("{name:<28}");
-    for elements in [
-        Elements::Bf16(&brain),
-        Elements::Fp8 { codes: &fp8, scales: &scales, block: [128, 128] },
-        Elements::Nf4 { codes: &codes, scales: &scales },
-    ] {
-        let stack = Matrix::new(elements, experts * outputs, inputs);
-        for backward in [false, true] {
-            let expert = |index: usize| stack.slice_rows(index * outputs..(index + 1) * outputs);
-            let matrices: Vec<_> =
-                (0..experts).map(expert).map(|matrix| if backward { matrix } else { matrix.t() }).collect();
+    for format in [Format::Bf16, Format::Fp8, Format::Nf4] {
+        let weights = SampleWeights::new(format, [experts, outputs, inputs], [128, 128]);
+        for transposed in [true, false] {
+            let matrices = weights.matrices(transposed);
             let x = values(experts * rows * matrices[0].rows());
             let mut out = values(experts * rows * matrices[0].cols());
-            print!(
-                "{:>9.0}",
-                gflops(2 * rows * weights.len(), || cpu.matmul(&x, &matrices, grouping, dtype, &mut out))
-            );
+            let flops = 2 * rows * experts * outputs * inputs;
+            print!("{:>9.0}", gflops(flops, || cpu.matmul(&x, &matrices, grouping, dtype, &mut out)));
         }
     }
     println!();

@@ -50,7 +50,7 @@ impl Cpu {
         out: &mut [f32],
         logsumexp: &mut [f32],
     ) {
-        Self::count_products(2 * products(problem));
+        Self::count_flops(problem.flops(2));
         let out = per_head(problem, out, problem.head_dim, |segment| segment.queries);
         let logsumexp = per_head(problem, logsumexp, 1, |segment| segment.queries);
         (self.heads(problem, inputs, dtype), out, logsumexp).into_par_iter().with_max_len(1).for_each(
@@ -67,7 +67,7 @@ impl Cpu {
         [out, logsumexp, d_out]: [&[f32]; 3],
         gradients: AttentionGradients,
     ) {
-        Self::count_products(5 * products(problem));
+        Self::count_flops(problem.flops(5));
         // Heads that share keys would race on their gradients: each writes its own, and they are summed afterwards.
         let group = problem.heads / problem.kv_heads;
         let head_dim = problem.head_dim;
@@ -113,12 +113,6 @@ impl Cpu {
         }
         heads
     }
-}
-
-/// The multiplications in one product of queries and keys, without those that a causal mask hides.
-fn products(problem: &Attention) -> usize {
-    let seen = |&segment: &Segment| (0..segment.queries).map(|query| problem.visible(segment, query)).sum::<usize>();
-    problem.segments.iter().map(seen).sum::<usize>() * problem.heads * problem.head_dim
 }
 
 fn head_of(values: &[f32], heads: usize, width: usize, index: usize) -> Matrix<'_> {

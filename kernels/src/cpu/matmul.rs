@@ -22,7 +22,7 @@ impl Cpu {
         let gemm = Gemm { cpu: self, word: Word::new(self, dtype) };
         let encoded = self.encode_rows(gemm.word, x, depth);
         let lhs = Matrix::dense(encoded.as_deref().unwrap_or(x), gemm.word.count(depth)).gathered(grouping.gather);
-        Self::count_products(lhs.rows() * depth * width);
+        Self::count_flops(2 * lhs.rows() * depth * width);
         let groups = grouping.ranges(lhs.rows());
         assert_eq!(groups.len(), matrices.len());
         let groups: Vec<_> = groups.into_iter().zip(matrices).filter(|(rows, _)| !rows.is_empty()).collect();
@@ -64,7 +64,7 @@ impl Cpu {
         let narrow = Matrix::dense(narrow, rank);
         let groups = grouping.ranges(narrow.rows());
         let width = out.len() / (groups.len() * rank);
-        Self::count_products(narrow.rows() * rank * width);
+        Self::count_flops(2 * narrow.rows() * rank * width);
         let wide = Matrix::dense(wide, width).gathered(grouping.gather);
         let strips = width.div_ceil(BLOCK_COLS).next_multiple_of(rayon::current_num_threads().div_ceil(groups.len()));
         let mut out = Block::new(out, width);

@@ -21,8 +21,6 @@ mod rope;
 mod routing;
 mod rows;
 mod simd;
-#[cfg(test)]
-mod tests;
 mod unpack;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -42,8 +40,8 @@ impl Cpu {
         FLOPS.load(Ordering::Relaxed)
     }
 
-    fn count_products(products: usize) {
-        FLOPS.fetch_add(2 * products as u64, Ordering::Relaxed);
+    fn count_flops(flops: usize) {
+        FLOPS.fetch_add(flops as u64, Ordering::Relaxed);
     }
 
     /// Calls `kernel(index, row)` for each row of `out`, on all cores. Mark the closure `#[inline(always)]`.

@@ -8,7 +8,7 @@ use super::{Buffer, Error, Gpu, Result, View, ViewMut};
 use crate::{Attention, CachedAttention, Dtype, Segment};
 
 /// The head sizes that `attention_fused.cu` has kernels for.
-pub(super) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
+pub(crate) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
 
 /// A problem with its segments on the device: the kernels' `Attention`.
 struct Placed<'a> {
@@ -34,14 +34,6 @@ impl Placed<'_> {
         self.queries * self.problem.heads
     }
 
-    /// The FLOPs of `products` products with a term for each query and each key that it sees.
-    fn flops(&self, products: usize) -> usize {
-        let hidden = |queries: usize| if self.problem.causal { queries * queries.saturating_sub(1) / 2 } else { 0 };
-        let pairs =
-            self.problem.segments.iter().map(|segment| segment.queries * segment.keys - hidden(segment.queries));
-        2 * products * pairs.sum::<usize>() * self.problem.heads * self.problem.head_dim
-    }
-
     /// A fused kernel for heads of `size`, with a block for each tile of one side's `rows` in each of `heads`.
     fn fused<'a>(
         &self,
@@ -59,7 +51,7 @@ impl Placed<'_> {
 }
 
 /// The fused kernels that take this head size, and the size to which they pad it.
-pub(super) fn fused_kernel(head_dim: usize, pass: &str) -> Option<(String, usize)> {
+pub(crate) fn fused_kernel(head_dim: usize, pass: &str) -> Option<(String, usize)> {
     let size = FUSED_SIZES.into_iter().find(|&size| head_dim <= size && head_dim.is_multiple_of(2))?;
     Some((format!("attention_{size}_{pass}"), size))
 }
@@ -83,13 +75,13 @@ impl Gpu {
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
             let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
             let launch = placed.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
-            let launch = launch.flops(placed.flops(2));
+            let launch = launch.flops(problem.flops(2));
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
             return self.launch(launch, &[&placed, &q, &k, &v, &Either(out), &logsumexp]);
         }
         let rounded = self.heads_in_f32([q, k, v], problem.head_dim, dtype)?;
         let [q, k, v] = views_of(&rounded);
-        let launch = Launch::warp_per_row("plain_attention_forward", placed.query_vectors()).flops(placed.flops(2));
+        let launch = Launch::warp_per_row("plain_attention_forward", placed.query_vectors()).flops(problem.flops(2));
         self.through_f32([out], |[out]| self.launch(launch, &[&placed, &q, &k, &v, &out, &logsumexp]))
     }
 
@@ -115,8 +107,8 @@ impl Gpu {
 
         let both = |for_queries: Launch, for_keys: Launch, saved: &dyn Argument, gradients: [ViewMut; 3]| {
             let [dq, dk, dv] = gradients.map(Either);
-            self.launch(for_queries.flops(placed.flops(3)), &[&placed, saved, &dq])?;
-            self.launch(for_keys.flops(placed.flops(4)), &[&placed, saved, &dk, &dv])
+            self.launch(for_queries.flops(problem.flops(3)), &[&placed, saved, &dq])?;
+            self.launch(for_keys.flops(problem.flops(4)), &[&placed, saved, &dk, &dv])
         };
         let outputs = [dq.address, dk.address, dv.address];
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "backward", &outputs) {
@@ -176,9 +168,9 @@ impl Gpu {
             let fewest_keys = if causal { segment.queries } else { segment.queries.min(1) };
             assert!(segment.keys >= fewest_keys, "a query sees no key");
         }
-        let total = |rows: fn(&Segment) -> usize| segments.iter().map(rows).sum::<usize>();
-        assert!([total(|segment| segment.queries), total(|segment| segment.keys)] == [queries, keys]);
-        assert!(heads.is_multiple_of(kv_heads) && v.len == k.len);
+        assert!(
+            q.len == problem.q_len() && k.len == problem.k_len() && v.len == k.len && heads.is_multiple_of(kv_heads)
+        );
         Ok(Placed { problem, offsets: self.starts_of(segments)?, queries, keys })
     }
 

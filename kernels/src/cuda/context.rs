@@ -119,7 +119,7 @@ impl Gpu {
     }
 
     /// Waits for all that has been queued.
-    pub(super) fn wait(&self) -> Result<()> {
+    pub(crate) fn wait(&self) -> Result<()> {
         self.device.as_ref().map_or(Ok(()), |device| device.call("a wait", || device.wait()))
     }
 }

@@ -51,11 +51,11 @@ impl Placed {
     fn scan<'a>(&self, kernel: &'a str, lines: usize, products: usize) -> Launch<'a> {
         let threads = self.sequences * self.heads.value_heads * lines * LINE_LANES;
         Launch::new(kernel, threads.div_ceil(THREADS), THREADS)
-            .flops(2 * products * self.rows * self.heads.carried()[1])
+            .flops(2 * products * self.rows * self.heads.states_len())
     }
 
     fn slots<'a>(&self, carried: &'a OnDevice<'a>) -> Slots<'a> {
-        Slots(carried, self.heads.carried()[1])
+        Slots(carried, self.heads.states_len())
     }
 }
 

@@ -143,7 +143,7 @@ impl Gpu {
     }
 
     /// `out += addends`, for a kernel that does not take them in. `out` has the product's rows.
-    pub(super) fn add_addends(
+    pub(crate) fn add_addends(
         &self,
         addends: Addends,
         grouping: Grouping,

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::blas::{Operand, size_of_value};
 use super::launch::{Either, Launch, Partly, Tiling};
-use super::weights::Format;
 use super::{Addends, Buffer, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
+use crate::format::Format;
 use crate::format::affine::Coding;
 
 /// The fast kernels read stored rows in runs of this many values, or of a divisor of it.
@@ -56,11 +56,11 @@ impl Product<'_> {
     }
 }
 
-pub(super) fn tensor_core_kernel(format: Format, transposed: bool) -> String {
+pub(crate) fn tensor_core_kernel(format: Format, transposed: bool) -> String {
     format!("matmul_{}_{}", format.name(), if transposed { 't' } else { 'n' })
 }
 
-pub(super) fn few_rows_kernel(format: Format, transposed: bool) -> String {
+pub(crate) fn few_rows_kernel(format: Format, transposed: bool) -> String {
     tensor_core_kernel(format, transposed).replace("matmul", "few_rows")
 }
 
@@ -102,8 +102,8 @@ impl Gpu {
         // cuBLAS is at home with a single matrix that needs no unpacking.
         let is_for_cublas = format == Format::of(dtype) && grouping.sorted.is_none();
         let is_fast = dtype == Dtype::Bf16 && !is_for_cublas && product.has_whole_runs();
-        let few_rows = Some(few_rows_kernel(format, transposed))
-            .filter(|kernel| is_fast && product.has_few_rows() && self.allows_few_rows() && self.trusts(kernel));
+        let has_few_rows = is_fast && product.has_few_rows() && !self.paths().tiles_only;
+        let few_rows = Some(few_rows_kernel(format, transposed)).filter(|kernel| has_few_rows && self.trusts(kernel));
         let kernel = tensor_core_kernel(format, transposed);
         if is_fast && few_rows.is_none() && addends.have_aligned_pairs(width, &out) && self.trusts(&kernel) {
             return self.multiply_fast(&kernel, product, Some(addends), out);

@@ -8,7 +8,7 @@
 
 mod activation;
 mod allocation;
-mod attention;
+pub(crate) mod attention;
 mod blas;
 mod context;
 mod convert;
@@ -18,17 +18,14 @@ mod driver;
 mod error;
 mod launch;
 mod lora;
-mod matmul;
+pub(crate) mod matmul;
 mod memory;
 mod modules;
 mod packings;
 mod profile;
 mod routing;
 mod rows;
-mod self_test;
 mod staging;
-#[cfg(test)]
-mod tests;
 mod training;
 mod view;
 mod weights;
@@ -44,33 +41,43 @@ pub use memory::{Buffer, Memory};
 pub use profile::KernelTime;
 pub use routing::{Grouping, Sorted};
 pub use rows::{Dropout, Norm, Rotation};
-pub use self_test::{Form, Speed, TestResult};
 pub use training::Parameter;
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};
 
-pub use crate::cost::Cost;
+pub use crate::{Cost, TestResult};
 
 /// The variable that asks for [`Gpu::set_conservative`].
 pub const CONSERVATIVE_VARIABLE: &str = "VLFT_CONSERVATIVE";
+
+/// How much of [`Gpu::self_test`] to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// Compares each kernel with its reference, on small shapes. Its results must also repeat bit for bit.
+    Short,
+    /// Also times each kernel on a 30B model's shapes, where it must again agree with the CPU.
+    Long,
+    /// The long form on tiny shapes, for a simulated GPU. Its speeds mean nothing.
+    LongButSmall,
+}
 
 /// The kernels, on one stream of one GPU.
 pub struct Gpu {
     /// None in a dry run.
     device: Option<context::Device>,
     paths: Mutex<Paths>,
-    costs: Mutex<BTreeMap<String, Cost>>,
+    pub(crate) costs: Mutex<BTreeMap<String, Cost>>,
     packings: Mutex<packings::Packings>,
 }
 
 /// Which of the fast kernels may run.
 #[derive(Default)]
-struct Paths {
-    conservative: bool,
+pub(crate) struct Paths {
+    pub(crate) conservative: bool,
     /// Sends few rows to the tensor cores too, so that the self-test can check those on small shapes.
-    tiles_only: bool,
+    pub(crate) tiles_only: bool,
     /// The fast kernels that failed the self-test.
-    switched_off: BTreeSet<String>,
+    pub(crate) switched_off: BTreeSet<String>,
 }
 
 impl Gpu {
@@ -98,21 +105,17 @@ impl Gpu {
         std::mem::take(&mut lock(&self.costs))
     }
 
-    fn paths(&self) -> MutexGuard<'_, Paths> {
+    pub(crate) fn paths(&self) -> MutexGuard<'_, Paths> {
         lock(&self.paths)
     }
 
-    fn trusts(&self, fast_kernel: &str) -> bool {
+    pub(crate) fn trusts(&self, fast_kernel: &str) -> bool {
         let paths = self.paths();
         !paths.conservative && !paths.switched_off.contains(fast_kernel)
-    }
-
-    fn allows_few_rows(&self) -> bool {
-        !self.paths().tiles_only
     }
 }
 
 /// A panic leaves none of these tables half changed.
-fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
     table.lock().unwrap_or_else(PoisonError::into_inner)
 }

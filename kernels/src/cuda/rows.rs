@@ -52,7 +52,7 @@ impl Gpu {
     }
 
     /// `out += residual`, and `bias` to every row.
-    pub(super) fn add_bias(
+    pub(crate) fn add_bias(
         &self,
         bias: Option<View>,
         residual: Option<View>,
@@ -86,7 +86,7 @@ impl Gpu {
     }
 
     /// `out += mask ∘ x`, which is also the backward pass.
-    pub(super) fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
+    pub(crate) fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
         let rows = dropout.row_keys.len;
         let width = x.width(dropout.row_keys.len);

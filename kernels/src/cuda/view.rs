@@ -10,17 +10,17 @@ use crate::Dtype;
 
 /// Values on the device, to be read.
 pub struct View<'a, T = f32> {
-    pub(super) address: u64,
-    pub(super) len: usize,
-    pub(super) in_bf16: bool,
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) in_bf16: bool,
     borrow: PhantomData<&'a [T]>,
 }
 
 /// Values on the device, to be written.
 pub struct ViewMut<'a, T = f32> {
-    pub(super) address: u64,
-    pub(super) len: usize,
-    pub(super) in_bf16: bool,
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) in_bf16: bool,
     pub(super) blank: bool,
     borrow: PhantomData<&'a mut [T]>,
 }
@@ -34,7 +34,7 @@ impl<T> Clone for View<'_, T> {
 impl<T> Copy for View<'_, T> {}
 
 impl<T> View<'_, T> {
-    pub(super) fn new(address: u64, len: usize) -> Self {
+    pub(crate) fn new(address: u64, len: usize) -> Self {
         Self { address, len, in_bf16: false, borrow: PhantomData }
     }
 
@@ -93,7 +93,7 @@ impl<T> ViewMut<'_, T> {
         Self { in_bf16, ..Self::new(address, len) }
     }
 
-    pub(super) fn new(address: u64, len: usize) -> Self {
+    pub(crate) fn new(address: u64, len: usize) -> Self {
         Self { address, len, in_bf16: false, blank: false, borrow: PhantomData }
     }
 
@@ -119,7 +119,7 @@ impl<T> ViewMut<'_, T> {
         ViewMut { blank, ..self.reborrow() }
     }
 
-    pub(super) fn reborrow(&mut self) -> ViewMut<'_, T> {
+    pub(crate) fn reborrow(&mut self) -> ViewMut<'_, T> {
         ViewMut { borrow: PhantomData, ..*self }
     }
 }

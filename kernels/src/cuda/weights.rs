@@ -5,35 +5,9 @@ use bytemuck::cast_slice;
 use super::allocation::Heap;
 use super::launch::Argument;
 use super::{Buffer, Gpu, Result, View};
+use crate::Elements;
 use crate::format::affine::Coding;
-use crate::format::{Affine, Fp4, fp4, nf4, row_bytes};
-use crate::{Dtype, Elements};
-
-/// As in `weights.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Format {
-    F32,
-    Bf16,
-    F16,
-    Fp8,
-    Nf4,
-    Int4,
-    Int8,
-    Fp4,
-}
-
-impl Format {
-    pub(super) const ALL: [Self; 8] =
-        [Self::F32, Self::Bf16, Self::F16, Self::Fp8, Self::Nf4, Self::Int4, Self::Int8, Self::Fp4];
-
-    pub(super) fn name(self) -> &'static str {
-        ["f32", "bf16", "f16", "fp8", "nf4", "int4", "int8", "nvfp4"][self as usize]
-    }
-
-    pub(super) fn of(dtype: Dtype) -> Self {
-        if dtype == Dtype::F32 { Self::F32 } else { Self::Bf16 }
-    }
-}
+use crate::format::{Affine, Format, Fp4, fp4, nf4, row_bytes};
 
 /// A frozen stack of matrices: one, or a layer's experts.
 pub struct Weights {
@@ -169,7 +143,7 @@ impl<'a> Matrices<'a> {
     }
 
     /// The length of an input row, and of an output row.
-    pub(super) fn depth_and_width(&self) -> [usize; 2] {
+    pub(crate) fn depth_and_width(&self) -> [usize; 2] {
         let [_, rows, cols] = self.shape;
         if self.transposed { [cols, rows] } else { [rows, cols] }
     }

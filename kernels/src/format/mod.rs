@@ -4,11 +4,37 @@ pub mod affine;
 pub mod fp4;
 pub mod fp8;
 pub mod nf4;
-mod sample;
 
 pub use affine::Affine;
 pub use fp4::Fp4;
-pub use sample::Sample;
+
+use crate::Dtype;
+
+/// How a matrix's values are stored. The order is that of `Format` in `weights.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F32,
+    Bf16,
+    F16,
+    Fp8,
+    Nf4,
+    Int4,
+    Int8,
+    Fp4,
+}
+
+impl Format {
+    pub(crate) const ALL: [Self; 8] =
+        [Self::F32, Self::Bf16, Self::F16, Self::Fp8, Self::Nf4, Self::Int4, Self::Int8, Self::Fp4];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["f32", "bf16", "f16", "fp8", "nf4", "int4", "int8", "nvfp4"][self as usize]
+    }
+
+    pub(crate) fn of(dtype: Dtype) -> Self {
+        if dtype == Dtype::F32 { Self::F32 } else { Self::Bf16 }
+    }
+}
 
 /// So many neighbours in a row are decoded together, where they share a scale.
 pub(crate) const RUN: usize = 16;

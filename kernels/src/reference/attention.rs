@@ -1,5 +1,5 @@
 use super::softmax::softmax;
-use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Segment};
+use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Dtype, Segment};
 
 /// One head of one query: where its vector starts, where each key that it sees starts, and its softmax over them.
 struct Query {
@@ -32,7 +32,7 @@ fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
 }
 
 /// Rounds nothing to bf16.
-pub fn attention(problem: &Attention, inputs: AttentionInputs, out: &mut [f32], logsumexp: &mut [f32]) {
+pub fn attention(problem: &Attention, inputs: AttentionInputs, _: Dtype, out: &mut [f32], logsumexp: &mut [f32]) {
     for (query, log_sum) in queries(problem, inputs).iter().zip(logsumexp) {
         *log_sum = query.log_sum as f32;
         for i in 0..problem.head_dim {
@@ -44,7 +44,13 @@ pub fn attention(problem: &Attention, inputs: AttentionInputs, out: &mut [f32], 
 }
 
 /// Rounds nothing to bf16, and computes the forward pass again.
-pub fn attention_backward(problem: &Attention, inputs: AttentionInputs, d_out: &[f32], gradients: AttentionGradients) {
+pub fn attention_backward(
+    problem: &Attention,
+    inputs: AttentionInputs,
+    _: Dtype,
+    [_, _, d_out]: [&[f32]; 3],
+    gradients: AttentionGradients,
+) {
     let dim = problem.head_dim;
     for Query { at, keys, weights, .. } in queries(problem, inputs) {
         let d_weights: Vec<f64> = keys.iter().map(|&key| dot(&d_out[at..], &inputs.v[key..], dim)).collect();
@@ -70,6 +76,6 @@ pub fn cached_attention(problem: CachedAttention, spans: &[u32], inputs: Attenti
         let width = kv_heads * head_dim;
         let [k, v] = [inputs.k, inputs.v].map(|cache| &cache[first * width..][..keys * width]);
         let one = Attention { heads, kv_heads, head_dim, causal: false, segments: vec![Segment { queries: 1, keys }] };
-        attention(&one, AttentionInputs { q, k, v }, out, &mut vec![0.0; heads]);
+        attention(&one, AttentionInputs { q, k, v }, Dtype::F32, out, &mut vec![0.0; heads]);
     }
 }

@@ -75,7 +75,7 @@ fn steps(
     let channels = heads.channels();
     let taps = heads.taps;
     let (recent, mut state) =
-        start.map_or((vec![0.0; heads.carried()[0]], State::zeros(heads)), |(recent, state)| (recent.to_vec(), state));
+        start.map_or((vec![0.0; heads.recent_len()], State::zeros(heads)), |(recent, state)| (recent.to_vec(), state));
     let padded = [&recent, &inputs.qkv[rows.start * channels..rows.end * channels]].concat();
     let step = |(position, row): (usize, usize)| {
         let sum = |col: usize| -> f64 {
@@ -110,7 +110,7 @@ pub fn delta_net(
     out: &mut [f32],
 ) {
     let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-    let kept = heads.carried()[0];
+    let kept = heads.recent_len();
     let size = value_dim * key_dim;
     for (sequence, rows) in problem.sequences().enumerate() {
         let slot = carried.as_ref().map_or(0, |carried| carried.slots[sequence] as usize);

@@ -56,6 +56,14 @@ pub fn activate_backward(activation: Activation, x: &[f32], dy: &[f32], dx: &mut
     (0..x.len()).for_each(|i| dx[i] += dy[i] * slope(activation, x[i].into()) as f32);
 }
 
+pub fn glu(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    (0..gate.len()).for_each(|i| out[i] += value(activation, gate[i].into()) as f32 * up[i]);
+}
+
+pub fn glu_gate_backward(activation: Activation, gate: &[f32], up: &[f32], dy: &[f32], d_gate: &mut [f32]) {
+    (0..gate.len()).for_each(|i| d_gate[i] += dy[i] * slope(activation, gate[i].into()) as f32 * up[i]);
+}
+
 pub fn weighted_swiglu(gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
     let width = out.len() / weights.len();
     for (at, out) in out.iter_mut().enumerate() {
@@ -101,6 +109,10 @@ pub fn rotate(rotation: Rotation, x: &[f32], out: &mut [f32]) {
 pub fn dropout(dropout: Dropout, x: &[f32], out: &mut [f32]) {
     let width = x.len() / dropout.row_keys.len();
     (0..x.len()).for_each(|at| out[at] += x[at] * dropout.factor(dropout.row_keys[at / width], at % width));
+}
+
+pub fn sum_of_squares(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value).powi(2)).sum()
 }
 
 pub fn adamw(update: AdamW, gradient: &[f32], weights: &mut [f32], [first, second]: [&mut [f32]; 2]) {

@@ -6,6 +6,10 @@ fn pick(index: Option<&[u32]>, row: usize) -> usize {
     index.map_or(row, |index| index[row] as usize)
 }
 
+pub fn unpack(matrix: Matrix, out: &mut [f32]) {
+    (0..out.len()).for_each(|at| out[at] = matrix.get(at / matrix.cols(), at % matrix.cols()));
+}
+
 pub fn matmul(x: &[f32], matrices: &[Matrix], grouping: Grouping, dtype: Dtype, out: &mut [f32]) {
     let round = |value: f32| if dtype == Dtype::Bf16 { bf16::from_f32(value).to_f64() } else { f64::from(value) };
     let depth = matrices[0].rows();

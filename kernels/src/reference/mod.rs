@@ -6,12 +6,12 @@ mod attention;
 mod delta_net;
 mod elementwise;
 mod matmul;
+mod rows;
 mod softmax;
 
-pub use attention::{attention, attention_backward, cached_attention};
-pub use delta_net::{delta_net, delta_net_backward};
-pub use elementwise::{
-    activate, activate_backward, adamw, dropout, norm, norm_backward, rotate, weighted_swiglu, weighted_swiglu_backward,
-};
-pub use matmul::{matmul, outer_products};
+pub use attention::*;
+pub use delta_net::*;
+pub use elementwise::*;
+pub use matmul::*;
+pub use rows::*;
 pub use softmax::{cross_entropy, route, route_backward};

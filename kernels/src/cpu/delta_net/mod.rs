@@ -25,7 +25,7 @@ impl Cpu {
         out: &mut [f32],
     ) {
         let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-        let [kept, _] = heads.carried();
+        let kept = heads.recent_len();
         let size = value_dim * key_dim;
         let filters = by_tap(heads, inputs.filters);
         let nothing = vec![0.0; kept];
@@ -76,7 +76,7 @@ impl Cpu {
         [d_qkv, d_steps, d_strengths]: [&mut [f32]; 3],
     ) {
         let heads @ DeltaHeads { key_heads, value_heads, key_dim, value_dim, .. } = problem.heads;
-        let recent = &vec![0.0; heads.carried()[0]][..];
+        let recent = &vec![0.0; heads.recent_len()][..];
         let filters = by_tap(heads, inputs.filters);
         let mut d_qkv = Block::new(d_qkv, heads.channels());
         let mut tasks = Vec::new();

@@ -26,7 +26,7 @@ impl Small {
 
     /// Always in `f32`.
     pub(super) fn add_product(&mut self, cpu: Cpu, lhs: Matrix, rhs: Matrix) {
-        Cpu::count_products(lhs.rows() * lhs.cols() * rhs.cols());
+        Cpu::count_flops(2 * lhs.rows() * lhs.cols() * rhs.cols());
         let target = Target::add_to(Block::new(&mut self.values, self.cols));
         Gemm { cpu, word: Word::new(cpu, Dtype::F32) }.multiply(lhs, rhs, target);
     }

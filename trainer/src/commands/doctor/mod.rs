@@ -1,6 +1,5 @@
 //! Describes the machine, and tests every kernel on it against its plain reference.
 
-mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
@@ -8,20 +7,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
-use vlft_kernels::Cpu;
+use vlft_kernels::{Cpu, TestResult};
 use vlft_weights::human_bytes;
 
 use crate::hardware::device;
 use crate::hardware::memory;
 
-/// What [`doctor`] found. An unknown number is absent.
+/// What [`doctor`] found. A number that is unknown is `None`.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
     memory_bytes: Option<usize>,
-    /// Within any control group's limit. The page cache counts as available.
+    /// Capped by the limit of the process's cgroup, if it has one. The page cache counts as available.
     available_memory_bytes: Option<usize>,
     devices: Vec<TestedDevice>,
+    /// Why a GPU that is present cannot be used.
     notice: Option<String>,
     /// Empty if all is well.
     pub faults: Vec<String>,
@@ -32,7 +32,7 @@ pub struct Diagnosis {
 struct TestedDevice {
     name: String,
     kernels: Vec<Kernel>,
-    /// On a GPU, what the driver loaded for each source file.
+    /// On a GPU, what the driver loaded for each `.cu` file: a cubin, PTX or a file from the user.
     modules: BTreeMap<&'static str, String>,
 }
 
@@ -43,7 +43,7 @@ struct Kernel {
     error: f64,
     tolerance: f64,
     fault: Option<String>,
-    /// What was timed.
+    /// The shape on which the kernel was timed.
     shape: Option<String>,
     flops_per_second: Option<f64>,
     bytes_per_second: Option<f64>,
@@ -51,14 +51,34 @@ struct Kernel {
     share_of_cublas: Option<f64>,
 }
 
+impl From<TestResult> for Kernel {
+    fn from(TestResult { kernel, error, tolerance, fault, speed }: TestResult) -> Self {
+        let untimed = Self { name: kernel, error, tolerance, fault, ..Self::default() };
+        let Some(speed) = speed else { return untimed };
+        let rate = |count: u64| (count > 0).then(|| count as f64 / speed.seconds);
+        Self {
+            flops_per_second: rate(speed.cost.flops),
+            bytes_per_second: rate(speed.cost.bytes),
+            share_of_cublas: speed.cublas_seconds.map(|seconds| seconds / speed.seconds),
+            shape: Some(speed.shape),
+            ..untimed
+        }
+    }
+}
+
+fn test_cpu(cpu: Cpu) -> TestedDevice {
+    let kernels = cpu.self_test().into_iter().map(Kernel::from).collect();
+    TestedDevice { name: format!("cpu ({})", cpu.name()), kernels, modules: BTreeMap::new() }
+}
+
 pub fn doctor() -> Diagnosis {
     let memory_bytes = memory::total();
     let available_memory_bytes = memory::available();
-    let devices = Cpu::available().into_iter().map(|cpu| anyhow::Ok(cpu::examine(cpu)));
+    let devices = Cpu::available().into_iter().map(|cpu| anyhow::Ok(test_cpu(cpu)));
     #[cfg(feature = "cuda")]
-    let devices = devices.chain(cuda::examine_all());
+    let devices = devices.chain(cuda::test_gpus());
 
-    let mut examined = Vec::new();
+    let mut tested = Vec::new();
     let mut faults = Vec::new();
     for device in devices {
         match device {
@@ -66,12 +86,12 @@ pub fn doctor() -> Diagnosis {
                 let describe =
                     |kernel: &Kernel| Some(format!("{}: {}: {}", device.name, kernel.name, kernel.fault.as_ref()?));
                 faults.extend(device.kernels.iter().filter_map(describe));
-                examined.push(device);
+                tested.push(device);
             }
             Err(error) => faults.push(format!("{error:#}")),
         }
     }
-    Diagnosis { memory_bytes, available_memory_bytes, devices: examined, notice: device::why_no_gpu(), faults }
+    Diagnosis { memory_bytes, available_memory_bytes, devices: tested, notice: device::why_no_gpu(), faults }
 }
 
 impl fmt::Display for Diagnosis {

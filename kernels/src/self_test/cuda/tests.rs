@@ -1,10 +1,11 @@
 //! Every kernel, on both paths, against its reference, on odd shapes. These need a GPU or a simulated one.
 
-use super::matmul::tensor_core_kernel;
-use super::self_test::{KernelTest, Layout, Routing, Stack, delta_net, packed};
-use super::weights::Format;
+use std::collections::BTreeMap;
+
 use super::*;
-use crate::{Dtype, Elements, Matrix};
+use crate::cuda::matmul::tensor_core_kernel;
+use crate::cuda::{Dropout, Error, Grouping, Options, Sorted, Weights};
+use crate::{Cost, Elements, Matrix, SampleWeights};
 
 const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
 
@@ -18,23 +19,14 @@ fn assert_no_fault(results: &[TestResult]) {
     assert!(!results.is_empty() && faulty.is_empty(), "{faulty:#?}");
 }
 
-/// Here a fast kernel that falls back has failed.
+/// Runs the cases with activations stored in each of `storages`. A fast kernel that falls back fails the test.
 #[track_caller]
-fn examine(checks: impl FnOnce(&mut KernelTest) -> Result<()>) {
+fn run_cases(storages: &[Dtype], cases: impl Fn(&mut GpuTest)) {
     let gpu = gpu();
-    let mut test = KernelTest::new(&gpu);
-    checks(&mut test).unwrap();
-    assert_no_fault(&test.results());
-}
-
-/// With activations in `f32`, and then in bf16.
-#[track_caller]
-fn examine_both(checks: impl Fn(&mut KernelTest) -> Result<()>) {
-    for storage in DTYPES {
-        examine(|test| {
-            test.storage = storage;
-            checks(test)
-        });
+    for &storage in storages {
+        let mut test = GpuTest::new(&gpu, storage);
+        cases(&mut test);
+        assert_no_fault(&test.finish().unwrap());
     }
 }
 
@@ -86,7 +78,7 @@ fn weights_count_towards_the_peak() {
     assert!(gpu.memory().unwrap().unwrap().peak >= size_of_val(&values[..]));
 }
 
-/// In a process of its own, where the interpreter has 30 MiB, and so a pool of 10.
+/// Runs itself in a new process, in which the interpreter has 30 MiB of memory and so a pool of 10 MiB.
 #[test]
 fn weights_may_take_more_than_the_pool_and_what_it_has_kept() {
     const MEMORY: &str = "CUDA_SIM_MEMORY_MIB";
@@ -125,28 +117,28 @@ fn tensor_core_matmul_in_every_format_and_orientation() {
         ([34, 80], Layout::Gathering(&routing)),
         ([150, 272], Layout::Scattering(&Routing::lopsided(70, 3, 2))),
     ];
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
-            cases.iter().try_for_each(|&(stored, layout)| test.fast_matmul(format, stored, transposed, layout))?;
+            cases.iter().for_each(|&(stored, layout)| test.fast_matmul(format, stored, transposed, layout));
             if format != Format::Bf16 {
-                test.fast_matmul(format, [18, 48], transposed, Layout::Plain(131))?;
+                test.fast_matmul(format, [18, 48], transposed, Layout::Plain(131));
             }
         }
         // An odd depth, and more row tiles than a band has.
-        test.fast_matmul(Format::Nf4, [33, 144], false, Layout::Plain(1100))
+        test.fast_matmul(Format::Nf4, [33, 144], false, Layout::Plain(1100));
     });
 }
 
 #[test]
 fn an_expert_and_a_sequence_of_real_size() {
     let routing = Routing::even(3, 2, 1);
-    examine(|test| {
+    run_cases(&[Dtype::F32], |test| {
         for format in [Format::Fp8, Format::Nf4] {
-            test.fast_matmul(format, [768, 2048], false, Layout::Scattering(&routing))?;
-            test.fast_matmul(format, [768, 2048], true, Layout::Gathering(&routing))?;
+            test.fast_matmul(format, [768, 2048], false, Layout::Scattering(&routing));
+            test.fast_matmul(format, [768, 2048], true, Layout::Gathering(&routing));
         }
-        test.attention(&packed(1, 1, 128, true, &[[1000, 1000]]), Dtype::Bf16, true)?;
-        test.attention(&packed(1, 1, 72, false, &[[700, 700]]), Dtype::Bf16, true)
+        test.attention(&packed(1, 1, 128, true, &[[1000, 1000]]), Dtype::Bf16, true);
+        test.attention(&packed(1, 1, 72, false, &[[700, 700]]), Dtype::Bf16, true);
     });
 }
 
@@ -177,15 +169,14 @@ fn weights_past_two_to_the_31_values() {
 #[test]
 fn fp8_blocks_of_any_size() {
     let routing = Routing::even(5, 2, 1);
-    examine(|test| {
+    run_cases(&[Dtype::F32], |test| {
         for (block, fast) in [([128, 128], true), ([7, 48], true), ([1, 999], true), ([7, 20], false)] {
-            let stack = Stack::new(Format::Fp8, [2, 138, 272], block);
+            let weights = SampleWeights::new(Format::Fp8, [2, 138, 272], block);
             for transposed in [false, true] {
                 let kernel = if fast { tensor_core_kernel(Format::Fp8, transposed) } else { "unpack_bf16".into() };
-                test.matmul(&kernel, fast, &stack, transposed, Layout::Gathering(&routing), Dtype::Bf16)?;
+                test.matmul(&kernel, &weights, transposed, Layout::Gathering(&routing), Dtype::Bf16);
             }
         }
-        Ok(())
     });
 }
 
@@ -218,16 +209,15 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
         ([7, 35], Layout::Scattering(&routing)),
         ([77, 131], Layout::Plain(5)),
     ];
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (format, dtype) in Format::ALL.into_iter().flat_map(|format| DTYPES.map(|dtype| (format, dtype))) {
             for ([rows, cols], layout) in cases {
                 // FP4 has only whole blocks.
                 let stored = [rows, if format == Format::Fp4 { usize::next_multiple_of(cols, 16) } else { cols }];
-                test.conservative_matmul(format, stored, false, layout, dtype)?;
-                test.conservative_matmul(format, stored, true, layout, dtype)?;
+                test.conservative_matmul(format, stored, false, layout, dtype);
+                test.conservative_matmul(format, stored, true, layout, dtype);
             }
         }
-        Ok(())
     });
 }
 
@@ -235,13 +225,12 @@ fn conservative_matmul_in_every_format_orientation_and_type() {
 fn few_rows_in_every_format_and_orientation() {
     let routing = Routing::lopsided(9, 40, 3);
     let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 272], Layout::Plain(14))];
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
             // A single bf16 matrix is left to cuBLAS.
-            let mut cases = cases.iter().take(if format == Format::Bf16 { 1 } else { cases.len() });
-            cases.try_for_each(|&(stored, layout)| test.few_rows(format, stored, transposed, layout))?;
+            let cases = cases.iter().take(if format == Format::Bf16 { 1 } else { cases.len() });
+            cases.for_each(|&(stored, layout)| test.few_rows(format, stored, transposed, layout));
         }
-        Ok(())
     });
 }
 
@@ -249,18 +238,17 @@ fn few_rows_in_every_format_and_orientation() {
 fn lora_products_at_any_rank() {
     let few = Routing::lopsided(19, 4, 2);
     let many = Routing::lopsided(150, 3, 1);
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (rank, width, routing) in [(1, 136, &few), (16, 64, &many), (33, 8, &few), (256, 40, &few)] {
             for layout in [Layout::Gathering(routing), Layout::Scattering(routing), Layout::Plain(23)] {
-                test.lora(rank, width - 5, layout, false)?;
+                test.lora(rank, width - 5, layout, false);
                 if test.storage == Dtype::Bf16 {
-                    test.lora(rank, width, layout, true)?;
+                    test.lora(rank, width, layout, true);
                 }
             }
-            test.lora_up(rank, width - 2, Layout::Gathering(routing))?;
-            test.lora_up(rank, width + 2, Layout::Plain(131))?;
+            test.lora_up(rank, width - 2, Layout::Gathering(routing));
+            test.lora_up(rank, width + 2, Layout::Plain(131));
         }
-        Ok(())
     });
 }
 
@@ -268,59 +256,60 @@ fn lora_products_at_any_rank() {
 fn fused_attention_at_every_head_size() {
     // Queries at the end of their keys, a sequence without any, one token, and whole tiles.
     let segments = [[5, 131], [0, 3], [1, 1], [64, 64], [97, 97]];
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (head_dim, causal) in [64, 72, 80, 128].into_iter().flat_map(|size| [(size, false), (size, true)]) {
             let (heads, kv_heads) = if causal { (4, 2) } else { (1, 1) };
-            test.attention(&packed(heads, kv_heads, head_dim, causal, &segments), Dtype::Bf16, true)?;
+            test.attention(&packed(heads, kv_heads, head_dim, causal, &segments), Dtype::Bf16, true);
         }
         // A head whose second block of keys' gradients is mostly padding.
-        test.attention(&packed(2, 1, 150, true, &[[5, 70], [66, 66]]), Dtype::Bf16, true)?;
+        test.attention(&packed(2, 1, 150, true, &[[5, 70], [66, 66]]), Dtype::Bf16, true);
         // More sequences than a warp has lanes, and a head that is mostly padding.
-        test.attention(&packed(1, 1, 10, false, &[[3, 4]; 35]), Dtype::Bf16, true)
+        test.attention(&packed(1, 1, 10, false, &[[3, 4]; 35]), Dtype::Bf16, true);
     });
 }
 
 #[test]
 fn plain_attention_at_any_head_size() {
-    examine_both(|test| {
+    run_cases(&DTYPES, |test| {
         for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
-            test.attention(&packed(4, 2, 7, causal, &[[5, 70], [0, 3], [1, 1], [35, 35]]), dtype, false)?;
-            test.attention(&packed(2, 1, 130, causal, &[[2, 5], [4, 4]]), dtype, false)?;
+            test.attention(&packed(4, 2, 7, causal, &[[5, 70], [0, 3], [1, 1], [35, 35]]), dtype, false);
+            test.attention(&packed(2, 1, 130, causal, &[[2, 5], [4, 4]]), dtype, false);
         }
-        Ok(())
     });
 }
 
 #[test]
 fn delta_net_at_the_published_head_size_and_others() {
-    examine_both(|test| {
-        test.delta_net(&delta_net([1, 1], [128, 128], &[5]))?;
-        test.delta_net(&delta_net([2, 6], [4, 12], &[70, 1, 3]))?;
-        test.delta_net(&delta_net([1, 1], [4, 4], &[2; 35]))
+    run_cases(&DTYPES, |test| {
+        DeltaSample::new(test, [1, 1], [128, 128], &[5]).check(test);
+        DeltaSample::new(test, [2, 6], [4, 12], &[70, 1, 3]).check(test);
+        DeltaSample::new(test, [1, 1], [4, 4], &[2; 35]).check(test);
     });
 }
 
 #[test]
 fn rowwise_kernels() {
     let shapes = [(1, 3), (17, 33), (3, 512), (2, 8193)];
-    examine_both(|test| shapes.into_iter().try_for_each(|(rows, width)| test.rowwise(rows, width)));
+    run_cases(&DTYPES, |test| shapes.into_iter().for_each(|(rows, width)| rowwise::check_all(test, rows, width)));
 }
 
 #[test]
 fn routing_and_sorting() {
     let shapes = [(1, 2, 2), (70, 128, 8), (300, 5, 2), (3, 40, 35)];
-    examine(|test| shapes.into_iter().try_for_each(|(tokens, experts, top_k)| test.routing(tokens, experts, top_k)));
+    run_cases(&[Dtype::F32], |test| {
+        shapes.into_iter().for_each(|(tokens, experts, top_k)| test.routing(tokens, experts, top_k))
+    });
 }
 
 #[test]
 fn products_and_attention_may_have_no_rows() {
     let none = Routing::even(0, 3, 2);
-    examine(|test| {
-        test.attention(&packed(2, 1, 8, true, &[]), Dtype::F32, false)?;
-        test.conservative_matmul(Format::Nf4, [4, 16], true, Layout::Scattering(&none), Dtype::Bf16)?;
-        test.lora(2, 5, Layout::Plain(0), false)?;
+    run_cases(&[Dtype::F32], |test| {
+        test.attention(&packed(2, 1, 8, true, &[]), Dtype::F32, false);
+        test.conservative_matmul(Format::Nf4, [4, 16], true, Layout::Scattering(&none), Dtype::Bf16);
+        test.lora(2, 5, Layout::Plain(0), false);
         test.storage = Dtype::Bf16;
-        test.lora(2, 8, Layout::Gathering(&none), false)
+        test.lora(2, 8, Layout::Gathering(&none), false);
     });
 }
 

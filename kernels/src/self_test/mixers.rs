@@ -1,0 +1,123 @@
+//! The cases of cached attention and Gated DeltaNet, for the CPU and a GPU alike.
+
+use super::harness::{Case, KernelTest, check, on_host};
+use super::samples::Sample;
+#[cfg(feature = "cuda")]
+use super::upload::OnGpu;
+use crate::{Attention, AttentionInputs, CachedAttention, Carried, Cost, DeltaHeads, DeltaInputs, DeltaNet, Segment};
+
+/// `segments` has the number of queries and of keys in each sequence.
+pub(super) fn packed(
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    causal: bool,
+    segments: &[[usize; 2]],
+) -> Attention {
+    let segments = segments.iter().map(|&[queries, keys]| Segment { queries, keys }).collect();
+    Attention { heads, kv_heads, head_dim, causal, segments }
+}
+
+/// `spans` has each query's first key and its number of keys, in a cache of 280 rows.
+pub(super) fn cached_attention(test: &mut impl KernelTest, problem: CachedAttention, spans: &[u32]) {
+    let CachedAttention { heads, kv_heads, head_dim } = problem;
+    let queries = spans.len() / 2;
+    let spans = Sample::new(spans.to_vec());
+    let q = test.activations(queries * heads * head_dim, 2.0);
+    let [k, v] = [2.0, 1.0].map(|range| test.activations(280 * kv_heads * head_dim, range));
+    let case = Case::writing("cached_attention", &format!("{queries} queries, {heads} heads of {head_dim}"));
+    check!(
+        test,
+        Case { cpu_tolerance: 2e-6, ..case },
+        [q.len()],
+        |[out]| cached_attention(problem, &spans, AttentionInputs { q: &q, k: &k, v: &v }, out),
+        |gpu, [out]| gpu.cached_attention(problem, spans.on(gpu)?, [q.on(gpu)?, k.on(gpu)?, v.on(gpu)?], out)
+    );
+}
+
+/// A Gated DeltaNet problem with random inputs.
+pub(super) struct DeltaSample {
+    pub(super) problem: DeltaNet,
+    pub(super) inputs: DeltaInputs<Sample>,
+}
+
+impl DeltaSample {
+    pub(super) fn new(
+        test: &mut impl KernelTest,
+        [key_heads, value_heads]: [usize; 2],
+        [key_dim, value_dim]: [usize; 2],
+        lengths: &[usize],
+    ) -> Self {
+        let heads = DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps: 4 };
+        let problem = DeltaNet { heads, lengths: lengths.to_vec() };
+        let inputs = DeltaInputs {
+            qkv: test.activations(problem.rows() * heads.channels(), 2.0),
+            steps: test.sample(problem.rows() * value_heads, 3.0),
+            strengths: test.sample(problem.rows() * value_heads, 3.0),
+            filters: test.sample(heads.channels() * heads.taps, 1.0),
+            log_rates: test.sample(value_heads, 1.0),
+            step_biases: test.sample(value_heads, 1.0),
+        };
+        Self { problem, inputs }
+    }
+
+    pub(super) fn on_host(&self) -> DeltaInputs<&[f32]> {
+        self.inputs.map(|sample| &sample[..])
+    }
+
+    #[cfg(feature = "cuda")]
+    fn on(&self, gpu: &crate::cuda::Gpu) -> crate::cuda::Result<DeltaInputs<crate::cuda::View<'_>>> {
+        let DeltaInputs { qkv, steps, strengths, filters, log_rates, step_biases } = self.inputs.map(|x| x.on(gpu));
+        Ok(DeltaInputs {
+            qkv: qkv?,
+            steps: steps?,
+            strengths: strengths?,
+            filters: filters?,
+            log_rates: log_rates?,
+            step_biases: step_biases?,
+        })
+    }
+
+    /// The forward pass from carried states, and the backward pass.
+    pub(super) fn check(&self, test: &mut impl KernelTest) {
+        let problem @ &DeltaNet { heads, .. } = &self.problem;
+        let rows = problem.rows();
+        let sequences = problem.lengths.len();
+        let outputs = rows * heads.outputs();
+        let shape = format!("{rows} rows in {sequences} sequences, {} heads of {}", heads.value_heads, heads.value_dim);
+        let case = |case: Case, cpu_kernel, passes: usize| Case {
+            f32_outputs: 2,
+            has_slow_reference: true,
+            ..case.on_cpu(cpu_kernel, 1e-5, Cost::once(passes * 6 * outputs * heads.key_dim, 0))
+        };
+
+        // The sequences take the slots in reverse order, and slot 0 must stay unchanged.
+        let slots = Sample::new((1..=sequences as u32).rev().collect());
+        let first_recent = test.sample((sequences + 1) * heads.recent_len(), 2.0);
+        let first_states = test.sample((sequences + 1) * heads.states_len(), 1.0);
+        test.check(
+            case(Case::writing("delta_forward", &shape), "delta_net", 1),
+            [outputs, first_recent.len(), first_states.len()],
+            |cpu, [out, recent, states]| {
+                recent.copy_from_slice(&first_recent);
+                states.copy_from_slice(&first_states);
+                on_host!(cpu, delta_net(problem, self.on_host(), Some(Carried { slots: &slots, recent, states }), out));
+            },
+            #[cfg(feature = "cuda")]
+            |gpu, [out, mut recent, mut states]| {
+                gpu.copy(first_recent.on(gpu)?, recent.reborrow())?;
+                gpu.copy(first_states.on(gpu)?, states.reborrow())?;
+                gpu.delta_net(problem, self.on(gpu)?, Some(Carried { slots: slots.on(gpu)?, recent, states }), out)
+            },
+        );
+
+        let d_out = test.activations(outputs, 1.0);
+        check!(
+            test,
+            case(Case::adding("delta_backward", &shape), "delta_net_backward", 2),
+            [self.inputs.qkv.len(), self.inputs.steps.len(), self.inputs.strengths.len()],
+            |gradients| delta_net_backward(problem, self.on_host(), &d_out, gradients),
+            |gpu, gradients| gpu.delta_net_backward(problem, self.on(gpu)?, d_out.on(gpu)?, gradients)
+        );
+    }
+}

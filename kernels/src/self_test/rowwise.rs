@@ -1,0 +1,276 @@
+//! The cases of the kernels that take a row or a value at a time, for the CPU and a GPU alike.
+
+use super::harness::{Case, KernelTest, check, on_host};
+use super::samples::{Routing, Sample};
+#[cfg(feature = "cuda")]
+use super::upload::{OnGpu, added_to_total, as_integers};
+#[cfg(feature = "cuda")]
+use crate::cuda::{self, Parameter, ViewMut};
+use crate::{Activation, AdamW, Cost, Dropout, Dtype, Norm, Rotation, reference};
+
+pub(super) const ACTIVATIONS: [(Activation, &str); 4] = [
+    (Activation::Gelu, "gelu"),
+    (Activation::GeluTanh, "gelu_tanh"),
+    (Activation::Sigmoid, "sigmoid"),
+    (Activation::Silu, "silu"),
+];
+
+/// An input `x` and the gradient `dy` of an output, both [count, width].
+pub(super) struct Rows {
+    count: usize,
+    width: usize,
+    shape: String,
+    pub(super) x: Sample,
+    dy: Sample,
+}
+
+/// Every kernel here but the router's, on `count` rows of `width` values.
+pub(super) fn check_all(test: &mut impl KernelTest, count: usize, width: usize) {
+    let rows = Rows::new(test, count, width, 4.0);
+    rows.moves(test, (0..count as u32).rev().step_by(2).collect());
+    rows.norms(test, 1e-2);
+    let up = test.activations(count * width, 1.0);
+    for (kind, name) in ACTIVATIONS {
+        rows.activation(test, kind, name);
+        rows.glu(test, kind, &up);
+    }
+    rows.weighted_swiglu(test);
+    // Up to 16 heads, which are rotated in part and then in full.
+    let head_dim = width >> width.trailing_zeros().min(4);
+    rows.rotation(test, head_dim, head_dim.div_ceil(4), true);
+    rows.rotation(test, head_dim, head_dim / 2, false);
+    rows.dropout(test);
+    if test.storage() == Dtype::F32 {
+        random_cross_entropy(test, count, width);
+        rows.optimizer(test);
+    }
+}
+
+/// The cost of reading or writing `len` values `passes` times.
+fn traffic(passes: usize, len: usize) -> Cost {
+    Cost::once(0, passes * len * size_of::<f32>())
+}
+
+impl Rows {
+    /// `x` is uniform in [-`range`, `range`).
+    pub(super) fn new(test: &mut impl KernelTest, count: usize, width: usize, range: f32) -> Self {
+        let x = test.activations(count * width, range);
+        Self { count, width, shape: format!("{count} x {width}"), x, dy: test.activations(count * width, 1.0) }
+    }
+
+    /// Adding, gathering and scattering. Only on the CPU may `index` name a row twice.
+    pub(super) fn moves(&self, test: &mut impl KernelTest, index: Vec<u32>) {
+        let Self { width, ref shape, ref x, .. } = *self;
+        let exact = |kernel, len| Case::adding(kernel, shape).on_cpu(kernel, 0.0, traffic(3, len));
+        check!(test, exact("add_scaled", x.len()), [x.len()], |[out]| add_scaled(x, 0.3, out));
+        let bias = test.sample(width, 1.0);
+        let residual = test.sample(x.len(), 1.0);
+        test.check(
+            exact("add_bias", x.len()),
+            [x.len()],
+            |cpu, [out]| {
+                on_host!(cpu, add_bias(&bias, out));
+                on_host!(cpu, add_scaled(&residual, 1.0, out));
+            },
+            #[cfg(feature = "cuda")]
+            |gpu, [out]| gpu.add_bias(Some(bias.on(gpu)?), Some(residual.on(gpu)?), width, out),
+        );
+        let index = &Sample::new(index);
+        let part = &Sample::stored_as(x.storage, x[..index.len() * width].to_vec());
+        check!(test, exact("gather_rows", part.len()), [part.len()], |[out]| gather_rows(x, index, width, out));
+        check!(test, exact("scatter_rows", part.len()), [x.len()], |[out]| scatter_rows(part, index, width, out));
+    }
+
+    pub(super) fn norms(&self, test: &mut impl KernelTest, eps: f32) {
+        let Self { width, shape, x, dy, .. } = self;
+        let gain = test.sample(*width, 1.0);
+        let bias = test.sample(*width, 1.0);
+        for (name, bias) in [("layer_norm", Some(&bias)), ("rms_norm", None)] {
+            let host = Norm { gain: &gain, bias: bias.map(|bias| &bias[..]), eps };
+            #[cfg(feature = "cuda")]
+            let device = |gpu: &_| {
+                cuda::Result::Ok(cuda::Norm {
+                    gain: gain.on(gpu)?,
+                    bias: bias.map(|bias| bias.on(gpu)).transpose()?,
+                    eps,
+                })
+            };
+            let case = Case::writing("norm_forward", shape).on_cpu(name, 1e-5, traffic(2, x.len()));
+            check!(test, case, [x.len()], |[out]| norm(host, x, out), |gpu, [out]| {
+                gpu.norm(device(gpu)?, x.on(gpu)?, out)
+            });
+            let case = Case::adding("norm_backward", shape).on_cpu(&backward(name), 1e-5, traffic(4, x.len()));
+            check!(test, case, [x.len()], |[dx]| norm_backward(host, x, dy, dx), |gpu, [dx]| {
+                gpu.norm_backward(device(gpu)?, x.on(gpu)?, dy.on(gpu)?, dx)
+            });
+        }
+    }
+
+    pub(super) fn activation(&self, test: &mut impl KernelTest, kind: Activation, name: &str) {
+        let Self { shape, x, dy, .. } = self;
+        let case = Case::writing("activate_forward", shape).on_cpu(name, 1e-6, traffic(2, x.len()));
+        check!(test, case, [x.len()], |[out]| activate(kind, x, out));
+        let case = Case::adding("activate_backward", shape).on_cpu(&backward(name), 2e-6, traffic(4, x.len()));
+        check!(test, case, [x.len()], |[dx]| activate_backward(kind, x, dy, dx));
+    }
+
+    pub(super) fn glu(&self, test: &mut impl KernelTest, kind: Activation, up: &Sample) {
+        let Self { shape, x: gate, dy, .. } = self;
+        let case = Case::adding("glu_forward", shape).on_cpu("glu", 1e-6, traffic(4, up.len()));
+        check!(test, case, [up.len()], |[out]| glu(kind, gate, up, out));
+        let case = Case::adding("glu_gate_backward", shape).on_cpu("glu_backward", 1e-6, traffic(5, up.len()));
+        check!(test, case, [up.len()], |[d_gate]| glu_gate_backward(kind, gate, up, dy, d_gate));
+    }
+
+    pub(super) fn weighted_swiglu(&self, test: &mut impl KernelTest) {
+        let Self { count, ref shape, ref dy, .. } = *self;
+        let x = &test.activations(2 * dy.len(), 4.0);
+        let weights = &test.sample(count, 1.0);
+        let case =
+            Case::writing("weighted_swiglu_forward", shape).on_cpu("weighted_swiglu", 1e-6, traffic(3, dy.len()));
+        check!(test, case, [dy.len()], |[out]| weighted_swiglu(x, weights, out));
+        let name = "weighted_swiglu_backward";
+        let case = Case::adding(name, shape).on_cpu(name, 1e-6, traffic(7, dy.len()));
+        check!(test, case, [x.len(), count], |[dx, dw]| weighted_swiglu_backward(x, weights, dy, dx, dw));
+    }
+
+    pub(super) fn rotation(&self, test: &mut impl KernelTest, head_dim: usize, pairs: usize, inverse: bool) {
+        let Self { count, shape, x, .. } = self;
+        let cos = test.sample(count * pairs, 1.0);
+        let sin = test.sample(count * pairs, 1.0);
+        let host = Rotation { cos: &cos, sin: &sin, pairs, head_dim, inverse };
+        let case = Case::adding("rotate", shape).on_cpu("rotate", 1e-6, traffic(4, x.len()));
+        check!(test, case, [x.len()], |[out]| rotate(host, x, out), |gpu, [out]| {
+            let rotation = cuda::Rotation { cos: cos.on(gpu)?, sin: sin.on(gpu)?, pairs, head_dim, inverse };
+            gpu.rotate(rotation, x.on(gpu)?, out)
+        });
+    }
+
+    pub(super) fn dropout(&self, test: &mut impl KernelTest) {
+        let Self { count, shape, x, .. } = self;
+        let probability = 0.3;
+        let module_key = test.random().keys(1)[0];
+        let row_keys = Sample::new(test.random().keys(*count));
+        let host = Dropout { probability, module_key, row_keys: &row_keys };
+        let case = Case::adding("dropout", shape).on_cpu("dropout", 0.0, traffic(3, x.len()));
+        check!(test, case, [x.len()], |[out]| dropout(host, x, out), |gpu, [out]| {
+            gpu.dropout(cuda::Dropout { probability, module_key, row_keys: row_keys.on(gpu)? }, x.on(gpu)?, out)
+        });
+    }
+
+    /// The gradient's norm and AdamW. Each row of `x` is the gradient of one tensor.
+    pub(super) fn optimizer(&self, test: &mut impl KernelTest) {
+        let Self { count, width, ref shape, ref x, ref dy } = *self;
+        let spans = Vec::from_iter((0..count).map(|row| row * width..(row + 1) * width));
+        #[cfg(feature = "cuda")]
+        let gradients = |gpu: &_| x.on(gpu).map(|x| Vec::from_iter(spans.iter().map(|span| x.slice(span.clone()))));
+        test.check(
+            Case::writing("partial_squares", shape).on_cpu("sum_of_squares", 1e-6, traffic(1, x.len())),
+            [1],
+            |cpu, [sum]| sum[0] = on_host!(cpu, sum_of_squares(x)) as f32,
+            #[cfg(feature = "cuda")]
+            |gpu, [sum]| added_to_total(gpu, sum, |total| gpu.sum_of_squares(&gradients(gpu)?, total)),
+        );
+
+        // The step is as large as the weights, so that an error in the step is not lost beside them.
+        let update = |row| AdamW { learning_rate: 0.5, weight_decay: 0.1, step: 3 + row % 4, gradient_scale: 0.7 };
+        let second_moments = Sample::new(dy.iter().map(|first| 0.01 * first * first + 1e-3).collect());
+        let start = [&test.sample(x.len(), 1.0), dy, &second_moments];
+        test.check(
+            Case::writing("adamw", shape).on_cpu("adamw", 1e-6, traffic(7, x.len())),
+            [x.len(); 3],
+            |cpu, mut state| {
+                state.iter_mut().zip(start).for_each(|(values, start)| values.copy_from_slice(start));
+                for (row, span) in spans.iter().enumerate() {
+                    let [weights, first, second] = state.each_mut().map(|all| &mut all[span.clone()]);
+                    on_host!(cpu, adamw(update(row), &x[span.clone()], weights, [first, second]));
+                }
+            },
+            #[cfg(feature = "cuda")]
+            |gpu, mut state| {
+                for (values, start) in state.iter_mut().zip(start) {
+                    gpu.copy(start.on(gpu)?, values.reborrow())?;
+                }
+                let parameters = gradients(gpu)?.into_iter().enumerate().map(|(row, gradient)| {
+                    let [weights, first, second] =
+                        state.each_ref().map(|all| ViewMut::new(all.address, all.len).slice(spans[row].clone()));
+                    Parameter { update: update(row), gradient, weights, moments: [first, second] }
+                });
+                gpu.adamw(parameters.collect())
+            },
+        );
+    }
+}
+
+fn backward(kernel: &str) -> String {
+    format!("{kernel}_backward")
+}
+
+pub(super) fn random_cross_entropy(test: &mut impl KernelTest, rows: usize, width: usize) {
+    // The logits lie far enough apart that the likeliest of many columns have a probability worth comparing.
+    let logits = test.sample(rows * width, 12.0);
+    let labels = Sample::new((0..rows).map(|_| test.random().bits() % width as u32).collect());
+    cross_entropy(test, &logits, &labels);
+}
+
+pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels: &Sample<u32>) {
+    let shape = format!("{} x {}", labels.len(), logits.len() / labels.len());
+    test.check(
+        Case::writing("cross_entropy", &shape).on_cpu("cross_entropy", 1e-6, traffic(2, logits.len())),
+        [logits.len(), 1],
+        |cpu, [gradient, loss]| {
+            gradient.copy_from_slice(logits);
+            loss[0] = on_host!(cpu, cross_entropy(gradient, labels)) as f32;
+        },
+        #[cfg(feature = "cuda")]
+        |gpu, [mut gradient, loss]| {
+            gpu.copy(logits.on(gpu)?, gradient.reborrow())?;
+            added_to_total(gpu, loss, |loss| gpu.cross_entropy(gradient, labels.on(gpu)?, loss))
+        },
+    );
+}
+
+/// The router and its backward, on logits around `mean`. Returns the choices and their weights.
+pub(super) fn routing(
+    test: &mut impl KernelTest,
+    [tokens, experts, top_k]: [usize; 3],
+    mean: f32,
+) -> (Sample<u32>, Sample) {
+    let shape = format!("{tokens} tokens, {top_k} of {experts} experts");
+    // The logits are coarse, so that some are equal.
+    let logits = test.random().values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0 + mean);
+    let logits = Sample::new(logits.collect());
+    let d_sorted = test.sample(tokens * top_k, 1.0);
+    test.check(
+        Case::writing("route_forward", &shape).on_cpu("route", 1e-6, traffic(1, logits.len())),
+        [tokens * top_k; 2],
+        |cpu, [choices, weights]| {
+            let routed = on_host!(cpu, route(&logits, experts, top_k));
+            choices.iter_mut().zip(routed.0).for_each(|(out, choice)| *out = f32::from_bits(choice));
+            weights.copy_from_slice(&routed.1);
+        },
+        #[cfg(feature = "cuda")]
+        |gpu, [choices, weights]| gpu.route(logits.on(gpu)?, experts, top_k, as_integers(choices), weights),
+    );
+
+    let (choices, weights) = reference::route(&logits, experts, top_k);
+    let choices = Sample::new(choices);
+    let weights = Sample::new(weights);
+    let rows = Routing::sorted(&choices, experts, top_k).rows;
+    let d_weights = Vec::from_iter(rows.iter().map(|&row| d_sorted[row as usize]));
+    check!(
+        test,
+        Case::adding("route_backward", &shape).on_cpu("route_backward", 1e-6, traffic(2, logits.len())),
+        [logits.len()],
+        |[out]| route_backward(&choices, &weights, &d_weights, top_k, out),
+        |gpu, [out]| gpu.route_backward(
+            choices.on(gpu)?,
+            weights.on(gpu)?,
+            rows.on(gpu)?,
+            d_sorted.on(gpu)?,
+            top_k,
+            out
+        )
+    );
+    (choices, weights)
+}
