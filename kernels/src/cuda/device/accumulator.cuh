@@ -1,4 +1,4 @@
-// A block's 128 x 128 outputs of a product, and the terms that join them in registers.
+// The accumulators of a block's 128 x 128 outputs, to which the LoRA update, bias and residual are added in registers.
 #pragma once
 
 #include "dropout.cuh"
@@ -19,18 +19,18 @@ struct Addends {
 // One warp's share of the outputs.
 struct Accumulator {
     static constexpr int STRIPS = WARP_ROWS / 16, ACROSS = SIDE / WARP_COLS, DOWN = SIDE / WARP_ROWS;
-    using Own = Strip<WARP_COLS>;
+    using WarpStrip = Strip<WARP_COLS>;
 
     Piece piece;
     // The block's first column, and the length of an output row.
     int first_output, width;
-    Own strips[STRIPS];
+    WarpStrip strips[STRIPS];
 
-    // Within the block. The warps take turns at the strips, and so have the same work in a tile that is partly empty.
+    // Offsets within the block. Strips alternate between warps, so that all have equal work in a partly empty tile.
     static INLINE int first_row(int strip) { return (strip * DOWN + warp() / ACROSS) * 16; }
     static INLINE int first_col() { return warp() % ACROSS * WARP_COLS; }
 
-    // The LoRA update comes first, so that its mask touches nothing else.
+    // The LoRA update is added first, so that its dropout mask applies to no other term.
     INLINE void start(const Addends& addends) {
         if (!addends.narrow) return;
         ROLLED for (int first = 0; first < addends.rank; first += 16) add_ranks(addends, first);
@@ -40,8 +40,8 @@ struct Accumulator {
         }
     }
 
-    // The residual comes last: it is large, and tensor cores truncate their sums.
-    INLINE void finish(const Addends& addends, Sum out) {
+    // The residual is added last: it is large, and tensor cores would truncate the smaller terms beside it.
+    INLINE void finish(const Addends& addends, Output out) {
         int col = first_output + first_col();
         UNROLL for (int s = 0; s < STRIPS; ++s) {
             int rows = piece.rows - first_row(s);
@@ -54,9 +54,9 @@ struct Accumulator {
     }
 
 private:
-    // The product's row that has this lane's values 2 half and 2 half + 1. Past the end, the last row stands in.
-    INLINE i64 own_row(int strip, int half) const {
-        return piece.first + min(first_row(strip) + Own::row(2 * half), piece.rows - 1);
+    // The product's row that holds this lane's values `2 * half` and `2 * half + 1`, clamped to the last row.
+    INLINE i64 lane_row(int strip, int half) const {
+        return piece.first + min(first_row(strip) + WarpStrip::row(2 * half), piece.rows - 1);
     }
 
     INLINE void add_ranks(const Addends& addends, int first) {
@@ -68,7 +68,7 @@ private:
         Square left[STRIPS], right[WARP_COLS / 16];
         UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int s = 0; s < STRIPS; ++s) {
-                left[s].pairs[i] = pair(addends.narrow + own_row(s, i % 2) * rank, 1, k + i / 2 * 8);
+                left[s].pairs[i] = pair(addends.narrow + lane_row(s, i % 2) * rank, 1, k + i / 2 * 8);
             }
             UNROLL for (int n = 0; n < WARP_COLS; n += 16) {
                 int col = min(first_output + first_col() + n + i / 2 * 8 + lane() / 4, width - 1);
@@ -80,17 +80,17 @@ private:
         }
     }
 
-    // The draws gather in a word first, which keeps their loop rolled and the kernel small.
+    // Applies dropout. The mask's bits are collected in a word first, so that the hashing loop stays rolled and small.
     INLINE void mask(const Dropout& dropout, int strip) {
-        static_assert(Own::FRAGMENTS * 4 <= 32);
-        u64 keys[] = {dropout.key(own_row(strip, 0)), dropout.key(own_row(strip, 1))};
+        static_assert(WarpStrip::FRAGMENTS * 4 <= 32);
+        u64 keys[] = {dropout.key(lane_row(strip, 0)), dropout.key(lane_row(strip, 1))};
         u32 kept = 0;
-        ROLLED for (int f = 0; f < Own::FRAGMENTS; ++f) {
+        ROLLED for (int f = 0; f < WarpStrip::FRAGMENTS; ++f) {
             UNROLL for (int i = 0; i < 4; ++i) {
-                kept |= u32(dropout.keeps(keys[i / 2], first_output + first_col() + Own::col(f, i))) << 4 * f + i;
+                kept |= u32(dropout.keeps(keys[i / 2], first_output + first_col() + WarpStrip::col(f, i))) << 4 * f + i;
             }
         }
-        FOR_OWN(strips[strip], f, i) {
+        FOR_LANE(strips[strip], f, i) {
             float& value = strips[strip].values[f][i];
             value = kept >> 4 * f + i & 1 ? value * dropout.scale : 0.0f;
         }

@@ -1,57 +1,57 @@
 // Activations, plain and gated.
 #include "activation.cuh"
 
-KERNEL activate_forward(Activation activation, Reals x, i64 length, Sum out) {
+KERNEL activate_forward(Activation activation, Input x, i64 length, Output out) {
     FOR_EACH_QUAD(at, length) {
-        Quad own = x.quad(at, length - at);
-        out.add(at, length - at, QUAD_OF(i, apply(activation, own[i]).value));
+        Quad xs = x.quad(at, length - at);
+        out.add(at, length - at, QUAD_OF(i, apply(activation, xs[i]).value));
     }
 }
 
-KERNEL activate_backward(Activation activation, Reals x, Reals dy, i64 length, Sum dx) {
+KERNEL activate_backward(Activation activation, Input x, Input dy, i64 length, Output dx) {
     FOR_EACH_QUAD(at, length) {
-        Quad own = x.quad(at, length - at), own_dy = dy.quad(at, length - at);
-        dx.add(at, length - at, QUAD_OF(i, own_dy[i] * apply(activation, own[i]).slope));
+        Quad xs = x.quad(at, length - at), dys = dy.quad(at, length - at);
+        dx.add(at, length - at, QUAD_OF(i, dys[i] * apply(activation, xs[i]).slope));
     }
 }
 
-KERNEL glu_forward(Activation activation, Reals gates, Reals ups, i64 length, Sum out) {
+KERNEL glu_forward(Activation activation, Input gates, Input ups, i64 length, Output out) {
     FOR_EACH_QUAD(at, length) {
         Quad gate = gates.quad(at, length - at), up = ups.quad(at, length - at);
         out.add(at, length - at, QUAD_OF(i, apply(activation, gate[i]).value * up[i]));
     }
 }
 
-KERNEL glu_gate_backward(Activation activation, Reals gates, Reals ups, Reals dy, i64 length, Sum d_gate) {
+KERNEL glu_gate_backward(Activation activation, Input gates, Input ups, Input dy, i64 length, Output d_gate) {
     FOR_EACH_QUAD(at, length) {
-        Quad gate = gates.quad(at, length - at), up = ups.quad(at, length - at), own_dy = dy.quad(at, length - at);
-        d_gate.add(at, length - at, QUAD_OF(i, own_dy[i] * up[i] * apply(activation, gate[i]).slope));
+        Quad gate = gates.quad(at, length - at), up = ups.quad(at, length - at), dys = dy.quad(at, length - at);
+        d_gate.add(at, length - at, QUAD_OF(i, dys[i] * up[i] * apply(activation, gate[i]).slope));
     }
 }
 
-// The experts' form: a row of `gate_up` is the gate and then up, and has its routing weight.
-KERNEL weighted_swiglu_forward(Reals gate_up, const float* weights, i64 rows, int width, Sum out) {
+// The experts' SwiGLU: out = silu(gate) ∘ up · weight. A row of `gate_up` is [gate, up], and has one routing weight.
+KERNEL weighted_swiglu_forward(Input gate_up, const float* weights, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
-    Reals own = gate_up + team_row() * 2 * width;
+    Input row = gate_up + team_row() * 2 * width;
     float weight = weights[team_row()];
     FOR_QUADS(col, width) {
-        Quad gate = own.quad(col, width - col), up = own.quad(width + col, width - col);
+        Quad gate = row.quad(col, width - col), up = row.quad(width + col, width - col);
         out.add(team_row() * width + col, width - col, QUAD_OF(i, silu(gate[i]).value * up[i] * weight));
     }
 }
 
-KERNEL weighted_swiglu_backward(Reals gate_up, const float* weights, Reals dy, i64 rows, int width, Sum d_gate_up,
-                                Sum d_weights) {
+KERNEL weighted_swiglu_backward(Input gate_up, const float* weights, Input dy, i64 rows, int width, Output d_gate_up,
+                                Output d_weights) {
     if (team_row() >= rows) return;
     float weight = weights[team_row()], d_weight = 0.0f;
     FOR_QUADS(col, width) {
         i64 at = team_row() * 2 * width + col, count = width - col;
         Quad gate = gate_up.quad(at, count), up = gate_up.quad(at + width, count);
-        Quad own_dy = dy.quad(team_row() * width + col, count);
+        Quad dys = dy.quad(team_row() * width + col, count);
         Point points[] = {silu(gate[0]), silu(gate[1]), silu(gate[2]), silu(gate[3])};
-        d_gate_up.add(at, count, QUAD_OF(i, own_dy[i] * weight * up[i] * points[i].slope));
-        d_gate_up.add(at + width, count, QUAD_OF(i, own_dy[i] * weight * points[i].value));
-        UNROLL for (int i = 0; i < QUAD; ++i) d_weight += own_dy[i] * up[i] * points[i].value;
+        d_gate_up.add(at, count, QUAD_OF(i, dys[i] * weight * up[i] * points[i].slope));
+        d_gate_up.add(at + width, count, QUAD_OF(i, dys[i] * weight * points[i].value));
+        UNROLL for (int i = 0; i < QUAD; ++i) d_weight += dys[i] * up[i] * points[i].value;
     }
     d_weight = across_team(d_weight, Plus());
     if (threadIdx.x == 0) d_weights.add(team_row(), d_weight);

@@ -5,7 +5,7 @@
 
 enum Activation { SILU, GELU, GELU_TANH, SIGMOID };
 
-// The compiler drops whichever is not used.
+// An activation's value and derivative at one input. The compiler drops whichever is not used.
 struct Point {
     float value, slope;
 };
@@ -23,7 +23,7 @@ INLINE Point gated(float x, float z, float dz) {
 
 INLINE Point silu(float x) { return gated(x, x, 1.0f); }
 
-// Since (1 + tanh z) / 2 = sigmoid(2 z).
+// GELU's tanh form, written with a sigmoid: (1 + tanh z) / 2 = sigmoid(2 z).
 INLINE Point gelu_tanh(float x) {
     constexpr float A = 1.5957692f, B = A * 0.044715f;
     return gated(x, x * (A + B * x * x), A + 3.0f * B * x * x);

@@ -7,7 +7,7 @@
 
 #include "common.cuh"
 
-// One packed sequence. Its queries stand at the last of its keys' positions.
+// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
 struct Sequence {
     int first_query, queries, first_key, keys;
     bool causal;
@@ -35,7 +35,7 @@ struct Attention {
         return {query, queries.start(index + 1) - query, key, keys.start(index + 1) - key, causal != 0};
     }
 
-    // The number of one head's vector among all of q's, or of k's and v's.
+    // The index of one head's vector among all the vectors in q, or in k and v.
     INLINE i64 query_vector(int row, int head) const { return i64(row) * heads + head; }
     INLINE i64 key_vector(int row, int kv_head) const { return i64(row) * kv_heads + kv_head; }
 };

@@ -1,8 +1,9 @@
 // Attention on tensor cores, without a length-by-length matrix. The derivation is in attention.cuh.
 //
-// A block keeps 64 vectors of one head, 16 to a warp, and the other side's vectors stream past them. Two streamed
-// tiles take turns: one is refilled while the other is multiplied. Heads of 128 need 48 KiB for that, so two blocks
-// share an SM of a GB10; heads of 256 have one to themselves. Inputs are bf16, padded with zeros to whole chunks.
+// A block keeps 64 queries of one head in shared memory, 16 for each warp, and streams the keys and values past them.
+// The kernel for dK and dV keeps keys and streams queries. Of two streamed tiles, one is refilled while the other is
+// multiplied. Heads of 128 need 48 KiB for that, so two blocks share an SM of a GB10; with heads of 256 only one fits.
+// Inputs are bf16, padded with zeros to whole chunks.
 #include "attention.cuh"
 #include "tensor_core.cuh"
 
@@ -10,7 +11,7 @@ constexpr int BLOCK = 128;
 constexpr int KEPT = 64;
 // The vectors in each of the two streamed tiles. The backward kernels keep two tiles, and so stream smaller ones.
 constexpr int FORWARD_STREAMED = 64, BACKWARD_STREAMED = 32;
-// The registers hold this many columns of both dK and dV. A longer head is shared out between blocks.
+// The registers hold this many columns of both dK and dV. A longer head is split between blocks.
 constexpr int KEY_COLS = 128;
 constexpr float LOG2_E = 1.44269504f;
 
@@ -51,7 +52,7 @@ INLINE void add_weighted(Strip<COLS>& sums, const Strip<STREAMED>& weights, Tile
     }
 }
 
-// A block's queries. The last come first in the grid, since under a causal mask they have the most to do.
+// A block's queries. The last queries come first in the grid, since under a causal mask they have the most work.
 struct QueryBlock {
     const Attention& problem;
     Piece piece;
@@ -81,16 +82,16 @@ struct QueryBlock {
     }
 
     template <int D>
-    INLINE void add_to(Sum out, const Strip<D>& strip) const {
+    INLINE void add_to(Output out, const Strip<D>& strip) const {
         int size = problem.head_dim;
         strip.add_to(out, vector(warp_row()) * size, problem.heads * size, piece.rows - warp_row(), size);
     }
 };
 
-// Each row keeps its largest score so far, and its sums relative to that. Every query sees key 0, so the largest
+// Online softmax: each row keeps its largest score so far, and sums relative to it. Every query sees key 0, so that
 // score is finite from the first tile on.
 template <int D>
-INLINE void forward(const Attention& problem, const u16* q, const u16* k, const u16* v, Sum out, float* log_sums) {
+INLINE void forward(const Attention& problem, const u16* q, const u16* k, const u16* v, Output out, float* logsumexp) {
     constexpr int STREAMED = FORWARD_STREAMED;
     QueryBlock block(problem);
     Tile<KEPT, D> queries{shared_chunks};
@@ -99,7 +100,7 @@ INLINE void forward(const Attention& problem, const u16* q, const u16* k, const 
     block.fetch_keys(keys, k, 0);
 
     Strip<D> sums;
-    float peak[] = {-INFINITE, -INFINITE}, total[] = {0.0f, 0.0f}, to_exponent = problem.scale * LOG2_E;
+    float row_max[] = {-INFINITE, -INFINITE}, total[] = {0.0f, 0.0f}, to_exponent = problem.scale * LOG2_E;
     int visible[] = {block.visible(warp_row() + sums.row(0)), block.visible(warp_row() + sums.row(2))};
     ROLLED for (int first = 0; first < block.keys; first += STREAMED) {
         await_copies<0>();
@@ -108,41 +109,43 @@ INLINE void forward(const Attention& problem, const u16* q, const u16* k, const 
         await_copies<0>();
         block.fetch_keys(keys, k, first + STREAMED);
 
-        float new_peak[] = {peak[0], peak[1]}, fade[2];
-        FOR_OWN(p, f, i) {
+        float new_max[] = {row_max[0], row_max[1]}, rescale[2];
+        FOR_LANE(p, f, i) {
             p.values[f][i] = first + p.col(f, i) < visible[i / 2] ? p.values[f][i] * to_exponent : -INFINITE;
-            new_peak[i / 2] = fmaxf(new_peak[i / 2], p.values[f][i]);
+            new_max[i / 2] = fmaxf(new_max[i / 2], p.values[f][i]);
         }
         UNROLL for (int r = 0; r < 2; ++r) {
-            new_peak[r] = across_lanes<4>(new_peak[r], Larger());
-            fade[r] = power_of_two(peak[r] - new_peak[r]);
-            peak[r] = new_peak[r];
-            total[r] *= fade[r];
+            new_max[r] = across_lanes<4>(new_max[r], Larger());
+            rescale[r] = power_of_two(row_max[r] - new_max[r]);
+            row_max[r] = new_max[r];
+            total[r] *= rescale[r];
         }
-        FOR_OWN(p, f, i) total[i / 2] += p.values[f][i] = power_of_two(p.values[f][i] - peak[i / 2]);
-        FOR_OWN(sums, f, i) sums.values[f][i] *= fade[i / 2];
+        FOR_LANE(p, f, i) total[i / 2] += p.values[f][i] = power_of_two(p.values[f][i] - row_max[i / 2]);
+        FOR_LANE(sums, f, i) sums.values[f][i] *= rescale[i / 2];
         add_weighted(sums, p, values);
     }
 
-    float share[2];
+    float inverse_total[2];
     UNROLL for (int r = 0; r < 2; ++r) {
         total[r] = across_lanes<4>(total[r], Plus());
-        share[r] = 1.0f / total[r];
+        inverse_total[r] = 1.0f / total[r];
         int row = warp_row() + sums.row(2 * r);
-        if (row < block.piece.rows && lane() % 4 == 0) log_sums[block.vector(row)] = peak[r] / LOG2_E + logf(total[r]);
+        if (row < block.piece.rows && lane() % 4 == 0) {
+            logsumexp[block.vector(row)] = row_max[r] / LOG2_E + logf(total[r]);
+        }
     }
-    FOR_OWN(sums, f, i) sums.values[f][i] *= share[i / 2];
+    FOR_LANE(sums, f, i) sums.values[f][i] *= inverse_total[i / 2];
     block.add_to({out.values, out.in_bf16, true}, sums);
 }
 
-// What both backward kernels read. `log_sums` and `means` are [queries, heads].
+// What both backward kernels read. `logsumexp` and `means` are [queries, heads].
 struct Backward {
     const u16 *q, *k, *v, *d_out;
-    const float *log_sums, *means;
+    const float *logsumexp, *means;
 };
 
 template <int D>
-INLINE void query_gradient(const Attention& problem, const Backward& in, Sum dq) {
+INLINE void query_gradient(const Attention& problem, const Backward& in, Output dq) {
     constexpr int STREAMED = BACKWARD_STREAMED;
     QueryBlock block(problem);
     Tile<KEPT, D> queries{shared_chunks}, d_outs{queries.end()};
@@ -152,11 +155,11 @@ INLINE void query_gradient(const Attention& problem, const Backward& in, Sum dq)
     block.fetch_keys(values, in.v, 0);
 
     Strip<D> sums;
-    float log_sum[2], mean[2], to_exponent = problem.scale * LOG2_E;
+    float row_lse[2], mean[2], to_exponent = problem.scale * LOG2_E;
     int visible[2];
     UNROLL for (int r = 0; r < 2; ++r) {
         int row = min(warp_row() + sums.row(2 * r), block.piece.rows - 1);
-        log_sum[r] = in.log_sums[block.vector(row)] * LOG2_E;
+        row_lse[r] = in.logsumexp[block.vector(row)] * LOG2_E;
         mean[r] = in.means[block.vector(row)];
         visible[r] = block.visible(row);
     }
@@ -167,8 +170,8 @@ INLINE void query_gradient(const Attention& problem, const Backward& in, Sum dq)
         await_copies<0>();
         block.fetch_keys(values, in.v, first + STREAMED);
         Strip<STREAMED> scores = dots(queries, keys);
-        FOR_OWN(ds, f, i) {
-            float p = power_of_two(scores.values[f][i] * to_exponent - log_sum[i / 2]);
+        FOR_LANE(ds, f, i) {
+            float p = power_of_two(scores.values[f][i] * to_exponent - row_lse[i / 2]);
             bool seen = first + ds.col(f, i) < visible[i / 2];
             ds.values[f][i] = seen ? p * (ds.values[f][i] - mean[i / 2]) * problem.scale : 0.0f;
         }
@@ -179,7 +182,7 @@ INLINE void query_gradient(const Attention& problem, const Backward& in, Sum dq)
 
 // The queries that see a block's keys, a tile at a time, through all the heads that share those keys.
 template <int STREAMED>
-struct Viewers {
+struct QueryStream {
     const Attention& problem;
     Sequence sequence;
     int start, end_head, head, first = start;
@@ -197,7 +200,7 @@ struct Viewers {
         fetch_vectors(tile, all, problem.head_dim, vector(0), problem.heads, count());
     }
 
-    // One number for each query. It joins the next batch of copies.
+    // Starts to copy one float for each query. The copy is committed with the next batch.
     INLINE void fetch(float* numbers, const float* all) const {
         int row = threadIdx.x;
         if (row < STREAMED && count() > 0) copy_async(numbers + row, all + vector(min(row, count() - 1)), true);
@@ -206,10 +209,10 @@ struct Viewers {
 
 // Here the strips are transposed: a row for each key, a column for each query.
 template <int D>
-INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, Sum dv) {
+INLINE void key_gradients(const Attention& problem, const Backward& in, Output dk, Output dv) {
     constexpr int STREAMED = BACKWARD_STREAMED, COLS = D < KEY_COLS ? D : KEY_COLS;
     int number = blockIdx.x / (D / COLS), first_col = blockIdx.x % (D / COLS) * COLS;
-    __shared__ float log_sums[STREAMED], means[STREAMED];
+    __shared__ float logsumexp[STREAMED], means[STREAMED];
     Tile<KEPT, D> keys{shared_chunks}, values{keys.end()};
     Tile<STREAMED, D> queries{values.end()}, d_outs{queries.end()};
 
@@ -217,36 +220,36 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Sum dk, 
     Sequence sequence = problem.sequence(piece.group);
     int kv_head = number % problem.kv_heads, first_key = piece.first - sequence.first_key;
     int first_head = kv_head * problem.sharing();
-    Viewers<STREAMED> viewers{problem, sequence, sequence.first_viewer(first_key), first_head + problem.sharing(),
+    QueryStream<STREAMED> stream{problem, sequence, sequence.first_viewer(first_key), first_head + problem.sharing(),
                               first_head};
     i64 first_vector = problem.key_vector(piece.first, kv_head);
     fetch_vectors(keys, in.k, problem.head_dim, first_vector, problem.kv_heads, piece.rows);
     fetch_vectors(values, in.v, problem.head_dim, first_vector, problem.kv_heads, piece.rows);
-    viewers.fetch(d_outs, in.d_out);
+    stream.fetch(d_outs, in.d_out);
 
     Strip<COLS> key_sums, value_sums;
     float to_exponent = problem.scale * LOG2_E;
-    int own_key = first_key + warp_row() + key_sums.row(0);
-    int first_viewer[] = {sequence.first_viewer(own_key), sequence.first_viewer(own_key + 8)};
-    ROLLED while (viewers.count() > 0) {
+    int lane_key = first_key + warp_row() + key_sums.row(0);
+    int first_viewer[] = {sequence.first_viewer(lane_key), sequence.first_viewer(lane_key + 8)};
+    ROLLED while (stream.count() > 0) {
         await_copies<0>();
-        viewers.fetch(log_sums, in.log_sums);
-        viewers.fetch(means, in.means);
-        viewers.fetch(queries, in.q);
+        stream.fetch(logsumexp, in.logsumexp);
+        stream.fetch(means, in.means);
+        stream.fetch(queries, in.q);
         Strip<STREAMED> ds = dots(values, d_outs);
         await_copies<0>();
         Strip<STREAMED> p = dots(keys, queries);
-        FOR_OWN(p, f, i) {
-            int col = p.col(f, i), query = viewers.first + col;
+        FOR_LANE(p, f, i) {
+            int col = p.col(f, i), query = stream.first + col;
             bool seen = query >= first_viewer[i / 2] && query < sequence.queries;
-            float weight = power_of_two(p.values[f][i] * to_exponent - log_sums[col] * LOG2_E);
+            float weight = power_of_two(p.values[f][i] * to_exponent - logsumexp[col] * LOG2_E);
             p.values[f][i] = seen ? weight : 0.0f;
             ds.values[f][i] = p.values[f][i] * (ds.values[f][i] - means[col]) * problem.scale;
         }
         add_weighted(value_sums, p, d_outs, first_col);
         __syncthreads();
-        viewers.advance();
-        viewers.fetch(d_outs, in.d_out);
+        stream.advance();
+        stream.fetch(d_outs, in.d_out);
         add_weighted(key_sums, ds, queries, first_col);
     }
     await_copies<0>();
@@ -261,20 +264,20 @@ template <int D, int KEPT_TILES, int STREAMED>
 constexpr int SHARED_BYTES = sizeof(Chunk) * (KEPT_TILES * Tile<KEPT, D>::CHUNKS + 2 * Tile<STREAMED, D>::CHUNKS);
 
 // For even head sizes up to D.
-#define ATTENTION(D)                                                                                            \
-    TILING(attention_##D##_forward, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 1, FORWARD_STREAMED>)                 \
-    TILING(attention_##D##_backward_q, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)             \
-    TILING(attention_##D##_backward_kv, BLOCK, KEPT, KEY_COLS, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)     \
-    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_forward(Attention problem, const u16* q, const u16* k,   \
-                                                               const u16* v, Sum out, float* log_sums) {        \
-        forward<D>(problem, q, k, v, out, log_sums);                                                            \
-    }                                                                                                           \
-    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_q(Attention problem, Backward in, Sum dq) {     \
-        query_gradient<D>(problem, in, dq);                                                                     \
-    }                                                                                                           \
-    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_kv(Attention problem, Backward in, Sum dk,      \
-                                                                   Sum dv) {                                    \
-        key_gradients<D>(problem, in, dk, dv);                                                                  \
+#define ATTENTION(D)                                                                                           \
+    TILING(attention_##D##_forward, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 1, FORWARD_STREAMED>)                \
+    TILING(attention_##D##_backward_q, BLOCK, KEPT, D, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)            \
+    TILING(attention_##D##_backward_kv, BLOCK, KEPT, KEY_COLS, 1, 1, SHARED_BYTES<D, 2, BACKWARD_STREAMED>)    \
+    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_forward(Attention problem, const u16* q, const u16* k,  \
+                                                               const u16* v, Output out, float* logsumexp) {   \
+        forward<D>(problem, q, k, v, out, logsumexp);                                                          \
+    }                                                                                                          \
+    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_q(Attention problem, Backward in, Output dq) { \
+        query_gradient<D>(problem, in, dq);                                                                    \
+    }                                                                                                          \
+    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_kv(Attention problem, Backward in, Output dk,  \
+                                                                   Output dv) {                                \
+        key_gradients<D>(problem, in, dk, dv);                                                                 \
     }
 
 ATTENTION(64)

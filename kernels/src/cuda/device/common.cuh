@@ -10,14 +10,14 @@ using i64 = long long;
 #define KERNEL extern "C" __global__ void
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-// Also keeps loops of unknown length rolled, which the compiler would otherwise copy four times.
+// Prevents unrolling. The compiler would otherwise unroll a loop of unknown length four times.
 #define ROLLED _Pragma("unroll 1")
-// The host gives each field of an argument eight bytes of its own.
+// The host encodes each field of an argument in eight bytes.
 #define FIELD alignas(8)
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
-// Threads in a block, unless a kernel has its own number.
+// Threads in a block, unless the kernel's TILING says otherwise.
 constexpr int THREADS = 256;
 
 // How a kernel divides its work. The host reads this from the module, so a tile can change without a change in Rust.
@@ -68,12 +68,12 @@ struct Quad {
 #define QUAD_OF(i, value) Quad::of([&](int i) { return value; })
 
 template <class Vector>
-INLINE bool can_hold(const void* pointer) {
+INLINE bool is_aligned(const void* pointer) {
     return reinterpret_cast<u64>(pointer) % sizeof(Vector) == 0;
 }
 
 // An input that is stored in f32 or in bf16. The whole grid takes the same branch, and arithmetic is f32 either way.
-struct Reals {
+struct Input {
     const void* values;
     FIELD int in_bf16;
 
@@ -81,29 +81,29 @@ struct Reals {
         return in_bf16 ? bf16_value(static_cast<const u16*>(values)[at]) : static_cast<const float*>(values)[at];
     }
 
-    INLINE Reals operator+(i64 count) const {
+    INLINE Input operator+(i64 count) const {
         return {static_cast<const u8*>(values) + count * (in_bf16 ? 2 : 4), in_bf16};
     }
 
     // The values from `at` on, with zeros after the first `count`.
     INLINE Quad quad(i64 at, i64 count) const {
-        Reals own = *this + at;
-        if (count >= QUAD && in_bf16 && can_hold<uint2>(own.values)) {
-            uint2 pairs = *static_cast<const uint2*>(own.values);
+        Input from = *this + at;
+        if (count >= QUAD && in_bf16 && is_aligned<uint2>(from.values)) {
+            uint2 pairs = *static_cast<const uint2*>(from.values);
             return {bf16_value(pairs.x), bf16_value(pairs.x >> 16), bf16_value(pairs.y), bf16_value(pairs.y >> 16)};
         }
-        if (count >= QUAD && !in_bf16 && can_hold<float4>(own.values)) {
-            float4 four = *static_cast<const float4*>(own.values);
+        if (count >= QUAD && !in_bf16 && is_aligned<float4>(from.values)) {
+            float4 four = *static_cast<const float4*>(from.values);
             return {four.x, four.y, four.z, four.w};
         }
-        return QUAD_OF(i, i < count ? own[i] : 0.0f);
+        return QUAD_OF(i, i < count ? from[i] : 0.0f);
     }
 };
 
-INLINE Reals in_f32(const float* values) { return {values, false}; }
+INLINE Input in_f32(const float* values) { return {values, false}; }
 
-// An output that is added to, in f32 or in bf16. A blank one stands for zeros, and is never read.
-struct Sum {
+// An output that a kernel adds to, in f32 or in bf16. A blank output counts as zeros: it is overwritten, never read.
+struct Output {
     float* values;
     FIELD int in_bf16;
     FIELD int blank;
@@ -120,14 +120,14 @@ struct Sum {
 
     // Adds the first `count` values, or all four.
     INLINE void add(i64 at, i64 count, Quad quad) const {
-        if (count < QUAD || !(in_bf16 ? can_hold<uint2>(halves() + at) : can_hold<float4>(values + at))) {
+        if (count < QUAD || !(in_bf16 ? is_aligned<uint2>(halves() + at) : is_aligned<float4>(values + at))) {
             UNROLL for (int i = 0; i < QUAD; ++i) {
                 if (i < count) add(at + i, quad[i]);
             }
             return;
         }
         if (!blank) {
-            Quad before = Reals{values, in_bf16}.quad(at, QUAD);
+            Quad before = Input{values, in_bf16}.quad(at, QUAD);
             quad = QUAD_OF(i, before[i] + quad[i]);
         }
         if (in_bf16) {
@@ -138,7 +138,7 @@ struct Sum {
     }
 };
 
-// Row numbers below `bound`. Without a list, each row names itself.
+// A list of row numbers, each checked to be below `bound`. A null list is the identity.
 struct Index {
     const u32* list;
     FIELD u32 bound;
@@ -151,16 +151,16 @@ struct Index {
     }
 };
 
-// Visits 0..length, shared out over the whole grid.
+// A grid-stride loop over 0..length.
 #define FOR_EACH(at, length) \
     ROLLED for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < (length); at += i64(gridDim.x) * THREADS)
 
-// The same for every fourth.
+// A grid-stride loop over every fourth index in 0..length.
 #define FOR_EACH_QUAD(at, length)                                                      \
     ROLLED for (i64 at = (i64(blockIdx.x) * THREADS + threadIdx.x) * QUAD; at < (length); \
                 at += i64(gridDim.x) * THREADS * QUAD)
 
-// A row-wise kernel gives each row a team, threadIdx.x: one warp for a narrow row, the block for a wide one.
+// In a row-wise kernel, the threads along threadIdx.x are a row's *team*: one warp, or the block for a wide row.
 INLINE i64 team_row() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
 #define FOR_COLS(col, width) for (int col = threadIdx.x; col < (width); col += blockDim.x)
 #define FOR_QUADS(col, width) ROLLED for (int col = threadIdx.x * QUAD; col < (width); col += blockDim.x * QUAD)
@@ -172,7 +172,7 @@ struct Larger {
     INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Combines each run of LANES lanes. All of them get the result.
+// Reduces over each run of LANES lanes. Every lane of the run gets the result.
 template <int LANES = WARP, class Combine>
 INLINE float across_lanes(float value, Combine combine) {
     UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
@@ -207,7 +207,7 @@ struct Piece {
     int group, first, rows;
 };
 
-// Consecutive runs of rows: the experts' shares, or packed sequences. Without offsets, one run has them all.
+// Splits rows into consecutive groups: one for each expert or packed sequence. Without offsets there is one group.
 struct Groups {
     const u32* offsets;
     FIELD int count;
@@ -219,16 +219,16 @@ struct Groups {
         return offsets[group];
     }
 
-    // With every group cut into pieces of at most SIZE rows, the `piece`-th of them all; no rows past the last.
+    // Cuts every group into pieces of at most SIZE rows, and returns the `piece`-th, or an empty one past the last.
     // The host need not know the offsets: rows / SIZE + count blocks are always enough. Call it with a whole warp.
     template <int SIZE>
     INLINE Piece find(int piece) const {
         ROLLED for (int base = 0; base < count; base += WARP) {
             int first = start(min(base + lane(), count)), end = start(min(base + lane() + 1, count));
-            int own = pieces(end - first, SIZE), through = running_total(own);
+            int in_group = pieces(end - first, SIZE), through = running_total(in_group);
             if (u32 reached = __ballot_sync(ALL_LANES, piece < through)) {
                 int owner = WARP - __popc(reached);
-                first += (piece - (through - own)) * SIZE;
+                first += (piece - (through - in_group)) * SIZE;
                 int length = min(end - first, SIZE);
                 return {base + owner, __shfl_sync(ALL_LANES, first, owner), __shfl_sync(ALL_LANES, length, owner)};
             }

@@ -1,20 +1,20 @@
 // Rounding activations and unpacking weights, for the matmuls and attention to read.
 #include "weights.cuh"
 
-// Rows of bf16, padded with zeros to `padded` values.
-KERNEL round_rows(Reals x, i64 rows, int width, int padded, Sum out) {
+// Writes rows of bf16, padded with zeros to `padded` values.
+KERNEL round_rows(Input x, i64 rows, int width, int padded, Output out) {
     if (team_row() >= rows) return;
     FOR_QUADS(col, padded) {
         out.add(team_row() * padded + col, padded - col, x.quad(team_row() * width + col, width - col));
     }
 }
 
-// The same rounding, kept in f32.
-KERNEL round_values(Reals x, i64 length, float* out) {
+// Rounds to bf16, and stores the result in f32.
+KERNEL round_values(Input x, i64 length, float* out) {
     FOR_EACH(at, length) out[at] = rounded_to_bf16(x[at]);
 }
 
-// Stored rows of one matrix, from `first` on.
+// Decodes `rows` stored rows of one matrix, from row `first` on.
 KERNEL unpack_f32(Weights weights, int matrix, int first, int rows, float* out) {
     if (team_row() >= rows) return;
     FOR_COLS(col, weights.cols) out[team_row() * weights.cols + col] = weights.get(matrix, first + team_row(), col);

@@ -1,8 +1,8 @@
 // Gated DeltaNet, as kernels/src/delta_net.rs defines it.
 //
-// Each row of a head's state changes without regard to the others, and so does each column once the writes are known.
-// So a few lanes keep one such line in registers, and scan the sequence with it. No state goes to memory, but for
-// those that generation carries. Going back, the scans of rows give dW, and the scans of columns dQ and dK.
+// Each row of a head's state evolves independently of the others, and so does each column once every w is known. So a
+// few lanes keep one row or column, a *line*, in registers while they scan the sequence. Only generation's carried
+// states go to memory. In the backward pass, the scans of rows give dW, and the scans of columns give dQ and dK.
 #include "activation.cuh"
 
 struct DeltaNet {
@@ -34,17 +34,17 @@ struct Carried {
 // The convolution at the team's row, whose sequence has the rows first..end.
 struct Convolution {
     const DeltaNet& problem;
-    Reals x;
+    Input x;
     const float* filters;
     int sequence, first, end;
 
-    INLINE Convolution(const DeltaNet& problem, Reals x, const float* filters, i64 row)
+    INLINE Convolution(const DeltaNet& problem, Input x, const float* filters, i64 row)
         : problem(problem), x(x), filters(filters), sequence(problem.sequences.find<1>(row).group),
           first(problem.sequences.start(sequence)), end(problem.sequences.start(sequence + 1)) {}
 
     INLINE float filter(int col, int back) const { return filters[(col + 1) * problem.taps - 1 - back]; }
 
-    // `recent` is the sequence's own, or null for zeros.
+    // `recent` has the rows that precede this sequence, or is null for zeros.
     INLINE float sum(i64 row, int col, const float* recent = nullptr) const {
         float total = 0.0f;
         ROLLED for (int back = 0; back < problem.taps; ++back) {
@@ -59,12 +59,12 @@ struct Convolution {
     }
 };
 
-// A warp has one head's query, key or value in one row.
+// The vector that a warp works on: one head's query, key or value in one row.
 struct HeadVector {
     i64 row, start;
     int number, col, size;
-    // The length that it is given, or zero if it keeps its own.
-    float wanted;
+    // The length to which the vector is normalized, or zero for a value, which is not normalized.
+    float target;
 
     INLINE HeadVector(const DeltaNet& problem) {
         int keyed = 2 * problem.key_heads, in_row = keyed + problem.value_heads;
@@ -72,24 +72,24 @@ struct HeadVector {
         size = number < keyed ? problem.key_dim : problem.value_dim;
         col = number < keyed ? number * size : problem.value(number - keyed);
         start = row * problem.channels() + col;
-        wanted = number < problem.key_heads ? problem.query_length : number < keyed ? 1.0f : 0.0f;
+        target = number < problem.key_heads ? problem.query_length : number < keyed ? 1.0f : 0.0f;
     }
 };
 
-// Writes the rule's queries, keys and values: `prepared`, shaped like `x`.
-KERNEL delta_prepare(DeltaNet problem, Reals x, const float* filters, Carried carried, float* prepared) {
-    HeadVector own(problem);
-    if (own.row >= problem.sequences.rows) return;
-    Convolution convolution(problem, x, filters, own.row);
+// Applies the convolution, SiLU and the L2 norm. `prepared` is shaped like `x`.
+KERNEL delta_prepare(DeltaNet problem, Input x, const float* filters, Carried carried, float* prepared) {
+    HeadVector vec(problem);
+    if (vec.row >= problem.sequences.rows) return;
+    Convolution convolution(problem, x, filters, vec.row);
     const float* recent = carried.recent;
     if (recent) recent += carried.slots(convolution.sequence) * (problem.taps - 1) * problem.channels();
     float squares = 0.0f;
-    FOR_COLS(i, own.size) {
-        float value = prepared[own.start + i] = silu(convolution.sum(own.row, own.col + i, recent)).value;
+    FOR_COLS(i, vec.size) {
+        float value = prepared[vec.start + i] = silu(convolution.sum(vec.row, vec.col + i, recent)).value;
         squares += value * value;
     }
     float length = sqrtf(across_lanes(squares, Plus()) + problem.epsilon);
-    if (own.wanted > 0.0f) FOR_COLS(i, own.size) prepared[own.start + i] *= own.wanted / length;
+    if (vec.target > 0.0f) FOR_COLS(i, vec.size) prepared[vec.start + i] *= vec.target / length;
 }
 
 struct Gates {
@@ -106,8 +106,8 @@ KERNEL delta_gates(Gates in, int heads, i64 length, float2* gates) {
     }
 }
 
-// Moves each sequence's latest rows into its slot.
-KERNEL delta_remember(DeltaNet problem, Reals x, Carried carried) {
+// Stores each sequence's last `taps - 1` rows in its slot of `recent`.
+KERNEL delta_remember(DeltaNet problem, Input x, Carried carried) {
     int channels = problem.channels(), kept = problem.taps - 1;
     FOR_EACH(at, i64(problem.sequences.count) * channels) {
         int sequence = at / channels, col = at % channels;
@@ -145,15 +145,15 @@ struct Line {
 
     INLINE void scale(float factor) {
         FOR_PIECES(p) {
-            float4& own = pieces[p];
-            own = {own.x * factor, own.y * factor, own.z * factor, own.w * factor};
+            float4& y = pieces[p];
+            y = {y.x * factor, y.y * factor, y.z * factor, y.w * factor};
         }
     }
 
     INLINE void add(float factor, const Line& other) {
         FOR_PIECES(p) {
-            float4 &own = pieces[p], x = other.pieces[p];
-            own = {own.x + factor * x.x, own.y + factor * x.y, own.z + factor * x.z, own.w + factor * x.w};
+            float4 &y = pieces[p], x = other.pieces[p];
+            y = {y.x + factor * x.x, y.y + factor * x.y, y.z + factor * x.z, y.w + factor * x.w};
         }
     }
 
@@ -168,7 +168,7 @@ struct Line {
     }
 };
 
-// The line that this lane works on, where each state has `lines` of them. A warp's lines are of one state.
+// The line that this lane works on, where each state has `lines` lines. All lines of a warp belong to one state.
 struct Scan {
     const DeltaNet& problem;
     int line, head, sequence, first = 0, end = 0;
@@ -182,16 +182,16 @@ struct Scan {
         if (!is_idle) first = problem.sequences.start(sequence), end = problem.sequences.start(sequence + 1);
     }
 
-    // The number of this head's vector in a row, among those of all rows.
+    // The index of (row, head) in an array of [rows, value_heads].
     INLINE i64 vector(int row) const { return i64(row) * problem.value_heads + head; }
     INLINE i64 query(int row) const { return i64(row) * problem.channels() + problem.query(head); }
     INLINE i64 key(int row) const { return i64(row) * problem.channels() + problem.key(head); }
     INLINE i64 value(int row) const { return i64(row) * problem.channels() + problem.value(head); }
 };
 
-// Writes each token's output, or else its w.
+// Writes each token's output, or with `wants_w` its w, which the backward pass needs.
 KERNEL delta_forward(DeltaNet problem, const float* prepared, const float2* gates, Carried carried, int wants_w,
-                     Sum out) {
+                     Output out) {
     Scan scan(problem, problem.value_dim);
     if (scan.is_idle) return;
     int size = problem.key_dim;
@@ -210,7 +210,7 @@ KERNEL delta_forward(DeltaNet problem, const float* prepared, const float2* gate
     if (stored) state.store(stored);
 }
 
-// All in f32. `d_out`, `w` and `du`, the gradient of what a token writes, are shaped like the output.
+// What the backward kernels read. `du` is the gradient of u = β w. `d_out`, `w` and `du` are shaped like the output.
 struct Backward {
     const float* prepared;
     const float2* gates;
@@ -226,20 +226,20 @@ KERNEL delta_backward_writes(DeltaNet problem, Backward in, float* du) {
         float2 gate = in.gates[scan.vector(row)];
         i64 at = scan.vector(row) * problem.value_dim + scan.line;
         d_state.add(in.d_out[at], q);
-        float own = d_state.dot(k);
-        d_state.add(-gate.y * own, k);
+        float gradient = d_state.dot(k);
+        d_state.add(-gate.y * gradient, k);
         d_state.scale(gate.x);
-        if (scan.writes) du[at] = own;
+        if (scan.writes) du[at] = gradient;
     }
 }
 
-// Each value head's share of the gradients of its query, of its key as a reader, and of its key as a writer:
-// [rows, value_heads, 3, key_dim]. A column of S gives the first two going forward, and one of dS the third going back.
-KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* shares) {
+// Writes `partials`, [rows, value_heads, 3, key_dim]: each value head's term of dq, of dk through S k, and of dk
+// through β w kᵀ. A forward scan of S's columns gives the first two, and a backward scan of dS's gives the third.
+KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* partials) {
     Scan scan(problem, problem.key_dim);
     int size = problem.value_dim;
     auto write = [&](int row, int part, float value) {
-        if (scan.writes) shares[(scan.vector(row) * 3 + part) * problem.key_dim + scan.line] = value;
+        if (scan.writes) partials[(scan.vector(row) * 3 + part) * problem.key_dim + scan.line] = value;
     };
     auto of = [&](const float* all, int row) { return Line(all + scan.vector(row) * size, size); };
     Line state(size);
@@ -262,25 +262,25 @@ KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* shares) {
     }
 }
 
-// A warp has one head in one row. The running sum of the log-decays scales what a token reads, and divides the key
-// that it writes with: `d_sums` is that sum's gradient.
-KERNEL delta_backward_gates(DeltaNet problem, Backward in, const float* shares, float* d_sums, Sum d_strengths) {
+// A warp takes one head in one row. With γ the running sum of the log-decays, a token reads the state with exp(γ) q and
+// exp(γ) k, and writes to it with exp(-γ) k. `d_sums` is the gradient of γ.
+KERNEL delta_backward_gates(DeltaNet problem, Backward in, const float* partials, float* d_sums, Output d_strengths) {
     i64 at = team_row(), row = at / problem.value_heads;
     if (row >= problem.sequences.rows) return;
     int head = at % problem.value_heads, size = problem.key_dim;
-    const float *vectors = in.prepared + row * problem.channels(), *own = shares + at * 3 * size;
+    const float *vectors = in.prepared + row * problem.channels(), *terms = partials + at * 3 * size;
     float d_sum = 0.0f, d_strength = 0.0f, strength = in.gates[at].y;
     FOR_COLS(i, size) {
-        d_sum += vectors[problem.query(head) + i] * own[i];
-        d_sum += vectors[problem.key(head) + i] * (own[size + i] - own[2 * size + i]);
+        d_sum += vectors[problem.query(head) + i] * terms[i];
+        d_sum += vectors[problem.key(head) + i] * (terms[size + i] - terms[2 * size + i]);
     }
     FOR_COLS(i, problem.value_dim) d_strength += in.du[at * problem.value_dim + i] * in.w[at * problem.value_dim + i];
     d_sum = across_lanes(d_sum, Plus()), d_strength = across_lanes(d_strength, Plus());
     if (lane() == 0) d_sums[at] = d_sum, d_strengths.add(at, d_strength * strength * (1.0f - strength));
 }
 
-// A log-decay is a term of its own token's running sum, and of all later ones.
-KERNEL delta_backward_steps(DeltaNet problem, Gates in, const float* d_sums, Sum d_steps) {
+// A token's log-decay is a term of γ at that token and at all later ones, so its gradient is a suffix sum of `d_sums`.
+KERNEL delta_backward_steps(DeltaNet problem, Gates in, const float* d_sums, Output d_steps) {
     FOR_EACH(number, i64(problem.sequences.count) * problem.value_heads) {
         int sequence = number / problem.value_heads, head = number % problem.value_heads;
         float later = 0.0f, rate = expf(in.log_rates[head]);
@@ -292,43 +292,43 @@ KERNEL delta_backward_steps(DeltaNet problem, Gates in, const float* d_sums, Sum
     }
 }
 
-// Back through `delta_prepare`, as far as the convolution's sums.
-// For y = wanted · x / length: dx = wanted / length · (dy - x (x · dy) / length²).
-KERNEL delta_backward_prepare(DeltaNet problem, Reals x, const float* filters, Backward in, const float* shares,
+// The backward pass of `delta_prepare`'s L2 norm and SiLU. `d_sums` is the gradient of the convolution's output.
+// For y = target · x / length: dx = target / length · (dy - x (x · dy) / length²).
+KERNEL delta_backward_prepare(DeltaNet problem, Input x, const float* filters, Backward in, const float* partials,
                               float* d_sums) {
-    HeadVector own(problem);
-    if (own.row >= problem.sequences.rows) return;
-    Convolution convolution(problem, x, filters, own.row);
+    HeadVector vec(problem);
+    if (vec.row >= problem.sequences.rows) return;
+    Convolution convolution(problem, x, filters, vec.row);
     auto dy = [&](int i) {
-        if (own.wanted == 0.0f) {
-            i64 at = own.row * problem.value_heads + own.number - 2 * problem.key_heads;
-            return in.gates[at].y * in.du[at * own.size + i];
+        if (vec.target == 0.0f) {
+            i64 at = vec.row * problem.value_heads + vec.number - 2 * problem.key_heads;
+            return in.gates[at].y * in.du[at * vec.size + i];
         }
         float sum = 0.0f;
         ROLLED for (int sharer = 0; sharer < problem.sharing(); ++sharer) {
-            i64 at = own.row * problem.value_heads + own.number % problem.key_heads * problem.sharing() + sharer;
-            const float* share = shares + at * 3 * own.size + i;
-            sum += own.number < problem.key_heads ? share[0] : share[own.size] + share[2 * own.size];
+            i64 at = vec.row * problem.value_heads + vec.number % problem.key_heads * problem.sharing() + sharer;
+            const float* terms = partials + at * 3 * vec.size + i;
+            sum += vec.number < problem.key_heads ? terms[0] : terms[vec.size] + terms[2 * vec.size];
         }
         return sum;
     };
-    float factor = 1.0f, along = 0.0f;
-    if (own.wanted > 0.0f) {
+    float factor = 1.0f, projection = 0.0f;
+    if (vec.target > 0.0f) {
         float squares = 0.0f;
-        FOR_COLS(i, own.size) {
-            float value = silu(convolution.sum(own.row, own.col + i)).value;
-            squares += value * value, along += value * dy(i);
+        FOR_COLS(i, vec.size) {
+            float value = silu(convolution.sum(vec.row, vec.col + i)).value;
+            squares += value * value, projection += value * dy(i);
         }
         squares = across_lanes(squares, Plus()) + problem.epsilon;
-        factor = own.wanted / sqrtf(squares), along = across_lanes(along, Plus()) / squares;
+        factor = vec.target / sqrtf(squares), projection = across_lanes(projection, Plus()) / squares;
     }
-    FOR_COLS(i, own.size) {
-        Point point = silu(convolution.sum(own.row, own.col + i));
-        d_sums[own.start + i] = factor * (dy(i) - point.value * along) * point.slope;
+    FOR_COLS(i, vec.size) {
+        Point point = silu(convolution.sum(vec.row, vec.col + i));
+        d_sums[vec.start + i] = factor * (dy(i) - point.value * projection) * point.slope;
     }
 }
 
-KERNEL delta_backward_convolve(DeltaNet problem, const float* filters, const float* d_sums, Sum dx) {
+KERNEL delta_backward_convolve(DeltaNet problem, const float* filters, const float* d_sums, Output dx) {
     i64 row = team_row();
     if (row >= problem.sequences.rows) return;
     Convolution convolution(problem, {}, filters, row);

@@ -1,4 +1,4 @@
-// Dropout's mask, drawn where it is needed. The draw is that of the host's `Dropout::factor`.
+// Dropout's mask, computed where it is needed. The hash is that of the host's `Dropout::factor`.
 #pragma once
 
 #include "common.cuh"
@@ -8,7 +8,7 @@ struct Dropout {
     const u64* row_keys;
     u64 module_key;
     FIELD u32 threshold;
-    // Of the values that are kept.
+    // The factor for the values that are kept.
     FIELD float scale;
 
     INLINE u64 key(i64 row) const { return row_keys ? row_keys[row] ^ module_key : 0; }
@@ -17,7 +17,7 @@ struct Dropout {
         return scramble(scramble(u32(key) ^ col) ^ u32(key >> 32)) >= threshold;
     }
 
-    // The bf16 values at `col` and after it, with zeros for those that are dropped. The caller applies `scale`.
+    // Zeroes whichever of the two bf16 values at `col` and `col + 1` are dropped. The caller applies `scale`.
     INLINE u32 mask_pair(u64 key, int col, u32 pair) const {
         return pair & ((keeps(key, col) ? 0xffff : 0) | (keeps(key, col + 1) ? 0xffff0000 : 0));
     }

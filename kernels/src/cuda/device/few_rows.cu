@@ -1,7 +1,7 @@
 // out += x · W and x · Wᵀ where each matrix has only a few rows to multiply, as in generation.
 //
-// The time is that of reading the weights. The tensor-core kernel would read them with a block for each 128 outputs,
-// which leaves most of the GPU idle; here a block has 8 or 64. Neighbouring lanes always lie along a stored row.
+// Reading the weights takes all the time. The tensor-core kernel has a block for each 128 outputs, which leaves most of
+// the GPU idle; here a block has 8 or 64 outputs. Neighbouring lanes always read neighbouring parts of a stored row.
 #include "weights.cuh"
 
 constexpr int ROWS = 4;
@@ -35,8 +35,8 @@ struct alignas(WORDS < 4 ? 4 * WORDS : 16) Stored {
 };
 
 INLINE Run bf16_run(const u16* values) {
-    Stored<4> own = Stored<4>::at(values);
-    return {own.words[0], own.words[1], own.words[2], own.words[3]};
+    Stored<4> bits = Stored<4>::at(values);
+    return {bits.words[0], bits.words[1], bits.words[2], bits.words[3]};
 }
 
 template <Format FORMAT>
@@ -87,13 +87,13 @@ INLINE Run weight_run(const Weights& weights, int matrix, int row, int col) {
     }
 }
 
-// A block's rows of x, and its first output. Blocks that read the same weights are neighbours, for L2's sake.
-struct Share {
+// A block's rows of x, and its first output. Blocks that read the same weights are adjacent in the grid, to share L2.
+struct BlockWork {
     Piece piece;
     int first_output;
     const u16* inputs[ROWS];
 
-    INLINE Share(const u16* x, int depth, int width, int outputs, Groups groups, Index gather) {
+    INLINE BlockWork(const u16* x, int depth, int width, int outputs, Groups groups, Index gather) {
         u32 row_pieces = gridDim.x / pieces(width, outputs);
         piece = groups.find<ROWS>(blockIdx.x % row_pieces);
         first_output = blockIdx.x / row_pieces * outputs;
@@ -104,64 +104,64 @@ struct Share {
     }
 };
 
-// x · Wᵀ: a warp has one output.
+// x · Wᵀ: a warp computes one output column.
 template <Format FORMAT>
-INLINE void dot_with_rows(const u16* x, const Weights& weights, Groups groups, Index gather, Sum out) {
-    Share share(x, weights.cols, weights.rows, WARPS, groups, gather);
-    int output = share.first_output + warp();
-    if (share.piece.rows == 0 || output >= weights.rows) return;
+INLINE void dot_with_rows(const u16* x, const Weights& weights, Groups groups, Index gather, Output out) {
+    BlockWork work(x, weights.cols, weights.rows, WARPS, groups, gather);
+    int output = work.first_output + warp();
+    if (work.piece.rows == 0 || output >= weights.rows) return;
     float sums[ROWS] = {};
     _Pragma("unroll 4") for (int k = lane() * RUN; k < weights.cols; k += WARP * RUN) {
-        Run run = weight_run<FORMAT>(weights, share.piece.group, output, k);
+        Run run = weight_run<FORMAT>(weights, work.piece.group, output, k);
         UNROLL for (int r = 0; r < ROWS; ++r) {
-            if (r >= share.piece.rows) break;
-            Run input = bf16_run(share.inputs[r] + k);
+            if (r >= work.piece.rows) break;
+            Run input = bf16_run(work.inputs[r] + k);
             UNROLL for (int i = 0; i < RUN; ++i) sums[r] += input[i] * run[i];
         }
     }
     __syncwarp();
     UNROLL for (int r = 0; r < ROWS; ++r) {
         float sum = across_lanes(sums[r], Plus());
-        if (lane() == 0 && r < share.piece.rows) out.add(i64(share.piece.first + r) * weights.rows + output, sum);
+        if (lane() == 0 && r < work.piece.rows) out.add(i64(work.piece.first + r) * weights.rows + output, sum);
     }
 }
 
-// x · W: a thread has a run of outputs, and a share of their terms.
+// x · W: a thread sums every SHARING-th term of a run of output columns, and the block then adds the partial sums.
 template <Format FORMAT>
-INLINE void sum_of_rows(const u16* x, const Weights& weights, Groups groups, Index gather, Sum out) {
+INLINE void sum_of_rows(const u16* x, const Weights& weights, Groups groups, Index gather, Output out) {
     constexpr int ABREAST = OUTPUTS / RUN, SHARING = THREADS / ABREAST;
     __shared__ float partial[SHARING][ROWS][OUTPUTS + 1];
-    Share share(x, weights.rows, weights.cols, OUTPUTS, groups, gather);
-    if (share.piece.rows == 0) return;
-    int sharer = threadIdx.x / ABREAST, own = threadIdx.x % ABREAST * RUN;
-    int col = min(share.first_output + own, weights.cols - RUN);
+    BlockWork work(x, weights.rows, weights.cols, OUTPUTS, groups, gather);
+    if (work.piece.rows == 0) return;
+    int sharer = threadIdx.x / ABREAST, offset = threadIdx.x % ABREAST * RUN;
+    int col = min(work.first_output + offset, weights.cols - RUN);
     float sums[ROWS][RUN] = {};
     _Pragma("unroll 4") for (int k = sharer; k < weights.rows; k += SHARING) {
-        Run run = weight_run<FORMAT>(weights, share.piece.group, k, col);
+        Run run = weight_run<FORMAT>(weights, work.piece.group, k, col);
         UNROLL for (int r = 0; r < ROWS; ++r) {
-            float input = bf16_value(share.inputs[r][k]);
+            float input = bf16_value(work.inputs[r][k]);
             UNROLL for (int i = 0; i < RUN; ++i) sums[r][i] += input * run[i];
         }
     }
-    UNROLL for (int i = 0; i < ROWS * RUN; ++i) partial[sharer][i / RUN][own + i % RUN] = sums[i / RUN][i % RUN];
+    UNROLL for (int i = 0; i < ROWS * RUN; ++i) partial[sharer][i / RUN][offset + i % RUN] = sums[i / RUN][i % RUN];
     __syncthreads();
 
     int row = threadIdx.x / OUTPUTS, output = threadIdx.x % OUTPUTS;
-    if (row >= share.piece.rows || share.first_output + output >= weights.cols) return;
+    if (row >= work.piece.rows || work.first_output + output >= weights.cols) return;
     float sum = 0.0f;
     UNROLL for (int i = 0; i < SHARING; ++i) sum += partial[i][row][output];
-    out.add(i64(share.piece.first + row) * weights.cols + share.first_output + output, sum);
+    out.add(i64(work.piece.first + row) * weights.cols + work.first_output + output, sum);
 }
 
-// Stored rows are a whole number of runs long. The rows of x are bf16, and padded to that.
-#define FEW_ROWS(name, FORMAT)                                                                        \
-    TILING(few_rows_##name##_n, THREADS, ROWS, OUTPUTS, RUN)                                          \
-    TILING(few_rows_##name##_t, THREADS, ROWS, WARPS, RUN)                                            \
-    KERNEL few_rows_##name##_n(const u16* x, Weights weights, Groups groups, Index gather, Sum out) { \
-        sum_of_rows<FORMAT>(x, weights, groups, gather, out);                                         \
-    }                                                                                                 \
-    KERNEL few_rows_##name##_t(const u16* x, Weights weights, Groups groups, Index gather, Sum out) { \
-        dot_with_rows<FORMAT>(x, weights, groups, gather, out);                                       \
+// Stored rows are a whole number of runs long. The rows of x are bf16, and are padded to whole runs.
+#define FEW_ROWS(name, FORMAT)                                                                           \
+    TILING(few_rows_##name##_n, THREADS, ROWS, OUTPUTS, RUN)                                             \
+    TILING(few_rows_##name##_t, THREADS, ROWS, WARPS, RUN)                                               \
+    KERNEL few_rows_##name##_n(const u16* x, Weights weights, Groups groups, Index gather, Output out) { \
+        sum_of_rows<FORMAT>(x, weights, groups, gather, out);                                            \
+    }                                                                                                    \
+    KERNEL few_rows_##name##_t(const u16* x, Weights weights, Groups groups, Index gather, Output out) { \
+        dot_with_rows<FORMAT>(x, weights, groups, gather, out);                                          \
     }
 
 FEW_ROWS(f32, F32)

@@ -1,18 +1,18 @@
 // LoRA's products, plain or grouped, with dropout inside. The factors are f32, and are rounded as they are read.
 //
-// With one side as short as the rank, each wide value is used once. So these kernels load operands straight into
-// registers, in wide runs: a sum's terms may come in any order, if both operands have the same one.
+// One dimension is only the rank, so each value of the wide operand is used once. These kernels therefore skip shared
+// memory, and load runs of values straight into registers. That permutes a sum's terms, but alike in both operands.
 #include "accumulator.cuh"
 
-// A block has this many of the ranks.
+// A block takes this much of the rank dimension.
 constexpr int RANKS = 16;
 constexpr int MOST_WARPS = 16;
 
-// Adds up the strips of the block's warps, in order, and calls `write(row, col, sum)` once for each place.
+// Adds up the strips of the block's warps, in order, and calls `write(row, col, sum)` once for each output.
 template <int COLS, class Write>
 INLINE void sum_over_warps(const Strip<COLS>& strip, Write write) {
     __shared__ float partial[MOST_WARPS][16][COLS + 1];
-    FOR_OWN(strip, f, i) partial[warp()][strip.row(i)][strip.col(f, i)] = strip.values[f][i];
+    FOR_LANE(strip, f, i) partial[warp()][strip.row(i)][strip.col(f, i)] = strip.values[f][i];
     __syncthreads();
     ROLLED FOR_COLS(at, 16 * COLS) {
         float sum = 0.0f;
@@ -23,10 +23,10 @@ INLINE void sum_over_warps(const Strip<COLS>& strip, Write write) {
 
 // out[rows of g] += scale · dropout(x)[gather] · factors[g]ᵀ. Rows of x are a multiple of 8 long.
 //
-// A block has 16 rows, and its warps share out their length. A lane reads runs of 8 from two rows and two ranks.
+// A block takes 16 rows, and its warps split the width. A lane reads runs of 8 from two rows of each operand.
 TILING(lora_down, MOST_WARPS * WARP, 16, RANKS)
 KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(const u16* x, Dropout dropout, const float* factors, int rank,
-                                                      int width, float scale, Groups groups, Index gather, Sum out) {
+                                                      int width, float scale, Groups groups, Index gather, Output out) {
     constexpr int RUN = 8, TURNS = 4, STRIDE = MOST_WARPS * 4 * RUN;
     u32 across = pieces(rank, RANKS);
     Piece piece = groups.find<16>(blockIdx.x / across);
@@ -36,17 +36,17 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(const u16* x, Dropout drop
     const float* lines[2];
     u64 keys[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-        int own = half * 8 + lane() / 4;
-        i64 row = gather(piece.first + min(own, piece.rows - 1));
+        int offset = half * 8 + lane() / 4;
+        i64 row = gather(piece.first + min(offset, piece.rows - 1));
         inputs[half] = x + row * width;
         keys[half] = dropout.key(row);
-        lines[half] = factors + (i64(piece.group) * rank + min(first_rank + own, rank - 1)) * width;
+        lines[half] = factors + (i64(piece.group) * rank + min(first_rank + offset, rank - 1)) * width;
     }
 
     Strip<RANKS> strip;
     ROLLED for (int first = warp() * 4 * RUN; first < width; first += TURNS * STRIDE) {
         auto col = [&](int turn) { return first + turn * STRIDE + lane() % 4 * RUN; };
-        // All loads come before the first use, so that they wait together.
+        // All loads come before the first use, so that their latencies overlap.
         Square left[TURNS][2] = {}, right[TURNS][2] = {};
         UNROLL for (int turn = 0; turn < TURNS; ++turn) {
             UNROLL for (int half = 0; half < 2; ++half) {
@@ -80,9 +80,9 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(const u16* x, Dropout drop
     });
 }
 
-// out += addends, for a product that another kernel makes. The outputs' width is even.
+// out += addends, for a product whose kernel cannot add them itself. The outputs' width is even.
 TILING(lora_up, BLOCK, SIDE, SIDE)
-KERNEL __launch_bounds__(BLOCK, 2) lora_up(Addends addends, int width, Groups groups, Sum out) {
+KERNEL __launch_bounds__(BLOCK, 2) lora_up(Addends addends, int width, Groups groups, Output out) {
     u32 across = pieces(width, SIDE);
     Accumulator sums{groups.find<SIDE>(blockIdx.x / across), int(blockIdx.x % across * SIDE), width};
     if (sums.piece.rows == 0) return;
@@ -92,13 +92,13 @@ KERNEL __launch_bounds__(BLOCK, 2) lora_up(Addends addends, int width, Groups gr
 
 // A factor's gradient: out[g] += narrow[rows of g]ᵀ · dropout(wide)[gather]. Rows of `wide` are a multiple of 4 long.
 //
-// A block has 32 columns, and its warps, of which there may be fewer, share out the rows. A lane reads runs of 4 from
-// four rows. Each place in the run goes to a fragment of its own.
+// A block takes 32 columns, and its warps, which may be fewer than MOST_WARPS, split the rows. A lane reads runs of 4
+// from four rows. Each of a run's four values goes to a different fragment.
 constexpr int OUTER_COLS = 32;
 TILING(lora_outer, MOST_WARPS * WARP, RANKS, OUTER_COLS)
 KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int rank, const u16* wide, Dropout dropout,
-                                                       int width, Groups groups, Index gather, Sum out) {
-    constexpr int RUN = 4, OWN_ROWS = 4;
+                                                       int width, Groups groups, Index gather, Output out) {
+    constexpr int RUN = 4, LANE_ROWS = 4;
     u32 down = pieces(rank, RANKS), across = pieces(width, OUTER_COLS);
     int group = blockIdx.x / down / across, end = groups.start(group + 1);
     int first_rank = blockIdx.x % down * RANKS, first_col = blockIdx.x / down % across * OUTER_COLS;
@@ -110,8 +110,8 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int 
         float weights[2];
         u64 key;
     };
-    auto load = [&](int first, Row(&rows)[OWN_ROWS]) {
-        UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+    auto load = [&](int first, Row(&rows)[LANE_ROWS]) {
+        UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
             int row = first + r * 4 + lane() % 4;
             rows[r] = {};
             if (row >= end) continue;
@@ -124,13 +124,13 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int 
 
     Strip<OUTER_COLS> strip;
     int start = groups.start(group) + warp() * 16, stride = blockDim.x / WARP * 16;
-    // The next rows are on their way while these are multiplied.
-    Row next[OWN_ROWS];
+    // The next rows are loaded while the current ones are multiplied.
+    Row next[LANE_ROWS];
     load(start, next);
     ROLLED for (int first = start; first < end; first += stride) {
         Square left;
-        u32 pairs[OWN_ROWS][2];
-        UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+        u32 pairs[LANE_ROWS][2];
+        UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
             left.pairs[r] = bf16_pair(next[r / 2 * 2].weights[r % 2], next[r / 2 * 2 + 1].weights[r % 2]);
             pairs[r][0] = next[r].run.x, pairs[r][1] = next[r].run.y;
         }
@@ -138,7 +138,7 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int 
         load(first + stride, next);
         UNROLL for (int half = 0; half < 2; ++half) {
             if (dropout.row_keys) {
-                UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+                UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
                     pairs[r][half] = dropout.mask_pair(keys[r] ^ dropout.module_key, col + 2 * half, pairs[r][half]);
                 }
             }

@@ -1,6 +1,6 @@
 // out += addends + x · W or x · Wᵀ on tensor cores, plain or grouped, with the weights unpacked in shared memory.
 //
-// A block makes 128 x 128 outputs, 32 deep at a step. Its 4 warps lie 2 x 2 and have 64 x 64 outputs each. With
+// A block computes 128 x 128 outputs, 32 terms at a step. Its 4 warps lie 2 x 2 and have 64 x 64 outputs each. With
 // 48 KiB of shared memory, two blocks share an SM of a GB10, and one multiplies while the other unpacks or writes.
 #include "weight_stream.cuh"
 
@@ -9,14 +9,14 @@ constexpr int BAND = 8;
 
 using InputTile = Tile<SIDE, STEP>;
 
-// The block's rows of x, which is bf16 and padded with zeros to whole steps.
-struct Input {
+// Loads the block's rows of x, which is bf16 and padded with zeros to whole steps.
+struct InputLoader {
     static constexpr int ROWS_AT_ONCE = BLOCK / InputTile::WIDTH, TURNS = SIDE / ROWS_AT_ONCE;
 
     const u16* from[TURNS];
     int rows;
 
-    INLINE Input(const u16* x, int steps, Index gather, Piece piece) : rows(piece.rows) {
+    INLINE InputLoader(const u16* x, int steps, Index gather, Piece piece) : rows(piece.rows) {
         UNROLL for (int turn = 0; turn < TURNS; ++turn) {
             from[turn] = x + gather(piece.first + min(row(turn), rows - 1)) * steps * STEP + chunk() * 8;
         }
@@ -57,7 +57,8 @@ INLINE void add_step(Accumulator& sums, InputTile x, StepTile<TRANSPOSED> weight
 }
 
 template <bool TRANSPOSED, class Source>
-INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index gather, const Addends& addends, Sum out) {
+INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index gather, const Addends& addends,
+                   Output out) {
     int width = TRANSPOSED ? weights.rows : weights.cols;
     int steps = pieces(TRANSPOSED ? weights.cols : weights.rows, STEP);
     u32 band_blocks = BAND * pieces(width, SIDE);
@@ -70,7 +71,7 @@ INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index ga
     Source source(weights, {piece.group, first_output}, shared_chunks + STAGES * InputTile::CHUNKS);
     if (Source::LEAD) source.fetch(0, 0);
     commit_copies();
-    Input input(x, steps, gather, piece);
+    InputLoader input(x, steps, gather, piece);
     // The negative steps fill the pipeline. A step's barrier also frees the buffers of the step before.
     ROLLED for (int step = -2, stage = 1, ahead = 0; step < steps; ++step) {
         await_copies<1>();
@@ -100,23 +101,17 @@ struct SourceOf<BF16, TRANSPOSED> {
     TILING(name, BLOCK, SIDE, SIDE, STEP, BAND,                                                              \
            sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS)) \
     KERNEL __launch_bounds__(BLOCK, 2) name(const u16* x, Weights weights, Groups groups, Index gather,      \
-                                            Addends addends, Sum out) {                                      \
+                                            Addends addends, Output out) {                                   \
         matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(x, weights, groups, gather, addends, out);    \
     }
 
-MATMUL(matmul_f32_n, F32, false)
-MATMUL(matmul_f32_t, F32, true)
-MATMUL(matmul_bf16_n, BF16, false)
-MATMUL(matmul_bf16_t, BF16, true)
-MATMUL(matmul_f16_n, F16, false)
-MATMUL(matmul_f16_t, F16, true)
-MATMUL(matmul_fp8_n, FP8, false)
-MATMUL(matmul_fp8_t, FP8, true)
-MATMUL(matmul_nf4_n, NF4, false)
-MATMUL(matmul_nf4_t, NF4, true)
-MATMUL(matmul_int4_n, INT4, false)
-MATMUL(matmul_int4_t, INT4, true)
-MATMUL(matmul_int8_n, INT8, false)
-MATMUL(matmul_int8_t, INT8, true)
-MATMUL(matmul_nvfp4_n, FP4, false)
-MATMUL(matmul_nvfp4_t, FP4, true)
+#define MATMULS(name, FORMAT) MATMUL(matmul_##name##_n, FORMAT, false) MATMUL(matmul_##name##_t, FORMAT, true)
+
+MATMULS(f32, F32)
+MATMULS(bf16, BF16)
+MATMULS(f16, F16)
+MATMULS(fp8, FP8)
+MATMULS(nf4, NF4)
+MATMULS(int4, INT4)
+MATMULS(int8, INT8)
+MATMULS(nvfp4, FP4)

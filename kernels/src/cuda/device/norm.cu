@@ -1,4 +1,4 @@
-// RMSNorm, and LayerNorm where there is a bias. A row is read several times, but from memory only once.
+// RMSNorm, and LayerNorm where there is a bias. A row is read several times, all but the first from the cache.
 #include "common.cuh"
 
 struct Norm {
@@ -7,15 +7,15 @@ struct Norm {
     FIELD int width;
     FIELD float eps;
 
-    INLINE Quad quad(Reals row, int col) const { return row.quad(col, width - col); }
+    INLINE Quad quad(Input row, int col) const { return row.quad(col, width - col); }
 
-    // `terms(col)` is a quad.
+    // The mean over a row, where `terms(col)` returns the four terms from `col` on.
     template <class Terms>
     INLINE float mean(Terms terms) const {
         float sum = 0.0f;
         FOR_QUADS(col, width) {
-            Quad own = terms(col);
-            UNROLL for (int i = 0; i < QUAD; ++i) sum += col + i < width ? own[i] : 0.0f;
+            Quad values = terms(col);
+            UNROLL for (int i = 0; i < QUAD; ++i) sum += col + i < width ? values[i] : 0.0f;
         }
         return across_team(sum, Plus()) / width;
     }
@@ -23,13 +23,13 @@ struct Norm {
 
 INLINE Quad times(Quad a, Quad b) { return QUAD_OF(i, a[i] * b[i]); }
 
-// A row at unit deviation.
+// A row, scaled to unit variance as it is read.
 struct Normalized {
     const Norm& norm;
-    Reals x;
+    Input x;
     float centre = 0.0f, scale = 1.0f;
 
-    INLINE Normalized(const Norm& norm, Reals x) : norm(norm), x(x) {
+    INLINE Normalized(const Norm& norm, Input x) : norm(norm), x(x) {
         if (norm.bias) centre = norm.mean([&](int col) { return norm.quad(x, col); });
         float variance = norm.mean([&](int col) {
             Quad centred = quad(col);
@@ -39,12 +39,12 @@ struct Normalized {
     }
 
     INLINE Quad quad(int col) const {
-        Quad own = norm.quad(x, col);
-        return QUAD_OF(i, (own[i] - centre) * scale);
+        Quad values = norm.quad(x, col);
+        return QUAD_OF(i, (values[i] - centre) * scale);
     }
 };
 
-KERNEL norm_forward(Norm norm, Reals x, i64 rows, Sum out) {
+KERNEL norm_forward(Norm norm, Input x, i64 rows, Output out) {
     if (team_row() >= rows) return;
     i64 start = team_row() * norm.width;
     Normalized row(norm, x + start);
@@ -56,15 +56,15 @@ KERNEL norm_forward(Norm norm, Reals x, i64 rows, Sum out) {
 }
 
 // With g = gain ∘ dy: dx += scale · (g - mean(g) - n · mean(g ∘ n)). RMSNorm has no mean(g).
-KERNEL norm_backward(Norm norm, Reals x, Reals dy, i64 rows, Sum dx) {
+KERNEL norm_backward(Norm norm, Input x, Input dy, i64 rows, Output dx) {
     if (team_row() >= rows) return;
     i64 start = team_row() * norm.width;
     Normalized row(norm, x + start);
     auto gained = [&](int col) { return times(norm.quad(dy + start, col), norm.quad(in_f32(norm.gain), col)); };
     float shift = norm.bias ? norm.mean(gained) : 0.0f;
-    float along = norm.mean([&](int col) { return times(gained(col), row.quad(col)); });
+    float projection = norm.mean([&](int col) { return times(gained(col), row.quad(col)); });
     FOR_QUADS(col, norm.width) {
         Quad g = gained(col), n = row.quad(col);
-        dx.add(start + col, norm.width - col, QUAD_OF(i, row.scale * (g[i] - shift - n[i] * along)));
+        dx.add(start + col, norm.width - col, QUAD_OF(i, row.scale * (g[i] - shift - n[i] * projection)));
     }
 }

@@ -1,15 +1,15 @@
-// Adding, moving, masking and turning rows.
+// Adding, moving, masking and rotating rows.
 #include "dropout.cuh"
 
-KERNEL add_scaled(Reals x, float scale, i64 length, Sum out) {
+KERNEL add_scaled(Input x, float scale, i64 length, Output out) {
     FOR_EACH_QUAD(at, length) {
-        Quad own = x.quad(at, length - at);
-        out.add(at, length - at, QUAD_OF(i, scale * own[i]));
+        Quad xs = x.quad(at, length - at);
+        out.add(at, length - at, QUAD_OF(i, scale * xs[i]));
     }
 }
 
 // Either term may be null.
-KERNEL add_bias(const float* bias, const float* residual, i64 rows, int width, Sum out) {
+KERNEL add_bias(const float* bias, const float* residual, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
     FOR_QUADS(col, width) {
         i64 at = team_row() * width + col;
@@ -19,33 +19,33 @@ KERNEL add_bias(const float* bias, const float* residual, i64 rows, int width, S
     }
 }
 
-KERNEL gather_rows(Reals x, Index index, i64 rows, int width, Sum out) {
+KERNEL gather_rows(Input x, Index index, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
     x = x + index(team_row()) * width;
     FOR_QUADS(col, width) out.add(team_row() * width + col, width - col, x.quad(col, width - col));
 }
 
 // `index` names no row twice.
-KERNEL scatter_rows(Reals x, Index index, i64 rows, int width, Sum out) {
+KERNEL scatter_rows(Input x, Index index, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
     i64 to = index(team_row()) * width;
     FOR_QUADS(col, width) out.add(to + col, width - col, x.quad(team_row() * width + col, width - col));
 }
 
-KERNEL dropout(Reals x, Dropout dropout, i64 rows, int width, Sum out) {
+KERNEL dropout(Input x, Dropout dropout, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
     u64 key = dropout.key(team_row());
     auto factor = [&](int col) { return dropout.keeps(key, col) ? dropout.scale : 0.0f; };
     FOR_QUADS(col, width) {
         i64 at = team_row() * width + col;
-        Quad own = x.quad(at, width - col);
-        out.add(at, width - col, QUAD_OF(i, __fmul_rn(factor(col + i), own[i])));
+        Quad xs = x.quad(at, width - col);
+        out.add(at, width - col, QUAD_OF(i, __fmul_rn(factor(col + i), xs[i])));
     }
 }
 
-// A team has all heads of one row, and a thread four pairs at a time. `direction` is 1, or -1 for the inverse.
-KERNEL rotate(Reals x, const float* cos, const float* sin, float direction, i64 rows, int heads, int head_dim,
-              int pairs, Sum out) {
+// A team takes all heads of one row, and a thread four pairs at a time. `direction` is 1, or -1 for the inverse.
+KERNEL rotate(Input x, const float* cos, const float* sin, float direction, i64 rows, int heads, int head_dim,
+              int pairs, Output out) {
     if (team_row() >= rows) return;
     auto visit = [&](int length, auto visitor) {
         u32 quads = pieces(length, QUAD);

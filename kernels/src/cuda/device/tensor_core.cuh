@@ -28,7 +28,7 @@ INLINE void copy_async(float* to, const float* from, bool wanted) {
                  : "memory");
 }
 
-// Closes a batch of this thread's copies, which may be empty.
+// Ends a batch of this thread's asynchronous copies. The batch may be empty.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest PENDING batches of every thread have arrived.
@@ -46,7 +46,7 @@ struct Square {
 // ROWS x COLS bf16 values in shared memory.
 //
 // ldmatrix reads one chunk from each of 8 consecutive rows, and these must fall in the 8 different sixteen-byte
-// bank groups. A width that is a power of two permutes each row's chunks to that end; any other is padded to be odd.
+// bank groups. So a width that is a power of two has each row's chunks swizzled, and any other is padded to be odd.
 template <int ROWS, int COLS>
 struct Tile {
     static constexpr int WIDTH = COLS / 8;
@@ -59,16 +59,16 @@ struct Tile {
     INLINE Chunk* end() const { return chunks + CHUNKS; }
 
     INLINE Chunk* at(int row, int chunk) const {
-        int twist = !PERMUTED ? 0 : WIDTH == 4 ? row >> 1 & 3 : row & 7;
-        return chunks + row * PITCH + (chunk ^ twist);
+        int swizzle = !PERMUTED ? 0 : WIDTH == 4 ? row >> 1 & 3 : row & 7;
+        return chunks + row * PITCH + (chunk ^ swizzle);
     }
 
     // Starts to copy `rows` x `cols` values, whose rows lie `stride` apart, with zeros around them.
     template <int BLOCK>
     INLINE void fetch(const u16* from, i64 stride, int rows, int cols = COLS) const {
         UNROLL for (int base = 0; base < ROWS * WIDTH; base += BLOCK) {
-            u32 own = base + threadIdx.x % BLOCK;
-            int row = own / WIDTH, chunk = own % WIDTH;
+            u32 index = base + threadIdx.x % BLOCK;
+            int row = index / WIDTH, chunk = index % WIDTH;
             bool inside = row < rows && chunk * 8 < cols;
             if (row < ROWS) copy_async(at(row, chunk), inside ? from + row * stride + chunk * 8 : from, inside);
         }
@@ -88,9 +88,9 @@ struct Tile {
 private:
     // Lanes 8 i to 8 i + 7 name the chunks of the square's 8 x 8 matrix that goes to register i.
     template <bool TRANSPOSE>
-    INLINE Square load(int row, int col, int own_row, int own_chunk) const {
-        // The permutation repeats every 8 rows and 64 columns. Saying so lets one address register serve many squares.
-        u32 address = shared_address(at(own_row, col % 64 / 8 + own_chunk) + row * PITCH + col / 64 * 8);
+    INLINE Square load(int row, int col, int lane_row, int lane_chunk) const {
+        // The permutation repeats every 8 rows and 64 columns. Using that lets many squares share one address register.
+        u32 address = shared_address(at(lane_row, col % 64 / 8 + lane_chunk) + row * PITCH + col / 64 * 8);
         Square square;
         u32* p = square.pairs;
         if constexpr (TRANSPOSE) {
@@ -149,8 +149,8 @@ struct Strip {
     }
 
     // Adds the first `rows` x `cols` values to `out`, from `corner` on. Pairs are aligned: `corner`, `stride` and
-    // `cols` are even. All of a row's loads come before its stores, so that they wait together.
-    INLINE void add_to(Sum out, i64 corner, i64 stride, int rows, int cols) const {
+    // `cols` are even. All of a row's loads come before its stores, so that their latencies overlap.
+    INLINE void add_to(Output out, i64 corner, i64 stride, int rows, int cols) const {
         UNROLL for (int i = 0; i < 4; i += 2) {
             i64 first = corner + row(i) * stride + col(0, 0);
             int reach = row(i) < rows ? cols - col(0, 0) : 0;
@@ -169,7 +169,7 @@ private:
         return bf16_pair(bf16_value(pair) + first, bf16_value(pair >> 16) + second);
     }
 
-    // This lane's values i and i + 1 of each fragment that starts within `reach` columns.
+    // Adds this lane's values i and i + 1 of each fragment that starts within `reach` columns.
     template <class Pair>
     INLINE void add_row(Pair* pairs, bool blank, int i, int reach) const {
         Pair before[FRAGMENTS] = {};
@@ -184,6 +184,6 @@ private:
     }
 };
 
-// Visits this lane's values of a strip: values[f][i], which lies in the lane's row i / 2 of two.
-#define FOR_OWN(strip, f, i) \
+// Loops over this lane's values of a strip, values[f][i]. A lane has values in two rows, and i / 2 says which.
+#define FOR_LANE(strip, f, i) \
     UNROLL for (int f = 0; f < strip.FRAGMENTS; ++f) UNROLL for (int i = 0; i < 4; ++i)

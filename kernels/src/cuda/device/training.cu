@@ -2,30 +2,30 @@
 #include "common.cuh"
 
 // Writes a row's loss, and replaces its logits by their gradient, softmax - one_hot.
-// A row is too long for the cache, so one pass finds both the peak and the sum relative to it.
+// A row is too long for the cache, so one pass finds both its maximum and its sum of exponentials (online softmax).
 KERNEL cross_entropy(float* logits, Index labels, int rows, float* losses) {
     if (team_row() >= rows) return;
     constexpr float LOWEST = -0x1.fffffep127f;
     int width = labels.bound, label = labels(team_row());
     logits += team_row() * width;
-    float own_peak = LOWEST, own_total = 0.0f;
+    float thread_max = LOWEST, thread_total = 0.0f;
     FOR_COLS(col, width) {
-        float new_peak = fmaxf(own_peak, logits[col]);
-        own_total = own_total * expf(own_peak - new_peak) + expf(logits[col] - new_peak);
-        own_peak = new_peak;
+        float new_max = fmaxf(thread_max, logits[col]);
+        thread_total = thread_total * expf(thread_max - new_max) + expf(logits[col] - new_max);
+        thread_max = new_max;
     }
-    float peak = across_team(own_peak, Larger());
-    float total = across_team(own_total * expf(own_peak - peak), Plus());
+    float row_max = across_team(thread_max, Larger());
+    float total = across_team(thread_total * expf(thread_max - row_max), Plus());
     FOR_COLS(col, width) {
-        if (col == label) losses[team_row()] = (peak - logits[col]) + logf(total);
-        logits[col] = expf(logits[col] - peak) / total - (col == label ? 1.0f : 0.0f);
+        if (col == label) losses[team_row()] = (row_max - logits[col]) + logf(total);
+        logits[col] = expf(logits[col] - row_max) / total - (col == label ? 1.0f : 0.0f);
     }
 }
 
 // The values of one tensor that a block takes.
 constexpr int BLOCK_VALUES = 8192;
 
-// Tensors that one launch works on, each with blocks of its own.
+// The tensors that one launch works on. Each tensor has a consecutive range of the grid's blocks.
 template <class Fields>
 struct Table {
     struct Entry {
@@ -44,13 +44,13 @@ struct Table {
             int middle = (low + high) / 2;
             (entries[middle].first_block <= blockIdx.x ? low : high) = middle;
         }
-        Entry own = entries[low];
-        i64 first = (blockIdx.x - own.first_block) * BLOCK_VALUES, end = min(first + BLOCK_VALUES, own.length);
-        for (i64 at = first + threadIdx.x; at < end; at += THREADS) visit(own.fields, at);
+        Entry entry = entries[low];
+        i64 first = (blockIdx.x - entry.first_block) * BLOCK_VALUES, end = min(first + BLOCK_VALUES, entry.length);
+        for (i64 at = first + threadIdx.x; at < end; at += THREADS) visit(entry.fields, at);
     }
 };
 
-// One sum for each block.
+// Writes each block's sum of squares.
 TILING(partial_squares, THREADS, 1, BLOCK_VALUES)
 KERNEL partial_squares(Table<const float*> tensors, float* sums) {
     float sum = 0.0f;
@@ -59,7 +59,7 @@ KERNEL partial_squares(Table<const float*> tensors, float* sums) {
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-// total += the sum of `terms`, in f64. One block.
+// total += the sum of `terms`, in f64. It is launched with a single block.
 KERNEL add_to_total(const float* terms, i64 length, double* total, int blank) {
     __shared__ double sums[THREADS];
     double sum = 0.0;
@@ -87,15 +87,15 @@ struct AdamW {
 struct Parameter {
     AdamW update;
     const float* gradients;
-    Sum weights, first, second;
+    Output weights, first, second;
 };
 
 TILING(adamw, THREADS, 1, BLOCK_VALUES)
 KERNEL adamw(Table<Parameter> parameters) {
-    parameters.for_each([](const Parameter& own, i64 at) {
-        const AdamW& update = own.update;
-        float &weight = own.weights.values[at], &first = own.first.values[at], &second = own.second.values[at];
-        float gradient = own.gradients[at] * update.gradient_scale, decayed = weight * update.decay;
+    parameters.for_each([](const Parameter& entry, i64 at) {
+        const AdamW& update = entry.update;
+        float &weight = entry.weights.values[at], &first = entry.first.values[at], &second = entry.second.values[at];
+        float gradient = entry.gradients[at] * update.gradient_scale, decayed = weight * update.decay;
         float m = first + update.first_rate * (gradient - first);
         float v = second * update.second_beta + update.second_rate * gradient * gradient;
         first = m;

@@ -1,14 +1,14 @@
 // Brings a block's weights into shared memory as bf16 tiles, a step at a time.
 //
-// A thread has the same places in each step's tile, and works out where they start only once: index arithmetic
-// takes the issue slots that the tensor cores need.
+// A thread loads the same places of the tile at every step, and computes their addresses only once, because index
+// arithmetic takes the issue slots that the tensor cores need.
 #pragma once
 
 #include "accumulator.cuh"
 #include "weights.cuh"
 
 constexpr int STEP = 32;
-// One stage is multiplied while two are on their way.
+// The depth of the pipeline: one stage is multiplied while two are being loaded.
 constexpr int STAGES = 3;
 
 // SIDE output columns of one matrix, as they are stored.
@@ -71,7 +71,7 @@ struct Direct {
 // Follows a place's scale from step to step without dividing.
 struct ScaleWalk {
     u64 index;
-    // Along the depth: a block's size, how far into one the place is, and the scales between two blocks.
+    // Along the summed dimension: a scale block's size, the place's offset in its block, and the stride of the scales.
     u32 block, offset, stride;
 
     INLINE void advance() {
@@ -84,7 +84,7 @@ struct ScaleWalk {
 
 constexpr int RUN = 16;
 
-// Each level has a bank of its own, so a warp's look-ups never conflict.
+// Each level lies in a different bank of shared memory, so a warp's look-ups never conflict.
 INLINE float* nf4_levels() {
     __shared__ float levels[NF4_LEVELS];
     return levels;
@@ -103,7 +103,7 @@ struct Run {
     u32 first_stack_row, first_half;
     const u8* data;
     ScaleWalk walk;
-    // Those of the two steps on their way, as bits, so that nothing waits for them yet.
+    // The scales of the two steps being loaded. They are kept as raw bits, so that nothing waits for the loads yet.
     u32 scale = 0, next_scale = 0;
 
     INLINE Run(const Weights& weights, Window window, int tile_row, int tile_col)
@@ -122,10 +122,10 @@ struct Run {
         walk.stride = TRANSPOSED ? 1 : weights.scale_cols;
     }
 
-    // For NF4: the halves of blocks from the start of the first step's block. A half is as long as a step.
+    // For NF4: the run's position at `step`, in half blocks (32 values) from the start of its first block.
     INLINE u32 halves(u32 step) const { return first_half + step * (TRANSPOSED ? 1 : weights.cols); }
 
-    // Call it for each step in turn. The chunks land BLOCK apart.
+    // Must be called for each step in turn. The run's chunks are stored BLOCK chunks apart.
     INLINE void fetch(u32 step, Chunk* to) {
         bool inside = step < place.steps;
         u32 stride = TRANSPOSED ? STEP * BITS / 8 : STEP * (IS_GROUPED ? weights.row_bytes : weights.cols * CHUNKS);
@@ -184,18 +184,18 @@ struct Run {
     }
 };
 
-// Other formats arrive a step earlier, as stored. A thread later unpacks the runs that it fetched, so no barrier
-// stands between the two. There are two buffers of each kind.
+// Formats other than bf16 are fetched one step earlier, still packed. Each thread unpacks the runs that it fetched, so
+// no barrier is needed in between. Both the packed runs and the unpacked tiles are double-buffered.
 template <Format FORMAT, bool TRANSPOSED>
 struct Unpacked {
-    using Own = Run<FORMAT, TRANSPOSED>;
+    using ThreadRun = Run<FORMAT, TRANSPOSED>;
     static constexpr int LEAD = 1, TURNS = SIDE * STEP / RUN / BLOCK, TILE = StepTile<TRANSPOSED>::CHUNKS;
-    static constexpr int SHARED_CHUNKS = 2 * (TILE + TURNS * Own::CHUNKS * BLOCK);
+    static constexpr int SHARED_CHUNKS = 2 * (TILE + TURNS * ThreadRun::CHUNKS * BLOCK);
     // Neighbouring threads take this many runs of a row. Each 8 lanes then store to 8 different bank groups.
     static constexpr int ABREAST = TRANSPOSED ? 2 : 4, ROWS = TRANSPOSED ? SIDE : STEP;
 
     Chunk* memory;
-    Own runs[2];
+    ThreadRun runs[2];
 
     INLINE Unpacked(const Weights& weights, Window window, Chunk* memory)
         : memory(memory), runs{{weights, window, row(0), run(0) * RUN}, {weights, window, row(1), run(1) * RUN}} {
@@ -209,7 +209,7 @@ struct Unpacked {
     INLINE StepTile<TRANSPOSED> tile(u32 step, int = 0) const { return {memory + step % 2 * TILE}; }
 
     INLINE Chunk* stored(u32 step, int turn) const {
-        return memory + 2 * TILE + (step % 2 * TURNS + turn) * Own::CHUNKS * BLOCK + threadIdx.x;
+        return memory + 2 * TILE + (step % 2 * TURNS + turn) * ThreadRun::CHUNKS * BLOCK + threadIdx.x;
     }
 
     INLINE void fetch(u32 step, int) {

@@ -18,16 +18,16 @@ INLINE float f16_value(u16 bits) {
     return value;
 }
 
-// With its seven low bits across the end of an f32's exponent, a code is its value over 2^120, subnormals included.
+// Moving an e4m3 code's exponent and mantissa into an f32 gives the code's value divided by 2^120, even for subnormals.
 INLINE float fp8_value(u32 code) {
     if ((code & 0x7f) == 0x7f) return __int_as_float(0x7fc00000);
     return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
 }
 
-// The same for the e2m1 code in the four low bits, over 2^126.
+// Decodes the e2m1 code in the four low bits as `fp8_value` does. Here the factor is 2^126.
 INLINE float fp4_value(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
 
-// Two codes, in the order of memory.
+// Decodes two FP8 codes, the one in the low byte first.
 INLINE float2 fp8_pair(u16 codes) {
 #if __CUDA_ARCH__ >= 890
     u32 halves;
@@ -38,11 +38,11 @@ INLINE float2 fp8_pair(u16 codes) {
 #endif
 }
 
-// From a group's integer codes to its values.
+// Maps a group's integer codes to their values.
 struct Line {
     float scale, zero, bias;
 
-    // Of a coding that takes one word.
+    // Decodes a line whose coding takes one word.
     static INLINE Line of(Coding coding, u32 word) {
         if (coding == ZERO_POINT) return {__uint_as_float(word & ~0x1ff), float(word & 0x1ff), 0.0f};
         if (coding == BF16_BIAS) return {bf16_value(word), 0.0f, bf16_value(word >> 16)};
@@ -60,13 +60,13 @@ INLINE int nf4_shift(u64 at) { return at % NF4_BLOCK < NF4_BLOCK_BYTES ? 0 : 4; 
 // Matrices of `rows` x `cols` as stored, end to end.
 struct Weights {
     const u8* data;
-    // For integers the groups' lines, and for FP4 the rows' factors.
+    // The scales of FP8 or NF4, the groups' lines of integer formats, or the rows' factors of FP4.
     const float* scales;
     const float* nf4_levels;
     FIELD Format format;
     FIELD int rows;
     FIELD int cols;
-    // The tile that shares an FP8 scale. Each matrix has its own `scale_rows` x `scale_cols` of them.
+    // The tile that shares an FP8 scale. Each matrix has `scale_rows` x `scale_cols` scales.
     // For integers: the rows that are shuffled alike, and a group's columns.
     FIELD u32 block_rows;
     FIELD u32 block_cols;
@@ -75,7 +75,7 @@ struct Weights {
     // FP4's scales, or the groups of shuffled columns, or null.
     const u8* extra;
     FIELD Coding coding;
-    // Of integer and FP4 codes.
+    // The padded length of a row of integer or FP4 codes.
     FIELD int row_bytes;
 
     INLINE i64 position(int matrix, int row, int col) const { return (i64(matrix) * rows + row) * cols + col; }
@@ -102,7 +102,7 @@ struct Weights {
         return Line::of(coding, __float_as_uint(scales[group])).at(code);
     }
 
-    // One value, decoded plainly.
+    // Decodes one value in any format, without any optimization.
     INLINE float get(int matrix, int row, int col) const {
         if (format >= INT4) return get_grouped(stack_row(matrix, row), col);
         u64 at = position(matrix, row, col);
