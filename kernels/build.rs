@@ -94,7 +94,7 @@ impl Nvcc {
     }
 }
 
-/// Those that `CUDA_COMPUTE_CAP` lists, or else all that this nvcc knows. "12.1", "121" and "sm_121a" are the same.
+/// The GPUs to compile for: those in `CUDA_COMPUTE_CAP`, as "12.1", "121" or "sm_121a", or else all that nvcc knows.
 fn capabilities(nvcc: &Nvcc) -> Result<Vec<u32>, String> {
     let number = |text: &str| text.chars().filter(char::is_ascii_digit).collect::<String>().parse::<u32>().ok();
     let mut capabilities = match setting("CUDA_COMPUTE_CAP") {

@@ -1,7 +1,7 @@
-//! Gated DeltaNet's problem: linear attention, in which each head has a matrix for its state in place of a cache.
+//! The parameters of Gated DeltaNet: linear attention, in which each head has a state matrix in place of a KV cache.
 //!
-//! A row of `qkv` holds the queries, keys and values of all heads. It passes through a causal convolution of each
-//! channel with itself, and SiLU. Keys then get unit length, and queries the length `1 / sqrt(key_dim)`. With a
+//! A row of `qkv` holds the queries, keys and values of all heads. The rows pass through a depthwise causal
+//! convolution and SiLU. Keys are then normalized to length 1, and queries to length `1 / sqrt(key_dim)`. With a
 //! token's decay `α = exp(-exp(log_rate) · softplus(step + step_bias))` and strength `β = sigmoid(strength)`, a
 //! head's state `S`, [value_dim, key_dim], takes these steps:
 //!
@@ -11,7 +11,7 @@
 
 use std::ops::Range;
 
-/// Sequences that lie end to end. Each has a convolution and states of its own.
+/// Packed sequences. Neither the convolution nor a state reaches from one sequence into the next.
 #[derive(Clone, Debug)]
 pub struct DeltaNet {
     pub heads: DeltaHeads,
@@ -20,16 +20,16 @@ pub struct DeltaNet {
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaHeads {
-    /// A head of queries and keys serves consecutive heads of values.
+    /// Consecutive value heads share one head of queries and keys.
     pub key_heads: usize,
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// The rows that the convolution sees.
+    /// The convolution's kernel size, in rows.
     pub taps: usize,
 }
 
-/// `V` is a run of values, wherever it lies.
+/// `V` is a slice of values, on the host or on a GPU.
 #[derive(Clone, Copy)]
 pub struct DeltaInputs<V> {
     /// [rows, channels]
@@ -44,9 +44,9 @@ pub struct DeltaInputs<V> {
     pub step_biases: V,
 }
 
-/// What sequences carry from one call to the next. Without it, they start from zeros.
+/// The state that generation carries from one call to the next. In a call without one, sequences start from zeros.
 pub struct Carried<I, M> {
-    /// Each sequence's slot, none of them twice.
+    /// Each sequence's slot. No two sequences have the same slot.
     pub slots: I,
     /// [slots, taps - 1, channels]: the latest rows of `qkv`.
     pub recent: M,
@@ -89,6 +89,7 @@ impl DeltaHeads {
         self.outputs() * self.key_dim
     }
 
+    /// How many value heads share a key head.
     pub(crate) fn sharing(self) -> usize {
         self.value_heads / self.key_heads
     }

@@ -1,8 +1,8 @@
-//! Arithmetic on slices. [`Cpu`] holds the tuned kernels, and [`mod@reference`] a plain twin of each.
+//! Arithmetic on slices. [`Cpu`] holds the tuned kernels, and [`mod@reference`] a plain version of each.
 //!
 //! Activations are row-major `f32`. Matmuls and backward kernels add to their output, so biases, residuals and
-//! gradient accumulation cost no pass of their own. No result depends on the number of threads.
-//! Slices of the wrong length are the caller's bug, and panic.
+//! gradient accumulation need no extra pass. No result depends on the number of threads.
+//! A slice of the wrong length is the caller's bug, and causes a panic.
 
 mod cost;
 mod cpu;

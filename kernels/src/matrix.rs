@@ -27,7 +27,7 @@ pub enum Elements<'a> {
     Fp4(Fp4<'a>),
 }
 
-/// A window on stored rows, seen as it is or transposed.
+/// A rectangular window on a stored matrix, which may be viewed transposed.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     pub(crate) elements: Elements<'a>,
@@ -38,7 +38,7 @@ pub struct Matrix<'a> {
     /// The window's stored rows and columns.
     pub(crate) extent: [usize; 2],
     pub(crate) transposed: bool,
-    /// Picks the stored rows, where they are not consecutive.
+    /// The indices of the stored rows that the window takes, unless it takes consecutive rows.
     pub(crate) gather: Option<&'a [u32]>,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Matrix<'a> {
         self.t().slice_rows(cols).t()
     }
 
-    /// The rows of a whole, untransposed matrix that `index` names, in its order.
+    /// Selects the rows that `index` lists. The matrix must be neither sliced by rows nor transposed.
     pub(crate) fn gathered(self, index: Option<&'a [u32]>) -> Self {
         assert!(!self.transposed && self.origin[0] == 0 && self.gather.is_none());
         Self { gather: index, extent: [index.map_or(self.extent[0], <[u32]>::len), self.extent[1]], ..self }
@@ -89,13 +89,13 @@ impl<'a> Matrix<'a> {
         self.gather.map_or(row, |index| index[row] as usize)
     }
 
-    /// One value, decoded plainly: the definition of each format.
+    /// Decodes one value without any optimization. This function defines what each format means.
     pub fn get(&self, row: usize, col: usize) -> f32 {
         let (row, col) = if self.transposed { (col, row) } else { (row, col) };
         self.stored_value(self.stored_row(row), self.origin[1] + col)
     }
 
-    /// The same by its place in `elements`.
+    /// [`Matrix::get`] by the row and column in `elements`, ignoring the window.
     pub(crate) fn stored_value(&self, row: usize, col: usize) -> f32 {
         let at = row * self.stride + col;
         match self.elements {

@@ -1,15 +1,15 @@
-//! What a kernel is asked to compute, whichever implementation answers.
+//! The parameters of each operation, which the reference, the CPU and a GPU share.
 
 use std::ops::Range;
 
-/// What a matmul's inputs are rounded to. Its sums are always `f32`.
+/// The type that a matmul's inputs are rounded to. A matmul always sums in `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     F32,
     Bf16,
 }
 
-/// Deals a product's rows out to several matrices (the experts). The default is a plain product with one.
+/// Assigns a product's rows to several matrices (the experts). The default is a plain product with one matrix.
 #[derive(Clone, Copy, Default)]
 pub struct Grouping<'a> {
     /// Matrix `g` multiplies the product's rows `offsets[g]..offsets[g + 1]`.
@@ -26,13 +26,13 @@ impl Grouping<'_> {
         Self { gather: self.scatter, scatter: self.gather, ..self }
     }
 
-    /// Each matrix's share of a product that has `rows` rows.
+    /// The rows that each matrix multiplies, in a product of `rows` rows.
     pub(crate) fn ranges(&self, rows: usize) -> Vec<Range<usize>> {
         self.offsets.unwrap_or(&[0, rows]).windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 }
 
-/// One packed sequence. Its queries stand at the last `queries` of its `keys` positions.
+/// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub queries: usize,
@@ -46,7 +46,7 @@ impl Segment {
     }
 }
 
-/// Scaled dot-product attention over sequences that lie end to end and do not see each other.
+/// Scaled dot-product attention over packed sequences, which do not attend to each other.
 #[derive(Clone, Debug)]
 pub struct Attention {
     pub heads: usize,
@@ -149,20 +149,20 @@ pub enum Activation {
     Sigmoid,
 }
 
-/// Rotary embedding: in every head, turns the pair `(i, pairs + i)` by the row's `i`-th angle.
+/// Rotary embedding: in every head, rotates the pair `(i, pairs + i)` by the row's `i`-th angle.
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
     /// [rows, pairs]
     pub cos: &'a [f32],
     pub sin: &'a [f32],
     pub pairs: usize,
-    /// Dimensions past `2 * pairs` are not turned.
+    /// Dimensions past `2 * pairs` are not rotated.
     pub head_dim: usize,
-    /// Turn the other way, which is also the backward pass.
+    /// Rotate the other way, which is also the backward pass.
     pub inverse: bool,
 }
 
-/// A mask that depends on nothing but the module, each row's key and the column.
+/// Dropout whose mask is a hash of the module's key, the row's key and the column, so that it can be recomputed.
 #[derive(Clone, Copy)]
 pub struct Dropout<'a> {
     pub probability: f32,
@@ -181,12 +181,12 @@ impl Dropout<'_> {
             bits ^ bits >> 16
         }
         let key = row_key ^ self.module_key;
-        let draw = scramble(scramble(key as u32 ^ col as u32) ^ (key >> 32) as u32);
+        let hash = scramble(scramble(key as u32 ^ col as u32) ^ (key >> 32) as u32);
         let (threshold, kept) = Self::threshold_and_scale(self.probability);
-        if draw < threshold { 0.0 } else { kept }
+        if hash < threshold { 0.0 } else { kept }
     }
 
-    /// The draw below which a value is dropped, and what the others are multiplied by.
+    /// A value whose hash is below the threshold is dropped, and the others are multiplied by the scale.
     #[inline(always)]
     pub(crate) fn threshold_and_scale(probability: f32) -> (u32, f32) {
         ((f64::from(probability) * 2f64.powi(32)) as u32, (1.0 - probability).recip())
@@ -200,7 +200,7 @@ pub struct AdamW {
     pub weight_decay: f64,
     /// Counted from 1.
     pub step: usize,
-    /// Multiplies the gradient first: clipping.
+    /// Gradient clipping's factor, by which the gradient is multiplied first.
     pub gradient_scale: f32,
 }
 

@@ -11,7 +11,7 @@ use crate::values;
 const ROUNDS: usize = 7;
 const NAMES: [&str; 9] = ["nf4", "bf16", "fp8", "int4/128", "int4/32", "mlx4/64", "shuffled", "int8/64", "nvfp4"];
 
-/// Of all threads, in nanoseconds. Unlike the clock's, this time hardly depends on what else the machine runs.
+/// The CPU time of all threads, in nanoseconds. Unlike wall time, it hardly depends on what else the machine runs.
 fn cpu_time() -> u64 {
     let threads = fs::read_dir("/proc/self/task").expect("this is Linux").flatten();
     let time = |thread: fs::DirEntry| {
@@ -55,7 +55,7 @@ fn row(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: [us
         cpu.matmul(&dy, &backward, grouping, dtype, &mut dx);
         (cpu_time() - started) as f64
     };
-    // The layouts take turns, so that a change in the machine's speed meets them all.
+    // The layouts take turns, so that a change in the machine's speed affects them all alike.
     let rounds = [(); ROUNDS].map(|()| layouts.iter().map(&mut time).collect::<Vec<_>>());
     print!("{name:<28}");
     for layout in 1..layouts.len() {

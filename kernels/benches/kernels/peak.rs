@@ -1,9 +1,9 @@
-//! What all cores can do when every operand is in a register.
+//! The peak FLOP/s of all cores, measured with every operand in a register.
 #![allow(unsafe_code)]
 
 use vlft_kernels::Cpu;
 
-/// Floating-point operations, and a function that performs them, if the instruction set has a loop here.
+/// A count of FLOPs, and a function that performs them. `None` for an instruction set that has no loop here.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn work(cpu: Cpu) -> Option<(usize, impl Fn())> {
     use std::arch::x86_64::*;

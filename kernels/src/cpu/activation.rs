@@ -10,34 +10,38 @@ use crate::Activation;
 const GELU_A: f32 = 1.595_769_2;
 const GELU_B: f32 = GELU_A * 0.044_715;
 
-// Each returns the value and the slope; the compiler drops whichever is not used.
+/// An activation's value and derivative at one input. The compiler drops whichever is not used.
+pub(super) struct Point {
+    pub(super) value: f32,
+    pub(super) slope: f32,
+}
 
 #[inline(always)]
-pub(super) fn silu(x: f32) -> (f32, f32) {
+pub(super) fn silu(x: f32) -> Point {
     let gate = sigmoid(x);
-    (x * gate, gate * (1.0 + x * (1.0 - gate)))
+    Point { value: x * gate, slope: gate * (1.0 + x * (1.0 - gate)) }
 }
 
 #[inline(always)]
-fn logistic(x: f32) -> (f32, f32) {
+fn logistic(x: f32) -> Point {
     let value = sigmoid(x);
-    (value, value * (1.0 - value))
+    Point { value, slope: value * (1.0 - value) }
 }
 
 #[inline(always)]
-fn gelu(x: f32) -> (f32, f32) {
+fn gelu(x: f32) -> Point {
     const DENSITY_AT_ZERO: f32 = 0.398_942_3;
     let gate = normal_cdf(x);
-    (x * gate, gate + x * DENSITY_AT_ZERO * exp(-0.5 * x * x))
+    Point { value: x * gate, slope: gate + x * DENSITY_AT_ZERO * exp(-0.5 * x * x) }
 }
 
 #[inline(always)]
-fn gelu_tanh(x: f32) -> (f32, f32) {
+fn gelu_tanh(x: f32) -> Point {
     let gate = sigmoid(x * (x * x).mul_add(GELU_B, GELU_A));
-    (x * gate, gate * (1.0 + x * (1.0 - gate) * (x * x).mul_add(3.0 * GELU_B, GELU_A)))
+    Point { value: x * gate, slope: gate * (1.0 + x * (1.0 - gate) * (x * x).mul_add(3.0 * GELU_B, GELU_A)) }
 }
 
-/// [`Cpu::map`], compiled for each activation. In `body`, `function` is the one that is asked for.
+/// Calls [`Cpu::map`] with a loop that is compiled for each activation. In `$body`, `$function` is that activation.
 macro_rules! map {
     ($cpu:expr, $activation:expr => $function:ident, $($rest:tt)+) => {
         match $activation {
@@ -60,23 +64,23 @@ macro_rules! map {
 
 impl Cpu {
     pub fn activate(self, activation: Activation, x: &[f32], out: &mut [f32]) {
-        map!(self, activation => f, [x], out, |_, [x]| f(x).0);
+        map!(self, activation => f, [x], out, |_, [x]| f(x).value);
     }
 
     pub fn activate_backward(self, activation: Activation, x: &[f32], dy: &[f32], dx: &mut [f32]) {
-        map!(self, activation => f, [x, dy], dx, |dx, [x, dy]| dx + dy * f(x).1);
+        map!(self, activation => f, [x, dy], dx, |dx, [x, dy]| dx + dy * f(x).slope);
     }
 
     /// A gated linear unit: `out += activation(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
     pub fn glu(self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        map!(self, activation => f, [gate, up], out, |out, [gate, up]| out + f(gate).0 * up);
+        map!(self, activation => f, [gate, up], out, |out, [gate, up]| out + f(gate).value * up);
     }
 
     pub fn glu_gate_backward(self, activation: Activation, gate: &[f32], up: &[f32], dy: &[f32], d_gate: &mut [f32]) {
-        map!(self, activation => f, [gate, up, dy], d_gate, |d_gate, [gate, up, dy]| d_gate + dy * up * f(gate).1);
+        map!(self, activation => f, [gate, up, dy], d_gate, |d_gate, [gate, up, dy]| d_gate + dy * up * f(gate).slope);
     }
 
-    /// The experts' form: each row of `gate_up` is the gate and then `up`, and has its routing weight.
+    /// The experts' SwiGLU: `out = silu(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, and has one weight.
     pub fn weighted_swiglu(self, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
         let width = out.len() / weights.len();
         self.for_each_row(
@@ -87,7 +91,7 @@ impl Cpu {
                 let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
                 let weight = weights[i];
                 for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-                    *out = silu(gate).0 * up * weight;
+                    *out = silu(gate).value * up * weight;
                 }
             },
         );
@@ -116,7 +120,7 @@ impl Cpu {
                         let unweighted = &mut unweighted[..width];
                         let weight = weights[i];
                         for j in 0..width {
-                            let (value, slope) = silu(gate[j]);
+                            let Point { value, slope } = silu(gate[j]);
                             d_gate[j] += dy[j] * weight * up[j] * slope;
                             d_up[j] += dy[j] * weight * value;
                             unweighted[j] = value * up[j];

@@ -68,7 +68,7 @@ impl Cpu {
         gradients: AttentionGradients,
     ) {
         Self::count_flops(problem.flops(5));
-        // Heads that share keys would race on their gradients: each writes its own, and they are summed afterwards.
+        // Heads that share keys would race on dK and dV, so each head writes a copy, and the copies are summed.
         let group = problem.heads / problem.kv_heads;
         let head_dim = problem.head_dim;
         let mut dk = self.zeros(inputs.k.len() * group);
@@ -88,8 +88,8 @@ impl Cpu {
                 head_dim,
                 #[inline(always)]
                 |i, total| {
-                    for share in row(&by_head, i, group * head_dim).chunks_exact(head_dim) {
-                        total.iter_mut().zip(share).for_each(|(total, share)| *total += share);
+                    for term in row(&by_head, i, group * head_dim).chunks_exact(head_dim) {
+                        total.iter_mut().zip(term).for_each(|(total, term)| *total += term);
                     }
                 },
             );
@@ -137,8 +137,8 @@ fn per_head<'a>(
 }
 
 impl Head<'_> {
-    /// Each strip's queries, the keys that its last query sees, and the row stride of its scores: an odd number of
-    /// cache lines, which spreads a column over the cache's sets.
+    /// For each strip: its queries, the number of keys that its last query sees, and the row stride of its scores. The
+    /// stride is an odd number of cache lines, which spreads a column over the cache's sets.
     fn strips(&self) -> impl Iterator<Item = (Range<usize>, usize, usize)> {
         (0..self.segment.queries).step_by(STRIP_QUERIES).map(|first| {
             let end = (first + STRIP_QUERIES).min(self.segment.queries);
@@ -167,19 +167,19 @@ impl Head<'_> {
                 #[inline(always)]
                 || {
                     for ((query, scores), sum) in queries.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut sums) {
-                        let (seen, hidden) = scores[..keys].split_at_mut(self.problem.visible(self.segment, query));
-                        hidden.fill(0.0);
-                        let peak;
-                        (peak, *sum) = exponentiate(seen, scale);
-                        logsumexp.row(query)[0] = peak + sum.ln();
+                        let (seen, masked) = scores[..keys].split_at_mut(self.problem.visible(self.segment, query));
+                        masked.fill(0.0);
+                        let max_score;
+                        (max_score, *sum) = exponentiate(seen, scale);
+                        logsumexp.row(query)[0] = max_score + sum.ln();
                     }
                 },
             );
             let weights = Matrix::dense(scores, stride).slice_cols(0..keys);
             self.multiply(weights, &scratch.values, &mut scratch.words, Target::overwrite(out.reborrow()));
             for (i, sum) in sums[..queries.len()].iter().enumerate() {
-                let share = sum.recip();
-                out.row(i).iter_mut().for_each(|value| *value *= share);
+                let inverse_sum = sum.recip();
+                out.row(i).iter_mut().for_each(|value| *value *= inverse_sum);
             }
         }
     }
@@ -222,12 +222,12 @@ impl Head<'_> {
                         queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
                     {
                         let seen = self.problem.visible(self.segment, query);
-                        let log_sum = logsumexp.get(query, 0);
-                        // dO as the product saw it. Where values are alike, dS is a small difference of the two.
+                        let logsumexp = logsumexp.get(query, 0);
+                        // dO is rounded as in dO Vᵀ: among similar values, dS is the small difference of the two.
                         let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
                         for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {
-                            *p = probability(p.mul_add(scale, -log_sum));
-                            *ds = flush(*p * (*ds - mean) * scale);
+                            *p = probability(p.mul_add(scale, -logsumexp));
+                            *ds = flush_to_zero(*p * (*ds - mean) * scale);
                         }
                         p[seen..keys].fill(0.0);
                         ds[seen..keys].fill(0.0);
@@ -246,6 +246,6 @@ impl Head<'_> {
 
 /// Zero for a value so small that its products would be subnormal, which costs some CPUs a hundred cycles each.
 #[inline(always)]
-fn flush(value: f32) -> f32 {
+fn flush_to_zero(value: f32) -> f32 {
     if value.abs() < 1e-30 { 0.0 } else { value }
 }

@@ -1,4 +1,4 @@
-//! A mutable rectangle of a row-major array, which splits by columns as a slice splits by rows.
+//! A mutable rectangle of a row-major array, which can be split by rows or by columns for threads to share.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -50,7 +50,7 @@ impl<'a> Block<'a> {
         taken
     }
 
-    /// Valid for `cols` values while the block lives.
+    /// The pointer is valid for `cols` values while the block lives.
     #[inline(always)]
     pub(super) fn row_pointer(&mut self, row: usize) -> *mut f32 {
         assert!(row < self.rows);

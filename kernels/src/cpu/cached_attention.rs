@@ -1,4 +1,4 @@
-//! Attention of one new query for each sequence. The cache is read as it lies: packing it would cost more than that.
+//! Attention of one new query for each sequence. The KV cache is read in place, as packing it would take longer.
 
 use rayon::prelude::*;
 
@@ -11,9 +11,9 @@ impl Cpu {
     pub fn cached_attention(self, problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
         let CachedAttention { heads, kv_heads, head_dim } = problem;
         assert!(out.len() == inputs.q.len() && 2 * out.len() == spans.len() * heads * head_dim);
-        // A task has the heads that share a head of keys, and reads each key once for them all.
-        let shared = heads / kv_heads * head_dim;
-        out.par_chunks_mut(shared).enumerate().for_each(|(task, out)| {
+        // A task takes the query heads that share a KV head, and reads each key once for all of them.
+        let task_width = heads / kv_heads * head_dim;
+        out.par_chunks_mut(task_width).enumerate().for_each(|(task, out)| {
             let [first, keys] = [0, 1].map(|field| spans[task / kv_heads * 2 + field] as usize);
             let vector = |key: usize| (first + key) * kv_heads + task % kv_heads;
             let mut scores = vec![0.0; heads / kv_heads * keys];
@@ -21,13 +21,13 @@ impl Cpu {
                 #[inline(always)]
                 || {
                     for key in 0..keys {
-                        for (head, q) in row(inputs.q, task, shared).chunks_exact(head_dim).enumerate() {
+                        for (head, q) in row(inputs.q, task, task_width).chunks_exact(head_dim).enumerate() {
                             scores[head * keys + key] = dot(q, row(inputs.k, vector(key), head_dim));
                         }
                     }
                     for scores in scores.chunks_exact_mut(keys) {
-                        let share = exponentiate(scores, problem.scale()).1.recip();
-                        scores.iter_mut().for_each(|score| *score *= share);
+                        let inverse_sum = exponentiate(scores, problem.scale()).1.recip();
+                        scores.iter_mut().for_each(|score| *score *= inverse_sum);
                     }
                     out.fill(0.0);
                     for key in 0..keys {

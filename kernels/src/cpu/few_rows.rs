@@ -1,4 +1,4 @@
-//! `x Wᵀ` for so few rows that transposing `W` into panels would take longer than the product: generation.
+//! `x Wᵀ` for a few rows of `x`, as in generation, where transposing `W` into panels takes longer than the product.
 
 use std::cell::RefCell;
 
@@ -8,7 +8,7 @@ use super::math::{dot, sum_of};
 use super::pack::{Buffer, Word, f32_row};
 use crate::Matrix;
 
-/// Up to here, a dot product for each row costs less than the transposition and a tile that is mostly empty.
+/// Up to this many rows, plain dot products cost less than the transposition and a tile that is mostly empty.
 pub(super) const FEW_ROWS: usize = 4;
 
 thread_local!(static ROWS: RefCell<[Buffer; 2]> = RefCell::default());

@@ -20,7 +20,7 @@ thread_local!(static PANELS: RefCell<Panels> = RefCell::default());
 /// Where a product goes.
 pub(super) struct Target<'a> {
     pub(super) block: Block<'a>,
-    /// The block's row for each row of the product, where they are not the same.
+    /// The row of `block` that each row of the product goes to, unless they go in order.
     pub(super) scatter: Option<&'a [u32]>,
     pub(super) accumulate: bool,
 }
@@ -49,7 +49,7 @@ pub(super) struct Gemm {
 }
 
 impl Gemm {
-    /// `lhs · rhs`, for `lhs` in words and an `rhs` of about [`BLOCK_COLS`] columns, which is unpacked on the way.
+    /// `lhs · rhs`. `lhs` is already encoded as [`Word`]s. `rhs` has about [`BLOCK_COLS`] columns, and is packed here.
     pub(super) fn multiply(self, lhs: Matrix, rhs: Matrix, mut target: Target) {
         let depth = lhs.cols();
         assert_eq!(depth, self.word.count(rhs.rows()));
@@ -68,7 +68,7 @@ impl Gemm {
         });
     }
 
-    /// `lhs` times the corner of `panels` that has its depth and the target's width.
+    /// `lhs · panels`, using only the first `lhs.cols()` rows of `panels`, and as many columns as the target has.
     pub(super) fn multiply_packed(self, lhs: Matrix, panels: &Panels, mut target: Target) {
         let depth = lhs.cols();
         let width = target.block.cols();
@@ -80,7 +80,7 @@ impl Gemm {
         }
     }
 
-    /// A few rows of `lhs` stay in L1 while they meet every panel in `cols`, from `first_word` down.
+    /// A few rows of `lhs` stay in L1 while they are multiplied by every panel in `cols`, from row `first_word` on.
     fn multiply_block(self, lhs: Matrix, panels: &Panels, first_word: usize, cols: Range<usize>, target: &mut Target) {
         let rows = lhs.rows();
         let depth = lhs.cols();

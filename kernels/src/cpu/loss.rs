@@ -13,12 +13,12 @@ impl Cpu {
             self.vectorized(
                 #[inline(always)]
                 || {
-                    let wanted = logits[label as usize];
-                    let (peak, sum) = exponentiate(logits, 1.0);
-                    let share = sum.recip();
-                    logits.iter_mut().for_each(|weight| *weight *= share);
+                    let label_logit = logits[label as usize];
+                    let (max_logit, sum) = exponentiate(logits, 1.0);
+                    let inverse_sum = sum.recip();
+                    logits.iter_mut().for_each(|weight| *weight *= inverse_sum);
                     logits[label as usize] -= 1.0;
-                    f64::from(peak - wanted) + f64::from(sum).ln()
+                    f64::from(max_logit - label_logit) + f64::from(sum).ln()
                 },
             )
         });

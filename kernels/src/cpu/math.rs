@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-/// Independent partial sums: a float reduction vectorizes only where its order is spelled out.
+/// The number of independent partial sums. The compiler cannot reorder float additions, so it needs these for SIMD.
 const LANES: usize = 32;
 
 /// `e^x` to about 2e-7. Zero below -87, which keeps slow subnormal numbers out; saturates above 88; NaN stays NaN.
@@ -48,7 +48,7 @@ pub(super) fn normal_cdf(x: f32) -> f32 {
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
-/// The bits of the nearest bf16 (ties to even), as an `f32`.
+/// Rounds to the nearest bf16 (ties to even), and returns the bits of that value as an `f32`.
 #[inline(always)]
 pub(super) fn round_to_bf16(x: f32) -> u32 {
     let bits = x.to_bits();
@@ -96,24 +96,24 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     sum_of(a, b, |x, y| x * y)
 }
 
-/// The largest value that is a number.
+/// The largest value, ignoring NaN.
 #[inline(always)]
 fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |x, _| x, |best, x| if x > best { x } else { best })
 }
 
-/// `e^x` for a log-probability. Below e^-60 it is zero: that changes no sum, and avoids subnormal products.
+/// `e^x` for a log-probability. A result below e^-60 becomes zero, which changes no sum and avoids subnormal products.
 #[inline(always)]
 pub(super) fn probability(x: f32) -> f32 {
     if x < -60.0 { 0.0 } else { exp(x) }
 }
 
-/// Replaces `scores` by `e^(scale * score - peak)`, and returns `peak` and their sum.
+/// A softmax's numerators: replaces each score by `e^(scale * score - max_score)`. Returns `max_score` and their sum.
 #[inline(always)]
 pub(super) fn exponentiate(scores: &mut [f32], scale: f32) -> (f32, f32) {
-    let peak = max(scores) * scale;
+    let max_score = max(scores) * scale;
     for score in scores.iter_mut() {
-        *score = probability(score.mul_add(scale, -peak));
+        *score = probability(score.mul_add(scale, -max_score));
     }
-    (peak, sum(scores))
+    (max_score, sum(scores))
 }

@@ -11,7 +11,7 @@ use super::simd::TILE_ROWS;
 use super::{Cpu, row};
 use crate::{Dtype, Grouping, Matrix};
 
-/// Each piece of rows unpacks the weights again, which fewer rows than this would not repay.
+/// The fewest rows in a task. Each task unpacks the weights again, which is not worth it for fewer rows.
 const FEWEST_ROWS: usize = 96;
 
 impl Cpu {
@@ -29,7 +29,7 @@ impl Cpu {
         let mut out = Block::new(out, width);
 
         if let Some(scatter) = grouping.scatter {
-            // Groups meet in the same output rows. One task has a column strip for all, so their order is fixed.
+            // Experts add to the same output rows. A task takes all experts for its columns, so their order is fixed.
             let strips = width.div_ceil(BLOCK_COLS).next_multiple_of(rayon::current_num_threads());
             return self.column_strips(out, strips).into_par_iter().for_each(|(cols, mut strip)| {
                 for (rows, matrix) in &groups {
@@ -84,7 +84,7 @@ impl Cpu {
             .collect()
     }
 
-    /// The rows of `x` as words, unless they already are.
+    /// The rows of `x` encoded as words. `None` for `f32`, which needs no encoding.
     fn encode_rows(self, word: Word, x: &[f32], depth: usize) -> Option<Vec<f32>> {
         (word != Word::F32).then(|| {
             let mut words = self.zeros(x.len() / depth * word.count(depth));
@@ -103,7 +103,7 @@ fn run(gemm: Gemm, tasks: Vec<(Matrix, Matrix, Block)>) {
     tasks.into_par_iter().with_max_len(1).for_each(|(lhs, rhs, out)| gemm.multiply(lhs, rhs, Target::add_to(out)));
 }
 
-/// The fewest pieces of rows that, with `tasks` tasks for each, leave no thread idle for long.
+/// The fewest pieces into which to split `rows` so that no thread idles for long. Each piece makes `tasks` tasks.
 fn row_pieces(rows: usize, tasks: usize) -> usize {
     let threads = rayon::current_num_threads();
     let most = (rows / FEWEST_ROWS).max(1);

@@ -29,7 +29,7 @@ use rayon::prelude::*;
 
 pub use simd::Cpu;
 
-/// Values in one task of a row-wise kernel: enough to pay for waking a thread.
+/// The values in one task of a row-wise kernel: enough work to be worth waking a thread.
 const TASK_VALUES: usize = 1 << 15;
 
 static FLOPS: AtomicU64 = AtomicU64::new(0);

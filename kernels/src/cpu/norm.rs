@@ -4,7 +4,7 @@ use super::math::{sum, sum_of};
 use super::{Cpu, row};
 use crate::Norm;
 
-/// The value that a row is centred on, and the reciprocal of its deviation from that.
+/// A row's mean, taken as zero for RMSNorm, and the reciprocal of the row's standard deviation around that mean.
 #[inline(always)]
 fn statistics(norm: &Norm, x: &[f32]) -> (f32, f32) {
     let count = x.len() as f32;
@@ -44,16 +44,16 @@ impl Cpu {
                 let dy = row(dy, i, width);
                 let (mean, scale) = statistics(&norm, x);
                 let mut g_sum = 0.0;
-                let mut along = 0.0;
+                let mut g_dot_x = 0.0;
                 let mut g = [0.0; 256];
                 for ((x, dy), gain) in x.chunks(g.len()).zip(dy.chunks(g.len())).zip(norm.gain.chunks(g.len())) {
                     let g = &mut g[..x.len()];
                     g.iter_mut().zip(dy).zip(gain).for_each(|((g, dy), gain)| *g = dy * gain);
                     g_sum += if norm.bias.is_some() { sum(g) } else { 0.0 };
-                    along += sum_of(g, x, |g, x| g * (x - mean));
+                    g_dot_x += sum_of(g, x, |g, x| g * (x - mean));
                 }
                 let g_mean = g_sum / width as f32;
-                let slope = along * scale * scale / width as f32;
+                let slope = g_dot_x * scale * scale / width as f32;
                 for (((dx, x), dy), gain) in dx.iter_mut().zip(x).zip(dy).zip(norm.gain) {
                     *dx += scale * (dy * gain - g_mean - (x - mean) * slope);
                 }

@@ -8,7 +8,7 @@ use crate::AdamW;
 
 impl Cpu {
     pub fn sum_of_squares(self, values: &[f32]) -> f64 {
-        // Short runs in f32, and their total in f64.
+        // Short runs are summed in f32, and their sums in f64.
         self.vectorized(
             #[inline(always)]
             || {

@@ -1,4 +1,5 @@
-//! Brings a matmul's operands into the form that a tile reads: 32-bit words, and on the right, panels of them.
+//! Brings a matmul's operands into the form that a tile reads. Both are encoded as 32-bit words, and the right operand
+//! is laid out in *panels*: strips of a few columns, each contiguous in memory.
 //!
 //! This is where quantized weights are unpacked, one cache-sized block at a time.
 
@@ -8,14 +9,14 @@ use super::simd::SQUARE;
 use super::unpack::prefetch_row;
 use crate::{Dtype, Elements, Matrix};
 
-/// How far ahead of the row being unpacked memory is asked for.
+/// While a row is unpacked, the row this far ahead is prefetched.
 const PREFETCH_ROWS: usize = 6;
 
 /// What one word holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Word {
     F32,
-    /// A bf16 value, widened again: bf16's results on a CPU without its instructions.
+    /// A value rounded to bf16 and stored as `f32`, which gives bf16's results on a CPU without bf16 instructions.
     Rounded,
     /// Two bf16 values that are neighbours along the summed dimension.
     Pair,
@@ -34,7 +35,7 @@ impl Word {
         if self == Self::Pair { 2 } else { 1 }
     }
 
-    /// What a product takes `value` for.
+    /// `value`, rounded as a product with this kind of word rounds it.
     #[inline(always)]
     pub(super) fn rounded(self, value: f32) -> f32 {
         if self == Self::F32 { value } else { f32::from_bits(round_to_bf16(value)) }
@@ -89,7 +90,7 @@ impl Buffer {
         self.0.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>()
     }
 
-    /// `len` values, left over from any earlier use.
+    /// Borrows `len` values, which hold whatever their last use left in them.
     pub(super) fn take(&mut self, len: usize) -> &mut [f32] {
         if self.0.len() < len + 16 {
             self.0 = vec![0.0; len + 16];
@@ -99,7 +100,7 @@ impl Buffer {
     }
 }
 
-/// A right operand as [panel, word, column of the panel]. Columns past the matrix's last hold leftovers.
+/// A right operand as [panel, word, column of the panel]. Columns past the matrix's last are padding.
 #[derive(Default)]
 pub(super) struct Panels {
     words: Buffer,
@@ -119,7 +120,8 @@ impl Panels {
     }
 
     pub(super) fn pack(&mut self, cpu: Cpu, word: Word, matrix: Matrix) {
-        (self.depth, self.cols) = (word.count(matrix.rows()), matrix.cols());
+        self.depth = word.count(matrix.rows());
+        self.cols = matrix.cols();
         cpu.vectorized(
             #[inline(always)]
             || {
@@ -132,7 +134,7 @@ impl Panels {
         );
     }
 
-    /// Stored rows are the panels' rows: deal each one out.
+    /// For an untransposed matrix: splits each stored row among the panels.
     #[inline(always)]
     fn pack_rows(&mut self, cpu: Cpu, word: Word, matrix: &Matrix) {
         let width = cpu.panel_width();
@@ -159,7 +161,7 @@ impl Panels {
         }
     }
 
-    /// Stored rows are the panels' columns: unpack a strip of them, and transpose it.
+    /// For a transposed matrix, whose stored rows are the panels' columns: unpacks a strip of rows, and transposes it.
     #[inline(always)]
     fn pack_columns(&mut self, cpu: Cpu, word: Word, matrix: &Matrix) {
         let width = cpu.panel_width();
@@ -184,7 +186,7 @@ impl Panels {
     }
 }
 
-/// A left operand as a matrix of words. `f32` values are read where they lie; others are encoded into `buffer`.
+/// A left operand as a matrix of words. `f32` words are read in place; others are encoded into `buffer`.
 pub(super) fn left_words<'a>(cpu: Cpu, word: Word, matrix: Matrix<'a>, buffer: &'a mut Buffer) -> Matrix<'a> {
     if word == Word::F32 {
         return matrix;

@@ -37,10 +37,10 @@ impl Cpu {
 }
 
 const SMALLEST_SCALE: f32 = 1e-38;
-/// In blocks.
+/// The number of blocks whose scales are found together.
 const BATCH: usize = 16;
 
-/// Magnitudes are ordered as their bits are, with NaN on top: a broken weight stays broken, and shows in the loss.
+/// Compares magnitudes by their bits, which puts NaN highest, so a NaN weight stays NaN and shows in the loss.
 #[inline(always)]
 fn largest_magnitude(block: &[f32; BLOCK]) -> f32 {
     f32::from_bits(block.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))

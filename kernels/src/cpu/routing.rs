@@ -6,7 +6,7 @@ use super::Cpu;
 use super::math::{dot, exponentiate};
 
 impl Cpu {
-    /// `logits`: [tokens, experts]. Returns the choices and their weights, both [tokens, top_k]. Ties go to the first.
+    /// `logits`: [tokens, experts]. Returns choices and weights, both [tokens, top_k]. A tie goes to the lower expert.
     pub fn route(self, logits: &[f32], experts: usize, top_k: usize) -> (Vec<u32>, Vec<f32>) {
         let count = logits.len() / experts * top_k;
         let mut choices = vec![0; count];

@@ -56,7 +56,9 @@ impl Cpu {
             width,
             #[inline(always)]
             |i, out| {
-                let (dropout, key) = (dropout, dropout.row_keys[i]);
+                // A local copy lets the compiler keep the fields in registers.
+                let dropout @ Dropout { row_keys, .. } = dropout;
+                let key = row_keys[i];
                 for (col, (out, x)) in out.iter_mut().zip(row(x, i, width)).enumerate() {
                     *out += dropout.factor(key, col) * x;
                 }

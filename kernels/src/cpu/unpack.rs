@@ -1,4 +1,4 @@
-//! Decodes runs of stored values to `f32`: all that the matmul knows of formats.
+//! Decodes stored rows to `f32`. No other part of the CPU's matmul knows the weight formats.
 
 use half::slice::HalfFloatSliceExt;
 
@@ -25,7 +25,7 @@ impl Cpu {
         );
     }
 
-    /// Stored rows become columns, a strip of them at a time.
+    /// Unpacks a strip of stored rows at a time, and writes them as columns.
     fn unpack_transposed(self, matrix: Matrix, out: &mut [f32]) {
         let rows = matrix.rows();
         let cols = matrix.cols();
@@ -67,9 +67,9 @@ impl Cpu {
                 }
             }
             Elements::Fp8 { codes, scales, block } => {
-                let across = divided(matrix.stride - 1, block[1]) + 1;
+                let scales_per_row = divided(matrix.stride - 1, block[1]) + 1;
                 let first = divided(first_col, block[1]);
-                let scales = &scales[divided(row, block[0]) * across + first..];
+                let scales = &scales[divided(row, block[0]) * scales_per_row + first..];
                 unpack_fp8(self, &codes[run], scales, (first + 1) * block[1] - first_col, block[1], out);
             }
             Elements::Nf4 { codes, scales } => {
@@ -90,7 +90,7 @@ impl Cpu {
         }
     }
 
-    /// A grouped layout's whole runs, and around them single values.
+    /// Decodes a grouped layout's whole runs with the vector loop, and the values before and after them one by one.
     #[inline(never)]
     fn unpack_ragged(self, matrix: &Matrix, row: usize, first_col: usize, out: &mut [f32]) {
         let (head, rest) = out.split_at_mut((first_col.next_multiple_of(RUN) - first_col).min(out.len()));
@@ -106,7 +106,7 @@ impl Cpu {
     }
 }
 
-/// A stored row from `col` on, if a run starts there and the layout has a loop.
+/// A stored row from `col` on, if a run starts at `col` and the layout has a vector loop.
 #[inline(always)]
 fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>> {
     let cols = matrix.stride;
@@ -122,7 +122,7 @@ fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>
             }
             let shift = match group {
                 RUN.. if group.is_power_of_two() => (group / RUN).trailing_zeros(),
-                // One line for any length of row.
+                // The whole row is one group, and no row has 2^24 runs.
                 _ if group >= cols => 24,
                 _ => return None,
             };
@@ -138,7 +138,7 @@ fn runs_from<'a>(matrix: &Matrix<'a>, row: usize, col: usize) -> Option<Runs<'a>
     }
 }
 
-/// The first scale covers `first_run` codes, and each later one `run`.
+/// The first scale applies to `first_run` codes, and each later scale to `run` codes.
 #[inline(always)]
 fn unpack_fp8(cpu: Cpu, codes: &[u8], scales: &[f32], first_run: usize, run: usize, out: &mut [f32]) {
     let mut start = 0;
@@ -153,7 +153,7 @@ fn unpack_fp8(cpu: Cpu, codes: &[u8], scales: &[f32], first_run: usize, run: usi
     panic!("an FP8 matrix has too few scales");
 }
 
-/// Starts to fetch a stored row of the window. Its runs are too short for the hardware to see them coming.
+/// Prefetches a stored row of the window. The window's rows are too short for the hardware prefetcher to follow.
 #[inline(always)]
 pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
     if row >= matrix.extent[0] {
@@ -175,7 +175,7 @@ pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
         }
         Elements::Affine(Affine { bits, codes, group, coding, lines, .. }) => {
             let first = lines.as_ptr().wrapping_add(divided(at, group) * coding.words());
-            // A batch of lines is read whole.
+            // Lines are decoded 16 at a time, which may span two cache lines.
             [first, first.wrapping_add(15)].into_iter().for_each(prefetch);
             (codes.as_ptr(), in_padded_rows(bits), bits)
         }

@@ -16,58 +16,44 @@ impl Argument for Activation {
     }
 }
 
-/// The length that all of them have.
-fn common_length(inputs: &[View], out: &ViewMut) -> u64 {
-    assert!(inputs.iter().all(|input| input.len == out.len));
-    out.len as u64
-}
-
 impl Gpu {
     pub fn activate(&self, activation: Activation, x: View, out: ViewMut) -> Result<()> {
-        let len = common_length(&[x], &out);
-        self.launch(
-            Launch::per_value("activate_forward", x.len),
-            &[&activation, &Either(x), &len, &Either(out.blank())],
-        )
+        self.elementwise("activate_forward", activation, [x], out.blank())
     }
 
     pub fn activate_backward(&self, activation: Activation, x: View, dy: View, dx: ViewMut) -> Result<()> {
-        let len = common_length(&[x, dy], &dx);
-        self.launch(
-            Launch::per_value("activate_backward", x.len),
-            &[&activation, &Either(x), &Either(dy), &len, &Either(dx)],
-        )
+        self.elementwise("activate_backward", activation, [x, dy], dx)
     }
 
     /// `out += activation(gate) ∘ up`. With `dy` in place of `up`, this is the gradient of `up`.
     pub fn glu(&self, activation: Activation, gate: View, up: View, out: ViewMut) -> Result<()> {
-        let len = common_length(&[gate, up], &out);
-        self.launch(
-            Launch::per_value("glu_forward", gate.len),
-            &[&activation, &Either(gate), &Either(up), &len, &Either(out)],
-        )
+        self.elementwise("glu_forward", activation, [gate, up], out)
     }
 
-    pub fn glu_gate_backward(
+    pub fn glu_gate_backward(&self, kind: Activation, gate: View, up: View, dy: View, d_gate: ViewMut) -> Result<()> {
+        self.elementwise("glu_gate_backward", kind, [gate, up, dy], d_gate)
+    }
+
+    /// Launches a kernel whose parameters are the activation, each of the `inputs`, their length and the output.
+    fn elementwise<const N: usize>(
         &self,
-        activation: Activation,
-        gate: View,
-        up: View,
-        dy: View,
-        d_gate: ViewMut,
+        kernel: &str,
+        kind: Activation,
+        inputs: [View; N],
+        out: ViewMut,
     ) -> Result<()> {
-        let len = common_length(&[gate, up, dy], &d_gate);
-        self.launch(
-            Launch::per_value("glu_gate_backward", gate.len),
-            &[&activation, &Either(gate), &Either(up), &Either(dy), &len, &Either(d_gate)],
-        )
+        assert!(inputs.iter().all(|input| input.len == out.len));
+        let launch = Launch::per_value(kernel, out.len);
+        let inputs = inputs.map(Either);
+        let inputs = inputs.each_ref().map(|input| input as &dyn Argument);
+        self.launch(launch, &[&[&kind as &dyn Argument][..], &inputs, &[&(out.len as u64), &Either(out)]].concat())
     }
 
-    /// The experts' form: each row of `gate_up` is the gate and then `up`, and has its routing weight.
+    /// The experts' SwiGLU: `out = silu(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, and has one weight.
     pub fn weighted_swiglu(&self, gate_up: View, weights: View, out: ViewMut) -> Result<()> {
         assert_eq!(gate_up.len, 2 * out.len);
         let rows = weights.len;
-        let width = out.view().width(weights.len);
+        let width = out.view().width(rows);
         let launch = Launch::per_row("weighted_swiglu_forward", rows, width);
         self.launch(launch, &[&Either(gate_up), &weights, &(rows as u64), &width, &Either(out.blank())])
     }
@@ -82,7 +68,7 @@ impl Gpu {
     ) -> Result<()> {
         assert!(gate_up.len == 2 * dy.len && d_gate_up.len == gate_up.len && d_weights.len == weights.len);
         let rows = weights.len;
-        let width = dy.width(weights.len);
+        let width = dy.width(rows);
         let launch = Launch::per_row("weighted_swiglu_backward", rows, width);
         self.launch(
             launch,

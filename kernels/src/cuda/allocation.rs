@@ -1,7 +1,7 @@
 //! Where device memory comes from: the stream-ordered pool for activations, and `cuMemAlloc` for weights.
 //!
-//! The pool's limit depends on the system, and on one that shares the CPU's memory it may be a third of that memory.
-//! Weights are most of a run's memory and are never freed in a step, so they stay out of it.
+//! On a GPU that shares the CPU's memory, the pool may be limited to a third of that memory. Weights take most of a
+//! run's memory and are never freed in a step, so they stay out of the pool.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -55,7 +55,7 @@ impl Allocator {
         Ok(pool.transpose()?)
     }
 
-    /// If memory runs out, the pool gives back what it keeps, and the allocation is tried once more.
+    /// If memory runs out, releases the pool's freed memory and tries once more.
     pub(super) fn allocate(self: &Arc<Self>, heap: Heap, bytes: usize) -> Result<Allocation> {
         let heap = if self.stream.context().has_async_alloc() { heap } else { Heap::Plain };
         // SAFETY: the memory is unset, and is only ever read as plain data.
@@ -82,7 +82,7 @@ impl Allocator {
         self.pool()?.map_or(Ok(()), |pool| Ok(unsafe { result::mem_pool::trim_to(pool, 0) }?))
     }
 
-    /// The most that each heap has taken, added up.
+    /// The sum of the two heaps' peak sizes.
     pub(super) fn peak(&self) -> Result<usize> {
         let mut pooled = 0u64;
         if let Some(pool) = self.pool()? {
@@ -96,7 +96,7 @@ impl Allocator {
 }
 
 impl Drop for Allocation {
-    /// A failure here follows a fault, which the next call reports.
+    /// Freeing fails only after a kernel's fault. The error is recorded, and the next call reports it.
     fn drop(&mut self) {
         let Allocator { stream, plain_bytes, .. } = &*self.allocator;
         let freed = match self.heap {

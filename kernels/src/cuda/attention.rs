@@ -10,15 +10,15 @@ use crate::{Attention, CachedAttention, Dtype, Segment};
 /// The head sizes that `attention_fused.cu` has kernels for.
 pub(crate) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
 
-/// A problem with its segments on the device: the kernels' `Attention`.
-struct Placed<'a> {
+/// A problem whose segments have been uploaded. It encodes as `Attention` in `attention.cuh`.
+struct Uploaded<'a> {
     problem: &'a Attention,
     offsets: Arc<Buffer<u32>>,
     queries: usize,
     keys: usize,
 }
 
-impl Argument for Placed<'_> {
+impl Argument for Uploaded<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
         let Attention { heads, kv_heads, head_dim, causal, ref segments } = *self.problem;
         let count = segments.len();
@@ -29,12 +29,12 @@ impl Argument for Placed<'_> {
     }
 }
 
-impl Placed<'_> {
+impl Uploaded<'_> {
     fn query_vectors(&self) -> usize {
         self.queries * self.problem.heads
     }
 
-    /// A fused kernel for heads of `size`, with a block for each tile of one side's `rows` in each of `heads`.
+    /// Launches a block for each tile of queries or keys (as `rows` selects) and each head. Heads are padded to `size`.
     fn fused<'a>(
         &self,
         gpu: &Gpu,
@@ -50,7 +50,7 @@ impl Placed<'_> {
     }
 }
 
-/// The fused kernels that take this head size, and the size to which they pad it.
+/// The name of the fused kernel for this head size and `pass`, and the size to which that kernel pads a head.
 pub(crate) fn fused_kernel(head_dim: usize, pass: &str) -> Option<(String, usize)> {
     let size = FUSED_SIZES.into_iter().find(|&size| head_dim <= size && head_dim.is_multiple_of(2))?;
     Some((format!("attention_{size}_{pass}"), size))
@@ -68,21 +68,20 @@ impl Gpu {
         out: ViewMut,
         logsumexp: ViewMut,
     ) -> Result<()> {
-        let placed = self.placed(problem, [q, k, v])?;
+        let uploaded = self.uploaded(problem, [q, k, v])?;
         let out = out.blank();
         let logsumexp = logsumexp.blank();
-        assert!(out.len == q.len && logsumexp.len == placed.query_vectors());
+        assert!(out.len == q.len && logsumexp.len == uploaded.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
             let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
-            let launch = placed.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
-            let launch = launch.flops(problem.flops(2));
+            let launch = uploaded.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
-            return self.launch(launch, &[&placed, &q, &k, &v, &Either(out), &logsumexp]);
+            return self.launch(launch.flops(problem.flops(2)), &[&uploaded, &q, &k, &v, &Either(out), &logsumexp]);
         }
         let rounded = self.heads_in_f32([q, k, v], problem.head_dim, dtype)?;
         let [q, k, v] = views_of(&rounded);
-        let launch = Launch::warp_per_row("plain_attention_forward", placed.query_vectors()).flops(problem.flops(2));
-        self.through_f32([out], |[out]| self.launch(launch, &[&placed, &q, &k, &v, &out, &logsumexp]))
+        let launch = Launch::warp_per_row("plain_attention_forward", uploaded.query_vectors()).flops(problem.flops(2));
+        self.through_f32([out], |[out]| self.launch(launch, &[&uploaded, &q, &k, &v, &out, &logsumexp]))
     }
 
     /// Adds to the gradients of `q`, `k` and `v`, given what [`Gpu::attention`] wrote and the gradient of `out`.
@@ -94,9 +93,9 @@ impl Gpu {
         [out, logsumexp, d_out]: [View; 3],
         [dq, dk, dv]: [ViewMut; 3],
     ) -> Result<()> {
-        let placed = self.placed(problem, [q, k, v])?;
+        let uploaded = self.uploaded(problem, [q, k, v])?;
         let head_dim = problem.head_dim;
-        let vectors = placed.query_vectors();
+        let vectors = uploaded.query_vectors();
         let inputs = [q, k, v, d_out];
         assert!(
             [out.len, d_out.len, dq.len] == [q.len; 3] && [dk.len, dv.len] == [k.len; 2] && logsumexp.len == vectors
@@ -105,24 +104,24 @@ impl Gpu {
         let launch = Launch::per_row("attention_means", vectors, head_dim);
         self.launch(launch, &[&Either(out), &Either(d_out), &(vectors as u64), &head_dim, &means.blank()])?;
 
-        let both = |for_queries: Launch, for_keys: Launch, saved: &dyn Argument, gradients: [ViewMut; 3]| {
+        let launch_both = |for_queries: Launch, for_keys: Launch, saved: &dyn Argument, gradients: [ViewMut; 3]| {
             let [dq, dk, dv] = gradients.map(Either);
-            self.launch(for_queries.flops(problem.flops(3)), &[&placed, saved, &dq])?;
-            self.launch(for_keys.flops(problem.flops(4)), &[&placed, saved, &dk, &dv])
+            self.launch(for_queries.flops(problem.flops(3)), &[&uploaded, saved, &dq])?;
+            self.launch(for_keys.flops(problem.flops(4)), &[&uploaded, saved, &dk, &dv])
         };
         let outputs = [dq.address, dk.address, dv.address];
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "backward", &outputs) {
             let rounded = self.heads_in_bf16(inputs, head_dim)?;
-            return both(
-                placed.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
-                placed.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
+            return launch_both(
+                uploaded.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
+                uploaded.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
                 &(views_of::<4>(&rounded).map(View::bf16_bits), logsumexp, means.view()),
                 [dq, dk, dv],
             );
         }
         let rounded = self.heads_in_f32(inputs, head_dim, dtype)?;
         self.through_f32([dq, dk, dv], |gradients| {
-            both(
+            launch_both(
                 Launch::warp_per_row("plain_attention_backward_q", vectors),
                 Launch::warp_per_row("plain_attention_backward_kv", k.rows(head_dim)),
                 &(views_of::<4>(&rounded), logsumexp, means.view()),
@@ -154,13 +153,13 @@ impl Gpu {
         self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &problem.scale(), &out])
     }
 
-    /// The fused kernels write pairs, so the `outputs` must be aligned for them.
+    /// The fused kernel, if it may be used. It writes pairs of values, so the `outputs` must be aligned to 8 bytes.
     fn trusted_fused(&self, problem: &Attention, dtype: Dtype, pass: &str, outputs: &[u64]) -> Option<(String, usize)> {
         let suits = dtype == Dtype::Bf16 && outputs.iter().all(|address| address.is_multiple_of(8));
         fused_kernel(problem.head_dim, pass).filter(|(kernel, _)| suits && self.trusts(kernel))
     }
 
-    fn placed<'a>(&self, problem: &'a Attention, [q, k, v]: [View; 3]) -> Result<Placed<'a>> {
+    fn uploaded<'a>(&self, problem: &'a Attention, [q, k, v]: [View; 3]) -> Result<Uploaded<'a>> {
         let Attention { heads, kv_heads, head_dim, causal, ref segments } = *problem;
         let queries = q.rows(heads * head_dim);
         let keys = k.rows(kv_heads * head_dim);
@@ -171,7 +170,7 @@ impl Gpu {
         assert!(
             q.len == problem.q_len() && k.len == problem.k_len() && v.len == k.len && heads.is_multiple_of(kv_heads)
         );
-        Ok(Placed { problem, offsets: self.starts_of(segments)?, queries, keys })
+        Ok(Uploaded { problem, offsets: self.starts_of(segments)?, queries, keys })
     }
 
     fn heads_in_bf16<'a, const N: usize>(&self, all: [View<'a>; N], width: usize) -> Result<Vec<Rows<'a>>> {

@@ -74,7 +74,7 @@ impl<'a> Operand<'a> {
         Self { transposed, ..self }
     }
 
-    /// What lies from this stored row and column on.
+    /// The submatrix that starts at this stored row and column.
     pub(super) fn skip(self, rows: usize, cols: usize) -> Self {
         let start = (rows * self.stride + cols) * size_of_value(self.dtype);
         Self { bytes: self.bytes.slice(start..self.bytes.len), ..self }
@@ -109,7 +109,8 @@ impl Gpu {
         let beta = f32::from(!out.blank);
         let to = out.address;
         let len = out.len;
-        let bytes = (rows + width) * depth * size_of_value(left.dtype) + Partly(out, [rows * width, len]).traffic();
+        let bytes = (rows + width) * depth * size_of_value(left.dtype)
+            + Partly { argument: out, part: rows * width, whole: len }.traffic();
         let int = |value: usize| i32::try_from(value).expect("a dimension is below 2^31");
         self.dispatch(name, shape, Cost::once(2 * rows * depth * width, bytes), |device| {
             // cuBLAS is column-major, and so it is asked for the transpose: outᵀ += rightᵀ · leftᵀ.

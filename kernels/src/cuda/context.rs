@@ -1,4 +1,4 @@
-//! An open GPU. All work reaches it through [`Gpu::dispatch`], which counts it, times it and explains its failures.
+//! An open GPU. All work goes through [`Gpu::dispatch`], which counts and times it, and explains failures.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -14,7 +14,7 @@ use super::profile::{Shape, Timeline};
 use super::staging::Staging;
 use super::{Cost, Error, Gpu, Result, driver, lock};
 
-/// The variable that sets [`Options::waits_after_each_launch`].
+/// The environment variable that sets [`Options::waits_after_each_launch`].
 pub const SYNC_VARIABLE: &str = "VLFT_CUDA_SYNC";
 /// How many launches an error lists.
 const LISTED_LAUNCHES: usize = 12;
@@ -23,7 +23,7 @@ const LISTED_LAUNCHES: usize = 12;
 pub struct Options {
     /// Slow, but a fault is then reported by the launch that caused it.
     pub waits_after_each_launch: bool,
-    /// Compiled modules that take the place of the embedded ones.
+    /// A folder of compiled modules, which replace the embedded ones.
     pub kernel_folder: Option<PathBuf>,
 }
 
@@ -95,7 +95,7 @@ impl Device {
 }
 
 impl Gpu {
-    /// Counts what `queue` puts on the stream, and calls it unless this is a dry run.
+    /// Counts the `cost`, and unless this is a dry run calls `queue`, which puts the work on the stream.
     pub(super) fn dispatch(
         &self,
         name: &str,

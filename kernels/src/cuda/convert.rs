@@ -1,11 +1,11 @@
-//! Brings activations into the type that a kernel takes, with a copy only where they are not in it already.
+//! Converts activations to the type that a kernel takes. Those that already have that type are not copied.
 
 use super::blas::Operand;
 use super::launch::{Either, Launch};
 use super::{Buffer, Gpu, Result, View, ViewMut};
 use crate::Dtype;
 
-/// An input, or a copy that stands for it.
+/// An input, with its converted copy if it needed one.
 pub(super) struct Rows<'a> {
     input: View<'a>,
     copy: Option<Buffer>,
@@ -47,7 +47,7 @@ impl Gpu {
         Ok(Rows { input: x, copy: Some(copy), stride: width })
     }
 
-    /// Its best kernels want rows of a whole number of 16 bytes.
+    /// Converts `x` to `dtype`. Rows of bf16 are padded to a multiple of 16 bytes, which cuBLAS's fastest kernels need.
     pub(super) fn for_cublas<'a>(&self, x: View<'a>, width: usize, dtype: Dtype) -> Result<Rows<'a>> {
         match dtype {
             Dtype::F32 => self.rows_in_f32(x, width, dtype),
@@ -55,20 +55,20 @@ impl Gpu {
         }
     }
 
-    /// Runs a `kernel` that can add only to `f32`, with a stand-in for each output that is bf16.
+    /// Runs a `kernel` that can add only to `f32`. A bf16 output is replaced by a temporary, and added to afterwards.
     pub(super) fn through_f32<const N: usize>(
         &self,
         mut outputs: [ViewMut; N],
         kernel: impl FnOnce([ViewMut; N]) -> Result<()>,
     ) -> Result<()> {
-        let stand_ins = outputs.iter().map(|out| out.in_bf16.then(|| self.allocate(out.len)).transpose());
-        let mut stand_ins: Vec<_> = stand_ins.collect::<Result<_>>()?;
-        let mut each = stand_ins.iter_mut();
+        let temporaries = outputs.iter().map(|out| out.in_bf16.then(|| self.allocate(out.len)).transpose());
+        let mut temporaries: Vec<_> = temporaries.collect::<Result<_>>()?;
+        let mut each = temporaries.iter_mut();
         kernel(outputs.each_mut().map(|out| match each.next() {
-            Some(Some(stand_in)) => stand_in.blank(),
+            Some(Some(temporary)) => temporary.blank(),
             _ => out.reborrow(),
         }))?;
-        let mut pairs = stand_ins.into_iter().zip(outputs);
+        let mut pairs = temporaries.into_iter().zip(outputs);
         pairs.try_for_each(|(sums, out)| sums.map_or(Ok(()), |sums| self.add_scaled(sums.view(), 1.0, out)))
     }
 }

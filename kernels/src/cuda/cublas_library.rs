@@ -43,11 +43,11 @@ pub(super) struct Cublas {
     pub(super) set_stream: unsafe extern "C" fn(cublasHandle_t, CUstream) -> cublasStatus_t,
     pub(super) set_math_mode: unsafe extern "C" fn(cublasHandle_t, cublasMath_t) -> cublasStatus_t,
     pub(super) gemm_ex: GemmEx,
-    /// The functions are valid while it is loaded.
+    /// The function pointers are valid while the library stays loaded.
     _library: Library,
 }
 
-/// The library, or what the loader said.
+/// The library, or the dynamic loader's error message.
 pub(super) static CUBLAS: LazyLock<Result<Cublas, String>> =
     LazyLock::new(|| load().map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string()));
 

@@ -1,6 +1,6 @@
 //! Loads NVIDIA's libraries, which the program does not link, and finds out whether a GPU can be used.
 //!
-//! cudarc panics on a call into a missing library, so nothing else may call it before these checks have passed.
+//! cudarc panics on a call into a missing library, so no other code may use cudarc before these checks have passed.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -19,7 +19,7 @@ use super::modules::{CAPABILITIES, TOOLKIT_MAJOR};
 pub enum Unusable {
     NoDriver,
     DriverFails(CUresult),
-    /// With the CUDA version that it supports: 12080 is 12.8.
+    /// Holds the CUDA version that the driver supports: 12080 is 12.8.
     OldDriver(i32),
     NoSuchGpu {
         number: usize,
@@ -29,7 +29,7 @@ pub enum Unusable {
         name: String,
         capability: u32,
     },
-    /// With what the loader said.
+    /// Holds the dynamic loader's error message.
     NoCublas(String),
 }
 

@@ -12,7 +12,7 @@ pub enum Error {
     OutOfMemory,
     /// Any other status of the driver or of cuBLAS, by name. An earlier launch may have caused it.
     Status(String),
-    /// A failure whose message is complete.
+    /// A failure whose message is ready for the user, and needs no more context.
     Message(String),
 }
 

@@ -12,12 +12,12 @@ use super::{Cost, Gpu, Result, View, ViewMut, lock};
 pub(super) const WARP: usize = 32;
 pub(super) const THREADS: usize = 256;
 
-/// The widest row that a single warp takes.
+/// A row of up to this many values gets one warp, and a wider row gets a whole block.
 const NARROW_ROW: usize = 512;
 /// Values for each thread of an element-wise kernel.
-const VALUES_A_THREAD: usize = 8;
+const VALUES_PER_THREAD: usize = 8;
 
-/// How a kernel divides its work, as its own source declares it: `Tiling` in `common.cuh`.
+/// How a kernel divides its work, as the kernel's source declares with `TILING` from `common.cuh`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
     pub(super) threads: usize,
@@ -53,7 +53,7 @@ impl<'a> Launch<'a> {
 
     /// For a kernel that uses `FOR_EACH`.
     pub(super) fn per_value(name: &'a str, values: usize) -> Self {
-        Self::new(name, values.div_ceil(THREADS * VALUES_A_THREAD), THREADS).shape([values, 0, 0])
+        Self::new(name, values.div_ceil(THREADS * VALUES_PER_THREAD), THREADS).shape([values, 0, 0])
     }
 
     /// For a kernel that uses `team_row`.
@@ -67,12 +67,12 @@ impl<'a> Launch<'a> {
         Self { threads: [WARP, THREADS / WARP], ..Self::new(name, blocks, THREADS) }.shape([rows, 0, 0])
     }
 
-    /// What a profile lists it under.
+    /// Sets the shape under which a profile lists the launch.
     pub(super) fn shape(self, shape: Shape) -> Self {
         Self { shape, ..self }
     }
 
-    /// Counts this many more.
+    /// Adds to the launch's count of FLOPs.
     pub(super) fn flops(self, flops: usize) -> Self {
         Self { flops: self.flops + flops, ..self }
     }
@@ -83,11 +83,11 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// A kernel's parameter, with eight bytes for each field. A narrower field reads the low ones.
+/// A kernel's parameter, encoded with eight bytes for each field. A narrower field takes the low bytes.
 pub(super) trait Argument {
     fn encode(&self, words: &mut Vec<u64>);
 
-    /// The memory traffic that it stands for.
+    /// The bytes that the kernel reads or writes through this argument.
     fn traffic(&self) -> usize {
         0
     }
@@ -123,7 +123,7 @@ impl<T> Argument for View<'_, T> {
     }
 }
 
-/// A `Sum` in `f32`, or a pointer to write through, which is a `Sum`'s first field.
+/// Encodes as an `Output` in `f32`. A kernel may take a plain pointer instead, which is an `Output`'s first field.
 impl<T> Argument for ViewMut<'_, T> {
     fn encode(&self, words: &mut Vec<u64>) {
         self.view().encode(words);
@@ -135,7 +135,7 @@ impl<T> Argument for ViewMut<'_, T> {
     }
 }
 
-/// A `Reals` or a `Sum`, which the kernel takes in `f32` or in bf16.
+/// Marks a view that the kernel takes either in `f32` or in bf16. It encodes as `Input` or `Output` in `common.cuh`.
 pub(super) struct Either<V>(pub(super) V);
 
 impl Argument for Either<View<'_>> {
@@ -169,7 +169,7 @@ impl<T> Argument for Option<View<'_, T>> {
     }
 }
 
-/// A struct: its fields, in order.
+/// A tuple encodes as a struct with the same fields, in order.
 macro_rules! struct_argument {
     ($($field:tt $type:ident),*) => {
         impl<$($type: Argument),*> Argument for ($($type,)*) {
@@ -200,21 +200,24 @@ impl<A: Argument, const N: usize> Argument for [A; N] {
 }
 
 /// An argument of which a kernel touches only the fraction `part / whole`.
-pub(super) struct Partly<A>(pub(super) A, pub(super) [usize; 2]);
+pub(super) struct Partly<A> {
+    pub(super) argument: A,
+    pub(super) part: usize,
+    pub(super) whole: usize,
+}
 
 impl<A: Argument> Argument for Partly<A> {
     fn encode(&self, words: &mut Vec<u64>) {
-        self.0.encode(words);
+        self.argument.encode(words);
     }
 
     fn traffic(&self) -> usize {
-        let [part, whole] = self.1;
-        self.0.traffic() * part.min(whole) / whole.max(1)
+        self.argument.traffic() * self.part.min(self.whole) / self.whole.max(1)
     }
 }
 
 impl Gpu {
-    /// The caller answers for the order of `arguments`, and has asserted that their lengths fit the sizes among them.
+    /// The caller must pass `arguments` in the kernel's order, and have asserted that each view fits the sizes passed.
     pub(super) fn launch(&self, launch: Launch, arguments: &[&dyn Argument]) -> Result<()> {
         if launch.blocks == 0 {
             return Ok(());
@@ -235,7 +238,7 @@ impl Gpu {
             let block = (launch.threads[0] as u32, launch.threads[1] as u32, 1);
             let shared = launch.shared_bytes as u32;
             // SAFETY: there is a pointer into `words` for each of the kernel's parameters. Their device addresses come
-            // from live views, whose lengths the caller has checked; kernels check the indices that they read.
+            // from live views, whose lengths the caller has checked; kernels check the indices that they load.
             Ok(unsafe { result::launch_kernel(function.cu_function(), grid, block, shared, stream, &mut pointers) }?)
         })
     }

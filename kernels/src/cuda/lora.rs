@@ -1,16 +1,16 @@
-//! LoRA's products, and the other terms that a frozen product takes in.
+//! LoRA's products, and the terms that are added to a frozen product.
 //!
-//! A factor is `f32`, [groups * rank, width]. What is as narrow as the rank has a row for each of the product's.
+//! A LoRA `factor` is `f32`, [groups * rank, width]. `narrow` is [product rows, rank], and `wide` is [any, width].
 
 use super::blas::Operand;
 use super::launch::{Argument, Either, Launch, WARP};
 use super::{Buffer, Dropout, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
 
-/// `lora_outer` takes a warp for this many of a group's rows, up to its whole block.
-const OUTER_ROWS_A_WARP: usize = 32;
+/// `lora_outer` gets one warp for this many of a group's rows, up to the most warps that its block may have.
+const OUTER_ROWS_PER_WARP: usize = 32;
 
-/// Rows, of which dropout may take some values.
+/// An input, and the dropout to apply as it is read.
 #[derive(Clone, Copy)]
 pub struct Masked<'a> {
     pub x: View<'a>,
@@ -34,7 +34,7 @@ pub struct Addends<'a> {
 }
 
 impl Masked<'_> {
-    /// The fast kernels read runs of 16 bytes.
+    /// Whether the fast kernels can take the input, which they read as aligned runs of 16 bytes of bf16.
     fn has_whole_runs(&self, width: usize) -> bool {
         self.x.in_bf16 && width.is_multiple_of(8) && self.x.address.is_multiple_of(16)
     }
@@ -47,7 +47,7 @@ impl Masked<'_> {
 }
 
 impl Addends<'_> {
-    /// The kernels' `Addends`, for a product of this shape.
+    /// Encodes as `Addends` in `accumulator.cuh`, for an output of this shape.
     pub(super) fn argument(&self, groups: usize, [rows, width]: [usize; 2]) -> impl Argument {
         let Self { residual, bias, update } = *self;
         let rank = update.map_or(0, |update| update.factor.rows(groups * width));
@@ -96,8 +96,8 @@ impl Gpu {
             let x = wide.x.bf16_bits();
             let groups = grouping.groups(rows);
             let gather = grouping.gather_from(inputs);
-            return self
-                .launch(launch, &[&x, &wide.dropout, &factor.data, &rank, &width, &scale, &groups, &gather, &out]);
+            let dropout = wide.dropout;
+            return self.launch(launch, &[&x, &dropout, &factor.data, &rank, &width, &scale, &groups, &gather, &out]);
         }
         let masked = self.masked(wide)?;
         let mut product = self.allocate(out.len)?;
@@ -107,7 +107,14 @@ impl Gpu {
 
     /// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of
     /// `wide`.
-    pub fn lora_outer(&self, narrow: View, rank: usize, wide: Masked, grouping: Grouping, out: ViewMut) -> Result<()> {
+    pub fn lora_outer(
+        &self,
+        narrow: View,
+        rank: usize,
+        wide: Masked,
+        grouping: Grouping,
+        mut out: ViewMut,
+    ) -> Result<()> {
         let rows = narrow.rows(rank);
         let width = out.view().width(grouping.count() * rank);
         let inputs = wide.rows(width);
@@ -115,7 +122,7 @@ impl Gpu {
         if wide.has_whole_runs(width) && self.trusts("lora_outer") {
             let tiling = self.tiling("lora_outer")?;
             let blocks = grouping.count() * rank.div_ceil(tiling.rows) * width.div_ceil(tiling.cols);
-            let warps = rows.div_ceil(grouping.count() * OUTER_ROWS_A_WARP).clamp(1, tiling.threads / WARP);
+            let warps = rows.div_ceil(grouping.count() * OUTER_ROWS_PER_WARP).clamp(1, tiling.threads / WARP);
             let launch = Launch::new("lora_outer", blocks, warps * WARP).product([rank, rows, width]);
             let x = wide.x.bf16_bits();
             let groups = grouping.groups(rows);
@@ -129,7 +136,6 @@ impl Gpu {
         let wide = Operand::new(gathered.as_ref().map_or(wide, Buffer::view), dtype, width);
         let narrow = self.for_cublas(narrow, rank, dtype)?;
         let narrow = narrow.operand().transposed_if(true);
-        let mut out = out;
         for (group, rows) in self.ranges(grouping, rows)?.into_iter().enumerate() {
             let out = out.reborrow().slice(group * rank * width..(group + 1) * rank * width);
             if rows.is_empty() {
@@ -142,7 +148,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// `out += addends`, for a kernel that does not take them in. `out` has the product's rows.
+    /// `out += addends`, for a product whose kernel cannot add them itself. `out` has the product's rows.
     pub(crate) fn add_addends(
         &self,
         addends: Addends,

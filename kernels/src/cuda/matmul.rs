@@ -13,7 +13,7 @@ use crate::format::affine::Coding;
 const RUN: usize = 16;
 /// A product is left to the few-rows kernels up to this many rows in all, or this many for each expert on average.
 const FEW_ROWS: usize = 16;
-const FEW_ROWS_AN_EXPERT: usize = 2;
+const FEW_ROWS_PER_EXPERT: usize = 2;
 
 /// The most weights that the conservative path unpacks at a time.
 const UNPACKED_VALUES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -38,16 +38,16 @@ impl Product<'_> {
     }
 
     fn has_few_rows(&self) -> bool {
-        self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS_AN_EXPERT)
+        self.rows <= FEW_ROWS.max(self.grouping.count() * FEW_ROWS_PER_EXPERT)
     }
 
-    /// The fast kernels fetch runs of values that are aligned and share a scale.
+    /// Whether the fast kernels can take the weights, which they read in aligned runs that share a scale.
     fn has_whole_runs(&self) -> bool {
         let Matrices { format, shape: [_, _, cols], block, coding, data, extra, .. } = self.matrices;
         let in_one_block = block[1].is_multiple_of(RUN) || block[1] >= cols;
         let one_scale = match format {
             Format::Fp8 => in_one_block,
-            // Shuffled columns look their scales up singly.
+            // With shuffled columns, the kernels look up a scale for each value.
             Format::Int4 | Format::Int8 if extra.is_some() => coding == Coding::ZeroPoint,
             Format::Int4 | Format::Int8 => in_one_block && coding.words() == 1,
             _ => true,
@@ -87,7 +87,7 @@ impl Gpu {
             return self.multiply(product, dtype, addends, out);
         };
         assert!(addends.bias.is_none() && addends.update.is_none_or(|update| update.dropout.is_none()));
-        // Experts meet in the same output rows. Summing those in a pass of its own fixes the order.
+        // A token's experts add to the same output row. A separate pass sums them, so that their order is fixed.
         let mut unsummed = self.allocate_in(x.stored_as(), product.rows * width)?;
         self.multiply(product, dtype, Addends { residual: None, ..addends }, unsummed.blank())?;
         self.combine_choices(unsummed.view(), sorted.rows, addends.residual, width, out)
@@ -99,7 +99,7 @@ impl Gpu {
         if rows == 0 {
             return Ok(());
         }
-        // cuBLAS is at home with a single matrix that needs no unpacking.
+        // A single matrix that needs no unpacking is left to cuBLAS.
         let is_for_cublas = format == Format::of(dtype) && grouping.sorted.is_none();
         let is_fast = dtype == Dtype::Bf16 && !is_for_cublas && product.has_whole_runs();
         let has_few_rows = is_fast && product.has_few_rows() && !self.paths().tiles_only;
@@ -119,7 +119,7 @@ impl Gpu {
         late_bias.map_or(Ok(()), |bias| self.add_bias(Some(bias), None, width, out))
     }
 
-    /// With a tensor-core kernel, or without `addends` a few-rows kernel.
+    /// Launches a tensor-core kernel, which takes `addends`, or a few-rows kernel, which takes `None`.
     fn multiply_fast(&self, kernel: &str, product: Product, addends: Option<Addends>, out: ViewMut) -> Result<()> {
         let Product { x, matrices, grouping, rows, depth, width } = product;
         let tiling = self.tiling(kernel)?;
@@ -127,21 +127,19 @@ impl Gpu {
         let groups = grouping.groups(rows);
         let gather = grouping.gather_from(x.rows(depth));
         let x = rounded.view().bf16_bits();
-        let matrices = Partly(matrices, [rows, grouping.count()]);
+        let matrices = Partly { argument: matrices, part: rows, whole: grouping.count() };
         let launch = product.launch(kernel, tiling);
         let out = Either(out);
         let Some(addends) = addends else { return self.launch(launch, &[&x, &matrices, &groups, &gather, &out]) };
         let launch = launch.flops(addends.flops(grouping.count(), rows));
-        self.launch(
-            launch,
-            &[&x, &matrices, &groups, &gather, &addends.argument(grouping.count(), [rows, width]), &out],
-        )
+        let addends = addends.argument(grouping.count(), [rows, width]);
+        self.launch(launch, &[&x, &matrices, &groups, &gather, &addends, &out])
     }
 
-    /// cuBLAS, a matrix at a time.
+    /// Calls cuBLAS once for each matrix.
     fn multiply_conservatively(&self, product: Product, dtype: Dtype, mut out: ViewMut) -> Result<()> {
         let Product { x, matrices, grouping, rows, depth, width } = product;
-        // An output is rounded once, and cuBLAS rounds only a product of bf16.
+        // cuBLAS writes bf16 only from bf16 factors, and a sum over several unpacked tiles must be rounded only once.
         if out.in_bf16 && (dtype == Dtype::F32 || matrices.format != Format::Bf16) {
             return self.through_f32([out], |[out]| self.multiply_conservatively(product, dtype, out));
         }
@@ -180,21 +178,21 @@ impl Gpu {
         for first in (0..stored_rows).step_by(tile_rows) {
             let taken = tile_rows.min(stored_rows - first);
             let mut tile = self.allocate::<u8>(taken * cols * size_of_value(dtype))?;
-            let source = Partly(matrices, [taken, count * stored_rows]);
+            let source = Partly { argument: matrices, part: taken, whole: count * stored_rows };
             self.launch(Launch::per_row(&kernel, taken, cols), &[&source, &index, &first, &taken, &tile.blank()])?;
             let tile = Operand::new(tile.view(), dtype, cols).transposed_if(matrices.transposed);
             if matrices.transposed {
-                // The tile makes some of the output's columns.
+                // The tile's stored rows give some of the output's columns.
                 self.gemm([x, tile], [rows, depth, taken], out.reborrow().slice(first..len), width)?;
             } else {
-                // The tile makes a part of every sum.
+                // The tile's stored rows give some of the terms of every output.
                 self.gemm([x.skip(0, first), tile], [rows, taken, width], out.next_term(), width)?;
             }
         }
         Ok(())
     }
 
-    /// A copy of the rows of `x` in the product's order, unless they already are in it.
+    /// A copy of the rows of `x` in the product's order. `None` if the grouping does not gather.
     pub(super) fn gathered(&self, x: View, width: usize, grouping: Grouping) -> Result<Option<Buffer>> {
         let Some(sorted) = grouping.sorted.filter(|_| grouping.gather) else { return Ok(None) };
         let mut copy = self.allocate_in(x.stored_as(), sorted.tokens.len * width)?;
@@ -202,12 +200,12 @@ impl Gpu {
         Ok(Some(copy))
     }
 
-    /// Each matrix's share of a product's rows. With experts this waits for the device; a dry run deals them evenly.
+    /// The rows that each matrix multiplies. For experts this waits for the device; a dry run splits the rows evenly.
     pub(super) fn ranges(&self, grouping: Grouping, rows: usize) -> Result<Vec<Range<usize>>> {
         let count = grouping.count();
-        let known = grouping.sorted.map(|sorted| self.download(sorted.offsets)).transpose()?;
-        let known = known.filter(|_| self.device.is_some());
-        let offset = |group: usize| known.as_ref().map_or(group * rows / count, |offsets| offsets[group] as usize);
+        let downloaded = grouping.sorted.map(|sorted| self.download(sorted.offsets)).transpose()?;
+        let downloaded = downloaded.filter(|_| self.device.is_some());
+        let offset = |group: usize| downloaded.as_ref().map_or(group * rows / count, |offsets| offsets[group] as usize);
         Ok((0..count).map(|group| offset(group)..offset(group + 1)).collect())
     }
 }

@@ -17,7 +17,7 @@ use crate::Dtype;
 /// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// It is the CPU's too. The driver then counts the page cache as used, and `free` is far too low.
+    /// The GPU shares the CPU's memory. The driver then counts the page cache as used, and `free` is far too low.
     pub is_unified: bool,
     pub total: usize,
     pub free: usize,
@@ -60,7 +60,7 @@ impl<T> Buffer<T> {
 }
 
 impl Gpu {
-    /// A buffer that holds anything.
+    /// An uninitialized buffer.
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.allocate_on(Heap::Pool, len)
     }
@@ -78,12 +78,6 @@ impl Gpu {
             return self.allocate(len);
         }
         Ok(Buffer { bytes: self.allocate::<u16>(len)?.bytes, len, in_bf16: true, element: PhantomData })
-    }
-
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let mut buffer = self.allocate(len)?;
-        self.clear(buffer.view_mut())?;
-        Ok(buffer)
     }
 
     pub fn clear<T: Pod>(&self, out: ViewMut<T>) -> Result<()> {
@@ -121,7 +115,7 @@ impl Gpu {
         })
     }
 
-    /// Uploads the bytes that `read(offset, piece)` gives.
+    /// Uploads to `out` a piece at a time. `read(offset, piece)` fills each piece.
     pub(super) fn fill<T>(
         &self,
         out: ViewMut<T>,
@@ -132,7 +126,7 @@ impl Gpu {
         self.transfer("upload", bytes, |device| unsafe { lock(&device.staging).send(out.address, bytes, read) })
     }
 
-    /// Nothing, in a dry run.
+    /// `None` in a dry run.
     pub fn memory(&self) -> Result<Option<Memory>> {
         let Some(device) = &self.device else { return Ok(None) };
         device.call("a query of its memory", || {
@@ -147,8 +141,8 @@ impl Gpu {
         self.device.as_ref().map_or(Ok(()), |device| device.call("a wait", || device.allocator.trim()))
     }
 
-    /// Waits for all that has been queued. It is the only way to the host: a copy alone need not have arrived when
-    /// its call returns, on a GPU that can address the host's memory.
+    /// Copies to the host, and waits for all that has been queued. Every download goes through here, because on a GPU
+    /// that can address the host's memory, a copy need not have arrived when its call returns.
     pub fn download<T: Pod>(&self, x: View<T>) -> Result<Vec<T>> {
         assert!(!x.in_bf16);
         let mut values = vec![T::zeroed(); x.len];
@@ -168,7 +162,7 @@ impl Gpu {
         Ok(self.download(x.bf16_bits())?.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
     }
 
-    /// Makes a blank output ready for a kernel that adds to only a part of it.
+    /// Zeroes an output if it is blank, for a kernel that adds to only a part of it.
     pub(super) fn cleared_if_blank<'a>(&self, mut out: ViewMut<'a>) -> Result<ViewMut<'a>> {
         if std::mem::take(&mut out.blank) {
             self.clear(out.reborrow())?;

@@ -1,10 +1,10 @@
-//! The CUDA kernels. A [`Gpu`] method has the name and the effect of the [`crate::Cpu`] method, on device memory.
+//! The CUDA kernels. Each method of [`Gpu`] does on device memory what the [`crate::Cpu`] method of that name does.
 //!
 //! Calls queue work on one stream and return at once; only [`Gpu::download`] and the conservative path's grouped
-//! products wait for it. No kernel uses atomics, so results repeat bit for bit. The kernels are in `device/`.
+//! products wait for the GPU. No kernel uses atomics, so results repeat bit for bit. The kernels are in `device/`.
 //!
 //! Matmuls, LoRA and attention have a *fast* path, on tensor cores, and a *conservative* one, which takes any shape and
-//! stands in for a fast kernel that [`Gpu::self_test`] has found wrong.
+//! replaces a fast kernel that [`Gpu::self_test`] has found wrong.
 
 mod activation;
 mod allocation;
@@ -47,7 +47,7 @@ pub use weights::{Matrices, Weights};
 
 pub use crate::{Cost, TestResult};
 
-/// The variable that asks for [`Gpu::set_conservative`].
+/// The environment variable that forces the conservative path.
 pub const CONSERVATIVE_VARIABLE: &str = "VLFT_CONSERVATIVE";
 
 /// How much of [`Gpu::self_test`] to run.
@@ -74,7 +74,7 @@ pub struct Gpu {
 #[derive(Default)]
 pub(crate) struct Paths {
     pub(crate) conservative: bool,
-    /// Sends few rows to the tensor cores too, so that the self-test can check those on small shapes.
+    /// Bypasses the few-rows kernels, so that the self-test can reach the tensor-core kernels with small shapes.
     pub(crate) tiles_only: bool,
     /// The fast kernels that failed the self-test.
     pub(crate) switched_off: BTreeSet<String>,
@@ -95,7 +95,7 @@ impl Gpu {
         self.device.as_ref().map_or("a dry run", |device| &device.name)
     }
 
-    /// Takes the conservative path everywhere, or again only where it must.
+    /// Forces the conservative path for every operation, or stops forcing it.
     pub fn set_conservative(&self, conservative: bool) {
         self.paths().conservative = conservative;
     }
@@ -115,7 +115,7 @@ impl Gpu {
     }
 }
 
-/// A panic leaves none of these tables half changed.
+/// Ignores poisoning, since no panic can leave one of these tables half changed.
 pub(crate) fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
     table.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! The compiled kernels: which image of each `.cu` file a GPU loads, and what the kernels say of their tiles.
+//! The compiled kernels: which image of each `.cu` file a GPU loads, and the tile sizes that the kernels declare.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -28,14 +28,14 @@ struct Image {
     ptx: &'static str,
 }
 
-/// The modules and kernels that one GPU has loaded. Each is loaded on first use, so that a module which the driver
-/// rejects takes no other with it.
+/// The modules and kernels that one GPU has loaded. Each is loaded on first use, so that if the driver rejects
+/// one module, the others still work.
 pub(super) struct Loaded {
     stream: Arc<CudaStream>,
     capability: u32,
-    /// The files that stand in for embedded modules, by module.
+    /// The files that replace embedded modules, by the module's name.
     replacements: HashMap<&'static str, PathBuf>,
-    /// Each with where it came from.
+    /// Each module, and a description of what was loaded for it.
     modules: HashMap<&'static str, (Arc<CudaModule>, String)>,
     functions: HashMap<String, CudaFunction>,
     tilings: HashMap<String, Tiling>,
@@ -102,7 +102,7 @@ impl Loaded {
         loaded.map_err(|error| failure(format!("{:?}; compile it for sm_{}", error.0, self.capability)))
     }
 
-    /// A cubin runs on later GPUs of its own major version. Any other GPU has its driver compile the PTX.
+    /// A cubin also runs on later GPUs of the same major version. For any other GPU, the driver compiles the PTX.
     fn load_embedded(&self, module: &Module) -> Result<(Arc<CudaModule>, String)> {
         let context = self.stream.context();
         let image = module.images.iter().rfind(|image| image.capability <= self.capability);
@@ -133,7 +133,7 @@ impl Gpu {
         lock(&device.loaded).modules.iter().map(|(&name, (_, origin))| (name, origin.clone())).collect()
     }
 
-    /// The first call for each kernel waits for the device.
+    /// Reads a kernel's `Tiling` from its module. The first call for each kernel waits for the device.
     pub(super) fn tiling(&self, kernel: &str) -> Result<Tiling> {
         let Some(device) = &self.device else {
             // A dry run has no modules, and its costs do not depend on the grid.

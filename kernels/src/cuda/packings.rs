@@ -1,4 +1,4 @@
-//! Where packed sequences start, on the device. Layers share a packing, so the latest ones are kept.
+//! Uploads the offsets of packed sequences. All layers use the same offsets, so the latest uploads are cached.
 
 use std::collections::VecDeque;
 use std::iter::once;
@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::{Buffer, Gpu, Result, lock};
 use crate::Segment;
 
-/// More than a step has: the decoder's, its last layer's, and the vision tower's windows and images.
-const REMEMBERED: usize = 16;
+/// More packings than a step uses: the decoder's, its last layer's, and the vision encoder's windows and images.
+const CACHED_PACKINGS: usize = 16;
 
 pub(super) type Packings = VecDeque<(Vec<Segment>, Arc<Buffer<u32>>)>;
 
 impl Gpu {
-    /// Where each segment's queries start and the last one's end, and then the same for their keys.
+    /// [2, segments + 1]: the row at which each segment starts and the last one ends, for queries and then for keys.
     pub(super) fn starts_of(&self, segments: &[Segment]) -> Result<Arc<Buffer<u32>>> {
         let starts = |rows: fn(&Segment) -> usize| {
             once(0).chain(segments.iter().scan(0, move |end, segment| {
@@ -22,15 +22,15 @@ impl Gpu {
             }))
         };
         let mut packings = lock(&self.packings);
-        let known = packings.iter().position(|(known, _)| known == segments).and_then(|at| packings.remove(at));
-        let offsets = match known {
+        let cached = packings.iter().position(|(cached, _)| cached == segments).and_then(|at| packings.remove(at));
+        let offsets = match cached {
             Some((_, offsets)) => offsets,
             None => Arc::new(
                 self.upload(&Vec::from_iter(starts(|segment| segment.queries).chain(starts(|segment| segment.keys))))?,
             ),
         };
         packings.push_front((segments.to_vec(), offsets.clone()));
-        packings.truncate(REMEMBERED);
+        packings.truncate(CACHED_PACKINGS);
         Ok(offsets)
     }
 }

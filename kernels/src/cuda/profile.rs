@@ -39,7 +39,7 @@ impl Timeline {
         cost: Cost,
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        // Both exist before the first is recorded, so that an idle GPU does not count their creation.
+        // Both events are created before `start` is recorded, or else an idle GPU would time the creation of `end`.
         let start = stream.context().new_event(Some(CU_EVENT_DEFAULT))?;
         let end = stream.context().new_event(Some(CU_EVENT_DEFAULT))?;
         start.record(stream)?;

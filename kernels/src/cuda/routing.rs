@@ -1,4 +1,4 @@
-//! A mixture of experts' bookkeeping, all on the device.
+//! A mixture of experts' routing, all on the device: choosing experts, sorting the choices, and summing their results.
 
 use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Gpu, Result, View, ViewMut};
@@ -14,7 +14,7 @@ pub struct Sorted<'a> {
     pub rows: View<'a, u32>,
 }
 
-/// Deals a product's rows out to experts. The default is a plain product with one matrix.
+/// Assigns a product's rows to experts. The default is a plain product with one matrix.
 #[derive(Clone, Copy, Default)]
 pub struct Grouping<'a> {
     pub sorted: Option<Sorted<'a>>,
@@ -35,26 +35,26 @@ impl Grouping<'_> {
         rows
     }
 
-    /// Enough tiles of `height` for a product's `rows`, however the offsets fall. Each has at least one row.
+    /// An upper bound on the tiles of `height` rows that a product needs, whatever the experts' offsets are.
     pub(super) fn row_tiles(&self, rows: usize, height: usize) -> usize {
         (rows.div_ceil(height) + self.count() - 1).min(rows)
     }
 
-    /// The kernels' `Groups`.
+    /// Encodes as `Groups` in `common.cuh`.
     pub(super) fn groups(&self, rows: usize) -> impl Argument {
         (self.sorted.map(|sorted| sorted.offsets), self.count(), rows)
     }
 
-    /// The kernels' `Index` of input rows.
+    /// Encodes as `Index` in `common.cuh`: the input row that each row of the product reads.
     pub(super) fn gather_from(&self, input_rows: usize) -> impl Argument {
         (self.sorted.filter(|_| self.gather).map(|sorted| sorted.tokens), input_rows)
     }
 }
 
 impl Gpu {
-    /// Writes each token's `top_k` largest logits' experts, in rising order, and the softmax over those logits.
+    /// Writes each token's `top_k` experts with the largest logits, in rising order, and the softmax over those logits.
     ///
-    /// `logits`: [tokens, experts]; `choices` and `weights`: [tokens, top_k]. Ties go to the first.
+    /// `logits`: [tokens, experts]; `choices` and `weights`: [tokens, top_k]. A tie goes to the lower expert.
     pub fn route(
         &self,
         logits: View,
@@ -106,7 +106,7 @@ impl Gpu {
         )
     }
 
-    /// `out[token] +=` its `residual`, and the rows of `product` that its choices have.
+    /// Adds to each token's row of `out` its row of `residual`, and the row of `product` for each of its choices.
     pub(super) fn combine_choices(
         &self,
         product: View,

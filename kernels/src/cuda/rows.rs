@@ -1,4 +1,4 @@
-//! Adding, moving, masking, turning and normalizing rows.
+//! Adding, moving, masking, rotating and normalizing rows.
 
 use super::launch::{Argument, Either, Launch, Partly};
 use super::{Gpu, Result, View, ViewMut};
@@ -51,7 +51,7 @@ impl Gpu {
         self.launch(Launch::per_value("add_scaled", x.len), &[&Either(x), &scale, &(x.len as u64), &Either(out)])
     }
 
-    /// `out += residual`, and `bias` to every row.
+    /// Adds `residual` to `out`, and `bias` to every row of `out`.
     pub(crate) fn add_bias(
         &self,
         bias: Option<View>,
@@ -69,8 +69,11 @@ impl Gpu {
         assert_eq!(out.len, index.len * width);
         let rows = index.len;
         let bound = x.rows(width);
-        let launch = Launch::per_row("gather_rows", rows, width);
-        self.launch(launch, &[&Partly(Either(x), [rows, bound]), &(index, bound), &(rows as u64), &width, &Either(out)])
+        let x = Partly { argument: Either(x), part: rows, whole: bound };
+        self.launch(
+            Launch::per_row("gather_rows", rows, width),
+            &[&x, &(index, bound), &(rows as u64), &width, &Either(out)],
+        )
     }
 
     /// `out[index[i]] += x[i]`. Unlike on the CPU, `index` must name no row twice.
@@ -78,7 +81,7 @@ impl Gpu {
         assert_eq!(x.len, index.len * width);
         let rows = index.len;
         let bound = out.view().rows(width);
-        let out = Partly(Either(self.cleared_if_blank(out)?), [rows, bound]);
+        let out = Partly { argument: Either(self.cleared_if_blank(out)?), part: rows, whole: bound };
         self.launch(
             Launch::per_row("scatter_rows", rows, width),
             &[&Either(x), &(index, bound), &(rows as u64), &width, &out],
@@ -89,17 +92,17 @@ impl Gpu {
     pub(crate) fn dropout(&self, dropout: Dropout, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
         let rows = dropout.row_keys.len;
-        let width = x.width(dropout.row_keys.len);
+        let width = x.width(rows);
         let launch = Launch::per_row("dropout", rows, width);
         self.launch(launch, &[&Either(x), &Some(dropout), &(rows as u64), &width, &Either(out)])
     }
 
-    /// `out += x`, turned.
+    /// Rotates `x`, and adds the result to `out`.
     pub fn rotate(&self, rotation: Rotation, x: View, out: ViewMut) -> Result<()> {
         let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
         assert!(x.len == out.len && sin.len == cos.len && 2 * pairs <= head_dim);
         let rows = cos.rows(pairs);
-        let heads = x.width(cos.rows(pairs) * head_dim);
+        let heads = x.width(rows * head_dim);
         let launch = Launch::per_row("rotate", rows, heads * pairs);
         let direction = if inverse { -1f32 } else { 1f32 };
         self.launch(

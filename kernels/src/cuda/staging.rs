@@ -1,7 +1,7 @@
 //! Pinned memory, through which every upload goes.
 //!
-//! A copy from ordinary memory may wait for all that is queued. One from pinned memory only joins the queue. The host
-//! fills one half while the device empties the other, and waits only when it is a whole half ahead.
+//! A copy from pageable memory may wait for all queued work, but a copy from pinned memory is asynchronous. The host
+//! fills one half of the buffer while the device reads the other, and waits only when it is a whole half ahead.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -17,9 +17,9 @@ const PART_BYTES: usize = HALF_BYTES / 16;
 
 pub(super) struct Staging {
     stream: Arc<CudaStream>,
-    /// Both halves.
+    /// The pinned buffer, of two halves.
     memory: *mut u8,
-    /// For each half, the end of the copies from it.
+    /// For each half, the event that follows the last copy from that half.
     emptied: [CudaEvent; 2],
     half: usize,
     used: usize,
@@ -66,7 +66,7 @@ impl Staging {
             let filled = parts.try_for_each(|(number, part)| read(offset + number * PART_BYTES, part));
             filled.map_err(|error| Error::Message(error.to_string()))?;
             self.used += size;
-            // SAFETY: the caller answers for the destination, and the piece is left alone until the copy is done.
+            // SAFETY: the caller vouches for the destination, and the piece is left alone until the copy is done.
             unsafe { result::memcpy_htod_async(to + offset as u64, piece, self.stream.cu_stream()) }?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The loss, the gradient's norm and AdamW. Totals gather on the device, so that one download serves a whole step.
+//! The loss, the gradient's norm and AdamW. Totals accumulate on the device, so that one download serves a whole step.
 //!
 //! An adapter has hundreds of small tensors. One launch takes them all, from a table.
 
@@ -6,7 +6,7 @@ use super::launch::{Argument, Launch, THREADS};
 use super::{Buffer, Gpu, Result, View, ViewMut};
 use crate::AdamW;
 
-/// A tensor with its gradient and both running moments of that, and its next update.
+/// A trained tensor, with its gradient, AdamW's two moments, and the settings of its next update.
 pub struct Parameter<'a> {
     pub update: AdamW,
     pub gradient: View<'a>,
@@ -14,7 +14,7 @@ pub struct Parameter<'a> {
     pub moments: [ViewMut<'a>; 2],
 }
 
-/// The kernels' `Table`.
+/// Encodes as `Table` in `training.cu`.
 struct Table {
     entries: Buffer<u64>,
     count: usize,
@@ -54,7 +54,7 @@ impl Gpu {
     /// Adds the summed loss to `loss`, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
     pub fn cross_entropy(&self, logits: ViewMut, labels: View<u32>, loss: ViewMut<f64>) -> Result<()> {
         let rows = labels.len;
-        let vocabulary = logits.view().width(labels.len);
+        let vocabulary = logits.view().width(rows);
         let mut losses = self.allocate(rows)?;
         let launch = Launch::per_row("cross_entropy", rows, vocabulary);
         self.launch(launch, &[&logits, &(labels, vocabulary), &rows, &losses.blank()])?;
@@ -79,9 +79,9 @@ impl Gpu {
         self.launch(Launch::new("adamw", table.blocks, THREADS), &[&table])
     }
 
-    /// From each tensor's length and fields.
+    /// Uploads a table with an entry for each tensor, given as its length and the fields that `kernel` takes.
     fn table(&self, kernel: &str, tensors: impl Iterator<Item = (usize, impl Argument)>) -> Result<Table> {
-        let values_a_block = self.tiling(kernel)?.cols;
+        let values_per_block = self.tiling(kernel)?.cols;
         let mut words = Vec::new();
         let mut count = 0;
         let mut blocks = 0;
@@ -90,7 +90,7 @@ impl Gpu {
             traffic += fields.traffic();
             (blocks as u64, len as u64, fields).encode(&mut words);
             count += 1;
-            blocks += len.div_ceil(values_a_block);
+            blocks += len.div_ceil(values_per_block);
         }
         Ok(Table { entries: self.upload(&words)?, count, blocks, traffic })
     }

@@ -1,6 +1,6 @@
-//! Borrowed runs of device memory: the device's `&[T]` and `&mut [T]`.
+//! Borrowed slices of device memory: the device's `&[T]` and `&mut [T]`.
 //!
-//! A view of `f32` may be stored in bf16, which halves its traffic. Only activations and their gradients can be.
+//! A view of `f32` may be stored in bf16, which halves its traffic. Only activations and their gradients are.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -51,7 +51,7 @@ impl<T> View<'_, T> {
         self.len * self.size_of_value()
     }
 
-    /// How many rows of `width` values it holds, which must be a whole number.
+    /// The number of rows of `width` values in the view, which must be a whole number.
     pub(super) fn rows(self, width: usize) -> usize {
         assert!(self.len.is_multiple_of(width), "{} values are not rows of {width}", self.len);
         self.len.checked_div(width).unwrap_or(0)
@@ -76,19 +76,19 @@ impl<'a> View<'a> {
 }
 
 impl<'a> View<'a, i64> {
-    /// The same bits: there are no `u64` tensors.
+    /// Reinterprets the bits. Tensors have no `u64` type, so dropout's keys arrive as `i64`.
     pub fn cast_unsigned(self) -> View<'a, u64> {
         View::new(self.address, self.len)
     }
 }
 
 impl<T> ViewMut<'_, T> {
-    /// Memory that something else owns: `len` values of `T`, or of bf16.
+    /// A view of memory that the caller owns: `len` values of `T`, or of bf16.
     ///
     /// # Safety
     ///
-    /// It must stay allocated while the view lives, and be used only on the stream of the [`super::Gpu`] that is given
-    /// the view. A dry run touches no memory, and takes any address.
+    /// The memory must stay allocated while the view lives, and be used only on the stream of the [`super::Gpu`] that
+    /// is given the view. A dry run touches no memory, and takes any address.
     pub unsafe fn from_raw(address: u64, len: usize, in_bf16: bool) -> Self {
         Self { in_bf16, ..Self::new(address, len) }
     }
@@ -102,7 +102,7 @@ impl<T> ViewMut<'_, T> {
         Self { address, len, ..self }
     }
 
-    /// Tells a kernel that adds to take this for zeros, whatever it holds.
+    /// Marks the output as *blank*: a kernel that would add to it overwrites it instead, without reading it.
     ///
     /// Clearing an output and then adding to it moves three times the bytes, and a GB10 is short of bandwidth.
     pub fn blank(self) -> Self {
@@ -113,7 +113,7 @@ impl<T> ViewMut<'_, T> {
         View { in_bf16: self.in_bf16, ..View::new(self.address, self.len) }
     }
 
-    /// For one of several kernels that add to this output: only the first may take it for blank.
+    /// Borrows the output for one of several kernels that add to it. Only the first borrow can be blank.
     pub(super) fn next_term(&mut self) -> ViewMut<'_, T> {
         let blank = std::mem::take(&mut self.blank);
         ViewMut { blank, ..self.reborrow() }

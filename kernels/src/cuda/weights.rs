@@ -27,14 +27,14 @@ pub struct Matrices<'a> {
     pub(super) format: Format,
     /// [matrices, rows, cols], as stored.
     pub(super) shape: [usize; 3],
-    /// The tile that shares an FP8 scale. For integers: the rows that are shuffled alike, and a group's columns.
+    /// For FP8, the tile that shares a scale. For integers, `Shuffle::band_rows` and the columns in a group.
     pub(super) block: [usize; 2],
     pub(super) coding: Coding,
     pub(super) data: View<'a, u8>,
     pub(super) transposed: bool,
-    /// For integers the groups' lines, and for FP4 the rows' factors.
+    /// The scales of FP8 or NF4, the `lines` of integer formats, or the `factors` of FP4.
     scales: Option<View<'a>>,
-    /// FP4's scales, or the groups of shuffled columns.
+    /// The `scales` of FP4, or the `Shuffle::groups` of integer formats.
     pub(super) extra: Option<View<'a, u8>>,
     levels: Option<View<'a>>,
 }
@@ -47,8 +47,8 @@ impl Gpu {
         self.place_with(elements, shape, |data| self.upload_to(Heap::Plain, data))
     }
 
-    /// The same without touching the values or codes of `elements`, which may be a mapped file: a GB10 copies from one
-    /// at a small fraction of the speed at which it reads it. `read(offset, out)` fills `out` with their bytes.
+    /// [`Gpu::place`], but the bytes of the values or codes come from `read(offset, out)`. `elements` may be a mapped
+    /// file, and a GB10 copies from a mapping at a small fraction of the speed at which it reads the file.
     pub fn place_read(
         &self,
         elements: Elements,
@@ -72,7 +72,9 @@ impl Gpu {
         let len = shape.iter().product::<usize>();
         let blocks = len.div_ceil(nf4::BLOCK);
         let all_rows = count * rows;
-        let (mut coding, mut extra, mut extra_len): (_, &[u8], _) = (Coding::ZeroPoint, &[], 0);
+        let mut coding = Coding::ZeroPoint;
+        let mut extra: &[u8] = &[];
+        let mut extra_len = 0;
         let (format, data, scales, block, lengths): (_, &[u8], &[f32], _, _) = match elements {
             Elements::F32(values) => (Format::F32, cast_slice(values), &[], [1, 1], [4 * len, 0]),
             Elements::Bf16(values) => (Format::Bf16, cast_slice(values), &[], [1, 1], [2 * len, 0]),
@@ -110,7 +112,7 @@ impl Gpu {
 }
 
 impl Weights {
-    /// Equal for stacks that the kernels read in the same way.
+    /// A description that is equal for two stacks if the kernels read them in the same way.
     pub fn layout(&self) -> String {
         let Self { format, shape, block, coding, .. } = self;
         format!("{format:?} {shape:?} in blocks of {block:?}, {coding:?}, {} more bytes", self.extra.view().len)
@@ -149,7 +151,7 @@ impl<'a> Matrices<'a> {
     }
 }
 
-/// The kernels' `Weights`.
+/// Encodes as `Weights` in `weights.cuh`.
 impl Argument for Matrices<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
         let [_, rows, cols] = self.shape;

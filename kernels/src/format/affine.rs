@@ -1,4 +1,4 @@
-//! Integer codes of 4 or 8 bits, in groups along a row that each have a [`Line`] from codes to values.
+//! Integer codes of 4 or 8 bits. Each group of a row's columns has a [`Line`]: its scale, zero point and bias.
 
 use super::{code, divided, row_bytes};
 
@@ -12,7 +12,7 @@ pub struct Affine<'a> {
     pub coding: Coding,
     /// [rows, groups, [`Coding::words`]]
     pub lines: &'a [u32],
-    /// Where a group's columns are not neighbours.
+    /// Present if a group's columns are not consecutive, as with GPTQ's activation order.
     pub shuffle: Option<Shuffle<'a>>,
 }
 
@@ -20,10 +20,11 @@ pub struct Affine<'a> {
 pub struct Shuffle<'a> {
     /// Each column's group, as [bands, cols].
     pub groups: &'a [u16],
+    /// A band is this many consecutive rows, which assign their columns to groups alike.
     pub band_rows: usize,
 }
 
-/// How a group's scale and offset are stored. Each holds its producers' numbers exactly. As in `weights.cuh`.
+/// How a group's [`Line`] is packed into 32-bit words, without loss. The order is that of `Coding` in `weights.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coding {
     /// A scale that was 16 bits wide, as an `f32` whose unused low bits hold the zero point.
@@ -31,11 +32,12 @@ pub enum Coding {
     /// The scale in the low half of a word, and the bias in the high one.
     Bf16Bias,
     F16Bias,
-    /// Two `f32`.
+    /// The scale, and then the zero point or the bias, each as an `f32`.
     WideZeroPoint,
     WideBias,
 }
 
+/// Maps a code to its value: `(code - zero) * scale + bias`.
 #[derive(Clone, Copy)]
 pub struct Line {
     pub scale: f32,
@@ -43,11 +45,11 @@ pub struct Line {
     pub bias: f32,
 }
 
-/// GPTQ's zero points reach 256.
+/// The bits of a word that hold the zero point: nine, as GPTQ's zero points reach 256.
 const ZERO_POINT: u32 = 0x1ff;
 
 impl Line {
-    /// Adding a negative zero changes no value, so the compiler leaves it out.
+    /// A line without a bias. Adding -0.0 changes no value, so the compiler omits that addition.
     #[inline(always)]
     pub fn through(zero: f32, scale: f32) -> Self {
         Self { scale, zero, bias: -0.0 }
@@ -64,7 +66,7 @@ impl Coding {
         if matches!(self, Self::WideZeroPoint | Self::WideBias) { 2 } else { 1 }
     }
 
-    /// `line` must fit this coding.
+    /// This coding must be able to hold the line's numbers exactly.
     #[inline]
     pub fn encode(self, Line { scale, zero, bias }: Line, words: &mut [u32]) {
         let narrow = |value| u32::from(half::f16::from_f32(value).to_bits());
@@ -106,13 +108,13 @@ fn f16_value(bits: u32) -> f32 {
 }
 
 impl<'a> Affine<'a> {
-    /// In a row that is `cols` long.
+    /// The number of groups in a row of `cols` columns.
     #[inline(always)]
     pub(crate) fn groups(&self, cols: usize) -> usize {
         divided(cols - 1, self.group) + 1
     }
 
-    /// From one of the rows on, which are `cols` long: the codes, the lines, and its columns' groups if shuffled.
+    /// The codes and lines from `row` on, and that row's group for each column if shuffled. Rows are `cols` long.
     #[inline(always)]
     pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u32], Option<&'a [u16]>) {
         let bytes = row_bytes(self.bits, cols);

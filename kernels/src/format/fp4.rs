@@ -1,4 +1,4 @@
-//! NVFP4: e2m1 codes, an e4m3 scale for each 16 of a row, and a factor in `f32`.
+//! NVFP4: e2m1 codes, an e4m3 scale for each block of 16 values in a row, and a tensor-wide factor in `f32`.
 
 use super::{code, fp8, row_bytes};
 
@@ -13,12 +13,12 @@ pub struct Fp4<'a> {
     pub codes: &'a [u8],
     /// [rows, blocks]
     pub scales: &'a [u8],
-    /// One for each row: a stack is made of tensors that each have their own.
+    /// One for each row, since a stack of experts joins tensors whose factors differ.
     pub factors: &'a [f32],
 }
 
 impl<'a> Fp4<'a> {
-    /// The codes and scales of one of the rows, which are `cols` long.
+    /// The codes and scales of one row, where rows have `cols` columns.
     #[inline(always)]
     pub(crate) fn row(&self, cols: usize, row: usize) -> (&'a [u8], &'a [u8]) {
         let bytes = row_bytes(4, cols);

@@ -1,6 +1,6 @@
 //! FP8 e4m3fn: a sign, four exponent bits with bias 7, three mantissa bits, no infinities.
 
-/// For codes that come one at a time.
+/// The value of each code, for loops that decode single codes and cannot vectorize.
 pub(crate) static VALUES: [f32; 256] = {
     let mut values = [0.0; 256];
     let mut code = 0;
@@ -11,7 +11,7 @@ pub(crate) static VALUES: [f32; 256] = {
     values
 };
 
-/// The value of one code. Selects and no branches, so that loops over it vectorize.
+/// The value of one code. The function has no branches, so that loops which call it vectorize.
 #[inline(always)]
 pub const fn value(code: u8) -> f32 {
     let magnitude = code as u32 & 0x7f;

@@ -36,10 +36,10 @@ impl Format {
     }
 }
 
-/// So many neighbours in a row are decoded together, where they share a scale.
+/// A *run* is this many consecutive values of a row, which share a scale and are decoded together.
 pub(crate) const RUN: usize = 16;
 
-/// A row of [`Affine`] or [`Fp4`] codes, low bits first. It is padded to the 16 bytes that a GPU fetches at a time.
+/// The bytes in a row of [`Affine`] or [`Fp4`] codes, padded to the 16 bytes that a GPU fetches at a time.
 pub fn row_bytes(bits: usize, cols: usize) -> usize {
     (cols * bits).div_ceil(8).next_multiple_of(16)
 }
@@ -50,7 +50,7 @@ pub fn code(codes: &[u8], bits: usize, at: usize) -> u8 {
     if bits == 8 { codes[at] } else { codes[at / 2] >> (at % 2 * 4) & 15 }
 }
 
-/// `len / block`. Nearly every block is a power of two, and a division takes as long as unpacking a hundred values.
+/// `len / block`, by a shift where `block` is a power of two: a division takes as long as unpacking a hundred values.
 #[inline(always)]
 pub(crate) fn divided(len: usize, block: usize) -> usize {
     if block.is_power_of_two() { len >> block.trailing_zeros() } else { len / block }

@@ -1,12 +1,12 @@
 use super::softmax::softmax;
 use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Dtype, Segment};
 
-/// One head of one query: where its vector starts, where each key that it sees starts, and its softmax over them.
+/// One head of one query: its offset in `q`, the offsets in `k` of the keys that it sees, and its softmax over them.
 struct Query {
     at: usize,
     keys: Vec<usize>,
     weights: Vec<f64>,
-    log_sum: f64,
+    logsumexp: f64,
 }
 
 fn dot(a: &[f32], b: &[f32], length: usize) -> f64 {
@@ -23,18 +23,18 @@ fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
                 let key_at = |key| ((first_key + key) * problem.kv_heads + problem.kv_head(head)) * dim;
                 let keys: Vec<usize> = (0..problem.visible(segment, query)).map(key_at).collect();
                 let score = |&key: &usize| dot(&inputs.q[at..], &inputs.k[key..], dim) * f64::from(problem.scale());
-                let (weights, log_sum) = softmax(&keys.iter().map(score).collect::<Vec<_>>());
-                queries.push(Query { at, keys, weights, log_sum });
+                let (weights, logsumexp) = softmax(&keys.iter().map(score).collect::<Vec<_>>());
+                queries.push(Query { at, keys, weights, logsumexp });
             }
         }
     }
     queries
 }
 
-/// Rounds nothing to bf16.
+/// Ignores the dtype, and rounds nothing to bf16.
 pub fn attention(problem: &Attention, inputs: AttentionInputs, _: Dtype, out: &mut [f32], logsumexp: &mut [f32]) {
-    for (query, log_sum) in queries(problem, inputs).iter().zip(logsumexp) {
-        *log_sum = query.log_sum as f32;
+    for (query, logsumexp) in queries(problem, inputs).iter().zip(logsumexp) {
+        *logsumexp = query.logsumexp as f32;
         for i in 0..problem.head_dim {
             let terms =
                 query.keys.iter().zip(&query.weights).map(|(key, weight)| weight * f64::from(inputs.v[key + i]));
@@ -43,7 +43,7 @@ pub fn attention(problem: &Attention, inputs: AttentionInputs, _: Dtype, out: &m
     }
 }
 
-/// Rounds nothing to bf16, and computes the forward pass again.
+/// Ignores the dtype too, and recomputes the forward pass instead of reading its saved results.
 pub fn attention_backward(
     problem: &Attention,
     inputs: AttentionInputs,
@@ -66,7 +66,7 @@ pub fn attention_backward(
     }
 }
 
-/// Each query by itself, against the rows of the cache that `spans` gives it.
+/// Runs [`attention`] for each query, on the rows of the cache that `spans` lists for that query.
 pub fn cached_attention(problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
     let CachedAttention { heads, kv_heads, head_dim } = problem;
     let rows = inputs.q.chunks(heads * head_dim).zip(out.chunks_mut(heads * head_dim));

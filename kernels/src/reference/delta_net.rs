@@ -48,7 +48,7 @@ impl State {
     }
 }
 
-/// One token in one head, with all that it computes.
+/// Every intermediate value of one token in one head, in the notation of [`crate::delta_net`].
 struct Step {
     /// The convolution's results for the query, the key and the value, before SiLU and after it.
     sums: [Vector; 3],
@@ -57,14 +57,14 @@ struct Step {
     k: Vector,
     w: Vector,
     decay: f64,
-    /// Of the decay's logarithm, by the token's step.
+    /// The derivative of `ln(decay)` with respect to the token's step.
     decay_slope: f64,
     strength: f64,
     decayed: State,
     after: State,
 }
 
-/// `recent` stands before `rows`, where it is given.
+/// Runs one head over `rows`. `start` has the `taps - 1` rows before them and the initial state; `None` means zeros.
 fn steps(
     heads: DeltaHeads,
     inputs: DeltaInputs<&[f32]>,
@@ -110,7 +110,7 @@ pub fn delta_net(
     out: &mut [f32],
 ) {
     let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-    let kept = heads.recent_len();
+    let recent_len = heads.recent_len();
     let size = value_dim * key_dim;
     for (sequence, rows) in problem.sequences().enumerate() {
         let slot = carried.as_ref().map_or(0, |carried| carried.slots[sequence] as usize);
@@ -119,7 +119,7 @@ pub fn delta_net(
             let start = carried.as_ref().map(|Carried { recent, states, .. }| {
                 let state =
                     states[state_range.clone()].chunks(key_dim).map(|row| row.iter().map(|&x| x.into()).collect());
-                (&recent[slot * kept..][..kept], State(state.collect()))
+                (&recent[slot * recent_len..][..recent_len], State(state.collect()))
             });
             let steps = steps(heads, inputs, rows.clone(), head, start);
             for (row, step) in rows.clone().zip(&steps) {
@@ -134,14 +134,14 @@ pub fn delta_net(
             }
         }
         if let Some(carried) = &mut carried {
-            let recent = &mut carried.recent[slot * kept..][..kept];
+            let recent = &mut carried.recent[slot * recent_len..][..recent_len];
             let all = [recent, &inputs.qkv[rows.start * heads.channels()..rows.end * heads.channels()]].concat();
-            recent.copy_from_slice(&all[all.len() - kept..]);
+            recent.copy_from_slice(&all[all.len() - recent_len..]);
         }
     }
 }
 
-/// Keeps every token's state, and undoes one step at a time.
+/// Keeps every token's state, and backpropagates one token at a time.
 pub fn delta_net_backward(
     problem: &DeltaNet,
     inputs: DeltaInputs<&[f32]>,

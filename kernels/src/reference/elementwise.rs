@@ -7,7 +7,7 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     values.sum::<f64>() / count
 }
 
-/// A row at unit deviation, and the factor that brought it there.
+/// A row scaled to unit variance, and the factor that scaled it.
 fn normalized(norm: Norm, x: &[f32]) -> (Vec<f64>, f64) {
     let values = || x.iter().map(|&x| f64::from(x));
     let centre = if norm.bias.is_some() { mean(values()) } else { 0.0 };
@@ -29,8 +29,8 @@ pub fn norm_backward(norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
         let (n, scale) = normalized(norm, x);
         let g = |i: usize| f64::from(dy[i] * norm.gain[i]);
         let shift = if norm.bias.is_some() { mean((0..width).map(g)) } else { 0.0 };
-        let along = mean((0..width).map(|i| g(i) * n[i]));
-        (0..width).for_each(|i| dx[i] += (scale * (g(i) - shift - n[i] * along)) as f32);
+        let projection = mean((0..width).map(|i| g(i) * n[i]));
+        (0..width).for_each(|i| dx[i] += (scale * (g(i) - shift - n[i] * projection)) as f32);
     }
 }
 
@@ -43,7 +43,7 @@ fn value(activation: Activation, x: f64) -> f64 {
     }
 }
 
-/// A central difference, which in `f64` is far more exact than `f32` can tell.
+/// The derivative by a central difference, whose error in `f64` is far below the precision of `f32`.
 fn slope(activation: Activation, x: f64) -> f64 {
     (value(activation, x + 1e-5) - value(activation, x - 1e-5)) / 2e-5
 }

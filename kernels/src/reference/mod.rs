@@ -1,6 +1,6 @@
-//! Each kernel as plain loops that sum in `f64`: what the tuned kernels are held against.
+//! Each kernel as plain loops that sum in `f64`. The tuned kernels are tested against these.
 //!
-//! A function has the name, the arguments and the effect of the [`crate::Cpu`] method.
+//! Each function has the same name, arguments and effect as a method of [`crate::Cpu`], which documents it.
 
 mod attention;
 mod delta_net;

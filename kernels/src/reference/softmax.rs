@@ -1,15 +1,15 @@
 /// The probabilities, and the log of their denominator.
 pub(super) fn softmax(logits: &[f64]) -> (Vec<f64>, f64) {
-    let peak = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let log_sum = peak + logits.iter().map(|logit| (logit - peak).exp()).sum::<f64>().ln();
-    (logits.iter().map(|logit| (logit - log_sum).exp()).collect(), log_sum)
+    let max_logit = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let logsumexp = max_logit + logits.iter().map(|logit| (logit - max_logit).exp()).sum::<f64>().ln();
+    (logits.iter().map(|logit| (logit - logsumexp).exp()).collect(), logsumexp)
 }
 
 pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> f64 {
     let mut loss = 0.0;
     for (logits, &label) in logits.chunks_mut(logits.len() / labels.len()).zip(labels) {
-        let (mut gradient, log_sum) = softmax(&logits.iter().map(|&logit| f64::from(logit)).collect::<Vec<_>>());
-        loss += log_sum - f64::from(logits[label as usize]);
+        let (mut gradient, logsumexp) = softmax(&logits.iter().map(|&logit| f64::from(logit)).collect::<Vec<_>>());
+        loss += logsumexp - f64::from(logits[label as usize]);
         gradient[label as usize] -= 1.0;
         logits.iter_mut().zip(gradient).for_each(|(logit, gradient)| *logit = gradient as f32);
     }

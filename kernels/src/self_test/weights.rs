@@ -21,11 +21,12 @@ enum Values {
     F16(Vec<f16>),
     Fp8 { codes: Vec<u8>, scales: Vec<f32>, block: [usize; 2] },
     Nf4 { codes: Vec<u8>, scales: Vec<f32> },
-    Affine { bits: usize, codes: Vec<u8>, group: usize, coding: Coding, lines: Vec<u32>, shuffle: Option<OwnedShuffle> },
+    Affine { bits: usize, codes: Vec<u8>, group: usize, coding: Coding, lines: Vec<u32>, shuffle: Option<Bands> },
     Fp4 { codes: Vec<u8>, scales: Vec<u8>, factors: Vec<f32> },
 }
 
-struct OwnedShuffle {
+/// The owned form of [`Shuffle`].
+struct Bands {
     groups: Vec<u16>,
     band_rows: usize,
 }
@@ -87,7 +88,7 @@ impl SampleWeights {
             coding.encode(Line { scale: storable(scale), zero, bias: storable(-zero * scale) }, words);
         }
         let codes = (0..rows * row_bytes(bits, cols)).map(noise).collect();
-        let shuffle = band_rows.map(|band_rows| OwnedShuffle {
+        let shuffle = band_rows.map(|band_rows| Bands {
             groups: (0..rows.div_ceil(band_rows) * cols).map(|at| u16::from(noise(at)) % groups as u16).collect(),
             band_rows,
         });
@@ -102,8 +103,7 @@ impl SampleWeights {
             Values::Fp8 { ref codes, ref scales, block } => Elements::Fp8 { codes, scales, block },
             Values::Nf4 { ref codes, ref scales } => Elements::Nf4 { codes, scales },
             Values::Affine { bits, ref codes, group, coding, ref lines, ref shuffle } => {
-                let shuffle =
-                    shuffle.as_ref().map(|&OwnedShuffle { ref groups, band_rows }| Shuffle { groups, band_rows });
+                let shuffle = shuffle.as_ref().map(|&Bands { ref groups, band_rows }| Shuffle { groups, band_rows });
                 Elements::Affine(Affine { bits, codes, group, coding, lines, shuffle })
             }
             Values::Fp4 { ref codes, ref scales, ref factors } => Elements::Fp4(Fp4 { codes, scales, factors }),

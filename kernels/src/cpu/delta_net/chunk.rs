@@ -31,45 +31,46 @@ pub(super) struct Chunk<'a> {
     /// `exp(γ)` and `exp(γ[last] - γ)`.
     from_start: Vec<f32>,
     to_end: Vec<f32>,
-    /// `D` for the queries above `D` for the keys, with zeros where they read nothing.
-    fades: Small,
+    /// `[D; D]`, masked to `j ≤ i` for the queries and to `j < i` for the keys.
+    decays: Small,
+    /// `X`
     readers: Small,
     /// `exp(γ) ∘ X`
-    faded_readers: Small,
+    decayed_readers: Small,
     /// `[P; A]`
     scores: Small,
     w: Small,
     u: Small,
 }
 
-/// Below e^-30 it is zero: that changes no sum, and avoids subnormal products.
+/// `e^exponent`. A result below e^-30 becomes zero, which changes no sum and avoids subnormal products.
 #[inline(always)]
-fn fade(exponent: f64) -> f32 {
+fn decay_factor(exponent: f64) -> f32 {
     if exponent < -30.0 { 0.0 } else { exp(exponent as f32) }
 }
 
 impl<'a> Chunk<'a> {
     #[inline(always)]
     pub(super) fn new(cpu: Cpu, tokens: &'a Tokens, state: &Small) -> Self {
-        // In `f64`, since only differences count and the sum may reach thousands.
+        // γ is summed in `f64`, since it may reach thousands and only its differences count.
         let len = tokens.strengths.len();
         let mut sums = Vec::from_iter(tokens.log_decays.iter().map(|&decay| f64::from(decay)));
         (1..len).for_each(|i| sums[i] += sums[i - 1]);
-        let mut fades = Small::zeros(2 * len, len);
+        let mut decays = Small::zeros(2 * len, len);
         let mut from_start = vec![0.0; len];
         for i in 0..len {
-            for (out, earlier) in fades[i].iter_mut().zip(&sums[..=i]) {
-                *out = fade(sums[i] - earlier);
+            for (out, earlier) in decays[i].iter_mut().zip(&sums[..=i]) {
+                *out = decay_factor(sums[i] - earlier);
             }
-            fades.values.copy_within(i * len..i * len + i, (len + i) * len);
-            from_start[i] = fade(sums[i]);
+            decays.values.copy_within(i * len..i * len + i, (len + i) * len);
+            from_start[i] = decay_factor(sums[i]);
         }
         let readers = tokens.q.above(&tokens.k);
-        let to_end = fades[len - 1].to_vec();
-        let scores = Small::product(cpu, readers.all(), tokens.k.all().t()).times(&fades);
-        let faded_readers = readers.clone().scaled(&from_start);
+        let to_end = decays[len - 1].to_vec();
+        let scores = Small::product(cpu, readers.all(), tokens.k.all().t()).times(&decays);
+        let decayed_readers = readers.clone().scaled(&from_start);
 
-        let recalled = Small::product(cpu, faded_readers.part(len..2 * len), state.all().t());
+        let recalled = Small::product(cpu, decayed_readers.part(len..2 * len), state.all().t());
         let mut w = tokens.v.clone();
         let mut u = Small::zeros(len, tokens.v.cols);
         add_scaled(&mut w.values, -1.0, &recalled.values);
@@ -79,23 +80,23 @@ impl<'a> Chunk<'a> {
             }
             add_scaled(&mut u[i], tokens.strengths[i], &w[i]);
         }
-        Self { cpu, tokens, len, from_start, to_end, fades, readers, faded_readers, scores, w, u }
+        Self { cpu, tokens, len, from_start, to_end, decays, readers, decayed_readers, scores, w, u }
     }
 
     pub(super) fn output(&self, state: &Small) -> Small {
-        let mut out = Small::product(self.cpu, self.faded_readers.part(0..self.len), state.all().t());
+        let mut out = Small::product(self.cpu, self.decayed_readers.part(0..self.len), state.all().t());
         out.add_product(self.cpu, self.scores.part(0..self.len), self.u.all());
         out
     }
 
-    /// Takes the state to the chunk's end.
+    /// Updates `state` from the chunk's start to its end.
     #[inline(always)]
     pub(super) fn advance(&self, state: &mut Small) {
         scale(&mut state.values, self.from_start[self.len - 1]);
         state.add_product(self.cpu, self.u.all().t(), self.tokens.k.clone().scaled(&self.to_end).all());
     }
 
-    /// Takes `d_state` from the chunk's end to its start. `Y = [d_out; -dW]` is the gradient of all that is read.
+    /// Updates `d_state` from the chunk's end to its start. `Y = [d_out; -dW]` is the gradient of what `X` reads.
     #[inline(always)]
     pub(super) fn backward(&self, state: &Small, d_out: &Small, d_state: &mut Small) -> Tokens {
         let cpu = self.cpu;
@@ -121,16 +122,16 @@ impl<'a> Chunk<'a> {
         let start_to_end = dot(&state.values, &d_state.values);
         let log_decays = self.log_decay_gradients(&d_scores, &d_readers, &d_writers, start_to_end);
 
-        let d_products = d_scores.times(&self.fades);
+        let d_products = d_scores.times(&self.decays);
         d_readers.add_product(cpu, d_products.all(), k.all());
         d_writers.add_product(cpu, d_products.all().t(), self.readers.all());
-        d_state.add_product(cpu, y.all().t(), self.faded_readers.all());
+        d_state.add_product(cpu, y.all().t(), self.decayed_readers.all());
         add_scaled(&mut d_writers.values, 1.0, &d_readers.values.split_off(len * k.cols));
         Tokens { q: d_readers, k: d_writers, v: dw, log_decays, strengths: d_strengths }
     }
 
-    /// A token's decay scales every path from a write before it to a read at or after it. The first state counts as a
-    /// write, and the last as a read: `d_readers` and `d_writers` have only the paths from and to those.
+    /// Token `i`'s decay scales every path from a write before `i` to a read at or after `i`. The initial state is
+    /// a write, whose paths `d_readers` holds, and the final state as a read, whose paths `d_writers` holds.
     #[inline(always)]
     fn log_decay_gradients(
         &self,

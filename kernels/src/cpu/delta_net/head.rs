@@ -1,32 +1,32 @@
-//! One head of one sequence: from the op's inputs to a chunk's tokens, and their gradients back again.
+//! One head of one sequence: computes each chunk's queries, keys, values and gates, and backpropagates through them.
 
 use std::ops::Range;
 
 use super::chunk::{Chunk, Tokens};
 use super::small::{Small, add_products, add_scaled, scale};
-use crate::cpu::activation::silu;
+use crate::cpu::activation::{Point, silu};
 use crate::cpu::block::Block;
 use crate::cpu::math::{dot, sigmoid};
 use crate::cpu::row;
 use crate::{Cpu, DeltaHeads, DeltaInputs, DeltaNet};
 
-/// Tokens in a chunk. Longer ones spend more on their scores, and shorter ones on packing the state.
+/// Tokens in a chunk. Longer chunks spend more time on scores, and shorter ones on packing the state.
 const CHUNK: usize = 64;
 
 pub(super) struct Head<'a> {
     pub(super) cpu: Cpu,
     pub(super) heads: DeltaHeads,
     pub(super) index: usize,
-    /// With only this sequence's rows, and with the filters as [taps, channels].
+    /// Holds only this sequence's rows, and has the filters transposed to [taps, channels].
     pub(super) inputs: DeltaInputs<&'a [f32]>,
-    /// The `taps - 1` rows before them.
+    /// The `taps - 1` rows of `qkv` that precede the sequence's rows.
     pub(super) recent: &'a [f32],
 }
 
-/// What takes a gradient back from a chunk's query, key or value.
+/// What the backward pass of SiLU and the L2 norm needs, for a chunk's queries, keys or values.
 struct Prepared {
     silu_slopes: Small,
-    /// Each row's length, and the one that it was given. Absent for values.
+    /// Each row's length before normalization, and the target length. `None` for values, which are not normalized.
     lengths: Option<(Vec<f32>, f32)>,
 }
 
@@ -47,7 +47,7 @@ impl Head<'_> {
         }
     }
 
-    /// Finds the state at each chunk's start again, and goes back through the chunks.
+    /// Recomputes the state at each chunk's start, and then takes the chunks in reverse.
     #[inline(always)]
     pub(super) fn backward(&self, d_out: &[f32], d_qkv: [&mut Block; 3], [mut d_steps, mut d_strengths]: [Block; 2]) {
         let DeltaHeads { value_heads, key_dim, value_dim, .. } = self.heads;
@@ -98,7 +98,7 @@ impl Head<'_> {
         (Tokens { q, k, v, log_decays, strengths: strengths.collect() }, [for_q, for_k, for_v])
     }
 
-    /// The weights of the row that lies `back` rows before the one that is computed.
+    /// The convolution's weights for the input that lies `back` rows before the output row.
     #[inline(always)]
     fn filter(&self, back: usize, cols: &Range<usize>) -> &[f32] {
         &row(self.inputs.filters, self.heads.taps - 1 - back, self.heads.channels())[cols.clone()]
@@ -132,31 +132,31 @@ impl Head<'_> {
 }
 
 impl Prepared {
-    /// SiLU, and then each row brought to the `wanted` length.
+    /// Applies SiLU, and then scales each row to the `target` length.
     #[inline(always)]
-    fn forward(mut x: Small, wanted: Option<f32>) -> (Small, Self) {
+    fn forward(mut x: Small, target: Option<f32>) -> (Small, Self) {
         let mut silu_slopes = Small::zeros(x.rows(), x.cols);
         let mut lengths = Vec::new();
         for (x, slope) in x.values.iter_mut().zip(&mut silu_slopes.values) {
-            (*x, *slope) = silu(*x);
+            Point { value: *x, slope: *slope } = silu(*x);
         }
-        if let Some(wanted) = wanted {
+        if let Some(target) = target {
             for i in 0..x.rows() {
                 lengths.push((dot(&x[i], &x[i]) + DeltaNet::EPSILON).sqrt());
-                scale(&mut x[i], wanted / lengths[i]);
+                scale(&mut x[i], target / lengths[i]);
             }
         }
-        (x, Self { silu_slopes, lengths: wanted.map(|wanted| (lengths, wanted)) })
+        (x, Self { silu_slopes, lengths: target.map(|target| (lengths, target)) })
     }
 
-    /// For `y = wanted · x / length`: `dx = wanted / length · (dy - y (y · dy) / wanted²)`.
+    /// For `y = target · x / length`: `dx = target / length · (dy - y (y · dy) / target²)`.
     #[inline(always)]
     fn backward(self, y: &Small, mut dy: Small) -> Small {
-        if let Some((lengths, wanted)) = self.lengths {
+        if let Some((lengths, target)) = self.lengths {
             for (i, length) in lengths.into_iter().enumerate() {
-                let along = dot(&y[i], &dy[i]) / (wanted * wanted);
-                add_scaled(&mut dy[i], -along, &y[i]);
-                scale(&mut dy[i], wanted / length);
+                let projection = dot(&y[i], &dy[i]) / (target * target);
+                add_scaled(&mut dy[i], -projection, &y[i]);
+                scale(&mut dy[i], target / length);
             }
         }
         dy.times(&self.silu_slopes)

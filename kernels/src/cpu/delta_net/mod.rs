@@ -1,5 +1,5 @@
-//! Gated DeltaNet. A task takes a head of one sequence through it a chunk at a time, convolution and all, so it holds
-//! one state going forward and one for each chunk going back.
+//! Gated DeltaNet, from the convolution on. A task computes one head of one sequence, a chunk of tokens at a time. The
+//! forward pass holds one state, and the backward pass one for each chunk.
 
 mod chunk;
 mod head;
@@ -25,10 +25,10 @@ impl Cpu {
         out: &mut [f32],
     ) {
         let heads @ DeltaHeads { value_heads, key_dim, value_dim, .. } = problem.heads;
-        let kept = heads.recent_len();
+        let recent_len = heads.recent_len();
         let size = value_dim * key_dim;
         let filters = by_tap(heads, inputs.filters);
-        let nothing = vec![0.0; kept];
+        let zeros = vec![0.0; recent_len];
         let mut out = Block::new(out, heads.outputs());
         let mut tasks = Vec::new();
         let mut states: Vec<_> = Vec::new();
@@ -39,7 +39,8 @@ impl Cpu {
         for (sequence, rows) in problem.sequences().enumerate() {
             let inputs = of_sequence(heads, inputs, &rows, &filters);
             let mut out = out.take_rows(rows.len());
-            let recent = carried_in.map_or(&nothing[..], |(slots, recent)| row(recent, slots[sequence] as usize, kept));
+            let recent =
+                carried_in.map_or(&zeros[..], |(slots, recent)| row(recent, slots[sequence] as usize, recent_len));
             for index in 0..value_heads {
                 let at = carried_in.map(|(slots, _)| slots[sequence] as usize * value_heads + index);
                 let stored = at.map(|at| states[at].take().expect("no slot is named twice"));
@@ -60,10 +61,10 @@ impl Cpu {
 
         let Some(Carried { slots, recent, .. }) = carried else { return };
         for (rows, &slot) in problem.sequences().zip(slots) {
-            let recent = &mut recent[slot as usize * kept..][..kept];
-            let new = kept.min(rows.len() * heads.channels());
+            let recent = &mut recent[slot as usize * recent_len..][..recent_len];
+            let new = recent_len.min(rows.len() * heads.channels());
             recent.copy_within(new.., 0);
-            recent[kept - new..].copy_from_slice(&inputs.qkv[rows.end * heads.channels() - new..][..new]);
+            recent[recent_len - new..].copy_from_slice(&inputs.qkv[rows.end * heads.channels() - new..][..new]);
         }
     }
 
@@ -81,23 +82,23 @@ impl Cpu {
         let mut d_qkv = Block::new(d_qkv, heads.channels());
         let mut tasks = Vec::new();
         let mut d_gates = [d_steps, d_strengths].map(|all| Block::new(all, value_heads));
-        // The heads that share keys add to the same columns, so they are one task.
+        // Value heads that share a key head add to the same columns of dQ and dK, so one task takes them all.
         for rows in problem.sequences() {
             let mut d_qkv = d_qkv.take_rows(rows.len());
             let mut d_gates = d_gates.each_mut().map(|all| all.take_rows(rows.len()));
             let [mut dq, mut dk] = [(); 2].map(|()| d_qkv.take_cols(key_heads * key_dim));
             let inputs = of_sequence(heads, inputs, &rows, &filters);
             for first in (0..value_heads).step_by(heads.sharing()) {
-                let sharers = (first..first + heads.sharing()).map(|index| {
+                let value_heads_of_key = (first..first + heads.sharing()).map(|index| {
                     let head = Head { cpu: self, heads, index, inputs, recent };
                     (head, d_qkv.take_cols(value_dim), d_gates.each_mut().map(|all| all.take_cols(1)))
                 });
                 let d_out = rows_of(d_out, &rows, heads.outputs());
-                tasks.push((d_out, dq.take_cols(key_dim), dk.take_cols(key_dim), Vec::from_iter(sharers)));
+                tasks.push((d_out, dq.take_cols(key_dim), dk.take_cols(key_dim), Vec::from_iter(value_heads_of_key)));
             }
         }
-        tasks.into_par_iter().with_max_len(1).for_each(|(d_out, mut dq, mut dk, sharers)| {
-            for (head, mut dv, d_gates) in sharers {
+        tasks.into_par_iter().with_max_len(1).for_each(|(d_out, mut dq, mut dk, value_heads_of_key)| {
+            for (head, mut dv, d_gates) in value_heads_of_key {
                 self.vectorized(
                     #[inline(always)]
                     || head.backward(d_out, [&mut dq, &mut dk, &mut dv], d_gates),

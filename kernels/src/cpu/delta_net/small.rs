@@ -24,7 +24,7 @@ impl Small {
         out
     }
 
-    /// Always in `f32`.
+    /// `self += lhs · rhs`, always in `f32`.
     pub(super) fn add_product(&mut self, cpu: Cpu, lhs: Matrix, rhs: Matrix) {
         Cpu::count_flops(2 * lhs.rows() * lhs.cols() * rhs.cols());
         let target = Target::add_to(Block::new(&mut self.values, self.cols));
@@ -56,7 +56,7 @@ impl Small {
         self
     }
 
-    /// Multiplies value by value.
+    /// The elementwise product.
     #[inline(always)]
     pub(super) fn times(mut self, other: &Self) -> Self {
         for (value, factor) in self.values.iter_mut().zip(&other.values) {

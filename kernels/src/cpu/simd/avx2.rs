@@ -21,25 +21,7 @@ impl Vector for __m256 {
     const LANES: usize = 8;
     const PANEL_WIDTH: usize = 16;
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> Self {
-        _mm256_set1_ps(word)
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const f32) -> Self {
-        _mm256_loadu_ps(from)
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32) {
-        _mm256_storeu_ps(to, self);
-    }
-
-    #[inline(always)]
-    unsafe fn add(self, other: Self) -> Self {
-        _mm256_add_ps(self, other)
-    }
+    tile::intrinsics!(_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps);
 
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {
@@ -71,7 +53,7 @@ pub(super) unsafe fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out:
     }
 }
 
-/// Eight codes are one word, which each lane shifts by its own amount.
+/// Eight codes fill one word. Every lane gets that word, and shifts a different code into its low bits.
 #[target_feature(enable = "avx2")]
 pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
     let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {

@@ -11,7 +11,7 @@ use crate::format::{RUN, nf4};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bf16Dot {
     Native,
-    /// Lets a CPU without the instruction test everything around it.
+    /// Lets a CPU without the instruction test the rest of the bf16 path.
     #[cfg(test)]
     Emulated,
     Absent,
@@ -42,25 +42,7 @@ impl Vector for __m512 {
     const LANES: usize = 16;
     const PANEL_WIDTH: usize = 64;
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> Self {
-        _mm512_set1_ps(word)
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const f32) -> Self {
-        _mm512_loadu_ps(from)
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32) {
-        _mm512_storeu_ps(to, self);
-    }
-
-    #[inline(always)]
-    unsafe fn add(self, other: Self) -> Self {
-        _mm512_add_ps(self, other)
-    }
+    tile::intrinsics!(_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps);
 
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {
@@ -70,7 +52,7 @@ impl Vector for __m512 {
     }
 }
 
-/// Multiplies pairs of bf16 with `dot`, or `f32` words where it is absent.
+/// Multiplies pairs of bf16 with `dot`, or `f32` words if `dot` is `Absent`.
 pub(super) unsafe fn multiply(tile: &Tile, dot: Bf16Dot) {
     match dot {
         Bf16Dot::Absent => multiply_f32(tile),
@@ -166,7 +148,7 @@ pub(super) unsafe fn pair_rows(low: &[f32], high: &[f32], out: &mut [f32]) -> us
     words
 }
 
-/// An e4m3 code's exponent and mantissa, moved into an f16, are its value over 256, subnormal or not.
+/// Moving an e4m3 code's exponent and mantissa into an f16 gives the code's value divided by 256, even for subnormals.
 /// Returns how many values it wrote.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
@@ -175,7 +157,7 @@ pub(super) unsafe fn unpack_fp8(codes: &[u8], scale: f32, out: &mut [f32]) -> us
     let values = 32 * vectors.len();
     let scale = _mm512_set1_ps(256.0 * scale);
     for (codes, out) in vectors {
-        // Sign-extended and shifted, the sign stands in bits 15 and 14.
+        // After the sign extension and the shift, both bit 15 and bit 14 hold the sign.
         let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(codes.as_ptr().cast())));
         let magnitude = _mm512_set1_epi16(0x3f80);
         let is_nan = _mm512_cmpeq_epi16_mask(_mm512_and_si512(shifted, magnitude), magnitude);
@@ -196,8 +178,8 @@ pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
     };
     // Each lane takes the byte that has its code, and shifts it. The permute then sees only the low four bits.
     let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
-        let places = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
-        let bytes = _mm512_shuffle_epi8(_mm512_set1_epi64(i64::from_le_bytes(*codes)), places);
+        let indices = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+        let bytes = _mm512_shuffle_epi8(_mm512_set1_epi64(i64::from_le_bytes(*codes)), indices);
         let codes = _mm512_srlv_epi32(bytes, _mm512_set1_epi64(4 << 32));
         _mm512_permutexvar_ps(codes, on_line(line, __m512::load(levels.as_ptr()))).store(out.as_mut_ptr());
     };
@@ -205,18 +187,18 @@ pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
         let codes = _mm512_cvtepu8_epi32(_mm_loadu_si128(codes.as_ptr().cast()));
         on_line(line, _mm512_cvtepi32_ps(codes)).store(out.as_mut_ptr());
     };
-    // A permute reads 32 entries at once, and a row has few times that many: a gather would be slower.
-    let select = |table: &[u32], places: &[[u16; RUN]], out: &mut [Run]| {
+    // A permute looks up among 32 entries. A row's table is only a few times that long, so a gather would be slower.
+    let select = |table: &[u32], indices: &[[u16; RUN]], out: &mut [Run]| {
         for (page, entries) in table.chunks(32).enumerate() {
             let present = u32::MAX >> (32 - entries.len());
             let from = entries.as_ptr().cast::<i32>();
             let low = _mm512_maskz_loadu_epi32(present as u16, from);
             let high = _mm512_maskz_loadu_epi32((present >> 16) as u16, from.wrapping_add(16));
-            for (out, places) in out.iter_mut().zip(places) {
-                let places = _mm512_cvtepu16_epi32(_mm256_loadu_si256(places.as_ptr().cast()));
-                let found = _mm512_permutex2var_epi32(low, places, high);
+            for (out, indices) in out.iter_mut().zip(indices) {
+                let indices = _mm512_cvtepu16_epi32(_mm256_loadu_si256(indices.as_ptr().cast()));
+                let found = _mm512_permutex2var_epi32(low, indices, high);
                 let to = out.as_mut_ptr().cast();
-                let is_earlier = _mm512_cmplt_epi32_mask(places, _mm512_set1_epi32(32 * page as i32));
+                let is_earlier = _mm512_cmplt_epi32_mask(indices, _mm512_set1_epi32(32 * page as i32));
                 let earlier = if page == 0 { found } else { _mm512_loadu_si512(to) };
                 _mm512_storeu_si512(to, _mm512_mask_mov_epi32(found, is_earlier, earlier));
             }

@@ -19,7 +19,7 @@ use crate::format::{fp8, nf4};
 /// Rows and columns of the square that [`Cpu::transpose`] works in.
 pub(super) const SQUARE: usize = 16;
 
-/// The kernels of one instruction set. Holding one proves that this CPU has that set.
+/// The kernels of one instruction set. A value exists only for a set that this CPU supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpu(Level);
 
@@ -74,7 +74,7 @@ impl Cpu {
         }
     }
 
-    /// Whether bf16 products have an instruction of their own, and so outrun f32 ones.
+    /// Whether the instruction set has a bf16 dot product, which makes bf16 matmuls faster than f32 ones.
     pub fn has_bf16(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -94,7 +94,7 @@ impl Cpu {
         }
     }
 
-    /// Runs `body` compiled for this instruction set. Only what is inlined into it benefits.
+    /// Runs `body` compiled for this instruction set. That applies only to code that is inlined into `body`.
     #[inline(always)]
     pub(super) fn vectorized<R>(self, body: impl FnOnce() -> R) -> R {
         match self.0 {
@@ -149,8 +149,8 @@ impl Cpu {
         }
     }
 
-    /// Rounds a row's neighbours, or two rows' columns, to pairs of bf16, as far as the CPU has an instruction for it.
-    /// Returns how many words that wrote.
+    /// Packs pairs of bf16 into words: consecutive values of `low`, or else one value of `low` and one of `high`.
+    /// Returns how many words it wrote, which is zero on a CPU without the instruction. The caller does the rest.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     pub(super) fn round_to_pairs(self, low: &[f32], high: Option<&[f32]>, out: &mut [f32]) -> usize {
@@ -225,7 +225,7 @@ impl Cpu {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(super) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -246,7 +246,7 @@ pub(super) fn prefetch<T>(address: *const T) {
 mod tests {
     use super::Cpu;
 
-    /// The other tests pass just as well on a level too few, so a caller who knows the CPU names its best one.
+    /// The other tests would not notice an instruction set that goes undetected, so the caller may name the best one.
     #[test]
     fn the_expected_level_is_detected() {
         if let Ok(expected) = std::env::var("VLFT_TEST_CPU_LEVEL") {

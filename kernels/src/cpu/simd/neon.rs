@@ -17,25 +17,7 @@ impl Vector for float32x4_t {
     const LANES: usize = 4;
     const PANEL_WIDTH: usize = 16;
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> Self {
-        vdupq_n_f32(word)
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const f32) -> Self {
-        vld1q_f32(from)
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32) {
-        vst1q_f32(to, self);
-    }
-
-    #[inline(always)]
-    unsafe fn add(self, other: Self) -> Self {
-        vaddq_f32(self, other)
-    }
+    tile::intrinsics!(vdupq_n_f32, vld1q_f32, vst1q_f32, vaddq_f32);
 
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {
@@ -49,7 +31,7 @@ pub(super) unsafe fn multiply_f32(tile: &Tile) {
 
 /// BFDOT multiplies paired words just as they are packed. BFMMLA does twice as much, but each of its operands is two
 /// rows by two words: that needs a second panel layout, an even depth, and an interleaved copy of the left rows,
-/// which a tile reads where they lie, gathered or transposed.
+/// which a tile otherwise reads in place, even when they are gathered or transposed.
 #[target_feature(enable = "bf16")]
 pub(super) unsafe fn multiply_bf16(tile: &Tile) {
     tile::multiply_up_to_four(tile, |mut sums: float32x4_t, a, b| {
@@ -86,7 +68,7 @@ pub(super) fn unpack_nf4(codes: &[u8; nf4::BLOCK_BYTES], scale: f32, out: &mut [
     }
 }
 
-/// The levels are exact in bf16, so two look-ups of bytes find them.
+/// The levels are exact in bf16, so looking up their two high bytes is enough.
 pub(super) unsafe fn unpack_runs(runs: Runs, out: &mut [Run]) {
     let look_up = |levels: &Run, line: Line, codes: &Nibbles, out: &mut Run| {
         let byte_of_each = |byte: usize| vld1q_u8(levels.map(|level| level.to_le_bytes()[byte]).as_ptr());

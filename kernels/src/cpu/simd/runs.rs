@@ -8,12 +8,12 @@ pub(super) type Nibbles = [u8; RUN / 2];
 pub(super) type Run = [f32; RUN];
 
 const INTEGERS: Run = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0];
-/// So many lines are decoded at a time, in vectors.
+/// The number of lines that are decoded together, in vector registers.
 const BATCH: usize = 16;
 
 /// A part of a stored row. `codes` start with its first run.
 pub(in crate::cpu) enum Runs<'a> {
-    /// A line covers `1 << shift` runs, and `skipped` of the first one's lie before `codes`. More lines may follow.
+    /// Each line applies to `1 << shift` runs. The first `skipped` runs of the first line lie before `codes`.
     Lines {
         bits: usize,
         codes: &'a [u8],
@@ -36,9 +36,10 @@ pub(in crate::cpu) enum Runs<'a> {
     },
 }
 
-/// `look_up(levels, line, codes, out)` writes the line's value at each code's level. Levels are exact in bf16.
-/// `widen(line, codes, out)` writes its value at each code.
-/// `select(table, places, out)` writes the bits of the table's word at each place.
+/// Decodes `runs` with an instruction set's three primitives:
+/// - `look_up(levels, line, codes, out)` writes `line.at(levels[code])` for 4-bit codes. Levels are exact in bf16.
+/// - `widen(line, codes, out)` writes `line.at(code)` for 8-bit codes.
+/// - `select(table, indices, out)` writes the bits of `table[index]`.
 #[inline(always)]
 pub(super) fn unpack(
     runs: Runs,
@@ -97,7 +98,7 @@ fn each_run<const TOGETHER: usize, const BYTES: usize>(
     out: &mut [Run],
     unpack: impl Fn(Line, &[u8; BYTES], &mut Run),
 ) {
-    // Lines are counted with 32 bits after the point, as a shift by a constant is the cheaper one.
+    // The line's index is a fixed-point number with 32 fraction bits, since a shift by a constant is cheaper.
     let mut position = (skipped as u64) << 32 >> shift;
     let step = (TOGETHER as u64) << 32 >> shift;
     let codes = codes.as_chunks::<BYTES>().0.as_chunks::<TOGETHER>().0;
@@ -111,7 +112,7 @@ fn each_run<const TOGETHER: usize, const BYTES: usize>(
     }
 }
 
-/// The scales, zeros and biases of the first lines.
+/// The scales, zero points and biases of the first [`BATCH`] lines.
 #[inline(always)]
 fn decode_batch(coding: Coding, lines: &[u32]) -> [[f32; BATCH]; 3] {
     let mut padded;
@@ -150,8 +151,8 @@ pub(super) fn widen(line: Line, codes: &[u8; RUN], out: &mut Run) {
 }
 
 #[inline(always)]
-pub(super) fn select_singly(table: &[u32], places: &[[u16; RUN]], out: &mut [Run]) {
-    for (out, &place) in out.as_flattened_mut().iter_mut().zip(places.as_flattened()) {
-        *out = f32::from_bits(table[usize::from(place)]);
+pub(super) fn select_singly(table: &[u32], indices: &[[u16; RUN]], out: &mut [Run]) {
+    for (out, &index) in out.as_flattened_mut().iter_mut().zip(indices.as_flattened()) {
+        *out = f32::from_bits(table[usize::from(index)]);
     }
 }

@@ -1,5 +1,5 @@
 //! The innermost loops, written once for any vector type.
-#![allow(unsafe_op_in_unsafe_fn)] // Each function here is one unsafe operation, under its own stated conditions.
+#![allow(unsafe_op_in_unsafe_fn)] // Each function here is one unsafe operation, whose conditions it states.
 
 use super::{SQUARE, prefetch};
 
@@ -32,9 +32,37 @@ pub(super) trait Vector: Copy {
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add(self, other: Self) -> Self;
-    /// `a0 b0 a1 b1 ...`, in two halves.
+    /// Interleaves two vectors as `a0 b0 a1 b1 ...`, and returns the first and the second half.
     unsafe fn zip(self, other: Self) -> [Self; 2];
 }
+
+/// Implements the methods of [`Vector`] that are a single intrinsic.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($splat:ident, $load:ident, $store:ident, $add:ident) => {
+        #[inline(always)]
+        unsafe fn splat(word: f32) -> Self {
+            $splat(word)
+        }
+
+        #[inline(always)]
+        unsafe fn load(from: *const f32) -> Self {
+            $load(from)
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut f32) {
+            $store(to, self);
+        }
+
+        #[inline(always)]
+        unsafe fn add(self, other: Self) -> Self {
+            $add(self, other)
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use intrinsics;
 
 /// Computes a tile that is `WIDE` vectors wide; `step(sums, lhs, panel)` is the multiply-add.
 ///

@@ -222,6 +222,8 @@ mod tests {
         let ones = Sample::new(vec![1.0; 3]);
         let case = Case { fast, ..Case::adding("add_scaled", "3") };
         test.check(case, [3], |_, [out]| out.fill(1.0), |gpu, [out]| gpu.add_scaled(ones.on(gpu)?, value(gpu)?, out));
+        // A later case that passes must not hide a failure.
+        test.check(Case::writing("clear", "3"), [3], |_, _| (), |gpu, [out]| gpu.clear(out));
         (test.finish(), gpu)
     }
 

@@ -89,15 +89,15 @@ fn weights_may_take_more_than_the_pool_and_what_it_has_kept() {
         return assert!(report.contains("1 passed"), "{report}");
     }
     let gpu = gpu();
-    drop(gpu.zeros::<u8>(9 << 20).unwrap());
+    drop(gpu.allocate::<u8>(9 << 20).unwrap());
     gpu.place(Elements::F32(&vec![0.0; 7 << 20]), [7, 1024, 1024]).unwrap();
 }
 
 #[test]
 fn a_profile_sums_launches_by_kernel_and_shape() {
     let gpu = gpu();
-    let x = gpu.zeros(64).unwrap();
-    let mut out = gpu.zeros(64).unwrap();
+    let x = gpu.upload(&[0.0; 64]).unwrap();
+    let mut out = gpu.upload(&[0.0; 64]).unwrap();
     gpu.start_profile();
     for len in [64, 8, 64] {
         gpu.add_scaled(x.view().slice(0..len), 1.0, out.blank().slice(0..len)).unwrap();
@@ -157,7 +157,7 @@ fn weights_past_two_to_the_31_values() {
     let first = gpu.upload(&[0]).unwrap();
     let sorted = Some(Sorted { offsets: offsets.view(), tokens: first.view(), rows: first.view() });
     let x = gpu.upload(&[1.0; 512]).unwrap();
-    let mut out = gpu.zeros(cols).unwrap();
+    let mut out = gpu.upload(&[0.0; 512]).unwrap();
     for conservative in [false, true] {
         gpu.set_conservative(conservative);
         let grouping = Grouping { sorted, ..Grouping::default() };
