@@ -83,18 +83,13 @@ impl Cpu {
     /// The experts' SwiGLU: `out = silu(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, and has one weight.
     pub fn weighted_swiglu(self, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
         let width = out.len() / weights.len();
-        self.for_each_row(
-            out,
-            width,
-            #[inline(always)]
-            |i, out| {
-                let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
-                let weight = weights[i];
-                for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-                    *out = silu(gate).value * up * weight;
-                }
-            },
-        );
+        for_each_row!(self, out, width, |i, out| {
+            let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
+            let weight = weights[i];
+            for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
+                *out = silu(gate).value * up * weight;
+            }
+        });
     }
 
     pub fn weighted_swiglu_backward(
@@ -109,25 +104,22 @@ impl Cpu {
         d_gate_up.par_chunks_mut(2 * width).zip(d_weights).enumerate().with_min_len(16).for_each_init(
             || vec![0.0; width],
             |unweighted, (i, (d_gate_up, d_weight))| {
-                self.vectorized(
-                    #[inline(always)]
-                    || {
-                        let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
-                        let dy = row(dy, i, width);
-                        let (d_gate, d_up) = d_gate_up.split_at_mut(width);
-                        let up = &up[..width];
-                        let d_up = &mut d_up[..width];
-                        let unweighted = &mut unweighted[..width];
-                        let weight = weights[i];
-                        for j in 0..width {
-                            let Point { value, slope } = silu(gate[j]);
-                            d_gate[j] += dy[j] * weight * up[j] * slope;
-                            d_up[j] += dy[j] * weight * value;
-                            unweighted[j] = value * up[j];
-                        }
-                        *d_weight += dot(dy, unweighted);
-                    },
-                );
+                vectorized!(self, {
+                    let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
+                    let dy = row(dy, i, width);
+                    let (d_gate, d_up) = d_gate_up.split_at_mut(width);
+                    let up = &up[..width];
+                    let d_up = &mut d_up[..width];
+                    let unweighted = &mut unweighted[..width];
+                    let weight = weights[i];
+                    for j in 0..width {
+                        let Point { value, slope } = silu(gate[j]);
+                        d_gate[j] += dy[j] * weight * up[j] * slope;
+                        d_up[j] += dy[j] * weight * value;
+                        unweighted[j] = value * up[j];
+                    }
+                    *d_weight += dot(dy, unweighted);
+                });
             },
         );
     }

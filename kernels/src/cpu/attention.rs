@@ -83,16 +83,11 @@ impl Cpu {
             SCRATCH.with_borrow_mut(|scratch| head.backward(scratch, [out, logsumexp, d_out], [dq, dk, dv]));
         });
         for (by_head, total) in [(dk, gradients.k), (dv, gradients.v)] {
-            self.for_each_row(
-                total,
-                head_dim,
-                #[inline(always)]
-                |i, total| {
-                    for term in row(&by_head, i, group * head_dim).chunks_exact(head_dim) {
-                        total.iter_mut().zip(term).for_each(|(total, term)| *total += term);
-                    }
-                },
-            );
+            for_each_row!(self, total, head_dim, |i, total| {
+                for term in row(&by_head, i, group * head_dim).chunks_exact(head_dim) {
+                    total.iter_mut().zip(term).for_each(|(total, term)| *total += term);
+                }
+            });
         }
     }
 
@@ -163,18 +158,15 @@ impl Head<'_> {
             self.multiply(self.q.slice_rows(queries.clone()), &scratch.keys_t, &mut scratch.words, target);
 
             let mut sums = [0.0; STRIP_QUERIES];
-            cpu.vectorized(
-                #[inline(always)]
-                || {
-                    for ((query, scores), sum) in queries.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut sums) {
-                        let (seen, masked) = scores[..keys].split_at_mut(self.problem.visible(self.segment, query));
-                        masked.fill(0.0);
-                        let max_score;
-                        (max_score, *sum) = exponentiate(seen, scale);
-                        logsumexp.row(query)[0] = max_score + sum.ln();
-                    }
-                },
-            );
+            vectorized!(cpu, {
+                for ((query, scores), sum) in queries.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut sums) {
+                    let (seen, masked) = scores[..keys].split_at_mut(self.problem.visible(self.segment, query));
+                    masked.fill(0.0);
+                    let max_score;
+                    (max_score, *sum) = exponentiate(seen, scale);
+                    logsumexp.row(query)[0] = max_score + sum.ln();
+                }
+            });
             let weights = Matrix::dense(scores, stride).slice_cols(0..keys);
             self.multiply(weights, &scratch.values, &mut scratch.words, Target::overwrite(out.reborrow()));
             for (i, sum) in sums[..queries.len()].iter().enumerate() {
@@ -215,25 +207,21 @@ impl Head<'_> {
                 words,
                 Target::overwrite(Block::new(ds, stride).take_cols(keys)),
             );
-            cpu.vectorized(
-                #[inline(always)]
-                || {
-                    for ((query, p), ds) in
-                        queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
-                    {
-                        let seen = self.problem.visible(self.segment, query);
-                        let logsumexp = logsumexp.get(query, 0);
-                        // dO is rounded as in dO Vᵀ: among similar values, dS is the small difference of the two.
-                        let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
-                        for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {
-                            *p = probability(p.mul_add(scale, -logsumexp));
-                            *ds = flush_to_zero(*p * (*ds - mean) * scale);
-                        }
-                        p[seen..keys].fill(0.0);
-                        ds[seen..keys].fill(0.0);
+            vectorized!(cpu, {
+                for ((query, p), ds) in queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
+                {
+                    let seen = self.problem.visible(self.segment, query);
+                    let logsumexp = logsumexp.get(query, 0);
+                    // dO is rounded as in dO Vᵀ: among similar values, dS is the small difference of the two.
+                    let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);
+                    for (p, ds) in p[..seen].iter_mut().zip(&mut ds[..seen]) {
+                        *p = probability(p.mul_add(scale, -logsumexp));
+                        *ds = flush_to_zero(*p * (*ds - mean) * scale);
                     }
-                },
-            );
+                    p[seen..keys].fill(0.0);
+                    ds[seen..keys].fill(0.0);
+                }
+            });
             let [p, ds] = [&*p, &*ds].map(|values| Matrix::dense(values, stride).slice_cols(0..keys));
             self.multiply(ds, &scratch.keys, words, Target::add_to(dq.take_rows(q.rows())));
             scratch.strip.pack(cpu, word, d_out_strip);

@@ -17,28 +17,25 @@ impl Cpu {
             let [first, keys] = [0, 1].map(|field| spans[task / kv_heads * 2 + field] as usize);
             let vector = |key: usize| (first + key) * kv_heads + task % kv_heads;
             let mut scores = vec![0.0; heads / kv_heads * keys];
-            self.vectorized(
-                #[inline(always)]
-                || {
-                    for key in 0..keys {
-                        for (head, q) in row(inputs.q, task, task_width).chunks_exact(head_dim).enumerate() {
-                            scores[head * keys + key] = dot(q, row(inputs.k, vector(key), head_dim));
-                        }
+            vectorized!(self, {
+                for key in 0..keys {
+                    for (head, q) in row(inputs.q, task, task_width).chunks_exact(head_dim).enumerate() {
+                        scores[head * keys + key] = dot(q, row(inputs.k, vector(key), head_dim));
                     }
-                    for scores in scores.chunks_exact_mut(keys) {
-                        let inverse_sum = exponentiate(scores, problem.scale()).1.recip();
-                        scores.iter_mut().for_each(|score| *score *= inverse_sum);
+                }
+                for scores in scores.chunks_exact_mut(keys) {
+                    let inverse_sum = exponentiate(scores, problem.scale()).1.recip();
+                    scores.iter_mut().for_each(|score| *score *= inverse_sum);
+                }
+                out.fill(0.0);
+                for key in 0..keys {
+                    for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
+                        let weight = scores[head * keys + key];
+                        let v = row(inputs.v, vector(key), head_dim);
+                        out.iter_mut().zip(v).for_each(|(out, v)| *out = weight.mul_add(*v, *out));
                     }
-                    out.fill(0.0);
-                    for key in 0..keys {
-                        for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
-                            let weight = scores[head * keys + key];
-                            let v = row(inputs.v, vector(key), head_dim);
-                            out.iter_mut().zip(v).for_each(|(out, v)| *out = weight.mul_add(*v, *out));
-                        }
-                    }
-                },
-            );
+                }
+            });
         });
     }
 }

@@ -19,23 +19,20 @@ pub(super) fn add_product(cpu: Cpu, word: Word, lhs: Matrix, rhs: Matrix, mut ou
     ROWS.with_borrow_mut(|[values, words]| {
         let values = values.take(rhs.rows());
         let words = words.take(lhs.cols());
-        cpu.vectorized(
-            #[inline(always)]
-            || {
-                for col in 0..rhs.cols() {
-                    cpu.unpack_row(&rhs, col, values);
-                    if word != Word::F32 {
-                        word.encode_along(cpu, values, words);
-                    }
-                    let weights = if word == Word::F32 { &*values } else { &*words };
-                    for row in 0..lhs.rows() {
-                        let x = f32_row(&lhs, row);
-                        let sum = if word == Word::Pair { sum_of(x, weights, dot_of_pairs) } else { dot(x, weights) };
-                        out.row(scatter.map_or(row, |to| to[row] as usize))[col] += sum;
-                    }
+        vectorized!(cpu, {
+            for col in 0..rhs.cols() {
+                cpu.unpack_row(&rhs, col, values);
+                if word != Word::F32 {
+                    word.encode_along(cpu, values, words);
                 }
-            },
-        );
+                let weights = if word == Word::F32 { &*values } else { &*words };
+                for row in 0..lhs.rows() {
+                    let x = f32_row(&lhs, row);
+                    let sum = if word == Word::Pair { sum_of(x, weights, dot_of_pairs) } else { dot(x, weights) };
+                    out.row(scatter.map_or(row, |to| to[row] as usize))[col] += sum;
+                }
+            }
+        });
     });
 }
 

@@ -88,12 +88,7 @@ impl Cpu {
     fn encode_rows(self, word: Word, x: &[f32], depth: usize) -> Option<Vec<f32>> {
         (word != Word::F32).then(|| {
             let mut words = self.zeros(x.len() / depth * word.count(depth));
-            self.for_each_row(
-                &mut words,
-                word.count(depth),
-                #[inline(always)]
-                |i, out| word.encode_along(self, row(x, i, depth), out),
-            );
+            for_each_row!(self, &mut words, word.count(depth), |i, out| word.encode_along(self, row(x, i, depth), out));
             words
         })
     }

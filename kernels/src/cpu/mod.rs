@@ -1,7 +1,30 @@
 //! The tuned CPU kernels.
 //!
 //! Only the matmul's inner loops are written with intrinsics (`simd`). Everything else is plain loops that
-//! [`Cpu::vectorized`] compiles once for each instruction set.
+//! `vectorized!` compiles once for each instruction set.
+
+/// Evaluates `$body` in code that is compiled for `$cpu`'s instruction set. That holds only for inlined code, so each
+/// function in the body's loops is marked `#[inline(always)]`.
+macro_rules! vectorized {
+    ($cpu:expr, $body:expr) => {
+        $cpu.with_target_features(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// Evaluates `$body` for each row of `$out` and its index, on all cores, and compiled as by `vectorized!`.
+macro_rules! for_each_row {
+    ($cpu:expr, $out:expr, $width:expr, |$index:pat_param, $row:pat_param| $body:expr) => {
+        $cpu.par_rows(
+            $out,
+            $width,
+            #[inline(always)]
+            |$index, $row| $body,
+        )
+    };
+}
 
 mod activation;
 mod attention;
@@ -44,38 +67,30 @@ impl Cpu {
         FLOPS.fetch_add(flops as u64, Ordering::Relaxed);
     }
 
-    /// Calls `kernel(index, row)` for each row of `out`, on all cores. Mark the closure `#[inline(always)]`.
-    fn for_each_row(self, out: &mut [f32], width: usize, kernel: impl Fn(usize, &mut [f32]) + Sync) {
+    /// Call it through `for_each_row!`, which inlines the `kernel`.
+    fn par_rows(self, out: &mut [f32], width: usize, kernel: impl Fn(usize, &mut [f32]) + Sync) {
         let task_rows = (TASK_VALUES / width).max(1);
         out.par_chunks_mut(task_rows * width).enumerate().for_each(|(task, rows)| {
-            self.vectorized(
-                #[inline(always)]
-                || {
-                    for (index, row) in rows.chunks_mut(width).enumerate() {
-                        kernel(task * task_rows + index, row);
-                    }
-                },
-            );
+            vectorized!(self, {
+                for (index, row) in rows.chunks_mut(width).enumerate() {
+                    kernel(task * task_rows + index, row);
+                }
+            });
         });
     }
 
     /// Sets each `out[i]` to `kernel(out[i], [inputs[0][i], ...])`.
     fn map<const N: usize>(self, inputs: [&[f32]; N], out: &mut [f32], kernel: impl Fn(f32, [f32; N]) -> f32 + Sync) {
         assert!(inputs.iter().all(|input| input.len() == out.len()));
-        self.for_each_row(
-            out,
-            TASK_VALUES,
-            #[inline(always)]
-            |chunk, out| {
-                let mut inputs = inputs;
-                for input in &mut inputs {
-                    *input = &input[chunk * TASK_VALUES..][..out.len()];
-                }
-                for i in 0..out.len() {
-                    out[i] = kernel(out[i], std::array::from_fn(|input| inputs[input][i]));
-                }
-            },
-        );
+        for_each_row!(self, out, TASK_VALUES, |chunk, out| {
+            let mut inputs = inputs;
+            for input in &mut inputs {
+                *input = &input[chunk * TASK_VALUES..][..out.len()];
+            }
+            for i in 0..out.len() {
+                out[i] = kernel(out[i], std::array::from_fn(|input| inputs[input][i]));
+            }
+        });
     }
 }
 

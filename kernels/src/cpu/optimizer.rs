@@ -9,16 +9,13 @@ use crate::AdamW;
 impl Cpu {
     pub fn sum_of_squares(self, values: &[f32]) -> f64 {
         // Short runs are summed in f32, and their sums in f64.
-        self.vectorized(
-            #[inline(always)]
-            || {
-                let mut total = 0.0;
-                for run in values.chunks(1024) {
-                    total += f64::from(dot(run, run));
-                }
-                total
-            },
-        )
+        vectorized!(self, {
+            let mut total = 0.0;
+            for run in values.chunks(1024) {
+                total += f64::from(dot(run, run));
+            }
+            total
+        })
     }
 
     /// Updates `weights` and both running moments of `gradient`.

@@ -122,16 +122,9 @@ impl Panels {
     pub(super) fn pack(&mut self, cpu: Cpu, word: Word, matrix: Matrix) {
         self.depth = word.count(matrix.rows());
         self.cols = matrix.cols();
-        cpu.vectorized(
-            #[inline(always)]
-            || {
-                if matrix.transposed {
-                    self.pack_columns(cpu, word, &matrix)
-                } else {
-                    self.pack_rows(cpu, word, &matrix)
-                }
-            },
-        );
+        vectorized!(cpu, {
+            if matrix.transposed { self.pack_columns(cpu, word, &matrix) } else { self.pack_rows(cpu, word, &matrix) }
+        });
     }
 
     /// For an untransposed matrix: splits each stored row among the panels.
@@ -198,18 +191,15 @@ pub(super) fn left_words<'a>(cpu: Cpu, word: Word, matrix: Matrix<'a>, buffer: &
     let (words, zeros) = buffer.take(word_rows * stride + cols).split_at_mut(word_rows * stride);
     zeros.fill(0.0);
     let stored = |row| if row < rows { f32_row(&matrix, row) } else { &*zeros };
-    cpu.vectorized(
-        #[inline(always)]
-        || {
-            for (i, out) in words.chunks_exact_mut(stride).enumerate() {
-                if matrix.transposed {
-                    word.encode_across(cpu, stored(i * word.values()), stored(i * word.values() + 1), out);
-                } else {
-                    word.encode_along(cpu, stored(i), out);
-                }
+    vectorized!(cpu, {
+        for (i, out) in words.chunks_exact_mut(stride).enumerate() {
+            if matrix.transposed {
+                word.encode_across(cpu, stored(i * word.values()), stored(i * word.values() + 1), out);
+            } else {
+                word.encode_along(cpu, stored(i), out);
             }
-        },
-    );
+        }
+    });
     Matrix { transposed: matrix.transposed, ..Matrix::dense(words, stride).slice_cols(0..word_cols) }
 }
 

@@ -9,22 +9,19 @@ impl Cpu {
         assert!(scales.len() == values.len().div_ceil(BLOCK) && codes.len() == scales.len() * BLOCK_BYTES);
         let (blocks, rest) = values.as_chunks::<BLOCK>();
         let codes = codes.as_chunks_mut().0;
-        self.vectorized(
-            #[inline(always)]
-            || {
-                // Finding a batch of scales first hides the latency of each reduction.
-                for ((blocks, codes), scales) in
-                    blocks.chunks(BATCH).zip(codes.chunks_mut(BATCH)).zip(scales.chunks_mut(BATCH))
-                {
-                    for (block, scale) in blocks.iter().zip(&mut *scales) {
-                        *scale = largest_magnitude(block);
-                    }
-                    for ((block, codes), scale) in blocks.iter().zip(codes).zip(scales) {
-                        self.encode_nf4(block, scale.max(SMALLEST_SCALE).recip(), codes);
-                    }
+        vectorized!(self, {
+            // Finding a batch of scales first hides the latency of each reduction.
+            for ((blocks, codes), scales) in
+                blocks.chunks(BATCH).zip(codes.chunks_mut(BATCH)).zip(scales.chunks_mut(BATCH))
+            {
+                for (block, scale) in blocks.iter().zip(&mut *scales) {
+                    *scale = largest_magnitude(block);
                 }
-            },
-        );
+                for ((block, codes), scale) in blocks.iter().zip(codes).zip(scales) {
+                    self.encode_nf4(block, scale.max(SMALLEST_SCALE).recip(), codes);
+                }
+            }
+        });
         if !rest.is_empty() {
             // bitsandbytes divides a last, short block, where it multiplies the others by a reciprocal.
             let mut block = [0.0; BLOCK];

@@ -21,10 +21,7 @@ impl Cpu {
             choices.copy_from_slice(&order[..top_k]);
             choices.sort_unstable();
             weights.iter_mut().zip(choices).for_each(|(weight, choice)| *weight = logits[*choice as usize]);
-            let (_, sum) = self.vectorized(
-                #[inline(always)]
-                || exponentiate(weights, 1.0),
-            );
+            let (_, sum) = vectorized!(self, exponentiate(weights, 1.0));
             weights.iter_mut().for_each(|weight| *weight /= sum);
         });
         (choices, weights)

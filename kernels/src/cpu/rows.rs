@@ -23,22 +23,12 @@ impl Cpu {
 
     /// Adds `bias` to every row of `out`.
     pub fn add_bias(self, bias: &[f32], out: &mut [f32]) {
-        self.for_each_row(
-            out,
-            bias.len(),
-            #[inline(always)]
-            |_, out| add(bias, out),
-        );
+        for_each_row!(self, out, bias.len(), |_, out| add(bias, out));
     }
 
     /// `out[i] += x[index[i]]`
     pub fn gather_rows(self, x: &[f32], index: &[u32], width: usize, out: &mut [f32]) {
-        self.for_each_row(
-            out,
-            width,
-            #[inline(always)]
-            |i, out| add(row(x, index[i] as usize, width), out),
-        );
+        for_each_row!(self, out, width, |i, out| add(row(x, index[i] as usize, width), out));
     }
 
     /// `out[index[i]] += x[i]`, in order, since `index` may repeat.
@@ -51,19 +41,14 @@ impl Cpu {
     /// `out += mask ∘ x`, which is also the backward pass.
     pub fn dropout(self, dropout: Dropout, x: &[f32], out: &mut [f32]) {
         let width = x.len() / dropout.row_keys.len();
-        self.for_each_row(
-            out,
-            width,
-            #[inline(always)]
-            |i, out| {
-                // A local copy lets the compiler keep the fields in registers.
-                let dropout @ Dropout { row_keys, .. } = dropout;
-                let key = row_keys[i];
-                for (col, (out, x)) in out.iter_mut().zip(row(x, i, width)).enumerate() {
-                    *out += dropout.factor(key, col) * x;
-                }
-            },
-        );
+        for_each_row!(self, out, width, |i, out| {
+            // A local copy lets the compiler keep the fields in registers.
+            let dropout @ Dropout { row_keys, .. } = dropout;
+            let key = row_keys[i];
+            for (col, (out, x)) in out.iter_mut().zip(row(x, i, width)).enumerate() {
+                *out += dropout.factor(key, col) * x;
+            }
+        });
     }
 }
 

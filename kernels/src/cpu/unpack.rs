@@ -15,14 +15,11 @@ impl Cpu {
         if matrix.transposed {
             return self.unpack_transposed(matrix, out);
         }
-        self.vectorized(
-            #[inline(always)]
-            || {
-                for (row, out) in out.chunks_exact_mut(matrix.cols()).enumerate() {
-                    self.unpack_row(&matrix, row, out);
-                }
-            },
-        );
+        vectorized!(self, {
+            for (row, out) in out.chunks_exact_mut(matrix.cols()).enumerate() {
+                self.unpack_row(&matrix, row, out);
+            }
+        });
     }
 
     /// Unpacks a strip of stored rows at a time, and writes them as columns.
@@ -30,25 +27,22 @@ impl Cpu {
         let rows = matrix.rows();
         let cols = matrix.cols();
         let mut strip = vec![0.0; SQUARE * rows];
-        self.vectorized(
-            #[inline(always)]
-            || {
-                for first in (0..cols).step_by(SQUARE) {
-                    for (col, values) in (first..cols).zip(strip.chunks_exact_mut(rows)) {
-                        // These rows may be as short as one cache line.
-                        prefetch_row(&matrix, col + 2 * SQUARE);
-                        self.unpack_row(&matrix, col, values);
-                    }
-                    if rows.is_multiple_of(SQUARE) && first + SQUARE <= cols {
-                        self.transpose(&strip, &mut out[first..], cols);
-                    } else {
-                        for (col, values) in (first..cols).zip(strip.chunks_exact(rows)) {
-                            out[col..].iter_mut().step_by(cols).zip(values).for_each(|(out, &value)| *out = value);
-                        }
+        vectorized!(self, {
+            for first in (0..cols).step_by(SQUARE) {
+                for (col, values) in (first..cols).zip(strip.chunks_exact_mut(rows)) {
+                    // These rows may be as short as one cache line.
+                    prefetch_row(&matrix, col + 2 * SQUARE);
+                    self.unpack_row(&matrix, col, values);
+                }
+                if rows.is_multiple_of(SQUARE) && first + SQUARE <= cols {
+                    self.transpose(&strip, &mut out[first..], cols);
+                } else {
+                    for (col, values) in (first..cols).zip(strip.chunks_exact(rows)) {
+                        out[col..].iter_mut().step_by(cols).zip(values).for_each(|(out, &value)| *out = value);
                     }
                 }
-            },
-        );
+            }
+        });
     }
 
     /// Decodes the window's `row`-th stored row, whether or not the matrix is seen transposed.

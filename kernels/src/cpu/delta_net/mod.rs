@@ -50,10 +50,7 @@ impl Cpu {
         tasks.into_par_iter().for_each(|(head, stored, out)| {
             let values = stored.as_ref().map_or_else(|| vec![0.0; size], |stored| stored.to_vec());
             let mut state = Small { values, cols: key_dim };
-            self.vectorized(
-                #[inline(always)]
-                || head.forward(&mut state, out),
-            );
+            vectorized!(self, head.forward(&mut state, out));
             if let Some(stored) = stored {
                 stored.copy_from_slice(&state.values);
             }
@@ -99,10 +96,7 @@ impl Cpu {
         }
         tasks.into_par_iter().with_max_len(1).for_each(|(d_out, mut dq, mut dk, value_heads_of_key)| {
             for (head, mut dv, d_gates) in value_heads_of_key {
-                self.vectorized(
-                    #[inline(always)]
-                    || head.backward(d_out, [&mut dq, &mut dk, &mut dv], d_gates),
-                );
+                vectorized!(self, head.backward(d_out, [&mut dq, &mut dk, &mut dv], d_gates));
             }
         });
     }

@@ -94,9 +94,9 @@ impl Cpu {
         }
     }
 
-    /// Runs `body` compiled for this instruction set. That applies only to code that is inlined into `body`.
+    /// Runs `body` compiled for this instruction set. Call it through `vectorized!`, which inlines the `body`.
     #[inline(always)]
-    pub(super) fn vectorized<R>(self, body: impl FnOnce() -> R) -> R {
+    pub(super) fn with_target_features<R>(self, body: impl FnOnce() -> R) -> R {
         match self.0 {
             // SAFETY: the level was detected.
             #[cfg(target_arch = "x86_64")]
