@@ -47,7 +47,7 @@ pub(crate) struct Matrix {
     pub(crate) address: u64,
     pub(crate) element: Element,
     pub(crate) transposed: bool,
-    /// After any transposition.
+    /// The rows and columns, after any transposition.
     pub(crate) shape: [usize; 2],
     pub(crate) leading: usize,
     /// Elements from one matrix of the batch to the next.

@@ -10,11 +10,11 @@ pub(crate) enum Rounding {
     Zero,
     Down,
     Up,
-    /// To the neighbour whose last bit is set. Rounding that to a narrower format is as good as rounding once.
+    /// Rounds to the neighbour whose last bit is set. A second rounding, to a narrower format, then adds no error.
     Odd,
 }
 
-/// A real number: the nearest `f64`, and what that is short of it.
+/// A real number, as the nearest `f64` and the remainder.
 #[derive(Clone, Copy)]
 pub(crate) struct Exact(pub(crate) f64, pub(crate) f64);
 
@@ -120,7 +120,7 @@ pub(crate) trait Narrow: 'static {
         if code & Self::SIGN == 0 { value } else { -value }
     }
 
-    /// With `finite`, what is too large becomes the largest finite number.
+    /// With `finite`, a value that is too large becomes the largest finite number.
     #[inline(always)]
     fn encode(x: f32, rounding: Rounding, finite: bool) -> u32 {
         let negative = x.is_sign_negative();

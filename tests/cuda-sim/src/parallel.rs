@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 static CORES: LazyLock<u64> = LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get() as u64));
 
-/// Less work than this is done before another thread would be of use.
+/// Work that takes less time than this is not worth starting another thread for.
 const WORTH_A_THREAD: Duration = Duration::from_micros(300);
 
 /// Runs tasks `0..count`, each thread with a worker of its own. The error is always that of the first task to fail

@@ -103,7 +103,7 @@ extern "C" fn cuMemFreeHost(host: *mut u8) -> Status {
     Driver.call("cuMemFreeHost", |device| device.pinned.free(host))
 }
 
-/// The device's side of a copy or fill. That of an empty one need not be valid.
+/// The device memory that a copy or fill touches. For zero bytes, the address need not be valid.
 fn device_bytes(device: &mut Device, address: u64, bytes: usize, stream: Handle) -> Result<&mut [u8]> {
     device.check_stream(stream)?;
     if bytes == 0 { Ok(&mut []) } else { device.memory.bytes_mut(address, bytes) }

@@ -21,13 +21,13 @@ pub(super) struct Device {
     pub(super) pinned: Pinned,
     /// The threads that have queued a copy to the host, and have not waited since.
     pub(super) downloading: HashSet<ThreadId>,
-    /// Each with the functions that were taken from it.
+    /// Each loaded module, with the handles of the functions that have been looked up in it.
     pub(super) modules: Table<(Module, BTreeMap<String, Handle>)>,
     pub(super) functions: Table<Kernel>,
     pub(super) streams: Table<()>,
     pub(super) events: Table<Option<Record>>,
     pub(super) cublas: Table<()>,
-    /// As on a GPU, nothing works after a fault, so that no caller can take it for a passing trouble.
+    /// As on a GPU, nothing works after a fault, so that no caller can treat a fault as temporary.
     faulted: bool,
 }
 
@@ -72,7 +72,7 @@ impl Device {
         self.pinned.wait_for_all()
     }
 
-    /// A host that goes on to other work has taken a download for done. CUDA says only that it might be.
+    /// Fails if a thread makes another call before it has waited for its download, which CUDA may not have finished.
     fn check_download(&self, call: &str) -> Result {
         const BEFORE_A_WAIT: [&str; 4] =
             ["cuMemcpyDtoHAsync", "cuCtxSetCurrent", "cuCtxSynchronize", "cuStreamSynchronize"];

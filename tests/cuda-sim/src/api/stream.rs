@@ -53,7 +53,7 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     })
 }
 
-/// The host learns that all before the event is done.
+/// Counts as the host's wait for all work that was queued before the event.
 fn complete(device: &mut Device, event: Handle) -> Result {
     let copies = device.events.get(event)?.map_or(0, |record| record.copies);
     device.pinned.wait(copies)

@@ -1,4 +1,4 @@
-//! Collects instructions over as many registers as PTX likes to declare.
+//! Collects instructions that use any number of virtual registers.
 
 use std::collections::HashMap;
 
@@ -22,7 +22,7 @@ pub(super) enum Origin {
 }
 
 pub(super) struct Draft {
-    /// A branch names a label.
+    /// In a draft, a branch's target is still the number of a label.
     pub(super) action: Action,
     pub(super) outputs: Vec<Virtual>,
     pub(super) inputs: Vec<Virtual>,

@@ -17,10 +17,10 @@ pub(super) struct Decoder<'a, 'module> {
     pub(super) kernel: &'a mut Translation<'module>,
     pub(super) operands: &'a [Operand<'a>],
     pub(super) guard: Option<Guard<Virtual>>,
-    /// Those that nothing has taken yet.
+    /// The modifiers that no decoding function has consumed yet.
     modifiers: Vec<&'a str>,
     line: u32,
-    /// Steps that follow the instruction's own: an operation, its output and its input.
+    /// Steps to emit after the instruction, each as an operation, its output and its input.
     after: Vec<(Lanewise, Virtual, Virtual)>,
     /// The type of the outputs, if they are to be made wrong.
     skewed: Option<Type>,

@@ -5,12 +5,12 @@ use crate::machine::{Args, Block, Mask, Operation, Value, WARP_SIZE, Warp, lanes
 use crate::ptx::Type;
 
 pub(super) struct Lanewise {
-    /// Of the result, then of each input.
+    /// The type of the result, and then of each input.
     pub(super) types: Vec<Type>,
     pub(super) operation: Operation,
 }
 
-/// Boxes a closure, and spares it the types of its parameters.
+/// Boxes a closure. The bound lets the caller leave out the types of the closure's parameters.
 pub(super) fn operation(f: impl Fn(&mut Warp, &mut Block, &Args, Mask) -> Result + Send + Sync + 'static) -> Operation {
     Box::new(f)
 }
@@ -25,7 +25,7 @@ pub(super) fn array<T: Copy + Default, const N: usize>(element: impl Fn(usize) -
     array
 }
 
-/// For inputs of one type. Inactive lanes are computed too, so `f` must not panic, whatever it is given.
+/// Lifts `f`, whose inputs have one type. Inactive lanes are computed too, so `f` must not panic on any input.
 pub(super) fn map<T: Value, R: Value, const N: usize>(f: impl Fn([T; N]) -> R + Send + Sync + 'static) -> Lanewise {
     let operation = operation(move |Warp { registers, .. }, _, args, active| {
         let mut inputs = [[T::default(); WARP_SIZE]; N];
@@ -38,7 +38,7 @@ pub(super) fn map<T: Value, R: Value, const N: usize>(f: impl Fn([T; N]) -> R + 
     Lanewise { types: std::iter::once(R::TYPE).chain([T::TYPE; N]).collect(), operation }
 }
 
-/// For inputs of one type, and a last one of another.
+/// [`map`] with one more input, of another type.
 pub(super) fn map_with<T: Value, L: Value, R: Value, const N: usize>(
     f: impl Fn([T; N], L) -> R + Send + Sync + 'static,
 ) -> Lanewise {
@@ -70,7 +70,7 @@ macro_rules! with_type {
 
 pub(super) use with_type;
 
-/// For `with_type!`. The narrow floats are markers with a codec, and a pair has that of its halves.
+/// The Rust types for `with_type!`. A narrow float is a marker type that encodes and decodes, and serves its pair too.
 pub(super) mod rust {
     pub(crate) use crate::numeric::{Bf16, Bf16 as Bf16x2, E4m3 as E4m3x2, E5m2 as E5m2x2, F16, F16 as F16x2};
 

@@ -10,13 +10,13 @@ use crate::machine::{Action, Kernel, SharedLayout, Special};
 use crate::ptx::{Function, Source, Space, Statement, Type, Variable};
 use crate::{Result, gb10};
 
-/// Deeper calls are taken for recursion, which inlining cannot serve.
+/// Calls nested deeper than this count as recursion, which cannot be inlined.
 const MAX_CALL_DEPTH: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Symbol {
     Register(Virtual),
-    /// Its space, and what yields its address there.
+    /// The variable's state space, and the source of its address in that space.
     Variable(Space, Origin),
     Label(usize),
 }
@@ -32,7 +32,7 @@ pub(super) struct Translation<'a> {
     pub(super) carry: Virtual,
     pub(super) has_global_atomics: bool,
     pub(super) broken: bool,
-    /// The first is the module's.
+    /// The open scopes, of which the first is the module's.
     scopes: Vec<Scope>,
     addresses: &'a HashMap<String, u64>,
     shared: SharedLayout,

@@ -23,14 +23,14 @@ pub(crate) fn window(space: Space) -> u64 {
 #[derive(Clone, Copy)]
 pub(crate) enum Access<'a> {
     Read,
-    /// With a test of whether some bytes already are what a lane will store.
+    /// A store. The closure says whether the given bytes already equal what the given lane will store.
     Write(&'a dyn Fn(usize, &[u8]) -> bool),
     Atomic,
     /// The destination of a `cp.async`.
     Copy,
 }
 
-/// An operand `[register+offset]`, less the register.
+/// The state space and offset of an operand `[register+offset]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Address {
     pub(crate) space: Space,
@@ -55,7 +55,7 @@ impl Address {
         }
     }
 
-    /// For the instructions that know no other space. A generic address outside it ends up out of bounds.
+    /// Converts to shared memory, for instructions that take no other space. Any other address ends up out of bounds.
     pub(crate) fn in_shared(self) -> Self {
         let offset = self.offset.wrapping_add(window(self.space)).wrapping_sub(window(Space::Shared));
         Self { space: Space::Shared, offset, ..self }
@@ -65,7 +65,7 @@ impl Address {
 /// For each lane, `bytes` bytes that it may use while the block is borrowed. An inactive lane has an active one's
 /// place, so that loads need no mask.
 pub(crate) struct Places<'a> {
-    /// A lane's place is this plus its offset. They are kept apart to spare a pass over the lanes.
+    /// A lane's host address is `base` plus its offset. Adding them only on use saves a pass over the lanes.
     base: u64,
     offsets: &'a Lanes<u64>,
     bytes: usize,
@@ -95,7 +95,7 @@ impl Places<'_> {
 }
 
 impl Block<'_> {
-    /// Checks an access of `bytes` bytes, a power of two, by each active lane. It uses up the addresses.
+    /// Checks an access of `bytes` bytes, a power of two, by each active lane. It may overwrite the addresses.
     #[inline(always)]
     pub(crate) fn places<'a>(
         &'a mut self,
@@ -117,7 +117,7 @@ impl Block<'_> {
         Ok(())
     }
 
-    /// Returns what must be added to the addresses, as it leaves them, to get the host's.
+    /// Returns the base which, added to each address as this call leaves it, gives that lane's host address.
     fn locate(&mut self, space: Space, all: &mut Addresses, active: Mask, bytes: usize, access: Access) -> Result<u64> {
         let Addresses(addresses) = all;
         let first = addresses[active.trailing_zeros() as usize];
@@ -149,7 +149,7 @@ impl Block<'_> {
         Ok((span.host.expose_provenance() as u64).wrapping_sub(span.address))
     }
 
-    /// Global addresses that are not all well within one allocation.
+    /// The slow path of `locate`, for global addresses that are not all aligned and inside one allocation.
     #[inline(never)]
     fn locate_scattered(&self, addresses: &mut Lanes<u64>, active: Mask, bytes: usize) -> Result<u64> {
         for lane in each_lane(active).chain(each_lane(!active)) {
@@ -160,7 +160,7 @@ impl Block<'_> {
         Ok(0)
     }
 
-    /// Takes the lanes space by space.
+    /// `locate` for generic addresses, which takes the lanes of each state space in turn.
     #[inline(never)]
     fn locate_generic(
         &mut self,

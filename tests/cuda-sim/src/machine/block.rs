@@ -13,7 +13,7 @@ pub(crate) struct Block<'a> {
     /// The local memory of every thread.
     pub(super) local: Vec<u8>,
     pub(super) frame_bytes: usize,
-    /// Whose turn it is.
+    /// The warp that is running.
     pub(super) warp: usize,
     /// For `bar.red`: the votes cast for the coming barrier, and those for the last.
     pub(crate) votes: Votes,
@@ -26,7 +26,7 @@ pub(crate) struct Votes {
     pub(crate) no: u32,
 }
 
-/// One core's state, which it uses for block after block.
+/// The state of one CPU core, which is reused for each block that the core runs.
 pub(super) struct Runner<'a> {
     kernel: &'a Kernel,
     launch: &'a Launch,

@@ -29,7 +29,7 @@ impl Copies {
         self.committed = lanes(|lane| self.committed[lane] + (active >> lane & 1));
     }
 
-    /// Lands every committed group but the `newest`.
+    /// Completes every committed group of copies but the `newest`.
     pub(crate) fn wait(&mut self, active: Mask, newest: u32, block: &mut Block) {
         self.in_flight.retain_mut(|copy| {
             let due = copy.pending & active & mask_of(|lane| self.committed[lane] - copy.groups[lane] > newest);

@@ -19,7 +19,7 @@ pub struct Kernel {
     pub(crate) max_dynamic_shared: usize,
     /// Local memory per thread.
     pub(crate) frame_bytes: usize,
-    /// Atomics on global memory show in which order the blocks ran, so they then run one at a time.
+    /// Atomics on global memory make results depend on the order of the blocks, so the blocks then run one at a time.
     pub(crate) has_global_atomics: bool,
 }
 

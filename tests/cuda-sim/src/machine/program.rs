@@ -31,7 +31,7 @@ pub(crate) struct Instruction {
 
 pub(crate) enum Action {
     Run(Operation),
-    /// Runs once all its members have arrived.
+    /// A `.sync` instruction, which runs once all the lanes in its mask have reached it.
     Together(Members, Operation),
     Branch(usize),
     Barrier,

@@ -37,13 +37,13 @@ pub(crate) fn each_lane(mut mask: Mask) -> impl Iterator<Item = usize> {
     })
 }
 
-/// With a loop that unrolls when every lane takes part.
+/// Calls `visit` for each lane in `mask`, in a loop that unrolls when the mask is full.
 #[inline(always)]
 pub(crate) fn for_each_lane(mask: Mask, visit: impl FnMut(usize)) {
     if mask == ALL_LANES { (0..WARP_SIZE).for_each(visit) } else { each_lane(mask).for_each(visit) }
 }
 
-/// What a register can hold. Integers narrower than their row are extended as their sign says.
+/// What a register can hold. A narrow integer is sign-extended or zero-extended, according to its type.
 pub(crate) trait Value: Copy + Default + Send + Sync + 'static {
     const TYPE: Type;
     fn from_raw(bits: u64) -> Self;

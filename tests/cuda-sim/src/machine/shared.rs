@@ -47,7 +47,7 @@ impl SharedLayout {
 pub(crate) struct Shared {
     pub(super) data: Vec<u8>,
     stamps: Vec<u8>,
-    /// Whose turn it is.
+    /// The warp that is running.
     warp: u8,
 }
 
@@ -93,7 +93,7 @@ impl Shared {
         })
     }
 
-    /// Does the lanes whose bytes all have one harmless kind of stamp, and returns the others.
+    /// The fast path: handles the lanes whose bytes all have one stamp that cannot race, and returns the others.
     fn touch_plainly<const BYTES: usize>(&mut self, offsets: &Lanes<u64>, active: Mask, access: Access) -> Mask {
         let as_integer = |stamps: [u8; BYTES]| {
             let mut padded = [0; 16];
@@ -131,7 +131,7 @@ impl Shared {
         doubtful
     }
 
-    /// The full rules.
+    /// The slow path: checks and stamps one lane's access byte by byte.
     #[inline(never)]
     fn touch_bytes(&mut self, lane: usize, bytes: Range<usize>, access: Access) -> Result {
         let (kind, harmless) = match access {
@@ -150,9 +150,9 @@ impl Shared {
                     return Err(error!(Fault, "missing wait: a cp.async to shared address {byte} is in flight"));
                 }
                 UNTOUCHED => kind | self.warp,
-                // The first warp's stamp stays, for every later one to meet.
+                // The first warp's stamp is kept, so that every later warp's access is checked against it.
                 READ | UPDATED if old == kind => old | warp,
-                // After accesses of two kinds, any by another warp races with one of them.
+                // After accesses of two kinds, any access by another warp races with one of them.
                 _ if warp == self.warp || harmless => kind.max(WRITTEN) | self.warp,
                 _ => {
                     let did = if old == READ { "read" } else { "wrote" };

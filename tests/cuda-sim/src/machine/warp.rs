@@ -15,7 +15,7 @@ const MAX_BRANCHES: u32 = 1 << 24;
 pub(crate) struct Warp {
     pub(crate) registers: Registers,
     pub(crate) copies: Copies,
-    /// In the order of the code, and never two at one instruction.
+    /// The diverged paths, sorted by their position in the code. No two are at the same instruction.
     paths: Vec<Path>,
     alive: Mask,
     branches: u32,

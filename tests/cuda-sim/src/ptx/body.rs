@@ -15,7 +15,7 @@ pub(crate) enum Statement<'a> {
 pub(crate) struct Instruction<'a> {
     pub(crate) line: u32,
     pub(crate) guard: Option<Operand<'a>>,
-    /// With its modifiers, as in `ld.global.u32`.
+    /// The opcode with its modifiers, as in `ld.global.u32`.
     pub(crate) opcode: &'a str,
     pub(crate) operands: Vec<Operand<'a>>,
 }

@@ -25,10 +25,10 @@ pub(crate) struct Function {
     pub(crate) is_kernel: bool,
     pub(crate) results: Vec<Variable>,
     pub(crate) parameters: Vec<Variable>,
-    /// From `__launch_bounds__`.
+    /// The most threads in a block, from `__launch_bounds__`.
     pub(crate) max_threads: Option<u32>,
     pub(crate) required_block: Option<[u32; 3]>,
-    /// Kept as text: a program uses few of a module's kernels.
+    /// The body stays unparsed until it is needed, since a program uses few of a module's kernels.
     body: String,
     body_line: u32,
 }
@@ -70,7 +70,7 @@ impl Source {
     }
 }
 
-/// PTX runs on the architecture that it names and on later ones, but `sm_90a` only on its own and `sm_120f` only
+/// PTX runs on the architecture that it names and on later ones, but `sm_90a` only on sm_90, and `sm_120f` only
 /// within its family.
 fn check_target(lexer: &mut Lexer) -> Result {
     lexer.take();

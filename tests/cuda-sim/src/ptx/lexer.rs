@@ -13,7 +13,7 @@ pub(crate) enum Literal {
 
 #[derive(Clone)]
 pub(super) struct Lexer<'a> {
-    /// Starts at a token, or is empty.
+    /// The text that is still to be read. It starts at a token, or is empty.
     rest: &'a str,
     line: u32,
 }
@@ -101,7 +101,7 @@ impl<'a> Lexer<'a> {
         if let Literal::Integer(value) = self.literal()? { Ok(value) } else { Err(start.unexpected()) }
     }
 
-    /// Parses items that commas separate, and takes the token that ends them.
+    /// Parses a comma-separated list, and consumes the token that ends it.
     pub(super) fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.take_if(end) {
@@ -113,7 +113,7 @@ impl<'a> Lexer<'a> {
         Ok(items)
     }
 
-    /// Takes a pair of braces and returns them with all that is between.
+    /// Consumes a pair of braces, and returns them with the text between.
     pub(super) fn braces(&mut self) -> Result<&'a str> {
         let start = self.rest;
         self.expect("{")?;
@@ -129,7 +129,7 @@ impl<'a> Lexer<'a> {
         Ok(&start[..start.len() - self.rest.len()])
     }
 
-    /// For the directives that end without a semicolon.
+    /// Skips to the end of the line, for the directives that end without a semicolon.
     pub(super) fn skip_line(&mut self) {
         self.skip(self.rest.find('\n').unwrap_or(self.rest.len()));
     }

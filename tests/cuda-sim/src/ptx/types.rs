@@ -74,7 +74,7 @@ impl Type {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
-    /// No space is named: the address says which is meant.
+    /// The instruction names no state space, so the address decides which one is accessed.
     Generic,
     Global,
     Const,

@@ -22,7 +22,7 @@ pub(super) fn decode(d: &mut Decoder, returns_old: bool) -> Result {
     ensure!(d.operands.len() == count, Unsupported, "only with {count} operands");
     let (result, operands) = d.operands.split_at(returns_old.into());
     let (base, address) = d.address(&operands[0], space)?;
-    // Only `cas` has two values. For the others, the one is passed twice.
+    // Only `cas` has two operands. The other operations pass their single operand twice.
     let inputs = [base, d.input(&operands[1], ty)?, d.input(&operands[operands.len() - 1], ty)?];
     let update = match (name, ty) {
         ("add", Type::F32) if space == Space::Shared => update(address, |old: f32, b, _| old + b),

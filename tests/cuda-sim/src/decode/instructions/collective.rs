@@ -23,7 +23,7 @@ pub(super) fn together(
     Ok(())
 }
 
-/// For each lane, the members that take part with it.
+/// For each lane, the mask of the lanes that run the instruction together with it.
 #[inline(always)]
 fn groups(warp: &Warp, members: Register, active: Mask) -> Lanes<Mask> {
     let members = warp.registers.read::<Mask>(members);
@@ -58,7 +58,7 @@ fn shuffle_by(up: bool, source: impl Fn(i32, i32, i32) -> i32 + Send + Sync + 's
         let in_range = lanes(|lane| if up { sources[lane] >= limits[lane] } else { sources[lane] <= limits[lane] });
         let sources = lanes(|lane| if in_range[lane] { sources[lane] as u32 % 32 } else { lane as u32 });
         let values = permute(values, sources);
-        // What a lane that takes no part would give is undefined.
+        // The value read from a lane that takes no part is undefined.
         let is_defined = |lane: usize| groups[lane] >> sources[lane] & 1 == 1;
         let poison = u32::from_ne_bytes([POISON; 4]);
         registers.write(args[0], active, lanes(|lane| if is_defined(lane) { values[lane] } else { poison }));

@@ -113,7 +113,7 @@ fn between_integers(to: Type, from: Type, saturate: bool) -> Result<Lanewise> {
     let (min, max) = if to.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1i128 << bits) - 1) };
     let above = 32u32.saturating_sub(bits);
     let signed = to.is_signed();
-    // A result narrower than its row is extended as its own sign says.
+    // A result narrower than its row is sign-extended or zero-extended, according to its type.
     let fit = move |a: u32| if signed { ((a << above) as i32 >> above) as u32 } else { a << above >> above };
     Ok(with_type!(from, [U8, U16, U32, U64, S8, S16, S32, S64], T => match (saturate, to.is_wide()) {
         (false, true) => map(|[a]: [T; 1]| a.to_raw()),

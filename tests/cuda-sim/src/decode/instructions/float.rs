@@ -88,7 +88,7 @@ fn single_directed(d: &mut Decoder, name: &str, rounding: Rounding) -> Result<La
     })
 }
 
-/// The smaller or larger number, where -0 is less than +0. A NaN loses, unless it is to be kept.
+/// The smaller or larger number, where -0 is less than +0. A NaN input is ignored, unless NaN is to propagate.
 #[inline(always)]
 fn extreme<T: Copy + Into<f64> + From<f32>>(a: T, b: T, max: bool, keep_nan: bool) -> T {
     let (x, y): (f64, f64) = (a.into(), b.into());

@@ -12,7 +12,7 @@ use crate::machine::{
 };
 use crate::ptx::{Literal, Operand, Space, Type};
 
-/// Where every access is seen at once and there is no cache, these change nothing.
+/// These modifiers change nothing here, since there is no cache and every access is visible at once.
 const ORDERINGS: &[&str] = &["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
 const SCOPES: &[&str] = &["cta", "gpu", "gl", "sys"];
 const CACHE_OPERATORS: &[&str] = &["ca", "cg", "cs", "lu", "cv", "wb", "wt"];

@@ -28,7 +28,7 @@ fn part_type(whole: Type, count: usize) -> Result<Type> {
     part.ok_or_else(|| error!(Unsupported, "not with {count} parts"))
 }
 
-/// The first part is the lowest.
+/// The first part has the lowest bits.
 fn pack(d: &mut Decoder, ty: Type, whole: &Operand, parts: &Operand, count: usize) -> Result {
     fn join<P: Value, T: Value, const N: usize>(parts: [P; N]) -> T {
         T::from_raw(parts.iter().rfold(0, |whole, part| whole << (8 * size_of::<P>()) | part.to_raw()))
