@@ -7,11 +7,10 @@ Run it with the Python that has scripts/reference/requirements.txt, after `cargo
     scripts/bench CONFIG --whole                   # the job as configured, from command to adapter
     scripts/bench CONFIG --steps 4 --variant model.quantize=nf4 --variant model.id=FP8_FOLDER
 
-The share of the peak is of the register-only rate that the kernel benchmark measures in the same run.
+"Of peak" compares vlft's GFLOP/s with a register-only loop, which the kernel benchmark times in the same run.
 """
 
 import argparse
-import json
 import os
 import re
 import statistics
@@ -22,8 +21,9 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-# Holds both stacks to AVX2, as on a CPU that has nothing wider.
+from gpu_check.harness import ROOT, read_json_lines, set_options
+
+# Restricts both stacks to AVX2.
 AVX2 = {
     "VLFT_CPU": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -46,13 +46,13 @@ class Contender:
     def run(self, overrides: list[str]) -> None:
         (ROOT / "target").mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=ROOT / "target") as output:
-            command = [*self.command, *options([*overrides, f"train.output_dir={output}"])]
+            command = [*self.command, *set_options([*overrides, f"train.output_dir={output}"])]
             started = time.perf_counter()
             done = subprocess.run(command, capture_output=True, text=True)
             self.job_seconds.append(time.perf_counter() - started)
             if done.returncode:
                 sys.exit(f"{self.name} failed:\n{done.stderr[-2000:]}")
-            events = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
+            events = read_json_lines(Path(output, "metrics.jsonl"))
         steps = [event for event in events if event["event"] == "step"]
         self.step_seconds += [step["seconds"] for step in steps]
         self.flop_rates += [step["flops"] / step["seconds"] for step in steps if "flops" in step]
@@ -63,10 +63,6 @@ class Contender:
 
     def seconds(self, whole: bool) -> float:
         return statistics.median(self.job_seconds if whole else self.step_seconds)
-
-
-def options(overrides: list[str]) -> list[str]:
-    return [word for override in overrides for word in ("--set", override)]
 
 
 def peak_gflops(device: str) -> float | None:
@@ -82,20 +78,21 @@ def peak_gflops(device: str) -> float | None:
 
 
 def report(baselines: list[Contender], ours: list[Contender], whole: bool) -> None:
-    baseline, peak = min(baselines, key=lambda own: own.seconds(whole)), peak_gflops(ours[0].device)
+    baseline = min(baselines, key=lambda contender: contender.seconds(whole))
+    peak = peak_gflops(ours[0].device)
     print(f"| Stack | Median {'job' if whole else 'step'} | Speed | Peak memory | Memory | GFLOP/s | Of peak | Loss |")
     print("| --- " * 8 + "|")
-    for own in [*baselines, *ours]:
-        rate = statistics.median(own.flop_rates) / 1e9 if own.flop_rates else None
+    for contender in [*baselines, *ours]:
+        rate = statistics.median(contender.flop_rates) / 1e9 if contender.flop_rates else None
         cells = [
-            own.name,
-            f"{own.seconds(whole):.2f} s",
-            f"{baseline.seconds(whole) / own.seconds(whole):.2f}x",
-            f"{own.peak_bytes / 2**30:.2f} GiB",
-            f"{own.peak_bytes / baseline.peak_bytes:.0%}",
+            contender.name,
+            f"{contender.seconds(whole):.2f} s",
+            f"{baseline.seconds(whole) / contender.seconds(whole):.2f}x",
+            f"{contender.peak_bytes / 2**30:.2f} GiB",
+            f"{contender.peak_bytes / baseline.peak_bytes:.0%}",
             f"{rate:.0f}" if rate else "",
             f"{rate / peak:.0%}" if rate and peak else "",
-            f"{own.validation_loss:.4f}" if own.validation_loss is not None else "",
+            f"{contender.validation_loss:.4f}" if contender.validation_loss is not None else "",
         ]
         print("| " + " | ".join(cells) + " |")
 
@@ -108,20 +105,22 @@ def main() -> None:
     length.add_argument("--whole", action="store_true")
     parser.add_argument("--rounds", type=int, default=2, help="how often each stack runs")
     parser.add_argument("--set", action="append", default=[], help="an override for both stacks")
-    parser.add_argument("--variant", action="append", help="a vlft run of its own, with this override")
+    parser.add_argument("--variant", action="append", help="adds a vlft run with this override")
     parser.add_argument("--peft-dtypes", default="bf16,f32", help="the faster is the baseline")
-    parser.add_argument("--avx2", action="store_true", help="hold both stacks to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="restrict both stacks to AVX2")
     parser.add_argument("--vlft", default=str(ROOT / "target/release/vlft"))
     args = parser.parse_args()
     if args.avx2:
         os.environ.update(AVX2)
 
-    peft = [sys.executable, str(ROOT / "scripts/reference/peft_train.py"), args.config, *options(args.set)]
-    vlft = [args.vlft, "train", args.config, *options([*args.set, f"train.cache_features={str(args.whole).lower()}"])]
+    peft = [sys.executable, str(ROOT / "scripts/reference/peft_train.py"), args.config, *set_options(args.set)]
+    vlft = [args.vlft, "train", args.config, *set_options(args.set)]
+    vlft += ["--set", f"train.cache_features={str(args.whole).lower()}"]
     baselines = [
-        Contender(f"PEFT, {own}", [*peft, "--set", f"model.dtype={own}"]) for own in args.peft_dtypes.split(",")
+        Contender(f"PEFT, {dtype}", [*peft, "--set", f"model.dtype={dtype}"]) for dtype in args.peft_dtypes.split(",")
     ]
-    ours = [Contender(f"vlft, {own}", [*vlft, "--set", own]) for own in args.variant or []] or [Contender("vlft", vlft)]
+    variants = [Contender(f"vlft, {variant}", [*vlft, "--set", variant]) for variant in args.variant or []]
+    ours = variants or [Contender("vlft", vlft)]
     # The same examples in the same order as PEFT, and no validation.
     short = [f"train.max_steps={args.steps}", "data.shuffle=false", "data.validation=", "data.validation_split=0"]
     for _ in range(args.rounds):

@@ -5,7 +5,7 @@ After `cargo build --release --features mpi`:
 
     scripts/bench-ranks scripts/reference/bench-30b.toml --set model.id=FOLDER --set model.quantize=nf4
 
-The steps are a first epoch's, without validation. Each contender takes the same ones, so their mean times compare.
+All three take the same first-epoch steps, without validation, so their mean times are comparable.
 """
 
 import argparse
@@ -18,7 +18,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from gpu_check.harness import ROOT, read_json_lines, set_options
+
 MPIRUN = ["mpirun", "--mca", "btl", "self,vader", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
 
 
@@ -46,11 +47,12 @@ class Contender:
     def run(self, vlft: str, config: str, overrides: list[str]) -> None:
         with tempfile.TemporaryDirectory() as output:
             settings = [*overrides, f"train.parallel={self.parallel}", f"train.output_dir={output}"]
-            arguments = [config, *(word for setting in settings for word in ("--set", setting))]
+            arguments = [config, *set_options(settings)]
             plan = json.loads(output_of([vlft, "check", *arguments, "--json", "--ranks", str(self.ranks)]))
             output_of([*MPIRUN, "-n", str(self.ranks), vlft, "train", *arguments])
-            events = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
-        steps, end = [event for event in events if event["event"] == "step"], events[-1]
+            events = read_json_lines(Path(output, "metrics.jsonl"))
+        steps = [event for event in events if event["event"] == "step"]
+        end = events[-1]
         self.step_seconds += [step["seconds"] for step in steps]
         self.peak_bytes = end.get("rank_peak_memory_bytes", [end["peak_memory_bytes"]])
         self.decoder_bytes = [rank["decoder_bytes"] for rank in plan["ranks"]]

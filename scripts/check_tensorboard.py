@@ -22,9 +22,11 @@ TAGS = {
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"train.output_dir={folder}", "data.validation_split=0.25", "generate.max_new_tokens=2"]
-        # The resume writes the file anew. A step above 127 takes two bytes.
+        # A resume rewrites the event file. A step number above 127 tests a varint of two bytes.
         for steps in (2, 130):
-            overrides = [f"--set={own}" for own in (*settings, "train.eval_every=65", f"train.max_steps={steps}")]
+            overrides = [
+                f"--set={setting}" for setting in (*settings, "train.eval_every=65", f"train.max_steps={steps}")
+            ]
             subprocess.run([sys.argv[1], "train", CONFIG, "--resume", *overrides], check=True, capture_output=True)
         events = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         loaded = EventAccumulator(str(Path(folder, "tensorboard"))).Reload()

@@ -24,7 +24,8 @@ def render(out: Path) -> None:
     for index, name in enumerate(company_names(Random(SEED), COUNT)):
         # A generator per page keeps a change to one layout from altering the other pages.
         rng = Random(f"{SEED}/{index}")
-        invoice, page = make_invoice(rng, name), Page(rng)
+        invoice = make_invoice(rng, name)
+        page = Page(rng)
         LAYOUTS[index % len(LAYOUTS)](page, invoice)
         if rng.random() < 0.12:
             page.stamp_paid(rng)

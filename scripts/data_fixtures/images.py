@@ -1,4 +1,4 @@
-"""Image files of every kind that is read, with their pages as Pillow or PDFium decodes them, and some refused ones."""
+"""Images in every supported format, their pages as Pillow or PDFium decodes them, and files that vlft must refuse."""
 
 import hashlib
 import json
@@ -30,14 +30,15 @@ def scan(shift: int = 0) -> Image.Image:
     return image
 
 
-def see_through() -> Image.Image:
+def transparent_picture() -> Image.Image:
     image = picture()
     image.putalpha(Image.linear_gradient("L").resize(SIZE))
     return image
 
 
 def write_rasters(folder: Path) -> None:
-    colour, sideways = picture(), Image.Exif()
+    colour = picture()
+    sideways = Image.Exif()
     sideways[ORIENTATION] = 6
     colour.save(folder / "progressive.jpg", progressive=True, quality=95)
     colour.convert("CMYK").save(folder / "cmyk.jpg", quality=95)
@@ -53,9 +54,9 @@ def write_rasters(folder: Path) -> None:
     colour.save(folder / "colour.bmp")
     colour.quantize(16).save(folder / "palette.bmp")
     for ending in ["png", "webp", "tif"]:
-        see_through().save(folder / f"transparent.{ending}", lossless=True)
+        transparent_picture().save(folder / f"transparent.{ending}", lossless=True)
     for ending in ["png", "tif"]:
-        see_through().convert("LA").save(folder / f"transparent-grey.{ending}")
+        transparent_picture().convert("LA").save(folder / f"transparent-grey.{ending}")
     for ending in ["jpg", "png", "webp", "tif"]:
         colour.save(folder / f"sideways.{ending}", exif=sideways, lossless=True)
 
@@ -114,7 +115,7 @@ def pages(path: Path) -> list[Image.Image]:
 
 
 def write_twins(folder: Path) -> None:
-    """twins.json lists each file's pages as plain PNGs, which files with the same pixels share."""
+    """twins.json lists each file's pages as plain PNGs. Pages with equal pixels share one PNG."""
     twins: dict[str, list[str]] = {}
     (folder / "twins").mkdir()
     for path in sorted((folder / "read").iterdir()):
@@ -122,7 +123,7 @@ def write_twins(folder: Path) -> None:
             name = f"twins/{hashlib.sha256(page.tobytes()).hexdigest()[:8]}.png"
             page.save(folder / name, optimize=True)
             twins.setdefault(path.name, []).append(name)
-    lines = [f" {json.dumps(name)}: {json.dumps(own)}" for name, own in twins.items()]
+    lines = [f" {json.dumps(name)}: {json.dumps(page_files)}" for name, page_files in twins.items()]
     (folder / "twins.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -131,14 +132,15 @@ def write_refused(folder: Path) -> None:
     picture().save(folder / "picture.avif", quality=20)
     scan().save(folder / "picture.gif")
     write_invoice(folder / "locked.pdf", "secret")
-    # Each is a few kilobytes that unpack to 400 million pixels.
+    # Each file is a few kilobytes that unpack to 400 million pixels.
     vast = Image.new("1", (20000, 20000))
     vast.save(folder / "vast.tif", compression="group4", strip_size=1 << 30)
     vast.save(folder / "vast.pdf", creationDate=None, modDate=None)
 
 
 def write(folder: Path) -> None:
-    read, refused = folder / "read", folder / "refused"
+    read = folder / "read"
+    refused = folder / "refused"
     read.mkdir(parents=True)
     refused.mkdir()
     write_rasters(read)

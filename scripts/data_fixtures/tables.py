@@ -42,10 +42,10 @@ def write_parquet(folder: Path, images: list[dict]) -> None:
 
     parts = [[{"type": "image"}, {"type": "text", "text": question}] for question in QUESTIONS]
     answers = [[{"type": "text", "text": answer}] for answer in ANSWERS]
-    # Where a content is now a list and now a string, `datasets` stores JSON text.
+    # Where `content` mixes lists and strings, `datasets` stores JSON text.
     kinds: list[tuple[str, list, str | None]] = [("messages", answers, None), ("mixed-content", ANSWERS, "use_json")]
-    for name, own, mixed in kinds:
-        columns = {"messages": list(map(chat, parts, own)), "images": [[image] for image in images]}
+    for name, replies, mixed in kinds:
+        columns = {"messages": list(map(chat, parts, replies)), "images": [[image] for image in images]}
         chats = datasets.Dataset.from_dict(columns, on_mixed_types=mixed)
         chats.cast_column("images", datasets.List(datasets.Image())).to_parquet(folder / f"{name}.parquet")
 

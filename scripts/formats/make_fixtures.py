@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Regenerate tests/formats: the golden models, quantized by each format's own producer.
 
-Beside each checkpoint stand every seventh of the values that the producer decodes from it, and the three steps of
-the model's golden case as transformers and PEFT take them on those values. Needs requirements.txt, and no network.
+Each checkpoint's expected/ folder holds every seventh weight as the producer decodes it, and the metrics of three
+steps that transformers and PEFT take on the decoded weights. Needs requirements.txt, and no network.
 """
 
 import argparse
@@ -29,15 +29,16 @@ from goldens import cases, checkpoints  # noqa: E402
 from goldens.files import write_json_lines  # noqa: E402
 from producers.common import GOLDENS, Weights, copy_settings, read_tensors  # noqa: E402
 
-MOE, DENSE = "qwen3-vl-moe", "qwen2.5-vl"
-# It shares no factor with any width, so every column has its turn.
+MOE = "qwen3-vl-moe"
+DENSE = "qwen2.5-vl"
+# Every STRIDE-th weight is kept. The stride shares no factor with any width, so the samples reach every column.
 STRIDE = 7
 
 
 @dataclass(frozen=True)
 class Fixture:
     name: str
-    model: str  # a golden model, and its case
+    model: str  # the name of a golden model and of its case
     producer: str
     settings: dict = field(default_factory=dict)
 
@@ -107,7 +108,7 @@ FIXTURES = [
     mlx("mlx-smolvlm", "smolvlm", bits=4, group_size=64, dtype="float32", wider="embed_tokens"),
 ]
 
-# The prefixes of stored names, each with transformers' own. The first that matches counts.
+# Patterns for the prefixes of stored names, each with the prefix that transformers uses. They apply in order.
 QWEN_PREFIXES = [
     (r"^(model\.(?=layers|embed|norm)|language_model\.model\.)", "model.language_model."),
     (r"^(visual|vision_tower)\.", "model.visual."),
@@ -121,7 +122,7 @@ SMOLVLM_PREFIXES = [
 
 
 def as_in_memory(stored: Weights, model: str) -> Weights:
-    """Under transformers' names, with each layer's experts fused."""
+    """The weights under transformers' names, with each layer's experts fused."""
     weights = {}
     is_mlx_qwen3_5 = model.startswith("qwen3.5") and "language_model.model.norm.weight" in stored
     for name, values in stored.items():
@@ -142,7 +143,8 @@ def as_in_memory(stored: Weights, model: str) -> Weights:
             else torch.stack([weights[f"{mlp}.experts.{number}.{matrix}.weight"].float() for number in range(count)])
             for matrix in ("gate_proj", "up_proj", "down_proj")
         )
-        weights[f"{mlp}.experts.gate_up_proj"], weights[f"{mlp}.experts.down_proj"] = torch.cat([gate, up], 1), down
+        weights[f"{mlp}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
+        weights[f"{mlp}.experts.down_proj"] = down
     return weights
 
 
@@ -169,7 +171,7 @@ def reference_steps(case: str, checkpoint: Path) -> list[dict]:
 
 @functools.cache
 def process_of(_module: str) -> ProcessPoolExecutor:
-    """Producers patch transformers when they are imported, so each has a process of its own."""
+    """Producers patch transformers when they are imported, so each runs in a separate process."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 
 
@@ -180,10 +182,11 @@ def produce(fixture: Fixture, source: Path, folder: Path) -> Weights:
 
 
 def write(fixture: Fixture, folder: Path, scratch: Path) -> None:
-    golden, made = golden_weights(fixture.model), scratch / "made"
+    golden = golden_weights(fixture.model)
+    made = scratch / "made"
     source = write_plain(fixture.model, golden, scratch / "source")
     values = process_of(fixture.producer.split(".")[0]).submit(produce, fixture, source, made).result()
-    assert values and all(own.dtype == torch.float32 for own in values.values()), "the values were rounded again"
+    assert values and all(tensor.dtype == torch.float32 for tensor in values.values()), "the values were rounded again"
 
     weights = as_in_memory(read_tensors(made) | values, fixture.model)
     for name, original in golden.items():
@@ -197,7 +200,7 @@ def write(fixture: Fixture, folder: Path, scratch: Path) -> None:
     folder.mkdir(parents=True)
     for path in [made / "config.json", *made.glob("*quant*.json"), *made.glob("model*")]:
         shutil.copyfile(path, folder / path.name)
-    samples = {name: own.flatten()[::STRIDE].contiguous() for name, own in values.items()}
+    samples = {name: tensor.flatten()[::STRIDE].contiguous() for name, tensor in values.items()}
     (folder / "expected").mkdir()
     save_file(samples, folder / "expected" / "values.safetensors")
     write_json_lines(folder / "expected" / "metrics.jsonl", steps)

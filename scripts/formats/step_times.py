@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time a training step in each run-time layout, as a multiple of NF4's.
+"""Time a training step with each layout of quantized weights, as a multiple of NF4's.
 
 The model is one layer of Qwen3-VL-30B-A3B with random codes, and a golden model's small vocabulary and tower, so
 that nearly all of a step is spent in quantized matrices. The times are one thread's CPU time. The layouts take turns,
@@ -22,7 +22,12 @@ from pathlib import Path
 import numpy as np
 
 GOLDEN = Path(__file__).resolve().parents[2] / "tests" / "goldens" / "models" / "qwen3-vl-moe"
-HIDDEN, HEAD, HEADS, KV_HEADS, EXPERTS, EXPERT_WIDTH = 2048, 128, 32, 4, 128, 768
+HIDDEN = 2048
+HEAD = 128
+HEADS = 32
+KV_HEADS = 4
+EXPERTS = 128
+EXPERT_WIDTH = 768
 LAYER = "model.language_model.layers.0"
 
 Tensors = dict[str, tuple[str, np.ndarray]]  # with safetensors' name for each type
@@ -53,7 +58,8 @@ def shuffled_gptq(rows: int, cols: int) -> Tensors:
 
 
 def mlx(rows: int, cols: int, bits: int, group: int) -> Tensors:
-    scales, biases = reals(0.06 / 2**bits, rows, cols // group), reals(-0.03, rows, cols // group)
+    scales = reals(0.06 / 2**bits, rows, cols // group)
+    biases = reals(-0.03, rows, cols // group)
     return {"weight": codes("U32", rows, cols * bits // 32), "scales": scales, "biases": biases}
 
 
@@ -63,7 +69,7 @@ def nvfp4(rows: int, cols: int) -> Tensors:
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
-# Each with its quantization_config. NF4 is the FP8 model, rounded while it loads.
+# Each layout's tensors and quantization_config. NF4 is the FP8 model, rounded while it loads.
 LAYOUTS: dict[str, tuple[Callable[[int, int], Tensors], dict]] = {
     "fp8": (fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
     "int4, groups of 128": (gptq, GPTQ),
@@ -83,7 +89,9 @@ def plain_tensors(vocabulary: int) -> Tensors:
         shapes[name][0] = HIDDEN
     shapes |= {name: [vocabulary, HIDDEN] for name in ("model.language_model.embed_tokens.weight", "lm_head.weight")}
     shapes[f"{LAYER}.mlp.gate.weight"] = [EXPERTS, HIDDEN]
-    tensors: Tensors = {name: ("F16", random.normal(0, 0.05, own).astype(np.float16)) for name, own in shapes.items()}
+    tensors: Tensors = {
+        name: ("F16", random.normal(0, 0.05, shape).astype(np.float16)) for name, shape in shapes.items()
+    }
     for norm in ("model.language_model.norm", f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm"):
         tensors[f"{norm}.weight"] = reals(1, HIDDEN)
     return tensors | {f"{LAYER}.self_attn.{head}_norm.weight": reals(1, HEAD) for head in "qk"}
@@ -96,19 +104,22 @@ def write_model(folder: Path, layout: str) -> None:
     text = config["text_config"]
     text |= {"hidden_size": HIDDEN, "head_dim": HEAD, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
     text |= {"num_hidden_layers": 1, "num_experts": EXPERTS, "num_experts_per_tok": 8}
-    text["moe_intermediate_size"], text["rope_scaling"]["mrope_section"] = EXPERT_WIDTH, [24, 20, 20]
+    text["moe_intermediate_size"] = EXPERT_WIDTH
+    text["rope_scaling"]["mrope_section"] = [24, 20, 20]
     config["vision_config"]["out_hidden_size"] = HIDDEN
     (folder / "config.json").write_text(json.dumps(config))
 
     modules = {f"self_attn.{name}_proj": make(KV_HEADS * HEAD, HIDDEN) for name in "kv"}
     modules |= {"self_attn.q_proj": make(HEADS * HEAD, HIDDEN), "self_attn.o_proj": make(HIDDEN, HEADS * HEAD)}
-    inward, outward = make(EXPERT_WIDTH, HIDDEN), make(HIDDEN, EXPERT_WIDTH)
+    inward = make(EXPERT_WIDTH, HIDDEN)
+    outward = make(HIDDEN, EXPERT_WIDTH)
     for expert in range(EXPERTS):
         matrices = {"gate_proj": inward, "up_proj": inward, "down_proj": outward}
         modules |= {f"mlp.experts.{expert}.{name}": parts for name, parts in matrices.items()}
     tensors = plain_tensors(text["vocab_size"])
     tensors |= {f"{LAYER}.{module}.{end}": part for module, parts in modules.items() for end, part in parts.items()}
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, (dtype, values) in tensors.items():
         header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [end, end := end + values.nbytes]}
     listing = json.dumps(header).encode()
@@ -119,7 +130,7 @@ def write_model(folder: Path, layout: str) -> None:
 
 
 class Run:
-    """A training run that stands still between its steps."""
+    """A training run that is paused with SIGSTOP between its steps."""
 
     def __init__(self, vlft: Path, model: Path, quantize: str) -> None:
         out = model.with_name(f"out-{model.name}-{quantize}")
@@ -127,17 +138,20 @@ class Run:
         command = [str(vlft), "train", "run.toml", *(f"--set={setting}" for setting in settings)]
         variables = os.environ | {"RAYON_NUM_THREADS": "1"}
         self.process = subprocess.Popen(command, cwd=model.parent, env=variables, stderr=subprocess.PIPE)
-        self.metrics, self.steps, self.seconds = out / "metrics.jsonl", 0, 0.0
+        self.metrics = out / "metrics.jsonl"
+        self.steps = 0
+        self.seconds = 0.0
 
     def step(self) -> float:
-        """Its CPU seconds."""
+        """Takes one step, and returns its CPU seconds."""
         self.process.send_signal(signal.SIGCONT)
         while not self.metrics.exists() or self.metrics.read_text().count('"event":"step"') == self.steps:
             assert self.process.poll() is None, self.process.communicate()[1].decode()
             time.sleep(0.01)
         self.process.send_signal(signal.SIGSTOP)
         user, system = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
-        before, self.seconds = self.seconds, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        before = self.seconds
+        self.seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
         self.steps += 1
         return self.seconds - before
 
@@ -166,13 +180,14 @@ def main() -> None:
         for layout, (model, quantize) in models.items():
             runs[layout] = Run(args.vlft.resolve(), model, quantize)
             cleanup.callback(runs[layout].process.kill)
-            runs[layout].step()  # with the loading
+            runs[layout].step()  # untimed, as it includes loading
         rounds = [{layout: run.step() for layout, run in runs.items()} for _ in range(args.rounds)]
         times = {layout: [seconds[layout] for seconds in rounds] for layout in runs}
         tokens = json.loads(runs["nf4"].metrics.read_text().splitlines()[1])["tokens"]
     print(f"| Layout, {tokens} tokens a step | CPU seconds | Range | Over NF4's |\n| --- | --- | --- | --- |")
     for layout, seconds in times.items():
-        median, ratio = statistics.median(seconds), statistics.median(seconds) / statistics.median(times["nf4"])
+        median = statistics.median(seconds)
+        ratio = statistics.median(seconds) / statistics.median(times["nf4"])
         print(f"| {layout} | {median:.2f} | {min(seconds):.2f} to {max(seconds):.2f} | {ratio:.2f} |")
 
 

@@ -8,17 +8,20 @@ from gpu_check import workload
 from gpu_check.checkpoint import first_layers, random_model
 from gpu_check.harness import Check, Failure, Json, Skipped, events, gibibytes, set_options
 from gpu_check.job import describe_step, median_step
-from gpu_check.parity import BF16_LIMITS, hold, step_errors
+from gpu_check.parity import BF16_LIMITS, require_within, step_errors
 from gpu_check.probe import PACKAGES, package_versions
 
 BASELINE = Path(__file__).resolve().parents[1] / "reference" / "peft_baseline.py"
 CANNOT_RUN = 3  # the baseline's status where PyTorch has no GPU, or the model does not fit
-WARM_UP_STEPS, TIMED_STEPS = 3, 10
-COMPARED_LAYERS, COMPARED_STEPS = 4, 2
+WARM_UP_STEPS = 3
+TIMED_STEPS = 10
+COMPARED_LAYERS = 4
+COMPARED_STEPS = 2
 
 
 def train_with_peft(check: Check, name: str, load: workload.Workload) -> Path:
-    run, device = check.work_path(name), "cpu" if check.rehearsal else "cuda"
+    run = check.work_path(name)
+    device = "cpu" if check.rehearsal else "cuda"
     options = set_options([*load.settings, f"model.device={device}", f"train.output_dir={run}"])
     output = check.run(name, [sys.executable, BASELINE, load.config, *options])
     if output.status:
@@ -33,12 +36,13 @@ def require_same_tokens(ours: list[Json], theirs: list[Json]) -> None:
 
 
 def compare_losses(check: Check, load: workload.Workload) -> None:
-    """Shows that the two stacks do the same work. Few layers, as bf16's rounding adds up over many."""
+    """Shows that the two stacks do the same work. Uses few layers, as bf16's rounding errors add up."""
     shallow = first_layers(random_model(check), COMPARED_LAYERS, check.work_path("shallow"))
     load = load.extended(f"model.id={shallow}", "lora.dropout=0.0", f"train.max_steps={COMPARED_STEPS}")
     peft = train_with_peft(check, "peft-losses", load)
     vlft = check.train("vlft-losses", load.config, [*load.settings, f"lora.init_from={peft / 'init'}"])
-    ours, theirs = events(vlft, "step"), events(peft, "step")
+    ours = events(vlft, "step")
+    theirs = events(peft, "step")
     require_same_tokens(ours, theirs)
     errors = step_errors(ours, theirs)
     check.report.figures["errors"] = errors
@@ -48,7 +52,7 @@ def compare_losses(check: Check, load: workload.Workload) -> None:
         f"the gradient's norm differs by {max(errors['grad_norm']):.1%}"
     )
     try:
-        hold({"loss": errors["loss"]}, BF16_LIMITS)
+        require_within({"loss": errors["loss"]}, BF16_LIMITS)
     except Failure as failure:
         check.fault(f"beside PEFT, the {failure}")
 

@@ -26,7 +26,7 @@ INDEX = "model.safetensors.index.json"
 FP8_BLOCK = 128
 FP8_STD = 128.0  # the codes then reach 2.9 standard deviations of E4M3's 448
 BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4}
-BRANCH_GAIN = 0.2  # of each projection into the residual stream
+BRANCH_GAIN = 0.2  # scales each projection into the residual stream
 HEAD_GAIN = 3.0  # logits that differ enough for a wrong hidden state to show in the loss
 # 256 equally likely values of a standard normal: a random byte picks one.
 QUANTILES = [statistics.NormalDist().inv_cdf((index + 0.5) / 256) for index in range(256)]
@@ -66,7 +66,8 @@ def nearest_fp8(value: float) -> int:
 
 @functools.cache
 def tensor_bytes(tensor: Tensor) -> bytes:
-    generator, count = random.Random(tensor.role), math.prod(tensor.shape)
+    generator = random.Random(tensor.role)
+    count = math.prod(tensor.shape)
     # randbytes takes fewer than 2**31 bits at a time.
     picks = b"".join(generator.randbytes(min(2**24, count - start)) for start in range(0, count, 2**24))
     values = [tensor.mean + tensor.std * quantile for quantile in QUANTILES]
@@ -74,8 +75,10 @@ def tensor_bytes(tensor: Tensor) -> bytes:
         return array.array("f", (values[pick] for pick in picks)).tobytes()
     if tensor.dtype == "F8_E4M3":
         return picks.translate(bytes(map(nearest_fp8, values)))
-    as_f32, interleaved = struct.pack("<256f", *values), bytearray(2 * count)
-    interleaved[0::2], interleaved[1::2] = picks.translate(as_f32[2::4]), picks.translate(as_f32[3::4])
+    as_f32 = struct.pack("<256f", *values)
+    interleaved = bytearray(2 * count)
+    interleaved[0::2] = picks.translate(as_f32[2::4])
+    interleaved[1::2] = picks.translate(as_f32[3::4])
     return bytes(interleaved)
 
 
@@ -108,7 +111,9 @@ def prefixed(prefix: str, shard: Shard) -> Shard:
 
 
 def decoder_layer(text: Json, layer: int) -> Shard:
-    hidden, inner, experts = text["hidden_size"], text["moe_intermediate_size"], text["num_experts"]
+    hidden = text["hidden_size"]
+    inner = text["moe_intermediate_size"]
+    experts = text["num_experts"]
     queries, keys = (text[heads] * text["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
     return {
         "input_layernorm.weight": norm(hidden),
@@ -129,9 +134,12 @@ def decoder_layer(text: Json, layer: int) -> Shard:
 
 
 def tower(vision: Json) -> Shard:
-    hidden, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
-    merged, patch_shape = hidden * vision["spatial_merge_size"] ** 2, (3, vision["temporal_patch_size"], patch, patch)
-    gain = BRANCH_GAIN / vision["depth"]  # the blocks are alike, so what they add does not average out
+    hidden = vision["hidden_size"]
+    inner = vision["intermediate_size"]
+    patch = vision["patch_size"]
+    merged = hidden * vision["spatial_merge_size"] ** 2
+    patch_shape = (3, vision["temporal_patch_size"], patch, patch)
+    gain = BRANCH_GAIN / vision["depth"]  # the blocks are identical, so their outputs add up linearly
     block = layer_norm("norm1", hidden) | linear("attn.qkv", 3 * hidden, hidden)
     block |= linear("attn.proj", hidden, hidden, gain) | layer_norm("norm2", hidden)
     block |= linear("mlp.linear_fc1", inner, hidden) | linear("mlp.linear_fc2", hidden, inner, gain)
@@ -180,7 +188,7 @@ def write_shard(path: Path, shard: Shard) -> None:
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         file.writelines(tensor_bytes(tensor) for _, tensor in ordered)
-        # Out of the page cache, so that loading is timed from the disk.
+        # Drop the file from the page cache, so that loading is timed from the disk.
         file.flush()
         os.fdatasync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -213,8 +221,9 @@ def write_settings(folder: Path, config: Json) -> None:
 
 
 def random_model(check: Check) -> Path:
-    """The checkpoint, which the first stage that needs it writes."""
-    folder, config = check.work / "model", model_config(check.rehearsal, check.layers)
+    """The checkpoint's folder. The first call writes it."""
+    folder = check.work / "model"
+    config = model_config(check.rehearsal, check.layers)
     if (folder / INDEX).exists():
         return folder
     shutil.rmtree(folder, ignore_errors=True)
@@ -228,7 +237,8 @@ def random_model(check: Check) -> Path:
         write_shard(folder / name, shard)
     tensor_bytes.cache_clear()
     write_settings(folder, config)
-    layers, seconds = config["text_config"]["num_hidden_layers"], time.monotonic() - started
+    layers = config["text_config"]["num_hidden_layers"]
+    seconds = time.monotonic() - started
     check.report.figures["checkpoint"] = {"layers": layers, "bytes": size, "seconds": seconds}
     check.note(f"wrote {layers} layers of random FP8 weights, {size / 1e9:.3g} GB, in {seconds:.0f} s")
     return folder

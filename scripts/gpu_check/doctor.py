@@ -7,7 +7,7 @@ from gpu_check.harness import Check, Failure, Json
 
 
 def diagnose(check: Check, name: str, variables: Mapping[str, str]) -> tuple[Json, list[str]]:
-    """What was found on the GPU, and the faults."""
+    """Runs `vlft doctor`, and returns its report on the first GPU and its faults."""
     try:
         with check.half_of_the_time():
             output = check.run(name, [check.vlft, "doctor", "--json"], variables)
@@ -26,7 +26,8 @@ def doctor(check: Check, variables: Mapping[str, str] | None = None) -> None:
     variables = variables or {}
     gpu, faults = diagnose(check, "doctor", variables)
     check.report.figures["doctor"] = gpu
-    kernels, origins = gpu.get("kernels", []), set(gpu.get("modules", {}).values())
+    kernels = gpu.get("kernels", [])
+    origins = set(gpu.get("modules", {}).values())
     for origin in sorted(origin for origin in origins if origin.startswith(("cubin", "PTX"))):
         # The interpreter refuses every cubin.
         (check.fault if "refused" in origin and not check.rehearsal else check.note)(f"the driver loaded {origin}")
@@ -38,7 +39,7 @@ def doctor(check: Check, variables: Mapping[str, str] | None = None) -> None:
     for fault in faults:
         check.fault(fault)
     if faults:
-        # The first finds the launch that faults, and the second whether there is a way to train at all.
+        # Synchronous launches name the faulty kernel. The conservative path shows whether training can work at all.
         for switch in ("VLFT_CUDA_SYNC", "VLFT_CONSERVATIVE"):
             _, remaining = diagnose(check, f"doctor-{switch}", {**variables, switch: "1"})
             check.note(f"with {switch}=1: {remaining[0] if remaining else 'no fault'}")

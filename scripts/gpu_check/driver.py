@@ -1,10 +1,13 @@
-"""Prints what the CUDA driver says of the first GPU, as JSON. A process of its own sees a new LD_LIBRARY_PATH."""
+"""Prints the first GPU's properties as JSON. It is a separate process so that a changed LD_LIBRARY_PATH applies."""
 
 import ctypes
 import json
 import sys
 
-INTEGRATED, CAPABILITY_MAJOR, CAPABILITY_MINOR = 18, 75, 76  # CUdevice_attribute
+# Values of CUdevice_attribute.
+INTEGRATED = 18
+CAPABILITY_MAJOR = 75
+CAPABILITY_MINOR = 76
 
 
 def main() -> None:
@@ -24,7 +27,8 @@ def main() -> None:
 
     call("cuInit", 0)
     device = integer("cuDeviceGet", 0)
-    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    name = ctypes.create_string_buffer(256)
+    memory = ctypes.c_size_t()
     call("cuDeviceGetName", name, len(name), device)
     call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
     major, minor = (integer("cuDeviceGetAttribute", key, device) for key in (CAPABILITY_MAJOR, CAPABILITY_MINOR))

@@ -1,4 +1,4 @@
-"""What the stages share: the options, the folders, and commands that are logged and end in time."""
+"""What the stages share: the options, the folders, and running commands with a log and a deadline."""
 
 import json
 import os
@@ -14,8 +14,9 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 GOLDENS = ROOT / "tests" / "goldens"
-POLL_SECONDS, KILL_SECONDS = 0.02, 10
-# vlft's warning that it has put the conservative path in a fast kernel's place.
+POLL_SECONDS = 0.02
+KILL_SECONDS = 10
+# Part of vlft's warning that a fast kernel has been replaced by the conservative path.
 REPLACED_KERNEL = "FAILS ITS SELF-TEST"
 
 Json = dict[str, Any]
@@ -31,7 +32,7 @@ class Skipped(Exception):
 
 @dataclass
 class Report:
-    """A stage's outcome. It is filled as the stage goes, so a failure keeps what came before it."""
+    """A stage's outcome. The stage fills it in as it runs, so a failure keeps the earlier results."""
 
     stage: str
     status: str = "not run"
@@ -94,7 +95,7 @@ class Check:
 
     @contextmanager
     def half_of_the_time(self) -> Iterator[None]:
-        """Leaves the other half for what must follow, even after a hang."""
+        """Limits a block to half of the remaining time, so that the stage can go on after a hang."""
         whole = self.deadline
         self.deadline = (time.monotonic() + whole) / 2
         try:
@@ -111,7 +112,8 @@ class Check:
     ) -> Output:
         """Logs to NAME.out and NAME.err. At the deadline it kills the command and all that it started."""
         self.require_time(name)
-        words, variables = list(map(str, command)), variables or {}
+        words = list(map(str, command))
+        variables = variables or {}
         with self.result_path("commands.txt").open("a") as commands:
             print(f"{name}:", *map("=".join, variables.items()), shlex.join(words), file=commands)
         paths = [self.result_path(f"{name}.{stream}") for stream in ("out", "err")]
@@ -145,7 +147,7 @@ class Check:
         variables: Mapping[str, str] | None = None,
         poll: Callable[[], None] = lambda: None,
     ) -> Output:
-        """On the GPU. A replaced kernel is a failure: the run would otherwise pass on the conservative path."""
+        """Runs vlft on the GPU. A replaced kernel is a failure, though the conservative path would finish the run."""
         output = self.run(
             name, [self.vlft, *arguments, *set_options(["model.device=cuda", *settings])], variables, poll
         )
@@ -172,7 +174,7 @@ class Check:
 
 
 def say(text: str) -> None:
-    """A closed terminal or pipe must not cost the archive."""
+    """Prints, and ignores a closed terminal or pipe, so that the archive is still written."""
     with suppress(OSError):
         print(text, flush=True)
 

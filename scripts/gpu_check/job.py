@@ -50,7 +50,8 @@ def time_run(check: Check, name: str, load: workload.Workload) -> None:
     plan = load.plan(check, f"{name}-plan")
     clock = PhaseClock(check.work_path(name))
     run = check.train(name, load.config, load.settings, poll=clock.poll)
-    phases, steps = clock.phases(), events(run, "step")
+    phases = clock.phases()
+    steps = events(run, "step")
     memory = {"planned": plan["peak_memory_bytes"], "real": events(run, "end")[0]["peak_memory_bytes"]}
     figures = check.report.figures[name] = {"phase_seconds": phases, "memory_bytes": memory}
     parts = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())

@@ -7,26 +7,29 @@ from collections.abc import Mapping
 from gpu_check import workload
 from gpu_check.harness import Check, Json, read_json_lines
 
-# Two steps of four. The second runs the vision tower without the first's tests, and the later ones use its cache.
-EXAMPLES, STEPS = 8, 6
+# An epoch is two steps of four examples. Step 1 includes self-tests, step 2 shows the vision tower without them,
+# and later steps use cached vision features.
+EXAMPLES = 8
+STEPS = 6
 LISTED_KERNELS = 8
 
 
 def by_kernel(rows: list[Json]) -> list[Json]:
-    """The sums over all shapes, longest first."""
+    """Each kernel's totals over all shapes, slowest first."""
     sums: dict[str, Json] = defaultdict(lambda: dict.fromkeys(("launches", "seconds", "flops", "bytes"), 0))
     for row in rows:
         for key in sums[row["kernel"]]:
             sums[row["kernel"]][key] += row[key]
     return sorted(
-        ({"kernel": kernel, "shape": [], **own} for kernel, own in sums.items()), key=lambda row: -row["seconds"]
+        ({"kernel": kernel, "shape": [], **totals} for kernel, totals in sums.items()), key=lambda row: -row["seconds"]
     )
 
 
 def table(rows: list[Json]) -> list[str]:
     lines = [f"{'kernel':44}{'launches':>9}{'ms':>10}{'GB/s':>9}{'TFLOP/s':>9}"]
     for row in rows:
-        title, seconds = f"{row['kernel']} {'x'.join(map(str, row['shape']))}", max(row["seconds"], 1e-9)
+        title = f"{row['kernel']} {'x'.join(map(str, row['shape']))}"
+        seconds = max(row["seconds"], 1e-9)
         rates = f"{row['bytes'] / seconds / 1e9:9.1f}{row['flops'] / seconds / 1e12:9.2f}"
         lines.append(f"{title:44}{row['launches']:9}{1e3 * seconds:10.2f}{rates}")
     return lines
@@ -34,7 +37,8 @@ def table(rows: list[Json]) -> list[str]:
 
 def summarize(check: Check, step: Json) -> Json:
     rows = by_kernel(step["kernels"])
-    busy, launches = sum(row["seconds"] for row in rows), sum(row["launches"] for row in rows)
+    busy = sum(row["seconds"] for row in rows)
+    launches = sum(row["launches"] for row in rows)
     lines = [*table(rows), "", *table(step["kernels"])]
     check.result_path(f"step-{step['step']}.txt").write_text("\n".join(lines) + "\n")
     idle = step["seconds"] - busy

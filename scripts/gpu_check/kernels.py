@@ -1,4 +1,4 @@
-"""The stage `kernels`: compiles the `.cu` files as they now stand, and tests and profiles them in the binary."""
+"""The stage `kernels`: compiles the `.cu` files with nvcc, and has vlft load, test and profile the result."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,8 @@ SOURCES = ROOT / "kernels" / "src" / "cuda" / "device"
 def kernels(check: Check) -> None:
     if not (nvcc := find_tool("nvcc")):
         raise Skipped("found no nvcc, which comes with the CUDA toolkit")
-    folder, sources = check.work_path("compiled"), sorted(SOURCES.glob("*.cu"))
+    folder = check.work_path("compiled")
+    sources = sorted(SOURCES.glob("*.cu"))
     folder.mkdir()
     kind = "ptx" if check.rehearsal else "cubin"  # the interpreter runs only PTX
 

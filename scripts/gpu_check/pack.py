@@ -1,4 +1,4 @@
-"""The stage `pack`, run before leaving for a GPU machine: a stripped and compressed binary to take along."""
+"""The stage `pack`: a stripped and compressed binary, to copy to a GPU machine that has no Rust."""
 
 import lzma
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from gpu_check.harness import ROOT, Check, Failure
 
 PACKED = ROOT / "target" / "gpu-check" / "vlft.xz"
-MOST_BYTES = 60 * 2**20
+MAX_BYTES = 60 * 2**20
 
 
 def unpack(packed: Path, work: Path) -> Path:
@@ -27,7 +27,7 @@ def output_of(check: Check, name: str, command: list[str | Path]) -> str:
 
 
 def source_bytes(check: Check) -> int:
-    """Of the checkout's files that git does not ignore, or of all in an unpacked tarball."""
+    """The size of the checkout's files that git does not ignore, or of an unpacked tarball's."""
     if (ROOT / ".git").exists():
         names = output_of(check, "files", ["git", "-C", ROOT, "ls-files", "-z", "-co", "--exclude-standard"])
         paths = [ROOT / name for name in names.split("\0")]
@@ -44,11 +44,13 @@ def pack(check: Check) -> None:
     packed.parent.mkdir(parents=True, exist_ok=True)
     packed.write_bytes(lzma.compress(stripped.read_bytes(), preset=0 if check.rehearsal else 6))
 
-    binary, sources, glibc = packed.stat().st_size, source_bytes(check), f"2.{max(map(int, versions))}"
+    binary = packed.stat().st_size
+    sources = source_bytes(check)
+    glibc = f"2.{max(map(int, versions))}"
     check.report.figures |= {"binary_bytes": binary, "source_bytes": sources, "glibc": glibc}
     check.note(f"{packed}: {binary / 2**20:.1f} MiB, and {(binary + sources) / 2**20:.1f} MiB with the checkout")
     check.note(f"it needs glibc {glibc} or later")
-    if binary + sources >= MOST_BYTES:
-        raise Failure(f"that is not under {MOST_BYTES >> 20} MiB; build for one GPU, as with CUDA_COMPUTE_CAP=90")
-    # The later stages check what would travel.
+    if binary + sources >= MAX_BYTES:
+        raise Failure(f"that is not under {MAX_BYTES >> 20} MiB; build for one GPU, as with CUDA_COMPUTE_CAP=90")
+    # The later stages test the packed binary.
     check.vlft = unpack(packed, check.work)

@@ -15,12 +15,12 @@ from gpu_check.harness import GOLDENS, Check, Failure, Json, events, read_json_l
 CASES = GOLDENS / "cases"
 ADAPTER = "adapter_model.safetensors"
 GOLDEN_ANSWER_TOKENS = 24
-MOST_PROCESSES = 8
+MAX_PROCESSES = 8
 # The share of the experts' rows that rounding may move. On the interpreter it moves at most 0.8%.
-MOST_MOVED_ROWS = 0.03
+MAX_MOVED_ROWS = 0.03
 
 
-# Limits of relative errors, as in the CPU's tests. That of an adapter's tensor is relative to its change in training.
+# Limits of relative errors, as in the CPU's tests. "change" is an adapter tensor's error over its change in training.
 F32_LIMITS = {"loss": 1e-5, "grad_norm": 1e-4, "change": 1e-2}
 BF16_LIMITS = {"loss": 3e-3, "grad_norm": 3e-2}
 TIMES_PYTORCHS_ERROR = 1.5
@@ -35,7 +35,7 @@ def read_tensors(path: Path) -> dict[str, array.array]:
 
 
 def experts(case: str) -> tuple[int, int]:
-    """How many a token goes to, and how many there are."""
+    """The case's number of experts for each token, and in all. Both are 0 for a dense model."""
     model = CASES / case / tomllib.loads((CASES / case / "run.toml").read_text())["model"]["id"]
     text = json.loads((model / "config.json").read_text()).get("text_config", {})
     return text.get("num_experts_per_tok", 0), text.get("num_experts", text.get("num_local_experts", 0))
@@ -46,11 +46,13 @@ def step_errors(ours: list[Json], theirs: list[Json]) -> dict[str, list[float]]:
     if len(ours) != len(theirs):
         raise Failure(f"{len(ours)} steps, not {len(theirs)}")
     pairs = list(zip(ours, theirs, strict=True))
-    return {key: [abs(own[key] - other[key]) / other[key] for own, other in pairs] for key in ("loss", "grad_norm")}
+    return {
+        key: [abs(found[key] - wanted[key]) / wanted[key] for found, wanted in pairs] for key in ("loss", "grad_norm")
+    }
 
 
-def hold(errors: dict[str, list[float]], limits: dict[str, float]) -> Json:
-    """The largest error of each kind."""
+def require_within(errors: dict[str, list[float]], limits: dict[str, float]) -> Json:
+    """Fails if an error exceeds its limit, and otherwise returns the largest error of each kind."""
     for kind, values in errors.items():
         limit = limits[kind]
         if beyond := [error for error in values if not error <= limit]:
@@ -62,12 +64,13 @@ def in_f32(check: Check, case: str) -> Json:
     golden = CASES / case
     run = check.train(f"{case}-f32", golden / "run.toml", [])
     errors = step_errors(events(run, "step"), events(golden, "step"))
-    start, ours = read_tensors(golden / "init" / ADAPTER), read_tensors(run / "adapter" / ADAPTER)
+    start = read_tensors(golden / "init" / ADAPTER)
+    ours = read_tensors(run / "adapter" / ADAPTER)
     errors["change"] = [
         math.dist(ours[name], values) / math.dist(start[name], values)
         for name, values in read_tensors(golden / "adapter.safetensors").items()
     ]
-    return hold(errors, F32_LIMITS)
+    return require_within(errors, F32_LIMITS)
 
 
 def first_gradients(run: Path) -> list[array.array]:
@@ -77,8 +80,9 @@ def first_gradients(run: Path) -> list[array.array]:
 
 
 def in_bf16(check: Check, case: str) -> Json:
-    """The first step's gradients are held against the CPU's in f32, with PyTorch's own error in bf16 as the measure."""
-    golden, saving = CASES / case, ["train.save_every=1", "train.keep_checkpoints=0"]
+    """Compares the first gradients with the CPU's in f32. The limit is a multiple of PyTorch's error in bf16."""
+    golden = CASES / case
+    saving = ["train.save_every=1", "train.keep_checkpoints=0"]
     run = check.train(f"{case}-bf16", golden / "run.toml", [*saving, "model.dtype=bf16"])
     exact = first_gradients(check.train(f"{case}-cpu", golden / "run.toml", [*saving, "model.device=cpu"]))
     distances = [math.dist(*pair) for pair in zip(first_gradients(run), exact, strict=True)]
@@ -87,11 +91,11 @@ def in_bf16(check: Check, case: str) -> Json:
     errors["whole"] = [math.hypot(*distances) / math.hypot(*sizes)]
     errors["worst_tensor"] = [distance / size for distance, size in zip(distances, sizes, strict=True)]
     pytorch = json.loads((golden / "bf16-error.json").read_text())
-    return hold(errors, BF16_LIMITS | {kind: TIMES_PYTORCHS_ERROR * error for kind, error in pytorch.items()})
+    return require_within(errors, BF16_LIMITS | {kind: TIMES_PYTORCHS_ERROR * error for kind, error in pytorch.items()})
 
 
 def against_conservative_path(check: Check, case: str) -> Json:
-    """One step. The paths round differently too, and their losses compare only where they choose the same experts."""
+    """One step on each path. They round differently, so losses are compared only if both choose the same experts."""
 
     def step(path: str) -> tuple[list[Json], list[int]]:
         profile = check.result_path(f"{case}-{path}-profile.jsonl")
@@ -101,16 +105,18 @@ def against_conservative_path(check: Check, case: str) -> Json:
         )
         return events(run, "step"), [rows for layer in read_json_lines(profile)[0]["expert_rows"] for rows in layer]
 
-    (fast, fast_rows), (conservative, rows) = step("fast"), step("conservative")
+    fast, fast_rows = step("fast")
+    conservative, rows = step("conservative")
     errors = step_errors(fast, conservative)
     moved = sum(abs(ours - theirs) for ours, theirs in zip(fast_rows, rows, strict=True)) / 2 / sum(rows)
-    if moved > MOST_MOVED_ROWS:
+    if moved > MAX_MOVED_ROWS:
         raise Failure(f"{moved:.0%} of the rows go to other experts")
-    return {"moved_rows": moved, **(errors if moved else hold(errors, BF16_LIMITS))}
+    return {"moved_rows": moved, **(errors if moved else require_within(errors, BF16_LIMITS))}
 
 
 def greedy_tokens(check: Check, case: str) -> Json:
-    golden, predictions = CASES / case, check.result_path(f"{case}-answers.jsonl")
+    golden = CASES / case
+    predictions = check.result_path(f"{case}-answers.jsonl")
     files = ["--adapter", str(golden / "init"), "--data", str(GOLDENS / "data" / "train.jsonl")]
     arguments = ["eval", str(golden / "run.toml"), *files, "--generate", "--predictions", str(predictions)]
     settings = [f"generate.max_new_tokens={GOLDEN_ANSWER_TOKENS}", f"train.output_dir={check.work_path(case)}"]
@@ -142,7 +148,7 @@ def parity(check: Check) -> None:
         chosen, count = experts(case)
         if count:
             comparisons[f"{case} in bf16, on both paths"] = partial(against_conservative_path, check, case)
-        # Otherwise rounding to bf16 sends some tokens to other experts, and the run leaves the golden one.
+        # Otherwise rounding to bf16 sends some tokens to other experts, and the run diverges from the golden.
         if chosen == count:
             comparisons[f"{case} in bf16"] = partial(in_bf16, check, case)
 
@@ -152,12 +158,12 @@ def parity(check: Check) -> None:
         except Failure as failure:
             check.fault(f"{title}: {failure}")
 
-    with ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(MAX_PROCESSES, os.cpu_count() or 1)) as pool:
         list(pool.map(compare, comparisons))
     check.note(
         f"{len(check.report.figures)} of {len(comparisons)} comparisons passed; golden cases: {len(check.cases)}"
     )
     if rerouted := sum(bool(figures.get("moved_rows")) for figures in check.report.figures.values()):
         check.note(
-            f"in {rerouted} of them the two paths chose other experts for a few rows, so only the routing compares"
+            f"in {rerouted} of them the two paths chose other experts for a few rows, so only the routing was compared"
         )

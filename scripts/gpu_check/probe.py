@@ -24,7 +24,7 @@ def package_versions() -> dict[str, str]:
 
 
 def find_cublas(check: Check) -> None:
-    """Where the loader has none, takes the toolkit's or PyTorch's."""
+    """If the loader finds no cuBLAS, adds the toolkit's or PyTorch's to LD_LIBRARY_PATH."""
     if check.run("cublas", [sys.executable, "-c", f"import ctypes; ctypes.CDLL('{CUBLAS}')"]).status == 0:
         return
     in_packages = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{CUBLAS}"))
@@ -37,7 +37,7 @@ def find_cublas(check: Check) -> None:
 
 
 def require_usable_gpu(check: Check) -> None:
-    """Whether vlft opens it. A self-test that fails or hangs after that is for `doctor` to explain."""
+    """Fails if vlft cannot open the GPU. A self-test that fails or hangs is left for the stage `doctor`."""
     command = [str(check.vlft), "check", str(GOLDENS / "cases" / "qwen3-vl" / "run.toml"), "--set", "model.device=cuda"]
     try:
         with check.half_of_the_time():

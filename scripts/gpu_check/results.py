@@ -1,4 +1,4 @@
-"""What a check leaves behind: summary.json as it goes, and at the end a summary and one archive."""
+"""The output: summary.json after each stage, and at the end a summary and one archive."""
 
 import dataclasses
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 from gpu_check.harness import Report
 
 # Before compression, so the archive stays under 16 MiB.
-MOST_BYTES = 15 * 2**20
+MAX_BYTES = 15 * 2**20
 CUT = b"\n[the middle of this file was left out]\n"
 
 
@@ -26,10 +26,10 @@ def summary(reports: list[Report]) -> str:
 
 
 def write_archive(folder: Path) -> Path:
-    """Where the logs are too long, the longest lose their middles."""
+    """If the logs exceed MAX_BYTES, the middle of the longest ones is cut out."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    longest = MOST_BYTES
-    while sum(min(path.stat().st_size, longest) for path in paths) > MOST_BYTES:
+    longest = MAX_BYTES
+    while sum(min(path.stat().st_size, longest) for path in paths) > MAX_BYTES:
         longest //= 2
     target = folder.with_name(f"{folder.name}.tar.gz")
     with tarfile.open(target, "w:gz") as archive:
@@ -40,6 +40,7 @@ def write_archive(folder: Path) -> Path:
                     file.seek(-(longest // 2), io.SEEK_END)
                     content = content[: longest // 2] + CUT + file.read()
             member = tarfile.TarInfo(str(path.relative_to(folder.parent)))
-            member.size, member.mtime = len(content), int(path.stat().st_mtime)
+            member.size = len(content)
+            member.mtime = int(path.stat().st_mtime)
             archive.addfile(member, io.BytesIO(content))
     return target

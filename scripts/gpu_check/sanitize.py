@@ -8,19 +8,19 @@ from gpu_check.probe import find_tool
 
 CONFIG = GOLDENS / "cases" / "qwen3-vl-moe-fp8" / "run.toml"
 SETTINGS = ["model.device=cuda", "model.dtype=bf16", "train.max_steps=1"]
-# cuBLAS's kernels synchronise in ways that the tools may not follow. initcheck must see them, for what they write.
+# cuBLAS's kernels synchronise in ways that the tools may not follow. initcheck must see their writes.
 WITHOUT_CUBLAS = ["--kernel-name-exclude", "regex=^(_Z|nvjet|sm[0-9]+_|ampere_|cutlass)"]
 TOOLS = {"memcheck": [], "racecheck": WITHOUT_CUBLAS, "initcheck": [], "synccheck": WITHOUT_CUBLAS}
 PREFIX = "========= "  # of the sanitizer's own lines
-# Lines that say nothing of a kernel.
+# Headers and summaries, which report no fault of a kernel.
 FRAME = re.compile(r"COMPUTE-SANITIZER|.*SUMMARY|Target application returned|Error: process didn't terminate|$")
-# Such as "Error: Device not supported". A race is reported as "Error: Race reported between ...".
+# The sanitizer cannot run, as in "Error: Device not supported". But "Error: Race reported" is a finding.
 REFUSAL = re.compile(r"Error: (?!Race|Potential)")
 NOT_ATTACHED = "terminated before first instrumented API call"
 
 
 def verdict(output: Output) -> str:
-    """The summary of a clean run."""
+    """Returns the summary line of a clean run. Raises Failure on a finding, and Skipped if the tool cannot run."""
     lines = [line.removeprefix(PREFIX).strip() for line in output.stdout.splitlines() if line.startswith(PREFIX)]
     findings = [line for line in lines if not FRAME.match(line)]
     if refusals := [*filter(REFUSAL.match, findings[:1]), *(line for line in findings if NOT_ATTACHED in line)]:

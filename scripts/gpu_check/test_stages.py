@@ -67,10 +67,10 @@ class Stages(unittest.TestCase):
 
     def test_an_error_past_its_limit_or_nan_fails(self) -> None:
         limits = parity.F32_LIMITS
-        self.assertEqual(parity.hold({"change": [0.001, 0.01]}, limits), {"change": 0.01})
+        self.assertEqual(parity.require_within({"change": [0.001, 0.01]}, limits), {"change": 0.01})
         for error in (0.011, math.nan):
             with self.assertRaisesRegex(Failure, "change is off"):
-                parity.hold({"change": [0.001, error]}, limits)
+                parity.require_within({"change": [0.001, error]}, limits)
 
     def test_only_models_that_choose_experts_are_spared_the_bf16_golden(self) -> None:
         experts = {case.name: parity.experts(case.name) for case in parity.CASES.iterdir()}

@@ -13,12 +13,19 @@ from gpu_check.harness import ROOT, Check, Json, read_json_lines
 
 RECIPE = ROOT / "configs" / "invoice-qwen3-vl-30b.toml"
 INVOICES = ROOT / "configs" / "invoices"
-# An invoice and its answer in Qwen's own tokenizer. The checkpoint's has a token for almost every character.
-INVOICE_TOKENS, ANSWER_TOKENS = 313, 59
-LONG_TOKENS, LONG_ANSWER_TOKENS, LONG_IMAGE_SIDE = 1000, 80, 960
+# An invoice's and its answer's length in Qwen's tokens. The random model has a token for almost every character,
+# so texts are cut to these lengths.
+INVOICE_TOKENS = 313
+ANSWER_TOKENS = 59
+LONG_TOKENS = 1000
+LONG_ANSWER_TOKENS = 80
+LONG_IMAGE_SIDE = 960
 REHEARSAL = ["data.max_pixels=4096", "train.gradient_accumulation=2", "train.epochs=2", "generate.max_new_tokens=3"]
-REHEARSAL_EXAMPLES, REHEARSAL_TOKENS, REHEARSAL_ANSWER_TOKENS, REHEARSAL_IMAGE_SIDE = 5, 40, 8, 64
-# Steps and nothing else.
+REHEARSAL_EXAMPLES = 5
+REHEARSAL_TOKENS = 40
+REHEARSAL_ANSWER_TOKENS = 8
+REHEARSAL_IMAGE_SIDE = 64
+# Turns off shuffling, validation and checkpoints, so that only steps are timed.
 ONLY_STEPS = ["data.shuffle=false", "data.validation=", "data.validation_split=0.0", "train.save_every=0"]
 ONLY_STEPS += ["train.select=last", "train.patience="]
 
@@ -50,7 +57,7 @@ def noise_png(side: int, seed: int) -> bytes:
 
 
 def on_random_model(check: Check, name: str, images: list[Path], tokens: int, answer_tokens: int) -> Workload:
-    """The invoices' answers are cut to `answer_tokens`, and the prompt until the mean example has `tokens`."""
+    """Cuts the invoices' answers to `answer_tokens`, and sizes the prompt so that the mean example has `tokens`."""
     data = check.work_path(f"{name}.jsonl")
     answers = [record["text"][: answer_tokens - 1] for record in read_json_lines(INVOICES / "invoices.jsonl")]
     records = [{"image_path": str(image), "text": answer} for image, answer in zip(images, answers, strict=False)]

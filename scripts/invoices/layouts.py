@@ -56,7 +56,7 @@ def totals(page: Page, invoice: Invoice, left: int, y: int, *, filled: bool = Fa
 
 
 def banner(page: Page, invoice: Invoice) -> None:
-    """The vendor reversed out of a coloured band, above a striped table."""
+    """The vendor in white on a coloured band, above a striped table."""
     page.draw.rectangle((0, 0, page.width, 76), page.accent)
     page.text(page.left, 38, invoice.vendor, 23, bold=True, colour=PAPER)
     page.text(page.left, 61, invoice.address, colour=PAPER)

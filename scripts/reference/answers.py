@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Answer each example's last turn greedily with transformers and PEFT: what `vlft eval --generate` is held against.
+"""Answer each example's last turn greedily with transformers and PEFT: the reference for `vlft eval --generate`.
 
 Prints one line of JSON for each example, and the time that generating took to standard error.
 """
@@ -61,7 +61,8 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     config = peft_train.read_config(args.config, [*args.set, f"lora.init_from={args.adapter}"])
-    model, encode = peft_train.load_model(config), peft_train.Encoder(config["model"]["id"], config["data"])
+    model = peft_train.load_model(config)
+    encode = peft_train.Encoder(config["model"]["id"], config["data"])
     conversations = peft_train.read_conversations(args.data, config["data"].get("prompt", ""))
     started = time.perf_counter()
     for tokens in greedy_tokens(model, encode, conversations, args.max_new_tokens):

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold a run against the reference run of the same config. Exits 1 where they differ.
+"""Compare a run with the reference run of the same config. Exits 1 where they differ.
 
 Adapters are compared by how they moved from their common start: the weights
 themselves would agree after a few steps even with wrong gradients.
@@ -10,11 +10,19 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors.numpy import load_file
 
-# dtype: (relative loss error, relative gradient-norm error, and for each tensor's change: lowest cosine, size error)
-TOLERANCES = {"f32": (5e-4, 1e-2, 0.98, 0.05), "bf16": (3e-3, 3e-2, 0.93, 0.1)}
+
+class Tolerance(NamedTuple):
+    loss: float  # relative, as is grad_norm
+    grad_norm: float
+    lowest_cosine: float  # between a tensor's change and the reference's
+    size_error: float  # relative, of that change's norm
+
+
+TOLERANCES = {"f32": Tolerance(5e-4, 1e-2, 0.98, 0.05), "bf16": Tolerance(3e-3, 3e-2, 0.93, 0.1)}
 
 
 def steps(run: Path) -> list[dict]:
@@ -27,30 +35,32 @@ def weights(adapter: Path) -> dict:
 
 
 def differences(reference: Path, run: Path, init: Path, dtype: str) -> Iterator[str]:
-    loss_error, norm_error, _, _ = TOLERANCES[dtype]
-    limits = {"tokens": 0, "supervised_tokens": 0, "learning_rate": 1e-6, "loss": loss_error, "grad_norm": norm_error}
-    wanted, got = steps(reference), steps(run)
+    limits = {"tokens": 0, "supervised_tokens": 0, "learning_rate": 1e-6}
+    limits |= {"loss": TOLERANCES[dtype].loss, "grad_norm": TOLERANCES[dtype].grad_norm}
+    wanted = steps(reference)
+    got = steps(run)
     if not wanted or len(wanted) != len(got):
         yield f"{len(got)} steps, the reference has {len(wanted)}"
-    for a, b in zip(wanted, got, strict=False):
+    for expected, found in zip(wanted, got, strict=False):
         for key, limit in limits.items():
-            if not abs(a[key] - b[key]) <= limit * abs(a[key]):
-                yield f"step {a['step']}: {key} is {b[key]}, the reference has {a[key]}"
+            if not abs(expected[key] - found[key]) <= limit * abs(expected[key]):
+                yield f"step {expected['step']}: {key} is {found[key]}, the reference has {expected[key]}"
     yield from adapter_differences(weights(init), weights(reference / "adapter"), weights(run / "adapter"), dtype)
 
 
 def adapter_differences(start: dict, wanted: dict, got: dict, dtype: str) -> Iterator[str]:
-    _, _, lowest_cosine, size_error = TOLERANCES[dtype]
+    tolerance = TOLERANCES[dtype]
     if {k: v.shape for k, v in wanted.items()} != {k: v.shape for k, v in got.items()}:
         yield f"adapter keys or shapes differ, such as {sorted(wanted.keys() ^ got.keys())[:2]}"
         return
     for key in wanted:
-        a, b = (wanted[key] - start[key]).ravel(), (got[key] - start[key]).ravel()
-        if not a.any():
+        expected = (wanted[key] - start[key]).ravel()
+        found = (got[key] - start[key]).ravel()
+        if not expected.any():
             continue
-        size = (b @ b / (a @ a)) ** 0.5
-        cosine = a @ b / (a @ a) / max(size, 1e-30)
-        if not (cosine >= lowest_cosine and abs(size - 1) <= size_error):
+        size = (found @ found / (expected @ expected)) ** 0.5
+        cosine = expected @ found / (expected @ expected) / max(size, 1e-30)
+        if not (cosine >= tolerance.lowest_cosine and abs(size - 1) <= tolerance.size_error):
             yield f"{key}: its change has cosine {cosine:.3f} with the reference's, and {size:.2f} times the size"
 
 

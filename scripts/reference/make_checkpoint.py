@@ -84,7 +84,8 @@ def base_config(hub: str | None, family: str) -> dict:
 
 def shrink(config: dict) -> None:
     """Make every dimension small and, where the architecture allows, distinct."""
-    text, vision = config.get("text_config", config), config["vision_config"]
+    text = config.get("text_config", config)
+    vision = config["vision_config"]
     small = {
         "hidden_size": 128,
         "intermediate_size": 320,
@@ -109,8 +110,9 @@ def shrink(config: dict) -> None:
 
 
 def shrink_around_heads(config: dict) -> None:
-    """Keep the published head sizes, and widths that are whole FP8 blocks."""
-    text, vision = config.get("text_config", config), config["vision_config"]
+    """Shrink the model, but keep the published head sizes, and make the widths multiples of an FP8 block."""
+    text = config.get("text_config", config)
+    vision = config["vision_config"]
     small = {
         "hidden_size": 256,
         "intermediate_size": 384,
@@ -129,7 +131,8 @@ def shrink_around_heads(config: dict) -> None:
 
 
 def cut_depth(config: dict, layers: int | None, vision_layers: int | None) -> None:
-    text, vision = config.get("text_config", config), config["vision_config"]
+    text = config.get("text_config", config)
+    vision = config["vision_config"]
     if layers:
         text["num_hidden_layers"] = layers
         if "layer_types" in text:
@@ -189,7 +192,8 @@ def to_fp8(weight: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor
 
 class ShardWriter:
     def __init__(self, folder: Path, shard_bytes: int) -> None:
-        self.folder, self.shard_bytes = folder, shard_bytes
+        self.folder = folder
+        self.shard_bytes = shard_bytes
         self.pending: dict[str, torch.Tensor] = {}
         self.shards: list[list[str]] = []
         self.total = 0
@@ -247,8 +251,8 @@ def main() -> None:
         "--hub", help="Qwen, the publisher on the hub, or a folder with a folder for each of its models"
     )
     parser.add_argument("--template", help="the model of --hub, or else the golden, to take the chat template from")
-    parser.add_argument("--layers", type=int)
-    parser.add_argument("--vision-layers", type=int)
+    parser.add_argument("--layers", type=int, help="of the decoder")
+    parser.add_argument("--vision-layers", type=int, help="of the vision tower")
     parser.add_argument("--fp8", action="store_true", help="Qwen3-VL's official block-FP8 layout")
     parser.add_argument("--twin", type=Path, help="with --fp8: also write the same values as f32, for transformers")
     parser.add_argument("--seed", type=int, default=0)

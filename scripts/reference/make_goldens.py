@@ -21,7 +21,7 @@ GOLDENS = Path(__file__).resolve().parents[2] / "tests" / "goldens"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=GOLDENS)
-    parser.add_argument("--only", default="", help="only the models whose names start so, and their cases")
+    parser.add_argument("--only", default="", help="only the models whose names have this prefix, and their cases")
     args = parser.parse_args()
     out = args.out
     torch.set_num_threads(1)  # the order of a sum depends on the number of threads

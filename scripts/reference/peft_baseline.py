@@ -27,7 +27,7 @@ import peft_train
 from answers import PER_TOKEN
 
 CANNOT_RUN = 3
-# Memory for the activations, as a share of the weights'. A machine whose GPU shares its memory freezes without it.
+# Memory for the activations, as a share of the weights'. Running out freezes a machine with unified memory.
 HEADROOM = 0.25
 
 
@@ -85,7 +85,7 @@ def collate(examples: list[peft_train.Sequence]) -> tuple[dict, torch.Tensor]:
     for key in {key for inputs, _ in examples for key in inputs}:
         values = [inputs[key] for inputs, _ in examples if key in inputs]
         is_padded = key in PER_TOKEN or values[0].dim() > 2  # SmolVLM's tiles are [1, tiles, ...]
-        batch[key] = pad_sequence([own[0] for own in values], batch_first=True) if is_padded else torch.cat(values)
+        batch[key] = pad_sequence([value[0] for value in values], batch_first=True) if is_padded else torch.cat(values)
     places = [(row, position) for row, (_, positions) in enumerate(examples) for position in positions.tolist()]
     return batch, torch.tensor(places).T
 
@@ -100,7 +100,8 @@ def mean_loss(model: peft.PeftModel, batch: dict, places: torch.Tensor) -> torch
 
 
 def train(model: peft.PeftModel, config: dict, device: torch.device) -> Iterator[dict]:
-    data, settings = config["data"], config["train"]
+    data = config["data"]
+    settings = config["train"]
     encode = peft_train.Encoder(config["model"]["id"], data)
     conversations = peft_train.read_conversations(Path(data["train"]), data.get("prompt", ""))
     batches = peft_train.step_batches(conversations, settings)
@@ -108,8 +109,8 @@ def train(model: peft.PeftModel, config: dict, device: torch.device) -> Iterator
     optimizer, scheduler = peft_train.make_optimizer(weights, settings, len(batches), fused=True)
     wait = torch.get_device_module(device).synchronize
     model.train()
-    for step, own in enumerate(batches, 1):
-        batch, places = collate([sequence for conversation in own for sequence in encode(*conversation)])
+    for step, step_conversations in enumerate(batches, 1):
+        batch, places = collate([sequence for conversation in step_conversations for sequence in encode(*conversation)])
         wait()
         started = time.perf_counter()
         loss = mean_loss(model, batch, places)
@@ -136,7 +137,8 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     config = peft_train.read_config(args.config, args.set)
-    device, output = torch.device(config["model"]["device"]), Path(config["train"]["output_dir"])
+    device = torch.device(config["model"]["device"])
+    output = Path(config["train"]["output_dir"])
     if device.type == "cuda" and not torch.cuda.is_available():
         give_up(f"PyTorch {torch.__version__} sees no GPU")
     torch.manual_seed(config["train"].get("seed", 42))
@@ -151,7 +153,7 @@ def main() -> None:
     for record in train(model, config, device):
         print(json.dumps(record), flush=True)
         records.append(record)
-    # On a GPU the host's share is left out, in the baseline's favour: it is mostly mapped files.
+    # On a GPU the host's memory, which is mostly mapped files, is left out in the baseline's favour.
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else on_host
     records.append({"event": "end", "peak_memory_bytes": peak})

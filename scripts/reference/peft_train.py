@@ -2,7 +2,7 @@
 """Run a vlft config through transformers and PEFT.
 
 Writes metrics.jsonl and adapter/ as vlft does, so that compare.py
-can hold the two runs side by side. It is also the CPU's speed baseline: it computes
+can compare the two runs. It is also the CPU's speed baseline: it computes
 logits at supervised positions only and does not recompute activations.
 It takes examples in file order, makes no validation split, and validates once, at the end.
 """
@@ -24,7 +24,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, get_schedul
 Sequence = tuple[dict, torch.Tensor]  # model inputs, and the positions of the supervised tokens
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "auto": torch.bfloat16}
-LANGUAGE, VISION = r".*\.(language_model|text_model)\.", r".*\.(visual|vision_model|connector)\."
+LANGUAGE = r".*\.(language_model|text_model)\."
+VISION = r".*\.(visual|vision_model|connector)\."
 
 
 def read_config(path: Path, overrides: list[str]) -> dict:
@@ -103,7 +104,8 @@ def read_conversations(path: Path, prompt: str) -> list[tuple[list[dict], list[P
     for line in path.read_text().splitlines():
         record = json.loads(line)
         if "messages" in record:
-            messages, images = record["messages"], record.get("images", [])
+            messages = record["messages"]
+            images = record.get("images", [])
         else:
             question = [{"type": "image"}, {"type": "text", "text": prompt}]
             answer = [{"type": "text", "text": record["text"]}]
@@ -157,7 +159,8 @@ class Encoder:
 
 
 def summed_loss(model: PeftModel, inputs: dict, positions: torch.Tensor) -> torch.Tensor:
-    inputs, positions = {key: value.to(model.device) for key, value in inputs.items()}, positions.to(model.device)
+    inputs = {key: value.to(model.device) for key, value in inputs.items()}
+    positions = positions.to(model.device)
     logits = model(**inputs, logits_to_keep=positions - 1, use_cache=False).logits[0]
     return torch.nn.functional.cross_entropy(logits.float(), inputs["input_ids"][0, positions], reduction="sum")
 
@@ -196,7 +199,8 @@ def train(model: PeftModel, encode: Encoder, conversations: list, settings: dict
     for step, batch in enumerate(batches):
         examples = [sequence for conversation in batch for sequence in encode(*conversation)]
         started = time.perf_counter()  # preprocessing is left out, in the baseline's favour
-        supervised, loss = sum(len(positions) for _, positions in examples), 0.0
+        supervised = sum(len(positions) for _, positions in examples)
+        loss = 0.0
         for example in examples:
             share = summed_loss(model, *example) / supervised
             share.backward()
@@ -234,7 +238,8 @@ def main() -> None:
         model.save_pretrained(args.write_init)
         return
 
-    data, output = config["data"], Path(config["train"]["output_dir"])
+    data = config["data"]
+    output = Path(config["train"]["output_dir"])
     encode = Encoder(config["model"]["id"], data)
     output.mkdir(parents=True, exist_ok=True)
     with (output / "metrics.jsonl").open("w") as metrics:

@@ -100,7 +100,7 @@ def write_adapter(model_folder: Path, folder: Path, legacy: bool, targets: list[
     freeze_model(model)
     get_peft_model(model, targets, 8, 16, dropout=0.0, freeze=False, verbose=False, legacy=legacy)
     zeros = [(key, value) for key, value in tree_flatten(model.parameters()) if key.endswith((".B", ".lora_b"))]
-    spread = 0.02 if legacy else 0.05  # The older layers start with a larger A.
+    spread = 0.02 if legacy else 0.05  # The legacy layers start with a larger A.
     model.load_weights([(key, spread * mx.random.normal(value.shape)) for key, value in zeros], strict=False)
     save_adapter(model, folder / "adapters.safetensors")
     return model

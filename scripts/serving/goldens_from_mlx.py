@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Regenerate tests/goldens/export/gemma4: an 8-bit model, an adapter in each layout, and the sums that MLX computes.
+"""Regenerate tests/goldens/export/gemma4: an 8-bit model, an adapter in each layout, and MLX's merged weights.
 
 Needs the packages that scripts/check-serving installs for MLX.
 """
@@ -25,10 +25,11 @@ def main() -> None:
     for layout in ("A", "lora_a"):
         model = gemma4.write_adapter(out / "model", out / layout, legacy=layout == "A", targets=TARGETS)
         model.set_dtype(mx.float32)
-        layers, sums = dict(model.named_modules()), {}
+        layers = dict(model.named_modules())
+        sums = {}
         for name in TARGETS:
             inputs = layers[name]["A" if layout == "A" else "lora_a"].shape[0]
-            # The layer's own forward pass, on the identity.
+            # The adapted layer's output for the identity is its merged weight, transposed.
             sums[f"{name}.weight"] = mx.contiguous(layers[name](mx.eye(inputs)).T)
         mx.save_safetensors(str(out / layout / "sums.safetensors"), sums)
 

@@ -62,7 +62,7 @@ def write(folder: Path, config: PretrainedConfig, lora: LoraConfig) -> None:
 
 
 def write_fp8(folder: Path, name: str, side: int) -> None:
-    """One matrix that has no adapter, as PyTorch rounds it."""
+    """Writes a matrix that has no adapter as PyTorch rounds it to FP8, in blocks of `side` x `side`."""
     weight = load_file(folder / "model/model.safetensors")[name]
     blocks = weight.view(weight.shape[0] // side, side, -1, side)
     scales = blocks.abs().amax(dim=(1, 3), keepdim=True) / 448

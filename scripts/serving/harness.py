@@ -1,4 +1,4 @@
-"""What the outside checks share: running vlft, and judging two results against the adapter's own effect."""
+"""What the serving checks share: running vlft, and judging a difference by the size of the adapter's effect."""
 
 import json
 import os
@@ -9,8 +9,7 @@ from typing import Any
 GOLDENS = Path(__file__).resolve().parents[2] / "tests/goldens"
 # The share of the adapter's effect by which two results may differ.
 TOLERANCE = 0.1
-# Flags for vLLM.
-ON_A_SMALL_CPU = ["--enforce-eager", "--max-model-len=512", "--max-num-seqs=2", "--max-num-batched-tokens=512"]
+VLLM_CPU_FLAGS = ["--enforce-eager", "--max-model-len=512", "--max-num-seqs=2", "--max-num-batched-tokens=512"]
 
 
 def vlft(*words: object) -> str:
@@ -28,14 +27,15 @@ class Run:
     """A golden case, trained until its adapter has a clear effect."""
 
     def __init__(self, case: str, folder: Path, *overrides: str) -> None:
-        self.folder, self.adapter = folder, folder / "adapter"
+        self.folder = folder
+        self.adapter = folder / "adapter"
         settings = [f"train.output_dir={folder}", "train.max_steps=12", "train.learning_rate=0.003", *overrides]
         self.config = [GOLDENS / "cases" / case / "run.toml", *(f"--set={setting}" for setting in settings)]
         self.printed = vlft("train", *self.config)
         self.model = Path(json.loads((self.adapter / "adapter_config.json").read_text())["base_model_name_or_path"])
 
     def losses(self, data: Path) -> tuple[float, float]:
-        """Without the adapter, and with it."""
+        """The loss without the adapter, and with it."""
         base, adapted = (vlft_json("eval", *self.config, "--data", data, *flag)["loss"] for flag in (["--base"], []))
         return base, adapted
 

@@ -17,15 +17,20 @@ import tempfile
 from pathlib import Path
 
 LIMIT = 4 << 30
-HIDDEN, EXPERTS, INNER, VOCABULARY = 2048, 128, 768, 151936
+HIDDEN = 2048
+EXPERTS = 128
+INNER = 768
+VOCABULARY = 151936
 ATTENTION = {"q_proj": [4096, HIDDEN], "k_proj": [512, HIDDEN], "v_proj": [512, HIDDEN], "o_proj": [HIDDEN, 4096]}
 Shapes = dict[str, list[int]]
 
 
 def write_tensors(path: Path, shapes: Shapes, dtype: str, filling: bytes = b"") -> int:
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * (4 if dtype == "F32" else 2)
+        start = end
+        end = end + math.prod(shape) * (4 if dtype == "F32" else 2)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

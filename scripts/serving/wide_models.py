@@ -13,7 +13,8 @@ WIDTHS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1
 
 
 def write_model(name: str, work: Path) -> Path:
-    folder, model = work / name, next(model for model in models.MODELS if model.name == name)
+    folder = work / name
+    model = next(model for model in models.MODELS if model.name == name)
     if folder.exists():
         return folder
     files: dict[str, Any] = copy.deepcopy(model.files)

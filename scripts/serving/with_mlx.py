@@ -18,7 +18,8 @@ from mlx_vlm.utils import load_model, prepare_inputs
 import gemma4
 from harness import GOLDENS, Run, Verdicts, vlft
 
-PROMPT, IMAGE = "<bos> <|image|> w12 w30 w41 w17", str(GOLDENS / "data/0.png")
+PROMPT = "<bos> <|image|> w12 w30 w41 w17"
+IMAGE = str(GOLDENS / "data/0.png")
 
 
 def log_probabilities(model: nn.Module, inputs: dict) -> mx.array:
@@ -30,9 +31,9 @@ def log_probabilities(model: nn.Module, inputs: dict) -> mx.array:
 
 
 def compare(name: str, models: list[nn.Module], inputs: dict, verdicts: Verdicts) -> None:
-    """`models`: the base, the base with the adapter, and the one that should equal that."""
+    """`models`: the base, the base with the adapter, and the merged model, which should equal the second."""
     base, adapted, other = (log_probabilities(model, inputs) for model in models)
-    error, effect = (mx.abs(own - adapted).mean().item() for own in (other, base))
+    error, effect = (mx.abs(found - adapted).mean().item() for found in (other, base))
     verdicts.compare(name, error, effect)
 
 
@@ -43,13 +44,14 @@ def check_gemma(work: Path, verdicts: Verdicts) -> None:
     base, processor = mlx_vlm.load(str(work / "gemma"))
     inputs = prepare_inputs(processor, images=[IMAGE], prompts=PROMPT)
     for layout, kind in [("A", "same"), ("lora_a", "same"), ("lora_a", "bf16")]:
-        name, out = f"mlx-vlm, 8-bit Gemma 4 fused with a `{layout}` adapter to {kind}", work / f"{layout}-{kind}"
+        name = f"mlx-vlm, 8-bit Gemma 4 fused with a `{layout}` adapter to {kind}"
+        out = work / f"{layout}-{kind}"
         vlft("merge", "--model", work / "gemma", "--adapter", work / layout, "--out", out, "--format", kind)
-        fused, own_processor = mlx_vlm.load(str(out))
+        fused, fused_processor = mlx_vlm.load(str(out))
         compare(name, [base, adapted[layout], fused], inputs, verdicts)
         before, expected, found = (
-            mlx_vlm.generate(model, own, PROMPT, image=[IMAGE], max_tokens=8, temperature=0).text
-            for model, own in [(base, processor), (adapted[layout], processor), (fused, own_processor)]
+            mlx_vlm.generate(model, model_processor, PROMPT, image=[IMAGE], max_tokens=8, temperature=0).text
+            for model, model_processor in [(base, processor), (adapted[layout], processor), (fused, fused_processor)]
         )
         verdicts.require(f"{name}, answer", before != expected == found, f"{found!r}, {expected!r} and {before!r}")
 
@@ -71,7 +73,8 @@ def check_converted(case: str, work: Path, vision: str, verdicts: Verdicts) -> N
 
 
 def main() -> None:
-    work, verdicts = Path(sys.argv[1]), Verdicts()
+    work = Path(sys.argv[1])
+    verdicts = Verdicts()
     warnings.simplefilter("ignore")
     check_gemma(work, verdicts)
     check_converted("qwen2.5-vl", work, '["qkv", "merger.mlp.0"]', verdicts)

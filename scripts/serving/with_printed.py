@@ -1,7 +1,7 @@
 """Following only the printed commands and the model card, transformers and vLLM give `vlft eval`'s tokens.
 
-All compute in f32, and the bases' generation_config.json samples. This runs in vLLM's environment, and the card's
-code for transformers in that of TRANSFORMERS_PYTHON.
+All three compute in f32, and each base model's generation_config.json turns sampling on. This script runs in vLLM's
+environment, and starts TRANSFORMERS_PYTHON for the card's transformers code.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import GOLDENS, ON_A_SMALL_CPU, Run, Verdicts, vlft
+from harness import GOLDENS, VLLM_CPU_FLAGS, Run, Verdicts, vlft
 from wide_models import write_model
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
@@ -36,8 +36,8 @@ CASES = {
     "qwen2.5-vl": ["data.max_pixels=2000", "data.prompt=Read <image> and answer."],
     "smolvlm": ["data.longest_edge=64"],
 }
-MOST_TOKENS = 40
-PORT = 8000  # the card's
+MAX_NEW_TOKENS = 40
+PORT = 8000  # as in the model card
 START_SECONDS = 300
 
 
@@ -79,7 +79,7 @@ def ask_transformers(adapter: Path) -> None:
     torch.manual_seed(0)
     for text, variables in run_card(adapter, 0):
         inputs = variables["inputs"]
-        outputs = variables["output"], variables["model"].generate(**inputs, max_new_tokens=MOST_TOKENS)
+        outputs = variables["output"], variables["model"].generate(**inputs, max_new_tokens=MAX_NEW_TOKENS)
         tokens, by_default = (output[0, inputs["input_ids"].shape[1] :].tolist() for output in outputs)
         answers.append({"text": text, "tokens": tokens, "by_default": by_default})
     print(json.dumps(answers))
@@ -88,7 +88,7 @@ def ask_transformers(adapter: Path) -> None:
 @contextlib.contextmanager
 def serving(words: list[str], log: Path) -> Iterator[None]:
     socket.create_server(("127.0.0.1", PORT)).close()  # fails if another program has the port
-    command = [f"{Path(sys.executable).parent}/vllm", *words, "--host=127.0.0.1", "--dtype=float32", *ON_A_SMALL_CPU]
+    command = [f"{Path(sys.executable).parent}/vllm", *words, "--host=127.0.0.1", "--dtype=float32", *VLLM_CPU_FLAGS]
     # The command looks its version up under the name vllm, and the build for CPUs is called vllm-cpu.
     (metadata := log.with_name("vllm-0.32.0.dist-info")).mkdir()
     (metadata / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
@@ -111,7 +111,7 @@ def serving(words: list[str], log: Path) -> Iterator[None]:
 
 
 def ask_server(adapter: Path) -> Iterator[dict[str, Any]]:
-    """The tokens are those of a request that leaves decoding to the server."""
+    """The card's answers, and the tokens of a request that sets no sampling parameters."""
     for text, variables in run_card(adapter, 1):
         reply = variables["client"].chat.completions.create(
             model=variables["reply"].model, messages=variables["messages"], extra_body={"return_token_ids": True}
@@ -120,31 +120,32 @@ def ask_server(adapter: Path) -> Iterator[dict[str, Any]]:
 
 
 def count_equal(answers: list[dict[str, Any]], scored: list[dict[str, Any]], key: str = "tokens") -> int:
-    """vlft's tokens have no stop token."""
+    """How many answers equal vlft's, whose tokens leave out the stop token."""
 
     def is_equal(theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
         if ours["cut_off"]:
-            return bool(theirs[key][:MOST_TOKENS] == ours["tokens"])
+            return bool(theirs[key][:MAX_NEW_TOKENS] == ours["tokens"])
         return bool(theirs[key][:-1] == ours["tokens"] and theirs["text"] == ours["generated"].strip())
 
     return sum(is_equal(*pair) for pair in zip(answers, scored, strict=True))
 
 
 def check(case: str, base: Path, quantize: str, work: Path, verdicts: Verdicts) -> None:
-    name, data = f"{case}, quantize = {quantize}", write_data(work / "train.jsonl", ANSWERS)
+    name = f"{case}, quantize = {quantize}"
+    data = write_data(work / "train.jsonl", ANSWERS)
     settings = [f"model.id={base}", f"model.quantize={quantize}", f"data.train={data}", "lora.init_from="]
     settings += [
         "lora.vision_targets=[]",
         "lora.rank=8",
         "train.max_steps=90",
-        f"generate.max_new_tokens={MOST_TOKENS}",
+        f"generate.max_new_tokens={MAX_NEW_TOKENS}",
     ]
     run = Run(case, work / f"run-{case}-{quantize}", *settings, *CASES[case])
     vlft("eval", *run.config, "--generate", "--data", write_data(work / "all.jsonl", [*ANSWERS, "{}"]))
     scored = [json.loads(line) for line in (run.folder / "predictions/eval.jsonl").read_text().splitlines()]
 
     def require(what: str, equal: int) -> None:
-        detail = f"{equal} of {len(scored)} answers, of {sum(len(own['tokens']) for own in scored)} tokens"
+        detail = f"{equal} of {len(scored)} answers, of {sum(len(answer['tokens']) for answer in scored)} tokens"
         verdicts.require(f"{name}: {what}", equal == len(scored), detail)
 
     *merges, serve = (shlex.split(line) for line in run.printed.splitlines() if line.startswith("  v"))
@@ -163,7 +164,8 @@ def check(case: str, base: Path, quantize: str, work: Path, verdicts: Verdicts) 
 
 
 def main() -> None:
-    work, verdicts = Path(sys.argv[1]), Verdicts()
+    work = Path(sys.argv[1])
+    verdicts = Verdicts()
     for case in CASES:
         base = write_base(case, work)
         check(case, base, "nf4", work, verdicts)

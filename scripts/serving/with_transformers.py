@@ -30,7 +30,7 @@ def load(name: str, folder: Path, verdicts: Verdicts) -> torch.nn.Module:
 
 
 def loss(model: torch.nn.Module, folder: Path) -> float:
-    """The processor, with its image size, is the folder's own."""
+    """The loss with the processor, and so the image size, that `folder` holds."""
     return evaluate(model, Encoder(str(folder), {}), CONVERSATIONS)
 
 
@@ -53,7 +53,8 @@ def check_merges(case: str, work: Path, verdicts: Verdicts) -> None:
     run = train(case, work / f"run-{case}")
     ours = run.losses(DATA)
     for kind in ("bf16", "fp8"):
-        name, folder = f"transformers, {case} merged to {kind}", run.merge(kind, "--format", kind)
+        name = f"transformers, {case} merged to {kind}"
+        folder = run.merge(kind, "--format", kind)
         is_stacked = json.loads((folder / "config.json").read_text())["model_type"] == "qwen3_vl_moe"
         folder = without_fp8(folder) if kind == "fp8" and is_stacked else folder
         verdicts.compare_losses(name, loss(load(name, folder, verdicts), folder), ours)
@@ -61,7 +62,8 @@ def check_merges(case: str, work: Path, verdicts: Verdicts) -> None:
 
 def check_round_trip(work: Path, verdicts: Verdicts) -> None:
     """The experts come back with twice the rank, in a `rank_pattern`."""
-    name, run = "PEFT, an expert adapter converted to MLX and back", train("qwen3-vl-moe", work / "round-trip")
+    name = "PEFT, an expert adapter converted to MLX and back"
+    run = train("qwen3-vl-moe", work / "round-trip")
     vlft("convert", run.adapter, "--out", run.folder / "mlx")
     vlft("convert", run.folder / "mlx", "--out", run.folder / "peft")
     model = PeftModel.from_pretrained(load(name, run.model, verdicts), run.folder / "peft")
@@ -69,7 +71,8 @@ def check_round_trip(work: Path, verdicts: Verdicts) -> None:
 
 
 def main() -> None:
-    work, verdicts = Path(sys.argv[1]), Verdicts()
+    work = Path(sys.argv[1])
+    verdicts = Verdicts()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     for case in sorted((GOLDENS / "cases").iterdir()):

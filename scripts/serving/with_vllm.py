@@ -9,12 +9,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from harness import GOLDENS, ON_A_SMALL_CPU, Run, Verdicts, vlft_json
+from harness import GOLDENS, VLLM_CPU_FLAGS, Run, Verdicts, vlft_json
 from wide_models import train
 
 QUESTION = "Read the invoice."
 ANSWERS = {"0.png": '{"shop":"Alder","total":"12.40"}', "1.png": '{"total":"7.05"}', "3.png": "Birch & Sons"}
-# Each adapter needs other flags. The last is merged, as vLLM runs no expert adapter on a CPU.
+# Each adapter needs different vLLM flags. The last is merged, as vLLM runs no expert adapter on a CPU.
 CASES = {
     "qwen2.5-vl": ["lora.rank=20", "lora.alpha=40", "lora.vision_targets=[]", "data.max_pixels=2000"],
     "qwen3-vl": ["lora.targets=[]", 'lora.vision_targets=["qkv", "linear_fc1", "linear_fc2"]'],
@@ -31,10 +31,11 @@ def serve(words: list[str], out: Path) -> None:
     from vllm.lora.request import LoRARequest
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", *words, *ON_A_SMALL_CPU])
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", *words, *VLLM_CPU_FLAGS])
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(args))
     adapter = LoRARequest(args.lora_modules[0].name, 1, args.lora_modules[0].path) if args.lora_modules else None
-    processor, results = AutoProcessor.from_pretrained(words[0]), []
+    processor = AutoProcessor.from_pretrained(words[0])
+    results = []
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     for image, text in ANSWERS.items():
         prompt = processor.apply_chat_template(question, add_generation_prompt=True)
@@ -58,8 +59,9 @@ def serve(words: list[str], out: Path) -> None:
 
 
 def check(name: str, run: Run, words: list[str], verdicts: Verdicts) -> None:
-    """Each engine has a process of its own."""
-    out, log = run.folder / "vllm.json", run.folder / "vllm.log"
+    """Compares vLLM's log-probabilities with vlft's. Each engine runs in a separate process."""
+    out = run.folder / "vllm.json"
+    log = run.folder / "vllm.log"
     with log.open("w") as file:
         done = subprocess.run([sys.executable, __file__, "--serve", out, *words], stdout=file, stderr=file)
     if done.returncode:
@@ -87,7 +89,8 @@ def check_case(case: str, work: Path, verdicts: Verdicts) -> None:
 
 
 def main() -> None:
-    work, verdicts = Path(sys.argv[1]), Verdicts()
+    work = Path(sys.argv[1])
+    verdicts = Verdicts()
     for case in CASES:
         check_case(case, work, verdicts)
     verdicts.finish()

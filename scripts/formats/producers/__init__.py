@@ -1,1 +1,1 @@
-"""Each producer writes a checkpoint, and returns the values that its own code decodes from it, by stored name."""
+"""Each producer writes a checkpoint, and returns the weights as its library decodes them, by stored name."""

@@ -1,4 +1,4 @@
-"""The golden models as transformers holds them, and their checkpoints' files."""
+"""Reading and copying a checkpoint's files."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def read_config(folder: Path) -> dict:
 
 
 def copy_settings(model: str, folder: Path) -> None:
-    """Everything of a golden model but its weights."""
+    """Copies all of a golden model's files except its weights."""
     shutil.copytree(GOLDENS / "models" / model, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
 
 

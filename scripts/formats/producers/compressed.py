@@ -45,7 +45,8 @@ def linear_layers(weights: Weights) -> torch.nn.Module:
 
 
 def calibrate(layer: torch.nn.Module) -> None:
-    settings, weight = layer.quantization_scheme.weights, layer.weight.data
+    settings = layer.quantization_scheme.weights
+    weight = layer.weight.data
     counts = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)
     blocks = weight.view(counts[0], weight.shape[0] // counts[0], counts[1], -1)
     if hasattr(layer, "weight_global_scale"):
@@ -75,14 +76,15 @@ def produce(source: Path, folder: Path, schemes: dict[str, dict], activations: d
     compressor.compress_model(model)
     shutil.copytree(source, folder)
     save_file(
-        plain | {name: own.contiguous() for name, own in model.state_dict().items()}, folder / "model.safetensors"
+        plain | {name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "model.safetensors"
     )
     compressor.update_config(str(folder))
     return {f"{name}.weight": decode(layer) for name, layer in layers.items()}
 
 
 def decode(layer: torch.nn.Module) -> torch.Tensor:
-    stored, scheme = dict(layer.state_dict()), layer.quantization_scheme
+    stored = dict(layer.state_dict())
+    scheme = layer.quantization_scheme
     stored["weight_scale"] = stored["weight_scale"].float()
     if "weight_global_scale" not in stored:
         decoder = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))

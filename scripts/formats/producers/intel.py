@@ -33,18 +33,19 @@ def export(source: Path, folder: Path, layout: str, **settings: object) -> Weigh
     return read_tensors(folder)
 
 
-def decode_gptq(tensors: Weights, is_less_one: bool) -> Weights:
+def decode_gptq(tensors: Weights, zeros_minus_one: bool) -> Weights:
     """The layer's product with the identity, in f32, is its transposed matrix."""
     values = {}
     for module in modules_ending(tensors, ".qweight"):
-        stored = {key.removeprefix(f"{module}."): own for key, own in tensors.items() if key.startswith(f"{module}.")}
+        stored = {key.removeprefix(f"{module}."): part for key, part in tensors.items() if key.startswith(f"{module}.")}
         stored.pop("bias", None)
         groups, outputs = stored["scales"].shape
         bits = stored["qzeros"].shape[1] * 32 // outputs
         inputs = stored["qweight"].shape[0] * 32 // bits
-        kind = qlinear_torch_zp.QuantLinear if is_less_one else qlinear_torch.QuantLinear
-        # With `g_idx` it fails on more outputs than inputs, so it gets a few at a time.
-        layer, rows = kind(bits, inputs // groups, inputs, 32, bias=False, g_idx="g_idx" in stored).float(), []
+        kind = qlinear_torch_zp.QuantLinear if zeros_minus_one else qlinear_torch.QuantLinear
+        # With `g_idx`, QuantLinear fails on more outputs than inputs, so decode 32 outputs at a time.
+        layer = kind(bits, inputs // groups, inputs, 32, bias=False, g_idx="g_idx" in stored).float()
+        rows = []
         for part in range(outputs // 32):
             strips = {key: stored[key].chunk(outputs // 32, 1)[part] for key in ("qweight", "qzeros", "scales")}
             layer.load_state_dict(stored | strips)
@@ -56,7 +57,7 @@ def decode_gptq(tensors: Weights, is_less_one: bool) -> Weights:
 def gptq(source: Path, folder: Path, layout: str, **settings: object) -> Weights:
     tensors = export(source, folder, layout, **settings)
     packing = read_config(folder)["quantization_config"].get("packing_format", "auto_gptq")
-    return decode_gptq(tensors, is_less_one="auto_gptq" in packing)
+    return decode_gptq(tensors, zeros_minus_one="auto_gptq" in packing)
 
 
 def shuffled_gptq(source: Path, folder: Path, **settings: object) -> Weights:
@@ -68,12 +69,12 @@ def shuffled_gptq(source: Path, folder: Path, **settings: object) -> Weights:
     for stale in folder.glob("model*"):
         stale.unlink()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return decode_gptq(tensors, is_less_one=True)
+    return decode_gptq(tensors, zeros_minus_one=True)
 
 
 def awq(source: Path, folder: Path, group_size: int) -> Weights:
     tensors = export(source, folder, "auto_awq", scheme="W4A16", group_size=group_size, sym=False)
-    # AutoAWQ as a whole no longer imports beside transformers.
+    # The awq package does not import with this transformers, so run only the file that is needed.
     package = importlib.util.find_spec("awq")
     assert package and package.origin
     dequantize = runpy.run_path(str(Path(package.origin).parent / "utils" / "packing_utils.py"))["dequantize_gemm"]

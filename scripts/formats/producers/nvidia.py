@@ -27,10 +27,12 @@ def produce(source: Path, folder: Path) -> Weights:
     tokens = torch.arange(300).view(1, -1)
     mtq.quantize(model, {"quant_cfg": SETTINGS, "algorithm": "max"}, lambda model: model(input_ids=tokens))
     export_hf_checkpoint(model, export_dir=folder)
-    tensors, values = read_tensors(folder), {}
+    tensors = read_tensors(folder)
+    values = {}
     for name in modules_ending(tensors, "_scale"):
         if name.endswith(".weight"):
-            codes, scale = tensors[name], tensors[f"{name}_scale"]
+            codes = tensors[name]
+            scale = tensors[f"{name}_scale"]
             if codes.dtype == torch.uint8:
                 packed = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
                 double_scale = tensors[f"{name}_scale_2"]

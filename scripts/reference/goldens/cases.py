@@ -33,8 +33,8 @@ class Case:
     quantize: str = "none"
     rank: int = 3
     rslora: bool = False
-    logprobs: bool = False  # also record those of the first answer's tokens
-    vision_theta: bool = False  # also record the first loss with VISION_THETA
+    logprobs: bool = False  # also record the log-probabilities of the first answer
+    vision_theta: bool = False  # also record the first loss with VISION_THETA as the vision tower's RoPE base
 
 
 CASES = [
@@ -137,7 +137,7 @@ def checked_encoder(checkpoint: Path, settings: dict) -> peft_train.Encoder:
     encode = peft_train.Encoder(str(checkpoint), settings)
     used = json.loads(encode.processor.tokenizer.backend_tokenizer.to_str())
     described = json.loads(Tokenizer.from_file(str(checkpoint / "tokenizer.json")).to_str())
-    # For Qwen3.5, transformers builds these anew whatever the files say, and vlft must do as it does.
+    # For Qwen3.5, transformers rebuilds these two stages whatever the files say, and vlft must do the same.
     rebuilt = ["pre_tokenizer", "model"] if "qwen3_5" in (checkpoint / "config.json").read_text() else []
     for stage in {"added_tokens", "normalizer", "pre_tokenizer", "model"}.difference(rebuilt):
         assert used[stage] == described[stage], f"transformers replaced the {stage} of {checkpoint.name}'s tokenizer"
@@ -145,7 +145,7 @@ def checked_encoder(checkpoint: Path, settings: dict) -> peft_train.Encoder:
 
 
 def first_step(config: dict, encode: peft_train.Encoder, conversations: list) -> tuple[float, list[torch.Tensor]]:
-    """Its loss, and each adapter tensor's gradient."""
+    """The first step's loss, and each adapter tensor's gradient."""
     model = peft_train.load_model(config)
     batch = peft_train.step_batches(conversations, config["train"])[0]
     sequences = [sequence for conversation in batch for sequence in encode(*conversation)]
@@ -156,12 +156,12 @@ def first_step(config: dict, encode: peft_train.Encoder, conversations: list) ->
 
 
 def bf16_error(config: dict, encode: peft_train.Encoder, conversations: list) -> dict[str, float]:
-    """PyTorch's own, in the first step's gradient: relative to f32, over all tensors and in the worst one."""
+    """The error of PyTorch's first gradient in bf16, relative to f32: over all tensors, and in the worst one."""
     exact, rounded = (
         first_step(config | {"model": config["model"] | {"dtype": dtype}}, encode, conversations)[1]
         for dtype in ("f32", "bf16")
     )
-    errors = torch.stack([(own - other).norm() for own, other in zip(rounded, exact, strict=True)])
+    errors = torch.stack([(in_bf16 - in_f32).norm() for in_bf16, in_f32 in zip(rounded, exact, strict=True)])
     sizes = torch.stack([gradient.norm() for gradient in exact])
     return {"whole": (errors.norm() / sizes.norm()).item(), "worst_tensor": (errors / sizes).max().item()}
 
@@ -183,7 +183,8 @@ def write(case: Case, folder: Path, checkpoint: Path) -> None:
     (folder / "run.toml").write_text(as_toml(run_config(case)))
     config = peft_train.read_config(folder / "run.toml", [])
     model_id = run_config(case)["model"]["id"]
-    config["model"]["id"], config["lora"]["init_from"] = str(checkpoint), str(folder / "init")
+    config["model"]["id"] = str(checkpoint)
+    config["lora"]["init_from"] = str(folder / "init")
     write_init(config, folder / "init", model_id)
 
     model = peft_train.load_model(config)

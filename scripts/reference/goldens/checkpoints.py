@@ -55,7 +55,7 @@ def save_qwen2_5_shards(weights: Weights, folder: Path) -> None:
 
 
 def save_qwen3_5_shard(weights: Weights, folder: Path) -> None:
-    """As published: one oddly named shard, some vectors in f32, and a draft layer with the decoder's own names."""
+    """As published: one oddly named shard, some vectors in f32, and a draft layer (mtp.*) with decoder names."""
     wide = ("A_log", "linear_attn.norm.weight")
     stored = {name: values.float() if name.endswith(wide) else values for name, values in weights.items()}
     for name, values in weights.items():
@@ -75,22 +75,25 @@ def declare_fp8(folder: Path, exceptions: dict[str, list[str]]) -> None:
 
 
 def save_qwen3_5_fp8(weights: Weights, folder: Path) -> Weights:
-    """As `save_fp8`, with each expert's matrices on their own."""
-    stored, decoded = {}, {}
+    """As `save_fp8`, with separate tensors for each expert."""
+    stored = {}
+    decoded = {}
     for name, values in weights.items():
         module = name.removesuffix(".weight")
         if "language_model" not in name or not module.endswith(("_proj", "in_proj_qkv", "in_proj_z")):
-            stored[name], decoded[name] = values, values.float()
+            stored[name] = values
+            decoded[name] = values.float()
             continue
         codes, scales, decoded[name] = to_fp8(values, FP8_BLOCK)
         if ".experts." not in name:
-            stored[name], stored[f"{name}_scale_inv"] = codes, scales
+            stored[name] = codes
+            stored[f"{name}_scale_inv"] = scales
             continue
         experts, stack = name.rsplit(".", 1)
         matrices = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
         for suffix, whole in [("", codes), ("_scale_inv", scales)]:
-            for expert, own in enumerate(whole):
-                for matrix, part in zip(matrices, own.chunk(len(matrices)), strict=True):
+            for expert, stacked in enumerate(whole):
+                for matrix, part in zip(matrices, stacked.chunk(len(matrices)), strict=True):
                     stored[f"{experts}.{expert}.{matrix}.weight{suffix}"] = part.clone()
     save_qwen3_5_shard(stored, folder)
     declare_fp8(
@@ -101,12 +104,14 @@ def save_qwen3_5_fp8(weights: Weights, folder: Path) -> Weights:
 
 def save_fp8(weights: Weights, folder: Path) -> Weights:
     """Store the decoder's projections as block FP8, and return the weights that the file stands for."""
-    stored, decoded = {}, {}
+    stored = {}
+    decoded = {}
     for name, values in transpose_experts(weights).items():
         if "language_model" in name and name.removesuffix(".weight").endswith("_proj"):
             stored[name], stored[f"{name}_scale_inv"], decoded[name] = to_fp8(values, FP8_BLOCK)
         else:
-            stored[name], decoded[name] = values, values.float()
+            stored[name] = values
+            decoded[name] = values.float()
     save_single_file(stored, folder)
     declare_fp8(folder, {"ignored_layers": ["lm_head"]})  # incomplete, as the published lists are
     return transpose_experts(decoded)

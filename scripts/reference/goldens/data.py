@@ -8,8 +8,8 @@ from parity import turn
 
 PROMPT = "Read the invoice."
 
-# For Qwen's tokens of 8 pixels: over the largest area, within the limits, under the smallest area, and 6.5 by 4.5
-# tokens, which Python rounds to even.
+# The tiny Qwen models have a token for 8 x 8 pixels. These sizes are above max_pixels, within the limits, below
+# min_pixels, and 6.5 by 4.5 tokens, which Python rounds to even.
 IMAGE_SIZES = [(59, 91), (61, 27), (19, 22), (52, 36)]
 
 RECORDS: list[dict] = [

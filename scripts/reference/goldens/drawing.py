@@ -17,7 +17,8 @@ def draw_image(width: int, height: int, noise: int = 0) -> Image.Image:
     image = Image.frombytes("RGB", (width, height), pixels)
     canvas = ImageDraw.Draw(image)
     for colour in ("white", "black", "red", "blue", "white", "black"):
-        left, top = rng.randrange(width * 3 // 4), rng.randrange(height * 3 // 4)
+        left = rng.randrange(width * 3 // 4)
+        top = rng.randrange(height * 3 // 4)
         canvas.rectangle((left, top, left + rng.randint(2, width // 3), top + rng.randint(2, height // 3)), colour)
     canvas.line((0, height // 5, width, height - 1), "black")
     canvas.line((width // 2, 0, width // 3, height), "white")

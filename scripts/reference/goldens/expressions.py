@@ -1,4 +1,4 @@
-"""What transformers gives a chat template beside Jinja's own: expressions, and the text that they render to."""
+"""Expressions with the filters and functions that transformers adds to Jinja, and the text that they render to."""
 
 from pathlib import Path
 
@@ -23,5 +23,5 @@ EXPRESSIONS = [
 
 def write(path: Path) -> None:
     conversation = [{"role": "user", "content": "a"}]
-    rendered = [render_jinja_template([conversation], chat_template=f"{{{{ {own} }}}}")[0][0] for own in EXPRESSIONS]
+    rendered = [render_jinja_template([conversation], chat_template=f"{{{{ {text} }}}}")[0][0] for text in EXPRESSIONS]
     write_json(path, dict(zip(EXPRESSIONS, rendered, strict=True)))

@@ -8,12 +8,13 @@ from tokenizers import Tokenizer
 
 from goldens import templates, vocabulary
 
-QWEN, SMOLVLM = vocabulary.qwen_tokenizer(), vocabulary.smolvlm_tokenizer()
+QWEN = vocabulary.qwen_tokenizer()
+SMOLVLM = vocabulary.smolvlm_tokenizer()
 SPARE_EMBEDDINGS = 11  # published models have more embedding rows than tokens
 PATCH = 4
 # Channels differ, so that swapping them shows.
 NORMALISATION = {"image_mean": [0.45, 0.5, 0.4], "image_std": [0.3, 0.25, 0.35]}
-# With the published bases, most frequencies would hardly turn within a hundred tokens.
+# With the published RoPE bases, most frequencies would hardly turn within a hundred tokens.
 ROPE_THETA = 50.0
 
 QWEN_STOP_IDS = {"bos_token_id": QWEN.token_to_id("<|endoftext|>"), "eos_token_id": QWEN.token_to_id("<|im_end|>")}
@@ -26,7 +27,7 @@ QWEN_VISION_IDS = {
 QWEN_PATCHES = {"patch_size": PATCH, "temporal_patch_size": 2}
 QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "merge_size": 2, **QWEN_PATCHES, **NORMALISATION}
 QWEN_GENERATION = {"eos_token_id": [QWEN_STOP_IDS["eos_token_id"], QWEN_STOP_IDS["bos_token_id"]]}
-# A family's own tokenizer class would replace the pre-tokenizer that tokenizer.json describes.
+# A family-specific tokenizer class would replace the pre-tokenizer that tokenizer.json describes.
 GENERIC_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 QWEN_TOKENIZER = {**GENERIC_TOKENIZER, "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
@@ -136,7 +137,7 @@ def qwen3_files(text: dict, vision: dict, dtype: str = "bfloat16") -> dict[str, 
 
 
 def qwen3_dense_files() -> dict[str, dict | str]:
-    # DeepStack features added after the last layer reach no supervised token, so two sets need three layers.
+    # DeepStack features added after the last layer reach no supervised token, so two levels need three layers.
     text = {"num_hidden_layers": 3, "num_attention_heads": 8, "intermediate_size": 64}
     files = qwen3_files(text, {"depth": 3, "deepstack_visual_indexes": [0, 1], "hidden_size": 24})
     return files | {"tokenizer_config.json": {**QWEN_TOKENIZER, "chat_template": templates.QWEN3}}
@@ -160,7 +161,7 @@ def qwen3_moe_files(expert_width: int, dense_layers: list[int], chosen: int = 2)
 
 
 def qwen3_5_files(layers: str, text: dict) -> dict[str, dict | str]:
-    """`layers` has a letter for each: l for linear attention, and f for full."""
+    """`layers` has a letter for each layer: l for linear attention, and f for full."""
     suffix = "_moe" if "num_experts" in text else ""
     rope = {"rope_type": "default", "rope_theta": ROPE_THETA, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     hybrid = {
@@ -192,7 +193,8 @@ def qwen3_5_moe_files(chosen: int = 2) -> dict[str, dict | str]:
 
 
 def smolvlm_files() -> dict[str, dict | str]:
-    tile, scale_factor = 8 * PATCH, 2
+    tile = 8 * PATCH
+    scale_factor = 2
     padding = {"pad_token_id": SMOLVLM.token_to_id("<|im_end|>")}
     config = {
         "architectures": ["Idefics3ForConditionalGeneration"],
@@ -248,7 +250,7 @@ MODELS = [
     Model("qwen3.5-moe", QWEN, qwen3_5_moe_files(), "qwen3.5"),
     Model("qwen3.5-moe-fp8", QWEN, qwen3_5_moe_files(), "qwen3.5-fp8"),
     Model("smolvlm", SMOLVLM, smolvlm_files()),
-    # Every token goes to every expert, so that rounding to bf16 cannot choose other ones.
+    # Every token goes to every expert, so that rounding to bf16 cannot change the routing.
     Model("all-experts-qwen3-vl", QWEN, qwen3_moe_files(64, dense_layers=[], chosen=4), "fp8"),
     Model("all-experts-qwen3.5", QWEN, qwen3_5_moe_files(chosen=4), "qwen3.5-fp8"),
 ]

@@ -7,8 +7,11 @@ import torch
 from transformers import get_scheduler
 
 SIZES = (7, 12)
-STEPS, WARMUP_STEPS = 50, 5
-LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-2, 0.1, 1.0
+STEPS = 50
+WARMUP_STEPS = 5
+LEARNING_RATE = 1e-2
+WEIGHT_DECAY = 0.1
+MAX_GRAD_NORM = 1.0
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 Values = list[list[float]]  # a list for each parameter tensor
@@ -23,7 +26,8 @@ def run(schedule: str, start: Values, gradients: list[Values]) -> dict:
     parameters = [torch.tensor(values, requires_grad=True) for values in start]
     optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY)
     scheduler = get_scheduler(schedule, optimizer, WARMUP_STEPS, STEPS)
-    learning_rates, grad_norms = [], []
+    learning_rates = []
+    grad_norms = []
     for step_gradients in gradients:
         for parameter, gradient in zip(parameters, step_gradients, strict=True):
             parameter.grad = torch.tensor(gradient)

@@ -44,7 +44,7 @@ QWEN2_5 = _QWEN_BODY + _DEFAULT_SYSTEM_TURN + _QWEN_TURNS
 QWEN3 = _QWEN_BODY + _QWEN_TURNS
 QWEN3_THINKING = _QWEN_BODY + _THINKING_TURNS
 
-# Qwen2.5-VL's tokenizer carries a template without images, which the processor's must outrank.
+# Qwen2.5-VL's tokenizer carries a template without images, which must lose to the processor's template.
 TEXT_ONLY = r"{% for turn in messages %}{{ turn.role ~ ': ' ~ turn.content ~ '\n' }}{% endfor %}"
 
 # The generation prompt stops before the space, which therefore belongs to the answer.

@@ -16,7 +16,8 @@ SMOLVLM_SPECIAL += ["<fake_token_around_image>", "<image>", "<end_of_utterance>"
 
 def byte_pair_tokenizer() -> Tokenizer:
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokens, merges = sorted(as_bytes.alphabet()), []
+    tokens = sorted(as_bytes.alphabet())
+    merges = []
     for word in WORDS:
         [(symbols, _)] = as_bytes.pre_tokenize_str(word)
         for end in range(2, len(symbols) + 1):
