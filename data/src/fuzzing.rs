@@ -1,4 +1,4 @@
-//! The parsers' entry points for the targets in fuzz/. They read their input alone, and no file that it names.
+//! Entry points for the targets in tests/fuzz. They parse their input, and open no file that it names.
 
 use std::io::Cursor;
 
