@@ -15,8 +15,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::foreign;
 use crate::limits::{DECODING_BYTES, DECODING_TIME, MIB, TIME_PER_MIB};
+use crate::panics;
 
 /// Every core may run a child that stays under this share of the memory. One that needs more runs again, alone.
 const SHARE_IN_COMPANY: usize = 4;
@@ -101,7 +101,7 @@ fn in_child<T: Serialize>(
     let result = tempfile::tempfile().context("cannot make a temporary file; point TMPDIR at a folder with room")?;
     let silence = File::options().write(true).open("/dev/null")?;
     let most = resident_bytes("self") + memory;
-    foreign::silence_panics();
+    panics::silence();
     // SAFETY: the child runs only `work`. `fork` leaves the allocator usable, and any other lock can only stall it.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()).context("cannot start a process to decode it"),
@@ -114,7 +114,7 @@ fn in_child<T: Serialize>(
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             }
             timer.extend(Duration::ZERO);
-            let outcome = foreign::decoding(|| work(timer)).map_err(|error| format!("{error:#}"));
+            let outcome = panics::catch(|| work(timer)).map_err(|error| format!("{error:#}"));
             let is_written = serde_json::to_writer(io::BufWriter::new(&result), &outcome).is_ok();
             // SAFETY: the parent's destructors and exit handlers must not run here too.
             unsafe { libc::_exit(i32::from(!is_written)) }

@@ -6,8 +6,8 @@ use image::{ImageFormat, RgbImage};
 use super::pdf::Pdf;
 use super::raster;
 use super::tiff::Tiff;
-use crate::foreign;
 use crate::limits::PAGES;
+use crate::panics;
 
 /// A PDF may have this much before its header.
 pub(super) const SIGNATURE_BYTES: usize = 1024;
@@ -58,7 +58,7 @@ pub(crate) enum Document {
 
 impl Document {
     pub(crate) fn open(bytes: Vec<u8>) -> Result<Self> {
-        let document = foreign::decoding(|| {
+        let document = panics::catch(|| {
             Ok(match Format::of(&bytes)? {
                 Format::Raster(format) => Self::Raster(bytes, format),
                 Format::Tiff => Self::Tiff(Tiff::open(bytes)?),
@@ -88,7 +88,7 @@ impl Document {
 
     /// As vLLM will see it at inference: upright, and with transparency on white.
     pub(crate) fn page(&mut self, index: usize) -> Result<RgbImage> {
-        let image = foreign::decoding(|| match self {
+        let image = panics::catch(|| match self {
             Self::Raster(bytes, format) => raster::decode(bytes, *format),
             Self::Tiff(tiff) => tiff.page(index),
             Self::Pdf(pdf) => pdf.page(index),

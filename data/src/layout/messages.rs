@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 
-use super::columns::{Columns, IMAGES, is_same};
+use crate::columns::{Columns, IMAGES, is_same};
 use crate::conversation::{Message, Part, Role};
 use crate::image::Source;
 use crate::limits::MESSAGES;

@@ -1,16 +1,14 @@
 //! From a record, in any of the layouts that trainers use, to a conversation.
 
-mod columns;
 mod messages;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::ReadOptions;
+use crate::columns::{ANSWERS, Columns, FILES, IMAGES, MESSAGES, QUESTIONS, is_known_column, is_messages_column};
 use crate::conversation::{Conversation, Message, Role};
 use crate::image::Source;
 use crate::value::{Value, excerpt};
-use columns::{ANSWERS, Columns, FILES, IMAGES, MESSAGES, QUESTIONS};
-pub(crate) use columns::{is_answer_column, is_image_column, is_known_column, is_messages_column};
 pub use messages::IMAGE_MARKER;
 pub(crate) use messages::is_list_of_messages;
 use messages::{Turns, messages_in_cell, split_at_markers};

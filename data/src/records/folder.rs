@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{Record, Records};
 use crate::ReadOptions;
-use crate::layout::is_image_column;
+use crate::columns::is_image_column;
 use crate::value::Value;
 
 /// Which part of a folder is meant, where it has several.

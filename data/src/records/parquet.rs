@@ -11,10 +11,11 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
 use super::{Record, Records};
-use crate::layout::{is_answer_column, is_list_of_messages};
+use crate::columns::is_answer_column;
+use crate::layout::is_list_of_messages;
 use crate::limits::{MIB, NESTING, RECORD_BYTES, RECORD_VALUES};
 use crate::value::{Value, excerpt};
-use crate::{ReadOptions, foreign, isolation};
+use crate::{ReadOptions, isolation, panics};
 
 /// The reader's default of 1,024 would hold as many images.
 const ROWS_AHEAD: usize = 8;
@@ -43,7 +44,7 @@ type Meanings = HashMap<String, Meaning>;
 
 fn open(path: &Path) -> Result<SerializedFileReader<File>> {
     let file = File::open(path)?;
-    foreign::decoding(|| Ok(SerializedFileReader::new(file)?))
+    panics::catch(|| Ok(SerializedFileReader::new(file)?))
         .context("this Parquet file is cut short or damaged; copy or write it again")
 }
 
@@ -52,7 +53,7 @@ fn check_sizes(path: &Path) -> Result<()> {
     let remedy = "write the file again with smaller rows and row groups, and keep large images in files";
     isolation::run(path.metadata()?.len() as usize, remedy, |_| {
         let mut rows = open(path)?.into_iter().with_batch_size(ROWS_AHEAD);
-        let rows = std::iter::from_fn(|| foreign::decoding(|| Ok(rows.next().transpose()?)).ok()?);
+        let rows = std::iter::from_fn(|| panics::catch(|| Ok(rows.next().transpose()?)).ok()?);
         for (row, number) in rows.zip(1..) {
             let [values, bytes] = size(&Field::Group(row));
             ensure!(
@@ -111,7 +112,7 @@ pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static
     let mut number = 0;
     Ok(super::stream(move || {
         number += 1;
-        let row = foreign::decoding(|| Ok(rows.next().transpose()?)).with_context(|| {
+        let row = panics::catch(|| Ok(rows.next().transpose()?)).with_context(|| {
             format!(
                 "cannot read row {number}; write the file again, with Snappy, gzip, LZ4, Zstandard or no compression"
             )
@@ -185,7 +186,7 @@ fn warn_of_respelling(file: &Path, column: &str, answer: &Value) {
 fn timestamp(nanos: i128, is_utc: bool) -> Result<String> {
     let days = nanos.div_euclid(NANOS_PER_DAY);
     let time = nanos.rem_euclid(NANOS_PER_DAY);
-    let date = foreign::decoding(|| Ok(Field::Date(days.try_into()?).to_string()))?;
+    let date = panics::catch(|| Ok(Field::Date(days.try_into()?).to_string()))?;
     Ok(match (time, is_utc) {
         (0, false) => date,
         (_, false) => format!("{date} {}", time_of_day(time)),
@@ -260,7 +261,7 @@ fn value(field: &Field, path: &str, meanings: &Meanings) -> Result<Value> {
         // pandas writes a missing number as NaN.
         Field::Null | Field::Float(_) | Field::Double(_) => Value::Null,
         other => {
-            let text = foreign::decoding(|| Ok(other.to_string())).with_context(|| path.to_owned())?;
+            let text = panics::catch(|| Ok(other.to_string())).with_context(|| path.to_owned())?;
             // A whole decimal is printed with a point at its end.
             let text = text.trim_end_matches('.').to_owned();
             let is_literal = matches!(other, Field::Bool(_)) || text.parse::<f64>().is_ok();

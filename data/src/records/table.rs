@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::scanner::{Collected, Scanner};
 use super::{Record, Records};
 use crate::ReadOptions;
+use crate::columns::{is_known_column, is_messages_column};
 use crate::image::Source;
-use crate::layout::{is_known_column, is_messages_column};
 use crate::limits::RECORD_VALUES;
 use crate::value::{Value, excerpt};
 

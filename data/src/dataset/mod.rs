@@ -1,10 +1,18 @@
 //! Checked examples.
 
+mod answer_checks;
+mod faults;
+mod reading;
+mod split;
+
 use std::sync::Arc;
 
 use crate::ImageFile;
 use crate::texts::Texts;
 use crate::tokenized::TokenizedExample;
+pub use faults::Faults;
+pub use reading::ReadOptions;
+pub use split::Digests;
 
 /// A checked record. Its tokens and pixels stay on the disk.
 pub struct Example {

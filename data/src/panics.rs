@@ -10,12 +10,12 @@ thread_local! {
     static IS_DECODING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Those within [`decoding`]. One in this crate's own code is a bug, and is still printed.
-pub(crate) fn silence_panics() {
+/// Those within [`catch`]. One in this crate's own code is a bug, and is still printed.
+pub(crate) fn silence() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let earlier = panic::take_hook();
-        let own_sources = file!().trim_end_matches("foreign.rs");
+        let own_sources = file!().trim_end_matches("panics.rs");
         panic::set_hook(Box::new(move |panic| {
             if !IS_DECODING.get() || panic.location().is_some_and(|place| place.file().starts_with(own_sources)) {
                 earlier(panic);
@@ -25,8 +25,8 @@ pub(crate) fn silence_panics() {
 }
 
 /// Turns a panic in `work` into an error.
-pub(crate) fn decoding<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    silence_panics();
+pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    silence();
     let outer = IS_DECODING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     IS_DECODING.set(outer);

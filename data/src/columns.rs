@@ -5,13 +5,13 @@ use anyhow::{Result, bail, ensure};
 use crate::ReadOptions;
 use crate::value::{Value, excerpt};
 
-pub(super) const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
-pub(super) const QUESTIONS: &[&str] = &["prompt", "question", "query", "instruction"];
-pub(super) const ANSWERS: &[&str] = &["text", "completion", "answer", "response", "output", "caption", "ground_truth"];
-pub(super) const IMAGES: &[&str] =
+pub(crate) const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
+pub(crate) const QUESTIONS: &[&str] = &["prompt", "question", "query", "instruction"];
+pub(crate) const ANSWERS: &[&str] = &["text", "completion", "answer", "response", "output", "caption", "ground_truth"];
+pub(crate) const IMAGES: &[&str] =
     &["images", "image_path", "image", "image_paths", "image_file", "image_file_name", "image_url", "img", "img_path"];
 /// These may also name where a text came from.
-pub(super) const FILES: &[&str] = &["file_name", "file_names", "file_path", "file", "path", "pdf"];
+pub(crate) const FILES: &[&str] = &["file_name", "file_names", "file_path", "file", "path", "pdf"];
 
 pub(crate) fn is_known_column(name: &str, options: &ReadOptions) -> bool {
     let named = [&options.image_column, &options.prompt_column, &options.answer_column, &options.messages_column];
@@ -39,37 +39,37 @@ fn letters(name: &str) -> impl Iterator<Item = char> {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)
 }
 
-pub(super) fn is_same(a: &str, b: &str) -> bool {
+pub(crate) fn is_same(a: &str, b: &str) -> bool {
     letters(a).eq(letters(b))
 }
 
 /// The columns that nothing has been taken from yet.
-pub(super) struct Columns {
-    pub(super) left: Vec<(String, Value)>,
+pub(crate) struct Columns {
+    pub(crate) left: Vec<(String, Value)>,
     all_names: Vec<String>,
 }
 
 impl Columns {
-    pub(super) fn new(record: Value) -> Result<Self> {
+    pub(crate) fn new(record: Value) -> Result<Self> {
         let Value::Object(left) = record else { bail!("this is not a JSON object; write each record as one") };
         Ok(Self { all_names: left.iter().map(|(name, _)| name.clone()).collect(), left })
     }
 
     /// For a message.
-    pub(super) fn names(&self) -> String {
+    pub(crate) fn names(&self) -> String {
         excerpt(format_args!("{:?}", self.all_names))
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&Value> {
+    pub(crate) fn get(&self, name: &str) -> Option<&Value> {
         self.left.iter().find(|(column, _)| is_same(column, name)).map(|(_, value)| value)
     }
 
-    pub(super) fn is_filled(&self, name: &str) -> bool {
+    pub(crate) fn is_filled(&self, name: &str) -> bool {
         self.get(name).is_some_and(|value| !value.is_blank())
     }
 
     /// Null where there is no such column. The exact spelling comes first.
-    pub(super) fn take(&mut self, name: &str) -> Result<Value> {
+    pub(crate) fn take(&mut self, name: &str) -> Result<Value> {
         let has_exact = self.left.iter().any(|(column, _)| column == name);
         let is_meant =
             |(column, _): &mut (String, Value)| if has_exact { column == name } else { is_same(column, name) };
@@ -79,7 +79,7 @@ impl Columns {
     }
 
     /// The column that the config's `key` names, or else the only one with a `usual` name.
-    pub(super) fn choose<'a>(&self, key: &str, named: Option<&'a str>, usual: &[&'a str]) -> Result<Option<&'a str>> {
+    pub(crate) fn choose<'a>(&self, key: &str, named: Option<&'a str>, usual: &[&'a str]) -> Result<Option<&'a str>> {
         if let Some(name) = named {
             ensure!(self.get(name).is_some(), "data.{key} is {name:?}, but the record has {}", self.names());
             return Ok(named);
