@@ -11,13 +11,14 @@ pub struct Sequence {
     /// The positions of the tokens that the model learns to predict, in order.
     pub supervised: Vec<usize>,
     pub tiles: Vec<PlacedTile>,
-    /// Where dropout is on, what its masks are drawn from.
+    /// The random key of the sequence's dropout masks. `None` turns dropout off.
     pub dropout_key: Option<u64>,
 }
 
 /// A run of image tokens: the `index`-th tile of `image`.
 #[derive(Clone)]
 pub struct PlacedTile {
+    /// The position of the tile's first token in its sequence.
     pub start: usize,
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
@@ -32,12 +33,12 @@ pub struct MicroBatch {
 }
 
 impl Sequence {
-    /// Each image's tiles.
+    /// The tiles, grouped by image.
     pub fn images(&self) -> impl Iterator<Item = &[PlacedTile]> {
         self.tiles.chunk_by(|_, next| next.index > 0)
     }
 
-    /// The positions whose outputs the loss depends on: from the one that predicts the first supervised token.
+    /// The positions from the one that predicts the first supervised token to the end. The loss needs no others.
     pub fn tail(&self) -> Range<usize> {
         self.supervised[0] - 1..self.ids.len()
     }
@@ -50,7 +51,7 @@ impl PlacedTile {
 }
 
 impl MicroBatch {
-    /// Keeps the order, and starts a new batch where one would pass `capacity` tokens.
+    /// Keeps the order, and starts a new batch where one would exceed `capacity` tokens.
     pub fn pack(sequences: impl IntoIterator<Item = Sequence>, capacity: usize) -> Vec<Self> {
         let mut batches: Vec<Self> = Vec::new();
         for sequence in sequences {
@@ -77,8 +78,8 @@ impl MicroBatch {
     /// Each sequence with the row at which it starts.
     pub fn placed(&self) -> impl Iterator<Item = (usize, &Sequence)> {
         self.sequences.iter().scan(0, |next, sequence| {
-            let first = std::mem::replace(next, *next + sequence.ids.len());
-            Some((first, sequence))
+            let first_row = std::mem::replace(next, *next + sequence.ids.len());
+            Some((first_row, sequence))
         })
     }
 }

@@ -1,18 +1,22 @@
 //! A conversation, in the form that chat templates take.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use crate::image::Source;
 use crate::limits::{MIB, PAGES, TEXT_BYTES};
+use crate::value::{Value, excerpt};
+
+/// Stands for an image in a user's message that is one string.
+pub const IMAGE_MARKER: &str = "<image>";
 
 pub(crate) struct Conversation {
     pub(crate) messages: Vec<Message>,
     /// In the order of the image parts.
     pub(crate) images: Vec<Source>,
-    /// It has no image, which may be a slip.
+    /// The record has no image, although its columns suggest that it should.
     pub(crate) may_lack_image: bool,
-    /// The record's keys that nothing here came from.
+    /// The record's keys that were not used.
     pub(crate) ignored_keys: Vec<String>,
 }
 
@@ -22,7 +26,7 @@ pub(crate) struct Message {
     pub(crate) content: Vec<Part>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) reasoning_content: Option<String>,
-    /// Part of a prompt that comes with a completion: not trained on, whoever speaks.
+    /// The message is in the prompt of a prompt-completion record, so it is not trained on, whatever its role.
     #[serde(skip)]
     pub(crate) is_context: bool,
 }
@@ -40,6 +44,35 @@ pub(crate) enum Role {
 pub(crate) enum Part {
     Text { text: String },
     Image,
+}
+
+impl Role {
+    /// Reads the role of a record's message, by any of its usual names.
+    pub(crate) fn of(message: &Value) -> Result<Self> {
+        let role = message.first_of(&["role", "from"]);
+        match role.as_text().unwrap_or_default().trim().to_lowercase().as_str() {
+            "system" | "developer" => Ok(Self::System),
+            "user" | "human" => Ok(Self::User),
+            "assistant" | "gpt" | "chatgpt" | "model" => Ok(Self::Assistant),
+            "tool" | "function" | "function_call" | "observation" => {
+                bail!("vlft does not train on tools; the role is {role}")
+            }
+            _ => bail!("\"role\" is {}; it must be \"system\", \"user\" or \"assistant\"", excerpt(role)),
+        }
+    }
+}
+
+pub(crate) fn is_list_of_messages(value: &Value) -> bool {
+    let is_message = |item: &Value| {
+        [["role", "content"], ["from", "value"]].iter().any(|keys| keys.iter().all(|key| *item.get(key) != Value::Null))
+    };
+    !value.items().is_empty() && value.items().iter().all(|item| is_message(item) && Role::of(item).is_ok())
+}
+
+impl Part {
+    pub(crate) fn text(&self) -> Option<&str> {
+        if let Self::Text { text } = self { Some(text) } else { None }
+    }
 }
 
 impl Message {
@@ -68,8 +101,7 @@ impl Message {
     }
 
     pub(crate) fn text_bytes(&self) -> usize {
-        let texts = self.content.iter().map(|part| if let Part::Text { text } = part { text.len() } else { 0 });
-        texts.chain(self.reasoning_content.as_ref().map(String::len)).sum()
+        self.content.iter().filter_map(Part::text).chain(self.reasoning_content.as_deref()).map(str::len).sum()
     }
 
     pub(crate) fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
@@ -80,10 +112,9 @@ impl Message {
         texts.chain(&mut self.reasoning_content)
     }
 
-    /// What a `<think>…</think>` that is not at the start follows.
+    /// The text before a `<think>…</think>` block, if there is any.
     pub(crate) fn text_before_reasoning(&self) -> Option<&str> {
-        let Some(Part::Text { text }) = self.content.first() else { return None };
-        let (before, rest) = text.split_once("<think>")?;
+        let (before, rest) = self.content.first()?.text()?.split_once("<think>")?;
         (rest.contains("</think>") && !before.trim().is_empty()).then_some(before.trim_start())
     }
 
@@ -111,11 +142,11 @@ impl Conversation {
     }
 }
 
-/// Gives each page an image part. The record may have had one for each file, or for each page already.
-pub(crate) fn make_places(messages: &mut [Message], pages_of_files: &[usize]) -> Result<()> {
+/// Repeats each file's image part for each of its pages, unless the messages already have a part for each page.
+pub(crate) fn expand_pages(messages: &mut [Message], page_counts: &[usize]) -> Result<()> {
     let places: usize = messages.iter().map(Message::images).sum();
-    let files = pages_of_files.len();
-    let pages = pages_of_files.iter().sum::<usize>();
+    let files = page_counts.len();
+    let pages = page_counts.iter().sum::<usize>();
     if places == pages {
         return Ok(());
     }
@@ -125,7 +156,7 @@ pub(crate) fn make_places(messages: &mut [Message], pages_of_files: &[usize]) ->
         "the messages have places for {places} images, but the record names {files}{with_pages}; give each image \
              one <image> or one image part"
     );
-    let mut pages = pages_of_files.iter().copied();
+    let mut pages = page_counts.iter().copied();
     for message in messages {
         let repeated = message.content.drain(..).flat_map(|part| {
             let count = if part == Part::Image { pages.next().unwrap_or(1) } else { 1 };

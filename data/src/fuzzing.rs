@@ -2,17 +2,18 @@
 
 use std::io::Cursor;
 
-use crate::conversation::make_places;
+use crate::conversation::expand_pages;
 use crate::image::Document;
 use crate::{ReadOptions, layout, records};
 
 /// The number of good records in a text file whose name is `name`.
 pub fn records(name: &str, bytes: &[u8]) -> usize {
     let options = ReadOptions { prompt: Some("Read it.".into()), ..ReadOptions::default() };
-    let records = records::read_text(Cursor::new(bytes), name.as_ref(), &options).into_iter().flatten().flatten();
-    let conversations = records.flat_map(|record| record.value).flat_map(|value| layout::conversation(value, &options));
+    let records = records::read_text(Cursor::new(bytes), name.as_ref(), &options).into_iter().flatten();
+    let values = records.map_while(Result::ok).flat_map(|record| record.value);
+    let conversations = values.flat_map(|value| layout::conversation(value, &options));
     conversations
-        .flat_map(|mut conversation| make_places(&mut conversation.messages, &vec![2; conversation.images.len()]))
+        .flat_map(|mut conversation| expand_pages(&mut conversation.messages, &vec![2; conversation.images.len()]))
         .count()
 }
 

@@ -1,38 +1,45 @@
-//! From a data file to packed batches: records, conversations, the chat template, images, labels and packing.
+//! From a data file to packed batches. A record passes through these modules in order:
 //!
-//! This crate knows no model and no device. A family gives it an [`ImageProcessor`].
+//! | Module | Makes |
+//! | --- | --- |
+//! | `records` | A `Value` for each record of a file. A new file format goes here |
+//! | `layout` | A `Conversation` from a record. A new layout of records goes here |
+//! | `processor` | An [`Example`]'s tokens and labels from a conversation, with the chat template and the tokenizer |
+//! | `dataset` | A checked [`Dataset`] of examples, and its held-out split |
+//! | `batch` | [`MicroBatch`]es of packed sequences |
+//!
+//! This crate knows no model family and no device. A family gives it an [`ImageProcessor`] and a [`TokenizerSpec`].
 
 pub mod answer;
 mod batch;
 mod columns;
 mod conversation;
 mod dataset;
+mod example;
 #[doc(hidden)]
 pub mod fuzzing;
 pub mod image;
 mod isolation;
 mod layout;
 mod limits;
+mod options;
 mod panics;
 mod processor;
-mod prompt;
 pub mod random;
 mod records;
 mod spill_file;
 mod template;
 pub mod text;
-mod texts;
-mod tokenized;
 mod tokenizer;
 mod value;
 
 pub use batch::{MicroBatch, PlacedTile, Sequence};
-pub use dataset::{Dataset, Digests, Example, Faults, ReadOptions};
+pub use conversation::IMAGE_MARKER;
+pub use dataset::{Dataset, Digests, Faults};
+pub use example::Example;
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};
-pub use layout::IMAGE_MARKER;
-pub use processor::Processor;
-pub use prompt::Question;
+pub use options::{ReadOptions, Request};
+pub use processor::{Processor, Question};
 pub use records::Split;
 pub use template::{TemplateSettings, chat_templates};
-pub use texts::Request;
 pub use tokenizer::{TokenizerClass, TokenizerSpec};

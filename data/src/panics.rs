@@ -1,4 +1,4 @@
-//! Some of the crates that decode files panic on a damaged one. To a user that is an error like any other.
+//! Some decoders panic on a damaged file. This module turns those panics into errors.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -7,28 +7,27 @@ use std::sync::Once;
 use anyhow::{Result, anyhow};
 
 thread_local! {
-    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+    static IS_CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Those within [`catch`]. One in this crate's own code is a bug, and is still printed.
+/// Installs a hook that hides the messages of panics inside [`catch`]. A panic in this crate is a bug, and is printed.
 pub(crate) fn silence() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
-        let earlier = panic::take_hook();
-        let own_sources = file!().trim_end_matches("panics.rs");
+        let earlier_hook = panic::take_hook();
+        let source_folder = file!().trim_end_matches("panics.rs");
         panic::set_hook(Box::new(move |panic| {
-            if !IS_DECODING.get() || panic.location().is_some_and(|place| place.file().starts_with(own_sources)) {
-                earlier(panic);
+            if !IS_CATCHING.get() || panic.location().is_some_and(|place| place.file().starts_with(source_folder)) {
+                earlier_hook(panic);
             }
         }));
     });
 }
 
-/// Turns a panic in `work` into an error.
-pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
     silence();
-    let outer = IS_DECODING.replace(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    IS_DECODING.set(outer);
+    let was_catching = IS_CATCHING.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(decode));
+    IS_CATCHING.set(was_catching);
     outcome.unwrap_or_else(|_| Err(anyhow!("it is damaged, or of a kind that the decoder does not know")))
 }

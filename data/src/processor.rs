@@ -1,15 +1,17 @@
 //! Turns a conversation into tokens and labels.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::Message;
+use crate::conversation::{Message, Role, expand_pages};
+use crate::example::{Texts, TokenizedSequence, Tokens};
+use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
-use crate::tokenized::TokenizedSequence;
-use crate::tokenizer::{Encoded, Tokenizer, TokenizerSpec};
+use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
 use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
 const NOT_THINKING: &str =
@@ -17,14 +19,22 @@ const NOT_THINKING: &str =
 
 /// A model's tokenizer, chat template and image processor.
 pub struct Processor {
-    pub(crate) tokenizer: Tokenizer,
+    tokenizer: Tokenizer,
     template: Template,
     images: Box<dyn ImageProcessor>,
     image_token: u32,
     pub stop_tokens: Vec<u32>,
     vocabulary: usize,
-    /// The value of [`Processor::size_limit`]'s key.
+    /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
     pub image_size: u32,
+}
+
+/// An example's last turn, for generation. Earlier answers are part of the prompt.
+pub struct Question {
+    /// Its one supervised position is that of the first token to generate.
+    pub prompt: Sequence,
+    /// The expected answer, without its stop token.
+    pub answer: Vec<u32>,
 }
 
 impl Processor {
@@ -54,29 +64,43 @@ impl Processor {
         self.images.size_limit()
     }
 
-    /// Lowers the image size by one step, unless it is the lowest.
+    /// Lowers the image size by one step, and returns false if there is no lower size.
     pub fn shrink_images(&mut self) -> bool {
         self.images.smaller(self.image_size).inspect(|&smaller| self.image_size = smaller).is_some()
     }
 
-    /// Each answer follows exactly the tokens that it follows at inference. Turns share a sequence while each prompt
-    /// continues the tokens so far, which a template that drops earlier reasoning does not.
-    pub(crate) fn tokenize(&self, mut messages: Vec<Message>) -> Result<Vec<TokenizedSequence>> {
-        messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
-        let mut tokenized_sequences = Vec::<TokenizedSequence>::new();
-        let mut encoded = Encoded::default();
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
-            let (prompt, answer) = self.encode_turn(&messages[..=turn], &mut encoded)?;
-            let continued = tokenized_sequences.pop_if(|last| prompt.starts_with(&last.ids));
-            let mut answers = continued.map_or_else(Vec::new, |tokenized| tokenized.answers);
-            answers.push(prompt.len()..prompt.len() + answer.len());
-            tokenized_sequences.push(TokenizedSequence { ids: [prompt, answer].concat(), answers });
-        }
-        Ok(tokenized_sequences)
+    /// Tokenizes a conversation. `files` has the pages of each of its image files.
+    pub(crate) fn example(
+        &self,
+        place: &str,
+        mut messages: Vec<Message>,
+        files: &[Vec<ImageFile>],
+        spill_file: &Arc<SpillFile>,
+    ) -> Result<Example> {
+        let texts = Texts::spill(&messages, spill_file)?;
+        expand_pages(&mut messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
+        let tokens = Tokens::spill(&self.tokenize(messages)?, spill_file)?;
+        Ok(Example { place: place.to_owned(), images: files.concat(), tokens, texts })
     }
 
-    /// The tokens before the last message, and its own up to its stop token.
-    fn encode_turn(&self, messages: &[Message], encoded: &mut Encoded) -> Result<(Vec<u32>, Vec<u32>)> {
+    /// Each answer is trained after exactly the tokens that precede it at inference. Turns share a sequence as long as
+    /// each prompt starts with the tokens so far. A template that drops earlier reasoning needs a sequence per turn.
+    fn tokenize(&self, mut messages: Vec<Message>) -> Result<Vec<TokenizedSequence>> {
+        messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
+        let mut sequences = Vec::<TokenizedSequence>::new();
+        let mut cache = TokenCache::default();
+        for turn in (0..messages.len()).filter(|&turn| messages[turn].is_answer()) {
+            let (prompt, answer) = self.encode_turn(&messages[..=turn], &mut cache)?;
+            let continued = sequences.pop_if(|last| prompt.starts_with(&last.ids));
+            let mut answers = continued.map_or_else(Vec::new, |tokenized| tokenized.answers);
+            answers.push(prompt.len()..prompt.len() + answer.len());
+            sequences.push(TokenizedSequence { ids: [prompt, answer].concat(), answers });
+        }
+        Ok(sequences)
+    }
+
+    /// Returns the tokens of the prompt for the last message, and those of the message up to and with its stop token.
+    fn encode_turn(&self, messages: &[Message], cache: &mut TokenCache) -> Result<(Vec<u32>, Vec<u32>)> {
         let number = messages.len();
         let earlier = &messages[..messages.len() - 1];
         let prompt = self.template.render(earlier, true)?;
@@ -88,14 +112,14 @@ impl Processor {
         );
         let answer = whole.strip_prefix(&prompt).with_context(|| {
             let remedy = if prompt.trim_end().ends_with("</think>") { NOT_THINKING } else { "" };
-            format!("the chat template starts message {number} otherwise than it starts an answer at inference{remedy}")
+            format!("the chat template starts message {number} differently in training and at inference{remedy}")
         })?;
         if let Some(reasoning) = &messages[number - 1].reasoning_content {
             let is_shown = answer.contains(reasoning.trim());
             ensure!(is_shown, "the chat template ignores \"reasoning_content\"; remove it, or use a Thinking model");
         }
-        let prompt = self.tokenizer.encode(&prompt, encoded)?;
-        let mut answer = self.tokenizer.encode(answer, encoded)?;
+        let prompt = self.tokenizer.encode(&prompt, cache)?;
+        let mut answer = self.tokenizer.encode(answer, cache)?;
         let stop = answer.iter().position(|id| self.stop_tokens.contains(id));
         answer.truncate(1 + stop.context("the chat template ends answers with none of the model's `eos_token`s")?);
 
@@ -108,9 +132,10 @@ impl Processor {
         Ok((prompt, answer))
     }
 
-    /// Whether a prompt leaves the model in its reasoning, which its answer must then close.
+    /// Whether the template ends a prompt with `<think>`, so that the answer must write the `</think>`.
     pub fn opens_reasoning(&self) -> bool {
-        self.template.opens_reasoning()
+        let question = [Message::of_text(Role::User, "?")];
+        self.template.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
     }
 
     pub fn chat_template(&self) -> &str {
@@ -119,15 +144,16 @@ impl Processor {
 
     /// The example's sequences at the current image size.
     pub fn sequences(&self, example: &Example) -> Result<Vec<Sequence>> {
-        example.tokenized_sequences.read()?.iter().map(|tokenized| self.expand(tokenized, &example.images)).collect()
+        example.tokens.read()?.iter().map(|tokenized| self.expand(tokenized, &example.images)).collect()
     }
 
+    /// Replaces each image's one token with the image processor's layout for that image.
     fn expand(&self, tokenized: &TokenizedSequence, images: &[ImageFile]) -> Result<Sequence> {
         let mut sequence = Sequence::default();
         let mut images = images.iter();
         for (at, &id) in tokenized.ids.iter().enumerate() {
             if let Some(image) = (id == self.image_token).then(|| images.next()).flatten() {
-                self.place(image, &mut sequence).with_context(|| image.path.display().to_string())?;
+                self.append_image(image, &mut sequence).with_context(|| image.path.display().to_string())?;
                 continue;
             }
             if tokenized.answers.iter().any(|answer| answer.contains(&at)) {
@@ -138,11 +164,11 @@ impl Processor {
         Ok(sequence)
     }
 
-    fn place(&self, image: &ImageFile, sequence: &mut Sequence) -> Result<()> {
+    fn append_image(&self, image: &ImageFile, sequence: &mut Sequence) -> Result<()> {
         let mut index = 0;
         for piece in self.images.layout(image.size, self.image_size)? {
             match piece {
-                Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut Encoded::default())?),
+                Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut TokenCache::default())?),
                 Piece::Tile(grid) => {
                     sequence.tiles.push(PlacedTile { start: sequence.ids.len(), grid, image: image.clone(), index });
                     sequence.ids.extend(std::iter::repeat_n(self.image_token, grid[0] * grid[1]));
@@ -153,12 +179,25 @@ impl Processor {
         Ok(())
     }
 
+    pub fn question(&self, example: &Example) -> Result<Question> {
+        let mut prompt = self.sequences(example)?.pop().context("the example has no answer")?;
+        let last_answer = prompt.supervised.chunk_by(|at, next| at + 1 == *next).last().unwrap_or_default();
+        let mut answer = prompt.ids.split_off(prompt.ids.len() - last_answer.len());
+        answer.pop();
+        prompt.supervised = vec![prompt.ids.len()];
+        Ok(Question { prompt, answer })
+    }
+
+    pub fn text(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids)
+    }
+
     /// Decodes an image, and cuts it into what the vision tower takes.
     pub fn tiles(&self, image: &ImageFile) -> Result<Vec<Tile>> {
         self.images.tiles(&image.decode()?, self.image_size)
     }
 
-    /// The sequence as text, in runs that are supervised or not. Each tile's tokens are counted and not spelled out.
+    /// The sequence as runs of text, each with whether it is supervised. Image tokens are shown as `token×count`.
     pub fn describe(&self, sequence: &Sequence) -> Result<Vec<(String, bool)>> {
         let kind = |at: usize| (sequence.supervised.binary_search(&at).is_ok(), sequence.ids[at] == self.image_token);
         let positions: Vec<_> = (0..sequence.ids.len()).collect();

@@ -1,4 +1,4 @@
-//! Randomness as a pure function of what it is for, so that a run's only random state is its seed and its step.
+//! Stateless random numbers: each is a hash of a key and a counter, so a run's random state is its seed and its step.
 
 /// Well-mixed bits that depend on every part and on their order. The mixer is SplitMix64's.
 pub fn hash(parts: &[u64]) -> u64 {
@@ -10,19 +10,19 @@ pub fn hash(parts: &[u64]) -> u64 {
     })
 }
 
-/// A key for what `purpose` names.
+/// Derives an independent key for each `purpose`, such as "split".
 pub fn key(seed: u64, purpose: &str) -> u64 {
     purpose.bytes().fold(hash(&[seed]), |state, byte| hash(&[state, byte.into()]))
 }
 
-/// `0..count` in the order that `key` gives.
+/// Shuffles `0..count`.
 pub fn permutation(count: usize, key: u64) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).collect();
     order.sort_by_cached_key(|&index| hash(&[key, index as u64]));
     order
 }
 
-/// The `index`-th of `key`'s draws from [-1, 1).
+/// The `index`-th number of the stream that `key` seeds, uniform in [-1, 1).
 pub fn uniform(key: u64, index: usize) -> f32 {
     (hash(&[key, index as u64]) >> 40) as f32 / (1 << 23) as f32 - 1.0
 }

@@ -1,4 +1,4 @@
-//! The model's tokenizer, made so that only the template can write a special token.
+//! The model's tokenizer. Only the chat template can write a special token: in a user's text, its spelling stays text.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -14,12 +14,10 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior};
 use vlft_weights::files;
 
-/// A Unicode noncharacter. Put inside a special token in a user's text, it hides that token until the text is encoded.
+/// A Unicode noncharacter. `escape` puts it inside each special token of a user's text, and `encode` removes it.
 const GUARD: &str = "\u{fdd0}";
-/// How a guard that the user wrote is spelled meanwhile.
-const LITERAL_GUARD: &str = "\u{fdd0}\u{fdd1}";
-/// All the characters of both.
-pub(crate) const GUARDS: &str = LITERAL_GUARD;
+/// The escaped form of a [`GUARD`] that the user's text already had.
+pub(crate) const LITERAL_GUARD: &str = "\u{fdd0}\u{fdd1}";
 
 /// A byte-level BPE tokenizer class whose pre-tokenizer is written in transformers' code.
 pub struct TokenizerClass {
@@ -44,18 +42,19 @@ pub enum TokenizerSpec {
 }
 
 pub(crate) struct Tokenizer {
-    /// Reads special tokens as ordinary text.
+    /// Encodes special tokens as ordinary text.
     plain: tokenizers::Tokenizer,
     special_ids: HashMap<String, u32>,
+    /// Matches any special token.
     special: Regex,
-    /// Such as `eos_token`.
+    /// Special tokens by their role, such as `eos_token`.
     pub(crate) named_tokens: BTreeMap<String, String>,
 }
 
-/// The tokens of the texts between special tokens so far. Each turn's prompt repeats those of all turns before it.
-pub(crate) type Encoded = HashMap<String, Vec<u32>>;
+/// The ids of each text between special tokens. Every turn's prompt repeats the earlier turns, which are encoded once.
+pub(crate) type TokenCache = HashMap<String, Vec<u32>>;
 
-/// The `tokenizers` crate's errors are boxed.
+/// Converts the `tokenizers` crate's boxed errors.
 fn unboxed<T>(result: tokenizers::Result<T>) -> Result<T> {
     result.map_err(|error| anyhow!(error))
 }
@@ -90,7 +89,7 @@ impl Tokenizer {
         self.plain.token_to_id(token)
     }
 
-    /// Marks a user's text, so that [`Tokenizer::encode`] reads all of it as text.
+    /// Escapes a user's text, so that [`Tokenizer::encode`] reads all of it as text.
     pub(crate) fn escape(&self, text: &str) -> String {
         let hide = |found: &Captures| {
             let (first, rest) = found[0].split_at(found[0].ceil_char_boundary(1));
@@ -99,24 +98,24 @@ impl Tokenizer {
         self.special.replace_all(&text.replace(GUARD, LITERAL_GUARD), hide).into_owned()
     }
 
-    pub(crate) fn encode(&self, text: &str, encoded: &mut Encoded) -> Result<Vec<u32>> {
+    pub(crate) fn encode(&self, text: &str, cache: &mut TokenCache) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         let mut start = 0;
         for found in self.special.find_iter(text) {
-            self.encode_plain(&text[start..found.start()], encoded, &mut ids)?;
+            self.encode_plain(&text[start..found.start()], cache, &mut ids)?;
             ids.push(self.special_ids[found.as_str()]);
             start = found.end();
         }
-        self.encode_plain(&text[start..], encoded, &mut ids)?;
+        self.encode_plain(&text[start..], cache, &mut ids)?;
         Ok(ids)
     }
 
-    fn encode_plain(&self, text: &str, encoded: &mut Encoded, ids: &mut Vec<u32>) -> Result<()> {
-        if !encoded.contains_key(text) {
+    fn encode_plain(&self, text: &str, cache: &mut TokenCache, ids: &mut Vec<u32>) -> Result<()> {
+        if !cache.contains_key(text) {
             let runs: Vec<_> = text.split(LITERAL_GUARD).map(|run| run.replace(GUARD, "")).collect();
-            encoded.insert(text.to_owned(), unboxed(self.plain.encode_fast(runs.join(GUARD), false))?.get_ids().into());
+            cache.insert(text.to_owned(), unboxed(self.plain.encode_fast(runs.join(GUARD), false))?.get_ids().into());
         }
-        ids.extend(&encoded[text]);
+        ids.extend(&cache[text]);
         Ok(())
     }
 

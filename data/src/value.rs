@@ -1,14 +1,18 @@
-//! A record's content, whatever file it came from. Unlike `serde_json`'s, it keeps bytes and numbers' spelling.
+//! A record's content, whatever file it came from. Unlike `serde_json::Value`, it can hold bytes,
+//! and keeps repeated keys and the spelling of numbers.
 
+use std::borrow::Cow;
 use std::fmt;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
+use regex::{Captures, Regex};
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::limits::{NESTING, RECORD_VALUES};
 
-/// Carries `Infinity` through the parser.
+/// Stands for `Infinity` while serde_json parses the text.
 const INFINITY_IN_JSON: &str = "1e999999";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,7 +27,7 @@ pub(crate) enum Value {
     Object(Vec<(String, Value)>),
 }
 
-/// Where a walk through JSON text stands.
+/// Tracks brackets and strings in JSON text, byte by byte. Unlike a parser, it goes on after a syntax error.
 #[derive(Default)]
 pub(crate) struct Nesting {
     depth: usize,
@@ -34,18 +38,20 @@ pub(crate) struct Nesting {
 }
 
 impl Nesting {
-    pub(crate) fn pass(&mut self, byte: u8) {
+    pub(crate) fn advance(&mut self, byte: u8) {
         match byte {
             _ if self.is_escaped => self.is_escaped = false,
             b'"' => self.is_in_string ^= true,
             _ if self.is_in_string => self.is_escaped = byte == b'\\',
-            b'[' | b'{' => (self.depth, self.deepest) = (self.depth + 1, self.deepest.max(self.depth + 1)),
+            b'[' | b'{' => self.depth += 1,
             b']' | b'}' => self.depth = self.depth.saturating_sub(1),
             b',' => self.commas += 1,
             _ => {}
         }
+        self.deepest = self.deepest.max(self.depth);
     }
 
+    /// Whether the next byte is inside a string, and does not follow a backslash.
     pub(crate) fn is_in_plain_text(&self) -> bool {
         self.is_in_string && !self.is_escaped
     }
@@ -54,7 +60,7 @@ impl Nesting {
         self.depth == 0 && !self.is_in_string
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check_limits(&self) -> Result<()> {
         ensure!(self.deepest <= NESTING, "the JSON is nested deeper than the limit of {NESTING} levels; flatten it");
         ensure!(self.commas < RECORD_VALUES, "the JSON has more than the limit of {RECORD_VALUES} values; split it");
         Ok(())
@@ -64,11 +70,11 @@ impl Nesting {
 impl Value {
     pub(crate) fn parse(json: &str) -> Result<Self> {
         let mut nesting = Nesting::default();
-        json.bytes().for_each(|byte| nesting.pass(byte));
-        nesting.check()?;
+        json.bytes().for_each(|byte| nesting.advance(byte));
+        nesting.check_limits()?;
         Ok(match serde_json::from_str(json) {
             Ok(raw) => Self::from_raw(raw)?,
-            Err(_) => Self::from_raw(serde_json::from_str(&without_pythons_numbers(json))?)?,
+            Err(_) => Self::from_raw(serde_json::from_str(&replace_python_numbers(json))?)?,
         })
     }
 
@@ -90,17 +96,22 @@ impl Value {
         })
     }
 
-    /// None unless it is an object.
+    /// Empty unless the value is an object.
     pub(crate) fn members(&self) -> &[(String, Self)] {
         if let Self::Object(members) = self { members } else { &[] }
     }
 
-    /// Null where there is no such key.
+    /// Empty unless the value is a list.
+    pub(crate) fn items(&self) -> &[Self] {
+        if let Self::List(items) = self { items } else { &[] }
+    }
+
+    /// Returns `Null` for a missing key.
     pub(crate) fn get(&self, key: &str) -> &Self {
         self.members().iter().rfind(|(member, _)| member == key).map_or(&Self::Null, |(_, value)| value)
     }
 
-    /// The first of `keys` that is not null. Tables give every row every key.
+    /// The first value under `keys` that is not null. Nulls are skipped since Parquet gives every row every key.
     pub(crate) fn first_of(&self, keys: &[&str]) -> &Self {
         keys.iter().map(|key| self.get(key)).find(|value| **value != Self::Null).unwrap_or(&Self::Null)
     }
@@ -118,47 +129,39 @@ impl Value {
         }
     }
 
-    /// Whether this, or anything in it, passes `test`.
+    /// Whether this value, or any value nested in it, passes `test`.
     pub(crate) fn holds(&self, test: &impl Fn(&Self) -> bool) -> bool {
         test(self)
-            || match self {
-                Self::List(items) => items.iter().any(|item| item.holds(test)),
-                Self::Object(members) => members.iter().any(|(_, value)| value.holds(test)),
-                _ => false,
-            }
+            || self.items().iter().any(|item| item.holds(test))
+            || self.members().iter().any(|(_, value)| value.holds(test))
     }
 
-    /// About what it takes in memory.
-    pub(crate) fn bytes(&self) -> usize {
+    /// An estimate of the value's size in memory.
+    pub(crate) fn memory_bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::Null => 0,
                 Self::Literal(text) | Self::Text(text) => text.len(),
                 Self::Bytes(bytes) => bytes.len(),
-                Self::List(items) => items.iter().map(Self::bytes).sum(),
-                Self::Object(members) => members.iter().map(|(key, value)| key.len() + value.bytes()).sum(),
+                Self::List(items) => items.iter().map(Self::memory_bytes).sum(),
+                Self::Object(members) => members.iter().map(|(key, value)| key.len() + value.memory_bytes()).sum(),
             }
     }
 }
 
-/// Python's `json.dumps` writes `NaN`, which is how pandas has a missing value, and `Infinity`. JSON has neither.
-fn without_pythons_numbers(json: &str) -> String {
-    let mut nesting = Nesting::default();
-    let mut mended = String::new();
-    let mut copied = 0;
-    for (at, byte) in json.bytes().enumerate() {
-        nesting.pass(byte);
-        for (word, number) in [("NaN", "null"), ("Infinity", INFINITY_IN_JSON)] {
-            if !nesting.is_in_string && at >= copied && json.as_bytes()[at..].starts_with(word.as_bytes()) {
-                mended.extend([&json[copied..at], number]);
-                copied = at + word.len();
-            }
-        }
-    }
-    mended + &json[copied..]
+/// Python's `json.dumps` writes `NaN`, which is pandas' missing value, and `Infinity`. JSON has neither.
+fn replace_python_numbers(json: &str) -> Cow<'_, str> {
+    // Strings are matched too, so that the same words inside them stay.
+    static STRING_OR_NUMBER: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|Infinity"#).expect("the pattern is valid"));
+    STRING_OR_NUMBER.replace_all(json, |found: &Captures| match &found[0] {
+        "NaN" => "null".to_owned(),
+        "Infinity" => INFINITY_IN_JSON.to_owned(),
+        string => string.to_owned(),
+    })
 }
 
-/// JSON as Python's `json.dumps` spaces it, and with letters unescaped: the same however the file was laid out.
+/// Writes JSON as `json.dumps(value, ensure_ascii=False)` does, whatever the spacing in the file was.
 impl fmt::Display for Value {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let quoted = |text: &str| serde_json::Value::from(text);
@@ -176,7 +179,7 @@ impl fmt::Display for Value {
     }
 }
 
-/// The start of a user's text, for a message.
+/// Shortens a user's text for an error message.
 pub(crate) fn excerpt(text: impl fmt::Display) -> String {
     const SHOWN: usize = 200;
     let mut text = text.to_string();
@@ -186,7 +189,7 @@ pub(crate) fn excerpt(text: impl fmt::Display) -> String {
     text
 }
 
-/// An object's members in their order, repeated keys included.
+/// Collects an object's members in their order, repeated keys included.
 struct Members;
 
 impl<'de> Visitor<'de> for Members {

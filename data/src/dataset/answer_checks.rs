@@ -1,4 +1,4 @@
-//! Faults of an answer that show only beside the others: broken JSON, a rare key, and a contradiction.
+//! Checks that compare a data set's answers with each other: for broken JSON, rare keys and contradictions.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -10,27 +10,28 @@ use crate::answer::{are_equal, compare_fields, split_reasoning, unfenced};
 use crate::value::excerpt;
 use crate::{Dataset, Example, Faults};
 
-/// With this share of answers in JSON, all that have the same question are meant to be.
+/// Once this share of the answers is JSON, every answer to a question that has a JSON answer must be JSON too.
 const NEARLY_ALL: f64 = 0.8;
-/// A key is rare in at most one answer, or in at most one of this many.
+/// A key is rare if only one answer has it, or at most one in this many.
 const RARE_ONE_IN: usize = 10;
 /// Among fewer answers no key is rare.
 const FEWEST_ANSWERS: usize = 5;
 const LISTED: usize = 10;
 
 /// An example's last answer.
-struct Label {
+struct Answer {
     text: String,
     json: serde_json::Result<Value>,
 }
 
-impl Label {
+impl Answer {
     fn of(example: &Example) -> Result<Self> {
         let (_, whole) = example.texts.read()?;
         let (_, text) = split_reasoning(&whole);
         Ok(Self { json: serde_json::from_str(unfenced(text).unwrap_or(text)), text: text.to_owned() })
     }
 
+    /// The answer's JSON, if it is an object or a list.
     fn fields(&self) -> Option<&Value> {
         self.json.as_ref().ok().filter(|json| json.is_object() || json.is_array())
     }
@@ -43,20 +44,20 @@ impl Label {
 impl Dataset {
     /// Moves to `faults` the examples whose answer should be JSON, and is not.
     pub(crate) fn remove_broken_json(&mut self, faults: &mut Faults) -> Result<()> {
-        let mut in_json = 0;
-        let mut their_questions = HashSet::new();
+        let mut json_answers = 0;
+        let mut json_questions = HashSet::new();
         for example in &self.examples {
-            if Label::of(example)?.fields().is_some() {
-                in_json += 1;
-                their_questions.insert(example.texts.question);
+            if Answer::of(example)?.fields().is_some() {
+                json_answers += 1;
+                json_questions.insert(example.texts.question);
             }
         }
-        let share = f64::from(in_json) / self.len() as f64;
+        let share = f64::from(json_answers) / self.len() as f64;
         for example in std::mem::take(&mut self.examples) {
-            let Label { text, json } = Label::of(&example)?;
-            let is_meant = (share > 0.5 && text.starts_with(['{', '[', '`']))
-                || (share >= NEARLY_ALL && their_questions.contains(&example.texts.question));
-            match json.err().filter(|_| is_meant) {
+            let Answer { text, json } = Answer::of(&example)?;
+            let must_be_json = (share > 0.5 && text.starts_with(['{', '[', '`']))
+                || (share >= NEARLY_ALL && json_questions.contains(&example.texts.question));
+            match json.err().filter(|_| must_be_json) {
                 None => self.examples.push(example),
                 Some(error) => faults.add(
                     example.place.clone(),
@@ -71,23 +72,23 @@ impl Dataset {
         let mut answers = 0;
         let mut places = BTreeMap::<String, Vec<&str>>::new();
         for example in &self.examples {
-            let label = Label::of(example)?;
+            let answer = Answer::of(example)?;
             let mut names = BTreeSet::new();
-            let Some(json) = label.fields() else { continue };
+            let Some(json) = answer.fields() else { continue };
             answers += 1;
             compare_fields(json, None, &mut |name, _| _ = names.insert(name.to_owned()));
             names.into_iter().for_each(|name| places.entry(name).or_default().push(&example.place));
         }
-        // Such as `items`, where it is empty or null and has no `items[].price`.
-        let has_parts = |name: &str| {
+        // An empty or null `items` is a leaf, but is no rare key if other answers have `items[].price`.
+        let has_children = |name: &str| {
             let has = |part: String| places.range(part.clone()..).next().is_some_and(|(key, _)| key.starts_with(&part));
             name.is_empty() || has(format!("{name}.")) || has(format!("{name}["))
         };
-        let rare = places
-            .iter()
-            .filter(|(name, places_of_key)| places_of_key.len() <= (answers / RARE_ONE_IN).max(1) && !has_parts(name));
+        let rare = places.iter().filter(|(name, places_of_key)| {
+            places_of_key.len() <= (answers / RARE_ONE_IN).max(1) && !has_children(name)
+        });
         let rare = rare.map(|(name, places_of_key)| format!("{:?}: {}", excerpt(name), first_few(places_of_key, ", ")));
-        // Where no key is usual, the keys are part of what is read.
+        // If no key is in most answers, the keys come from the documents, and rare ones are expected.
         if answers >= FEWEST_ANSWERS && places.values().any(|places_of_key| 2 * places_of_key.len() > answers) {
             warn(&format!("these keys are in few of the {answers} answers; check their spelling"), rare.collect());
         }
@@ -98,9 +99,9 @@ impl Dataset {
         let mut firsts = HashMap::new();
         let mut pairs = Vec::new();
         for example in &self.examples {
-            match firsts.entry(example.digest()) {
-                Entry::Vacant(free) => _ = free.insert(example),
-                Entry::Occupied(first) if Label::of(first.get())?.equals(&Label::of(example)?) => {}
+            match firsts.entry(example.question_digest()) {
+                Entry::Vacant(entry) => _ = entry.insert(example),
+                Entry::Occupied(first) if Answer::of(first.get())?.equals(&Answer::of(example)?) => {}
                 Entry::Occupied(first) => pairs.push(format!("{} and {}", first.get().place, example.place)),
             }
         }

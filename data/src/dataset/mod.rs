@@ -1,4 +1,4 @@
-//! Checked examples.
+//! A list of checked examples.
 
 mod answer_checks;
 mod faults;
@@ -7,21 +7,11 @@ mod split;
 
 use std::sync::Arc;
 
-use crate::ImageFile;
-use crate::texts::Texts;
-use crate::tokenized::TokenizedExample;
-pub use faults::Faults;
-pub use reading::ReadOptions;
-pub use split::Digests;
+use anyhow::Result;
 
-/// A checked record. Its tokens and pixels stay on the disk.
-pub struct Example {
-    /// `file:line`
-    pub place: String,
-    pub images: Vec<ImageFile>,
-    pub(crate) tokenized_sequences: TokenizedExample,
-    pub(crate) texts: Texts,
-}
+use crate::{Example, Request};
+pub use faults::Faults;
+pub use split::Digests;
 
 #[derive(Clone, Default)]
 pub struct Dataset {
@@ -29,9 +19,9 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Faults, one on a line.
-    pub fn list(faults: &[String]) -> String {
-        faults.iter().map(|line| format!("\n  {line}")).collect()
+    /// Formats `lines` as an indented list, to follow the colon of a message.
+    pub fn list(lines: &[String]) -> String {
+        lines.iter().map(|line| format!("\n  {line}")).collect()
     }
 
     pub fn len(&self) -> usize {
@@ -46,15 +36,27 @@ impl Dataset {
         Self { examples: self.examples.iter().filter(|example| keeps(example)).cloned().collect() }
     }
 
-    /// Covers all that training sees of the examples (tokens, labels, image bytes, order), and no path.
+    /// A hash of all that training sees (tokens, labels, image bytes, order). File paths do not affect it.
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for example in &self.examples {
-            hasher.update(example.tokenized_sequences.digest.as_bytes());
+            hasher.update(example.tokens.digest.as_bytes());
             for image in &example.images {
                 hasher.update(&image.digest);
             }
         }
         hasher.finalize().to_hex().to_string()
+    }
+
+    /// The prompt and the system message. Each is `None` unless all examples have the same.
+    pub fn shared_request(&self) -> Result<Request> {
+        let mut requests = self.examples.iter().map(|example| example.texts.read().map(|(request, _)| request));
+        let mut shared = requests.next().transpose()?.unwrap_or_default();
+        for request in requests {
+            let Request { prompt, system } = request?;
+            shared.prompt.take_if(|text| prompt.as_ref() != Some(text));
+            shared.system.take_if(|text| system.as_ref() != Some(text));
+        }
+        Ok(shared)
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Dataset, Example, random};
 
-/// Of examples and of their images. They cannot be turned back into either.
+/// A set of hashes of examples and their images. It tells whether an example was seen, without storing any data.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Digests(BTreeSet<String>);
 
@@ -19,12 +19,12 @@ fn in_hex(digest: u64) -> String {
 }
 
 impl Example {
-    /// Of its images and its question, so that it stays when the answer is corrected.
-    pub(crate) fn digest(&self) -> u64 {
+    /// The hash of the images and the question. Correcting the answer does not change it.
+    pub(crate) fn question_digest(&self) -> u64 {
         self.digest_with_images(self.texts.question)
     }
 
-    /// Of its images and its answer. Without an image, an equal answer says nothing.
+    /// The hash of the images and the answer. Text-only examples have none: they may share an answer and be unrelated.
     fn answer_digest(&self) -> Option<u64> {
         (!self.images.is_empty()).then(|| self.digest_with_images(self.texts.answer))
     }
@@ -35,7 +35,7 @@ impl Example {
         shortened(hasher.finalize().as_bytes())
     }
 
-    /// Of what it is about: each of its images, or else its first question.
+    /// The hashes of what the example is about: each of its images, or, without images, its first question.
     fn subjects(&self) -> Vec<u64> {
         match &self.images[..] {
             [] => vec![self.digest_with_images(self.texts.opening)],
@@ -43,19 +43,21 @@ impl Example {
         }
     }
 
+    fn content_digests(&self) -> Vec<u64> {
+        [self.question_digest()].into_iter().chain(self.answer_digest()).collect()
+    }
+
     /// Whether both have the same images, and the same question or the same answer.
     pub fn is_like(&self, other: &Self) -> bool {
-        self.digest() == other.digest()
+        self.question_digest() == other.question_digest()
             || self.answer_digest().is_some_and(|digest| other.answer_digest() == Some(digest))
     }
 }
 
 impl Digests {
     pub fn with(mut self, dataset: &Dataset) -> Self {
-        let digests = dataset.examples.iter().flat_map(|example| {
-            example.subjects().into_iter().chain([example.digest()]).chain(example.answer_digest())
-        });
-        self.0.extend(digests.map(in_hex));
+        let digests = dataset.examples.iter().flat_map(|example| [example.subjects(), example.content_digests()]);
+        self.0.extend(digests.flatten().map(in_hex));
         self
     }
 
@@ -64,43 +66,39 @@ impl Digests {
         self
     }
 
-    /// The same question on the same images.
+    /// Whether the set has an example with the same images and the same question.
     pub fn has_question(&self, example: &Example) -> bool {
-        self.0.contains(&in_hex(example.digest()))
+        self.0.contains(&in_hex(example.question_digest()))
     }
 
-    /// That, or the same answer on the same images.
+    /// Whether the set has an example with the same images, and the same question or the same answer.
     pub fn has_example(&self, example: &Example) -> bool {
-        self.has_question(example) || example.answer_digest().is_some_and(|digest| self.0.contains(&in_hex(digest)))
+        example.content_digests().into_iter().any(|digest| self.0.contains(&in_hex(digest)))
     }
 
-    /// Any question on images that are all here, or a conversation without images that opens as one here does.
+    /// Whether the set has all of the example's images or, if the example has none, its first question.
     pub fn covers(&self, example: &Example) -> bool {
         example.subjects().into_iter().all(|digest| self.0.contains(&in_hex(digest)))
     }
 }
 
-/// Examples that stay on one side, by their numbers, under the least of the digests that join them.
+/// The indices of examples that must stay on one side of the split. A group's key is its least digest.
 type Groups = BTreeMap<u64, Vec<usize>>;
 
 impl Dataset {
-    /// The rest, and a seeded `share` that is held out, both in file order.
+    /// Returns the training examples and a held-out `share`, both in file order. Nothing `trained_on` is held out.
     ///
-    /// Examples that share an image stay together, so the share, which is rounded up, is met only as nearly as they
-    /// allow. Where most hang together, only those with the same question or answer do. Nothing `trained_on` is held
-    /// out.
+    /// Examples that share an image stay together, so the share may be missed. If shared images join all examples
+    /// into one group, only those that also have the same question or answer stay together.
     pub fn split(&self, share: f64, seed: u64, trained_on: &Digests) -> (Self, Self) {
         let is_small = |group: &Vec<usize>| 2 * group.len() <= self.len().max(2);
         let by_image = self.groups(Example::subjects);
         let (groups, is_trained): (_, fn(&Digests, &Example) -> bool) = match by_image.values().any(is_small) {
             true => (by_image, Digests::covers),
-            false => (
-                self.groups(|example| [example.digest()].into_iter().chain(example.answer_digest()).collect()),
-                Digests::has_example,
-            ),
+            false => (self.groups(Example::content_digests), Digests::has_example),
         };
         let mut groups = Vec::from_iter(groups);
-        groups.retain(|(_, group)| !group.iter().any(|&number| is_trained(trained_on, &self.examples[number])));
+        groups.retain(|(_, group)| !group.iter().any(|&index| is_trained(trained_on, &self.examples[index])));
         let key = random::key(seed, "split");
         groups.sort_by_key(|&(digest, _)| random::hash(&[key, digest]));
 
@@ -118,13 +116,13 @@ impl Dataset {
         self.partition(&held_out)
     }
 
-    /// As runs of format version 1 were split.
+    /// The split of format version 1, which shuffles positions in the file and ignores the content.
     pub fn split_by_line(&self, share: f64, seed: u64) -> (Self, Self) {
         let order = random::permutation(self.len(), random::key(seed, "split"));
         self.partition(&order.into_iter().take(self.share_count(share)).collect())
     }
 
-    /// How many examples `share` stands for.
+    /// The number of examples in `share` of the data set, rounded up.
     pub fn share_count(&self, share: f64) -> usize {
         // Without the margin, 0.07 of 100 would be 8.
         ((self.len() as f64 * share - 1e-9).ceil() as usize).max(usize::from(share > 0.0))
@@ -132,13 +130,13 @@ impl Dataset {
 
     fn partition(&self, held_out: &BTreeSet<usize>) -> (Self, Self) {
         let side = |is_held_out: bool| {
-            let numbers = (0..self.len()).filter(|number| held_out.contains(number) == is_held_out);
-            Self { examples: numbers.map(|number| self.examples[number].clone()).collect() }
+            let indexs = (0..self.len()).filter(|index| held_out.contains(index) == is_held_out);
+            Self { examples: indexs.map(|index| self.examples[index].clone()).collect() }
         };
         (side(false), side(true))
     }
 
-    /// Joins the examples that have any of their `digests` in common. Each has at least one.
+    /// Groups the examples that have any of their `digests` in common. Each example must have at least one.
     fn groups(&self, digests: impl Fn(&Example) -> Vec<u64>) -> Groups {
         /// Union-find, where a set's root is its least digest.
         fn root(parents: &mut HashMap<u64, u64>, digest: u64) -> u64 {
@@ -155,8 +153,8 @@ impl Dataset {
             parents.extend((first != second).then_some((first.max(second), first.min(second))));
         }
         let mut groups = Groups::new();
-        for (number, digests) in all.iter().enumerate() {
-            groups.entry(root(&mut parents, digests[0])).or_default().push(number);
+        for (index, digests) in all.iter().enumerate() {
+            groups.entry(root(&mut parents, digests[0])).or_default().push(index);
         }
         groups
     }

@@ -1,15 +1,14 @@
 //! An image file's format, known by its content, and its pages.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use image::{ImageFormat, RgbImage};
 
 use super::pdf::Pdf;
 use super::raster;
 use super::tiff::Tiff;
-use crate::limits::PAGES;
 use crate::panics;
 
-/// A PDF may have this much before its header.
+/// The bytes that decide a file's format. A PDF's header may lie anywhere in them.
 pub(super) const SIGNATURE_BYTES: usize = 1024;
 
 pub(super) enum Format {
@@ -20,33 +19,31 @@ pub(super) enum Format {
 
 impl Format {
     pub(super) fn of(bytes: &[u8]) -> Result<Self> {
-        const VIDEO: &str = "it is a video, which vlft does not train on; save some of its frames as images";
         let start = &bytes[..bytes.len().min(SIGNATURE_BYTES)];
-        let has = |at: usize, signature: &[u8]| start.get(at..).is_some_and(|rest| rest.starts_with(signature));
-        let mentions = |word: &[u8], within: usize| (0..within).any(|at| has(at, word));
-        let other = match start {
-            [0xff, 0xd8, 0xff, ..] => return Ok(Self::Raster(ImageFormat::Jpeg)),
-            [0x89, b'P', b'N', b'G', ..] => return Ok(Self::Raster(ImageFormat::Png)),
-            [b'B', b'M', ..] => return Ok(Self::Raster(ImageFormat::Bmp)),
-            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => return Ok(Self::Tiff),
-            _ if has(8, b"WEBP") => return Ok(Self::Raster(ImageFormat::WebP)),
-            _ if mentions(b"%PDF-", SIGNATURE_BYTES) => return Ok(Self::Pdf),
-            [] => bail!("the file is empty; copy it again"),
+        // `infer` misses BigTIFF, and any TIFF whose ninth byte is `C`.
+        if matches!(start, [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..]) {
+            return Ok(Self::Tiff);
+        }
+        // `infer` knows only some of the formats in the MP4 and Matroska containers.
+        let is_container = matches!(start, [_, _, _, _, b'f', b't', b'y', b'p', ..] | [0x1a, 0x45, 0xdf, 0xa3, ..]);
+        let unsupported = match infer::get(start).map_or("", |kind| kind.extension()) {
+            "jpg" => return Ok(Self::Raster(ImageFormat::Jpeg)),
+            "png" => return Ok(Self::Raster(ImageFormat::Png)),
+            "bmp" => return Ok(Self::Raster(ImageFormat::Bmp)),
+            "webp" => return Ok(Self::Raster(ImageFormat::WebP)),
+            _ if infer::archive::is_pdf(start) => return Ok(Self::Pdf),
+            "avif" => "AVIF",
+            "heif" => "HEIC",
+            "gif" => "GIF",
+            _ if start.is_empty() => bail!("the file is empty; copy it again"),
             _ if vlft_weights::files::is_lfs_pointer(start) => bail!("it is a Git LFS pointer; run `git lfs pull`"),
-            _ if has(4, b"ftyp") && mentions(b"avif", 32) => "AVIF",
-            _ if has(4, b"ftyp") && [b"heic", b"heix", b"mif1", b"msf1"].iter().any(|brand| mentions(*brand, 32)) => {
-                "HEIC"
+            _ if is_container || infer::is_video(start) => {
+                bail!("it is a video, which vlft does not train on; save some of its frames as images")
             }
-            _ if [b"ftyp", b"moov", b"mdat"].iter().any(|atom| has(4, *atom)) || has(8, b"AVI ") => bail!(VIDEO),
-            // Matroska, MPEG, Windows Media and Flash.
-            [0x1a, 0x45, 0xdf, 0xa3, ..] | [0, 0, 1, 0xba, ..] | [0x30, 0x26, 0xb2, ..] | [b'F', b'L', b'V', ..] => {
-                bail!(VIDEO)
-            }
-            _ if has(0, b"GIF8") => "GIF",
-            _ if mentions(b"<svg", SIGNATURE_BYTES) => "SVG or a web page",
+            _ if start.windows(4).any(|tag| tag == b"<svg") => "SVG or a web page",
             _ => bail!("it is not JPEG, PNG, WebP, BMP, TIFF or PDF; save it as one of those"),
         };
-        bail!("it is {other}, which vlft does not read; convert it to JPEG or PNG")
+        bail!("it is {unsupported}, which vlft does not read; convert it to JPEG or PNG")
     }
 }
 
@@ -58,15 +55,13 @@ pub(crate) enum Document {
 
 impl Document {
     pub(crate) fn open(bytes: Vec<u8>) -> Result<Self> {
-        let document = panics::catch(|| {
+        panics::catch(|| {
             Ok(match Format::of(&bytes)? {
                 Format::Raster(format) => Self::Raster(bytes, format),
                 Format::Tiff => Self::Tiff(Tiff::open(bytes)?),
                 Format::Pdf => Self::Pdf(Box::new(Pdf::open(bytes.into())?)),
             })
-        })?;
-        ensure!(document.pages() > 0, "it has no pages");
-        Ok(document)
+        })
     }
 
     /// Decodes each page, and returns their sizes.
@@ -86,7 +81,7 @@ impl Document {
         }
     }
 
-    /// As vLLM will see it at inference: upright, and with transparency on white.
+    /// Decodes a page as vLLM does at inference: upright, and with transparency on white.
     pub(crate) fn page(&mut self, index: usize) -> Result<RgbImage> {
         let image = panics::catch(|| match self {
             Self::Raster(bytes, format) => raster::decode(bytes, *format),
@@ -95,9 +90,4 @@ impl Document {
         });
         if self.pages() > 1 { image.with_context(|| format!("page {}", index + 1)) } else { image }
     }
-}
-
-pub(super) fn check_pages(count: usize) -> Result<()> {
-    ensure!(count <= PAGES, "it has more than the limit of {PAGES} pages; split it");
-    Ok(())
 }

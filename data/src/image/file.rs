@@ -15,11 +15,11 @@ use crate::spill_file::{SpillFile, Spilled};
 /// An image, or a page of a document, that has been decoded once, to check it.
 #[derive(Clone)]
 pub struct ImageFile {
-    /// For an image that is no file, what messages call it.
+    /// For an embedded or remote image, this is only a name for messages.
     pub path: Arc<Path>,
-    /// Width and height, upright.
+    /// Width and height, after EXIF rotation.
     pub size: [u32; 2],
-    /// Of the file's bytes, and of the page's number if it is not the first.
+    /// The hash of the file's bytes and, after the first page, of the page's index.
     pub digest: [u8; 32],
     pub origin: Origin,
 }
@@ -35,13 +35,6 @@ impl ImageFile {
     /// A file's images: a PDF or a TIFF has one for each page.
     pub fn pages(path: &Path) -> Result<Vec<Self>> {
         Self::check(path, read(path)?, None)
-    }
-
-    /// A file that has one image.
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut pages = Self::pages(path)?;
-        ensure!(pages.len() == 1, "{} has {} pages, where one image is needed", path.display(), pages.len());
-        Ok(pages.remove(0))
     }
 
     pub(crate) fn spill(name: &str, bytes: Vec<u8>, spill_file: &Arc<SpillFile>) -> Result<Vec<Self>> {
@@ -86,7 +79,7 @@ impl ImageFile {
     }
 }
 
-/// Kept between its pages, so that the file is not read again for each.
+/// A document that stays open between its pages, so that its file is not read again for each.
 struct OpenDocument {
     hash: blake3::Hash,
     document: Document,
@@ -100,7 +93,7 @@ impl OpenDocument {
         KEPT.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Until the document's last page, and at most one for each thread.
+    /// Keeps the document open, unless its last page has been decoded. At most one for each thread stays open.
     fn keep(self) {
         let mut kept = Self::kept();
         if self.next_page == self.document.pages() {
@@ -125,7 +118,7 @@ pub(super) fn too_large() -> String {
     format!("it is larger than the limit of {} MiB; save it compressed or smaller", IMAGE_BYTES / MIB)
 }
 
-/// Of a file that is no image, such as a long video, only the start is read: enough to say what it is.
+/// Reads an image file. If the file is no image, such as a long video, reads only enough to name its format.
 fn read(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
     let metadata = path.metadata().with_context(|| format!("cannot read {name}"))?;

@@ -17,9 +17,9 @@ use crate::value::excerpt;
 
 pub(crate) struct ImageLoader {
     spill_file: Arc<SpillFile>,
-    /// Where remote images are allowed.
+    /// `None` unless remote images are allowed.
     agent: Option<Agent>,
-    /// By path or URL: many questions about one document decode it once.
+    /// Checked files by path or URL, so that many questions about one document decode it once.
     opened: Mutex<HashMap<PathBuf, Vec<ImageFile>>>,
 }
 
@@ -34,19 +34,19 @@ impl ImageLoader {
         Self { spill_file, agent, opened: Mutex::default() }
     }
 
-    /// The source's pages. A path starts at `folder`.
+    /// Returns an image for each page. A relative path starts at `folder`.
     pub(crate) fn open(&self, source: Source, folder: &Path) -> Result<Vec<ImageFile>> {
         match source {
             Source::Bytes(bytes) => ImageFile::spill("the embedded image", bytes, &self.spill_file),
             Source::Path(written) => {
                 let path = locate(folder, &written);
-                self.once(&path, || {
+                self.cached(&path, || {
                     let missing = || format!("cannot read {} (paths start at the data file)", path.display());
                     path.metadata().with_context(missing)?;
                     ImageFile::pages(&path)
                 })
             }
-            Source::Remote(url) => self.once(url.as_ref(), || {
+            Source::Remote(url) => self.cached(url.as_ref(), || {
                 // The query may be a signature, which does not belong in a log.
                 let name = excerpt(url.split('?').next().unwrap_or_default());
                 let agent = self.agent.as_ref().with_context(|| {
@@ -58,7 +58,7 @@ impl ImageLoader {
         }
     }
 
-    fn once(&self, key: &Path, open: impl FnOnce() -> Result<Vec<ImageFile>>) -> Result<Vec<ImageFile>> {
+    fn cached(&self, key: &Path, open: impl FnOnce() -> Result<Vec<ImageFile>>) -> Result<Vec<ImageFile>> {
         let opened = || self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pages) = opened().get(key) {
             return Ok(pages.clone());

@@ -1,4 +1,4 @@
-//! Images: decoding them, and what a family's image processor is made of.
+//! Decoding images, and the trait and the building blocks of a family's image processor.
 
 mod document;
 mod file;
@@ -20,7 +20,7 @@ pub use pixels::{Patches, PixelSettings, read_settings};
 pub(crate) use source::Source;
 pub use source::locate;
 
-/// What the vision tower takes at a time: a whole image, or a part of one.
+/// One input of the vision tower: a whole image, or a crop of one.
 pub struct Tile {
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
@@ -28,7 +28,7 @@ pub struct Tile {
     pub patches: Vec<f32>,
 }
 
-/// A part of what stands for an image in a sequence.
+/// In a sequence, an image expands to runs of image tokens, with text such as tile separators between them.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Piece {
     Text(String),
@@ -44,7 +44,7 @@ pub struct SizeLimit {
     /// What the number measures.
     pub unit: &'static str,
     pub default: u32,
-    /// The smallest that the model is made for.
+    /// The smallest value that the model is made for.
     pub least: u32,
 }
 
@@ -52,8 +52,8 @@ pub trait ImageProcessor: Send + Sync {
     fn size_limit(&self) -> SizeLimit;
     /// The next lower limit that is worth trying.
     fn smaller(&self, limit: u32) -> Option<u32>;
-    /// What stands for an image of this width and height.
+    /// The pieces that an image of this width and height expands to, under the size `limit`.
     fn layout(&self, size: [u32; 2], limit: u32) -> Result<Vec<Piece>>;
-    /// One for each tile of the layout, in its order.
+    /// The pixels of each [`Piece::Tile`] of the layout, in order.
     fn tiles(&self, image: &RgbImage, limit: u32) -> Result<Vec<Tile>>;
 }

@@ -11,14 +11,13 @@ use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache, RenderSettings};
 use image::RgbImage;
 
-use super::document::check_pages;
-use super::pdf_losses::{Substitutes, check_annotations};
-use super::raster::{DAMAGED, Room, check_pixels};
+use super::pdf_losses::{FallbackFonts, check_annotations};
+use super::raster::{DAMAGED, PixelPermit, check_pages, check_pixels};
 use crate::isolation;
 use crate::limits::TIME_PER_PAGE;
 
 const DOTS_PER_POINT: f32 = 200.0 / 72.0;
-/// A poster, or a photo that was wrapped at a pixel for each point, is drawn at a lower resolution.
+/// A page that would exceed these sizes, such as a poster, is drawn at a lower resolution.
 const PAGE_PIXELS: f32 = 16e6;
 const PAGE_SIDE: f32 = 16384.0;
 
@@ -26,7 +25,7 @@ pub(crate) struct Pdf(hayro_syntax::Pdf);
 
 impl Pdf {
     pub(super) fn open(bytes: Arc<Vec<u8>>) -> Result<Self> {
-        // hayro would draw what it can still find.
+        // hayro would draw a truncated file without an error, so look for the end marker.
         let mut end = bytes.windows(5).rev().skip_while(|window| window[4] == 0).take(2048);
         ensure!(end.any(|window| window == b"%%EOF"), DAMAGED);
         let pdf = hayro_syntax::Pdf::new(bytes).map_err(|error| match error {
@@ -42,14 +41,14 @@ impl Pdf {
         self.0.pages().len()
     }
 
-    /// Draws each page of a file that is not yet known to be harmless, and returns their sizes.
+    /// Draws each page in a child process, under its limits on memory and time, and returns the pages' sizes.
     pub(super) fn check(bytes: Vec<u8>) -> Result<Vec<[u32; 2]>> {
         let bytes = Arc::new(bytes);
-        isolation::run(bytes.len(), "print the PDF to a new one, or save its pages as images", |timer| {
+        isolation::run(bytes.len(), "print the PDF to a new one, or save its pages as images", |cpu_limit| {
             let pdf = Self::open(bytes.clone())?;
             pdf.check_images()?;
             let size = |(page, number): (&Page, usize)| {
-                timer.extend(TIME_PER_PAGE);
+                cpu_limit.extend(TIME_PER_PAGE);
                 let image = Self::draw(page);
                 let image = if pdf.pages() > 1 { image.with_context(|| format!("page {number}")) } else { image };
                 Ok(image?.dimensions().into())
@@ -68,11 +67,11 @@ impl Pdf {
 
     pub(super) fn page(&self, index: usize) -> Result<RgbImage> {
         let page = self.0.pages().get(index).context(DAMAGED)?;
-        let _room = Room::reserve(Self::size(page).map(|side| side as u32).into())?;
+        let _permit = PixelPermit::acquire(Self::size(page).map(|side| side as u32).into())?;
         Self::draw(page)
     }
 
-    /// In pixels.
+    /// Width and height in pixels.
     fn size(page: &Page) -> [f32; 2] {
         let (width, height) = page.render_dimensions();
         let scale = DOTS_PER_POINT.min((PAGE_PIXELS / width / height).sqrt()).min(PAGE_SIDE / width.max(height));
@@ -83,7 +82,7 @@ impl Pdf {
         let (width, height) = page.render_dimensions();
         let [columns, rows] = Self::size(page);
         check_annotations(page)?;
-        let substitutes = Substitutes::default();
+        let fallback_fonts = FallbackFonts::default();
         let missing = Arc::new(OnceLock::new());
         let noted = missing.clone();
         let warning_sink = Arc::new(move |warning| match warning {
@@ -97,18 +96,16 @@ impl Pdf {
         let pixmap = hayro::render(
             page,
             &RenderCache::new(),
-            &InterpreterSettings { warning_sink, ..substitutes.noting() },
+            &InterpreterSettings { warning_sink, ..fallback_fonts.recording_settings() },
             &RenderSettings::default(),
             &PixmapSettings { x_scale, y_scale, bg_color: WHITE },
         );
         if let Some(part) = missing.get() {
             bail!("{part} in the PDF cannot be drawn; save its pages as images");
         }
-        substitutes.check(page)?;
-        let size = (pixmap.width().into(), pixmap.height().into());
-        let pixels = pixmap.data().iter();
-        check_pixels(size)?;
-        RgbImage::from_raw(size.0, size.1, pixels.flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect())
-            .context(DAMAGED)
+        fallback_fonts.check(page)?;
+        check_pixels((pixmap.width().into(), pixmap.height().into()))?;
+        let pixels = pixmap.data().iter().flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect();
+        RgbImage::from_raw(pixmap.width().into(), pixmap.height().into(), pixels).context(DAMAGED)
     }
 }

@@ -1,4 +1,4 @@
-//! What hayro would leave out of a page without a word.
+//! Finds content that hayro would silently leave out of a page: glyphs that its fonts lack, and filled form fields.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -16,28 +16,28 @@ use hayro::kurbo::{Affine, BezPath};
 use crate::limits::NESTING;
 
 /// An annotation's flags `Hidden` and `NoView`.
-const UNSEEN: u32 = (1 << 1) | (1 << 5);
+const INVISIBLE: u32 = (1 << 1) | (1 << 5);
 
-/// hayro's own fonts that stood in for ones that the PDF does not embed. They have only Western letters.
+/// The built-in fonts that hayro used for fonts that the PDF does not embed. They have only Western letters.
 #[derive(Default)]
-pub(super) struct Substitutes(Arc<Mutex<Vec<FontData>>>);
+pub(super) struct FallbackFonts(Arc<Mutex<Vec<FontData>>>);
 
-impl Substitutes {
-    /// Settings under which each is noted.
-    pub(super) fn noting(&self) -> InterpreterSettings {
-        let noted = self.0.clone();
+impl FallbackFonts {
+    /// Interpreter settings that record each fallback font in `self`.
+    pub(super) fn recording_settings(&self) -> InterpreterSettings {
+        let recorded = self.0.clone();
         let settings = InterpreterSettings::default();
         let resolve = settings.font_resolver.clone();
         InterpreterSettings {
             font_resolver: Arc::new(move |query| {
                 resolve(query)
-                    .inspect(|(font, _)| noted.lock().unwrap_or_else(PoisonError::into_inner).push(font.clone()))
+                    .inspect(|(font, _)| recorded.lock().unwrap_or_else(PoisonError::into_inner).push(font.clone()))
             }),
             ..settings
         }
     }
 
-    /// Of a page that has been drawn under those settings.
+    /// Fails if a fallback font lacks a glyph of the page, which must have been drawn with the recording settings.
     pub(super) fn check(&self, page: &Page) -> Result<()> {
         let fonts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if fonts.is_empty() {
@@ -46,10 +46,10 @@ impl Substitutes {
         let cache = InterpreterCache::new();
         let area = page.intersected_crop_box().to_kurbo();
         let mut context = Context::new(Affine::IDENTITY, area, &cache, page.xref(), InterpreterSettings::default());
-        let mut proofreader = Proofreader { substitutes: &fonts, has_loss: false };
-        interpret_page(page, &mut context, &mut proofreader);
+        let mut checker = GlyphChecker { fallback_fonts: &fonts, has_loss: false };
+        interpret_page(page, &mut context, &mut checker);
         ensure!(
-            !proofreader.has_loss,
+            !checker.has_loss,
             "the PDF has text in a font that it does not embed, and that cannot be drawn; save it with its fonts \
              embedded, or save its pages as images"
         );
@@ -57,24 +57,24 @@ impl Substitutes {
     }
 }
 
-/// Draws nothing, and looks at each letter that would be seen: a scan's hidden text does not count.
-struct Proofreader<'a> {
-    substitutes: &'a [FontData],
+/// A device that draws nothing, and checks each visible glyph. A scan's hidden OCR text does not count.
+struct GlyphChecker<'a> {
+    fallback_fonts: &'a [FontData],
     has_loss: bool,
 }
 
-impl Proofreader<'_> {
+impl GlyphChecker<'_> {
     fn is_lost(&self, glyph: &OutlineGlyph) -> bool {
         let letter = glyph.as_unicode().and_then(|text| match text {
             BfString::Char(letter) => Some(letter),
             BfString::String(text) => text.chars().next(),
         });
         let is_left_blank = |letter: char| has_ink(letter) && glyph.outline().elements().is_empty();
-        // hayro gives no data for a simple font's substitute. In a composite font's, where it finds no glyph for a
-        // letter, it takes whichever has the same number.
+        // The fallback for a simple font has no `font_data`, and draws a missing glyph blank. The fallback for a
+        // composite font draws whichever glyph has the same id, so there any non-Western letter counts as lost.
         let Some(embedded) = glyph.font_data() else { return letter.is_some_and(is_left_blank) };
         let is_other_script = |letter: char| letter.is_alphabetic() && ('\u{370}'..'\u{fb00}').contains(&letter);
-        self.substitutes.iter().any(|font| (**font).as_ref() == (*embedded.data).as_ref())
+        self.fallback_fonts.iter().any(|font| (**font).as_ref() == (*embedded.data).as_ref())
             && letter.is_none_or(|letter| is_other_script(letter) || is_left_blank(letter))
     }
 }
@@ -84,7 +84,7 @@ fn has_ink(letter: char) -> bool {
     !(letter.is_whitespace() || letter.is_control() || is_format)
 }
 
-impl<'a> Device<'a> for Proofreader<'_> {
+impl<'a> Device<'a> for GlyphChecker<'_> {
     fn draw_glyph_run(&mut self, run: &GlyphRun<'_, 'a>, _: DrawProps<'a>, mode: &DrawMode) {
         let mut glyphs = run.glyphs().iter().filter(|_| !matches!(mode, DrawMode::Invisible));
         self.has_loss =
@@ -99,20 +99,20 @@ impl<'a> Device<'a> for Proofreader<'_> {
     fn pop_transparency_group(&mut self) {}
 }
 
-/// A viewer makes up the appearance of a filled field or a note that has none. hayro does not.
+/// Fails if a filled form field or a note has no appearance stream. A PDF viewer generates one, but hayro does not.
 pub(super) fn check_annotations(page: &Page) -> Result<()> {
     let Some(annotations) = page.raw().get::<Array>("Annots") else { return Ok(()) };
     ensure!(
-        !annotations.iter::<Dict>().any(|annotation| is_seen(&annotation) && is_undrawn(&annotation)),
+        !annotations.iter::<Dict>().any(|annotation| is_visible(&annotation) && is_undrawn(&annotation)),
         "a filled form field or a note in the PDF has no appearance, and would be drawn blank; print the PDF to a new \
          one, or save its pages as images"
     );
     Ok(())
 }
 
-fn is_seen(annotation: &Dict) -> bool {
+fn is_visible(annotation: &Dict) -> bool {
     let has_area = annotation.get::<Rect>("Rect").is_some_and(|rect| rect.to_kurbo().area() != 0.0);
-    has_area && annotation.get::<u32>("F").unwrap_or(0) & UNSEEN == 0
+    has_area && annotation.get::<u32>("F").unwrap_or(0) & INVISIBLE == 0
 }
 
 fn is_undrawn(annotation: &Dict) -> bool {
@@ -123,9 +123,9 @@ fn is_undrawn(annotation: &Dict) -> bool {
         let Ok(content) = stream.decoded() else { return false };
         content.windows(2).any(|operator| matches!(operator, b"Tj" | b"TJ" | b"Do"))
     };
-    let lineage = std::iter::successors(Some(annotation.clone()), |field| field.get::<Dict>("Parent"));
+    let field_and_parents = std::iter::successors(Some(annotation.clone()), |field| field.get::<Dict>("Parent"));
     match annotation.get::<Name>("Subtype").as_ref().map(Name::as_str) {
-        Some("Widget") => match lineage.take(NESTING).find_map(|field| field.get::<Object>("V")) {
+        Some("Widget") => match field_and_parents.take(NESTING).find_map(|field| field.get::<Object>("V")) {
             // UTF-16 starts with the bytes FE FF.
             Some(Object::String(text)) if text.as_bytes().iter().all(|byte| b"\xfe\xff\0 \t\r\n".contains(byte)) => {
                 false

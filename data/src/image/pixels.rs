@@ -13,18 +13,15 @@ use vlft_weights::files;
 
 use super::Tile;
 
-/// Reads the image processor's settings, over the `defaults` of its class. A null stands for the default.
+/// Reads the image processor's settings. A missing or null key takes its value from `defaults`.
 pub fn read_settings<T: DeserializeOwned>(folder: &Path, mut defaults: Value) -> Result<T> {
-    let nested = folder.join("processor_config.json");
-    let mut path = folder.join("preprocessor_config.json");
-    let outer = if nested.exists() { files::read_json(&nested)? } else { Value::Null };
-    let processor = match &outer["image_processor"] {
-        Value::Null => files::read_json(&path)?,
-        settings => {
-            path = nested;
-            settings.clone()
-        }
-    };
+    let mut path = folder.join("processor_config.json");
+    let outer = if path.exists() { files::read_json(&path)? } else { Value::Null };
+    let mut processor = outer["image_processor"].clone();
+    if processor.is_null() {
+        path = folder.join("preprocessor_config.json");
+        processor = files::read_json(&path)?;
+    }
     for (key, value) in [outer, processor].iter().filter_map(Value::as_object).flatten() {
         if !value.is_null() {
             defaults[key] = value.clone();
@@ -51,7 +48,7 @@ fn byte_to_unit() -> f32 {
     1.0 / 255.0
 }
 
-/// How a tile is cut up.
+/// How a tile is cut into patches, and how those merge into tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Patches {
     /// A patch's side, in pixels.
@@ -80,7 +77,7 @@ impl Patches {
 }
 
 impl PixelSettings {
-    /// Antialiased, on bytes, and across before down: each pass rounds and clips, so their order shows in the result.
+    /// Resizes with antialiasing, horizontally first. Each pass rounds to bytes, so the order affects the result.
     pub fn resize(&self, image: &RgbImage, [width, height]: [u32; 2]) -> Result<RgbImage> {
         let filter = match self.resample {
             1 => FilterType::Lanczos3,
@@ -90,14 +87,15 @@ impl PixelSettings {
         };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         let source = ImageRef::new(image.width(), image.height(), image.as_raw(), PixelType::U8x3)?;
-        let [mut across, mut down] = [image.height(), height].map(|rows| Image::new(width, rows, PixelType::U8x3));
+        let mut across = Image::new(width, image.height(), PixelType::U8x3);
+        let mut down = Image::new(width, height, PixelType::U8x3);
         let mut resizer = Resizer::new();
         resizer.resize(&source, &mut across, &options)?;
         resizer.resize(&across, &mut down, &options)?;
         RgbImage::from_raw(width, height, down.into_vec()).context("the resized image has the wrong size")
     }
 
-    /// The `grid` of tokens whose top left pixel is `[x, y]`. A patch's values are [channel, frame, row, column].
+    /// Cuts out and normalizes `grid` tokens from the pixel `[x, y]` on. A patch is [channel, frame, row, column].
     pub fn tile(&self, image: &RgbImage, [x, y]: [usize; 2], grid: [usize; 2], patches: Patches) -> Tile {
         let side = patches.side;
         let stride = image.width() as usize * 3;

@@ -1,4 +1,4 @@
-//! JPEG, PNG, WebP and BMP, and what all decoded pixels go through.
+//! JPEG, PNG, WebP and BMP, and the limits and final steps that all formats share.
 
 use std::io::Cursor;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
 
-use crate::limits::PIXELS;
+use crate::limits::{PAGES, PIXELS};
 
 pub(super) const DAMAGED: &str = "the file is cut short or damaged; copy or save it again";
 
 pub(super) fn decode(bytes: &[u8], format: ImageFormat) -> Result<RgbImage> {
     let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().context(DAMAGED)?;
-    let _room = Room::reserve(decoder.dimensions())?;
-    // These decoders would fill in what is missing.
+    let _permit = PixelPermit::acquire(decoder.dimensions())?;
+    // The JPEG and WebP decoders accept a truncated file, and make up the missing pixels.
     let is_whole = match format {
         ImageFormat::Jpeg => jpeg_is_whole(bytes),
         ImageFormat::WebP => {
@@ -39,7 +39,7 @@ pub(super) fn upright_on_white(mut image: DynamicImage, orientation: Orientation
     })
 }
 
-/// Walks the markers to the end-of-image one. Segments are skipped whole, since a thumbnail has an end of its own.
+/// Walks the markers to the end-of-image one. Segments are skipped whole, since a thumbnail has an end marker too.
 fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
     while let Some(at) = bytes.iter().position(|&byte| byte == 0xff) {
         let skipped = match bytes[at + 1..] {
@@ -54,6 +54,11 @@ fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
     false
 }
 
+pub(super) fn check_pages(count: usize) -> Result<()> {
+    ensure!(count <= PAGES, "it has more than the limit of {PAGES} pages; split it");
+    Ok(())
+}
+
 pub(super) fn check_pixels((width, height): (u32, u32)) -> Result<u64> {
     let pixels = u64::from(width) * u64::from(height);
     let limit = PIXELS / 1_000_000;
@@ -62,14 +67,14 @@ pub(super) fn check_pixels((width, height): (u32, u32)) -> Result<u64> {
     Ok(pixels)
 }
 
-/// A share of the pixels that all threads together may be decoding, so that many cores do not multiply the memory.
-pub(super) struct Room(u64);
+/// A semaphore permit. All threads together decode at most [`PIXELS`] at a time, so more cores need no more memory.
+pub(super) struct PixelPermit(u64);
 
 static FREE_PIXELS: Mutex<u64> = Mutex::new(PIXELS);
 static FREED: Condvar = Condvar::new();
 
-impl Room {
-    pub(super) fn reserve(size: (u32, u32)) -> Result<Self> {
+impl PixelPermit {
+    pub(super) fn acquire(size: (u32, u32)) -> Result<Self> {
         let pixels = check_pixels(size)?;
         let free = FREE_PIXELS.lock().unwrap_or_else(PoisonError::into_inner);
         *FREED.wait_while(free, |free| *free < pixels).unwrap_or_else(PoisonError::into_inner) -= pixels;
@@ -77,7 +82,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for PixelPermit {
     fn drop(&mut self) {
         *FREE_PIXELS.lock().unwrap_or_else(PoisonError::into_inner) += self.0;
         FREED.notify_all();

@@ -11,7 +11,7 @@ use tokenizers::NormalizedString;
 
 use crate::value::{Value, excerpt};
 
-/// The most that Linux takes.
+/// Linux's `PATH_MAX`.
 const PATH_BYTES: usize = 4096;
 /// How a JPEG and a PNG start in base64.
 const BASE64_STARTS: [&str; 2] = ["/9j/", "iVBORw0KGgo"];
@@ -24,7 +24,7 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// A column's images: none, one or a list, which a table's cell holds as JSON or as Python prints it.
+    /// A column's images: none, one, or a list. In a table's cell, a list may be JSON, or have Python's single quotes.
     pub(crate) fn all_in(value: &Value) -> Result<Vec<Self>> {
         match value {
             _ if value.is_blank() => Ok(Vec::new()),
@@ -50,19 +50,19 @@ impl Source {
         }
     }
 
-    /// Whether a value is an image whatever its column is called.
-    pub(crate) fn is_evident(value: &Value) -> bool {
-        const ENDINGS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "gif"];
+    /// Whether the value alone shows that it is an image: bytes, base64, or a name with an image's extension.
+    pub(crate) fn is_image(value: &Value) -> bool {
+        const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "gif"];
         let Value::Text(text) = value else { return matches!(value, Value::Bytes(_)) };
-        let ending = text.trim_end_matches([' ', '"', '\'', ']']).rsplit_once('.').map_or("", |(_, ending)| ending);
+        let (_, extension) = text.trim_end_matches([' ', '"', '\'', ']']).rsplit_once('.').unwrap_or_default();
         BASE64_STARTS.iter().chain(&["data:image"]).any(|start| text.starts_with(start))
-            || ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known))
+            || EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
     }
 
     fn parse(text: &str) -> Result<Self> {
         let (scheme, rest) = text.trim().split_once(':').unwrap_or_default();
-        let is = |name: &str| scheme.eq_ignore_ascii_case(name);
-        if is("data") {
+        let has_scheme = |name: &str| scheme.eq_ignore_ascii_case(name);
+        if has_scheme("data") {
             let (kind, data) = rest.split_once(',').context("the data: URL has no comma before its data")?;
             let data = percent_decode_str(data);
             let is_base64 = kind.to_lowercase().ends_with("base64");
@@ -71,12 +71,12 @@ impl Source {
         if text.len() > 64 && BASE64_STARTS.iter().any(|start| text.starts_with(start)) {
             return Ok(Self::Bytes(base64(text)?));
         }
-        if is("http") || is("https") {
+        if has_scheme("http") || has_scheme("https") {
             return Ok(Self::Remote(text.trim().to_owned()));
         }
         ensure!(text.len() <= PATH_BYTES, "{:?} is too long for a path; embed an image as a data: URL", excerpt(text));
         ensure!(!text.trim().is_empty(), "an image's path is empty");
-        if is("file") {
+        if has_scheme("file") {
             let path = rest.strip_prefix("//localhost").or(rest.strip_prefix("//")).unwrap_or(rest);
             return Ok(Self::Path(percent_decode_str(path).decode_utf8().unwrap_or(Cow::from(path)).into_owned()));
         }
@@ -91,7 +91,8 @@ fn base64(text: &str) -> Result<Vec<u8>> {
     bytes.ok().context("the embedded image is not whole base64; encode it again")
 }
 
-/// The file as it is spelled, or else as Windows, macOS or a stray space would have made it.
+/// Resolves a path that a user wrote. If no such file exists, tries it trimmed, with `/` for Windows' `\`, and in
+/// both Unicode normal forms, since macOS decomposes accents.
 pub fn locate(folder: &Path, written: &str) -> PathBuf {
     let exact = folder.join(written);
     if exact.exists() {

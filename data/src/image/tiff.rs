@@ -12,8 +12,7 @@ use tiff::ColorType;
 use tiff::decoder::Decoder;
 use tiff::tags::Tag;
 
-use super::document::check_pages;
-use super::raster::{DAMAGED, Room, upright_on_white};
+use super::raster::{DAMAGED, PixelPermit, check_pages, upright_on_white};
 
 const T4_OPTIONS: Tag = Tag::Unknown(292);
 
@@ -22,10 +21,11 @@ const WHITE_IS_ZERO: u8 = 0;
 const BLACK_IS_ZERO: u8 = 1;
 const PALETTE: u8 = 3;
 
-/// The bytes are rewritten into what the decoders take: a page becomes the first, and a palette's indices grey.
+/// The decoders read only a file's first page, and no palette. So `bytes` is patched for each page: the header points
+/// to that page, and a palette image is relabelled as grey, which makes the decoder return its indices.
 pub(crate) struct Tiff {
     bytes: Vec<u8>,
-    /// Where each page's tags are.
+    /// The offset of each page's image file directory, which holds its tags.
     directories: Vec<u64>,
 }
 
@@ -46,11 +46,9 @@ impl Tiff {
     pub(super) fn open(bytes: Vec<u8>) -> Result<Self> {
         let mut decoder = Decoder::new(Cursor::new(&bytes)).context(DAMAGED)?;
         let mut directories = Vec::new();
-        let mut seen = 0;
-        loop {
-            seen += 1;
-            check_pages(seen)?;
-            // Thumbnails and masks are no pages.
+        for count in 1.. {
+            check_pages(count)?;
+            // Bit 0 marks a thumbnail and bit 2 a mask. Neither is a page.
             let kind: u32 = decoder.find_tag_unsigned(Tag::NewSubfileType).context(DAMAGED)?.unwrap_or(0);
             if kind & 0b101 == 0 {
                 directories.push(decoder.ifd_pointer().context(DAMAGED)?.0);
@@ -68,19 +66,19 @@ impl Tiff {
         self.directories.len()
     }
 
-    /// Each page can be taken once.
+    /// Decoding patches the page's bytes, so each page can be decoded only once.
     pub(super) fn page(&mut self, index: usize) -> Result<RgbImage> {
         let directory = *self.directories.get(index).context(DAMAGED)?;
-        self.make_first(directory);
+        self.point_header_to(directory);
         let page = Page::read(&mut self.decoder()?).context(DAMAGED)?;
-        let _room = Room::reserve(page.size)?;
+        let _permit = PixelPermit::acquire(page.size)?;
         ensure!(page.strips.iter().all(|strip| strip.end <= self.bytes.len()), DAMAGED);
         ensure!(page.strips.iter().map(Range::len).sum::<usize>() <= self.bytes.len(), DAMAGED);
         for strip in page.strips.iter().filter(|_| page.has_reversed_bits) {
             self.bytes[strip.clone()].iter_mut().for_each(|byte| *byte = byte.reverse_bits());
         }
         if page.palette.is_some() {
-            self.call_palette_grey(directory).context(DAMAGED)?;
+            self.relabel_palette_as_grey(directory).context(DAMAGED)?;
         }
         let mut image = match page.fax {
             Some(settings) => self.decode_fax(&page, settings)?.into(),
@@ -100,7 +98,7 @@ impl Tiff {
         Decoder::new(Cursor::new(&self.bytes[..])).context(DAMAGED)
     }
 
-    /// 8 in a BigTIFF, else 4.
+    /// The size of an offset: 8 in a BigTIFF, whose magic number is 43, and otherwise 4.
     fn offset_bytes(&self) -> usize {
         if self.bytes[2..4].contains(&43) { 8 } else { 4 }
     }
@@ -114,14 +112,14 @@ impl Tiff {
         }
     }
 
-    fn make_first(&mut self, directory: u64) {
+    fn point_header_to(&mut self, directory: u64) {
         let width = self.offset_bytes();
         let pointer = self.encoded(directory, width);
         self.bytes[width..2 * width].copy_from_slice(&pointer);
     }
 
     /// A directory is a count and entries. An entry is a tag and a type, of two bytes each, a count and a value.
-    fn call_palette_grey(&mut self, directory: u64) -> Option<()> {
+    fn relabel_palette_as_grey(&mut self, directory: u64) -> Option<()> {
         let width = self.offset_bytes();
         let tag = self.encoded(Tag::PhotometricInterpretation.to_u16().into(), 2);
         let entries = self.bytes.get_mut(directory as usize + if width == 8 { 8 } else { 2 }..)?;
@@ -132,15 +130,16 @@ impl Tiff {
 
     fn decode_fax(&self, page: &Page, settings: DecodeSettings) -> Result<GrayImage> {
         let (width, height) = page.size;
-        let paper = if page.photometric == WHITE_IS_ZERO { 255 } else { 0 };
-        let mut rows = FaxRows { pixels: Vec::new(), width: width as usize, room: 0, paper };
+        let white = if page.photometric == WHITE_IS_ZERO { 255 } else { 0 };
+        let mut rows = FaxRows { pixels: Vec::new(), width: width as usize, missing: 0, white };
         let mut left = height;
         for strip in &page.strips {
             let count = settings.rows.min(left);
-            (left, rows.room) = (left - count, count);
+            left -= count;
+            rows.missing = count;
             let mut context = DecoderContext::new(DecodeSettings { rows: count, ..settings });
             let outcome = hayro_ccitt::decode(&self.bytes[strip.clone()], &mut rows, &mut context);
-            ensure!(outcome.is_ok() && rows.room == 0, DAMAGED);
+            ensure!(outcome.is_ok() && rows.missing == 0, DAMAGED);
         }
         GrayImage::from_raw(width, height, rows.pixels).context(DAMAGED)
     }
@@ -167,7 +166,7 @@ impl Tiff {
         decoder.read_image_bytes(&mut samples)?;
 
         let stride = layout.row_stride.context(DAMAGED)?.get();
-        let most = (1 << bits) - 1;
+        let max_sample = (1 << bits) - 1;
         ensure!(
             page.palette.as_ref().is_none_or(|palette| palette.len() == 3 << bits),
             "its palette has the wrong length"
@@ -175,9 +174,9 @@ impl Tiff {
         let pixel = |x: u32, y: u32| {
             let sample = |channel: usize| {
                 let bit = (x as usize * channels + channel) * bits;
-                usize::from(samples[y as usize * stride + bit / 8] >> (8 - bits - bit % 8)) & most
+                usize::from(samples[y as usize * stride + bit / 8] >> (8 - bits - bit % 8)) & max_sample
             };
-            let level = |channel| (sample(channel) * 255 / most) as u8;
+            let level = |channel| (sample(channel) * 255 / max_sample) as u8;
             let [red, green, blue] = match &page.palette {
                 Some(palette) => [0, 1, 2].map(|channel| (palette[(channel << bits) + sample(0)] >> 8) as u8),
                 None if channels == 3 => from_ycbcr([0, 1, 2].map(level)),
@@ -206,7 +205,7 @@ impl Page {
             _ => None,
         };
         let rows = number(Tag::RowsPerStrip, u64::MAX)?.min(size.1.into()) as u32;
-        // Not strict: a received fax may have a bad line, which costs only itself.
+        // Not strict: a received fax may have a bad line, which should not fail the page.
         let fax = encoding.filter(|_| !strips.is_empty() && photometric != PALETTE).map(|encoding| DecodeSettings {
             columns: size.0,
             rows,
@@ -221,7 +220,7 @@ impl Page {
             photometric,
             fax,
             strips,
-            // JPEG data keeps its own order.
+            // `FillOrder` does not apply to JPEG data, which is compression 7.
             has_reversed_bits: number(Tag::FillOrder, 1)? == 2 && compression != 7,
             is_premultiplied: number(Tag::ExtraSamples, 0)? == 1,
             orientation: Orientation::from_exif(number(Tag::Orientation, 1)? as u8)
@@ -231,7 +230,7 @@ impl Page {
     }
 }
 
-/// JPEG's conversion.
+/// Converts YCbCr to RGB with JPEG's coefficients.
 fn from_ycbcr(levels: [u8; 3]) -> [u8; 3] {
     let [luma, blue, red] = levels.map(f32::from);
     let blue = blue - 128.0;
@@ -243,20 +242,20 @@ struct FaxRows {
     pixels: Vec<u8>,
     width: usize,
     /// The rows that the strip still lacks.
-    room: u32,
-    /// The level of a white run.
-    paper: u8,
+    missing: u32,
+    /// The grey level of a white run.
+    white: u8,
 }
 
 impl hayro_ccitt::Decoder for FaxRows {
     fn push_row(&mut self, changes: &[u32]) {
-        let Some(room) = self.room.checked_sub(1) else { return };
+        let Some(missing) = self.missing.checked_sub(1) else { return };
         let start = self.pixels.len();
-        let mut level = self.paper;
+        let mut level = self.white;
         for end in changes.iter().map(|&end| self.width.min(end as usize)).chain([self.width]) {
             self.pixels.resize(start + end, level);
             level = !level;
         }
-        self.room = room;
+        self.missing = missing;
     }
 }

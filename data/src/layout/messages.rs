@@ -6,63 +6,47 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 
-use crate::columns::{Columns, IMAGES, is_same};
-use crate::conversation::{Message, Part, Role};
+use crate::columns::{Columns, IMAGES, is_same_name};
+use crate::conversation::{IMAGE_MARKER, Message, Part, Role, is_list_of_messages};
 use crate::image::Source;
 use crate::limits::MESSAGES;
 use crate::value::{Value, excerpt};
 
-/// Stands for an image in a user's message that is one string.
-pub const IMAGE_MARKER: &str = "<image>";
 const TEXT_TYPES: [&str; 3] = ["text", "input_text", "output_text"];
 const IMAGE_TYPES: [&str; 3] = ["image", "image_url", "input_image"];
 const IMAGE_KEYS: [&str; 5] = ["image", "path", "image_url", "url", "base64"];
-/// What a part may have beside its content, as Anthropic and OpenAI write it. The lists count only while empty.
+/// The keys that a text part may have, as Anthropic and OpenAI write it. Those in `PART_LISTS` must be empty.
 const PART_KEYS: [&str; 3] = ["type", "text", "cache_control"];
 const PART_LISTS: [&str; 3] = ["annotations", "citations", "logprobs"];
 const MESSAGE_KEYS: [&str; 6] = ["role", "from", "content", "value", "weight", "reasoning_content"];
-/// With these, ms-swift, Axolotl and others leave an answer out of the loss, or scale it.
+/// With these keys, ms-swift, Axolotl and others leave an answer out of the loss, or scale it.
 const LOSS_KEYS: [&str; 6] = ["loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training"];
 const UNTRAINABLE_KEYS: [&str; 6] = ["tool_calls", "function_call", "video", "videos", "audio", "audios"];
 
-/// Qwen-VL's `<img>path</img>`.
-static IMAGE_TAG: LazyLock<Regex> = LazyLock::new(|| pattern(r"<img>([^<>\s](?:[^<>\n]*[^<>\s])?)</img>"));
-/// A list that has a message in it, in JSON's quotes or in Python's.
+/// Matches `<img>path</img>`, with which some data sets name an image inside the text.
+static IMAGE_TAG: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"<img>([^<>\s](?:[^<>\n]*[^<>\s])?)</img>").expect("the pattern is valid"));
+/// Matches text that is a list of messages, in JSON's double quotes or in Python's single ones.
 static PRINTED_MESSAGES: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"(?s)^\s*\[\s*\{.*["'](?:role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|model)["']"#)
+    let pattern = r#"(?s)^\s*\[\s*\{.*["'](?:role|from)["']\s*:\s*["'](?i:system|user|human|assistant|gpt|model)["']"#;
+    Regex::new(pattern).expect("the pattern is valid")
 });
-
-fn pattern(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("the pattern is a constant")
-}
 
 /// A conversation as it is being read.
 #[derive(Default)]
 pub(super) struct Turns {
     pub(super) messages: Vec<Message>,
-    /// Those that the messages name themselves.
+    /// The images that are named inside the messages, rather than in a column.
     pub(super) inline_images: Vec<Source>,
-    /// The messages' keys that nothing was taken from.
+    /// The messages' unused keys, such as `messages.name`, with their values.
     pub(super) unused: Vec<(String, Value)>,
-    /// The messages that are being read are a prompt's.
+    /// The value of [`Message::is_context`] for the next messages.
     pub(super) is_context: bool,
     /// A user's message was a list of parts, which leaves no doubt about where the images go.
     has_parts: bool,
 }
 
-pub(crate) fn is_list_of_messages(value: &Value) -> bool {
-    let is_message = |item: &Value| {
-        [["role", "content"], ["from", "value"]].iter().any(|keys| keys.iter().all(|key| *item.get(key) != Value::Null))
-    };
-    let Value::List(items) = value else { return false };
-    !items.is_empty() && items.iter().all(|item| is_message(item) && role(item).is_ok())
-}
-
-pub(super) fn are_answers(messages: &[Value]) -> bool {
-    messages.iter().all(|message| role(message).is_ok_and(|role| role == Role::Assistant))
-}
-
-/// The messages that a table's cell holds as text, if it does.
+/// Parses a table's cell, if its text is a list of messages.
 pub(super) fn messages_in_cell(cell: &Value, name: &str) -> Result<Option<Value>> {
     if !cell.as_text().is_some_and(|text| PRINTED_MESSAGES.is_match(text)) {
         return Ok(None);
@@ -70,7 +54,7 @@ pub(super) fn messages_in_cell(cell: &Value, name: &str) -> Result<Option<Value>
     Ok(Some(Value::List(items(cell, name)?.into_owned())).filter(is_list_of_messages))
 }
 
-/// A table's cell holds a list as JSON text.
+/// The items of a list, which a table's cell may hold as JSON text.
 pub(super) fn items<'a>(list: &'a Value, name: &str) -> Result<Cow<'a, [Value]>> {
     match list {
         Value::List(items) => return Ok(items.into()),
@@ -95,19 +79,19 @@ impl Turns {
     }
 
     fn push_message(&mut self, message: &Value, list: &str) -> Result<()> {
-        let role = role(message)?;
+        let role = Role::of(message)?;
         for key in UNTRAINABLE_KEYS {
             ensure!(message.get(key).is_blank(), "vlft does not train on {key:?}");
         }
         let is_trained = role == Role::Assistant && !self.is_context;
         for key in LOSS_KEYS.into_iter().filter(|_| is_trained).chain(["weight"]) {
             let weight = message.get(key).to_string();
-            let is_whole = matches!(weight.as_str(), "null" | "true") || weight.parse() == Ok(1.0);
-            ensure!(is_whole, "every answer is trained on; remove {key:?}: {}", excerpt(weight));
+            let is_full_weight = matches!(weight.as_str(), "null" | "true") || weight.parse() == Ok(1.0);
+            ensure!(is_full_weight, "every answer is trained on; remove {key:?}: {}", excerpt(weight));
         }
-        let named_before = self.inline_images.len();
+        let images_before = self.inline_images.len();
         match message.get("value") {
-            // LLaVA's layout puts a marker on a line of its own, and qwen-vl-finetune drops that line break.
+            // LLaVA's layout puts a marker on a line of its own, and its trainers drop that line break.
             Value::Text(text) if role == Role::User => {
                 let text = text.replace("<image>\n", IMAGE_MARKER).replace("\n<image>", IMAGE_MARKER);
                 self.push(role, &Value::Text(text))?;
@@ -116,7 +100,7 @@ impl Turns {
         }
         let mut images = Vec::new();
         for (key, value) in message.members().iter().filter(|(_, value)| !value.is_blank()) {
-            if IMAGES.iter().any(|name| is_same(key, name)) {
+            if IMAGES.iter().any(|name| is_same_name(key, name)) {
                 images.extend(Source::all_in(value).with_context(|| format!("{key:?}"))?);
             } else if !MESSAGE_KEYS.iter().chain(&LOSS_KEYS).any(|known| known == key) {
                 self.unused.push((format!("{list}.{key}"), value.clone()));
@@ -126,7 +110,7 @@ impl Turns {
         last.reasoning_content = message.get("reasoning_content").as_text().map(str::to_owned);
         last.is_context = self.is_context;
         if !images.is_empty() {
-            ensure!(self.inline_images.len() == named_before, "name its images either in its content or beside it");
+            ensure!(self.inline_images.len() == images_before, "name its images either in its content or beside it");
             match last.images() {
                 0 => drop(last.content.splice(..0, vec![Part::Image; images.len()])),
                 places => ensure!(
@@ -160,19 +144,19 @@ impl Turns {
                 items.iter().map(|item| self.part(item)).collect::<Result<_>>()?
             }
             _ if is_bare_text(content) => vec![self.part(content)?],
-            _ if is_answer => text(spelled(content)?),
+            _ if is_answer => text(answer_text(content)?),
             _ => bail!("the content must be a string or a list of parts"),
         };
         self.messages.push(Message::new(role, parts));
         Ok(())
     }
 
-    /// A column's list is an answer in JSON, even if its items have a "type" and a "text", as a page's blocks do.
+    /// A list in an answer column is a JSON answer, even if its items have "type" and "text", as layout blocks do.
     pub(super) fn push_answer(&mut self, answer: &Value, name: &str) -> Result<()> {
         let pushed = match answer {
             _ if is_list_of_messages(answer) => return self.push_list(answer, name),
             Value::List(items) if items.len() > 1 || !items.iter().all(is_bare_text) => {
-                spelled(answer).and_then(|json| self.push(Role::Assistant, &Value::Text(json)))
+                answer_text(answer).and_then(|json| self.push(Role::Assistant, &Value::Text(json)))
             }
             _ => self.push(Role::Assistant, answer),
         };
@@ -217,46 +201,37 @@ impl Turns {
         Ok(())
     }
 
+    pub(super) fn has_image_part(&self) -> bool {
+        self.messages.iter().any(|message| message.images() > 0)
+    }
+
     /// As in TRL, a conversation of plain strings has its images at the start of the first question.
-    pub(super) fn placing(mut self, images: usize) -> Vec<Message> {
-        let is_plain = !self.has_parts && self.messages.iter().all(|message| message.images() == 0);
+    pub(super) fn into_messages(mut self, image_count: usize) -> Vec<Message> {
+        let is_plain = !self.has_parts && !self.has_image_part();
         if let Some(first) = self.messages.iter_mut().find(|message| message.role == Role::User).filter(|_| is_plain) {
-            first.content.splice(..0, vec![Part::Image; images]);
+            first.content.splice(..0, vec![Part::Image; image_count]);
         }
         self.messages
     }
 }
 
-fn role(message: &Value) -> Result<Role> {
-    let role = message.first_of(&["role", "from"]);
-    match role.as_text().unwrap_or_default().trim().to_lowercase().as_str() {
-        "system" | "developer" => Ok(Role::System),
-        "user" | "human" => Ok(Role::User),
-        "assistant" | "gpt" | "chatgpt" | "model" => Ok(Role::Assistant),
-        "tool" | "function" | "function_call" | "observation" => {
-            bail!("vlft does not train on tools; the role is {role}")
-        }
-        _ => bail!("\"role\" is {}; it must be \"system\", \"user\" or \"assistant\"", excerpt(role)),
-    }
-}
-
-/// Tells an assistant's parts from an answer that is a JSON array.
+/// Whether an assistant's content is a list of parts, rather than an answer that is a JSON array.
 fn are_parts(items: &[Value]) -> bool {
     let is_typed = |item: &Value| {
         item.get("type").as_text().is_some_and(|kind| [TEXT_TYPES, IMAGE_TYPES].as_flattened().contains(&kind))
     };
-    let has_parts = items.iter().any(is_typed) && !items.iter().any(|item| is_typed(item) && is_block(item));
+    let has_parts = items.iter().any(is_typed) && !items.iter().any(|item| is_typed(item) && is_layout_block(item));
     has_parts || items.iter().all(|item| filled_keys(item) == ["text"])
 }
 
-/// A page's block has a part's "type", but also keys that no part has, such as its box.
-fn is_block(item: &Value) -> bool {
-    let is_of_part = |key: &str| PART_KEYS.contains(&key) || (PART_LISTS.contains(&key) && item.get(key).is_blank());
+/// An item of a page-layout answer has a "type" like a part's, but also keys that no part has, such as "bbox".
+fn is_layout_block(item: &Value) -> bool {
+    let is_part_key = |key: &str| PART_KEYS.contains(&key) || (PART_LISTS.contains(&key) && item.get(key).is_blank());
     let is_plainly_part = item.get("type").as_text() == Some("output_text") || !item.first_of(&IMAGE_KEYS).is_blank();
-    !is_plainly_part && !filled_keys(item).into_iter().all(is_of_part)
+    !is_plainly_part && !filled_keys(item).into_iter().all(is_part_key)
 }
 
-/// A text part and nothing more, which no answer in JSON is likely to be.
+/// Whether the value is exactly `{"type": "text", "text": …}`, which is a text part rather than a JSON answer.
 fn is_bare_text(value: &Value) -> bool {
     matches!(filled_keys(value)[..], ["type", "text"] | ["text", "type"]) && value.get("type").as_text() == Some("text")
 }
@@ -266,7 +241,7 @@ fn filled_keys(value: &Value) -> Vec<&str> {
 }
 
 /// An answer that is an object, a list or a number, as the text to train on.
-fn spelled(answer: &Value) -> Result<String> {
+fn answer_text(answer: &Value) -> Result<String> {
     ensure!(!answer.holds(&|value| matches!(value, Value::Bytes(_))), "the answer holds bytes; it must be text");
     let has_only_strings = matches!(answer, Value::List(items) if items.iter().all(|item| item.as_text().is_some()));
     ensure!(!has_only_strings, "a list of strings may be one answer or several; write the answer as a string");

@@ -1,30 +1,33 @@
 //! Cuts JSONL, or one JSON array, into its records without holding the file in memory.
+//!
+//! serde_json parses each record, but its `StreamDeserializer` cannot find them: it stops for good at the first broken
+//! record or Python `NaN`, takes a whole array as one value, and has no limit on a record's size.
 
 use std::io::Read;
 
 use anyhow::{Result, anyhow, bail};
 
-use super::scanner::{Collected, Scanner};
+use super::scanner::{RecordText, Scanner};
 use super::{Record, Records};
 use crate::value::{Nesting, Value};
 
 struct Reader<'a> {
     scanner: Scanner<'a>,
     is_in_array: bool,
-    records: usize,
-    /// On which the last record began.
+    record_count: usize,
+    /// The line on which the previous record began.
     last_line: usize,
 }
 
 pub(super) fn read<'a>(source: Box<dyn Read + 'a>) -> Result<Records<'a>> {
-    let mut reader = Reader { scanner: Scanner::new(source), is_in_array: false, records: 0, last_line: 0 };
+    let mut reader = Reader { scanner: Scanner::new(source), is_in_array: false, record_count: 0, last_line: 0 };
     reader.skip_gap()?;
     reader.is_in_array = reader.scanner.take_if(|byte| byte == b'[')?;
     Ok(super::stream(move || reader.next_record()))
 }
 
 impl Reader<'_> {
-    /// Files that were joined have their byte order marks between records.
+    /// Skips white space, commas, and the byte order marks that concatenated files have between records.
     fn skip_gap(&mut self) -> Result<()> {
         let is_gap = |byte: u8| byte.is_ascii_whitespace() || ",\u{feff}".as_bytes().contains(&byte);
         while self.scanner.take_if(is_gap)? {}
@@ -46,11 +49,11 @@ impl Reader<'_> {
             let cause = parse(text, line).err().map_or_else(String::new, |cause| format!(": {cause:#}"));
             bail!("the record on line {line} has no end, so the file is cut short or lacks a bracket or quote{cause}");
         }
-        self.records += 1;
+        self.record_count += 1;
         let shares_line = std::mem::replace(&mut self.last_line, line) == line;
-        let place = if shares_line { format!(":{line}, record {}", self.records) } else { format!(":{line}") };
+        let place = if shares_line { format!(":{line}, record {}", self.record_count) } else { format!(":{line}") };
         let mut value = parse(text, line);
-        if self.records == 1 && !self.is_in_array && nesting.check().is_err() {
+        if self.record_count == 1 && !self.is_in_array && nesting.check_limits().is_err() {
             value =
                 value.map_err(|cause| anyhow!("{cause:#}. If it wraps the records, save their list alone as the file"));
         }
@@ -58,9 +61,9 @@ impl Reader<'_> {
     }
 
     /// Outside an array a record ends with its line, unless it is still open and the next line is indented or closes
-    /// it. So one broken line takes no other with it.
-    fn cut(&mut self) -> Result<(Collected, Nesting)> {
-        let mut text = Collected::default();
+    /// it. So a broken line does not swallow the records after it.
+    fn cut(&mut self) -> Result<(RecordText, Nesting)> {
+        let mut text = RecordText::default();
         let mut nesting = Nesting::default();
         let mut last = None;
         while let Some(byte) = self.scanner.peek()? {
@@ -73,7 +76,7 @@ impl Reader<'_> {
                 break;
             }
             self.scanner.take()?;
-            nesting.pass(byte);
+            nesting.advance(byte);
             text.extend(&[byte]);
             if byte != b'\n' && nesting.is_in_plain_text() {
                 self.scanner.take_plain(&mut text);
@@ -84,14 +87,15 @@ impl Reader<'_> {
     }
 }
 
-fn parse(text: Collected, line: usize) -> Result<Value> {
+/// `line` is where the record starts in the file. An error's line number is converted to the file's.
+fn parse(text: RecordText, line: usize) -> Result<Value> {
     Value::parse(text.into_text()?.trim_end().trim_end_matches(',')).map_err(|error| {
         let Some(syntax) = error.downcast_ref::<serde_json::Error>() else { return error };
-        let own_line = format!("line {} ", syntax.line());
+        let record_line = format!("line {} ", syntax.line());
         let file_line = if syntax.line() > 1 { format!("line {} ", line + syntax.line() - 1) } else { String::new() };
         anyhow!(
             "this is not JSON ({}); write each record as one whole object",
-            syntax.to_string().replace(&own_line, &file_line)
+            syntax.to_string().replace(&record_line, &file_line)
         )
     })
 }

@@ -6,41 +6,38 @@ use std::path::Path;
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
-use parquet::basic::{ConvertedType, LogicalType, TimeUnit};
+use chrono::NaiveDate;
+use parquet::basic::{ConvertedType, LogicalType, TimeUnit, TimestampType};
+use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
 use super::{Record, Records};
 use crate::columns::is_answer_column;
-use crate::layout::is_list_of_messages;
+use crate::conversation::is_list_of_messages;
 use crate::limits::{MIB, NESTING, RECORD_BYTES, RECORD_VALUES};
 use crate::value::{Value, excerpt};
 use crate::{ReadOptions, isolation, panics};
 
-/// The reader's default of 1,024 would hold as many images.
+/// The rows that are decoded at a time. The default, 1,024, would hold that many embedded images in memory.
 const ROWS_AHEAD: usize = 8;
 /// The levels that Parquet puts between a list and its items.
 const LIST_LEVELS: [&str; 3] = ["list", "element", "item"];
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
 const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
 
-/// What a column's values stand for, where they do not say so themselves.
-enum Meaning {
+/// A column's type, where the file's schema or metadata says more than the values do.
+enum ColumnType {
     /// `datasets` stores values whose type varies, such as a message's content, as JSON text.
     Json,
     /// A `ClassLabel`'s names.
     Labels(Vec<Value>),
-    Timestamp {
-        nanos_per_unit: i128,
-        is_utc: bool,
-    },
-    Time {
-        nanos_per_unit: i128,
-    },
+    Timestamp(TimestampType),
+    Time(TimeUnit),
 }
 
-/// By the column's path.
-type Meanings = HashMap<String, Meaning>;
+/// Keyed by the column's path, as [`joined`] builds it.
+type ColumnTypes = HashMap<String, ColumnType>;
 
 fn open(path: &Path) -> Result<SerializedFileReader<File>> {
     let file = File::open(path)?;
@@ -48,14 +45,16 @@ fn open(path: &Path) -> Result<SerializedFileReader<File>> {
         .context("this Parquet file is cut short or damaged; copy or write it again")
 }
 
-/// Reads all rows, of a file that is not yet known to be harmless. Damage is left for [`read`] to place.
+/// Decodes all rows in a child process, and checks their sizes. A damaged row is left for [`read`] to report.
 fn check_sizes(path: &Path) -> Result<()> {
     let remedy = "write the file again with smaller rows and row groups, and keep large images in files";
     isolation::run(path.metadata()?.len() as usize, remedy, |_| {
         let mut rows = open(path)?.into_iter().with_batch_size(ROWS_AHEAD);
         let rows = std::iter::from_fn(|| panics::catch(|| Ok(rows.next().transpose()?)).ok()?);
         for (row, number) in rows.zip(1..) {
-            let [values, bytes] = size(&Field::Group(row));
+            let mut size = RowSize::default();
+            size.add(&Field::Group(row));
+            let RowSize { values, bytes } = size;
             ensure!(
                 values <= RECORD_VALUES,
                 "row {number} has more than the limit of {RECORD_VALUES} values; {remedy}"
@@ -66,47 +65,52 @@ fn check_sizes(path: &Path) -> Result<()> {
     })
 }
 
-/// The number of its values, and the bytes of its texts and images.
-fn size(field: &Field) -> [usize; 2] {
-    let add = |sum: [usize; 2], field: &Field| {
-        let [values, bytes] = size(field);
-        [sum[0] + values, sum[1] + bytes]
-    };
-    match field {
-        Field::Str(text) => [1, text.len()],
-        Field::Bytes(bytes) => [1, bytes.len()],
-        Field::Group(row) => row.get_column_iter().map(|(_, field)| field).fold([1, 0], add),
-        Field::ListInternal(list) => list.elements().iter().fold([1, 0], add),
-        Field::MapInternal(map) => map.entries().iter().flat_map(|(key, field)| [key, field]).fold([1, 0], add),
-        _ => [1, 0],
+#[derive(Default)]
+struct RowSize {
+    values: usize,
+    bytes: usize,
+}
+
+impl RowSize {
+    fn add(&mut self, field: &Field) {
+        self.values += 1;
+        match field {
+            Field::Str(text) => self.bytes += text.len(),
+            Field::Bytes(bytes) => self.bytes += bytes.len(),
+            Field::Group(row) => row.get_column_iter().for_each(|(_, field)| self.add(field)),
+            Field::ListInternal(list) => list.elements().iter().for_each(|item| self.add(item)),
+            Field::MapInternal(map) => map.entries().iter().flat_map(|(k, v)| [k, v]).for_each(|field| self.add(field)),
+            _ => {}
+        }
     }
 }
 
-pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static>> {
-    check_sizes(name)?;
-    let reader = open(name)?;
-    let metadata = reader.metadata().file_metadata();
-    let mut meanings = Meanings::new();
+fn column_types(metadata: &FileMetaData) -> Result<ColumnTypes> {
+    let mut types = ColumnTypes::new();
     for column in metadata.schema_descr().columns() {
         let path = column.path().parts();
         ensure!(path.len() <= NESTING, "a column is nested deeper than the limit of {NESTING} levels; flatten it");
-        let meaning = match column.logical_type_ref() {
-            _ if column.converted_type() == ConvertedType::JSON => Meaning::Json,
-            Some(LogicalType::Timestamp(timestamp)) => Meaning::Timestamp {
-                nanos_per_unit: nanos_per(&timestamp.unit),
-                is_utc: timestamp.is_adjusted_to_u_t_c,
-            },
-            Some(LogicalType::Time(time)) => Meaning::Time { nanos_per_unit: nanos_per(&time.unit) },
+        let column_type = match column.logical_type_ref() {
+            _ if column.converted_type() == ConvertedType::JSON => ColumnType::Json,
+            Some(LogicalType::Timestamp(timestamp)) => ColumnType::Timestamp(timestamp.clone()),
+            Some(LogicalType::Time(time)) => ColumnType::Time(time.unit),
             _ => continue,
         };
-        meanings.insert(path.iter().fold(String::new(), |path, name| joined(&path, name)), meaning);
+        types.insert(path.iter().fold(String::new(), |path, name| joined(&path, name)), column_type);
     }
     let notes = metadata.key_value_metadata().into_iter().flatten().filter(|note| note.key == "huggingface");
     for json in notes.filter_map(|note| note.value.as_deref()) {
         let note = Value::parse(json).context("its \"huggingface\" metadata cannot be read; write the file again")?;
-        find_labels(note.get("info").get("features"), "", &mut meanings);
+        find_labels(note.get("info").get("features"), "", &mut types);
     }
-    let name = name.to_owned();
+    Ok(types)
+}
+
+pub(super) fn read(file: &Path, options: &ReadOptions) -> Result<Records<'static>> {
+    check_sizes(file)?;
+    let reader = open(file)?;
+    let types = column_types(reader.metadata().file_metadata())?;
+    let file = file.to_owned();
     let options = options.clone();
     let mut rows = reader.into_iter().with_batch_size(ROWS_AHEAD);
     let mut number = 0;
@@ -119,16 +123,13 @@ pub(super) fn read(name: &Path, options: &ReadOptions) -> Result<Records<'static
         })?;
         let Some(row) = row else { return Ok(None) };
         let answers = row.get_column_iter().filter(|(column, _)| is_answer_column(column, &options));
-        let respelled = Vec::from_iter(
-            answers
-                .filter(|(column, field)| may_be_respelled(field, &joined("", column), &meanings))
-                .map(|(column, _)| column.clone()),
-        );
-        let value = value(&Field::Group(row), "", &meanings);
+        let respelled = answers.filter(|(column, field)| may_be_respelled(field, &joined("", column), &types));
+        let respelled = Vec::from_iter(respelled.map(|(column, _)| column.clone()));
+        let value = value(&Field::Group(row), "", &types);
         if let Ok(record) = &value
             && let Some(column) = respelled.iter().find(|column| is_plain_answer(record.get(column)))
         {
-            warn_of_respelling(&name, column, record.get(column));
+            warn_of_respelling(&file, column, record.get(column));
         }
         Ok(Some(Record { place: format!(", row {number}"), value }))
     }))
@@ -142,26 +143,27 @@ fn nanos_per(unit: &TimeUnit) -> i128 {
     }
 }
 
-/// A list's feature is that of its items. `datasets` writes it as `[feature]` or as `{"feature": …, "_type": …}`.
-fn find_labels(feature: &Value, path: &str, meanings: &mut Meanings) {
+/// Collects the `ClassLabel`s in `datasets`' features. A list is `[feature]` or `{"feature": …, "_type": …}`.
+fn find_labels(feature: &Value, path: &str, types: &mut ColumnTypes) {
     match (feature, feature.get("_type").as_text(), feature.get("names")) {
-        (_, Some("ClassLabel"), Value::List(names)) => _ = meanings.insert(path.into(), Meaning::Labels(names.clone())),
-        (_, Some(_), _) => find_labels(feature.get("feature"), path, meanings),
-        (Value::List(items), ..) => items.iter().for_each(|item| find_labels(item, path, meanings)),
-        _ => feature.members().iter().for_each(|(name, member)| find_labels(member, &joined(path, name), meanings)),
+        (_, Some("ClassLabel"), Value::List(names)) => _ = types.insert(path.into(), ColumnType::Labels(names.clone())),
+        (_, Some(_), _) => find_labels(feature.get("feature"), path, types),
+        (Value::List(items), ..) => items.iter().for_each(|item| find_labels(item, path, types)),
+        _ => feature.members().iter().for_each(|(name, member)| find_labels(member, &joined(path, name), types)),
     }
 }
 
-/// Parquet gives each row's object the keys of all, and keeps no spelling of a fraction or a time.
-fn may_be_respelled(field: &Field, path: &str, meanings: &Meanings) -> bool {
+/// Whether a value may differ from what was written: Parquet adds other rows' keys as nulls, and keeps the spelling of
+/// neither floats nor times.
+fn may_be_respelled(field: &Field, path: &str, types: &ColumnTypes) -> bool {
     match field {
         Field::Group(row) => {
-            row.get_column_iter().any(|(name, field)| may_be_respelled(field, &joined(path, name), meanings))
+            row.get_column_iter().any(|(name, field)| may_be_respelled(field, &joined(path, name), types))
         }
-        Field::ListInternal(list) => list.elements().iter().any(|item| may_be_respelled(item, path, meanings)),
-        Field::MapInternal(map) => map.entries().iter().any(|(_, field)| may_be_respelled(field, path, meanings)),
+        Field::ListInternal(list) => list.elements().iter().any(|item| may_be_respelled(item, path, types)),
+        Field::MapInternal(map) => map.entries().iter().any(|(_, field)| may_be_respelled(field, path, types)),
         Field::Null | Field::Float(_) | Field::Double(_) | Field::Decimal(_) | Field::TimestampMillis(_) => true,
-        _ => matches!(meanings.get(path), Some(Meaning::Timestamp { .. } | Meaning::Time { .. })),
+        _ => matches!(types.get(path), Some(ColumnType::Timestamp(_) | ColumnType::Time(_))),
     }
 }
 
@@ -169,7 +171,7 @@ fn is_plain_answer(answer: &Value) -> bool {
     !answer.is_blank() && !is_list_of_messages(answer)
 }
 
-/// Once, however many shards there are.
+/// Warns only once, however many shards there are.
 fn warn_of_respelling(file: &Path, column: &str, answer: &Value) {
     static WARNING: Once = Once::new();
     WARNING.call_once(|| {
@@ -182,18 +184,19 @@ fn warn_of_respelling(file: &Path, column: &str, answer: &Value) {
     });
 }
 
-/// As Python prints it, but a midnight in no time zone is the date alone: pyarrow and pandas make one of each date.
+/// Formats as Python does. Midnight without a time zone is the date alone: pyarrow and pandas store dates that way.
 fn timestamp(nanos: i128, is_utc: bool) -> Result<String> {
-    let days = nanos.div_euclid(NANOS_PER_DAY);
+    let days = nanos.div_euclid(NANOS_PER_DAY).try_into().ok();
     let time = nanos.rem_euclid(NANOS_PER_DAY);
-    let date = panics::catch(|| Ok(Field::Date(days.try_into()?).to_string()))?;
+    let date = days.and_then(NaiveDate::from_epoch_days).context("the date is out of range")?;
     Ok(match (time, is_utc) {
-        (0, false) => date,
+        (0, false) => date.to_string(),
         (_, false) => format!("{date} {}", time_of_day(time)),
         (_, true) => format!("{date} {}+00:00", time_of_day(time)),
     })
 }
 
+/// chrono's `NaiveTime` has no 24:00:00, which databases write, and prints milliseconds with three digits, not six.
 fn time_of_day(nanos: i128) -> String {
     let seconds = nanos / NANOS_PER_SECOND;
     let fraction = nanos % NANOS_PER_SECOND;
@@ -205,8 +208,8 @@ fn time_of_day(nanos: i128) -> String {
     }
 }
 
-/// A count of time or a label's number, as what it stands for.
-fn counted(field: &Field, meaning: Option<&Meaning>) -> Result<Option<Value>> {
+/// Converts an integer that stands for a time or a class label. Returns `None` for any other field.
+fn time_or_label(field: &Field, column_type: Option<&ColumnType>) -> Result<Option<Value>> {
     let count = match *field {
         Field::Int(count) | Field::TimeMillis(count) => i128::from(count),
         Field::Long(count)
@@ -215,15 +218,15 @@ fn counted(field: &Field, meaning: Option<&Meaning>) -> Result<Option<Value>> {
         | Field::TimestampMicros(count) => i128::from(count),
         _ => return Ok(None),
     };
-    Ok(Some(match (meaning, field) {
+    Ok(Some(match (column_type, field) {
         // -1 is a missing label.
-        (Some(Meaning::Labels(names)), _) => {
+        (Some(ColumnType::Labels(names)), _) => {
             usize::try_from(count).ok().and_then(|index| names.get(index)).cloned().unwrap_or_default()
         }
-        (Some(Meaning::Timestamp { nanos_per_unit, is_utc }), _) => {
-            Value::Text(timestamp(count * nanos_per_unit, *is_utc)?)
+        (Some(ColumnType::Timestamp(TimestampType { unit, is_adjusted_to_u_t_c })), _) => {
+            Value::Text(timestamp(count * nanos_per(unit), *is_adjusted_to_u_t_c)?)
         }
-        (Some(Meaning::Time { nanos_per_unit }), _) => Value::Text(time_of_day(count * nanos_per_unit)),
+        (Some(ColumnType::Time(unit)), _) => Value::Text(time_of_day(count * nanos_per(unit))),
         // Spark's INT96, and older writers, have no logical type.
         (_, Field::TimestampMillis(_)) => Value::Text(timestamp(count * nanos_per(&TimeUnit::MILLIS), false)?),
         (_, Field::TimestampMicros(_)) => Value::Text(timestamp(count * nanos_per(&TimeUnit::MICROS), false)?),
@@ -231,17 +234,18 @@ fn counted(field: &Field, meaning: Option<&Meaning>) -> Result<Option<Value>> {
     }))
 }
 
+/// Appends `name` to a column's path. The levels of a list are left out, so that its items have the list's path.
 fn joined(path: &str, name: &str) -> String {
     if LIST_LEVELS.contains(&name) && !path.is_empty() { path.to_owned() } else { format!("{path}/{name}") }
 }
 
-fn value(field: &Field, path: &str, meanings: &Meanings) -> Result<Value> {
-    if let Some(value) = counted(field, meanings.get(path)).with_context(|| path.to_owned())? {
+fn value(field: &Field, path: &str, types: &ColumnTypes) -> Result<Value> {
+    if let Some(value) = time_or_label(field, types.get(path)).with_context(|| path.to_owned())? {
         return Ok(value);
     }
-    let member = |name: &str, field| Ok((name.to_owned(), value(field, &joined(path, name), meanings)?));
+    let member = |name: &str, field| Ok((name.to_owned(), value(field, &joined(path, name), types)?));
     Ok(match field {
-        Field::Str(json) if matches!(meanings.get(path), Some(Meaning::Json)) => {
+        Field::Str(json) if matches!(types.get(path), Some(ColumnType::Json)) => {
             Value::parse(json).with_context(|| format!("{path} is not the JSON that its type promises"))?
         }
         Field::Str(text) => Value::Text(text.clone()),
@@ -250,7 +254,7 @@ fn value(field: &Field, path: &str, meanings: &Meanings) -> Result<Value> {
             Value::Object(row.get_column_iter().map(|(name, field)| member(name, field)).collect::<Result<_>>()?)
         }
         Field::ListInternal(list) => {
-            Value::List(list.elements().iter().map(|item| value(item, path, meanings)).collect::<Result<_>>()?)
+            Value::List(list.elements().iter().map(|item| value(item, path, types)).collect::<Result<_>>()?)
         }
         Field::MapInternal(map) => {
             let name = |key: &Field| if let Field::Str(name) = key { name.clone() } else { key.to_string() };

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::limits::{MIB, RECORD_BYTES};
 
-/// Gives every kind of line end as `\n`.
+/// Returns `\n` for each of the line ends `\n`, `\r\n` and `\r`.
 pub(super) struct Scanner<'a> {
     reader: BufReader<Box<dyn Read + 'a>>,
     pub(super) line: usize,
@@ -32,8 +32,8 @@ impl<'a> Scanner<'a> {
         Ok(Some(if is_line_end { b'\n' } else { byte }))
     }
 
-    /// The buffered bytes before the next quote, backslash or line end, at once: most of an embedded image is such.
-    pub(super) fn take_plain(&mut self, text: &mut Collected) {
+    /// Takes all buffered bytes before the next quote, backslash or line end. This is the fast path for base64 images.
+    pub(super) fn take_plain(&mut self, text: &mut RecordText) {
         let bytes = self.reader.buffer();
         let length = bytes.iter().position(|byte| matches!(byte, b'"' | b'\\' | b'\r' | b'\n')).unwrap_or(bytes.len());
         text.extend(&bytes[..length]);
@@ -41,22 +41,22 @@ impl<'a> Scanner<'a> {
     }
 
     pub(super) fn take_if(&mut self, test: impl Fn(u8) -> bool) -> io::Result<bool> {
-        let passes = self.peek()?.is_some_and(test);
-        if passes {
+        let is_match = self.peek()?.is_some_and(test);
+        if is_match {
             self.take()?;
         }
-        Ok(passes)
+        Ok(is_match)
     }
 }
 
-/// A record's text. What is past the limit is dropped, so that the next record can still be found.
+/// A record's text. Bytes past the size limit are dropped, so that the next record can still be found.
 #[derive(Default)]
-pub(super) struct Collected {
+pub(super) struct RecordText {
     pub(super) bytes: Vec<u8>,
     is_too_long: bool,
 }
 
-impl Collected {
+impl RecordText {
     pub(super) fn extend(&mut self, bytes: &[u8]) {
         self.is_too_long |= self.bytes.len() + bytes.len() > RECORD_BYTES;
         if !self.is_too_long {

@@ -1,4 +1,4 @@
-//! CSV and TSV. The `csv` crate reads past a stray or missing quote without a word, which would join or cut answers.
+//! CSV and TSV. The `csv` crate accepts a stray or missing quote without an error, which would join or cut answers.
 
 use std::cmp::Reverse;
 use std::io::{Cursor, Read};
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::scanner::{Collected, Scanner};
+use super::scanner::{RecordText, Scanner};
 use super::{Record, Records};
 use crate::ReadOptions;
 use crate::columns::{is_known_column, is_messages_column};
@@ -15,7 +15,7 @@ use crate::limits::RECORD_VALUES;
 use crate::value::{Value, excerpt};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// The header is looked for in this much of the file.
+/// The header must lie within this many bytes and rows of the file's start.
 const START_BYTES: u64 = 1 << 16;
 const START_ROWS: usize = 50;
 
@@ -36,34 +36,35 @@ struct Rows<'a> {
 
 struct Header {
     names: Vec<String>,
-    /// Its names have spaces around them, so those around other cells are no part of them either.
+    separator: u8,
+    rows_above: usize,
+    /// The names have spaces around them, as in `image, text`. Then all unquoted cells are trimmed.
     is_padded: bool,
 }
 
 pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) -> Result<Records<'a>> {
     let mut start = Vec::new();
     source.by_ref().take(START_BYTES).read_to_end(&mut start)?;
-    let (separator, above, header) = find_header(&start, options)?;
-    let mut rows = Rows { scanner: Scanner::new(Box::new(Cursor::new(start).chain(source))), separator };
-    for _ in 0..=above {
+    let header = find_header(&start, options)?;
+    let mut rows =
+        Rows { scanner: Scanner::new(Box::new(Cursor::new(start).chain(source))), separator: header.separator };
+    for _ in 0..=header.rows_above {
         rows.next_row()?;
     }
     Ok(super::stream(move || {
         while let Some(Row { line, cells }) = rows.next_row()? {
             if !cells.as_ref().is_ok_and(|cells| cells.iter().all(Cell::is_blank)) {
-                return Ok(Some(Record {
-                    place: format!(":{line}"),
-                    value: cells.and_then(|cells| header.name(cells)),
-                }));
+                let value = cells.and_then(|cells| header.record(cells));
+                return Ok(Some(Record { place: format!(":{line}"), value }));
             }
         }
         Ok(None)
     }))
 }
 
-/// The separator, the number of rows above the header, and the header: the first row that names two known columns, or
-/// else one. A row that names an image is a record, whatever its other cells say.
-fn find_header(start: &[u8], options: &ReadOptions) -> Result<(u8, usize, Header)> {
+/// The header is the first row that names two known columns, or else the first that names one, under any separator.
+/// A row that names an image is a record, whatever its other cells say.
+fn find_header(start: &[u8], options: &ReadOptions) -> Result<Header> {
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
         let mut rows = Rows { scanner: Scanner::new(Box::new(start)), separator };
@@ -72,28 +73,25 @@ fn find_header(start: &[u8], options: &ReadOptions) -> Result<(u8, usize, Header
             let cells = row.cells.unwrap_or_default();
             let known = cells.iter().filter(|cell| is_known_column(&cell.text, options)).count();
             let width = cells.iter().filter(|cell| !cell.is_blank()).count();
-            // Only messages are a record by themselves. Any other lone name, under as full a row, is a cell's text.
+            // One known name in a row that is no wider than an earlier row is a cell's text, such as the answer "Text".
+            // A messages column is the exception, as a sheet needs no other.
             let is_lone = known == 1 && !cells.iter().any(|cell| is_messages_column(&cell.text, options));
             let is_record = (is_lone && width > 1 && width <= widest)
-                || cells.iter().any(|cell| Source::is_evident(&Value::Text(cell.text.clone())));
+                || cells.iter().any(|cell| Source::is_image(&Value::Text(cell.text.clone())));
             widest = widest.max(width);
             if known > 0 && !is_record {
-                candidates.push(((Reverse(known.min(2)), above, Reverse(cells.len())), separator, cells));
+                let rank = (Reverse(known.min(2)), above, Reverse(cells.len()));
+                candidates.push((rank, Header::new(&cells, separator, above)));
             }
         }
     }
-    let ((_, above, _), separator, cells) =
-        candidates.into_iter().min_by_key(|(rank, ..)| *rank).with_context(|| {
-            format!(
-                "no row names the columns (the first is {:?}); add a header such as image_path,text, or set \
+    candidates.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, header)| header).with_context(|| {
+        format!(
+            "no row names the columns (the first is {:?}); add a header such as image_path,text, or set \
              data.image_column and data.answer_column",
-                excerpt(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default())
-            )
-        })?;
-    let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
-    let is_padded = cells.iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
-    let names = cells[..named].iter().map(|cell| cell.text.trim().to_owned()).collect();
-    Ok((separator, above, Header { names, is_padded }))
+            excerpt(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default())
+        )
+    })
 }
 
 impl Cell {
@@ -103,7 +101,14 @@ impl Cell {
 }
 
 impl Header {
-    fn name(&self, cells: Vec<Cell>) -> Result<Value> {
+    fn new(cells: &[Cell], separator: u8, rows_above: usize) -> Self {
+        let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
+        let is_padded = cells.iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
+        let names = cells[..named].iter().map(|cell| cell.text.trim().to_owned()).collect();
+        Self { names, separator, rows_above, is_padded }
+    }
+
+    fn record(&self, cells: Vec<Cell>) -> Result<Value> {
         ensure!(
             cells.iter().skip(self.names.len()).all(Cell::is_blank),
             "the row has {} cells and the header {}; put quotes around a cell that holds the separator",
@@ -122,7 +127,7 @@ impl Rows<'_> {
             return Ok(None);
         }
         let line = self.scanner.line;
-        let mut text = Collected::default();
+        let mut text = RecordText::default();
         let mut spans = Vec::new();
         let mut start = 0;
         let mut is_quoted = false;
@@ -133,7 +138,8 @@ impl Rows<'_> {
                 Some(b'"') if has_only_spaces => {
                     text.bytes.truncate(start);
                     self.take_quoted(&mut text)?;
-                    (is_quoted, has_only_spaces) = (true, false);
+                    is_quoted = true;
+                    has_only_spaces = false;
                 }
                 Some(byte) if byte != self.separator && byte != b'\n' => {
                     has_only_spaces &= byte == b' ';
@@ -147,7 +153,9 @@ impl Rows<'_> {
                         break;
                     }
                     text.extend(&[self.separator]);
-                    (start, is_quoted, has_only_spaces) = (text.bytes.len(), false, true);
+                    start = text.bytes.len();
+                    is_quoted = false;
+                    has_only_spaces = true;
                 }
             }
         }
@@ -167,8 +175,8 @@ impl Rows<'_> {
         Ok(Some(Row { line, cells }))
     }
 
-    /// From after the opening quote to after the closing one.
-    fn take_quoted(&mut self, text: &mut Collected) -> Result<()> {
+    /// Reads the rest of a quoted cell, whose opening quote has been taken. `""` stands for one quote.
+    fn take_quoted(&mut self, text: &mut RecordText) -> Result<()> {
         let line = self.scanner.line;
         while let Some(byte) = self.scanner.take()? {
             if byte == b'"' && !self.scanner.take_if(|next| next == b'"')? {

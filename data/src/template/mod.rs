@@ -1,11 +1,11 @@
-//! The model's own chat template, rendered as transformers renders it.
+//! The model's chat template, rendered as transformers renders it.
 
 mod python;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, Value};
@@ -18,24 +18,24 @@ use crate::limits::{Fatal, MIB, TEMPLATE_BYTES, TEMPLATE_FUEL};
 
 const NAME: &str = "chat template";
 
-/// Of macros that call macros. The engine's own limit is too deep for a worker thread's stack.
+/// The limit on nested macro calls. minijinja's default would overflow a worker thread's stack.
 const RECURSION: usize = 100;
 
-/// A worker thread's.
+/// The stack size of the worker threads that render the template.
 const STACK_BYTES: usize = 2 * MIB;
 
 /// What a template is rendered with, beside a conversation.
 #[derive(Clone, Debug, Default)]
 pub struct TemplateSettings {
-    /// A template and the file that it is from, in place of the model's own.
+    /// A template that a run has recorded, and the path for messages to name. It replaces the model's template.
     pub recorded: Option<(PathBuf, String)>,
-    /// Its `enable_thinking`.
+    /// The template's `enable_thinking` variable.
     pub thinking: Option<bool>,
-    /// The time that it sees, in seconds since 1970.
+    /// The time for `strftime_now`, in seconds since 1970.
     pub now: i64,
 }
 
-/// It has no loader, so `include`, `import` and `extends` reach no file.
+/// The environment has no loader, so `include`, `import` and `extends` reach no file.
 pub(crate) struct Template {
     environment: Environment<'static>,
     path: PathBuf,
@@ -49,18 +49,14 @@ impl Template {
             None => chat_templates(folder)?.into_iter().next(),
             recorded => recorded.clone(),
         };
-        let Some((path, source)) = found else {
-            bail!(
-                "{} has no chat template; use the model's Instruct release, or add chat_template.jinja",
-                folder.display()
-            )
-        };
+        let remedy = "use the model's Instruct release, or add chat_template.jinja";
+        let (path, source) = found.with_context(|| format!("{} has no chat template; {remedy}", folder.display()))?;
         check_length(&path, source.len() as u64)?;
         if settings.thinking.is_some() && !source.contains("enable_thinking") {
             log::warn!("data.thinking has no effect, as the chat template in {} has no such switch", path.display());
         }
         let compile = || Self::compile(path.clone(), source.clone(), tokens, settings);
-        // Only a crash or a limit counts here. Other errors come again below, or with a conversation.
+        // A trial in a child process finds a template that crashes or exceeds a limit. Other errors are reported later.
         let trial = || compile().map(|template| template.render_samples());
         isolation::run(0, "use the model's own template", |_| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
@@ -76,7 +72,7 @@ impl Template {
         tokens: &BTreeMap<String, String>,
         settings: &TemplateSettings,
     ) -> Result<Self> {
-        // transformers' own tag marks what the assistant says, which is worked out here without it.
+        // minijinja lacks transformers' `{% generation %}` tag, which marks the answers. vlft finds them without it.
         let plain = Regex::new(r"(\{%-?\s*)generation(\s*-?%\})")?.replace_all(&source, "${1}if true$2");
         let plain = Regex::new(r"(\{%-?\s*)endgeneration(\s*-?%\})")?.replace_all(&plain, "${1}endif$2");
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
@@ -93,7 +89,7 @@ impl Template {
         Ok(Self { environment, path, source })
     }
 
-    /// Each turn of a conversation that has every kind of message.
+    /// Renders each turn of a sample conversation, with and without a system message.
     fn render_samples(&self) {
         let question = || Message::new(Role::User, [Part::Image, Part::Text { text: "?".into() }]);
         let answer = || Message::of_text(Role::Assistant, "!");
@@ -103,18 +99,12 @@ impl Template {
         }
     }
 
-    /// Whether a prompt leaves the model in its reasoning, which its answer must then close.
-    pub(crate) fn opens_reasoning(&self) -> bool {
-        let question = [Message::of_text(Role::User, "?")];
-        self.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
-    }
-
     pub(crate) fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         let variables = minijinja::context! { messages => Value::from(Serde(messages)), add_generation_prompt };
-        let most = TEMPLATE_BYTES + 2 * messages.iter().map(Message::text_bytes).sum::<usize>();
+        let max_bytes = TEMPLATE_BYTES + 2 * messages.iter().map(Message::text_bytes).sum::<usize>();
         let name = || format!("the chat template in {}", self.path.display());
         let (error, fault) = match self.environment.get_template(NAME)?.render(variables) {
-            Ok(text) if text.len() <= most => return Ok(text),
+            Ok(text) if text.len() <= max_bytes => return Ok(text),
             Ok(text) => (anyhow!("it wrote {} bytes", text.len()), "writes more than its limit"),
             Err(error) if has_kind(&error, ErrorKind::OutOfFuel) => (error.into(), "does more work than its limit"),
             Err(error) if has_kind(&error, ErrorKind::TemplateNotFound) => (error.into(), "may not read other files"),

@@ -1,6 +1,7 @@
-//! What transformers and Python give a template, and minijinja does not.
+//! The functions, filters and operators that a template has in transformers, and that minijinja lacks.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use chrono::{DateTime, Local};
@@ -8,9 +9,10 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
+use regex::{Captures, Regex};
 
 use crate::limits::TEXT_BYTES;
-use crate::tokenizer::GUARDS;
+use crate::tokenizer::LITERAL_GUARD;
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
@@ -41,15 +43,12 @@ fn to_json(value: Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error
     let arguments = arguments.into_values();
     let (positional, named): (&[Value], Kwargs) = minijinja::value::from_args(&arguments)?;
     let argument = |place: usize, name: &str| {
-        let given = positional
-            .get(place)
-            .cloned()
-            .map_or_else(|| named.get::<Option<Value>>(name), |argument| Ok(Some(argument)));
+        let given = if place < positional.len() { Ok(positional.get(place).cloned()) } else { named.get(name) };
         given.map(|argument| argument.filter(|value| !value.is_none()))
     };
     let indent = argument(1, "indent")?
         .map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |spaces| " ".repeat(spaces.min(1024))));
-    let separators = match argument(2, "separators")? {
+    let [item_separator, key_separator] = match argument(2, "separators")? {
         Some(pair) => [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()],
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
@@ -59,54 +58,34 @@ fn to_json(value: Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error
         json.sort_all_objects();
     }
     named.assert_all_used()?;
-    let mut text = String::new();
-    JsonStyle { indent, separators }.write(&json, 0, &mut text);
+    // serde_json's pretty form has two spaces for each level. Strings are matched only so that their content stays.
+    static SPACING: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|,|: |\n *"#).expect("the pattern is valid"));
+    let pretty = format!("{json:#}");
+    let text = SPACING.replace_all(&pretty, |found: &Captures| match &found[0] {
+        "," => item_separator.clone(),
+        ": " => key_separator.clone(),
+        string if string.starts_with('"') => string.to_owned(),
+        line_start => {
+            indent.as_ref().map_or(String::new(), |level| format!("\n{}", level.repeat(line_start.len() / 2)))
+        }
+    });
     if text.len() > 4 * TEXT_BYTES {
         return Err(Error::from(ErrorKind::OutOfFuel));
     }
-    Ok(if is_ascii { text.chars().map(in_ascii).collect() } else { text })
+    Ok(if is_ascii { text.chars().map(ascii_escaped).collect() } else { text.into_owned() })
 }
 
-/// The tokenizer's own marks are no part of the text, and stay.
-fn in_ascii(letter: char) -> String {
-    if (letter.is_ascii() && letter != '\x7f') || GUARDS.contains(letter) {
+/// Escapes as `ensure_ascii` does. The tokenizer's guard characters stay, so that it can remove them later.
+fn ascii_escaped(letter: char) -> String {
+    if (letter.is_ascii() && letter != '\x7f') || LITERAL_GUARD.contains(letter) {
         return letter.into();
     }
     letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }
 
-struct JsonStyle {
-    indent: Option<String>,
-    /// After an item, and after a key.
-    separators: [String; 2],
-}
-
-impl JsonStyle {
-    fn write(&self, json: &serde_json::Value, depth: usize, out: &mut String) {
-        let (brackets, members): (_, Vec<_>) = match json {
-            serde_json::Value::Array(items) if !items.is_empty() => {
-                ("[]", items.iter().map(|item| (None, item)).collect())
-            }
-            serde_json::Value::Object(fields) if !fields.is_empty() => {
-                ("{}", fields.iter().map(|(key, member)| (Some(key.as_str()), member)).collect())
-            }
-            plain => return *out += &plain.to_string(),
-        };
-        let line =
-            |depth: usize| self.indent.as_ref().map_or(String::new(), |indent| format!("\n{}", indent.repeat(depth)));
-        for (number, (key, member)) in members.into_iter().enumerate() {
-            *out += if number == 0 { &brackets[..1] } else { &self.separators[0] };
-            *out += &line(depth + 1);
-            if let Some(key) = key {
-                *out += &format!("{}{}", serde_json::Value::from(key), self.separators[1]);
-            }
-            self.write(member, depth + 1, out);
-        }
-        *out += &(line(depth) + &brackets[1..]);
-    }
-}
-
-/// Spells `format % values` as `format|percent_format(values)`, where the format is a string or a variable set to one.
+/// minijinja's `%` takes only numbers. This rewrites `format % values` to `format|percent_format(values)` wherever
+/// `format` is a string literal, or a variable that is set to one.
 pub(super) fn with_percent_filter(source: &str, syntax: SyntaxConfig) -> Result<String> {
     let (tokens, spans): (Vec<_>, Vec<_>) = tokenize(source, false, syntax).collect::<Result<_, _>>()?;
     let is_string = |token: &Token| matches!(token, Token::Str(_) | Token::String(_));
@@ -139,7 +118,8 @@ fn operand_length(tokens: &[Token]) -> usize {
     let is_part = |token: &&Token| match token {
         Token::VariableEnd | Token::BlockEnd => false,
         Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {
-            (depth, wants_value) = (depth + 1, false);
+            depth += 1;
+            wants_value = false;
             true
         }
         Token::ParenClose | Token::BracketClose | Token::BraceClose => {

@@ -6,7 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use vlft_data::image::RgbImage;
-use vlft_data::{Dataset, ImageProcessor, Piece, Processor, ReadOptions, SizeLimit, Split, TemplateSettings, Tile};
+use vlft_data::{
+    Dataset, Faults, ImageProcessor, Piece, Processor, ReadOptions, SizeLimit, Split, TemplateSettings, Tile,
+};
 
 pub(crate) const MODEL: &str = "goldens/models/qwen3-vl";
 static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| processor(&shared(MODEL)).unwrap());
@@ -56,19 +58,19 @@ pub(crate) fn question(prompt: &str, images: &[PathBuf]) -> Result<Dataset> {
 }
 
 /// A folder with 0.png, 1.png and 2.png, and how its data files are read.
-pub(crate) struct Desk {
+pub(crate) struct DataFolder {
     folder: TempDir,
     pub(crate) options: ReadOptions,
 }
 
-impl Desk {
+impl DataFolder {
     pub(crate) fn new() -> Self {
         let options = ReadOptions { prompt: Some("Read.".into()), ..ReadOptions::default() };
-        let desk = Self { folder: tempfile::tempdir().unwrap(), options };
+        let data = Self { folder: tempfile::tempdir().unwrap(), options };
         for name in ["0.png", "1.png", "2.png"] {
-            desk.write(name, fs::read(shared("fixtures/tables").join(name)).unwrap());
+            data.write(name, fs::read(shared("fixtures/tables").join(name)).unwrap());
         }
-        desk
+        data
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -82,14 +84,18 @@ impl Desk {
         path
     }
 
+    pub(crate) fn try_read(&self, path: &Path, split: Split) -> Result<(Dataset, Faults)> {
+        Dataset::read(path, split, &self.options, &PROCESSOR)
+    }
+
     #[track_caller]
     pub(crate) fn read(&self, path: &Path, split: Split) -> Dataset {
-        let (dataset, faults) = Dataset::read(path, split, &self.options, &PROCESSOR).unwrap();
+        let (dataset, faults) = self.try_read(path, split).unwrap();
         assert_eq!(faults.lines(), [""; 0], "{}", path.display());
         dataset
     }
 
-    /// Of the tokens, labels and images.
+    /// Writes a data file, and returns the digest of its tokens, labels and images.
     #[track_caller]
     pub(crate) fn digest(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
         self.read(&self.write(name, bytes), Split::Train).digest()
@@ -114,7 +120,7 @@ impl Desk {
 
     /// The bad records, or what is wrong with the whole file.
     pub(crate) fn faults(&self, path: &Path) -> String {
-        match Dataset::read(path, Split::Train, &self.options, &PROCESSOR) {
+        match self.try_read(path, Split::Train) {
             Ok((_, faults)) => faults.lines().join("\n"),
             Err(error) => format!("{error:#}"),
         }

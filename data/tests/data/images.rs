@@ -50,7 +50,7 @@ fn sideways_jpeg() -> Vec<u8> {
 #[test]
 fn a_photo_is_turned_upright() {
     let folder = tempfile::tempdir().unwrap();
-    let file = ImageFile::open(&saved(folder.path(), &sideways_jpeg())).unwrap();
+    let file = ImageFile::pages(&saved(folder.path(), &sideways_jpeg())).unwrap().remove(0);
     let image = file.decode().unwrap();
     assert!(file.size == [16, 32] && image[(8, 4)][0] < 20 && image[(8, 28)][0] > 235);
 }
@@ -59,8 +59,8 @@ fn a_photo_is_turned_upright() {
 fn a_cut_or_changed_file_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let bytes = sideways_jpeg();
-    let file = ImageFile::open(&saved(folder.path(), &bytes)).unwrap();
-    let error = ImageFile::open(&saved(folder.path(), &bytes[..bytes.len() - 6])).err().unwrap();
+    let file = ImageFile::pages(&saved(folder.path(), &bytes)).unwrap().remove(0);
+    let error = ImageFile::pages(&saved(folder.path(), &bytes[..bytes.len() - 6])).err().unwrap();
     assert!(format!("{error:#}").contains("cut short"));
     assert!(file.decode().unwrap_err().to_string().contains("has changed"));
 }
@@ -70,7 +70,7 @@ fn transparency_is_put_on_white() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("a.png");
     RgbaImage::from_fn(3, 1, |x, _| Rgba([10, 10, 10, [0, 128, 255][x as usize]])).save(&path).unwrap();
-    let image = ImageFile::open(&path).unwrap().decode().unwrap();
+    let image = ImageFile::pages(&path).unwrap()[0].decode().unwrap();
     assert_eq!(Vec::from_iter(image.pixels().map(|pixel| pixel[0])), [255, 132, 10]);
 }
 
@@ -255,9 +255,19 @@ fn a_pdf_whose_filled_field_would_be_blank_is_refused() {
     }
 }
 
-/// Its own objects are 1 and 2.
+/// A PDF whose catalog and page tree are objects 1 and 2, so `objects` must be numbered from 3.
 fn pdf(pages: &str, objects: &[u8]) -> Vec<u8> {
     let catalog = "%PDF-1.4\n1 0 obj <</Type/Catalog/Pages 2 0 R>> endobj\n";
     let tree = format!("2 0 obj <</Type/Pages/MediaBox[0 0 9 9]/Kids[{pages}]>> endobj\n");
     [catalog.as_bytes(), tree.as_bytes(), objects, b"trailer <</Root 1 0 R>>\n%%EOF"].concat()
+}
+
+/// Such a file's ninth and tenth bytes are pixels, and may equal those that mark a Canon raw file.
+#[test]
+fn a_tiff_is_known_whatever_its_first_pixels_are() {
+    let mut tiff = std::io::Cursor::new(Vec::new());
+    let mut encoder = tiff::encoder::TiffEncoder::new(&mut tiff).unwrap();
+    encoder.write_image::<tiff::encoder::colortype::Gray8>(2, 1, b"CR").unwrap();
+    assert_eq!(&tiff.get_ref()[8..10], b"CR");
+    assert_eq!(refusal(tiff.get_ref()), "");
 }

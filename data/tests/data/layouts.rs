@@ -5,7 +5,7 @@ use std::fs;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::harness::{Desk, chat, question, shared};
+use crate::harness::{DataFolder, chat, question, shared};
 
 fn share_gpt(question: &str) -> Value {
     json!([{"from": "human", "value": question}, {"from": "gpt", "value": "Yes"}])
@@ -13,10 +13,10 @@ fn share_gpt(question: &str) -> Value {
 
 #[test]
 fn each_layout_gives_the_twins_example() {
-    let desk = Desk::new();
-    let bytes = fs::read(desk.path("0.png")).unwrap();
+    let data = DataFolder::new();
+    let bytes = fs::read(data.path("0.png")).unwrap();
     let text = json!({"type": "text", "text": "Read."});
-    let copy = desk.write("scans/caf\u{e9} 1.png", &bytes);
+    let copy = data.write("scans/caf\u{e9} 1.png", &bytes);
     let base64 = BASE64_STANDARD.encode(&bytes);
     let open_ai =
         |url: &str| json!({"messages": chat(json!([{"type": "image_url", "image_url": {"url": url}}, text]), "Yes")});
@@ -42,76 +42,76 @@ fn each_layout_gives_the_twins_example() {
         json!({"image_path": "0.png", "images": ["1.png"], "text": "Yes", "answer": "No", "question": "Date?"}),
     ];
     let twin = json!({"image_path": "0.png", "text": "Yes"});
-    assert_eq!(desk.shown(&twin), "user\n▣Read.\nassistant\n⟦Yes⟧");
+    assert_eq!(data.shown(&twin), "user\n▣Read.\nassistant\n⟦Yes⟧");
     for record in records {
-        assert_eq!(desk.digest("a.jsonl", record.to_string()), desk.digest("twin.jsonl", twin.to_string()), "{record}");
+        assert_eq!(data.digest("a.jsonl", record.to_string()), data.digest("twin.jsonl", twin.to_string()), "{record}");
     }
 }
 
 #[test]
 fn system_history_and_a_prompts_turns_take_their_places() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     let alpaca = json!({"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"});
-    assert_eq!(desk.shown(alpaca), "system\nS\nuser\na\nassistant\n⟦b⟧\nuser\nc\nd\nassistant\n⟦e⟧");
+    assert_eq!(data.shown(alpaca), "system\nS\nuser\na\nassistant\n⟦b⟧\nuser\nc\nd\nassistant\n⟦e⟧");
     assert_eq!(
-        desk.shown(json!({"conversations": share_gpt("a"), "system": "S"})),
+        data.shown(json!({"conversations": share_gpt("a"), "system": "S"})),
         "system\nS\nuser\na\nassistant\n⟦Yes⟧"
     );
     let earlier = chat("a", "b");
     let last = chat("c", "d");
     let completion = json!({"prompt": [earlier[0], earlier[1], last[0]], "completion": [last[1]]});
-    assert_eq!(desk.shown(completion), "user\na\nassistant\nb\nuser\nc\nassistant\n⟦d⟧");
+    assert_eq!(data.shown(completion), "user\na\nassistant\nb\nuser\nc\nassistant\n⟦d⟧");
 }
 
 #[test]
 fn named_columns_are_used() {
-    let mut desk = Desk::new();
+    let mut data = DataFolder::new();
     let record = json!({"Scan": "0.png", "text": "Date?", "Antwort": "May", "answer": "June"});
-    desk.refuses("a.jsonl", record.to_string(), &["\"text\", \"answer\"", "data.answer_column"]);
-    (desk.options.prompt_column, desk.options.answer_column) = (Some("text".into()), Some("antwort".into()));
-    desk.refuses("a.jsonl", record.to_string(), &["\"Scan\" would go unused", "data.image_column"]);
-    desk.options.image_column = Some("scan".into());
-    assert_eq!(desk.shown(&record), "user\n▣Date?\nassistant\n⟦May⟧");
-    assert_eq!(desk.digest("a.csv", "Scan;Text;Antwort\n0.png;Date?;May"), desk.digest("a.jsonl", record.to_string()));
-    desk.options.image_column = Some("scna".into());
-    desk.refuses("a.jsonl", record.to_string(), &["data.image_column is \"scna\"", "\"Scan\""]);
+    data.refuses("a.jsonl", record.to_string(), &["\"text\", \"answer\"", "data.answer_column"]);
+    (data.options.prompt_column, data.options.answer_column) = (Some("text".into()), Some("antwort".into()));
+    data.refuses("a.jsonl", record.to_string(), &["\"Scan\" would go unused", "data.image_column"]);
+    data.options.image_column = Some("scan".into());
+    assert_eq!(data.shown(&record), "user\n▣Date?\nassistant\n⟦May⟧");
+    assert_eq!(data.digest("a.csv", "Scan;Text;Antwort\n0.png;Date?;May"), data.digest("a.jsonl", record.to_string()));
+    data.options.image_column = Some("scna".into());
+    data.refuses("a.jsonl", record.to_string(), &["data.image_column is \"scna\"", "\"Scan\""]);
 
-    let mut desk = Desk::new();
-    desk.options.messages_column = Some("dialog".into());
-    desk.options.image_column = Some(String::new());
-    assert_eq!(desk.shown(json!({"dialog": chat("a", "b"), "image": "0.png"})), "user\na\nassistant\n⟦b⟧");
+    let mut data = DataFolder::new();
+    data.options.messages_column = Some("dialog".into());
+    data.options.image_column = Some(String::new());
+    assert_eq!(data.shown(json!({"dialog": chat("a", "b"), "image": "0.png"})), "user\na\nassistant\n⟦b⟧");
 }
 
 #[test]
 fn an_answer_in_json_keeps_its_key_order_and_number_spelling() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     let written = r#"{"z":12.50,  "type":"text","a":[1E+3,-0,12345678901234567890123,null,true],"\u00e9":{}}"#;
     let expected = r#"⟦{"z": 12.50, "type": "text", "a": [1E+3, -0, 12345678901234567890123, null, true], "é": {}}⟧"#;
-    assert!(desk.shown(format!(r#"{{"image_path": "0.png", "text": {written}}}"#)).ends_with(expected));
-    assert!(desk.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", written)).ends_with(expected));
-    assert!(desk.shown(json!({"messages": chat("a", json!([{"type": "fee"}]))})).ends_with(r#"⟦[{"type": "fee"}]⟧"#));
+    assert!(data.shown(format!(r#"{{"image_path": "0.png", "text": {written}}}"#)).ends_with(expected));
+    assert!(data.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", written)).ends_with(expected));
+    assert!(data.shown(json!({"messages": chat("a", json!([{"type": "fee"}]))})).ends_with(r#"⟦[{"type": "fee"}]⟧"#));
     let blocks = r#"[{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]"#;
-    assert!(desk.shown(format!(r#"{{"image": "0.png", "answer": {blocks}}}"#)).ends_with(&format!("⟦{blocks}⟧")));
-    assert!(desk.shown(r#"{"image_path": "0.png", "text": 7.10}"#).ends_with("⟦7.10⟧"));
+    assert!(data.shown(format!(r#"{{"image": "0.png", "answer": {blocks}}}"#)).ends_with(&format!("⟦{blocks}⟧")));
+    assert!(data.shown(r#"{"image_path": "0.png", "text": 7.10}"#).ends_with("⟦7.10⟧"));
 }
 
 #[test]
 fn a_marker_in_an_answer_stays_text() {
     let turns = json!([{"from": "human", "value": "<image>a"}, {"from": "gpt", "value": "<image>\nb"}]);
     assert_eq!(
-        Desk::new().shown(json!({"conversations": turns, "image": "0.png"})),
+        DataFolder::new().shown(json!({"conversations": turns, "image": "0.png"})),
         "user\n▣a\nassistant\n⟦<image>\nb⟧"
     );
 }
 
 #[test]
 fn each_page_is_an_image() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     let pages = shared("fixtures/images/read/pages.tif");
     let record = |question| json!({"messages": chat(question, "b"), "images": [pages, "0.png"]});
-    assert!(desk.shown(record("<image>a<image>")).starts_with("user\n▣▣▣a▣\n"));
-    assert!(desk.shown(record("<image>a<image><image><image>")).starts_with("user\n▣a▣▣▣\n"));
-    desk.refuses(
+    assert!(data.shown(record("<image>a<image>")).starts_with("user\n▣▣▣a▣\n"));
+    assert!(data.shown(record("<image>a<image><image><image>")).starts_with("user\n▣a▣▣▣\n"));
+    data.refuses(
         "a.jsonl",
         record("<image>").to_string(),
         &["places for 1 images, but the record names 2, with 4 pages"],
@@ -120,7 +120,7 @@ fn each_page_is_an_image() {
 
 #[test]
 fn what_cannot_be_trained_as_it_is_meant_is_refused() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     let turns = chat("a", "b");
     for (record, cause) in [
         (json!({"messages": turns, "scan": ["0.PNG"]}), "\"scan\" would go unused"),
@@ -139,13 +139,13 @@ fn what_cannot_be_trained_as_it_is_meant_is_refused() {
         (json!({"image": "s3://bucket/a.png", "text": "a"}), "download it"),
         (json!({"image": ".", "text": "a"}), "is not a file"),
     ] {
-        desk.refuses("a.jsonl", record.to_string(), &["a.jsonl:1: ", cause]);
+        data.refuses("a.jsonl", record.to_string(), &["a.jsonl:1: ", cause]);
     }
 }
 
 #[test]
 fn a_messages_own_images_are_read() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     let yes = json!({"role": "assistant", "content": "Yes"});
     let twin = json!({"messages": chat("Read.", "Yes"), "images": ["1.png"]}).to_string();
     for question in [
@@ -156,18 +156,18 @@ fn a_messages_own_images_are_read() {
         json!({"from": "user", "value": "<img>1.png</img>Read."}),
     ] {
         let record = json!({"messages": [question, yes]}).to_string();
-        assert_eq!(desk.digest("a.jsonl", &record), desk.digest("twin.jsonl", &twin), "{record}");
+        assert_eq!(data.digest("a.jsonl", &record), data.digest("twin.jsonl", &twin), "{record}");
     }
     let later = json!({"role": "user", "content": "b", "images": ["0.png", "1.png"]});
     let record = json!({"messages": [{"role": "user", "content": "a"}, yes, later, yes]});
-    assert_eq!(desk.shown(record), "user\na\nassistant\n⟦Yes⟧\nuser\n▣▣b\nassistant\n⟦Yes⟧");
+    assert_eq!(data.shown(record), "user\na\nassistant\n⟦Yes⟧\nuser\n▣▣b\nassistant\n⟦Yes⟧");
     let tagged = json!({"conversations": share_gpt("Picture 1: <img>0.png</img>\nUse <img> and </img>")});
-    assert!(desk.shown(tagged).starts_with("user\nPicture 1: ▣\nUse <img> and </img>\n"));
+    assert!(data.shown(tagged).starts_with("user\nPicture 1: ▣\nUse <img> and </img>\n"));
 }
 
 #[test]
 fn what_a_message_says_beside_its_content_is_not_passed_over() {
-    let desk = Desk::new();
+    let data = DataFolder::new();
     for (turn, key, value, cause) in [
         (0, "attachment", json!(["0.png"]), "\"messages.attachment\" looks like an image"),
         (0, "photo", json!(17), "\"messages.photo\" looks like an image"),
@@ -179,14 +179,14 @@ fn what_a_message_says_beside_its_content_is_not_passed_over() {
     ] {
         let mut turns = chat("a", "b");
         turns[turn][key] = value;
-        desk.refuses("a.jsonl", json!({"messages": turns}).to_string(), &[cause]);
+        data.refuses("a.jsonl", json!({"messages": turns}).to_string(), &[cause]);
     }
 }
 
 #[test]
 fn a_pages_blocks_are_an_answer_in_json_and_parts_are_not() {
-    let desk = Desk::new();
-    let shown = |content: &str| desk.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", content));
+    let data = DataFolder::new();
+    let shown = |content: &str| data.shown(json!({"messages": chat("a", "@")}).to_string().replace("\"@\"", content));
     for blocks in [
         r#"[{"type": "text", "bbox": [1, 2], "text": "b"}, {"type": "text", "text": "c"}]"#,
         r#"[{"type": "title", "text": "b", "page": 1}, {"type": "image", "page": 1}]"#,
@@ -200,20 +200,20 @@ fn a_pages_blocks_are_an_answer_in_json_and_parts_are_not() {
 
 #[test]
 fn a_marker_in_the_configs_prompt_places_the_image_in_training_and_in_a_question() {
-    let mut desk = Desk::new();
+    let mut data = DataFolder::new();
     let pages = shared("fixtures/images/read/pages.tif");
     for (prompt, images, asked) in [
-        ("See <image> now", vec![desk.path("0.png")], "See ▣ now"),
-        ("a<image>b<image>", vec![pages.clone(), desk.path("1.png")], "a▣▣▣b▣"),
-        ("a", vec![pages, desk.path("1.png")], "▣▣▣▣a"),
+        ("See <image> now", vec![data.path("0.png")], "See ▣ now"),
+        ("a<image>b<image>", vec![pages.clone(), data.path("1.png")], "a▣▣▣b▣"),
+        ("a", vec![pages, data.path("1.png")], "▣▣▣▣a"),
     ] {
-        desk.options.prompt = Some(prompt.into());
+        data.options.prompt = Some(prompt.into());
         let record = json!({"images": images, "text": "?"});
-        assert_eq!(desk.shown(&record), format!("user\n{asked}\nassistant\n⟦?⟧"));
-        assert_eq!(question(prompt, &images).unwrap().digest(), desk.digest("a.jsonl", record.to_string()));
+        assert_eq!(data.shown(&record), format!("user\n{asked}\nassistant\n⟦?⟧"));
+        assert_eq!(question(prompt, &images).unwrap().digest(), data.digest("a.jsonl", record.to_string()));
     }
-    let refusal = |prompt, name| format!("{:#}", question(prompt, &[desk.path(name)]).err().unwrap());
+    let refusal = |prompt, name| format!("{:#}", question(prompt, &[data.path(name)]).err().unwrap());
     assert!(refusal("<image><image>", "0.png").contains("places for 2 images"));
     assert!(refusal("a", "gone.png").contains("gone.png: "));
-    desk.refuses("a.jsonl", r#"{"image": "gone.png", "text": "a"}"#, &["gone.png (paths start at the data file)"]);
+    data.refuses("a.jsonl", r#"{"image": "gone.png", "text": "a"}"#, &["gone.png (paths start at the data file)"]);
 }

@@ -1,4 +1,4 @@
-//! A model's chat template is a program from a stranger.
+//! Chat templates: what they can use, and the limits on them, since a downloaded template is untrusted code.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,24 +7,24 @@ use serde_json::json;
 use vlft_data::{Dataset, Split};
 use vlft_weights::files;
 
-use crate::harness::{Desk, MODEL, assert_mentions, chat, processor, shared};
+use crate::harness::{DataFolder, MODEL, assert_mentions, chat, processor, shared};
 
-fn with_model() -> Desk {
-    let desk = Desk::new();
+fn with_model() -> DataFolder {
+    let data = DataFolder::new();
     for name in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
-        desk.write(&format!("model/{name}"), fs::read(shared(MODEL).join(name)).unwrap());
+        data.write(&format!("model/{name}"), fs::read(shared(MODEL).join(name)).unwrap());
     }
-    desk
+    data
 }
 
 #[test]
 fn a_template_gets_what_transformers_gives_it() {
-    let desk = with_model();
+    let data = with_model();
     let expected: BTreeMap<String, String> = files::read_json(&shared("goldens/expressions.json")).unwrap();
     for (expression, text) in expected {
         let question = format!("{{% with messages = messages[:1] %}}{{{{ {expression} }}}}{{% endwith %}}");
-        desk.write("model/chat_template.jinja", question + "{{ '<|im_end|>' if not add_generation_prompt else '' }}");
-        let model = processor(&desk.path("model")).unwrap();
+        data.write("model/chat_template.jinja", question + "{{ '<|im_end|>' if not add_generation_prompt else '' }}");
+        let model = processor(&data.path("model")).unwrap();
         let asked = Dataset::of_question(None, "a", &[], &model).unwrap();
         assert_eq!(model.describe(&model.sequences(&asked.examples[0]).unwrap()[0]).unwrap()[0].0, text);
     }
@@ -32,9 +32,9 @@ fn a_template_gets_what_transformers_gives_it() {
 
 #[test]
 fn a_template_is_bounded_and_reads_no_file() {
-    let desk = with_model();
-    let data = desk.write("a.jsonl", format!("{}\n", json!({"messages": chat("a", "b")})).repeat(1000));
-    let outside = desk.write("outside.txt", "private");
+    let data = with_model();
+    let path = data.write("a.jsonl", format!("{}\n", json!({"messages": chat("a", "b")})).repeat(1000));
+    let outside = data.write("outside.txt", "private");
     for (template, cause) in [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more work than its limit"),
         ("{% set n = namespace(s='a') %}{% for a in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "more work"),
@@ -52,9 +52,9 @@ fn a_template_is_bounded_and_reads_no_file() {
         ),
         (&" ".repeat(2 << 20), "over the limit of 1 MiB"),
     ] {
-        desk.write("model/chat_template.jinja", template);
+        data.write("model/chat_template.jinja", template);
         let read =
-            processor(&desk.path("model")).and_then(|model| Dataset::read(&data, Split::Train, &desk.options, &model));
+            processor(&data.path("model")).and_then(|model| Dataset::read(&path, Split::Train, &data.options, &model));
         assert_mentions(&format!("{:#}", read.err().unwrap()), &["chat_template.jinja", cause]);
     }
 }
@@ -63,5 +63,5 @@ fn a_template_is_bounded_and_reads_no_file() {
 fn the_longest_conversation_is_within_the_templates_limits() {
     let mut turns = vec![json!({"role": "user", "content": "word ".repeat(20)}); 999];
     turns.push(json!({"role": "assistant", "content": "b"}));
-    assert!(Desk::new().shown(json!({"messages": turns})).ends_with("⟦b⟧"));
+    assert!(DataFolder::new().shown(json!({"messages": turns})).ends_with("⟦b⟧"));
 }

@@ -26,7 +26,7 @@ pub(super) type RequestId = usize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FinishReason {
-    /// The event's token is a stop token, which is no part of the answer.
+    /// The event's token is a stop token, which is not part of the answer.
     Stop,
     Length,
 }
@@ -39,7 +39,7 @@ pub(super) struct TokenEvent {
 
 struct Running {
     id: RequestId,
-    /// Its token is 0 until the prefill has given one.
+    /// The request's cache slot, and the token to decode next, which is 0 until the prefill has given one.
     next: NextToken,
     tokens_left: usize,
     sampler: TokenSampler,
@@ -88,8 +88,8 @@ impl<'a> Generator<'a> {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Gives each running request its next token, and each waiting one that there is room for its first.
-    /// `on_prefill` is told how many prompts each pass has taken.
+    /// Gives each running request its next token, and starts the waiting requests that fit in the KV cache.
+    /// `on_prefill` is called after each prefill batch, with its number of prompts.
     pub(super) fn step(&mut self, on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
         let mut logits = self.decode()?;
         logits.extend(self.prefill(on_prefill)?);
@@ -102,7 +102,7 @@ impl<'a> Generator<'a> {
         for (mut running, token) in std::mem::take(&mut self.running).into_iter().zip(tokens) {
             running.next.id = token.id;
             running.tokens_left -= 1;
-            let stop = self.processor.ends_answer(token.id).then_some(FinishReason::Stop);
+            let stop = self.processor.stop_tokens.contains(&token.id).then_some(FinishReason::Stop);
             let finish = stop.or((running.tokens_left == 0).then_some(FinishReason::Length));
             events.push(TokenEvent { request: running.id, token, finish });
             match finish {

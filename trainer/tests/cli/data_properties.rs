@@ -110,7 +110,7 @@ fn an_image_of_any_size_fills_exactly_the_tokens_that_stand_for_it() {
 
             // A plain colour stays that colour at any size, so every token has the values of any other picture's.
             RgbImage::from_pixel(64, 64, Rgb(color)).save(&sample).unwrap();
-            let sample = processor.tiles(&ImageFile::open(&sample).unwrap()).unwrap().remove(0);
+            let sample = processor.tiles(&ImageFile::pages(&sample).unwrap()[0]).unwrap().remove(0);
             let token = &sample.patches[..sample.patches.len() / (sample.grid[0] * sample.grid[1])];
             for (tile, placed) in tiles.iter().zip(&placed) {
                 prop_assert!(placed.tokens() > 0 && tile.patches == token.repeat(placed.tokens()));
