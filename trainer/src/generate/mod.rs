@@ -1,4 +1,4 @@
-//! Has a loaded model answer examples.
+//! Generates a loaded model's answers to examples.
 
 mod generator;
 mod sampling;
@@ -16,7 +16,7 @@ use crate::runtime::Runner;
 use generator::{FinishReason, Generator, Request, TokenEvent};
 use sampling::TokenSampler;
 
-/// Answers each example's last turn, together with the other ranks. `progress` is told the share that is done.
+/// Answers each example's last turn, together with the other ranks. `progress` gets the fraction that is done.
 pub(crate) fn answer(
     runner: &mut Runner,
     examples: &[Arc<Example>],
@@ -27,7 +27,7 @@ pub(crate) fn answer(
     let share: Vec<_> = examples.iter().skip(dp_rank).step_by(dp_size).map(Arc::as_ref).collect();
     let answers = answer_share(runner, &share, settings, progress)?;
     let by_replica: Vec<_> = runner.group.all_gather(answers)?.into_iter().step_by(pp_size).collect();
-    // Paths may differ between machines, so each rank fills in its own.
+    // Paths may differ between machines, so each rank takes them from its own examples.
     let named = |(number, example): (usize, &Arc<Example>)| Prediction {
         place: example.place.clone(),
         images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
@@ -36,7 +36,7 @@ pub(crate) fn answer(
     Ok(examples.iter().enumerate().map(named).collect())
 }
 
-/// The caller fills in `place` and `images`.
+/// Answers this replica's examples. The caller fills in each prediction's `place` and `images`.
 fn answer_share(
     runner: &mut Runner,
     examples: &[&Example],
@@ -48,7 +48,7 @@ fn answer_share(
     for example in examples {
         let Question { prompt, answer } = runner.processor.question(example)?;
         predictions.push(Prediction { expected: runner.processor.text(&answer)?, ..Prediction::default() });
-        // The draws follow from the seed and the question, whichever batch that is in.
+        // The sampler's seed is a hash of the question, so an answer does not depend on its batch.
         let images = example.images.iter().flat_map(|image| image.digest.map(u32::from));
         let question = images.chain(prompt.ids.iter().copied());
         let key = question.fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
@@ -82,7 +82,7 @@ fn answer_share(
     Ok(predictions)
 }
 
-/// For as many requests at a time as the plan has room for on every rank, and at least one.
+/// The KV cache for the largest batch that fits every rank's memory budget, or else for one request.
 fn largest_capacity(runner: &Runner, requests: &[Request], batch_size: usize) -> Capacity {
     let tokens: Vec<_> = requests.iter().map(|request| request.prompt.ids.len() + request.max_new_tokens).collect();
     let fits = |capacity: &Capacity| {

@@ -10,11 +10,11 @@ use crate::config::GenerateSettings;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Token {
     pub(super) id: u32,
-    /// Under the model's own distribution: before the temperature, top-k and top-p.
+    /// The log-probability under the model's distribution, before the temperature, top-k and top-p.
     pub(super) logprob: f32,
 }
 
-/// Chooses one answer's tokens: the likeliest at temperature 0, and otherwise the draws that its seed gives.
+/// Chooses one answer's tokens: greedily at temperature 0, and otherwise by seeded sampling.
 pub(super) struct TokenSampler {
     processor: LogitsProcessor,
     top_k: usize,
@@ -31,8 +31,8 @@ impl TokenSampler {
 
     /// As in transformers, the temperature comes first, then top-k, then top-p of what remains.
     pub(super) fn sample(&mut self, mut logits: Vec<f32>) -> Result<Token> {
-        let is_sound = logits.iter().all(|logit| logit.is_finite());
-        ensure!(is_sound, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
+        let is_finite = logits.iter().all(|logit| logit.is_finite());
+        ensure!(is_finite, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
         let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?;
         // candle's own top-k does not renormalize before top-p, so the other tokens are masked here.
         if (1..logits.len()).contains(&self.top_k) {

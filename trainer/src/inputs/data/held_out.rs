@@ -10,32 +10,32 @@ use vlft_data::{Dataset, Digests, Example, TemplateSettings};
 use vlft_weights::Adapter;
 
 use super::Data;
-use crate::config::Settings;
+use crate::config::{DataSettings, Settings};
 use crate::inputs::metadata::{self, AdapterMetadata, SplitMethod};
 
-/// How many records may have been added to a file for its earlier split to be found.
+/// The split of a version-1 adapter is recovered only if fewer records than this have been appended since.
 const MOST_ADDED: usize = 2000;
 
-/// What decides a run's examples beside its config. It is settled when the run begins, and a resume keeps it.
+/// What decides a run's examples, other than its config. Checkpoints store it, so that a resumed run has the same.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct History {
     pub(crate) split: SplitMethod,
-    /// What the first adapter, and any that is merged into the model, was trained on.
+    /// The examples that `lora.init_from`, and any adapter merged into the model, were trained on.
     pub(crate) inherited: Digests,
-    /// Those of format version 1 have only a digest of what their run held out.
+    /// For each such adapter of format version 1, the digest of its held-out set, which is all that it records.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     inherited_splits: Vec<String>,
     /// An earlier adapter may have been trained on examples that `inherited` lacks.
     #[serde(default)]
     pub(crate) is_incomplete: bool,
-    /// The digests of the first adapter's weights, and of those that it came from.
+    /// The digests of the weights of `lora.init_from`, and of the adapters that it was trained from.
     #[serde(default)]
     pub(crate) ancestors: Vec<String>,
     /// `model.revision`, before it was resolved to a commit.
     #[serde(default)]
     pub(crate) branch: Option<String>,
     pub(crate) chat_template: Option<String>,
-    /// In seconds since 1970, for a template that writes the date.
+    /// When the run began, in seconds since 1970, for a chat template that writes the date.
     started: i64,
 }
 
@@ -44,14 +44,13 @@ pub(crate) fn seconds_since_1970() -> i64 {
 }
 
 impl History {
-    /// Of a run that begins now.
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let id = &settings.model.id;
-        let first = settings.lora.init_from.as_deref();
+        let init_from = settings.lora.init_from.as_deref();
         let merge = AdapterMetadata::of_merge(id)?;
-        let adapter = first.map(AdapterMetadata::read).transpose()?.flatten();
-        if let Some((merge, first)) = merge.as_ref().zip(first) {
-            merge.ensure_not_merged(id, &first.join(Adapter::WEIGHTS), "remove lora.init_from")?;
+        let adapter = init_from.map(AdapterMetadata::read).transpose()?.flatten();
+        if let Some((merge, folder)) = merge.as_ref().zip(init_from) {
+            merge.ensure_not_merged(id, &folder.join(Adapter::WEIGHTS), "remove lora.init_from")?;
         }
         let mut history = Self {
             split: SplitMethod::ByContent,
@@ -59,8 +58,8 @@ impl History {
             started: seconds_since_1970(),
             ..Self::default()
         };
-        if let Some(first) = first {
-            history.ancestors = metadata::lineage(&first.join(Adapter::WEIGHTS))?;
+        if let Some(folder) = init_from {
+            history.ancestors = metadata::lineage(&folder.join(Adapter::WEIGHTS))?;
         }
         for earlier in [merge, adapter].into_iter().flatten() {
             history.is_incomplete |= earlier.has_incomplete_history;
@@ -73,11 +72,10 @@ impl History {
         Ok(history)
     }
 
-    /// `model` is the model's folder.
-    pub(crate) fn template(&self, settings: &Settings, model: &Path) -> Result<TemplateSettings> {
+    pub(crate) fn template(&self, settings: &Settings, model_folder: &Path) -> Result<TemplateSettings> {
         let recorded = match &self.chat_template {
             Some(source) => Some((settings.train.output_dir.clone(), source.clone())),
-            None if self.split == SplitMethod::ByLine => metadata::template_of_version_1(model)?,
+            None if self.split == SplitMethod::ByLine => metadata::template_of_version_1(model_folder)?,
             None => None,
         };
         Ok(TemplateSettings { recorded, thinking: settings.data.thinking, now: self.started })
@@ -85,53 +83,45 @@ impl History {
 }
 
 impl Data {
-    /// As a run does.
+    /// Splits the data for training.
     pub(super) fn hold_out(&mut self, settings: &Settings, history: &mut History) -> Result<()> {
-        let data_settings = &settings.data;
-        let seed = settings.train.seed;
+        let DataSettings { train, validation, validation_split, .. } = &settings.data;
+        let wanted = self.file.share_count(*validation_split);
+        self.recover_inherited(settings, history);
         if history.split == SplitMethod::ByLine {
             self.split_by_line(settings);
+        } else if validation.is_some() {
+            let trained_on = Digests::default().with(&self.train);
+            self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
         } else {
-            self.recover_inherited(settings, history);
-            if data_settings.validation.is_some() {
-                let trained_on = Digests::default().with(&self.train);
-                self.leave_out(|example| trained_on.has_example(example) || history.inherited.covers(example));
-            } else {
-                (self.train, self.validation) =
-                    self.file.split(data_settings.validation_split, seed, &history.inherited);
-                let found = self.validation.len();
-                let wanted = self.file.share_count(data_settings.validation_split);
-                if found != wanted {
-                    log::warn!(
-                        "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
-                         none is held out that an earlier adapter was trained on"
-                    );
-                }
+            self.split_by_content(settings, &history.inherited);
+            let found = self.validation.len();
+            if found != wanted {
+                log::warn!(
+                    "{found} examples are held out, and not {wanted}: those with the same image stay together, and \
+                     none is held out that an earlier adapter was trained on"
+                );
             }
         }
-        // The share would also take the last record of all.
-        let is_all_wanted = data_settings.validation.is_none()
-            && self.file.share_count(data_settings.validation_split) >= self.file.len();
         ensure!(
-            !self.train.is_empty() && !is_all_wanted,
-            "{}: data.validation_split = {} leaves none of its {} records to train on; lower it, or set it to 0",
-            data_settings.train.display(),
-            data_settings.validation_split,
+            !self.train.is_empty() && (validation.is_some() || wanted < self.file.len()),
+            "{}: data.validation_split = {validation_split} leaves none of its {} records to train on; lower it, or \
+             set it to 0",
+            train.display(),
             self.file.len()
         );
         self.warn_of_shared_images();
         Ok(())
     }
 
-    /// As the run did that recorded `run`, whatever has become of the data since. Unless the model `is_trained`,
-    /// any example will do.
+    /// Holds out what the recorded `run` held out, even if the data has changed since. If the model is not trained,
+    /// a version-1 split is accepted without checking its digest, since no example can have been seen.
     pub(super) fn hold_out_again(
         &mut self,
         settings: &Settings,
         run: &AdapterMetadata,
         is_trained: bool,
     ) -> Result<()> {
-        let data_settings = &settings.data;
         let was_held_out = |example: &Example| run.held_out_examples.has_question(example);
         if run.split == SplitMethod::ByLine {
             self.split_by_line(settings);
@@ -145,16 +135,20 @@ impl Data {
                  record what it was trained on; use that run's resolved-config.toml, or name a file with --data"
             )
         };
-        if data_settings.validation.is_some() {
+        if settings.data.validation.is_some() {
             self.leave_out(|example| trained_on.covers(example) && !was_held_out(example));
         } else if self.file.examples.iter().any(|example| was_held_out(example)) {
             self.train = self.file.filtered(|example| !was_held_out(example));
             self.validation = self.file.filtered(was_held_out);
         } else {
-            (self.train, self.validation) =
-                self.file.split(data_settings.validation_split, settings.train.seed, trained_on);
+            self.split_by_content(settings, trained_on);
         }
         Ok(())
+    }
+
+    fn split_by_content(&mut self, settings: &Settings, trained_on: &Digests) {
+        (self.train, self.validation) =
+            self.file.split(settings.data.validation_split, settings.train.seed, trained_on);
     }
 
     fn split_by_line(&mut self, settings: &Settings) {
@@ -164,15 +158,16 @@ impl Data {
         }
     }
 
-    /// Where the data is that of an earlier adapter's run, or has only grown at its end, that run's split tells what
-    /// the adapter was trained on. Otherwise it may have been any of it.
+    /// Works out what each version-1 adapter was trained on, by finding a prefix of the file whose split has the
+    /// recorded digest. If there is none, the whole file counts as trained on.
     fn recover_inherited(&self, settings: &Settings, history: &mut History) {
         for held_out in std::mem::take(&mut history.inherited_splits) {
             let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
-            let starts = lengths.map(|length| Dataset { examples: self.file.examples[..length].to_vec() });
-            let splits = starts.map(|start| start.split_by_line(settings.data.validation_split, settings.train.seed));
+            let prefixes = lengths.map(|length| Dataset { examples: self.file.examples[..length].to_vec() });
+            let splits =
+                prefixes.map(|prefix| prefix.split_by_line(settings.data.validation_split, settings.train.seed));
             let found =
-                splits.filter(|_| settings.data.validation.is_none()).find(|split| split.1.digest() == held_out);
+                splits.filter(|_| settings.data.validation.is_none()).find(|(_, rest)| rest.digest() == held_out);
             let has_same_validation = settings.data.validation.is_some() && self.validation.digest() == held_out;
             if found.is_none() && !has_same_validation {
                 history.is_incomplete = true;
@@ -186,6 +181,7 @@ impl Data {
         }
     }
 
+    /// Removes from the validation set, with a warning, the examples that have been trained on.
     fn leave_out(&mut self, is_trained_on: impl Fn(&Example) -> bool) {
         let seen = self.validation.filtered(&is_trained_on);
         if let Some(first) = seen.examples.first() {

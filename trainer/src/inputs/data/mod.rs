@@ -23,9 +23,9 @@ pub(crate) struct Data {
     pub(crate) validation: Dataset,
     /// The number of bad records that were left out.
     pub(crate) skipped: usize,
-    /// The config names the image size, so it is not ours to lower.
+    /// The config sets the image size, so it must not be lowered.
     is_size_fixed: bool,
-    /// What made the image size last go down.
+    /// Why the image size was last lowered, such as "the run fits in memory".
     lowered_for: Option<String>,
 }
 
@@ -42,25 +42,19 @@ pub(crate) struct Size {
 }
 
 impl Data {
-    /// Settles what `history` leaves open.
+    /// Reads and splits a run's data. Records the chat template, and what earlier adapters have seen, in `history`.
     pub(crate) fn for_training(base: &Base, settings: &Settings, history: &mut History) -> Result<Self> {
         let processor = base.model.processor(&history.template(settings, base.folder())?)?;
         history.chat_template = Some(processor.chat_template().to_owned());
         let options =
             ReadOptions { keeps_broken_json: history.split == SplitMethod::ByLine, ..settings.data.read_options() };
-        let data_settings = &settings.data;
-        let mut data = Self::read(
-            processor,
-            data_settings,
-            &options,
-            Some(&data_settings.train),
-            data_settings.validation.as_deref(),
-        )?;
+        let DataSettings { train, validation, .. } = &settings.data;
+        let mut data = Self::read(processor, &settings.data, &options, Some(train), validation.as_deref())?;
         data.hold_out(settings, history)?;
         Ok(data)
     }
 
-    /// The examples that the run held out which recorded `run`, or else those that a new run would.
+    /// Holds out the same examples as the recorded `run`, or, without one, as a new run would.
     pub(crate) fn held_out(
         processor: Processor,
         settings: &Settings,
@@ -68,9 +62,8 @@ impl Data {
         run: Option<&AdapterMetadata>,
         is_trained: bool,
     ) -> Result<Self> {
-        let data_settings = &settings.data;
-        let train = data_settings.validation.is_none().then_some(data_settings.train.as_path());
-        let mut data = Self::read(processor, data_settings, options, train, data_settings.validation.as_deref())?;
+        let train = settings.data.validation.is_none().then_some(settings.data.train.as_path());
+        let mut data = Self::read(processor, &settings.data, options, train, settings.data.validation.as_deref())?;
         match run {
             Some(run) => data.hold_out_again(settings, run, is_trained)?,
             None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
@@ -100,13 +93,25 @@ impl Data {
         let mut data = Self::empty(processor, settings)?;
         data.validation = Dataset::of_question(system, prompt, images, &data.processor)?;
         let too_long = data.fit(settings.max_length)?;
-        ensure!(too_long.is_empty(), "the model cannot be asked this:{}", data.list(&too_long, settings.max_length));
+        ensure!(
+            too_long.is_empty(),
+            "the model cannot be asked this:{}",
+            data.list_too_long(&too_long, settings.max_length)
+        );
         Ok(data)
     }
 
     fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
-        let is_size_fixed = set_image_size(&mut processor, settings)?;
-        let (file, train, validation) = Default::default();
+        let family_key = processor.size_limit().key;
+        let mut is_size_fixed = false;
+        for (key, value) in settings.clone().image_sizes() {
+            let Some(size) = *value else { continue };
+            let remedy = format!("remove it, and set data.{family_key} instead");
+            ensure!(key == family_key, "data.{key} does not apply to this model; {remedy}");
+            processor.image_size = size;
+            is_size_fixed = true;
+        }
+        let [file, train, validation] = <[Dataset; 3]>::default();
         Ok(Self { processor, file, train, validation, skipped: 0, is_size_fixed, lowered_for: None })
     }
 
@@ -124,8 +129,8 @@ impl Data {
             [(&mut data.train, train, Split::Train), (&mut data.validation, validation, Split::Validation)]
         {
             let Some(path) = path else { continue };
-            let faults;
-            (*dataset, faults) = Dataset::read(path, split, options, &data.processor)?;
+            let (examples, faults) = Dataset::read(path, split, options, &data.processor)?;
+            *dataset = examples;
             data.skipped += faults.count();
             list += &Dataset::list(&faults.lines());
         }
@@ -137,7 +142,7 @@ impl Data {
             data.file = data.train.clone();
             return Ok(data);
         }
-        list += &data.list(&too_long, settings.max_length);
+        list += &data.list_too_long(&too_long, settings.max_length);
         let share = format!("{} of {total} records", data.skipped);
         let remedy = "set data.skip_bad_records = true";
         ensure!(settings.skip_bad_records, "{share} cannot be used:{list}\nCorrect them, or {remedy}");
@@ -150,15 +155,16 @@ impl Data {
                 bail!("no record of {} can be used", path.display());
             }
         }
-        // What is skipped must not leave the other images smaller.
-        (data.processor.image_size, data.lowered_for) = (first_size, None);
+        // Images may have been shrunk for a record that is skipped, so fit the rest again from the first size.
+        data.processor.image_size = first_size;
+        data.lowered_for = None;
         data.fit(settings.max_length)?;
         data.file = data.train.clone();
         Ok(data)
     }
 
-    /// Examples that are too long, one on a line, and the remedy.
-    fn list(&self, too_long: &[(Arc<Example>, Size)], max_length: usize) -> String {
+    /// Lists the examples that are too long, and the remedy, for an error message.
+    fn list_too_long(&self, too_long: &[(Arc<Example>, Size)], max_length: usize) -> String {
         let Some(longest) = too_long.iter().map(|(_, size)| size.longest_sequence).max() else { return String::new() };
         let mut faults = Faults::default();
         for (example, Size { longest_sequence: tokens, image_tokens, .. }) in too_long {
@@ -197,7 +203,7 @@ impl Data {
         is_lowered
     }
 
-    /// Nothing is ever cut off: images get smaller where that is allowed. Returns what is still too long.
+    /// Shrinks the images, if that is allowed, until all examples fit. Returns those that are still too long.
     fn fit(&mut self, max_length: usize) -> Result<Vec<(Arc<Example>, Size)>> {
         let mut too_long: Vec<_> = self.examples().map(|example| (example.clone(), Size::default())).collect();
         loop {
@@ -206,9 +212,8 @@ impl Data {
             }
             too_long.retain(|(_, size)| size.longest_sequence > max_length);
             let with_images = too_long.iter().find(|(_, size)| size.images > 0);
-            let purpose =
-                with_images.map(|(example, _)| format!("{} fits data.max_length = {max_length}", example.place));
-            if !purpose.is_some_and(|purpose| self.shrink_images(purpose)) {
+            let purpose = |example: &Example| format!("{} fits data.max_length = {max_length}", example.place);
+            if !with_images.is_some_and(|(example, _)| self.shrink_images(purpose(example))) {
                 return Ok(too_long);
             }
         }
@@ -216,9 +221,8 @@ impl Data {
 
     /// Writes the image size into the settings, with a notice if it had to be lowered.
     pub(crate) fn record_image_size(&self, settings: &mut DataSettings) {
-        let limit = self.processor.size_limit();
+        let SizeLimit { key, default, least, unit } = self.processor.size_limit();
         let size = self.processor.image_size;
-        let SizeLimit { key, default, least, unit } = limit;
         if let Some(purpose) = &self.lowered_for {
             log::warn!(
                 "lowered data.{key} from the model's {default} to {size}, for all images, so that {purpose}; serve the \
@@ -229,21 +233,6 @@ impl Data {
                 "data.{key} = {size} is below the model's least, {least}, and leaves little to see; it is {unit}"
             );
         }
-        settings.image_sizes().into_iter().for_each(|(key, value)| *value = (key == limit.key).then_some(size));
+        settings.image_sizes().into_iter().for_each(|(name, value)| *value = (name == key).then_some(size));
     }
-}
-
-/// Whether the settings have a size.
-fn set_image_size(processor: &mut Processor, settings: &DataSettings) -> Result<bool> {
-    let family_key = processor.size_limit().key;
-    let mut is_set = false;
-    for (key, value) in settings.clone().image_sizes() {
-        let Some(size) = *value else { continue };
-        ensure!(
-            key == family_key,
-            "data.{key} does not apply to this model; remove it, and set data.{family_key} instead"
-        );
-        (processor.image_size, is_set) = (size, true);
-    }
-    Ok(is_set)
 }

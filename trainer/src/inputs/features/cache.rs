@@ -1,4 +1,4 @@
-//! A frozen tower's features, so that it runs once for each image and not once an epoch.
+//! Caches a frozen vision tower's features, so that the tower runs once for each image and not once an epoch.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -11,40 +11,37 @@ use vlft_ops::{Engine, Var};
 use vlft_weights::files;
 
 pub(crate) struct FeatureCache {
-    /// A digest of all that features depend on, apart from the image.
-    context: blake3::Hash,
-    /// Matrices for each tile, and values in each of their rows.
+    /// The number of feature matrices for each tile, and their width. A matrix is [the tile's tokens, width].
     shape: [usize; 2],
-    /// By the image's digest: all its values, tile by tile.
+    /// Each image's matrices, tile by tile, under the image's digest.
     memory: HashMap<[u8; 32], Vec<f32>>,
     free_memory: usize,
-    /// Absent where nothing is kept for long enough to go to the disk.
-    folder: Option<PathBuf>,
+    disk: Option<Disk>,
+    /// `None` once no more files may be written.
     free_disk: Option<usize>,
+}
+
+struct Disk {
+    folder: PathBuf,
+    /// A hash of all that features depend on, apart from the image. It is part of each file's name.
+    context: blake3::Hash,
 }
 
 impl FeatureCache {
     /// `context` names the weights, the preprocessing and the arithmetic. Files from another context are never read.
     pub(crate) fn new(context: &str, shape: [usize; 2], memory_bytes: usize, folder: PathBuf, ranks: usize) -> Self {
-        let context = blake3::hash(context.as_bytes());
         // Half of the free space, which leaves room for checkpoints. All ranks may be on one disk.
         let free = folder.parent().and_then(|output| rustix::fs::statvfs(output).ok());
         let free_disk = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize / ranks);
-        Self { context, shape, memory: HashMap::new(), free_memory: memory_bytes, folder: Some(folder), free_disk }
+        let disk = Some(Disk { folder, context: blake3::hash(context.as_bytes()) });
+        Self { disk, free_disk, ..Self::in_memory(shape, memory_bytes) }
     }
 
     pub(crate) fn in_memory(shape: [usize; 2], bytes: usize) -> Self {
-        Self {
-            context: blake3::hash(&[]),
-            shape,
-            memory: HashMap::new(),
-            free_memory: bytes,
-            folder: None,
-            free_disk: None,
-        }
+        Self { shape, memory: HashMap::new(), free_memory: bytes, disk: None, free_disk: None }
     }
 
-    /// Whether a file of this name is a cache's.
+    /// Whether `name` is the name of a cache file.
     pub(crate) fn owns(name: &str) -> bool {
         blake3::Hash::from_hex(name).is_ok()
     }
@@ -54,7 +51,8 @@ impl FeatureCache {
     }
 
     fn path(&self, image: &ImageFile) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join(blake3::keyed_hash(self.context.as_bytes(), &image.digest).to_hex().as_str()))
+        let Disk { folder, context } = self.disk.as_ref()?;
+        Some(folder.join(blake3::keyed_hash(context.as_bytes(), &image.digest).to_hex().as_str()))
     }
 
     pub(super) fn contains(&self, image: &ImageFile) -> bool {
@@ -70,8 +68,7 @@ impl FeatureCache {
         let Some(values) = values.filter(|values| values.len() == expected) else { return Ok(None) };
         let mut rest = &values[..];
         let mut matrix = |tile: &PlacedTile| {
-            let matrix_values;
-            (matrix_values, rest) = rest.split_at(tile.tokens() * width);
+            let matrix_values = rest.split_off(..tile.tokens() * width).unwrap_or_default();
             Ok(Var::constant(engine.tensor_from(matrix_values, (tile.tokens(), width))?))
         };
         tiles.iter().map(|tile| (0..levels).map(|_| matrix(tile)).collect()).collect::<Result<_>>().map(Some)
@@ -84,7 +81,7 @@ impl FeatureCache {
         (blake3::hash(values) == *checksum).then(|| bytemuck::pod_collect_to_vec(values))
     }
 
-    /// What does not fit in memory goes to the disk, if it `recurs`.
+    /// Features that do not fit in memory go to the disk, but only if the image `recurs` later in the run.
     pub(super) fn insert(&mut self, image: &ImageFile, features: &[Vec<Var>], recurs: bool) -> Result<()> {
         let bytes = features.iter().flatten().map(|var| var.value().elem_count() * size_of::<f32>()).sum();
         let values = || {

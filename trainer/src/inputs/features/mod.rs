@@ -15,7 +15,7 @@ use prefetch::Prefetcher;
 pub(crate) use prefetch::images_ahead;
 
 pub(crate) struct Features {
-    /// Absent where the tower is being trained, or each image is seen once.
+    /// `None` if the vision tower is being trained, or each image is seen only once.
     cache: Option<FeatureCache>,
     prefetcher: Prefetcher,
 }
@@ -32,19 +32,19 @@ impl Features {
         self.prefetcher.expect(images.filter(|image| !is_cached(image)).cloned().collect());
     }
 
-    /// Makes room for other images' features.
+    /// Empties the cache's memory, to make room for other images' features.
     pub(crate) fn forget(&mut self) {
         self.cache.iter_mut().for_each(FeatureCache::clear_memory);
     }
 
-    /// An entry for each tile of the batch, in order. `recurs` says whether these images will be needed again.
+    /// The feature matrices of each tile of the batch. `recurs` says whether these images will be needed again.
     pub(crate) fn of(&mut self, batch: &MicroBatch, model: &Model, pass: &Pass, recurs: bool) -> Result<Vec<Vec<Var>>> {
         let mut features = Vec::new();
         for sequence in &batch.sequences {
             for tiles in sequence.images() {
                 let image = &tiles[0].image;
-                if let Some(cached) =
-                    self.cache.as_ref().map(|cache| cache.get(tiles, pass.tape.engine())).transpose()?.flatten()
+                if let Some(cache) = &self.cache
+                    && let Some(cached) = cache.get(tiles, pass.tape.engine())?
                 {
                     features.extend(cached);
                     continue;

@@ -15,7 +15,7 @@ pub(crate) fn images_ahead() -> usize {
 pub(super) struct Prefetcher {
     processor: Arc<Processor>,
     waiting: VecDeque<ImageFile>,
-    /// By the image's digest. These are threads of their own: in the pool, a kernel would wait for a whole image.
+    /// A thread for each image, by its digest. In rayon's pool, a decode would hold up the kernels that share the pool.
     started: HashMap<[u8; 32], JoinHandle<Result<Vec<Tile>>>>,
 }
 
@@ -24,7 +24,7 @@ impl Prefetcher {
         Self { processor, waiting: VecDeque::new(), started: HashMap::new() }
     }
 
-    /// Replaces the images to come.
+    /// Sets the images that are needed next, in order, and drops the work on any others.
     pub(super) fn expect(&mut self, images: VecDeque<ImageFile>) {
         self.started.retain(|digest, _| images.iter().any(|image| image.digest == *digest));
         self.waiting = images;
