@@ -4,7 +4,7 @@
 //! use vlft::{Config, Start, Trainer};
 //!
 //! let config = Config::load("configs/invoice.toml".as_ref(), &[])?;
-//! let outcome = Trainer::new(config, Start::Fresh)?.run()?;
+//! let outcome = Trainer::new(&config, Start::Fresh)?.run()?;
 //! println!("{outcome}");
 //! # anyhow::Ok(())
 //! ```
@@ -23,6 +23,8 @@ mod generate;
 mod runtime;
 
 mod run;
+
+mod resolve;
 
 mod plan;
 

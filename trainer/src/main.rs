@@ -42,7 +42,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
         Command::Check { .. } if launch.rank > 0 => {}
         Command::Check { config, show, ranks, json } => {
             let ranks = ranks.map(NonZero::from).or(NonZero::new(launch.ranks)).unwrap_or(NonZero::<usize>::MIN);
-            report(&vlft::check(config.load()?, show, ranks)?, json)?;
+            report(&vlft::check(&config.load()?, show, ranks)?, json)?;
         }
         Command::Train { config, mut resume, overwrite } => {
             let config = config.or_from(&mut resume);
@@ -51,17 +51,17 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
                 None if overwrite => Start::Overwrite,
                 None => Start::Fresh,
             };
-            let status = ProcessGroup::run(|group| train(Trainer::in_group(group, config.load()?, start)?))?;
+            let status = ProcessGroup::run(|group| train(Trainer::in_group(group, &config.load()?, start)?))?;
             return Ok(status.unwrap_or(ExitCode::SUCCESS));
         }
         Command::Eval { config, source, data, generate, predictions, sampling, json } => {
             let mut options = EvalOptions::default();
             (options.source, options.data) = (source.into(), data);
             (options.generate, options.predictions) = (generate, predictions);
-            report(&vlft::evaluate(config.with(sampling).load()?, options)?, json)?;
+            report(&vlft::evaluate(&config.with(sampling).load()?, options)?, json)?;
         }
         Command::Generate { config, images, source, prompt, sampling, json } => {
-            report(&vlft::generate(config.with(sampling).load()?, source.into(), prompt.as_deref(), &images)?, json)?;
+            report(&vlft::generate(&config.with(sampling).load()?, source.into(), prompt.as_deref(), &images)?, json)?;
         }
         Command::Export(command) => return command.run(),
         Command::Inspect(command) => return command.run(),

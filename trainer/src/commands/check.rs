@@ -64,19 +64,19 @@ struct Shown {
 /// Checks the config, the data and any weights that are on the disk. `show` examples are spelled out.
 ///
 /// The plan is for so many `ranks`, each with a machine like this one. None of them has to be started.
-pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
-    let runtime = Runtime::open(&ProcessGroup::alone(), &config.model, Precision::Auto)?;
+pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
+    let settings = config.settings();
+    let runtime = Runtime::open(&ProcessGroup::alone(), &settings.model, Precision::Auto)?;
     let base = &runtime.base;
-    let init_from = config.lora.init_from.clone();
-    let selection = LoraSpec::new(&base.model, &mut config.lora, init_from.as_deref())?.selection;
+    let selection = LoraSpec::new(&base.model, &settings.lora, settings.lora.init_from.as_deref())?.selection;
     let trainable_parameters = selection.parameters();
     let data =
-        base.has_tokenizer().then(|| Data::for_training(base, &config, &mut History::new(&config)?)).transpose()?;
-    let task = Task::train(&config.train, &selection, None);
-    let mut planner = runtime.planner(&config, &task)?;
+        base.has_tokenizer().then(|| Data::for_training(base, settings, &mut History::new(settings)?)).transpose()?;
+    let task = Task::train(&settings.train, &selection, None);
+    let mut planner = runtime.planner(settings, &task)?;
     let mut machine = planner.machines[0];
     // The limit stands for the machine, even if this one has less.
-    machine.limit = config.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
+    machine.limit = settings.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
     planner.machines = vec![machine; ranks.get()];
 
     let mut examples = Vec::new();
@@ -85,9 +85,9 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
     let plan = if let Some(mut data) = data {
         let plan = planner.fit(&mut data)?;
         if plan.fits() {
-            data.record_image_size(&mut config.data.clone());
+            data.warn_of_image_size();
         }
-        let schedule = TrainSchedule::new(&config.train, &Sampler::new(&config, data.train.len()));
+        let schedule = TrainSchedule::new(&settings.train, &Sampler::new(settings, data.train.len()));
         schedule.warn_of_long_warmup();
         let train_examples = data.train.len();
         let validation_examples = data.validation.len();
@@ -97,14 +97,14 @@ pub fn check(Config(mut config): Config, show: usize, ranks: NonZero<usize>) -> 
         shown = spell_out(&data, show)?;
         plan
     } else {
-        let id = &config.model.id;
-        let tokens = config.data.max_length;
+        let id = &settings.model.id;
+        let tokens = settings.data.max_length;
         log::warn!(
             "{id} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens"
         );
         planner.plan(&BatchStats::of_text(tokens))
     };
-    let verdict = plan.verdict(&config);
+    let verdict = plan.verdict(settings);
     if !plan.fits() {
         log::warn!("{verdict}");
     }

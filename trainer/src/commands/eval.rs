@@ -44,15 +44,17 @@ pub struct Evaluation {
     pub predictions: Option<PathBuf>,
 }
 
-pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluation> {
-    let own_path = predictions::of_evaluation(&config, &options.source);
+pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
+    let own_path = predictions::of_evaluation(config.settings(), &options.source);
     let inference = Inference::open(config, options.source)?;
-    let config = inference.config.clone();
+    let settings = inference.settings.clone();
     let processor = inference.processor()?;
     let read_options = inference.read_options();
     let data = match &options.data {
-        Some(path) => Data::for_evaluation(processor, &config.data, &read_options, path)?,
-        None => Data::held_out(processor, &config, &read_options, inference.recorded.as_ref(), inference.is_trained())?,
+        Some(path) => Data::for_evaluation(processor, &settings.data, &read_options, path)?,
+        None => {
+            Data::held_out(processor, &settings, &read_options, inference.recorded.as_ref(), inference.is_trained())?
+        }
     };
     ensure!(
         !data.validation.is_empty(),
@@ -64,20 +66,22 @@ pub fn evaluate(Config(config): Config, options: EvalOptions) -> Result<Evaluati
         predictions::prepare(&path)?;
     }
 
-    let task = Task::evaluate(&config.train, inference.adapter_parameters(), options.generate);
+    let task = Task::evaluate(&settings.train, inference.adapter_parameters(), options.generate);
     let (mut runner, dataset) = inference.load(&task, data)?;
     let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
     let mut totals = Default::default();
     let mut answers = Vec::new();
     // A batch at a time, so that the tower sees each image once and few features are kept.
-    let chunks = dataset.examples.chunks(if options.generate { config.generate.batch_size } else { usize::MAX });
-    for (done, examples) in chunks.enumerate().map(|(chunk, examples)| (chunk * config.generate.batch_size, examples)) {
+    let chunks = dataset.examples.chunks(if options.generate { settings.generate.batch_size } else { usize::MAX });
+    for (done, examples) in chunks.enumerate().map(|(chunk, examples)| (chunk * settings.generate.batch_size, examples))
+    {
         let show = |share: f64| {
             bar.set_position((100.0 * (done as f64 + share * examples.len() as f64)) as u64 / dataset.len() as u64)
         };
         runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
         if options.generate {
-            answers.extend(generate::answer(&mut runner, examples, &config.generate, |share| show(0.5 + share / 2.0))?);
+            answers
+                .extend(generate::answer(&mut runner, examples, &settings.generate, |share| show(0.5 + share / 2.0))?);
             runner.features.forget();
         }
     }

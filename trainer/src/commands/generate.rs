@@ -8,7 +8,6 @@ use serde::Serialize;
 use vlft_data::{Request, answer};
 
 use crate::config::Config;
-use crate::config::GenerateSettings;
 use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
@@ -32,20 +31,16 @@ pub struct Answer {
 }
 
 /// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
-pub fn generate(
-    Config(config): Config,
-    source: AdapterSource,
-    prompt: Option<&str>,
-    images: &[PathBuf],
-) -> Result<Answer> {
-    let mut inference = Inference::open(config, source)?;
+pub fn generate(config: &Config, source: AdapterSource, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
+    let inference = Inference::open(config, source)?.for_question();
     let Request { prompt: shared, system } = inference.read_options().recorded;
-    let shared = shared.filter(|_| !inference.config.is_on_command_line("data.prompt"));
-    let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.config.data.prompt.clone());
+    let shared = shared.filter(|_| !config.is_on_command_line("data.prompt"));
+    let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.settings.data.prompt.clone());
     let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
-    let most = *inference.config.generate.max_new_tokens.get_or_insert(GenerateSettings::OPEN_ENDED_TOKENS);
-    let data = Data::for_question(inference.processor()?, &inference.config.data, system.as_deref(), &prompt, images)?;
-    let settings = inference.config.generate.clone();
+    let most = inference.settings.generate.new_tokens(0);
+    let data =
+        Data::for_question(inference.processor()?, &inference.settings.data, system.as_deref(), &prompt, images)?;
+    let settings = inference.settings.generate.clone();
     let task = Task::generate(inference.adapter_parameters());
     let (mut runner, question) = inference.load(&task, data)?;
     let bar = progress::bar("answering {spinner}", 1);

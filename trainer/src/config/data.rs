@@ -67,16 +67,9 @@ impl DataSettings {
         }
     }
 
-    /// The image size keys, of which each family uses one.
-    pub(crate) fn image_sizes(&mut self) -> [(&'static str, &mut Option<u32>); 2] {
-        [("max_pixels", &mut self.max_pixels), ("longest_edge", &mut self.longest_edge)]
-    }
-
-    /// Takes the given image size, unless one is set.
-    pub(crate) fn default_image_size(&mut self, max_pixels: Option<u32>, longest_edge: Option<u32>) {
-        if self.max_pixels.or(self.longest_edge).is_none() {
-            (self.max_pixels, self.longest_edge) = (max_pixels, longest_edge);
-        }
+    /// The keys for the image size. Each model family uses one of them.
+    pub(crate) fn image_sizes(&self) -> [(&'static str, Option<u32>); 2] {
+        [("max_pixels", self.max_pixels), ("longest_edge", self.longest_edge)]
     }
 
     pub(super) fn rules(&self) -> Vec<Rule> {

@@ -22,9 +22,6 @@ impl Default for GenerateSettings {
 }
 
 impl GenerateSettings {
-    /// Where no answer is expected, and so none says how long one may be.
-    pub(crate) const OPEN_ENDED_TOKENS: usize = 1024;
-
     /// The most tokens of an answer that should have `expected`. One that is twice as long has gone astray.
     pub(crate) fn new_tokens(&self, expected: usize) -> usize {
         self.max_new_tokens.unwrap_or(2 * expected + 32)

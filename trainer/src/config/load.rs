@@ -52,7 +52,7 @@ impl Config {
             sections.entry(section).or_default().insert(name.to_owned(), value);
         }
         let origin = |key: &str| entries.get(key).map_or_else(|| path.display().to_string(), |e| e.origin.clone());
-        let settings: Settings = serde_path_to_error::deserialize(Value::try_from(sections)?).map_err(|error| {
+        let mut settings: Settings = serde_path_to_error::deserialize(Value::try_from(sections)?).map_err(|error| {
             let key = error.path().to_string();
             anyhow!(
                 "{}: {key}: {}",
@@ -63,12 +63,11 @@ impl Config {
         if let Some((key, rule)) = settings.fault() {
             bail!("{}: {key} must be {rule}", origin(key));
         }
-        let mut settings = Settings { command_line, ..settings };
-        // The file's revision is that of the file's model.
-        if settings.is_on_command_line("model.id") && !settings.is_on_command_line("model.revision") {
+        // The file's `model.revision` belongs to the file's model, and not to a local folder that `--set` names.
+        if command_line.contains("model.id") && !command_line.contains("model.revision") {
             settings.model.revision.take_if(|_| Path::new(&settings.model.id).is_dir());
         }
-        Ok(Self(settings))
+        Ok(Self { settings, command_line })
     }
 }
 

@@ -9,7 +9,6 @@ mod values;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use data::DataSettings;
@@ -23,10 +22,15 @@ const COUNT: &str = "at least 1";
 const FINITE: &str = "a finite number, 0 or more";
 const SHARE: &str = "at least 0 and below 1";
 
-/// A config file with its overrides, checked.
+/// What the user wrote: a config file with its `--set` overrides. It is validated on loading, and never changes.
 #[derive(Clone, Debug)]
-pub struct Config(pub(crate) Settings);
+pub struct Config {
+    settings: Settings,
+    /// The keys that `--set` has given a value.
+    command_line: BTreeSet<String>,
+}
 
+/// A value for every key. `resolve` fills in those that a [`Config`] leaves open.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Settings {
@@ -35,9 +39,6 @@ pub(crate) struct Settings {
     pub(crate) lora: LoraSettings,
     pub(crate) train: TrainSettings,
     pub(crate) generate: GenerateSettings,
-    /// The keys that `--set` has given a value.
-    #[serde(skip)]
-    command_line: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -132,45 +133,17 @@ impl TrainSettings {
     }
 }
 
-impl Settings {
+impl Config {
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     pub(crate) fn is_on_command_line(&self, key: &str) -> bool {
         self.command_line.contains(key)
     }
+}
 
-    /// Keeps a run or its adapter on its `commit`, wherever its `branch` has gone, unless the command line names
-    /// another.
-    pub(crate) fn stay_on(&mut self, commit: &str, branch: Option<&str>) -> Result<()> {
-        if self.is_on_command_line("model.revision") {
-            return Ok(());
-        }
-        let given = self.model.revision.replace(commit.to_owned());
-        let other = given.filter(|given| given != commit && given != branch.unwrap_or("main"));
-        ensure!(
-            other.is_none(),
-            "the config has model.revision = {:?}, but the adapter was trained on {commit}; remove the key, or give it \
-             with --set to use it all the same",
-            other.unwrap_or_default()
-        );
-        Ok(())
-    }
-
-    /// Takes the keys that say how steps are taken from the `earlier` settings, which took them all.
-    pub(crate) fn keep_steps_of(&mut self, earlier: &Self) {
-        let TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, .. } = earlier.train;
-        let current = self.train.clone();
-        self.train = TrainSettings { learning_rate, schedule, warmup_steps, weight_decay, max_grad_norm, ..current };
-        (self.lora.dropout, self.lora.init_from) = (earlier.lora.dropout, earlier.lora.init_from.clone());
-    }
-
-    /// Makes the settings mean the same in any working directory.
-    pub(crate) fn make_paths_absolute(&mut self) -> std::io::Result<()> {
-        let optional = [&mut self.data.validation, &mut self.lora.init_from].into_iter().flatten();
-        for path in optional.chain([&mut self.data.train, &mut self.train.output_dir]) {
-            *path = std::path::absolute(&path)?;
-        }
-        Ok(())
-    }
-
+impl Settings {
     /// Every key as `section.key`, with its value: null where it is not set.
     pub(crate) fn flattened(&self) -> Vec<(String, serde_json::Value)> {
         let sections = serde_json::to_value(self).unwrap_or_default();
@@ -183,7 +156,7 @@ impl Settings {
 
     /// The first value that is out of range: its key, and what it must be.
     fn fault(&self) -> Option<(&'static str, &'static str)> {
-        let Self { model, data, lora, train, generate, .. } = self;
+        let Self { model, data, lora, train, generate } = self;
         let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
         let is_validated = data.validation.is_some() || data.validation_split > 0.0;
         let rules = [
@@ -218,21 +191,5 @@ impl Settings {
             .chain(generate.rules())
             .find(|(_, holds, _)| !holds)
             .map(|(key, _, rule)| (key, rule))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_run_stays_on_its_commit_and_refuses_another_branch() {
-        let stays = |given: Option<&str>, branch| {
-            let mut settings = Settings::default();
-            settings.model.revision = given.map(str::to_owned);
-            settings.stay_on("c0ffee", branch).is_ok() && settings.model.revision.as_deref() == Some("c0ffee")
-        };
-        assert!(stays(None, Some("v1")) && stays(Some("v1"), Some("v1")) && stays(Some("main"), None));
-        assert!(stays(Some("c0ffee"), Some("v1")) && !stays(Some("v2"), Some("v1")) && !stays(Some("v2"), None));
     }
 }

@@ -31,7 +31,7 @@ pub(crate) struct LoraSpec {
 /// An adapter without its values, as rank 0 describes it to the others.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct AdapterShape {
-    settings: AdapterSettings,
+    pub(crate) settings: AdapterSettings,
     targets: Vec<String>,
 }
 
@@ -44,14 +44,14 @@ impl AdapterShape {
 
 impl LoraSpec {
     /// Settles what `lora` leaves open: from the adapter in `start`, or else by the defaults.
-    pub(crate) fn new(model: &Model, lora: &mut LoraSettings, start: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(model: &Model, lora: &LoraSettings, start: Option<&Path>) -> Result<Self> {
         let adapter = start.map(|folder| read(model, folder)).transpose()?;
         let default = AdapterSettings { rank: 16, alpha: 32.0, dropout: 0.0, rslora: false };
         let inherited = adapter.as_ref().map_or(default, |adapter| adapter.settings);
         let settings = AdapterSettings {
-            rank: *lora.rank.get_or_insert(inherited.rank),
-            alpha: *lora.alpha.get_or_insert(inherited.alpha),
-            rslora: *lora.rslora.get_or_insert(inherited.rslora),
+            rank: lora.rank.unwrap_or(inherited.rank),
+            alpha: lora.alpha.unwrap_or(inherited.alpha),
+            rslora: lora.rslora.unwrap_or(inherited.rslora),
             dropout: lora.dropout,
         };
         let selection = match &adapter {

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use vlft_data::{Digests, Request, TemplateSettings};
 use vlft_models::Model;
 use vlft_weights::export::ImageSize;
 use vlft_weights::{Packaging, files};
 
-use crate::config::{Precision, Quantize, Settings};
+use crate::config::{Precision, Quantize};
 
 pub(crate) const FILE: &str = "vlft.json";
 /// Of state.json and of vlft.json.
@@ -123,46 +123,6 @@ impl AdapterMetadata {
             let processor = Model::describe(model)?.processor(&TemplateSettings { recorded, ..Default::default() })?;
             self.opens_reasoning = processor.opens_reasoning();
             self.has_other_template = vlft_data::chat_templates(model)?[0].1 != processor.chat_template();
-        }
-        Ok(())
-    }
-
-    /// Takes what was recorded, where the settings leave the choice open.
-    pub(crate) fn fill_in(&self, settings: &mut Settings) {
-        let Settings { model, data, .. } = settings;
-        model.quantize = model.quantize.or(self.quantize);
-        data.default_image_size(self.max_pixels, self.longest_edge);
-        data.prompt = data.prompt.take().or(self.data_prompt.clone());
-        data.thinking = data.thinking.or(self.thinking);
-    }
-
-    /// The same, but only the command line may contradict it.
-    pub(crate) fn impose(&self, folder: &Path, settings: &mut Settings) -> Result<()> {
-        // The config's rounding is that of the training, which is in a merge's weights already.
-        if !self.merged_adapters.is_empty() && !settings.is_on_command_line("model.quantize") {
-            settings.model.quantize = Quantize::Auto;
-        }
-        self.fill_in(settings);
-        let Settings { model, data, .. } = &*settings;
-        let is_shared = data.prompt == self.request.prompt;
-        let prompt = self.data_prompt.as_ref().or(self.request.prompt.as_ref()).filter(|_| !is_shared);
-        let pairs = [
-            ("model.quantize", json!([model.quantize, self.quantize.or(model.quantize)])),
-            ("data.max_pixels", json!([data.max_pixels, self.max_pixels.or(data.max_pixels)])),
-            ("data.longest_edge", json!([data.longest_edge, self.longest_edge.or(data.longest_edge)])),
-            ("data.prompt", json!([data.prompt, prompt.or(data.prompt.as_ref())])),
-            ("data.thinking", json!([data.thinking, self.thinking])),
-        ];
-        for (key, pair) in pairs.iter().filter(|(key, _)| !settings.is_on_command_line(key)) {
-            let given = &pair[0];
-            let recorded = &pair[1];
-            ensure!(
-                given.is_null() || given == recorded,
-                "the config has {key} = {given}, but {} was trained {}; remove the key, or give it with --set to use it \
-                 all the same",
-                folder.display(),
-                if recorded.is_null() { "without it".into() } else { format!("with {recorded}") }
-            );
         }
         Ok(())
     }

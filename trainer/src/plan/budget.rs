@@ -9,7 +9,6 @@ use vlft_weights::{Quantization, human_bytes};
 
 use crate::config::{Quantize, Settings, When};
 use crate::distributed::ParallelDims;
-use crate::inputs::data::Data;
 
 /// How a step is carried out. It changes the result only by rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,14 +120,12 @@ impl Plan {
         self.ranks.iter().map(RankPlan::peak).max().unwrap_or(0)
     }
 
-    /// Fails unless the plan fits. Writes its choices into the settings, with a notice of any not asked for.
-    pub(crate) fn settle(&self, data: &Data, settings: &mut Settings) -> Result<()> {
+    /// Fails unless the plan fits, and warns of a quantization that the user did not ask for.
+    pub(crate) fn ensure_fits(&self, settings: &Settings) -> Result<()> {
         ensure!(self.fits(), "{}. The smallest plan:\n{}", self.verdict(settings), self.to_string().trim_end());
         if settings.model.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
             log::warn!("the weights do not fit in memory as they are stored, so the decoder's are rounded to NF4");
         }
-        settings.model.quantize = self.quantization.into();
-        data.record_image_size(&mut settings.data);
         Ok(())
     }
 

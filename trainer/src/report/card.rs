@@ -8,9 +8,9 @@ use vlft_weights::Adapter;
 use vlft_weights::export::Lora;
 
 use super::usage::{MERGED, usage};
-use crate::config::Settings;
 use crate::inputs::metadata::AdapterMetadata;
 use crate::report::serving::{Names, Route};
+use crate::resolve::ResolvedConfig;
 use crate::run::Validation;
 use crate::run::adapter_files::CARD_MARK;
 
@@ -19,7 +19,7 @@ const LOCAL_MODEL: &str = "MODEL";
 /// Of the adapter in `folder`. It is made to be published, and so names no path of this machine, and of the data only
 /// the prompt.
 pub(crate) fn model_card(
-    config: &Settings,
+    config: &ResolvedConfig,
     folder: &Path,
     examples: usize,
     step: usize,

@@ -17,7 +17,8 @@ use minijinja::{AutoEscape, Environment, Value, context};
 use vlft_data::Dataset;
 use vlft_weights::{files, human_bytes};
 
-use crate::config::{Kind, Settings};
+use crate::config::Kind;
+use crate::resolve::ResolvedConfig;
 use crate::run::score::percent;
 use crate::run::{Event, Metrics, Validation, predictions};
 pub(crate) use card::model_card;
@@ -37,7 +38,7 @@ pub(crate) enum Status {
 
 pub(crate) struct Page {
     path: PathBuf,
-    pub(crate) config: Settings,
+    pub(crate) config: ResolvedConfig,
     steps: usize,
     /// The plan's bytes by purpose.
     memory: Vec<(String, usize)>,
@@ -51,7 +52,7 @@ pub(crate) struct Page {
 impl Page {
     pub(crate) fn new(
         path: PathBuf,
-        config: &Settings,
+        config: &ResolvedConfig,
         steps: usize,
         memory: Vec<(String, usize)>,
         held_out: &Dataset,

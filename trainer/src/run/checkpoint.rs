@@ -11,10 +11,10 @@ use vlft_weights::{TensorFile, files};
 
 use super::METRICS;
 use super::adapter_files;
-use crate::config::Settings;
 use crate::inputs::data::History;
 use crate::inputs::metadata::{FORMAT_VERSION, digest};
 use crate::plan::Execution;
+use crate::resolve::ResolvedConfig;
 
 const STATE: &str = "state.json";
 /// The key in it whose value covers all the others.
@@ -31,8 +31,7 @@ pub(super) fn owns(name: &str) -> bool {
 pub(crate) struct State {
     /// Steps done.
     pub(crate) step: usize,
-    /// With every "auto" settled.
-    pub(crate) config: Settings,
+    pub(crate) config: ResolvedConfig,
     pub(crate) execution: Execution,
     /// How many ranks the execution was planned for.
     #[serde(default = "one")]

@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use vlft_weights::{Adapter, files};
 
-use crate::config::Settings;
 use crate::inputs::features::FeatureCache;
 use crate::inputs::metadata::digest;
+use crate::resolve::ResolvedConfig;
 pub(crate) use checkpoint::{Identity, RunCheckpoint, State};
 pub use metrics::Validation;
 pub(crate) use metrics::{Event, Metrics};
@@ -228,8 +228,8 @@ impl Output {
         Metrics::create(&self.folder, history, state.compared_from)
     }
 
-    pub(crate) fn write_config(&self, settings: &Settings) -> Result<()> {
-        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(settings)?.as_bytes())
+    pub(crate) fn write_config(&self, config: &ResolvedConfig) -> Result<()> {
+        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(config)?.as_bytes())
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use vlft_data::Dataset;
 
-use crate::config::{Scope, Settings};
+use crate::config::Scope;
 use crate::run::{self, RunCheckpoint, State};
 
 /// The newest whole checkpoint in `output`, if it has any.
@@ -42,14 +42,6 @@ pub(crate) fn named(folder: &Path, output: &Path) -> Result<RunCheckpoint> {
         folder.display()
     );
     Ok(saved)
-}
-
-/// What was chosen by the free memory, or by where a branch stood, is chosen once.
-pub(crate) fn adopt_choices(settings: &mut Settings, State { config: earlier, history, .. }: &State) -> Result<()> {
-    settings.model.quantize = settings.model.quantize.or(earlier.model.quantize);
-    settings.data.default_image_size(earlier.data.max_pixels, earlier.data.longest_edge);
-    let commit = earlier.model.revision.as_ref().filter(|_| earlier.model.id == settings.model.id);
-    commit.map_or(Ok(()), |commit| settings.stay_on(commit, history.branch.as_deref()))
 }
 
 /// Says what has changed, and fails if the run cannot go on with it.

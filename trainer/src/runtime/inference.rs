@@ -7,7 +7,7 @@ use vlft_data::{Dataset, Processor, ReadOptions, TemplateSettings};
 use vlft_weights::Adapter;
 
 use super::{Runner, Runtime};
-use crate::config::{Precision, Settings};
+use crate::config::{Config, Precision, Settings};
 use crate::distributed::ProcessGroup;
 use crate::inputs::adapter::{self, AdapterSource};
 use crate::inputs::base;
@@ -15,48 +15,48 @@ use crate::inputs::data::{self, Data};
 use crate::inputs::features::FeatureCache;
 use crate::inputs::metadata::{AdapterMetadata, SplitMethod};
 use crate::plan::Task;
-use crate::{run, shell};
+use crate::{resolve, run, shell};
 
-/// A model whose weights have not been read yet.
+/// A model that is open for evaluation or generation. Its weights have not been read yet.
 pub(crate) struct Inference {
-    pub(crate) config: Settings,
-    /// What the adapter or the merged model has recorded. For any other model, what the config's run has.
+    pub(crate) settings: Settings,
+    /// The vlft.json of the adapter or the merged model. For the base model, that of the config's run.
     pub(crate) recorded: Option<AdapterMetadata>,
-    /// The folder that this is from, unless it is only the run's.
+    /// The folder of that adapter or merged model. None for the base model.
     recorded_in: Option<PathBuf>,
+    /// `--set` names the model, which may then differ from the one that the adapter was trained on.
+    allows_other_model: bool,
     runtime: Runtime,
     adapter: Option<Adapter>,
 }
 
 impl Inference {
-    pub(crate) fn open(mut config: Settings, source: AdapterSource) -> Result<Self> {
-        let folder = adapter_folder(&config, source)?;
-        let merge = AdapterMetadata::of_merge(&config.model.id)?;
+    pub(crate) fn open(config: &Config, source: AdapterSource) -> Result<Self> {
+        let Settings { model, train, .. } = config.settings();
+        let folder = find_adapter(&train.output_dir, source)?;
+        let merge = AdapterMetadata::of_merge(&model.id)?;
         if let Some((merge, folder)) = merge.as_ref().zip(folder.as_ref()) {
-            merge.ensure_not_merged(&config.model.id, &folder.join(Adapter::WEIGHTS), "add --base")?;
+            merge.ensure_not_merged(&model.id, &folder.join(Adapter::WEIGHTS), "add --base")?;
         }
-        let of_adapter = folder.as_deref().map(AdapterMetadata::read).transpose()?.flatten();
-        let found = of_adapter.zip(folder.clone()).or(merge.map(|merge| (merge, PathBuf::from(&config.model.id))));
-        let run_adapter = run::adapter_folder(&config.train.output_dir);
-        let (recorded, recorded_in) = match found {
-            Some((recorded, folder)) => {
-                recorded.impose(&folder, &mut config)?;
-                (Some(recorded), Some(folder))
-            }
-            // The base model is measured as the run saw it, so that the two compare.
-            None if folder.is_none() => {
-                (AdapterMetadata::read(&run_adapter)?.inspect(|recorded| recorded.fill_in(&mut config)), None)
-            }
-            None => (None, None),
+        let of_adapter = folder.as_deref().map(AdapterMetadata::read).transpose()?.flatten().zip(folder.clone());
+        let (mut recorded, recorded_in) = of_adapter.or(merge.zip(Some(PathBuf::from(&model.id)))).unzip();
+        let run_adapter = run::adapter_folder(&train.output_dir);
+        if recorded.is_none() && folder.is_none() {
+            recorded = AdapterMetadata::read(&run_adapter)?;
+        }
+        let settings = match (&recorded, &recorded_in) {
+            (Some(recorded), Some(folder)) => resolve::for_adapter(config, recorded, folder)?,
+            (Some(recorded), None) => resolve::for_baseline(config, recorded, &run_adapter)?,
+            (None, _) => config.settings().clone(),
         };
-        if let Some(AdapterMetadata { revision: Some(commit), branch, .. }) = &recorded
-            && adapter::base_id(recorded_in.as_ref().unwrap_or(&run_adapter)).as_ref() == Some(&config.model.id)
-        {
-            config.stay_on(commit, branch.as_deref())?;
-        }
-        let runtime = Runtime::open(&ProcessGroup::alone(), &config.model, Precision::Auto)?;
+        let allows_other_model = config.is_on_command_line("model.id") || config.is_on_command_line("model.revision");
+        let runtime = Runtime::open(&ProcessGroup::alone(), &settings.model, Precision::Auto)?;
         let adapter = folder.map(|folder| adapter::read(&runtime.base.model, &folder)).transpose()?;
-        Ok(Self { config, recorded, recorded_in, runtime, adapter })
+        Ok(Self { settings, recorded, recorded_in, allows_other_model, runtime, adapter })
+    }
+
+    pub(crate) fn for_question(self) -> Self {
+        Self { settings: resolve::for_question(self.settings), ..self }
     }
 
     pub(crate) fn processor(&self) -> Result<Processor> {
@@ -65,7 +65,7 @@ impl Inference {
             .map(|(metadata, folder)| metadata.template(folder, self.runtime.base.folder()))
             .transpose()?
             .flatten();
-        let thinking = self.config.data.thinking;
+        let thinking = self.settings.data.thinking;
         let mut processor = self.runtime.base.model.processor(&TemplateSettings {
             recorded,
             thinking,
@@ -87,7 +87,7 @@ impl Inference {
         ReadOptions {
             recorded: recorded.map(|recorded| recorded.request.clone()).unwrap_or_default(),
             keeps_broken_json: recorded.is_some_and(|recorded| recorded.split == SplitMethod::ByLine),
-            ..self.config.data.read_options()
+            ..self.settings.data.read_options()
         }
     }
 
@@ -113,13 +113,14 @@ impl Inference {
 
     /// Returns the loaded model and the held-out examples.
     pub(crate) fn load(self, task: &Task, mut data: Data) -> Result<(Runner, Dataset)> {
-        let Self { mut config, recorded, recorded_in, runtime, adapter } = self;
-        let plan = runtime.plan(&mut config, task, &mut data)?;
+        let Self { settings, recorded, recorded_in, allows_other_model, runtime, adapter } = self;
+        let plan = runtime.plan(&settings, task, &mut data)?;
         let checkpoint = runtime.base.checkpoint()?;
         if let Some((recorded, folder)) = recorded.zip(recorded_in)
             && recorded.merged_adapters.is_empty()
         {
-            check_base(&config, &base::fingerprint(runtime.base.folder(), &checkpoint)?, &recorded, &folder)?;
+            let fingerprint = base::fingerprint(runtime.base.folder(), &checkpoint)?;
+            check_base(&settings.model.id, &fingerprint, &recorded, &folder, allows_other_model)?;
         }
         let cache_bytes = Some(plan.ranks[0].cache_bytes).filter(|&bytes| bytes > 0);
         let cache = cache_bytes.map(|bytes| FeatureCache::in_memory(runtime.base.model.feature_shape(), bytes));
@@ -132,8 +133,7 @@ impl Inference {
 }
 
 /// Fails if the model is not the one that the adapter in `folder` was trained on, unless the command line names it.
-fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, folder: &Path) -> Result<()> {
-    let id = &config.model.id;
+fn check_base(id: &str, fingerprint: &str, recorded: &AdapterMetadata, folder: &Path, only_warns: bool) -> Result<()> {
     let trained = adapter::base_id(folder).unwrap_or_default();
     let is_same = match &recorded.fingerprint {
         Some(recorded) => recorded == fingerprint,
@@ -142,31 +142,29 @@ fn check_base(config: &Settings, fingerprint: &str, recorded: &AdapterMetadata, 
             .canonicalize()
             .ok()
             .is_none_or(|trained| Path::new(id).canonicalize().is_ok_and(|id| id == trained)),
-        None => trained == *id || Path::new(id).is_dir(),
+        None => trained == id || Path::new(id).is_dir(),
     };
-    let what = if trained == *id {
+    let what = if trained == id {
         format!("other weights or settings than {id} has now")
     } else {
         format!("{trained}, and {id} differs")
     };
     let difference = format!("{} was trained on {what}", folder.display());
     if !is_same {
-        let is_asked = ["model.id", "model.revision"].iter().any(|key| config.is_on_command_line(key));
         let flag = shell::command(["--set", &format!("model.id={id}")]);
-        ensure!(is_asked, "{difference}; name its own model in model.id, or add {flag} to use this one all the same");
+        ensure!(only_warns, "{difference}; name its own model in model.id, or add {flag} to use this one all the same");
         log::warn!("{difference}");
     }
     Ok(())
 }
 
-fn adapter_folder(config: &Settings, source: AdapterSource) -> Result<Option<PathBuf>> {
-    let run = &config.train.output_dir;
-    let folder = run::adapter_folder(&config.train.output_dir);
+fn find_adapter(output: &Path, source: AdapterSource) -> Result<Option<PathBuf>> {
+    let folder = run::adapter_folder(output);
     match source {
         AdapterSource::Base => Ok(None),
         AdapterSource::Adapter(folder) => Ok(Some(folder)),
-        AdapterSource::Run if run::has_adapter(run) => Ok(Some(folder)),
-        AdapterSource::Run => match run::checkpoints(run).first() {
+        AdapterSource::Run if run::has_adapter(output) => Ok(Some(folder)),
+        AdapterSource::Run => match run::checkpoints(output).first() {
             Some((_, last)) => {
                 let flag = shell::command(["--adapter", &shell::argument(last)]);
                 bail!("the run has not finished; use it so far with {flag}")

@@ -48,10 +48,11 @@ impl Runtime {
         Ok(Planner { base: &self.base, settings, task, machines })
     }
 
-    /// Fails unless the task fits in memory. Writes the plan's choices into the settings.
-    pub(crate) fn plan(&self, settings: &mut Settings, task: &Task, data: &mut Data) -> Result<Plan> {
+    /// Fails unless the task fits in memory. It may lower the image size of `data` to make it fit.
+    pub(crate) fn plan(&self, settings: &Settings, task: &Task, data: &mut Data) -> Result<Plan> {
         let plan = self.planner(settings, task)?.fit(data)?;
-        plan.settle(data, settings)?;
+        plan.ensure_fits(settings)?;
+        data.warn_of_image_size();
         Ok(plan)
     }
 

@@ -24,50 +24,56 @@ use crate::inputs::metadata::{self, AdapterMetadata};
 use crate::inputs::sampler::Sampler;
 use crate::plan::{Execution, Task};
 use crate::report::Page;
+use crate::resolve::{self, ResolvedConfig};
 use crate::run::{self, Identity, Output, RunCheckpoint, State, resume};
 use crate::runtime::Runtime;
 
 impl Trainer {
     /// Everything that can be checked is checked before the weights are downloaded or read.
-    pub fn new(config: Config, start: Start) -> Result<Self> {
+    pub fn new(config: &Config, start: Start) -> Result<Self> {
         Self::in_group(&ProcessGroup::alone(), config, start)
     }
 
     /// The same on several ranks. Each must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
-    pub fn in_group(group: &ProcessGroup, Config(mut config): Config, start: Start) -> Result<Self> {
-        consistency::confirm_settings(group, &config)?;
-        let (output, resumed) = group.is_leader().then(|| open_output(&config, start)).transpose()?.unzip();
+    pub fn in_group(group: &ProcessGroup, config: &Config, start: Start) -> Result<Self> {
+        consistency::confirm_settings(group, config.settings())?;
+        let (output, resumed) = group.is_leader().then(|| open_output(config.settings(), start)).transpose()?.unzip();
         let resumed = resumed.flatten();
         let earlier =
             group.broadcast(0, group.is_leader().then(|| resumed.as_ref().map(|saved| saved.state.clone())))?;
         let earlier = earlier.as_ref();
-        if let Some(earlier) = earlier {
-            resume::adopt_choices(&mut config, earlier)?;
-        }
+        let settings = match earlier {
+            Some(earlier) => resolve::for_resume(config, &earlier.config, earlier.history.branch.as_deref())?,
+            None => config.settings().clone(),
+        };
         let precision = earlier.map_or(Precision::Auto, |earlier| earlier.config.model.dtype);
-        let runtime = Runtime::open(group, &config.model, precision)?;
+        let runtime = Runtime::open(group, &settings.model, precision)?;
         let Runtime { engine, base, .. } = &runtime;
         let profiler = if group.is_leader() { Profiler::from_environment(engine)? } else { None };
         consistency::confirm_model(group, base, engine)?;
         // A resumed run no longer needs the adapter that it began from: its own has the same shape.
         let first =
-            config.lora.init_from.clone().map(|first| resumed.as_ref().map_or(first, |saved| saved.folder.clone()));
-        let spec = group.is_leader().then(|| LoraSpec::new(&base.model, &mut config.lora, first.as_deref()));
-        let spec = spec.transpose()?;
+            settings.lora.init_from.as_deref().map(|first| resumed.as_ref().map_or(first, |saved| &saved.folder));
+        let spec = group.is_leader().then(|| LoraSpec::new(&base.model, &settings.lora, first)).transpose()?;
         let shape = group.broadcast(0, spec.as_ref().map(LoraSpec::shape))?;
         let selection = base.model.selection_of(&shape.empty_adapter());
-        let begin = || earlier.map_or_else(|| History::new(&config), |earlier| Ok(earlier.history.clone()));
+        let begin = || earlier.map_or_else(|| History::new(&settings), |earlier| Ok(earlier.history.clone()));
         let mut history = group.broadcast(0, group.is_leader().then(begin).transpose()?)?;
-        config.model.revision = base.commit();
-        let mut data = Data::for_training(base, &config, &mut history)?;
+        let mut data = Data::for_training(base, &settings, &mut history)?;
         consistency::confirm_data(group, &data)?;
 
         let trainable_parameters = selection.parameters();
-        let execution = earlier.and_then(|earlier| earlier_execution(earlier, &config, group.ranks()));
-        let task = Task::train(&config.train, &selection, execution);
-        let plan = runtime.plan(&mut config, &task, &mut data)?;
-        config.make_paths_absolute()?;
-        config.model.dtype = engine.dtype().into();
+        let execution = earlier.and_then(|earlier| earlier_execution(earlier, &settings, group.ranks()));
+        let task = Task::train(&settings.train, &selection, execution);
+        let plan = runtime.plan(&settings, &task, &mut data)?;
+        let config = ResolvedConfig::new(
+            settings,
+            base.commit(),
+            engine.dtype(),
+            shape.settings,
+            plan.quantization,
+            &data.processor,
+        )?;
         let budget = &plan.ranks[group.rank()];
         let sampler = Sampler::new(&config, data.train.len());
         let schedule = TrainSchedule::new(&config.train, &sampler);
@@ -180,7 +186,8 @@ fn identify(model: String, selection: &Selection, data: &Data) -> Identity {
 }
 
 fn metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &Data) -> Result<AdapterMetadata> {
-    let State { config: Settings { model, data: data_settings, .. }, identity, history, .. } = state;
+    let State { identity, history, .. } = state;
+    let Settings { model, data: data_settings, .. } = &*state.config;
     let config: Value = files::read_json(&base.folder().join("config.json"))?;
     let served_template = vlft_data::chat_templates(base.folder())?.into_iter().next().map(|(_, source)| source);
     Ok(AdapterMetadata {

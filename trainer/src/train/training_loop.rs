@@ -65,7 +65,7 @@ impl Leader {
             if self.state.step == self.worker.schedule.steps || ranking::has_stalled(&metrics, &self.state.config.train)
             {
                 log::info!("no step is left to take, so the run's settings for its steps stand");
-                self.state.config.keep_steps_of(&saved.state.config);
+                self.state.config = self.state.config.with_hyperparameters_of(&saved.state.config);
                 self.page.config = self.state.config.clone();
             }
             self.output.write_config(&self.state.config)?;

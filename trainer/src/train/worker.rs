@@ -10,16 +10,16 @@ use vlft_ops::Tensor;
 
 use super::TrainSchedule;
 use super::optimizer::Optimizer;
-use crate::config::Settings;
 use crate::distributed::{Arrays, Tag};
 use crate::generate;
 use crate::hardware::memory;
 use crate::inputs::sampler::Sampler;
+use crate::resolve::ResolvedConfig;
 use crate::run::score::Prediction;
 use crate::runtime::{Runner, Step, Totals};
 
 pub(super) struct Worker {
-    pub(super) config: Settings,
+    pub(super) config: ResolvedConfig,
     pub(super) sampler: Sampler,
     pub(super) schedule: TrainSchedule,
     pub(super) train: Dataset,

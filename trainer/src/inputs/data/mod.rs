@@ -219,10 +219,10 @@ impl Data {
         }
     }
 
-    /// Writes the image size into the settings, with a notice if it had to be lowered.
-    pub(crate) fn record_image_size(&self, settings: &mut DataSettings) {
-        let SizeLimit { key, default, least, unit } = self.processor.size_limit();
+    /// Warns if the image size had to be lowered, or is below the model's least.
+    pub(crate) fn warn_of_image_size(&self) {
         let size = self.processor.image_size;
+        let SizeLimit { key, default, least, unit } = self.processor.size_limit();
         if let Some(purpose) = &self.lowered_for {
             log::warn!(
                 "lowered data.{key} from the model's {default} to {size}, for all images, so that {purpose}; serve the \
@@ -233,6 +233,5 @@ impl Data {
                 "data.{key} = {size} is below the model's least, {least}, and leaves little to see; it is {unit}"
             );
         }
-        settings.image_sizes().into_iter().for_each(|(name, value)| *value = (name == key).then_some(size));
     }
 }
