@@ -9,8 +9,6 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::transport::Transport;
-
 /// The shortest interval, used while a transfer is in progress, and the longest.
 const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
 const HEARTBEATS_PER_SECOND: u32 = 2;
@@ -21,6 +19,17 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT: u8 = u8::MAX;
 /// The tag of a rank's last message, whose payload is its error, if any.
 const SHUTDOWN: u8 = u8::MAX - 1;
+
+/// Carries messages of any size, in the order in which one rank sent them to another. No call waits for another rank.
+pub(super) trait Transport {
+    fn send(&mut self, to: usize, tag: u8, bytes: Arc<Vec<u8>>);
+    /// Moves all transfers on. Returns a message that has arrived whole, after its sender and its tag.
+    fn poll(&mut self) -> Option<(usize, u8, Vec<u8>)>;
+    /// Whether anything is still on its way, in or out.
+    fn is_busy(&self) -> bool;
+    /// Waits until every rank has called it. A transport that is only dropped stays open until the process ends.
+    fn close(self: Box<Self>);
+}
 
 pub(super) enum CommRequest {
     Send {

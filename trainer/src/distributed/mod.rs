@@ -7,7 +7,6 @@ mod message;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pipeline;
-mod transport;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,7 +18,7 @@ use vlft_data::Dataset;
 use vlft_ops::Stopped;
 use vlft_weights::OF_THIS_MACHINE;
 
-use comm_thread::{CommRequest, CommThread, Inbox};
+use comm_thread::{CommRequest, CommThread, Inbox, Transport};
 pub(crate) use dims::ParallelDims;
 pub use launch::Launch;
 pub(crate) use message::{Arrays, Message};
@@ -75,7 +74,7 @@ impl ProcessGroup {
         let name = group.name();
         let patience = timeout_seconds()?;
         let comm_thread = std::thread::Builder::new().name("comm".into()).spawn(move || {
-            let transport = transport::connect(launch)?;
+            let transport = connect(launch)?;
             connected.send(())?;
             anyhow::Ok(CommThread::new(transport, inbox, [rank, ranks], name, patience).run(&queue))
         })?;
@@ -218,6 +217,20 @@ impl ProcessGroup {
         ensure!(list.is_empty(), "the ranks differ:{list}\nGive each the same vlft, config, model and data");
         self.broadcast(0, self.is_leader().then_some(()))
     }
+}
+
+#[cfg(feature = "mpi")]
+fn connect(launch: Launch) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(mpi::Mpi::connect(launch)?))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn connect(Launch { rank, ranks, .. }: Launch) -> Result<Box<dyn Transport>> {
+    anyhow::bail!(
+        "this process was started as rank {rank} of {ranks}, but this build has no MPI; start it alone, or run \
+         `cargo install --locked --path trainer --features mpi` (with CUDA, `--features cuda,mpi`) in vlft's \
+         source folder"
+    )
 }
 
 fn timeout_seconds() -> Result<u32> {

@@ -11,7 +11,7 @@ use mpi::request::{Request, StaticScope};
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
 use super::Launch;
-use super::transport::Transport;
+use super::comm_thread::Transport;
 
 /// MPI counts in `i32`, so a message goes in pieces.
 const PIECE_BYTES: usize = 1 << 20;

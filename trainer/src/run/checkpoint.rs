@@ -5,16 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vlft_weights::{TensorFile, files};
 
-use super::METRICS;
-use super::adapter_files;
-use crate::inputs::data::History;
+use super::format::{Manifest, State};
+use super::{METRICS, adapter_files};
 use crate::inputs::metadata::{FORMAT_VERSION, digest};
-use crate::plan::Execution;
-use crate::resolve::ResolvedConfig;
 
 const STATE: &str = "state.json";
 /// The key in it whose value covers all the others.
@@ -24,45 +20,6 @@ const OPTIMIZER: &str = "optimizer.safetensors";
 /// Whether a checkpoint has a file of this name.
 pub(super) fn owns(name: &str) -> bool {
     adapter_files::FILES.contains(&name) || [STATE, OPTIMIZER, METRICS].contains(&name)
-}
-
-/// The data position and every random draw follow from `step` and the seed in `config`.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct State {
-    /// Steps done.
-    pub(crate) step: usize,
-    pub(crate) config: ResolvedConfig,
-    pub(crate) execution: Execution,
-    /// How many ranks the execution was planned for.
-    #[serde(default = "one")]
-    pub(crate) ranks: usize,
-    pub(crate) identity: Identity,
-    #[serde(default)]
-    pub(crate) history: History,
-    /// Validations before this step were on other examples.
-    pub(crate) compared_from: usize,
-}
-
-/// Digests of what the config only names, so that files may move but not change.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Identity {
-    pub(crate) model: String,
-    pub(crate) targets: String,
-    pub(crate) train: String,
-    pub(crate) validation: String,
-}
-
-fn one() -> usize {
-    1
-}
-
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format_version: u64,
-    /// Each other file's digest.
-    blake3: BTreeMap<String, String>,
-    #[serde(flatten)]
-    state: State,
 }
 
 /// A checkpoint on the disk that has been found whole.

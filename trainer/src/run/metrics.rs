@@ -5,54 +5,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 use vlft_weights::files;
 
-use super::METRICS;
 use super::tensorboard::TensorBoard;
-use crate::run::score::Scores;
-
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "event", rename_all = "lowercase")]
-pub(crate) enum Event {
-    Start {
-        parameters: usize,
-        trainable_parameters: usize,
-        device: String,
-    },
-    Step {
-        step: usize,
-        loss: f64,
-        grad_norm: f64,
-        learning_rate: f64,
-        tokens: usize,
-        supervised_tokens: usize,
-        seconds: f64,
-        /// Counted on a CPU only.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        flops: Option<u64>,
-    },
-    Eval(Validation),
-    End {
-        /// The largest of any rank.
-        peak_memory_bytes: usize,
-        /// Each rank's, where there are several.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        rank_peak_memory_bytes: Option<Vec<usize>>,
-    },
-}
-
-/// A measurement on the held-out examples.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Validation {
-    /// 0 is before training.
-    pub step: usize,
-    pub loss: f64,
-    /// Where answers were generated.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub scores: Option<Scores>,
-}
+use super::{Event, METRICS, Validation};
 
 pub(crate) struct Metrics {
     path: PathBuf,

@@ -1,0 +1,60 @@
+//! Writing, renaming and deleting folders so that a kill leaves none half done, and no file of the user's is lost.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use vlft_weights::files;
+
+/// A folder that is being written or deleted.
+pub(super) const PARTIAL: &str = ".vlft-partial";
+
+/// Renames `path` to a name that is free, and returns that.
+pub(super) fn set_aside(path: &Path) -> Result<PathBuf> {
+    let mut names = (1..).map(|number| path.with_added_extension(format!("set-aside-{number}")));
+    let aside = names.find(|name| !name.exists()).unwrap_or_default();
+    rename(path, &aside)?;
+    log::warn!("moved {} to {}", path.display(), aside.display());
+    Ok(aside)
+}
+
+pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
+}
+
+/// Deletes the files whose names are vlft's, and the folder if that leaves it empty.
+pub(super) fn remove_own(folder: &Path, is_own: impl Fn(&str) -> bool) -> Result<()> {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(&is_own) {
+            fs::remove_file(entry.path()).with_context(|| format!("cannot delete {}", entry.path().display()))?;
+        }
+    }
+    fs::remove_dir(folder).ok();
+    Ok(())
+}
+
+pub(super) fn remove(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot delete {}", folder.display()))?;
+    }
+    Ok(())
+}
+
+/// Has `fill` write a new folder under another name, and gives it its own only once it is whole and on the disk.
+pub(crate) fn write_whole(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let parent = folder.parent().unwrap_or(folder);
+    let partial = parent.join(PARTIAL);
+    remove(&partial)?;
+    files::create_folder(&partial)?;
+    if let Err(error) = fill(&partial) {
+        // Gives the space back on a full disk. The first error is the one to report.
+        remove(&partial).ok();
+        return Err(error);
+    }
+    let publish = || {
+        File::open(&partial)?.sync_all()?;
+        fs::rename(&partial, folder)?;
+        File::open(parent)?.sync_all()
+    };
+    publish().with_context(|| format!("cannot write {}", folder.display()))
+}
