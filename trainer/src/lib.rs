@@ -51,5 +51,6 @@ pub use config::Config;
 pub use distributed::{Launch, ProcessGroup};
 pub use inputs::adapter::AdapterSource;
 pub use run::Validation;
+pub use run::resume::Start;
 pub use run::score::Scores;
-pub use train::{Outcome, Start, Trainer};
+pub use train::{Outcome, Trainer};

@@ -29,8 +29,8 @@ fn main() -> ExitCode {
 fn run(command: Command, launch: Launch) -> Result<ExitCode> {
     ensure!(
         launch.ranks == 1 || matches!(command, Command::Train { .. } | Command::Check { .. } | Command::Doctor { .. }),
-        "this process was started as one of {} ranks, and only train, check and doctor can be; start it alone \
-         (in a shell of srun's, unset SLURM_STEP_NUM_TASKS)",
+        "this process was started as one of {} ranks, but only train, check and doctor run on several; \
+         start it alone (in a shell of srun's, unset SLURM_STEP_NUM_TASKS)",
         launch.ranks
     );
     match command {
@@ -45,7 +45,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
             report(&vlft::check(&config.load()?, show, ranks)?, json)?;
         }
         Command::Train { config, mut resume, overwrite } => {
-            let config = config.or_from(&mut resume);
+            let config = config.or_resume_value(&mut resume);
             let start = match resume {
                 Some(checkpoint) => checkpoint.map_or(Start::Resume, Start::ResumeFrom),
                 None if overwrite => Start::Overwrite,
@@ -56,8 +56,10 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
         }
         Command::Eval { config, source, data, generate, predictions, sampling, json } => {
             let mut options = EvalOptions::default();
-            (options.source, options.data) = (source.into(), data);
-            (options.generate, options.predictions) = (generate, predictions);
+            options.source = source.into();
+            options.data = data;
+            options.generate = generate;
+            options.predictions = predictions;
             report(&vlft::evaluate(&config.with(sampling).load()?, options)?, json)?;
         }
         Command::Generate { config, images, source, prompt, sampling, json } => {
@@ -68,7 +70,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
         Command::Doctor { json } => {
             let diagnosis = vlft::doctor();
             report(&diagnosis, json)?;
-            ensure!(diagnosis.faults.is_empty(), "some kernels are wrong on this machine");
+            ensure!(diagnosis.faults.is_empty(), "some kernels give wrong results on this machine; see the list above");
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -79,7 +81,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Until here a signal just ends the process, as there is nothing to save.
+/// Installs the signal handlers, and trains. Before this a signal just ends the process, as there is nothing to save.
 fn train(trainer: Trainer) -> Result<ExitCode> {
     let status = Arc::new(AtomicUsize::new(1));
     for signal in cli::stop_signals() {
@@ -96,12 +98,12 @@ fn report(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     if !json {
         return print(result);
     }
-    // JSON lets some control characters stand.
+    // serde_json leaves DEL and the C1 control characters unescaped, and a terminal would act on them.
     let escaped = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     print(String::from_iter(serde_json::to_string(result)?.chars().map(escaped)))
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// A closed pipe, as after `| head`, is not an error.
 fn print(text: impl Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{}", for_terminal(&text.to_string(), &['\n', '\t'])) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),

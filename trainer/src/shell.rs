@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-/// The words as a shell must be given them.
+/// Joins the words into a command line, with quotes where a shell needs them.
 pub fn command(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     Vec::from_iter(words.into_iter().map(|word| quoted(word.as_ref()))).join(" ")
 }
 
-/// A path that no program takes for an option.
+/// The path as an argument. One that starts with `-` gets `./` in front, so that it is not read as an option.
 pub fn argument(path: &Path) -> String {
     let text = path.to_string_lossy();
     if text.starts_with('-') { format!("./{text}") } else { text.into_owned() }
@@ -17,15 +17,15 @@ fn quoted(word: &str) -> String {
     if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./=:,+@".contains(c)) {
         return word.into();
     }
-    // A control character must not reach the terminal as it is.
-    let spell = |c: char| match c {
+    // A control character must not reach the terminal, so it is written as $'\xNN'. The shlex crate leaves it raw.
+    let escape = |c: char| match c {
         '\'' => r"'\''".into(),
         _ if c.is_control() => {
             format!("'$'{}''", String::from_iter(c.to_string().bytes().map(|byte| format!("\\x{byte:02x}"))))
         }
         _ => c.to_string(),
     };
-    format!("'{}'", String::from_iter(word.chars().map(spell)))
+    format!("'{}'", String::from_iter(word.chars().map(escape)))
 }
 
 #[cfg(test)]

@@ -38,14 +38,14 @@ pub(crate) enum Command {
     Train {
         #[command(flatten)]
         config: ConfigArgs,
-        /// Go on from a checkpoint: by default the newest, or the beginning if there is none
+        /// Continue from a checkpoint: by default the newest, or the beginning if there is none
         #[arg(long, value_name = "CHECKPOINT", conflicts_with = "overwrite")]
         resume: Option<Option<PathBuf>>,
         /// Replace the run in the output folder
         #[arg(long)]
         overwrite: bool,
     },
-    /// Measure the loss, and score answers: by default the run's adapter's, on its held-out examples
+    /// Measure the loss and score answers: by default of the run's adapter, on its held-out examples
     #[command(mut_arg("max_new_tokens", only_with_generate), mut_arg("temperature", only_with_generate))]
     Eval {
         #[command(flatten)]
@@ -58,7 +58,7 @@ pub(crate) enum Command {
         /// Also generate answers, and score them
         #[arg(long)]
         generate: bool,
-        /// Write those here, and not into the output folder's predictions/
+        /// Write the answers to this file, and not into the output folder's predictions/
         #[arg(long, value_name = "FILE", requires = "generate")]
         predictions: Option<PathBuf>,
         #[command(flatten)]
@@ -71,12 +71,12 @@ pub(crate) enum Command {
     Generate {
         #[command(flatten)]
         config: ConfigArgs,
-        /// They all go into one question, as the pages of a document do
+        /// All images go into one question, like the pages of a document
         #[arg(value_name = "IMAGE")]
         images: Vec<PathBuf>,
         #[command(flatten)]
         source: AdapterArgs,
-        /// Ask this, and not the prompt of the training
+        /// Ask this question instead of the training prompt
         #[arg(long, value_name = "TEXT", required_unless_present = "images")]
         prompt: Option<String>,
         #[command(flatten)]
@@ -147,8 +147,8 @@ impl ConfigArgs {
         self
     }
 
-    /// In `train --resume CONFIG`, the config has been taken for the flag's checkpoint.
-    pub(crate) fn or_from(mut self, resume: &mut Option<Option<PathBuf>>) -> Self {
+    /// In `train --resume CONFIG`, clap parses the config as the flag's optional checkpoint. This takes it back.
+    pub(crate) fn or_resume_value(mut self, resume: &mut Option<Option<PathBuf>>) -> Self {
         self.config = self.config.or_else(|| resume.as_mut()?.take());
         self
     }

@@ -1,4 +1,4 @@
-//! What belongs to the process and not to the library: the log, the threads, signals and the allocator.
+//! Process-wide setup, which a library must not do: the log, the threads, signals and the allocator.
 
 use std::io::Write;
 
@@ -17,14 +17,14 @@ const PLACEMENTS: [&str; 5] = [
     "OMPI_MCA_rmaps_base_mapping_policy",
 ];
 
-/// Rank 0 speaks for all, except of errors and of what is wrong on one rank's machine.
-struct StandardError(Launch);
+/// The logger. Rank 0 logs everything; the other ranks log only errors, and warnings about their machine.
+struct Logger(Launch);
 
 fn is_of_this_machine(metadata: &Metadata) -> bool {
     metadata.level() <= Level::Warn && metadata.target() == OF_THIS_MACHINE
 }
 
-impl Log for StandardError {
+impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.target().starts_with("vlft")
             && (self.0.rank == 0 || metadata.level() == Level::Error || is_of_this_machine(metadata))
@@ -40,7 +40,7 @@ impl Log for StandardError {
             let is_named = self.0.ranks > 1 && is_of_this_machine(record.metadata());
             let rank = if is_named { format!("{}: ", self.0) } else { String::new() };
             let message = vlft_data::text::for_terminal(&record.args().to_string(), &['\n', '\t']);
-            // In one piece, so that ranks' lines do not mix. A closed terminal must not keep a run from saving.
+            // One write, so that ranks' lines do not mix. An error is ignored: a closed terminal must not stop a save.
             std::io::stderr().write_all(format!("{label}{rank}{message}\n").as_bytes()).ok();
         }
     }
@@ -49,7 +49,7 @@ impl Log for StandardError {
 }
 
 pub(crate) fn set_up_process(launch: Launch) -> Result<()> {
-    log::set_boxed_logger(Box::new(StandardError(launch)))?;
+    log::set_boxed_logger(Box::new(Logger(launch)))?;
     log::set_max_level(if launch.rank == 0 { LevelFilter::Info } else { LevelFilter::Warn });
     if launch.ranks > 1 {
         let report = std::panic::take_hook();
@@ -60,11 +60,12 @@ pub(crate) fn set_up_process(launch: Launch) -> Result<()> {
     }
     keep_freed_memory();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(share_cores(launch).unwrap_or(0));
-    // As one of the workers, this thread starts each kernel without waking another and going to sleep.
+    // With the main thread in the pool, starting a kernel needs no hand-over to another thread.
     Ok(pool.use_current_thread().build_global()?)
 }
 
-/// The threads of a rank that shares its cores with others, unless the user has set their number.
+/// Undoes mpirun's default binding, and returns the thread count of a rank that shares the machine's cores with other
+/// ranks. None leaves the count to rayon: the rank is alone, or the user has set a placement or `RAYON_NUM_THREADS`.
 fn share_cores(launch: Launch) -> Option<usize> {
     let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let is_bound = is_set("OMPI_MCA_orte_bound_at_launch");
@@ -78,7 +79,7 @@ fn share_cores(launch: Launch) -> Option<usize> {
     (launch.local_ranks > 1 && !is_set("RAYON_NUM_THREADS")).then(|| (cores / launch.local_ranks).max(1))
 }
 
-/// Unasked, `mpirun` binds each of two ranks to a single core, as suits programs without threads.
+/// By default `mpirun` binds each of two ranks to a single core, as suits programs without threads.
 fn use_all_cores() {
     #[cfg(target_os = "linux")]
     {
@@ -91,7 +92,7 @@ fn use_all_cores() {
     }
 }
 
-/// The signals on which a run saves and stops. A hang-up is one of them, unless `nohup` has turned it off.
+/// The signals on which a run saves and stops. SIGHUP is one of them, unless it is ignored, as under `nohup`.
 /// `mpirun` passes SIGUSR1 on without killing its ranks a second later.
 pub(crate) fn stop_signals() -> impl Iterator<Item = i32> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -116,13 +117,13 @@ mod tests {
 
     #[test]
     fn other_ranks_warn_only_of_their_own_machine() {
-        let speaks = |rank, level, target| {
+        let logs = |rank, level, target| {
             let mut launch = Launch::detect();
             (launch.rank, launch.ranks) = (rank, 2);
-            StandardError(launch).enabled(&Metadata::builder().level(level).target(target).build())
+            Logger(launch).enabled(&Metadata::builder().level(level).target(target).build())
         };
-        assert!(speaks(0, Level::Warn, "vlft::data") && !speaks(1, Level::Warn, "vlft::data"));
-        assert!(speaks(1, Level::Warn, OF_THIS_MACHINE) && !speaks(1, Level::Info, OF_THIS_MACHINE));
-        assert!(speaks(1, Level::Error, "vlft"));
+        assert!(logs(0, Level::Warn, "vlft::data") && !logs(1, Level::Warn, "vlft::data"));
+        assert!(logs(1, Level::Warn, OF_THIS_MACHINE) && !logs(1, Level::Info, OF_THIS_MACHINE));
+        assert!(logs(1, Level::Error, "vlft"));
     }
 }

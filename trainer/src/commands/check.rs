@@ -11,28 +11,28 @@ use crate::distributed::ProcessGroup;
 use crate::inputs::adapter::LoraSpec;
 use crate::inputs::data::{Data, History, Size};
 use crate::inputs::sampler::Sampler;
-use crate::plan::{BatchStats, Plan, RankPlan, Task};
+use crate::plan::{BatchStats, RankPlan, Task};
 use crate::runtime::Runtime;
 use crate::train::TrainSchedule;
 
 /// What `vlft check` prints: as text through `Display`, and as JSON through `Serialize`.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Report {
-    /// The adapter's included.
+    /// Including the adapter's.
     parameters: usize,
     trainable_parameters: usize,
     /// The largest of any rank.
     peak_memory_bytes: usize,
     fits_in_memory: bool,
     ranks: Vec<Rank>,
-    /// The training file's, in its order.
+    /// The size of each example of the training file, in the file's order.
     examples: Vec<Size>,
     #[serde(flatten)]
     split: Option<Split>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     shown: Vec<Shown>,
     #[serde(skip)]
-    plan: Plan,
+    plan: String,
     #[serde(skip)]
     verdict: String,
 }
@@ -49,7 +49,7 @@ struct Split {
 struct Rank {
     first_layer: usize,
     layers: usize,
-    /// Its layers' weights, and the output head's if it has that.
+    /// The weights of the rank's layers, and of the output head if the rank has it.
     decoder_bytes: usize,
     peak_memory_bytes: usize,
 }
@@ -61,83 +61,74 @@ struct Shown {
     text: String,
 }
 
-/// Checks the config, the data and any weights that are on the disk. `show` examples are spelled out.
+/// Checks the config, the data and any weights that are on the disk, and decodes the first `show` examples.
 ///
-/// The plan is for so many `ranks`, each with a machine like this one. None of them has to be started.
+/// The plan is for `ranks` ranks, each on a machine like this one. None of them has to be started.
 pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Report> {
     let settings = config.settings();
     let runtime = Runtime::open(&ProcessGroup::alone(), &settings.model, Precision::Auto)?;
     let base = &runtime.base;
-    let selection = LoraSpec::new(&base.model, &settings.lora, settings.lora.init_from.as_deref())?.selection;
-    let trainable_parameters = selection.parameters();
-    let data =
-        base.has_tokenizer().then(|| Data::for_training(base, settings, &mut History::new(settings)?)).transpose()?;
+    let selection = LoraSpec::new(&base.model, &settings.lora, None)?.selection;
+    let read_data = || Data::for_training(base, settings, &mut History::new(settings)?);
+    let mut data = base.has_tokenizer().then(read_data).transpose()?;
     let task = Task::train(&settings.train, &selection, None);
     let mut planner = runtime.planner(settings, &task)?;
     let mut machine = planner.machines[0];
-    // The limit stands for the machine, even if this one has less.
+    // `train.memory_limit` describes the machine to plan for, even if this one has less.
     machine.limit = settings.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
     planner.machines = vec![machine; ranks.get()];
 
-    let mut examples = Vec::new();
-    let mut split = None;
-    let mut shown = Vec::new();
-    let plan = if let Some(mut data) = data {
-        let plan = planner.fit(&mut data)?;
-        if plan.fits() {
-            data.warn_of_image_size();
-        }
-        let schedule = TrainSchedule::new(&settings.train, &Sampler::new(settings, data.train.len()));
-        schedule.warn_of_long_warmup();
-        let train_examples = data.train.len();
-        let validation_examples = data.validation.len();
-        split =
-            Some(Split { train_examples, validation_examples, skipped_records: data.skipped, steps: schedule.steps });
-        examples = data.file.examples.iter().map(|example| data.size(example)).collect::<Result<_>>()?;
-        shown = spell_out(&data, show)?;
-        plan
+    let plan = if let Some(data) = &mut data {
+        planner.fit(data)?
     } else {
-        let id = &settings.model.id;
         let tokens = settings.data.max_length;
         log::warn!(
-            "{id} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens"
+            "{} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens",
+            settings.model.id
         );
         planner.plan(&BatchStats::of_text(tokens))
     };
-    let verdict = plan.verdict(settings);
-    if !plan.fits() {
-        log::warn!("{verdict}");
-    }
-    let parameters = base.model.schema().parameters() + trainable_parameters;
-    let peak_memory_bytes = plan.peak();
-    let fits_in_memory = plan.fits();
-    let rank = |budget @ RankPlan { stage, .. }: &RankPlan| Rank {
-        first_layer: stage.layers.start,
-        layers: stage.layers.len(),
-        decoder_bytes: planner.decoder_bytes(stage, plan.quantization),
-        peak_memory_bytes: budget.peak(),
+    let rank = |rank: &RankPlan| Rank {
+        first_layer: rank.stage.layers.start,
+        layers: rank.stage.layers.len(),
+        decoder_bytes: planner.decoder_bytes(&rank.stage, plan.quantization),
+        peak_memory_bytes: rank.peak(),
     };
-    let ranks = plan.ranks.iter().map(rank).collect();
-    Ok(Report {
-        parameters,
-        trainable_parameters,
-        peak_memory_bytes,
-        fits_in_memory,
-        ranks,
-        examples,
-        split,
-        shown,
-        plan,
-        verdict,
-    })
+    let mut report = Report {
+        parameters: base.model.schema().parameters() + selection.parameters(),
+        trainable_parameters: selection.parameters(),
+        peak_memory_bytes: plan.peak(),
+        fits_in_memory: plan.fits(),
+        ranks: plan.ranks.iter().map(rank).collect(),
+        plan: plan.to_string(),
+        verdict: plan.verdict(settings),
+        ..Report::default()
+    };
+    if let Some(data) = data {
+        if plan.fits() {
+            data.warn_of_image_size();
+        }
+        report.split = Some(Split {
+            train_examples: data.train.len(),
+            validation_examples: data.validation.len(),
+            skipped_records: data.skipped,
+            steps: TrainSchedule::new(&settings.train, &Sampler::new(settings, data.train.len())).steps,
+        });
+        report.examples = data.file.examples.iter().map(|example| data.size(example)).collect::<Result<_>>()?;
+        report.shown = decode_examples(&data, show)?;
+    }
+    if !plan.fits() {
+        log::warn!("{}", report.verdict);
+    }
+    Ok(report)
 }
 
-fn spell_out(data: &Data, count: usize) -> Result<Vec<Shown>> {
+fn decode_examples(data: &Data, count: usize) -> Result<Vec<Shown>> {
     let mut shown = Vec::new();
     for example in data.file.examples.iter().take(count) {
         for sequence in data.processor.sequences(example)? {
-            let runs = data.processor.describe(&sequence)?.into_iter();
-            let text = runs.map(|(text, supervised)| if supervised { format!("⟦{text}⟧") } else { text }).collect();
+            let spans = data.processor.describe(&sequence)?.into_iter();
+            let text = spans.map(|(text, supervised)| if supervised { format!("⟦{text}⟧") } else { text }).collect();
             shown.push(Shown { place: example.place.clone(), text });
         }
     }
@@ -171,12 +162,8 @@ impl fmt::Display for Report {
                 "tokens in an example: {tokens}, of which {images} are for images and {supervised} supervised"
             )?;
         }
-        // The verdict on a run that does not fit has been given as a warning.
-        write!(
-            out,
-            "memory plan:\n{}{}",
-            self.plan,
-            if self.fits_in_memory { &self.verdict } else { "it does not fit" }
-        )
+        // If the run does not fit, `check` has logged the verdict as a warning.
+        let verdict = if self.fits_in_memory { &self.verdict } else { "it does not fit" };
+        write!(out, "memory plan:\n{}{verdict}", self.plan)
     }
 }

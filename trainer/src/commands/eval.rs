@@ -1,4 +1,4 @@
-//! The loss of a model on held-out data, and how right its answers are.
+//! The loss of a model on held-out data, and the scores of its generated answers.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub struct EvalOptions {
     pub data: Option<PathBuf>,
     /// Also generate answers, and score them.
     pub generate: bool,
-    /// Where those go, in place of the output folder's predictions/.
+    /// The file for those answers, in place of one in the output folder's predictions/.
     pub predictions: Option<PathBuf>,
 }
 
@@ -45,7 +45,7 @@ pub struct Evaluation {
 }
 
 pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
-    let own_path = predictions::of_evaluation(config.settings(), &options.source);
+    let default_path = predictions::of_evaluation(config.settings(), &options.source);
     let inference = Inference::open(config, options.source)?;
     let settings = inference.settings.clone();
     let processor = inference.processor()?;
@@ -58,10 +58,10 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
     };
     ensure!(
         !data.validation.is_empty(),
-        "no example is held out that has not been trained on; name a file with --data"
+        "there are no held-out examples that the adapter was not trained on; name a file with --data"
     );
     let trained_on = inference.trained_on(&data.validation);
-    let path = options.predictions.unwrap_or(own_path);
+    let path = options.predictions.unwrap_or(default_path);
     if options.generate {
         predictions::prepare(&path)?;
     }
@@ -71,7 +71,7 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
     let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
     let mut totals = Default::default();
     let mut answers = Vec::new();
-    // A batch at a time, so that the tower sees each image once and few features are kept.
+    // The loss and the answers go batch by batch, so that a small feature cache lets each image be encoded only once.
     let chunks = dataset.examples.chunks(if options.generate { settings.generate.batch_size } else { usize::MAX });
     for (done, examples) in chunks.enumerate().map(|(chunk, examples)| (chunk * settings.generate.batch_size, examples))
     {

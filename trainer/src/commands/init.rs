@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, File, include_dir};
 use vlft_weights::files;
 
-/// Links to configs/, which `cargo package` follows.
+/// The folder holds symbolic links into configs/, which `cargo package` follows.
 static STARTER: Dir = include_dir!("$CARGO_MANIFEST_DIR/starter");
 
 /// Writes `invoice.toml` and its data into `folder`, and returns the config's path. It replaces no file.

@@ -54,7 +54,6 @@ impl Default for DataSettings {
 impl DataSettings {
     pub(crate) fn read_options(&self) -> ReadOptions {
         let Self { prompt, image_column, prompt_column, answer_column, messages_column, encoding, .. } = self.clone();
-        let allow_remote_images = self.allow_remote_images;
         ReadOptions {
             prompt,
             image_column,
@@ -62,7 +61,7 @@ impl DataSettings {
             answer_column,
             messages_column,
             encoding,
-            allow_remote_images,
+            allow_remote_images: self.allow_remote_images,
             ..ReadOptions::default()
         }
     }

@@ -22,7 +22,7 @@ impl Default for GenerateSettings {
 }
 
 impl GenerateSettings {
-    /// The most tokens of an answer that should have `expected`. One that is twice as long has gone astray.
+    /// The token limit for an answer that should have `expected` tokens. One that is twice as long is wrong anyway.
     pub(crate) fn new_tokens(&self, expected: usize) -> usize {
         self.max_new_tokens.unwrap_or(2 * expected + 32)
     }

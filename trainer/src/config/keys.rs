@@ -1,6 +1,6 @@
 //! How each config key is treated, beyond its type.
 
-/// How a value is read.
+/// How a key's value is parsed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// Relative to the config file.
@@ -13,21 +13,22 @@ pub(crate) enum Kind {
     Text,
     /// A list of module names.
     Names,
+    /// Any TOML value.
     Toml,
 }
 
-/// Where a value must stay the same.
+/// How far a key's value must stay the same.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// Nowhere: it names a machine's own files or hardware. What the files hold is compared instead.
+    /// It may differ between ranks, as it names local files or hardware. The files' contents are compared instead.
     Machine,
-    /// On all ranks. A resume may change it.
+    /// It must be equal on all ranks, but a resume may change it.
     Launch,
-    /// Also in a resume, as the saved adapter, optimizer state or data position would otherwise mean something else.
+    /// Not even a resume may change it, as the saved adapter, optimizer state or data position depends on it.
     Run,
 }
 
-/// Any other key is TOML, and the same on all ranks.
+/// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
 const KEYS: [(&str, Kind, Scope); 29] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),

@@ -16,9 +16,9 @@ const OUTPUT_PATH: &str = "train.output_dir";
 
 struct Entry {
     value: Value,
-    /// `file:line`, or the option.
+    /// `file:line`, or the `--set` option.
     origin: String,
-    /// What an input path starts from.
+    /// The folder that an input path is relative to.
     folder: PathBuf,
 }
 
@@ -36,8 +36,8 @@ impl Config {
             command_line.remove(key);
             if !value.is_empty() {
                 command_line.insert(key.to_owned());
-                entries
-                    .insert(key.to_owned(), Entry { value: parse_value(key, value), origin, folder: PathBuf::new() });
+                let entry = Entry { value: parse_value(key, value), origin, folder: PathBuf::new() };
+                entries.insert(key.to_owned(), entry);
             }
         }
         entries.entry(OUTPUT_PATH.to_owned()).or_insert_with(|| {
@@ -47,20 +47,17 @@ impl Config {
 
         let mut sections = BTreeMap::<&str, Table>::new();
         for (key, entry) in &entries {
-            let value = entry.resolved(key).with_context(|| format!("{}: {key}", entry.origin))?;
+            let value = entry.normalized(key).with_context(|| format!("{}: {key}", entry.origin))?;
             let (section, name) = key.split_once('.').unwrap_or_default();
             sections.entry(section).or_default().insert(name.to_owned(), value);
         }
         let origin = |key: &str| entries.get(key).map_or_else(|| path.display().to_string(), |e| e.origin.clone());
         let mut settings: Settings = serde_path_to_error::deserialize(Value::try_from(sections)?).map_err(|error| {
             let key = error.path().to_string();
-            anyhow!(
-                "{}: {key}: {}",
-                origin(key.split('[').next().unwrap_or(&key)),
-                in_plain_words(error.inner().message())
-            )
+            let origin = origin(key.split('[').next().unwrap_or(&key));
+            anyhow!("{origin}: {key}: {}", in_plain_words(error.inner().message()))
         })?;
-        if let Some((key, rule)) = settings.fault() {
+        if let Some((key, _, rule)) = settings.first_broken_rule() {
             bail!("{}: {key} must be {rule}", origin(key));
         }
         // The file's `model.revision` belongs to the file's model, and not to a local folder that `--set` names.
@@ -81,7 +78,7 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
     for (section, keys) in &spanned {
         let section_name: &str = section.get_ref();
         let Some(keys) = keys.get_ref().as_table() else {
-            return Err(unknown(section_name, &origin(section.span().start)));
+            return Err(unknown_key(section_name, &origin(section.span().start)));
         };
         for name in keys.keys() {
             let key = format!("{section_name}.{}", name.get_ref());
@@ -99,18 +96,18 @@ fn known_keys() -> impl Iterator<Item = String> {
 }
 
 fn check_known(key: &str, origin: &str) -> Result<()> {
-    if known_keys().any(|known| known == key) { Ok(()) } else { Err(unknown(key, origin)) }
+    if known_keys().any(|known| known == key) { Ok(()) } else { Err(unknown_key(key, origin)) }
 }
 
-fn unknown(key: &str, origin: &str) -> anyhow::Error {
+fn unknown_key(key: &str, origin: &str) -> anyhow::Error {
     // The name counts for more than the section, so that a right name in a wrong section is found.
     let name = |key: &'_ str| key.rsplit('.').next().unwrap_or_default().to_owned();
-    let likeness = |known: &String| {
-        // Other trainers' names often hold ours: num_train_epochs, lora_alpha.
-        let is_held = f64::from(name(key).contains(&name(known)) && name(known).len() > 3);
-        3.0 * strsim::jaro_winkler(&name(key), &name(known)).max(0.9 * is_held) + strsim::jaro(key, known)
+    let similarity = |known: &String| {
+        // Other trainers' names often contain vlft's: num_train_epochs, lora_alpha.
+        let is_contained = f64::from(name(key).contains(&name(known)) && name(known).len() > 3);
+        3.0 * strsim::jaro_winkler(&name(key), &name(known)).max(0.9 * is_contained) + strsim::jaro(key, known)
     };
-    let nearest = known_keys().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
+    let nearest = known_keys().max_by(|a, b| similarity(a).total_cmp(&similarity(b))).unwrap_or_default();
     anyhow!("{origin}: there is no key {key}; did you mean {nearest}?")
 }
 
@@ -138,8 +135,8 @@ fn in_plain_words(message: &str) -> String {
 }
 
 impl Entry {
-    /// The value, made relative to the working directory if it is a path.
-    fn resolved(&self, key: &str) -> Result<Value> {
+    /// The value with a keyword in lower case, and a path made relative to the working directory.
+    fn normalized(&self, key: &str) -> Result<Value> {
         if let Some(word) = self.value.as_str().filter(|_| Kind::of(key) == Kind::Keyword) {
             return Ok(word.trim().to_lowercase().into());
         }
@@ -154,7 +151,7 @@ impl Entry {
         };
         let path = match key {
             "model.id" if Source::is_hub_id(text) && !path.is_dir() => text.into(),
-            // A relative folder could pass for a hub id.
+            // A relative folder such as "models/base" could be mistaken for a hub id.
             "model.id" => std::path::absolute(path)?,
             _ => path,
         };

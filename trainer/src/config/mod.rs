@@ -16,7 +16,7 @@ pub(crate) use generate::GenerateSettings;
 pub(crate) use keys::{Kind, Scope};
 pub(crate) use values::{ByteSize, Device, Parallel, Precision, Quantize, Schedule, Select, When};
 
-/// A key, whether its value is in range, and what it must be.
+/// A key, whether its value is valid, and the words that complete the error "KEY must be ...".
 type Rule = (&'static str, bool, &'static str);
 const COUNT: &str = "at least 1";
 const FINITE: &str = "a finite number, 0 or more";
@@ -51,7 +51,7 @@ pub(crate) struct ModelSettings {
     pub(crate) device: Device,
 }
 
-/// What is not set comes from `init_from`'s adapter, if there is one.
+/// A key that is not set comes from the adapter in `init_from`, if there is one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct LoraSettings {
@@ -123,7 +123,7 @@ impl Default for TrainSettings {
 }
 
 impl TrainSettings {
-    /// A run that stops early has passed its best adapter.
+    /// With early stopping the default is the lowest loss, since the last adapter is then not the best.
     pub(crate) fn selection(&self) -> Select {
         self.select.unwrap_or(if self.patience.is_some() { Select::Loss } else { Select::Last })
     }
@@ -147,18 +147,22 @@ impl Settings {
     /// Every key as `section.key`, with its value: null where it is not set.
     pub(crate) fn flattened(&self) -> Vec<(String, serde_json::Value)> {
         let sections = serde_json::to_value(self).unwrap_or_default();
-        let sections = sections.as_object().into_iter().flatten();
-        let keys = sections.flat_map(|(section, keys)| {
+        let keys = sections.as_object().into_iter().flatten().flat_map(|(section, keys)| {
             keys.as_object().into_iter().flatten().map(move |(key, value)| (format!("{section}.{key}"), value.clone()))
         });
         keys.collect()
     }
 
-    /// The first value that is out of range: its key, and what it must be.
-    fn fault(&self) -> Option<(&'static str, &'static str)> {
+    /// Every key with its value as a message shows it.
+    pub(crate) fn as_text(&self) -> impl Iterator<Item = (String, String)> {
+        let text = |value: serde_json::Value| if value.is_null() { "not set".into() } else { value.to_string() };
+        self.flattened().into_iter().map(move |(key, value)| (key, text(value)))
+    }
+
+    fn first_broken_rule(&self) -> Option<Rule> {
         let Self { model, data, lora, train, generate } = self;
         let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
-        let is_validated = data.validation.is_some() || data.validation_split > 0.0;
+        let has_validation = data.validation.is_some() || data.validation_split > 0.0;
         let rules = [
             ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
             ("lora.rank", lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "from 1 to 4096"),
@@ -180,16 +184,11 @@ impl Settings {
             ),
             (
                 "train.select",
-                is_validated || train.select.is_none_or(|select| select == Select::Last),
+                has_validation || train.select.is_none_or(|select| select == Select::Last),
                 "\"last\" without validation data",
             ),
-            ("train.patience", is_validated || train.patience.is_none(), "left out without validation data"),
+            ("train.patience", has_validation || train.patience.is_none(), "left out without validation data"),
         ];
-        rules
-            .into_iter()
-            .chain(data.rules())
-            .chain(generate.rules())
-            .find(|(_, holds, _)| !holds)
-            .map(|(key, _, rule)| (key, rule))
+        rules.into_iter().chain(data.rules()).chain(generate.rules()).find(|(_, is_valid, _)| !is_valid)
     }
 }

@@ -15,7 +15,7 @@ pub(crate) enum Quantize {
 }
 
 impl Quantize {
-    /// In order of preference.
+    /// The quantizations that the memory plan may try, in order of preference.
     pub(crate) fn candidates(self) -> &'static [Quantization] {
         match self {
             Self::Auto => &[Quantization::None, Quantization::Nf4],
@@ -107,6 +107,7 @@ impl From<Device> for String {
     }
 }
 
+/// Written as "auto", true or false.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
 pub(crate) enum When {
@@ -138,7 +139,7 @@ pub(crate) enum Parallel {
     Pipeline,
 }
 
-/// Which of its adapters a run ends with: the last, or the best by a measure of the held-out examples.
+/// Which step's adapter is a run's result: the last, or the best on the held-out examples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Select {

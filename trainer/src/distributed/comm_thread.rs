@@ -1,7 +1,7 @@
 //! The thread that talks to the other ranks.
 //!
 //! MPI moves data only while it is being called, and waits by spinning. So this thread polls it, and sleeps between:
-//! messages travel while the rank computes, and a rank that waits takes no core. It also learns when another has gone.
+//! messages travel while the rank computes, and a rank that waits takes no core. Heartbeats detect a lost rank.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,8 +9,13 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// The shortest interval, used while a transfer is in progress, and the longest.
-const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+use super::Launch;
+
+/// The time between polls while a transfer is in progress. When idle, it grows to the maximum.
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(50);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// How often a rank that waits for a message checks its stop flag, which a signal sets without waking it.
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const HEARTBEATS_PER_SECOND: u32 = 2;
 /// How long a rank that shuts down waits for a peer that cannot be interrupted, as in a download.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,9 +28,9 @@ const SHUTDOWN: u8 = u8::MAX - 1;
 /// Carries messages of any size, in the order in which one rank sent them to another. No call waits for another rank.
 pub(super) trait Transport {
     fn send(&mut self, to: usize, tag: u8, bytes: Arc<Vec<u8>>);
-    /// Moves all transfers on. Returns a message that has arrived whole, after its sender and its tag.
+    /// Advances all transfers. Returns the sender, tag and bytes of a message that has arrived completely, if any.
     fn poll(&mut self) -> Option<(usize, u8, Vec<u8>)>;
-    /// Whether anything is still on its way, in or out.
+    /// Whether any send or receive is still in progress.
     fn is_busy(&self) -> bool;
     /// Waits until every rank has called it. A transport that is only dropped stays open until the process ends.
     fn close(self: Box<Self>);
@@ -37,7 +42,7 @@ pub(super) enum CommRequest {
         tag: u8,
         bytes: Arc<Vec<u8>>,
     },
-    /// From here on rank 0 may have a checkpoint to save, and is waited for as long as it lives.
+    /// From here on rank 0 may have to save a checkpoint, so a shutdown waits for it without a timeout.
     WaitForLeader,
     Shutdown {
         fault: Option<String>,
@@ -48,25 +53,42 @@ pub(super) enum CommRequest {
 #[derive(Default)]
 pub(super) struct Inbox {
     received: Mutex<Received>,
-    pub(super) has_changed: Condvar,
+    has_changed: Condvar,
     pub(super) stop: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
-pub(super) struct Received {
+struct Received {
     /// By sender and tag.
-    pub(super) messages: HashMap<(usize, u8), VecDeque<Vec<u8>>>,
-    /// The first thing that went wrong with another rank.
-    pub(super) fault: Option<String>,
+    messages: HashMap<(usize, u8), VecDeque<Vec<u8>>>,
+    /// The first error of another rank.
+    fault: Option<String>,
 }
 
 impl Inbox {
-    pub(super) fn open(&self) -> MutexGuard<'_, Received> {
+    /// Waits for the next message with this sender and tag. Returns None if the stop flag is set first.
+    pub(super) fn wait_for(&self, from: usize, tag: u8) -> Option<Vec<u8>> {
+        let mut received = self.lock();
+        loop {
+            let message = received.messages.entry((from, tag)).or_default().pop_front();
+            if message.is_some() || self.stop.load(Ordering::Relaxed) {
+                return message;
+            }
+            (received, _) =
+                self.has_changed.wait_timeout(received, STOP_POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    pub(super) fn fault(&self) -> Option<String> {
+        self.lock().fault.clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Received> {
         self.received.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn halt(&self, fault: Option<String>) {
-        let mut received = self.open();
+        let mut received = self.lock();
         received.fault = received.fault.take().or(fault);
         self.stop.store(true, Ordering::Relaxed);
         self.has_changed.notify_all();
@@ -75,8 +97,8 @@ impl Inbox {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PeerState {
-    /// With the heartbeats that this rank has sent since it heard from the peer. Unlike a clock, that count stands
-    /// still while the whole job is suspended.
+    /// Counts the heartbeats that this rank has sent since it last heard from the peer. Unlike a clock, the count does
+    /// not advance while the whole job is suspended.
     Alive(u32),
     ShutDown,
     Lost,
@@ -103,31 +125,25 @@ pub(super) struct CommThread {
 }
 
 impl CommThread {
-    pub(super) fn new(
-        transport: Box<dyn Transport>,
-        inbox: Arc<Inbox>,
-        [rank, ranks]: [usize; 2],
-        name: String,
-        timeout_seconds: u32,
-    ) -> Self {
+    pub(super) fn new(transport: Box<dyn Transport>, inbox: Arc<Inbox>, launch: Launch, timeout_seconds: u32) -> Self {
         let peer = |rank| Peer { name: format!("rank {rank}"), state: PeerState::Alive(0) };
-        let mut peers: Vec<_> = (0..ranks).map(peer).collect();
-        peers[rank].name = name;
-        Self { transport, inbox, rank, peers, timeout_seconds }
+        let mut peers: Vec<_> = (0..launch.ranks).map(peer).collect();
+        peers[launch.rank].name = launch.to_string();
+        Self { transport, inbox, rank: launch.rank, peers, timeout_seconds }
     }
 
     /// Runs until all ranks have shut down, or the wait for them times out. Returns whether rank 0 has shut down.
     pub(super) fn run(mut self, requests: &Receiver<CommRequest>) -> bool {
-        let mut interval = POLL_INTERVALS[0];
+        let mut interval = MIN_POLL_INTERVAL;
         let mut next_heartbeat = Instant::now();
         let mut waits_for_leader = false;
         let mut deadline = None;
         loop {
             let request = requests.recv_timeout(interval);
             interval = if request.is_ok() || self.transport.is_busy() {
-                POLL_INTERVALS[0]
+                MIN_POLL_INTERVAL
             } else {
-                POLL_INTERVALS[1].min(interval + interval / 4)
+                MAX_POLL_INTERVAL.min(interval + interval / 4)
             };
             match request {
                 Ok(CommRequest::Send { to, tag, bytes }) => self.transport.send(to, tag, bytes),
@@ -153,8 +169,8 @@ impl CommThread {
                 self.transport.close();
                 return true;
             }
-            let is_hopeless = self.peers.iter().any(|peer| peer.state == PeerState::Lost);
-            let grace = if is_hopeless { SHUTDOWN_TIMEOUT / 10 } else { SHUTDOWN_TIMEOUT };
+            let has_lost_peer = self.peers.iter().any(|peer| peer.state == PeerState::Lost);
+            let grace = if has_lost_peer { SHUTDOWN_TIMEOUT / 10 } else { SHUTDOWN_TIMEOUT };
             if Instant::now() >= *deadline.get_or_insert_with(|| Instant::now() + grace) {
                 return self.peers[0].state == PeerState::ShutDown;
             }
@@ -171,7 +187,7 @@ impl CommThread {
     }
 
     fn handle_message(&mut self, from: usize, tag: u8, bytes: Vec<u8>) {
-        let is_at_work = self.peers[self.rank].is_alive() && !self.inbox.stop.load(Ordering::Relaxed);
+        let is_running = self.peers[self.rank].is_alive() && !self.inbox.stop.load(Ordering::Relaxed);
         let peer = &mut self.peers[from];
         let text = || String::from_utf8_lossy(&bytes).into_owned();
         if let PeerState::Alive(silence) = &mut peer.state {
@@ -181,16 +197,17 @@ impl CommThread {
             HEARTBEAT => peer.name = text(),
             SHUTDOWN => {
                 peer.state = PeerState::ShutDown;
-                if is_at_work && self.rank == 0 && bytes.is_empty() {
+                if is_running && self.rank == 0 && bytes.is_empty() {
                     log::warn!("{} was asked to stop", peer.name);
                 }
-                // Rank 0 stops for any other, and the others for rank 0. So it hears of the cause before its effects.
+                // Rank 0 stops when any rank does, and the others only when rank 0 does. So the first error that rank 0
+                // receives is the cause, and not another rank's reaction to it.
                 if from == 0 || self.rank == 0 {
                     self.inbox.halt(Some(text()).filter(|fault| !fault.is_empty()));
                 }
             }
             _ => {
-                self.inbox.open().messages.entry((from, tag)).or_default().push_back(bytes);
+                self.inbox.lock().messages.entry((from, tag)).or_default().push_back(bytes);
                 self.inbox.has_changed.notify_all();
             }
         }
@@ -206,7 +223,8 @@ impl CommThread {
             if *silence > self.timeout_seconds.saturating_mul(HEARTBEATS_PER_SECOND) {
                 peer.state = PeerState::Lost;
                 self.inbox.halt(Some(format!(
-                    "{} has given no sign of life for {} s: it has died or frozen, or its network is down",
+                    "{} has given no sign of life for {} s: it has died or frozen, or its network is down; check \
+                     that machine, or raise VLFT_RANK_TIMEOUT",
                     peer.name, self.timeout_seconds
                 )));
             }

@@ -1,4 +1,4 @@
-//! Which part of a step falls to which rank.
+//! How a step's work is divided among the ranks.
 //!
 //! Data parallelism (dp) divides a step's sequences among replicas of the model, and pipeline parallelism (pp) divides
 //! the layers among stages. A run uses one of the two, so either `dp_size` or `pp_size` is 1.
@@ -14,15 +14,15 @@ pub(crate) struct ParallelDims {
     /// In a pipeline this is also the rank.
     pub(crate) pp_rank: usize,
     pub(crate) pp_size: usize,
-    /// The first so many stages share the images. A tower that is trained stays on the first.
-    encoders: usize,
+    /// How many stages, from the first, load the vision tower. A tower that is trained stays on the first stage.
+    tower_stages: usize,
 }
 
 impl ParallelDims {
     pub(crate) fn new(parallel: Parallel, rank: usize, ranks: usize, trains_tower: bool) -> Self {
         let pp_size = if parallel == Parallel::Pipeline { ranks } else { 1 };
-        let encoders = if trains_tower { 1 } else { pp_size };
-        Self { dp_rank: rank / pp_size, dp_size: ranks / pp_size, pp_rank: rank % pp_size, pp_size, encoders }
+        let tower_stages = if trains_tower { 1 } else { pp_size };
+        Self { dp_rank: rank / pp_size, dp_size: ranks / pp_size, pp_rank: rank % pp_size, pp_size, tower_stages }
     }
 
     pub(crate) fn is_first(self) -> bool {
@@ -34,14 +34,14 @@ impl ParallelDims {
     }
 
     pub(crate) fn has_tower(self) -> bool {
-        self.pp_rank < self.encoders
+        self.pp_rank < self.tower_stages
     }
 
-    /// For each batch, the position of the stage that encodes its images: the one with the least work so far. `loads`
-    /// is the other work of each. The first batch stays with the first stage, which could only wait for it.
+    /// Assigns each micro-batch's images to the stage with the least work so far. `loads` is each stage's decoder work,
+    /// and `batches` each micro-batch's vision work. Stage 0 encodes the first, as it would otherwise wait idle for it.
     pub(crate) fn encoders(self, mut loads: Vec<usize>, batches: impl Iterator<Item = usize>) -> Vec<usize> {
         let choose = |(number, work)| {
-            let pp_rank = (0..self.encoders).filter(|_| number > 0).min_by_key(|&stage| loads[stage]).unwrap_or(0);
+            let pp_rank = (0..self.tower_stages).filter(|_| number > 0).min_by_key(|&stage| loads[stage]).unwrap_or(0);
             loads[pp_rank] += work;
             pp_rank
         };

@@ -1,14 +1,14 @@
 //! What `mpirun` or `srun` has told this process, through its environment.
 
-/// The variables with a process's rank and with the number of ranks. `mpirun` in a Slurm job sets its own and passes
-/// Slurm's on, so it comes first. `SLURM_NTASKS` would not do: a batch script has it too, and is a single process.
-const AMONG_ALL: [[&str; 2]; 3] = [
+/// Each launcher's variables for the rank and the world size. `mpirun` comes first, as inside a Slurm job it passes on
+/// Slurm's variables too. `SLURM_NTASKS` is not used: a batch script has it as well, and is a single process.
+const GLOBAL_VARIABLES: [[&str; 2]; 3] = [
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     ["PMI_RANK", "PMI_SIZE"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
 ];
-/// The same among the ranks of one machine.
-const ON_MACHINE: [[&str; 2]; 2] =
+/// The variables for the rank and the number of ranks within one machine.
+const LOCAL_VARIABLES: [[&str; 2]; 2] =
     [["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"], ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"]];
 
 /// This process among those that were started with it. Started by itself, it is rank 0 of 1.
@@ -17,7 +17,7 @@ const ON_MACHINE: [[&str; 2]; 2] =
 pub struct Launch {
     pub rank: usize,
     pub ranks: usize,
-    /// Among the ranks that share this machine's cores and GPUs. Slurm gives each task its own.
+    /// Among the ranks that share this machine's cores and GPUs. Under Slurm it is 0 of 1, as Slurm divides those.
     pub local_rank: usize,
     pub local_ranks: usize,
 }
@@ -32,12 +32,12 @@ impl std::fmt::Display for Launch {
 impl Launch {
     pub fn detect() -> Self {
         let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
-        let place = |names: &[[&str; 2]]| {
+        let read = |names: &[[&str; 2]]| {
             let first = names.iter().find_map(|[rank, ranks]| Some((number(rank).unwrap_or(0), number(ranks)?)));
             first.filter(|(rank, ranks)| rank < ranks).unwrap_or((0, 1))
         };
-        let (rank, ranks) = place(&AMONG_ALL);
-        let (local_rank, local_ranks) = place(&ON_MACHINE);
+        let (rank, ranks) = read(&GLOBAL_VARIABLES);
+        let (local_rank, local_ranks) = read(&LOCAL_VARIABLES);
         Self { rank, ranks, local_rank, local_ranks }
     }
 }

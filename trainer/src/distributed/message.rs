@@ -21,7 +21,7 @@ impl<T: Serialize + DeserializeOwned> Message for T {
     }
 }
 
-/// Tensors on the host, in an order that both sides know. A gradient that nothing has reached is absent.
+/// Tensors on the host, in an order that both sides know. None stands for a parameter without a gradient.
 #[derive(Default)]
 pub(crate) struct Arrays(pub(crate) Vec<Option<Array>>);
 
@@ -32,10 +32,8 @@ impl Arrays {
     }
 
     pub(crate) fn into_tensors(self, engine: &Engine) -> Result<Vec<Option<Tensor>>> {
-        self.0
-            .into_iter()
-            .map(|array| array.map(|array| engine.tensor(array.values, array.shape)).transpose())
-            .collect()
+        let tensor = |array: Array| engine.tensor(array.values, array.shape);
+        self.0.into_iter().map(|array| array.map(tensor).transpose()).collect()
     }
 
     pub(super) fn add(&mut self, other: Self) {
@@ -59,13 +57,13 @@ impl Message for Arrays {
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let end = bytes.iter().position(|&byte| byte == b'\n').context("it has no shapes")?;
-        let (shapes, mut rest): (Vec<Option<Vec<usize>>>, _) =
-            (serde_json::from_slice(&bytes[..end])?, &bytes[end + 1..]);
+        let end = bytes.iter().position(|&byte| byte == b'\n').context("the message has no shapes")?;
+        let shapes: Vec<Option<Vec<usize>>> = serde_json::from_slice(&bytes[..end])?;
+        let mut rest = &bytes[end + 1..];
         let mut array = |shape: Vec<usize>| {
-            let bytes_of_array =
-                rest.split_off(..shape.iter().product::<usize>() * size_of::<f32>()).context("it is cut short")?;
-            Ok(Array { shape, values: bytemuck::pod_collect_to_vec(bytes_of_array) })
+            let length = shape.iter().product::<usize>() * size_of::<f32>();
+            let values = rest.split_off(..length).context("the message is cut short")?;
+            Ok(Array { shape, values: bytemuck::pod_collect_to_vec(values) })
         };
         shapes.into_iter().map(|shape| shape.map(&mut array).transpose()).collect::<Result<_>>().map(Self)
     }

@@ -9,7 +9,7 @@ mod mpi;
 mod pipeline;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
@@ -26,13 +26,11 @@ pub(crate) use pipeline::PipelineComm;
 
 const TIMEOUT_VARIABLE: &str = "VLFT_RANK_TIMEOUT";
 const TIMEOUT_SECONDS: u32 = 30;
-/// How often a rank that waits for a message looks at its stop flag, which a signal sets without waking it.
-const STOP_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Messages from one rank keep their order only within a topic.
+/// Messages from one rank keep their order only within a tag.
 #[derive(Clone, Copy)]
 pub(crate) enum Tag {
-    /// What all ranks take part in.
+    /// Collective operations, and rank 0's instructions.
     Common,
     Features,
     Forward,
@@ -52,7 +50,7 @@ pub(crate) fn host() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").map_or("this machine".into(), |name| name.trim().to_owned())
 }
 
-/// Of a rank on this machine, as in "rank 1 on spark-2".
+/// The name in messages of a rank on this machine, such as "rank 1 on spark-2".
 fn name_of(rank: usize) -> String {
     format!("rank {rank} on {}", host())
 }
@@ -71,21 +69,20 @@ impl ProcessGroup {
         let (connected, is_connected) = mpsc::channel();
         let group = Self { rank, ranks, inbox: Arc::default(), requests };
         let inbox = group.inbox.clone();
-        let name = group.name();
-        let patience = timeout_seconds()?;
+        let timeout = timeout_seconds()?;
         let comm_thread = std::thread::Builder::new().name("comm".into()).spawn(move || {
             let transport = connect(launch)?;
             connected.send(())?;
-            anyhow::Ok(CommThread::new(transport, inbox, [rank, ranks], name, patience).run(&queue))
+            anyhow::Ok(CommThread::new(transport, inbox, launch, timeout).run(&queue))
         })?;
         // A launcher may take long to start them all, so this is no error.
-        let mut connection = is_connected.recv_timeout(Duration::from_secs(patience.into()));
+        let mut connection = is_connected.recv_timeout(Duration::from_secs(timeout.into()));
         if connection == Err(RecvTimeoutError::Timeout) {
-            log::warn!(target: OF_THIS_MACHINE, "the other ranks have not started after {patience} s; still waiting");
+            log::warn!(target: OF_THIS_MACHINE, "the other ranks have not started after {timeout} s; still waiting");
             connection = is_connected.recv().map_err(Into::into);
         }
         let result = connection.map_err(Into::into).and_then(|()| work(&group));
-        let result = result.map_err(|error| group.blame(error));
+        let result = result.map_err(|error| group.name_failed_rank(error));
         let fault = result.as_ref().err().filter(|error| !error.is::<Stopped>()).map(|error| format!("{error:#}"));
         group.enqueue(CommRequest::Shutdown { fault });
         let leader_has_shut_down = comm_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
@@ -108,30 +105,26 @@ impl ProcessGroup {
         self.rank == 0
     }
 
-    fn name(&self) -> String {
-        name_of(self.rank)
-    }
-
-    /// It is also set when another rank stops.
+    /// Set by a signal, by the memory monitor, or when another rank stops.
     pub(crate) fn stop_flag(&self) -> Arc<AtomicBool> {
         self.inbox.stop.clone()
     }
 
     /// Whether another rank has failed, and not just been asked to stop.
     pub(crate) fn has_fault(&self) -> bool {
-        self.inbox.open().fault.is_some()
+        self.inbox.fault().is_some()
     }
 
-    /// Names the rank that is behind an error.
-    fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+    /// Adds this rank's name to its error. If another rank's failure has stopped this one, returns that error instead.
+    fn name_failed_rank(&self, error: anyhow::Error) -> anyhow::Error {
         if error.is::<Stopped>() {
-            return self.inbox.open().fault.clone().map_or(error, |fault| anyhow!(fault));
+            return self.inbox.fault().map_or(error, |fault| anyhow!(fault));
         }
-        error.context(self.name())
+        error.context(name_of(self.rank))
     }
 
-    /// However the run ends, no rank will exit, and so make the launcher kill the others, while rank 0 is saving.
-    pub(crate) fn let_leader_finish(&self) {
+    /// Keeps this rank from exiting before rank 0. The launcher would otherwise kill rank 0 while it saves.
+    pub(crate) fn wait_for_leader_on_exit(&self) {
         self.enqueue(CommRequest::WaitForLeader);
     }
 
@@ -140,13 +133,13 @@ impl ProcessGroup {
         self.requests.send(request).ok();
     }
 
-    /// Returns at once.
+    /// Queues the message, and returns without waiting.
     pub(crate) fn send(&self, to: usize, tag: Tag, message: &impl Message) -> Result<()> {
         self.enqueue(CommRequest::Send { to, tag: tag as u8, bytes: message.to_bytes()?.into() });
         Ok(())
     }
 
-    /// Sends to all the others.
+    /// Sends to every other rank.
     pub(crate) fn send_to_all(&self, message: &impl Message) -> Result<()> {
         if self.ranks > 1 {
             let tag = Tag::Common as u8;
@@ -159,63 +152,56 @@ impl ProcessGroup {
 
     /// Waits for the message, or fails with [`Stopped`].
     pub(crate) fn receive<M: Message>(&self, from: usize, tag: Tag) -> Result<M> {
-        let mut received = self.inbox.open();
-        let bytes = loop {
-            if let Some(bytes) = received.messages.entry((from, tag as u8)).or_default().pop_front() {
-                break bytes;
-            }
-            ensure!(!self.inbox.stop.load(Ordering::Relaxed), Stopped);
-            received = self
-                .inbox
-                .has_changed
-                .wait_timeout(received, STOP_POLL_INTERVAL)
-                .unwrap_or_else(|error| error.into_inner())
-                .0;
-        };
-        drop(received);
+        let bytes = self.inbox.wait_for(from, tag as u8).ok_or(Stopped)?;
         M::from_bytes(&bytes)
-            .with_context(|| format!("cannot read what rank {from} sent; run one build of vlft on all"))
+            .with_context(|| format!("cannot read what rank {from} sent; run the same build of vlft on all ranks"))
     }
 
-    /// Gives every rank the message of the rank `from`, which alone must have one.
-    pub(crate) fn broadcast<M: Message>(&self, from: usize, message: Option<M>) -> Result<M> {
-        message.map_or_else(|| self.receive(from, Tag::Common), |message| self.send_to_all(&message).map(|()| message))
+    /// Gives every rank the message of rank 0. The other ranks must pass None.
+    pub(crate) fn broadcast<M: Message>(&self, message: Option<M>) -> Result<M> {
+        message.map_or_else(|| self.receive(0, Tag::Common), |message| self.send_to_all(&message).map(|()| message))
+    }
+
+    /// Returns once every rank has called it.
+    pub(crate) fn barrier(&self) -> Result<()> {
+        self.all_gather(()).map(drop)
     }
 
     /// Gives every rank the messages of all, by rank.
     pub(crate) fn all_gather<M: Message>(&self, message: M) -> Result<Vec<M>> {
         self.send_to_all(&message)?;
         let mut message = Some(message);
-        let of = |from| message.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Tag::Common), Ok);
-        (0..self.ranks).map(of).collect()
+        let message_of =
+            |from| message.take_if(|_| from == self.rank).map_or_else(|| self.receive(from, Tag::Common), Ok);
+        (0..self.ranks).map(message_of).collect()
     }
 
-    /// Rank 0 adds them up in the order of the ranks, so that all have the same bits, in every run.
+    /// Sums all ranks' arrays. Rank 0 adds them in rank order, so that every rank and every run gets the same bits.
     pub(crate) fn all_reduce(&self, mut arrays: Arrays) -> Result<Arrays> {
         if !self.is_leader() {
             self.send(0, Tag::Common, &std::mem::take(&mut arrays))?;
-            return self.broadcast(0, None);
+            return self.broadcast(None);
         }
         for from in 1..self.ranks {
             arrays.add(self.receive(from, Tag::Common)?);
         }
-        self.broadcast(0, Some(arrays))
+        self.broadcast(Some(arrays))
     }
 
-    /// Fails unless every rank has the same value for each of these names.
+    /// `facts` are names with their values. Fails, listing the differences, unless all ranks have the same values.
     pub(crate) fn ensure_equal(&self, facts: Vec<(String, String)>) -> Result<()> {
-        let all = self.all_gather((self.name(), facts))?;
+        let all = self.all_gather((name_of(self.rank), facts))?;
         let mut differences = Vec::new();
         if self.is_leader() {
-            for (name, facts) in &all[1..] {
+            for (rank_name, facts) in &all[1..] {
                 for ((key, theirs), (_, ours)) in facts.iter().zip(&all[0].1).filter(|(theirs, ours)| theirs != ours) {
-                    differences.push(format!("{key} is {theirs} for {name}, but {ours} for rank 0"));
+                    differences.push(format!("{key} is {theirs} for {rank_name}, but {ours} for rank 0"));
                 }
             }
         }
         let list = Dataset::list(&differences);
         ensure!(list.is_empty(), "the ranks differ:{list}\nGive each the same vlft, config, model and data");
-        self.broadcast(0, self.is_leader().then_some(()))
+        self.broadcast(self.is_leader().then_some(()))
     }
 }
 

@@ -15,11 +15,11 @@ use super::comm_thread::Transport;
 
 /// MPI counts in `i32`, so a message goes in pieces.
 const PIECE_BYTES: usize = 1 << 20;
-/// In the tag of each piece but a message's last.
+/// This bit is set in the tag of every piece but a message's last.
 const HAS_MORE: i32 = 1 << u8::BITS;
 
 pub(super) struct Mpi {
-    /// Dropping it waits for every rank.
+    /// Dropping a `Universe` finalizes MPI, which waits for every rank. Only `close` does that.
     universe: ManuallyDrop<Universe>,
     outgoing: VecDeque<Transfer<Arc<Vec<u8>>>>,
     /// By sender.
@@ -28,12 +28,12 @@ pub(super) struct Mpi {
 
 #[derive(Default)]
 struct Incoming {
-    /// Each with its tag.
+    /// The pieces that are being received, each with its tag.
     pieces: VecDeque<(i32, Transfer<Vec<u8>>)>,
     message: Vec<u8>,
 }
 
-/// A buffer that is MPI's until its request is done. Dropped before that, it leaks.
+/// A request with the buffer that MPI uses until it is done. If dropped earlier, it leaks the buffer, which is safe.
 struct Transfer<B>(Option<ManuallyDrop<(Request<'static, [u8]>, B)>>);
 
 impl<B> Transfer<B> {
@@ -50,18 +50,18 @@ impl<B> Transfer<B> {
 }
 
 impl Mpi {
-    /// No other thread may call MPI.
+    /// Only the calling thread may use MPI afterwards.
     pub(super) fn connect(launch: Launch) -> Result<Self> {
-        let (universe, _) = mpi::initialize_with_threading(Threading::Funneled).context("MPI was started before")?;
+        let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
+            .context("MPI has already been initialized in this process")?;
         let universe = ManuallyDrop::new(universe);
         let Launch { rank, ranks, .. } = launch;
-        let found = [universe.world().rank(), universe.world().size()].map(|number| number as usize);
+        let mpi_rank = universe.world().rank() as usize;
+        let mpi_ranks = universe.world().size() as usize;
         ensure!(
-            found == [rank, ranks],
-            "this process was started as rank {rank} of {ranks}, but to MPI it is rank {} of {}; use the mpirun of the \
-             MPI that vlft was built with, or srun --mpi=pmix",
-            found[0],
-            found[1]
+            mpi_rank == rank && mpi_ranks == ranks,
+            "this process was started as rank {rank} of {ranks}, but to MPI it is rank {mpi_rank} of {mpi_ranks}; use \
+             the mpirun of the MPI that vlft was built with, or srun --mpi=pmix"
         );
         let incoming = (0..ranks).map(|_| Incoming::default()).collect();
         Ok(Self { universe, outgoing: VecDeque::new(), incoming })

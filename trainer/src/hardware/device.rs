@@ -9,47 +9,37 @@ use vlft_ops::Engine;
 
 use crate::config::{Device, ModelSettings};
 
-/// `local_rank` counts the ranks on this machine, which take its GPUs in turn.
+/// `local_rank` is this rank's number on its machine. With "auto", the ranks of a machine take its GPUs in turn.
 pub(crate) fn open(settings: &ModelSettings, local_rank: usize) -> Result<Engine> {
-    let engine = match settings.device {
-        Device::Cpu => cpu()?,
-        Device::Cuda(number) => gpu::open(number).context("model.device")?,
-        Device::Auto => match gpu::choose("/".as_ref(), local_rank) {
-            Choice::Gpu(number) => gpu::open(number).context("model.device")?,
-            Choice::NoGpu => cpu()?,
-            Choice::Unusable(reason) => {
-                log::warn!(target: vlft_weights::OF_THIS_MACHINE, "using the CPU: {reason}");
-                cpu()?
-            }
-        },
+    let gpu_number = match settings.device {
+        Device::Cpu => None,
+        Device::Cuda(number) => Some(number),
+        Device::Auto => gpu::choose("/".as_ref(), local_rank).unwrap_or_else(|reason| {
+            log::warn!(target: vlft_weights::OF_THIS_MACHINE, "using the CPU: {reason}");
+            None
+        }),
     };
+    let engine = gpu_number.map_or_else(cpu, |number| gpu::open(number).context("model.device"))?;
     Ok(match settings.dtype.dtype() {
         Some(dtype) => engine.with_dtype(dtype),
         None => engine,
     })
 }
 
-/// `VLFT_CPU` names an instruction set other than the fastest.
+/// Uses the fastest instruction set, unless `VLFT_CPU` names another.
 fn cpu() -> Result<Engine> {
     let Some(name) = std::env::var("VLFT_CPU").ok().filter(|name| !name.is_empty()) else { return Ok(Engine::cpu()) };
-    let cpus = Cpu::available();
     let names = Vec::from_iter(Cpu::available().into_iter().map(Cpu::name)).join(", ");
-    let cpu = cpus.into_iter().find(|cpu| cpu.name() == name);
+    let cpu = Cpu::available().into_iter().find(|cpu| cpu.name() == name);
     cpu.map(Engine::with_kernels).with_context(|| format!("VLFT_CPU is {name:?}; this CPU has {names}"))
 }
 
-/// What `model.device = "auto"` finds.
-enum Choice {
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    Gpu(usize),
-    NoGpu,
-    /// There is a GPU or its driver, so the user must be told why it is not used, and what to do.
-    Unusable(String),
-}
+/// The number of the GPU that "auto" takes, or None on a machine without one. The error says why a GPU cannot be used.
+type Choice = Result<Option<usize>, String>;
 
-/// What a user who may expect a GPU should be told, where none is used.
+/// Why this machine's GPU cannot be used, and the remedy. None if it can be used, or if there is no GPU.
 pub(crate) fn why_no_gpu() -> Option<String> {
-    if let Choice::Unusable(reason) = gpu::choose("/".as_ref(), 0) { Some(reason) } else { None }
+    gpu::choose("/".as_ref(), 0).err()
 }
 
 #[cfg(feature = "cuda")]
@@ -65,9 +55,9 @@ mod gpu {
     pub(super) fn choose(root: &Path, local_rank: usize) -> Choice {
         let number = gpu_count().map(|count| local_rank % count);
         match number.and_then(|number| check_gpu(number).map(|_| number)) {
-            Ok(number) => Choice::Gpu(number),
-            Err(Unusable::NoDriver) if !has_nvidia_gpu(root) => Choice::NoGpu,
-            Err(reason) => Choice::Unusable(reason.to_string()),
+            Ok(number) => Ok(Some(number)),
+            Err(Unusable::NoDriver) if !has_nvidia_gpu(root) => Ok(None),
+            Err(reason) => Err(reason.to_string()),
         }
     }
 }
@@ -84,9 +74,9 @@ mod gpu {
 
     pub(super) fn choose(root: &Path, _: usize) -> Choice {
         if !has_nvidia_gpu(root) {
-            return Choice::NoGpu;
+            return Ok(None);
         }
-        Choice::Unusable(format!("this machine has an NVIDIA GPU, but this build has no CUDA; to use it, {REMEDY}"))
+        Err(format!("this machine has an NVIDIA GPU, but this build has no CUDA; to use it, {REMEDY}"))
     }
 }
 
@@ -111,9 +101,9 @@ mod tests {
     #[test]
     fn a_machine_with_a_gpu_is_told_of_the_cuda_build() {
         let root = tempfile::tempdir().unwrap();
-        assert!(matches!(gpu::choose(root.path(), 0), Choice::NoGpu));
+        assert!(matches!(gpu::choose(root.path(), 0), Ok(None)));
         fs::create_dir_all(root.path().join("proc/driver/nvidia/gpus")).unwrap();
-        assert!(matches!(gpu::choose(root.path(), 0), Choice::Unusable(advice) if advice.contains("--features cuda")));
+        assert!(matches!(gpu::choose(root.path(), 0), Err(advice) if advice.contains("--features cuda")));
     }
 
     #[test]

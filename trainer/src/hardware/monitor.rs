@@ -13,18 +13,22 @@ use crate::hardware::memory::{self, MemoryBudget};
 
 const PERIOD: Duration = Duration::from_millis(50);
 
-/// Watches until it is dropped.
+/// A thread that polls the available memory until this is dropped, and sets the stop flag if it runs short.
 pub(crate) struct MemoryMonitor {
     _alive: Sender<()>,
 }
 
 impl MemoryMonitor {
     pub(crate) fn start(engine: &Engine, stop: Arc<AtomicBool>) -> Result<Self> {
-        // The plan leaves the whole reserve. Half of it is for the plan's errors, and half for saving.
-        Self::on(memory::available, MemoryBudget::of(engine)?.reserve / 2, stop)
+        // The plan leaves the reserve free. A run may use half of it; the other half is for saving the checkpoint.
+        Self::polling(memory::available, MemoryBudget::of(engine)?.reserve / 2, stop)
     }
 
-    fn on(available: impl Fn() -> Option<usize> + Send + 'static, floor: usize, stop: Arc<AtomicBool>) -> Result<Self> {
+    fn polling(
+        available: impl Fn() -> Option<usize> + Send + 'static,
+        floor: usize,
+        stop: Arc<AtomicBool>,
+    ) -> Result<Self> {
         let stop_if_short = move || {
             let Some(left) = available().filter(|&left| left < floor) else { return false };
             let [left, floor] = [left, floor].map(|bytes| human_bytes(bytes as u64));
@@ -56,7 +60,7 @@ mod tests {
         let (readings, next) = mpsc::sync_channel(0);
         let stop = Arc::<AtomicBool>::default();
         let flag = stop.clone();
-        let monitor = std::thread::spawn(move || MemoryMonitor::on(move || next.recv().ok(), 100, flag).unwrap());
+        let monitor = std::thread::spawn(move || MemoryMonitor::polling(move || next.recv().ok(), 100, flag).unwrap());
         [500, 100, 101].into_iter().for_each(|left| readings.send(left).unwrap());
         assert!(!stop.load(Ordering::Relaxed));
         readings.send(99).unwrap();

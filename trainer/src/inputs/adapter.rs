@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vlft_models::{Model, Selection};
 use vlft_weights::{Adapter, AdapterSettings, Factors, files};
 
 use crate::config::LoraSettings;
 
-/// What to evaluate, or to ask.
+/// The adapter that `eval` and `generate` use.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum AdapterSource {
@@ -21,7 +21,7 @@ pub enum AdapterSource {
     Base,
 }
 
-/// The adapter's shape, and its values if it continues another.
+/// The adapter to train: its targets and settings, and the adapter that supplies its first values, if any.
 pub(crate) struct LoraSpec {
     pub(crate) selection: Selection,
     pub(crate) settings: AdapterSettings,
@@ -43,8 +43,10 @@ impl AdapterShape {
 }
 
 impl LoraSpec {
-    /// Settles what `lora` leaves open: from the adapter in `start`, or else by the defaults.
-    pub(crate) fn new(model: &Model, lora: &LoraSettings, start: Option<&Path>) -> Result<Self> {
+    /// A key that `lora` leaves unset comes from the adapter in `lora.init_from`, or else has its default.
+    pub(crate) fn new(model: &Model, lora: &LoraSettings, resumed: Option<&Path>) -> Result<Self> {
+        // The checkpoint of a resumed run has the same shape as that adapter, which may have been deleted since.
+        let start = lora.init_from.as_deref().map(|init_from| resumed.unwrap_or(init_from));
         let adapter = start.map(|folder| read(model, folder)).transpose()?;
         let default = AdapterSettings { rank: 16, alpha: 32.0, dropout: 0.0, rslora: false };
         let inherited = adapter.as_ref().map_or(default, |adapter| adapter.settings);
@@ -70,20 +72,17 @@ impl LoraSpec {
                 "{folder} has rank {rank}, alpha {alpha} and rslora {rslora}, unlike the config; set lora.rank, \
                  lora.alpha and lora.rslora to these, or remove them"
             );
-            let earlier = model.selection_of(adapter);
-            let odd = earlier
-                .names()
-                .chain(selection.names())
-                .find(|&name| earlier.contains(name) != selection.contains(name));
-            ensure!(
-                odd.is_none(),
-                "{folder} and the config do not adapt the same weights, such as {}; remove lora.targets and \
-                 lora.vision_targets to take the adapter's",
-                odd.unwrap_or_default()
-            );
+            let targets = model.selection_of(adapter);
+            let is_unmatched = |name: &&str| targets.contains(name) != selection.contains(name);
+            if let Some(name) = targets.names().chain(selection.names()).find(is_unmatched) {
+                bail!(
+                    "{folder} and the config do not adapt the same weights, such as {name}; remove lora.targets and \
+                     lora.vision_targets to take the adapter's"
+                );
+            }
         }
         if selection.has_experts() && settings.dropout > 0.0 {
-            log::warn!("lora.dropout leaves the experts out, as PEFT has no dropout for them");
+            log::warn!("lora.dropout does not apply to the experts, as PEFT has no dropout for them");
         }
         Ok(Self { selection, settings, start: adapter })
     }
@@ -92,16 +91,15 @@ impl LoraSpec {
         AdapterShape { settings: self.settings, targets: self.selection.names().map(str::to_owned).collect() }
     }
 
-    /// The adapter in `checkpoint`. Where this spec has an adapter to start from, that is the one.
-    pub(crate) fn into_resumed(self, model: &Model, checkpoint: &Path) -> Result<Adapter> {
-        Ok(Adapter { settings: self.settings, ..self.start.map_or_else(|| read(model, checkpoint), Ok)? })
-    }
-
-    pub(crate) fn into_adapter(self, seed: u64) -> Adapter {
-        match self.start {
-            Some(start) => Adapter { settings: self.settings, ..start },
-            None => self.selection.fresh_adapter(self.settings, seed),
-        }
+    /// The first values come from the `resumed` checkpoint, else from `lora.init_from`, else at random from `seed`.
+    pub(crate) fn into_adapter(self, model: &Model, resumed: Option<&Path>, seed: u64) -> Result<Adapter> {
+        let start = match (self.start, resumed) {
+            // In a resumed run, `new` has read this from the checkpoint.
+            (Some(start), _) => start,
+            (None, Some(checkpoint)) => read(model, checkpoint)?,
+            (None, None) => self.selection.fresh_adapter(self.settings, seed),
+        };
+        Ok(Adapter { settings: self.settings, ..start })
     }
 }
 
@@ -109,7 +107,7 @@ pub(crate) fn read(model: &Model, folder: &Path) -> Result<Adapter> {
     Adapter::read(folder, &model.targets(), model.schema())
 }
 
-/// What the adapter's config calls its model.
+/// The base model's id or folder, as the adapter's config gives it.
 pub(crate) fn base_id(folder: &Path) -> Option<String> {
     let config: serde_json::Value = files::read_json(&folder.join(Adapter::CONFIG)).ok()?;
     config["base_model_name_or_path"].as_str().map(str::to_owned)

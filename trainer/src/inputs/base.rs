@@ -13,9 +13,9 @@ use crate::config::ModelSettings;
 pub(crate) struct Base {
     source: Source,
     pub(crate) model: Model,
-    /// By tensor name. Absent ones take no room.
+    /// Each tensor's stored format and size, by name. A tensor that is not listed takes no memory.
     storage: BTreeMap<String, Storage>,
-    /// Present if the weights were on the disk from the start.
+    /// Present if the weights were already on the disk when the model was opened.
     checkpoint: Option<Checkpoint>,
 }
 
@@ -35,7 +35,7 @@ impl Base {
         self.source.folder()
     }
 
-    /// Of a model from the hub.
+    /// None for a model in a local folder.
     pub(crate) fn commit(&self) -> Option<String> {
         self.source.commit().map(str::to_owned)
     }
@@ -53,13 +53,13 @@ impl Base {
         Checkpoint::open(self.source.folder(), self.model.schema())
     }
 
-    /// How a tensor is held in memory.
+    /// A tensor's format and size in memory, after `quantization`.
     pub(crate) fn storage(&self, spec: &TensorSpec, quantization: Quantization) -> Option<Storage> {
         self.storage.get(&spec.name).map(|&stored| spec.rounded(stored, quantization).unwrap_or(stored))
     }
 }
 
-/// Tells the model in `folder` from any other: by its config, its image settings and its weights.
+/// A digest that identifies the model in `folder`: it covers its config, its image settings and its weights.
 pub(crate) fn fingerprint(folder: &Path, checkpoint: &Checkpoint) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(checkpoint.fingerprint().as_bytes());
@@ -72,7 +72,7 @@ pub(crate) fn fingerprint(folder: &Path, checkpoint: &Checkpoint) -> Result<Stri
     Ok(hasher.finalize().to_hex().to_string())
 }
 
-/// What config.json says of the types, where there are no shards to ask.
+/// Estimates each tensor's storage from config.json, for a model whose shards' headers are not available.
 pub(crate) fn announced_storage(folder: &Path, model: &Model) -> Result<BTreeMap<String, Storage>> {
     let config: Value = files::read_json(&folder.join("config.json"))?;
     let types = [&config, &config["text_config"]].map(|part| [&part["dtype"], &part["torch_dtype"]]);

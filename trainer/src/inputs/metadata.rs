@@ -14,13 +14,14 @@ use vlft_weights::{Packaging, files};
 use crate::config::{Precision, Quantize};
 
 pub(crate) const FILE: &str = "vlft.json";
-/// Of state.json and of vlft.json.
+/// The format version of vlft.json and of a checkpoint's state.json.
 pub(crate) const FORMAT_VERSION: u64 = 2;
 
+/// How the held-out examples were chosen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum SplitMethod {
-    /// That of format version 1.
+    /// By their position in the file, as format version 1 did.
     #[default]
     ByLine,
     ByContent,
@@ -32,7 +33,7 @@ pub(crate) enum SplitMethod {
 pub(crate) struct AdapterMetadata {
     pub(crate) format_version: u64,
     pub(crate) quantize: Quantize,
-    /// How the model was stored.
+    /// The base model's weight formats.
     pub(crate) base: Option<Packaging>,
     pub(crate) max_pixels: Option<u32>,
     pub(crate) longest_edge: Option<u32>,
@@ -41,40 +42,40 @@ pub(crate) struct AdapterMetadata {
 
     /// The commit of a model from the hub.
     pub(crate) revision: Option<String>,
-    /// The branch or tag that led to it, unless that was the main one.
+    /// The branch or tag that `model.revision` named, if it was set.
     pub(crate) branch: Option<String>,
     pub(crate) dtype: Precision,
     pub(crate) fingerprint: Option<String>,
     /// The keys of the model's config.json that decide whether a server loads it.
     pub(crate) base_config: Value,
-    /// What all training examples share.
+    /// The prompt and the system message, where all training examples have the same.
     #[serde(flatten)]
     pub(crate) request: Request,
-    /// `data.prompt`, which records with a question of their own did not use.
+    /// `data.prompt`. Only the records without a question used it.
     pub(crate) data_prompt: Option<String>,
     pub(crate) thinking: Option<bool>,
     pub(crate) chat_template: Option<String>,
-    /// That is not the template which servers find in the model's files.
+    /// `chat_template` differs from the template that a server would find in the model's files.
     pub(crate) has_other_template: bool,
-    /// An answer starts inside the model's reasoning.
+    /// The template opens a `<think>` block, so every answer starts with reasoning.
     pub(crate) opens_reasoning: bool,
     pub(crate) stop_tokens: Vec<u32>,
     /// In a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) merged_adapters: Vec<String>,
-    /// The digests of the adapters that it was converted from or continues, and whose updates it therefore includes.
+    /// The digests of the adapters that this one was converted or trained from, and whose updates it includes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) ancestors: Vec<String>,
     pub(crate) split: SplitMethod,
     pub(crate) held_out_examples: Digests,
-    /// In this run, and in those that it continues.
+    /// The examples of this run, and of the earlier runs whose adapters it started from.
     pub(crate) trained_on: Option<Digests>,
-    /// One of those runs has not recorded what it was trained on.
+    /// An earlier run did not record its examples, so `trained_on` may lack some.
     pub(crate) has_incomplete_history: bool,
 }
 
 impl AdapterMetadata {
-    /// An adapter from elsewhere has none, and so has recorded nothing.
+    /// None if the folder has no vlft.json, as for an adapter from another trainer.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         let Some(json) = path.exists().then(|| files::read_json::<Value>(&path)).transpose()? else { return Ok(None) };
@@ -87,17 +88,17 @@ impl AdapterMetadata {
         files::parse(&json).map(Some).with_context(|| path.display().to_string())
     }
 
-    /// That of the model which `id` names, if it is a merge in a folder.
+    /// The metadata of the model `id`, if that is a folder that `vlft merge` wrote.
     pub(crate) fn of_merge(id: impl AsRef<Path>) -> Result<Option<Self>> {
         Ok(Self::read(id.as_ref())?.filter(|recorded| !recorded.merged_adapters.is_empty()))
     }
 
-    /// Fails if the adapter, whose weights are in `file`, is already in this merged model's.
+    /// Fails if the adapter whose weights are in `file`, or one of its ancestors, is already merged into this model.
     pub(crate) fn ensure_not_merged(&self, model: &str, file: &Path, remedy: &str) -> Result<()> {
         let folder = file.parent().unwrap_or(file);
         ensure!(
             !lineage(file)?.iter().any(|digest| self.merged_adapters.contains(digest)),
-            "{}, or an adapter that it continues, is already merged into {model}, and would count twice; {remedy}",
+            "{}, or an adapter that it continues, is already merged into {model}, and would be applied twice; {remedy}",
             folder.display()
         );
         Ok(())
@@ -107,7 +108,7 @@ impl AdapterMetadata {
         self.max_pixels.map(ImageSize::MaxPixels).or(self.longest_edge.map(ImageSize::LongestEdge))
     }
 
-    /// The template that it was trained with, and the file that this is from, unless it is simply the model's.
+    /// The path and text of the chat template that the adapter in `folder` was trained with. None means the model's.
     pub(crate) fn template(&self, folder: &Path, model: &Path) -> Result<Option<(PathBuf, String)>> {
         match &self.chat_template {
             Some(source) => Ok(Some((folder.join(FILE), source.clone()))),
@@ -116,7 +117,7 @@ impl AdapterMetadata {
         }
     }
 
-    /// Works out from the `model`'s folder what format version 1, or an adapter from elsewhere, does not say.
+    /// Derives from the `model` folder the template's traits, which version 1 and other trainers do not record.
     pub(crate) fn complete(&mut self, model: &Path) -> Result<()> {
         if self.format_version < 2 {
             let recorded = self.template(model, model)?;
@@ -128,7 +129,7 @@ impl AdapterMetadata {
     }
 }
 
-/// Format version 1 took chat_template.jinja before any other.
+/// Format version 1 preferred chat_template.jinja to the model's other templates.
 pub(crate) fn template_of_version_1(model: &Path) -> Result<Option<(PathBuf, String)>> {
     Ok(vlft_data::chat_templates(model)?.into_iter().find(|(path, _)| path.ends_with("chat_template.jinja")))
 }

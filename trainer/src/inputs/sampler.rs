@@ -1,4 +1,4 @@
-//! Which examples each step has. That follows from the step's number alone, so a checkpoint needs no data position.
+//! Which examples each step has. They follow from the step's number alone, so a checkpoint needs no data position.
 
 use std::cell::RefCell;
 
@@ -6,17 +6,17 @@ use vlft_data::random;
 
 use crate::config::Settings;
 
-/// Examples that are expanded to sequences at a time in an evaluation.
+/// An evaluation tokenizes and packs this many examples at a time.
 pub(crate) const EVALUATION_CHUNK: usize = 64;
 
 pub(crate) struct Sampler {
     examples: usize,
     step_examples: usize,
-    /// Absent where the examples keep their order.
+    /// The random key of the shuffle. None if `data.shuffle` is off.
     shuffle_key: Option<u64>,
     pub(crate) epoch_steps: usize,
     pub(crate) steps: usize,
-    /// The epoch that was last asked for.
+    /// Caches the latest epoch's permutation, so that it is not computed for each step.
     order: RefCell<Option<EpochOrder>>,
 }
 
@@ -52,7 +52,7 @@ impl Sampler {
         rest.iter().copied().take(if done < self.steps { self.step_examples } else { 0 }).collect()
     }
 
-    /// Whether another epoch follows that of the step after `done` steps.
+    /// Whether the examples of the step that follows `done` steps can come again in a later epoch.
     pub(crate) fn has_later_epoch(&self, done: usize) -> bool {
         (done + 1).next_multiple_of(self.epoch_steps) < self.steps
     }

@@ -1,4 +1,4 @@
-//! A plan as it was made: its choices, and what each rank will hold.
+//! A finished memory plan: its choices, each rank's allocations, and the advice for a run that does not fit.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ use crate::distributed::ParallelDims;
 pub(crate) struct Execution {
     /// Sequences are packed up to this many tokens. A longer one goes alone.
     pub(crate) batch_tokens: usize,
-    /// The first so many of each rank's.
+    /// Gradient checkpointing applies to this many of each rank's layers, counted from its first.
     pub(crate) recomputed_layers: usize,
 }
 
@@ -23,28 +23,28 @@ pub(crate) struct Execution {
 pub(crate) struct Plan {
     pub(crate) quantization: Quantization,
     pub(crate) execution: Execution,
-    /// By rank.
     pub(crate) ranks: Vec<RankPlan>,
 }
 
-/// One rank's part.
+/// One rank's share of the model, and its memory in bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct RankPlan {
     pub(crate) dims: ParallelDims,
     pub(crate) stage: Stage,
-    /// Bytes by purpose, without the cache.
+    /// The name and size of everything but the feature cache.
     pub(super) allocations: Vec<(String, usize)>,
-    /// What no setting saves: the program, and the weights in NF4.
+    /// The part that no setting can reduce: the program, and the weights in NF4.
     pub(super) fixed_bytes: usize,
+    /// For cached vision features, which are always in the host's memory.
     pub(crate) cache_bytes: usize,
-    /// What generation may keep in this stage.
+    /// For the KV caches and recurrent states of generation.
     pub(crate) generation_bytes: usize,
     pub(super) limit: usize,
-    /// Where all the above, but for the cache, is in a GPU's own memory.
+    /// Present beside a discrete GPU. `allocations` and `limit` are then the GPU's, and this is the host's.
     pub(super) host: Option<HostBudget>,
 }
 
-/// In bytes, without the cache.
+/// In bytes, without the feature cache.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct HostBudget {
     pub(super) peak: usize,
@@ -52,41 +52,36 @@ pub(super) struct HostBudget {
 }
 
 impl RankPlan {
-    /// Generation needs room for one answer. For more, it takes the memory that lies `idle` between steps, which leaves
-    /// the peak as it is; where there is none, up to half of what is free.
+    /// Generation needs the bytes for `one` answer, and can use those for a whole `batch`. It takes the activations'
+    /// memory that is `idle` between steps, which does not raise the peak. Without any, it takes half of what is free.
     pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], idle: usize) {
         let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
         self.generation_bytes = (idle + free).min(batch).max(one);
         self.allocations.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
     }
 
-    /// Bytes by purpose.
+    /// The name and size of each part of the peak.
     pub(crate) fn breakdown(&self) -> Vec<(String, usize)> {
-        let all = self
-            .allocations
-            .iter()
-            .cloned()
-            .chain(self.host.is_none().then(|| ("vision feature cache".into(), self.cache_bytes)));
-        all.filter(|&(_, bytes)| bytes > 0).collect()
+        let cache = self.host.is_none().then(|| ("vision feature cache".into(), self.cache_bytes));
+        self.allocations.iter().cloned().chain(cache).filter(|&(_, bytes)| bytes > 0).collect()
     }
 
     pub(crate) fn peak(&self) -> usize {
-        self.allocations.iter().map(|(_, bytes)| bytes).sum::<usize>()
-            + if self.host.is_none() { self.cache_bytes } else { 0 }
+        self.breakdown().iter().map(|(_, bytes)| bytes).sum()
     }
 
-    /// Negative where there is room to spare.
+    /// The bytes above the limit: negative if there is memory to spare.
     pub(super) fn excess(&self) -> i128 {
         let on_host = self.host.filter(|host| host.peak > host.limit).map(|host| (host.peak - host.limit) as i128);
         on_host.unwrap_or(self.peak() as i128 - self.limit as i128)
     }
 
-    /// Of the host's memory, in a budget that fits.
+    /// The host's unplanned bytes. The rank must fit.
     pub(super) fn spare_on_host(&self) -> usize {
         self.host.map_or_else(|| self.limit - self.peak(), |host| host.limit - host.peak)
     }
 
-    /// What it holds of the model.
+    /// The rank's share of the model, in words.
     pub(crate) fn describe_stage(&self) -> String {
         let Stage { has_tower, layers, has_head } = &self.stage;
         let layers = match layers.len() {
@@ -102,13 +97,13 @@ impl RankPlan {
 }
 
 impl Plan {
-    /// The rank with the least room to spare.
-    fn tightest(&self) -> (usize, &RankPlan) {
-        self.ranks.iter().enumerate().max_by_key(|(_, budget)| budget.excess()).expect("there is always a rank")
+    /// The number and plan of the rank with the least memory to spare.
+    fn fullest_rank(&self) -> (usize, &RankPlan) {
+        self.ranks.iter().enumerate().max_by_key(|(_, rank)| rank.excess()).expect("there is always a rank")
     }
 
     pub(super) fn excess(&self) -> i128 {
-        self.tightest().1.excess()
+        self.fullest_rank().1.excess()
     }
 
     pub(crate) fn fits(&self) -> bool {
@@ -131,15 +126,15 @@ impl Plan {
 
     /// Whether the run fits, and if not, what would help.
     pub(crate) fn verdict(&self, settings: &Settings) -> String {
-        let (rank, budget) = self.tightest();
-        let [peak, limit] = [budget.peak(), budget.limit].map(|bytes| human_bytes(bytes as u64));
-        let is_limited = settings.train.memory_limit.as_ref().is_some_and(|limit| limit.bytes == budget.limit);
-        let subject = if self.ranks.len() == 1 { "the run".into() } else { format!("rank {rank}") };
+        let (number, rank) = self.fullest_rank();
+        let [peak, limit] = [rank.peak(), rank.limit].map(|bytes| human_bytes(bytes as u64));
+        let is_limited = settings.train.memory_limit.as_ref().is_some_and(|limit| limit.bytes == rank.limit);
+        let subject = if self.ranks.len() == 1 { "the run".into() } else { format!("rank {number}") };
         let bound = if is_limited { format!("train.memory_limit is {limit}") } else { format!("{limit} is free") };
         if self.fits() {
             return format!("it fits: {subject} needs {peak}, and {bound}");
         }
-        if let Some(host) = budget.host.filter(|host| host.peak > host.limit) {
+        if let Some(host) = rank.host.filter(|host| host.peak > host.limit) {
             let [needs, free] = [host.peak, host.limit].map(|bytes| human_bytes(bytes as u64));
             return format!(
                 "{subject} needs {needs} of the host's memory, and {free} is free; free more, or use smaller images"
@@ -150,20 +145,19 @@ impl Plan {
     }
 
     fn remedies(&self, settings: &Settings, is_limited: bool) -> Vec<String> {
-        let budget = self.tightest().1;
-        let excess = self.excess() as usize;
-        // Where the weights alone are too much, no smaller step helps.
-        let step_could_shrink = budget.fixed_bytes < budget.limit;
-        let generates = budget.generation_bytes > 0 && settings.generate.max_new_tokens.is_some();
-        // With room for the program, whose size differs a little from start to start.
-        let enough = (budget.peak().div_ceil(1 << 20) + 16).next_multiple_of(32);
+        let rank = self.fullest_rank().1;
+        // If the weights alone exceed the limit, a smaller step does not help.
+        let step_could_shrink = rank.fixed_bytes < rank.limit;
+        let generates = rank.generation_bytes > 0 && settings.generate.max_new_tokens.is_some();
+        // 16 MiB more, as the program's own size differs a little from start to start.
+        let enough = (rank.peak().div_ceil(1 << 20) + 16).next_multiple_of(32);
         let more_memory = match is_limited {
             true => format!("raise train.memory_limit to \"{enough}MiB\" or more"),
-            false => format!("free {} more", human_bytes(excess as u64)),
+            false => format!("free {} more", human_bytes(self.excess() as u64)),
         };
         let remedies = [
-            (budget.dims.dp_size > 1, "set train.parallel = \"pipeline\""),
-            (budget.dims.pp_size > 1, "add a machine"),
+            (rank.dims.dp_size > 1, "set train.parallel = \"pipeline\""),
+            (rank.dims.pp_size > 1, "add a machine"),
             (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),
@@ -181,22 +175,15 @@ impl fmt::Display for Plan {
         let weights = if self.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
         let packing =
             if batch_tokens == 0 { "no packing".into() } else { format!("up to {batch_tokens} tokens a pass") };
-        for (rank, budget) in self.ranks.iter().enumerate() {
+        for (number, rank) in self.ranks.iter().enumerate() {
             if self.ranks.len() > 1 {
-                writeln!(out, "rank {rank}: {}", budget.describe_stage())?;
+                writeln!(out, "rank {number}: {}", rank.describe_stage())?;
             }
-            for (purpose, bytes) in budget.breakdown().into_iter().chain([("peak".into(), budget.peak())]) {
-                writeln!(out, "  {purpose:<24}{:>12}", human_bytes(bytes as u64))?;
+            let on_host = rank.host.map(|host| ("and on the host".into(), host.peak + rank.cache_bytes));
+            for (name, bytes) in rank.breakdown().into_iter().chain([("peak".into(), rank.peak())]).chain(on_host) {
+                writeln!(out, "  {name:<24}{:>12}", human_bytes(bytes as u64))?;
             }
-            if let Some(host) = budget.host {
-                writeln!(
-                    out,
-                    "  {:<24}{:>12}",
-                    "and on the host",
-                    human_bytes((host.peak + budget.cache_bytes) as u64)
-                )?;
-            }
-            let recomputed = recomputed_layers.min(budget.stage.layers.len());
+            let recomputed = recomputed_layers.min(rank.stage.layers.len());
             let layers = if recomputed == 1 { "layer" } else { "layers" };
             writeln!(out, "  with weights {weights}, {packing}, and {recomputed} {layers} recomputed")?;
         }

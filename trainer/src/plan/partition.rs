@@ -3,29 +3,31 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+#[derive(Clone, Default)]
+struct Partition {
+    /// Each stage's bytes, largest first, so that a lexicographic comparison prefers the more even partition.
+    loads: Vec<i128>,
+    ranges: Vec<Range<usize>>,
+}
+
 /// A range of layers for each stage, such that the fullest stage holds as few bytes as it can. `layers` has each
 /// layer's bytes, and `fixed_bytes` what each stage holds beside its layers.
 pub(super) fn divide(layers: &[usize], fixed_bytes: &[i128]) -> Vec<Range<usize>> {
-    let ends = layers.iter().scan(0, |sum, &bytes| {
-        *sum += bytes as i128;
-        Some(*sum)
-    });
-    let before: Vec<_> = std::iter::once(0).chain(ends).collect();
-    // For each number of first layers, their best division among the stages so far: its loads, fullest first.
-    let mut best = vec![(Vec::new(), Vec::new())];
+    // Dynamic programming over the stages: `best[n]` divides the first n layers among the stages so far.
+    let mut best = vec![Partition::default()];
     for fixed in fixed_bytes {
         let ending_at = |end: usize| {
-            let divisions = best.iter().cloned().enumerate().take(end + 1).map(|(start, (mut loads, mut runs))| {
-                loads.push(fixed + before[end] - before[start]);
-                loads.sort_by_key(|&load| Reverse(load));
-                runs.push(start..end);
-                (loads, runs)
+            let candidates = best.iter().cloned().enumerate().take(end + 1).map(|(start, mut partition)| {
+                partition.loads.push(fixed + layers[start..end].iter().sum::<usize>() as i128);
+                partition.loads.sort_by_key(|&load| Reverse(load));
+                partition.ranges.push(start..end);
+                partition
             });
-            divisions.min_by(|a, b| a.0.cmp(&b.0)).unwrap_or_default()
+            candidates.min_by(|a, b| a.loads.cmp(&b.loads)).unwrap_or_default()
         };
         best = (0..=layers.len()).map(ending_at).collect();
     }
-    best.pop().unwrap_or_default().1
+    best.pop().unwrap_or_default().ranges
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub(crate) struct Task {
     /// How many of the held-out examples get a generated answer.
     pub(super) answers: usize,
     pub(crate) caches_features: bool,
-    /// A resumed run's earlier choice, which stands while it fits.
+    /// A resumed run's saved execution. It is tried first, so that the resume is exact.
     pub(super) earlier: Option<Execution>,
 }
 
@@ -29,7 +29,7 @@ impl Task {
         }
     }
 
-    /// The features of an image are needed twice only where it is both measured and answered.
+    /// Caching features helps only with generation, when each image is used for both the loss and an answer.
     pub(crate) fn evaluate(train: &TrainSettings, adapter_parameters: usize, generates: bool) -> Self {
         let answers = if generates { usize::MAX } else { 0 };
         Self { answers, caches_features: train.cache_features && generates, ..Self::generate(adapter_parameters) }

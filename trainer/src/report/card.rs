@@ -1,78 +1,92 @@
-//! The adapter's README.md, in the Hugging Face hub's form.
+//! The model card: the adapter's README.md in the Hugging Face hub's form, with code that runs it as it was trained.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use vlft_weights::Adapter;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Value, context};
+use vlft_data::IMAGE_MARKER;
 use vlft_weights::export::Lora;
 
-use super::usage::{MERGED, usage};
+use super::serving::{Names, Route, SERVED_NAME};
+use super::{list, score_rows};
 use crate::inputs::metadata::AdapterMetadata;
-use crate::report::serving::{Names, Route};
 use crate::resolve::ResolvedConfig;
 use crate::run::Validation;
 use crate::run::adapter_files::CARD_MARK;
 
-const LOCAL_MODEL: &str = "MODEL";
+/// The merged model's folder, relative to the adapter's.
+const MERGED: &str = "../merged";
+/// The settings that the card lists, beside those of `[lora]`.
+const SHOWN_KEYS: [&str; 8] = [
+    "model.quantize",
+    "data.max_pixels",
+    "data.longest_edge",
+    "train.batch_size",
+    "train.gradient_accumulation",
+    "train.learning_rate",
+    "train.schedule",
+    "train.seed",
+];
 
-/// Of the adapter in `folder`. It is made to be published, and so names no path of this machine, and of the data only
-/// the prompt.
+/// The card of the adapter in `folder`. It is meant to be published, so it has no local path, and no data but the prompt.
 pub(crate) fn model_card(
     config: &ResolvedConfig,
+    recorded: &AdapterMetadata,
     folder: &Path,
     examples: usize,
     step: usize,
     validations: &[Validation],
 ) -> Result<String> {
-    let id = &config.model.id;
-    let mut card = String::from("---\n");
-    // JSON's strings are YAML's too. The hub refuses a base model that is no id.
-    let base = if Path::new(id).exists() {
-        "a local model".to_owned()
-    } else {
-        writeln!(card, "base_model: {}", serde_json::to_string(id)?)?;
-        format!("`{id}`")
+    let is_local = Path::new(&config.model.id).exists();
+    let model = if is_local { "MODEL" } else { &config.model.id };
+    let route =
+        Route::new(&Lora::open(folder)?, Names { model, adapter: ".".as_ref(), merged: MERGED.as_ref() }, None)?;
+    let compared = Vec::from_iter(validations.iter().filter(|validation| [0, step].contains(&validation.step)));
+    let has_scores = compared.iter().all(|validation| validation.scores.is_some());
+    let is_shown = |key: &str| SHOWN_KEYS.contains(&key) || key.starts_with("lora.") && key != "lora.init_from";
+    let settings = config.flattened().into_iter().filter(|(key, value)| is_shown(key) && !value.is_null());
+    let prompt = recorded.request.prompt.as_ref().or(recorded.data_prompt.as_ref());
+    let mut question = prompt.map_or("QUESTION", String::as_str).to_owned();
+    if !question.contains(IMAGE_MARKER) {
+        question.insert_str(0, IMAGE_MARKER);
+    }
+    let variables = context! {
+        is_local,
+        model => model.to_owned(),
+        mark => CARD_MARK,
+        version => env!("CARGO_PKG_VERSION"),
+        step,
+        examples,
+        losses => list(compared.iter().map(|validation| format!("{:.4}", validation.loss))),
+        scores => list(if has_scores { score_rows(&compared) } else { Vec::new() }),
+        settings => list(settings.map(|(key, value)| (key, value.to_string()))),
+        prompt => prompt.is_some(),
+        images => vec!["image"; question.matches(IMAGE_MARKER).count()].join(", "),
+        parts => Value::from_function(move |image: &str| content_parts(&question, image)),
+        recorded => Value::from(Serde(recorded)),
+        needs_merge => !route.obstacles.is_empty(),
+        obstacles => route.obstacles,
+        merge => route.merge,
+        merged => MERGED,
+        serve => route.serve.unwrap_or_default(),
+        served_name => SERVED_NAME,
     };
-    writeln!(card, "library_name: peft\npipeline_tag: image-text-to-text\ntags: [lora, vlft]\n---\n\n{CARD_MARK}\n")?;
-    writeln!(card, "# A LoRA adapter for {base}\n")?;
-    let version = env!("CARGO_PKG_VERSION");
-    writeln!(card, "Trained with vlft {version} for {step} steps, on {examples} examples.")?;
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).build()?);
+    environment.add_filter("literal", literal);
+    Ok(environment.render_str(include_str!("card.md"), variables)?)
+}
 
-    let ends: Vec<_> = validations.iter().filter(|validation| [0, step].contains(&validation.step)).collect();
-    if let [before, after] = ends[..] {
-        writeln!(card, "\n## On held-out examples\n\n| | Before | After |\n| --- | --- | --- |")?;
-        writeln!(card, "| loss | {:.4} | {:.4} |", before.loss, after.loss)?;
-        let totals = super::score_rows(&ends).into_iter().filter(|(_, is_field, _)| !is_field);
-        for (name, _, figures) in totals.filter(|_| before.scores.is_some() && after.scores.is_some()) {
-            writeln!(card, "| {name} | {} |", figures.join(" | "))?;
-        }
-    }
+/// The question as the Python list items of a message's content, with `image` in the place of each image marker.
+fn content_parts(question: &str, image: &str) -> String {
+    let text = |text: &str| (!text.is_empty()).then(|| format!(r#"{{"type": "text", "text": {}}}"#, literal(text)));
+    let parts = question.split(IMAGE_MARKER).flat_map(|part| [Some(image.to_owned()), text(part)]);
+    Vec::from_iter(parts.skip(1).flatten()).join(", ")
+}
 
-    let is_local = Path::new(id).exists();
-    let names =
-        Names { model: if is_local { LOCAL_MODEL } else { id }, adapter: ".".as_ref(), merged: MERGED.as_ref() };
-    let route = Route::new(&Lora::open(folder)?, names, None)?;
-    writeln!(card, "\n{}", usage(&AdapterMetadata::read(folder)?.unwrap_or_default(), &route)?.trim_end())?;
-    if is_local {
-        writeln!(card, "\n`{LOCAL_MODEL}` stands for the model's folder, which {} names.", Adapter::CONFIG)?;
-    }
-
-    writeln!(card, "\n## Settings\n")?;
-    const SHOWN: [&str; 8] = [
-        "model.quantize",
-        "data.max_pixels",
-        "data.longest_edge",
-        "train.batch_size",
-        "train.gradient_accumulation",
-        "train.learning_rate",
-        "train.schedule",
-        "train.seed",
-    ];
-    for (key, value) in config.flattened().into_iter().filter(|(_, value)| !value.is_null()) {
-        if SHOWN.contains(&key.as_str()) || key.starts_with("lora.") && key != "lora.init_from" {
-            writeln!(card, "    {key} = {value}")?;
-        }
-    }
-    Ok(card)
+/// A JSON string is valid in Python and YAML too. It stays on one line, so it cannot close a code fence.
+fn literal(text: &str) -> String {
+    serde_json::json!(text).to_string()
 }

@@ -1,4 +1,4 @@
-//! Lays a curve over the steps out in the SVG's coordinates.
+//! Computes the SVG coordinates of a line chart over the steps.
 
 use serde::Serialize;
 
@@ -8,13 +8,13 @@ const RIGHT: f64 = 408.0;
 const TOP: f64 = 10.0;
 const BOTTOM: f64 = 196.0;
 /// A longer curve is averaged down to this many points.
-const MOST_POINTS: usize = 360;
+const MAX_POINTS: usize = 360;
 
 #[derive(Serialize)]
 pub(super) struct Chart {
     title: &'static str,
     line: String,
-    /// Each one's place, and what it says.
+    /// Each dot's position and tooltip.
     dots: Vec<([f64; 2], String)>,
     x_ticks: Vec<(f64, String)>,
     y_ticks: Vec<(f64, String)>,
@@ -23,30 +23,31 @@ pub(super) struct Chart {
 impl Chart {
     /// `line` and `dots` are steps with their values. Both axes start at zero.
     pub(super) fn new(title: &'static str, steps: usize, line: &[[f64; 2]], dots: &[[f64; 2]]) -> Self {
-        let mean = |run: &[[f64; 2]]| [0, 1].map(|axis| run.iter().map(|at| at[axis]).sum::<f64>() / run.len() as f64);
-        let line: Vec<_> = line.chunks(line.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect();
+        let mean =
+            |part: &[[f64; 2]]| [0, 1].map(|axis| part.iter().map(|at| at[axis]).sum::<f64>() / part.len() as f64);
+        let line: Vec<_> = line.chunks(line.len().div_ceil(MAX_POINTS).max(1)).map(mean).collect();
         let highest = line.iter().chain(dots).map(|at| at[1]).fold(0.0, f64::max);
-        let x_unit = round_unit(steps as f64).max(1.0);
-        let y_unit = round_unit(highest);
+        let x_spacing = tick_spacing(steps as f64).max(1.0);
+        let y_spacing = tick_spacing(highest);
         let width = steps as f64;
-        let height = (highest / y_unit).ceil().max(1.0) * y_unit;
-        let place = |[x, y]: [f64; 2]| {
+        let height = (highest / y_spacing).ceil().max(1.0) * y_spacing;
+        let position = |[x, y]: [f64; 2]| {
             [LEFT + (RIGHT - LEFT) * x / width, BOTTOM - (BOTTOM - TOP) * y / height]
                 .map(|at| (at * 10.0).round() / 10.0)
         };
         let ticks = |unit: f64, end: f64| (0..=(end / unit + 1e-9) as usize).map(move |tick| tick as f64 * unit);
         Self {
             title,
-            line: line.iter().map(|&at| place(at)).map(|[x, y]| format!("{x},{y} ")).collect(),
-            dots: dots.iter().map(|&[x, y]| (place([x, y]), format!("step {x}: {y:.4}"))).collect(),
-            x_ticks: ticks(x_unit, width).map(|x| (place([x, 0.0])[0], x.to_string())).collect(),
-            y_ticks: ticks(y_unit, height).map(|y| (place([0.0, y])[1], label(y, y_unit))).collect(),
+            line: line.iter().map(|&at| position(at)).map(|[x, y]| format!("{x},{y} ")).collect(),
+            dots: dots.iter().map(|&[x, y]| (position([x, y]), format!("step {x}: {y:.4}"))).collect(),
+            x_ticks: ticks(x_spacing, width).map(|x| (position([x, 0.0])[0], x.to_string())).collect(),
+            y_ticks: ticks(y_spacing, height).map(|y| (position([0.0, y])[1], label(y, y_spacing))).collect(),
         }
     }
 }
 
-/// The least of 1, 2 and 5 times a power of ten that cuts `range` into at most five parts.
-fn round_unit(range: f64) -> f64 {
+/// The smallest of 1, 2 and 5 times a power of ten that cuts `range` into at most five parts.
+fn tick_spacing(range: f64) -> f64 {
     let least = if range.is_normal() { range / 5.0 } else { 0.2 };
     let power = 10f64.powf(least.log10().floor());
     [1.0, 2.0, 5.0].into_iter().find(|factor| factor * power >= least).unwrap_or(10.0) * power

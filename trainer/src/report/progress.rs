@@ -1,13 +1,13 @@
-//! A bar on a terminal, and a line for each step anywhere else.
+//! Training progress: a bar on a terminal, and otherwise a log line for each step.
 
 use std::time::Duration;
 
 use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::run::Validation;
 use crate::run::score::{Scores, percent};
+use crate::run::{StepMetrics, Validation};
 
-/// How much of the estimated step time each new step replaces. The cache makes later epochs faster than the first.
+/// The newest step's weight in the moving average of step times. The feature cache makes later epochs faster.
 const SMOOTHING: f64 = 0.2;
 
 pub(crate) struct Progress {
@@ -28,12 +28,13 @@ impl Progress {
         Self { bar, steps, step_seconds: None }
     }
 
-    pub(crate) fn step(&mut self, step: usize, loss: f64, tokens: usize, seconds: f64) {
-        let typical = self.step_seconds.map_or(seconds, |typical| typical + SMOOTHING * (seconds - typical));
-        self.step_seconds = Some(typical);
-        let left = Duration::try_from_secs_f64(typical * (self.steps - step) as f64).unwrap_or(Duration::MAX);
+    pub(crate) fn step(&mut self, metrics: &StepMetrics) {
+        let StepMetrics { step, loss, seconds, .. } = *metrics;
+        let average = self.step_seconds.map_or(seconds, |average| average + SMOOTHING * (seconds - average));
+        self.step_seconds = Some(average);
+        let left = Duration::try_from_secs_f64(average * (self.steps - step) as f64).unwrap_or(Duration::MAX);
         let status =
-            format!("loss {loss:.4}  {:.0} tokens/s  {} left", tokens as f64 / seconds, FormattedDuration(left));
+            format!("loss {loss:.4}  {:.0} tokens/s  {} left", metrics.tokens_per_second(), FormattedDuration(left));
         if self.bar.is_hidden() {
             log::info!("step {step}/{}  {status}", self.steps);
         }
@@ -41,18 +42,18 @@ impl Progress {
         self.bar.set_message(status);
     }
 
-    pub(crate) fn working(&self, task: &str, share: f64) {
+    pub(crate) fn show_task(&self, task: &str, share: f64) {
         self.bar.set_message(format!("{task}: {:.0}%", 100.0 * share));
     }
 
     pub(crate) fn validated(&self, Validation { step, loss, scores }: &Validation) {
         let score = scores.as_ref().map(Scores::headline).map(|(name, figure)| format!(", {} {name}", percent(figure)));
         self.bar.set_message("");
-        self.aside(|| log::info!("step {step}: validation loss {loss:.4}{}", score.unwrap_or_default()));
+        self.suspend(|| log::info!("step {step}: validation loss {loss:.4}{}", score.unwrap_or_default()));
     }
 
-    /// Runs what may write to the log, without the bar in its way.
-    pub(crate) fn aside<R>(&self, work: impl FnOnce() -> R) -> R {
+    /// Hides the bar while `work` runs, so that its log lines do not mix with it.
+    pub(crate) fn suspend<R>(&self, work: impl FnOnce() -> R) -> R {
         self.bar.suspend(work)
     }
 }

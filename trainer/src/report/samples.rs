@@ -13,7 +13,7 @@ use crate::run::score::Prediction;
 /// A thumbnail's greatest width and height: a scan stays readable when it is enlarged.
 const THUMBNAIL: [f64; 2] = [640.0, 1280.0];
 
-/// Runs of a text, each with whether the other text lacks it.
+/// A text as spans, each with whether it differs from the other text.
 type Marked = Vec<(String, bool)>;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ pub(super) struct Sample {
     image: Option<String>,
     expected: Marked,
     generated: Marked,
-    /// The answer before training, unless `generated` is that.
+    /// The first scored answer, usually from before training. None if only one validation was scored.
     before: Option<String>,
     cut_off: bool,
 }
@@ -32,14 +32,8 @@ impl Sample {
     pub(super) fn new(now: &Prediction, before: Option<&Prediction>, image: Option<String>) -> Self {
         let [expected, generated] = marked(now.texts());
         let before = before.map(|before| before.texts()[1].to_owned());
-        Self {
-            place: super::last_part(&now.place).to_owned(),
-            image,
-            expected,
-            generated,
-            before,
-            cut_off: now.cut_off,
-        }
+        let place = super::file_name(&now.place).to_owned();
+        Self { place, image, expected, generated, before, cut_off: now.cut_off }
     }
 }
 
@@ -62,11 +56,11 @@ fn marked(texts: [&str; 2]) -> [Marked; 2] {
     });
     let changes = similar::capture_diff_slices(Algorithm::Myers, &words[0], &words[1]);
     [0, 1].map(|side| {
-        let runs = changes.iter().map(|change| {
+        let spans = changes.iter().map(|change| {
             let (tag, old, new) = change.as_tag_tuple();
             (words[side][if side == 0 { old } else { new }].concat(), tag != DiffTag::Equal)
         });
-        runs.filter(|(text, _)| !text.is_empty()).collect()
+        spans.filter(|(text, _)| !text.is_empty()).collect()
     })
 }
 
@@ -74,8 +68,8 @@ fn marked(texts: [&str; 2]) -> [Marked; 2] {
 mod tests {
     #[test]
     fn only_the_words_that_differ_are_marked() {
-        let spelled = super::marked(["total: 12.40 €", "total: 12.46 € net"]).map(|runs| {
-            String::from_iter(runs.into_iter().map(|(text, differs)| if differs { format!("[{text}]") } else { text }))
+        let spelled = super::marked(["total: 12.40 €", "total: 12.46 € net"]).map(|spans| {
+            String::from_iter(spans.into_iter().map(|(text, differs)| if differs { format!("[{text}]") } else { text }))
         });
         assert_eq!(spelled, ["total: 12.[40] €", "total: 12.[46] €[ net]"]);
     }

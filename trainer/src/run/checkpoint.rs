@@ -1,4 +1,4 @@
-//! A checkpoint: a PEFT adapter, and beside it all else that the run needs to go on exactly.
+//! A checkpoint: a PEFT adapter, with the optimizer's state and all else that an exact resume needs.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,28 +13,27 @@ use super::{METRICS, adapter_files};
 use crate::inputs::metadata::{FORMAT_VERSION, digest};
 
 const STATE: &str = "state.json";
-/// The key in it whose value covers all the others.
+/// The key of state.json that holds the digest of all its other values.
 const SEAL: &str = "seal";
 const OPTIMIZER: &str = "optimizer.safetensors";
 
-/// Whether a checkpoint has a file of this name.
-pub(super) fn owns(name: &str) -> bool {
+pub(super) fn is_checkpoint_file(name: &str) -> bool {
     adapter_files::FILES.contains(&name) || [STATE, OPTIMIZER, METRICS].contains(&name)
 }
 
-/// A checkpoint on the disk that has been found whole.
+/// A checkpoint on the disk whose digests have been verified.
 pub(crate) struct RunCheckpoint {
     pub(crate) folder: PathBuf,
     pub(crate) state: State,
 }
 
-/// Of a manifest's values, however the file spaces them.
+/// The digest of the manifest's values. It does not depend on the file's white space.
 fn seal(manifest: &Value) -> Value {
     blake3::hash(manifest.to_string().as_bytes()).to_hex().as_str().into()
 }
 
 impl State {
-    /// Completes a folder that holds the adapter.
+    /// Makes a checkpoint of `folder`, which already holds the adapter.
     pub(crate) fn write(self, folder: &Path, optimizer: &TensorFile, metrics: &str) -> Result<()> {
         optimizer.write(&folder.join(OPTIMIZER))?;
         files::write(&folder.join(METRICS), metrics.as_bytes())?;
@@ -50,7 +49,7 @@ impl State {
 }
 
 impl RunCheckpoint {
-    /// The outer error is a checkpoint of a later vlft, which must not be passed over. The inner one is damage.
+    /// The outer error is a later format version, which is fatal. The inner error is damage, which a caller may skip.
     pub(crate) fn open(folder: &Path) -> Result<Result<Self>> {
         let manifest = files::read_json::<Value>(&folder.join(STATE));
         let version = manifest.as_ref().ok().and_then(|manifest| manifest["format_version"].as_u64()).unwrap_or(0);

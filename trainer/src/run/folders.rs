@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use vlft_weights::files;
 
-/// A folder that is being written or deleted.
+/// The temporary name of a folder that is being written or deleted.
 pub(super) const PARTIAL: &str = ".vlft-partial";
 
-/// Renames `path` to a name that is free, and returns that.
+/// Renames `path` to `path.set-aside-N`, with the first unused `N`, and returns the new path.
 pub(super) fn set_aside(path: &Path) -> Result<PathBuf> {
     let mut names = (1..).map(|number| path.with_added_extension(format!("set-aside-{number}")));
     let aside = names.find(|name| !name.exists()).unwrap_or_default();
@@ -22,10 +22,10 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
     fs::rename(from, to).with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
 }
 
-/// Deletes the files whose names are vlft's, and the folder if that leaves it empty.
-pub(super) fn remove_own(folder: &Path, is_own: impl Fn(&str) -> bool) -> Result<()> {
+/// Deletes the files whose names match, and then the folder if it is empty.
+pub(super) fn remove_files(folder: &Path, matches: impl Fn(&str) -> bool) -> Result<()> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().is_some_and(&is_own) {
+        if entry.file_name().to_str().is_some_and(&matches) {
             fs::remove_file(entry.path()).with_context(|| format!("cannot delete {}", entry.path().display()))?;
         }
     }
@@ -33,22 +33,22 @@ pub(super) fn remove_own(folder: &Path, is_own: impl Fn(&str) -> bool) -> Result
     Ok(())
 }
 
-pub(super) fn remove(folder: &Path) -> Result<()> {
+pub(super) fn remove_folder(folder: &Path) -> Result<()> {
     if folder.exists() {
         fs::remove_dir_all(folder).with_context(|| format!("cannot delete {}", folder.display()))?;
     }
     Ok(())
 }
 
-/// Has `fill` write a new folder under another name, and gives it its own only once it is whole and on the disk.
-pub(crate) fn write_whole(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// `fill` writes into a temporary folder, which is renamed to `folder` once it is complete and synced to the disk.
+pub(crate) fn write_atomically(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let parent = folder.parent().unwrap_or(folder);
     let partial = parent.join(PARTIAL);
-    remove(&partial)?;
+    remove_folder(&partial)?;
     files::create_folder(&partial)?;
     if let Err(error) = fill(&partial) {
         // Gives the space back on a full disk. The first error is the one to report.
-        remove(&partial).ok();
+        remove_folder(&partial).ok();
         return Err(error);
     }
     let publish = || {

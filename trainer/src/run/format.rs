@@ -1,4 +1,7 @@
 //! The stored formats of a run: a checkpoint's state.json, and the lines of metrics.jsonl.
+//!
+//! Every field's name, here and in the types that these embed, is a key in users' files: tests/cli/stored.rs pins them.
+//! A `serde(default)` gives the value for format version 1, which lacks that key.
 
 use std::collections::BTreeMap;
 
@@ -9,24 +12,38 @@ use crate::inputs::data::History;
 use crate::plan::Execution;
 use crate::resolve::ResolvedConfig;
 
-/// The data position and every random draw follow from `step` and the seed in `config`.
+/// state.json, but for its `seal`.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub(super) format_version: u64,
+    /// The digest of each of the checkpoint's other files, by name.
+    pub(super) blake3: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub(super) state: State,
+}
+
+/// There is no data position or generator state: both follow from `step` and the seed in `config`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct State {
-    /// Steps done.
+    /// The number of finished optimizer steps.
     pub(crate) step: usize,
     pub(crate) config: ResolvedConfig,
     pub(crate) execution: Execution,
-    /// How many ranks the execution was planned for.
+    /// The number of ranks that `execution` was planned for.
     #[serde(default = "one")]
     pub(crate) ranks: usize,
     pub(crate) identity: Identity,
     #[serde(default)]
     pub(crate) history: History,
-    /// Validations before this step were on other examples.
+    /// Validations before this step used other held-out examples, so they do not count in choosing the best.
     pub(crate) compared_from: usize,
 }
 
-/// Digests of what the config only names, so that files may move but not change.
+fn one() -> usize {
+    1
+}
+
+/// Digests of the model, the adapted weights' names and the data. A resume compares these, so files may move.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub(crate) model: String,
@@ -35,19 +52,7 @@ pub(crate) struct Identity {
     pub(crate) validation: String,
 }
 
-fn one() -> usize {
-    1
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Manifest {
-    pub(super) format_version: u64,
-    /// Each other file's digest.
-    pub(super) blake3: BTreeMap<String, String>,
-    #[serde(flatten)]
-    pub(super) state: State,
-}
-
+/// A line of metrics.jsonl.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub(crate) enum Event {
@@ -56,26 +61,35 @@ pub(crate) enum Event {
         trainable_parameters: usize,
         device: String,
     },
-    Step {
-        step: usize,
-        loss: f64,
-        grad_norm: f64,
-        learning_rate: f64,
-        tokens: usize,
-        supervised_tokens: usize,
-        seconds: f64,
-        /// Counted on a CPU only.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        flops: Option<u64>,
-    },
+    Step(StepMetrics),
     Eval(Validation),
     End {
         /// The largest of any rank.
         peak_memory_bytes: usize,
-        /// Each rank's, where there are several.
+        /// By rank. Absent for a single process.
         #[serde(skip_serializing_if = "Option::is_none")]
         rank_peak_memory_bytes: Option<Vec<usize>>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StepMetrics {
+    pub(crate) step: usize,
+    pub(crate) loss: f64,
+    pub(crate) grad_norm: f64,
+    pub(crate) learning_rate: f64,
+    pub(crate) tokens: usize,
+    pub(crate) supervised_tokens: usize,
+    pub(crate) seconds: f64,
+    /// Counted on a CPU only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) flops: Option<u64>,
+}
+
+impl StepMetrics {
+    pub(crate) fn tokens_per_second(&self) -> f64 {
+        self.tokens as f64 / self.seconds
+    }
 }
 
 /// A measurement on the held-out examples.
@@ -85,7 +99,7 @@ pub struct Validation {
     /// 0 is before training.
     pub step: usize,
     pub loss: f64,
-    /// Where answers were generated.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// Present if answers were generated.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub scores: Option<Scores>,
 }

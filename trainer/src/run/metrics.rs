@@ -1,4 +1,4 @@
-//! metrics.jsonl
+//! Logs a run's events to metrics.jsonl and TensorBoard, and keeps them for the report and the checkpoints.
 
 use std::fs::File;
 use std::io::Write;
@@ -14,26 +14,27 @@ pub(crate) struct Metrics {
     path: PathBuf,
     file: File,
     tensorboard: TensorBoard,
-    /// All lines so far. A checkpoint keeps them, so a resumed run has each step once.
-    history: String,
+    /// All lines so far. A checkpoint stores them and a resume starts from those, so that no step is logged twice.
+    text: String,
     events: Vec<Event>,
     compared_from: usize,
 }
 
 impl Metrics {
-    pub(super) fn create(output: &Path, history: String, compared_from: usize) -> Result<Self> {
+    /// Replaces the files with `text`, the lines of a checkpoint. See `State::compared_from`.
+    pub(crate) fn create(output: &Path, text: String, compared_from: usize) -> Result<Self> {
         let path = output.join(METRICS);
-        files::write(&path, history.as_bytes())?;
+        files::write(&path, text.as_bytes())?;
         let file =
             File::options().append(true).open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-        let events = history.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self { path, file, tensorboard: TensorBoard::create(output, &events)?, history, events, compared_from })
+        let events = text.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self { path, file, tensorboard: TensorBoard::create(output, &events)?, text, events, compared_from })
     }
 
-    /// The event counts, and goes into the next checkpoint, even if it cannot be written.
+    /// Even if the files cannot be written, the event is kept for the next checkpoint.
     pub(crate) fn log(&mut self, event: Event) -> Result<()> {
         let line = serde_json::to_string(&event)? + "\n";
-        self.history.push_str(&line);
+        self.text.push_str(&line);
         let written = self.file.write_all(line.as_bytes());
         let written = written.with_context(|| format!("cannot write {}", self.path.display()));
         let written = written.and_then(|()| self.tensorboard.log(&event));
@@ -41,15 +42,15 @@ impl Metrics {
         written
     }
 
-    pub(crate) fn history(&self) -> &str {
-        &self.history
+    pub(crate) fn text(&self) -> &str {
+        &self.text
     }
 
     pub(crate) fn events(&self) -> &[Event] {
         &self.events
     }
 
-    /// Those on the present held-out examples.
+    /// The validations that used the current held-out examples.
     pub(crate) fn validations(&self) -> impl Iterator<Item = &Validation> {
         self.events.iter().filter_map(|event| match event {
             Event::Eval(validation) if validation.step >= self.compared_from => Some(validation),

@@ -1,4 +1,4 @@
-//! A run's output folder.
+//! A run's output folder: where its parts lie, and which of them exist.
 
 pub(crate) mod adapter_files;
 mod checkpoint;
@@ -18,33 +18,33 @@ use anyhow::Result;
 
 use crate::inputs::features::FeatureCache;
 pub(crate) use checkpoint::RunCheckpoint;
-use folders::remove_own;
-pub(crate) use folders::write_whole;
+use folders::remove_files;
+pub(crate) use folders::write_atomically;
 pub use format::Validation;
-pub(crate) use format::{Event, Identity, State};
+pub(crate) use format::{Event, Identity, State, StepMetrics};
 pub(crate) use metrics::Metrics;
 pub(crate) use output::Output;
 
 const ADAPTER: &str = "adapter";
 const CACHE: &str = "feature-cache";
 const CHECKPOINTS: &str = "checkpoints";
-/// Where the printed command puts a merge.
+/// Where the `vlft merge` command that a finished run prints puts the merged model.
 pub(crate) const MERGED: &str = "merged";
 const METRICS: &str = "metrics.jsonl";
-/// While it is there, the run in the folder is being deleted, and what is left of it counts for nothing.
+/// A marker file that exists while `--overwrite` deletes a run, so that the remains after a kill are not resumed.
 const CLEARING: &str = ".vlft-clearing";
 
 pub(crate) fn adapter_folder(output: &Path) -> PathBuf {
     output.join(ADAPTER)
 }
 
-/// Each rank has its own, as ranks may share the output folder.
+/// Each rank has a separate feature cache, as ranks may share the output folder.
 pub(crate) fn cache_folder(output: &Path, rank: usize) -> PathBuf {
     output.join(if rank == 0 { CACHE.into() } else { format!("{CACHE}-{rank}") })
 }
 
 pub(crate) fn remove_cache(output: &Path, rank: usize) -> Result<()> {
-    remove_own(&cache_folder(output, rank), FeatureCache::owns)
+    remove_files(&cache_folder(output, rank), FeatureCache::owns)
 }
 
 fn is_being_cleared(output: &Path) -> bool {
@@ -67,7 +67,7 @@ pub(crate) fn is_part_of_run(path: &Path, output: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| parts.any(|part| path.starts_with(part)))
 }
 
-/// Whether `path` is where the run's printed command puts its merge.
+/// Whether `path` is the run's [`MERGED`] folder.
 pub(crate) fn is_merge_of_run(path: &Path, output: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| output.join(MERGED).canonicalize().is_ok_and(|merged| merged == path))
 }
@@ -76,7 +76,7 @@ fn step_of(name: &str) -> Option<usize> {
     name.strip_prefix("step-")?.parse().ok()
 }
 
-/// Each `step-N` with its `N`, newest first.
+/// Each checkpoint's step and folder, newest first.
 pub(crate) fn checkpoints(output: &Path) -> Vec<(usize, PathBuf)> {
     if is_being_cleared(output) { Vec::new() } else { checkpoint_folders(output) }
 }

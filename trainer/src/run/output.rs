@@ -1,4 +1,4 @@
-//! The output folder as rank 0 changes it.
+//! Changes to the output folder. Only rank 0 makes them.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -6,22 +6,22 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use vlft_weights::{Adapter, files};
 
-use super::folders::{PARTIAL, remove, remove_own, rename, set_aside, write_whole};
+use super::checkpoint::is_checkpoint_file;
+use super::folders::{PARTIAL, remove_files, remove_folder, rename, set_aside, write_atomically};
 use super::{
-    CACHE, CHECKPOINTS, CLEARING, MERGED, METRICS, Metrics, State, adapter_files, adapter_folder, checkpoint,
-    checkpoint_folders, checkpoints, has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
+    CACHE, CHECKPOINTS, CLEARING, MERGED, METRICS, adapter_files, adapter_folder, checkpoint_folders, checkpoints,
+    has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
 };
 use crate::inputs::metadata::digest;
 use crate::resolve::ResolvedConfig;
 
-/// A whole adapter that has yet to take its place.
+/// A complete adapter that has not been moved to `adapter/` yet.
 const STAGED: &str = ".vlft-adapter";
-const RESOLVED_CONFIG: &str = "resolved-config.toml";
 
-/// The folder, locked against other runs for as long as this lives.
+/// The output folder, locked against other runs until this is dropped.
 pub(crate) struct Output {
-    folder: PathBuf,
-    /// This run made it, and so removes it if it stays empty.
+    pub(crate) folder: PathBuf,
+    /// This run created the folder, and so removes it if it stays empty.
     is_new: bool,
     _lock: File,
 }
@@ -56,42 +56,38 @@ impl Output {
         self.folder.join(CHECKPOINTS).join(format!("step-{step}"))
     }
 
-    fn adapter_folder(&self) -> PathBuf {
-        adapter_folder(&self.folder)
-    }
-
     pub(crate) fn report(&self) -> PathBuf {
         self.folder.join("report.html")
     }
 
-    /// Also those of other ranks that were killed before they could remove their own.
-    pub(crate) fn remove_cache(&self) -> Result<()> {
+    /// Deletes the feature caches of all ranks, as a rank that was killed has left its cache behind.
+    pub(crate) fn remove_caches(&self) -> Result<()> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let rank_of = |name: &str| name.strip_prefix(CACHE)?.strip_prefix('-')?.parse().ok();
         let others = entries.filter_map(|entry| rank_of(entry.file_name().to_str()?));
         others.chain([0]).try_for_each(|rank| remove_cache(&self.folder, rank))
     }
 
-    /// Deletes what an earlier run wrote, and nothing else. A merge of its adapter is set aside.
+    /// Deletes what an earlier run wrote, and nothing else. A model merged from its adapter is set aside.
     pub(crate) fn clear(&self) -> Result<()> {
         let had_run = holds_a_run(&self.folder) || is_being_cleared(&self.folder);
         let mark = self.folder.join(CLEARING);
         files::write(&mark, &[])?;
         checkpoint_folders(&self.folder).iter().try_for_each(|(_, folder)| remove_checkpoint(folder))?;
-        self.remove_cache()?;
+        self.remove_caches()?;
         predictions::remove(&self.folder)?;
-        let has_own_card = adapter_files::may_replace_card(&self.adapter_folder());
-        remove_own(&self.adapter_folder(), |name| {
-            adapter_files::FILES.contains(&name) || name == adapter_files::CARD && has_own_card
+        let may_delete_card = adapter_files::may_replace_card(&adapter_folder(&self.folder));
+        remove_files(&adapter_folder(&self.folder), |name| {
+            adapter_files::FILES.contains(&name) || name == adapter_files::CARD && may_delete_card
         })?;
         if had_run {
             self.set_merge_aside()?;
         }
-        remove_own(&self.folder, |name| name == METRICS)?;
+        remove_files(&self.folder, |name| name == METRICS)?;
         fs::remove_file(&mark).with_context(|| format!("cannot delete {}", mark.display()))
     }
 
-    /// The printed command would go on serving it.
+    /// Otherwise the printed `vllm serve` command would serve the merge of an adapter that has been replaced.
     fn set_merge_aside(&self) -> Result<()> {
         let merged = self.folder.join(MERGED);
         if merged.join("config.json").exists() {
@@ -100,29 +96,29 @@ impl Output {
         Ok(())
     }
 
-    /// Deletes all but the newest `kept` checkpoints and that of the step `best`. With 0, all are kept.
-    pub(crate) fn prune(&self, kept: usize, best: Option<usize>) -> Result<()> {
-        let older = checkpoints(&self.folder).into_iter().skip(if kept == 0 { usize::MAX } else { kept });
+    /// Deletes all checkpoints but the newest `limit` and that of the step `best`. A `limit` of 0 keeps all.
+    pub(crate) fn prune(&self, limit: usize, best: Option<usize>) -> Result<()> {
+        let older = checkpoints(&self.folder).into_iter().skip(if limit == 0 { usize::MAX } else { limit });
         older.filter(|&(step, _)| Some(step) != best).try_for_each(|(_, folder)| remove_checkpoint(&folder))
     }
 
-    /// Has `fill` write the adapter. Another that is there is set aside; the user's files beside an equal one stay.
+    /// `fill` writes the final adapter. An existing one with other weights is set aside. One with the same weights is
+    /// updated in place, which keeps the user's files beside it.
     pub(crate) fn write_adapter(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let folder = self.adapter_folder();
+        let folder = adapter_folder(&self.folder);
         let staged = self.folder.join(STAGED);
-        remove(&staged)?;
-        write_whole(&staged, fill)?;
+        remove_folder(&staged)?;
+        write_atomically(&staged, fill)?;
         let [old, new] = [&folder, &staged].map(|adapter| digest(&adapter.join(Adapter::WEIGHTS)).ok());
         if old != new {
             self.set_adapter_aside()?;
         }
         if folder.exists() {
             let card = adapter_files::may_replace_card(&folder).then_some(adapter_files::CARD);
-            adapter_files::FILES
-                .into_iter()
-                .chain(card)
-                .try_for_each(|name| rename(&staged.join(name), &folder.join(name)))?;
-            remove(&staged)?;
+            for name in adapter_files::FILES.into_iter().chain(card) {
+                rename(&staged.join(name), &folder.join(name))?;
+            }
+            remove_folder(&staged)?;
         } else {
             rename(&staged, &folder)?;
         }
@@ -135,46 +131,40 @@ impl Output {
         later.try_for_each(|(_, path)| set_aside(&path).map(drop))
     }
 
-    /// The same for a finished adapter, which an evaluation would take for this run's.
+    /// Renames a finished adapter, so that `vlft eval` does not take it for the result of the run that continues.
     pub(crate) fn set_adapter_aside(&self) -> Result<()> {
         if has_adapter(&self.folder) {
             self.set_merge_aside()?;
-            set_aside(&self.adapter_folder())?;
+            set_aside(&adapter_folder(&self.folder))?;
         }
         Ok(())
     }
 
-    /// Starts the metrics anew from `history`, and deletes what a kill has left half done.
-    pub(crate) fn begin(&self, state: &State, history: String) -> Result<Metrics> {
-        if self.report().exists() && !is_own_report(&self.report()) {
+    /// Deletes what a kill has left half written, and sets aside a report.html that vlft did not write.
+    pub(crate) fn clean_up(&self) -> Result<()> {
+        let is_from_vlft = |page: String| page.contains(r#"<meta name="generator" content="vlft">"#);
+        if self.report().exists() && !fs::read_to_string(self.report()).is_ok_and(is_from_vlft) {
             set_aside(&self.report())?;
         }
-        let checkpoints = self.folder.join(CHECKPOINTS);
-        [checkpoints.join(PARTIAL), self.folder.join(PARTIAL), self.folder.join(STAGED)]
-            .iter()
-            .try_for_each(|path| remove(path))?;
-        Metrics::create(&self.folder, history, state.compared_from)
+        remove_folder(&self.folder.join(CHECKPOINTS).join(PARTIAL))?;
+        remove_folder(&self.folder.join(PARTIAL))?;
+        remove_folder(&self.folder.join(STAGED))
     }
 
     pub(crate) fn write_config(&self, config: &ResolvedConfig) -> Result<()> {
-        files::write(&self.folder.join(RESOLVED_CONFIG), toml::to_string(config)?.as_bytes())
+        files::write(&self.folder.join("resolved-config.toml"), toml::to_string(config)?.as_bytes())
     }
 }
 
-/// It loses its name first, so that a kill never leaves half a checkpoint. The user's files in it stay.
+/// The folder is renamed first, so that a kill never leaves half a checkpoint. Files that the user put in it are kept.
 fn remove_checkpoint(folder: &Path) -> Result<()> {
     let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    if folder.is_dir() && entries.all(|entry| entry.file_name().to_str().is_some_and(checkpoint::owns)) {
+    if folder.is_dir() && entries.all(|entry| entry.file_name().to_str().is_some_and(is_checkpoint_file)) {
         let partial = folder.with_file_name(PARTIAL);
-        remove(&partial)?;
+        remove_folder(&partial)?;
         rename(folder, &partial)?;
-        return remove(&partial);
+        return remove_folder(&partial);
     }
-    log::warn!("{} holds files that vlft did not write, which stay", folder.display());
-    remove_own(&set_aside(folder)?, checkpoint::owns)
-}
-
-/// Whether vlft wrote the page at `path`.
-fn is_own_report(path: &Path) -> bool {
-    std::fs::read_to_string(path).is_ok_and(|page| page.contains(r#"<meta name="generator" content="vlft">"#))
+    log::warn!("{} has files that vlft did not write, so they are kept", folder.display());
+    remove_files(&set_aside(folder)?, is_checkpoint_file)
 }

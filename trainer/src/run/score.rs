@@ -1,4 +1,4 @@
-//! How right generated answers are: field by field where JSON is expected, and as text everywhere.
+//! Scores generated answers: always as text, and field by field where the expected answer is JSON.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vlft_data::answer::{are_equal, compare_fields, split_reasoning, unfenced};
 
-/// An example's answer, as it should be and as the model gave it. Neither has its stop token.
+/// An example's expected and generated answers, without their stop tokens. This is a line of a predictions file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Prediction {
     pub(crate) place: String,
@@ -15,29 +15,29 @@ pub(crate) struct Prediction {
     pub(crate) expected: String,
     pub(crate) generated: String,
     pub(crate) tokens: Vec<u32>,
-    /// Of each of the tokens. They stay in this process: their last bits depend on the batch.
+    /// One for each token. They are neither saved nor sent to other ranks, as their last bits depend on the batch.
     #[serde(skip)]
     pub(crate) logprobs: Vec<f32>,
     pub(crate) cut_off: bool,
 }
 
-/// Fractions, but for the counts. Those about JSON are absent where no expected answer is JSON.
+/// All floats are fractions. The optional ones are absent if no expected answer is JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Scores {
     pub answers: usize,
-    /// Of the answers that should be JSON.
+    /// The share of the answers that parse, among those that should be JSON.
     pub valid_json: Option<f64>,
-    /// Of all the values in the expected answers.
+    /// The share of the expected values that were generated correctly.
     pub field_accuracy: Option<f64>,
-    /// Of all the values in the generated ones, so that an invented field counts as wrong.
+    /// The share of the generated values that are correct, so an invented field lowers it.
     pub field_precision: Option<f64>,
-    /// By name, such as `vendor.name` or, for all of a list's items, `items[].price`.
+    /// The accuracy by field name, such as `vendor.name` or, for all of a list's items, `items[].price`.
     pub fields: BTreeMap<String, f64>,
     pub exact_match: f64,
-    /// Edits, for each expected character.
+    /// The Levenshtein distance over the number of expected characters.
     pub character_error_rate: f64,
-    /// The answers that reached their limit of tokens.
+    /// The number of answers that reached the token limit.
     pub cut_off: usize,
 }
 
@@ -48,8 +48,8 @@ struct Tally {
 }
 
 impl Tally {
-    fn count(&mut self, holds: bool) {
-        self.part += usize::from(holds);
+    fn count(&mut self, is_hit: bool) {
+        self.part += usize::from(is_hit);
         self.whole += 1;
     }
 
@@ -64,7 +64,8 @@ impl Prediction {
         [&self.expected, &self.generated].map(|text| split_reasoning(text).1)
     }
 
-    /// The expected object or list, if it is one, and the generated JSON. A code fence counts only if it is expected.
+    /// The expected answer, if it is a JSON object or list, and the generated answer, if it parses. A Markdown code
+    /// fence is stripped only if the expected answer has one.
     fn json(&self) -> Option<(Value, Option<Value>)> {
         let mut texts = self.texts();
         if unfenced(texts[0]).is_some() {
@@ -77,7 +78,7 @@ impl Prediction {
 
 impl Scores {
     pub(crate) fn of(predictions: &[Prediction]) -> Self {
-        let [mut valid, mut all_fields, mut given, mut exact, mut characters] = [Tally::default(); 5];
+        let [mut valid, mut expected_fields, mut generated_fields, mut exact, mut characters] = [Tally::default(); 5];
         let mut fields = BTreeMap::<String, Tally>::new();
         for prediction in predictions {
             let [expected, generated] = prediction.texts();
@@ -89,19 +90,19 @@ impl Scores {
             };
             valid.count(generated.is_some());
             exact.count(generated.as_ref().is_some_and(|generated| are_equal(&expected, generated)));
-            generated
-                .iter()
-                .for_each(|answer| compare_fields(answer, Some(&expected), &mut |_, is_right| given.count(is_right)));
+            if let Some(generated) = &generated {
+                compare_fields(generated, Some(&expected), &mut |_, is_right| generated_fields.count(is_right));
+            }
             compare_fields(&expected, generated.as_ref(), &mut |name, is_right| {
-                all_fields.count(is_right);
+                expected_fields.count(is_right);
                 fields.entry(name.to_owned()).or_default().count(is_right);
             });
         }
         Self {
             answers: predictions.len(),
             valid_json: valid.fraction(),
-            field_accuracy: all_fields.fraction(),
-            field_precision: given.fraction().or(all_fields.fraction()),
+            field_accuracy: expected_fields.fraction(),
+            field_precision: generated_fields.fraction().or(expected_fields.fraction()),
             fields: fields.into_iter().filter_map(|(name, tally)| Some((name, tally.fraction()?))).collect(),
             exact_match: exact.fraction().unwrap_or(0.0),
             character_error_rate: characters.fraction().unwrap_or(0.0),
@@ -109,12 +110,12 @@ impl Scores {
         }
     }
 
-    /// The one figure to go by, and its name.
+    /// The name and value of the main score, which `train.select = "accuracy"` uses.
     pub(crate) fn headline(&self) -> (&'static str, f64) {
         self.field_accuracy.map_or(("exact answers", self.exact_match), |accuracy| ("fields right", accuracy))
     }
 
-    /// Each figure about whole answers, by name.
+    /// The name and value of every score but those of single fields.
     pub(crate) fn totals(&self) -> Vec<(&'static str, f64)> {
         let all = [
             ("valid JSON", self.valid_json),
@@ -123,7 +124,7 @@ impl Scores {
             ("exact answers", Some(self.exact_match)),
             ("character error rate", Some(self.character_error_rate)),
         ];
-        all.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect()
+        all.into_iter().filter_map(|(name, score)| Some((name, score?))).collect()
     }
 }
 
@@ -133,11 +134,11 @@ pub(crate) fn percent(fraction: f64) -> String {
 
 impl fmt::Display for Scores {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for (name, figure) in self.totals() {
-            writeln!(out, "{:>7}  {name}", percent(figure))?;
+        for (name, score) in self.totals() {
+            writeln!(out, "{:>7}  {name}", percent(score))?;
         }
-        for (name, &figure) in &self.fields {
-            writeln!(out, "{:>7}  of {name:?}", percent(figure))?;
+        for (name, &score) in &self.fields {
+            writeln!(out, "{:>7}  of {name:?}", percent(score))?;
         }
         if self.cut_off > 0 {
             writeln!(out, "{} answers did not end, and were cut off (generate.max_new_tokens)", self.cut_off)?;
@@ -173,7 +174,7 @@ mod tests {
             (Some(0.75), Some(9.0 / 16.0), 0.25)
         );
         let fields = [("items[].n", 5.0 / 8.0), ("note", 0.5), ("to.name", 0.5)];
-        assert_eq!(scores.fields, fields.map(|(name, figure)| (name.to_owned(), figure)).into());
+        assert_eq!(scores.fields, fields.map(|(name, score)| (name.to_owned(), score)).into());
     }
 
     #[test]

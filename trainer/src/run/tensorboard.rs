@@ -8,12 +8,14 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use vlft_weights::files;
 
-use super::Event;
+use super::score::Scores;
+use super::{Event, Validation};
 
 const FOLDER: &str = "tensorboard";
-const NAME: [&str; 2] = ["events.out.tfevents.", ".vlft"];
+const PREFIX: &str = "events.out.tfevents.";
+const SUFFIX: &str = ".vlft";
 
-/// A protocol buffer's first byte for a field: its number, and how its value is written.
+/// The first byte of a protocol buffer's field: its number and its wire type.
 const fn tag(field: u8, wire_type: u8) -> u8 {
     field << 3 | wire_type
 }
@@ -25,14 +27,13 @@ const FOUR_BYTES: u8 = 5;
 pub(super) struct TensorBoard(File);
 
 impl TensorBoard {
-    /// Replaces an earlier start's file, so that each step stands once. A new name makes TensorBoard read it anew.
+    /// Replaces the file from before a resume, so that no step appears twice. A new name makes TensorBoard reload it.
     pub(super) fn create(output: &Path, history: &[Event]) -> Result<Self> {
         let folder = output.join(FOLDER);
-        let [start, end] = NAME;
-        super::remove_own(&folder, |name| name.starts_with(start) && name.ends_with(end))?;
+        super::remove_files(&folder, |name| name.starts_with(PREFIX) && name.ends_with(SUFFIX))?;
         files::create_folder(&folder)?;
-        let path = folder.join(format!("{start}{:.0}.{}{end}", now().floor(), std::process::id()));
-        let seconds = |event: &Event| if let Event::Step { seconds, .. } = event { *seconds } else { 0.0 };
+        let path = folder.join(format!("{PREFIX}{:.0}.{}{SUFFIX}", now().floor(), std::process::id()));
+        let seconds = |event: &Event| if let Event::Step(step) = event { step.seconds } else { 0.0 };
         let mut time = now() - history.iter().map(seconds).sum::<f64>();
         let mut bytes = record(time, 0, &delimited(3, b"brain.Event:2"));
         for event in history {
@@ -54,30 +55,25 @@ fn now() -> f64 {
 
 /// `Event.summary` is field 5. It repeats `Value` as field 1, whose tag and number are fields 1 and 2.
 fn summary(time: f64, event: &Event) -> Vec<u8> {
-    let (step, scalars): (_, Vec<(String, f64)>) = match *event {
-        Event::Step { step, loss, grad_norm, learning_rate, tokens, seconds, .. } => {
-            let speed = ("tokens_per_second", tokens as f64 / seconds);
-            let scalars = [("loss", loss), ("grad_norm", grad_norm), ("learning_rate", learning_rate), speed];
-            (step, scalars.map(|(name, value)| (format!("train/{name}"), value)).into())
+    let (section, step, scalars) = match event {
+        Event::Step(step) => {
+            let scalars = [("loss", step.loss), ("grad_norm", step.grad_norm), ("learning_rate", step.learning_rate)];
+            ("train", step.step, [&scalars[..], &[("tokens_per_second", step.tokens_per_second())]].concat())
         }
-        Event::Eval(ref validation) => {
-            let scores = validation.scores.iter().flat_map(|scores| scores.totals());
-            let scalars = [("loss", validation.loss)].into_iter().chain(scores);
-            (
-                validation.step,
-                scalars.map(|(name, value)| (format!("eval/{}", name.replace(' ', "_")), value)).collect(),
-            )
+        Event::Eval(Validation { step, loss, scores }) => {
+            ("eval", *step, [("loss", *loss)].into_iter().chain(scores.iter().flat_map(Scores::totals)).collect())
         }
         Event::Start { .. } | Event::End { .. } => return Vec::new(),
     };
-    let values = scalars.iter().flat_map(|(name, value)| {
-        let number = (*value as f32).to_le_bytes();
+    let values = scalars.into_iter().flat_map(|(name, value)| {
+        let name = format!("{section}/{}", name.replace(' ', "_"));
+        let number = (value as f32).to_le_bytes();
         delimited(1, &[&delimited(1, name.as_bytes())[..], &[tag(2, FOUR_BYTES)], &number].concat())
     });
     record(time, step, &delimited(5, &values.collect::<Vec<_>>()))
 }
 
-/// An `Event`, whose time and step are fields 1 and 2, in its frame.
+/// An `Event`, whose time and step are fields 1 and 2, framed by its length and two masked CRC-32C checksums.
 fn record(time: f64, step: usize, content: &[u8]) -> Vec<u8> {
     let event = [&[tag(1, EIGHT_BYTES)][..], &time.to_le_bytes(), &[tag(2, VARINT)], &varint(step), content].concat();
     let checksum = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();

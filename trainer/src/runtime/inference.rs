@@ -1,9 +1,9 @@
-//! Loads a model, with or without an adapter, as its training saw it.
+//! Loads a model, with or without an adapter, with the settings that it was trained with.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use vlft_data::{Dataset, Processor, ReadOptions, TemplateSettings};
+use vlft_data::{Dataset, Example, Processor, ReadOptions, TemplateSettings};
 use vlft_weights::Adapter;
 
 use super::{Runner, Runtime};
@@ -59,25 +59,23 @@ impl Inference {
         Self { settings: resolve::for_question(self.settings), ..self }
     }
 
+    /// The processor, with the chat template and stop tokens that the adapter was trained with.
     pub(crate) fn processor(&self) -> Result<Processor> {
-        let applied = self.recorded.as_ref().zip(self.recorded_in.as_ref());
-        let recorded = applied
-            .map(|(metadata, folder)| metadata.template(folder, self.runtime.base.folder()))
-            .transpose()?
-            .flatten();
-        let thinking = self.settings.data.thinking;
-        let mut processor = self.runtime.base.model.processor(&TemplateSettings {
-            recorded,
-            thinking,
-            now: data::seconds_since_1970(),
-        })?;
-        if let Some((recorded, _)) = applied.filter(|(recorded, _)| !recorded.stop_tokens.is_empty()) {
+        let base = &self.runtime.base;
+        let mut template =
+            TemplateSettings { recorded: None, thinking: self.settings.data.thinking, now: data::seconds_since_1970() };
+        let Some((recorded, folder)) = self.recorded.as_ref().zip(self.recorded_in.as_ref()) else {
+            return base.model.processor(&template);
+        };
+        template.recorded = recorded.template(folder, base.folder())?;
+        let mut processor = base.model.processor(&template)?;
+        if !recorded.stop_tokens.is_empty() {
             processor.stop_tokens.clone_from(&recorded.stop_tokens);
         }
         Ok(processor)
     }
 
-    /// Whether an adapter, or a merged one, answers.
+    /// Whether the model has an adapter that vlft trained, attached or merged.
     pub(crate) fn is_trained(&self) -> bool {
         self.recorded_in.is_some()
     }
@@ -91,20 +89,17 @@ impl Inference {
         }
     }
 
-    /// How many of the examples the adapter, or the merged one, was trained on. None, if it does not say.
+    /// How many of the examples the attached or merged adapter was trained on. None if it has not recorded that.
     pub(crate) fn trained_on(&self, dataset: &Dataset) -> Option<usize> {
-        let Some(recorded) = self.recorded.as_ref().filter(|_| self.recorded_in.is_some()) else {
+        let Some(recorded) = self.recorded.as_ref().filter(|_| self.is_trained()) else {
             return self.adapter.is_none().then_some(0);
         };
         let trained_on = recorded.trained_on.as_ref().filter(|_| !recorded.has_incomplete_history)?;
-        let held_out = &recorded.held_out_examples;
-        Some(
-            dataset
-                .filtered(|example| {
-                    trained_on.has_example(example) || trained_on.covers(example) && !held_out.has_question(example)
-                })
-                .len(),
-        )
+        let was_trained_on = |example: &Example| {
+            trained_on.has_example(example)
+                || trained_on.covers(example) && !recorded.held_out_examples.has_question(example)
+        };
+        Some(dataset.filtered(was_trained_on).len())
     }
 
     pub(crate) fn adapter_parameters(&self) -> usize {
@@ -132,27 +127,23 @@ impl Inference {
     }
 }
 
-/// Fails if the model is not the one that the adapter in `folder` was trained on, unless the command line names it.
+/// Fails, or only warns, if the model `id` is not the one that the adapter in `folder` was trained on.
 fn check_base(id: &str, fingerprint: &str, recorded: &AdapterMetadata, folder: &Path, only_warns: bool) -> Result<()> {
     let trained = adapter::base_id(folder).unwrap_or_default();
+    let canonical = |path: &str| Path::new(path).canonicalize().ok();
     let is_same = match &recorded.fingerprint {
         Some(recorded) => recorded == fingerprint,
-        // Format version 1 has only the name. A folder that is gone may have moved.
-        None if Path::new(&trained).is_absolute() => Path::new(&trained)
-            .canonicalize()
-            .ok()
-            .is_none_or(|trained| Path::new(id).canonicalize().is_ok_and(|id| id == trained)),
+        // Format version 1 records only the model's name. If that folder is gone, the model may just have moved.
+        None if Path::new(&trained).is_absolute() => canonical(&trained).is_none_or(|path| Some(path) == canonical(id)),
         None => trained == id || Path::new(id).is_dir(),
     };
-    let what = if trained == id {
-        format!("other weights or settings than {id} has now")
-    } else {
-        format!("{trained}, and {id} differs")
-    };
-    let difference = format!("{} was trained on {what}", folder.display());
     if !is_same {
+        let difference = match trained == id {
+            true => format!("{} was trained on other weights or settings than {id} has now", folder.display()),
+            false => format!("{} was trained on {trained}, and {id} differs", folder.display()),
+        };
         let flag = shell::command(["--set", &format!("model.id={id}")]);
-        ensure!(only_warns, "{difference}; name its own model in model.id, or add {flag} to use this one all the same");
+        ensure!(only_warns, "{difference}; set model.id to the adapter's model, or add {flag} to use this one anyway");
         log::warn!("{difference}");
     }
     Ok(())
@@ -167,7 +158,7 @@ fn find_adapter(output: &Path, source: AdapterSource) -> Result<Option<PathBuf>>
         AdapterSource::Run => match run::checkpoints(output).first() {
             Some((_, last)) => {
                 let flag = shell::command(["--adapter", &shell::argument(last)]);
-                bail!("the run has not finished; use it so far with {flag}")
+                bail!("the run has not finished; use its newest checkpoint with {flag}")
             }
             None => bail!("there is no {}; train first, or use --adapter DIR or --base", folder.display()),
         },

@@ -31,18 +31,18 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// `earlier` is the precision that a resumed run began in, and otherwise "auto".
-    pub(crate) fn open(group: &ProcessGroup, settings: &ModelSettings, earlier: Precision) -> Result<Self> {
+    /// `saved` is the precision of a resumed run, and otherwise "auto".
+    pub(crate) fn open(group: &ProcessGroup, settings: &ModelSettings, saved: Precision) -> Result<Self> {
         let mut engine = device::open(settings, Launch::detect().local_rank)?.with_stop_flag(group.stop_flag());
         let memory = MemoryBudget::of(&engine)?;
-        // A CPU goes on in that precision. A GPU does not, as it would lose its tensor cores to another CPU's f32.
-        if let Some(dtype) = earlier.dtype().filter(|_| settings.dtype == Precision::Auto && !memory.has_gpu()) {
+        // Only a CPU keeps the saved precision. On a GPU, an f32 that a CPU chose would leave the tensor cores unused.
+        if let Some(dtype) = saved.dtype().filter(|_| settings.dtype == Precision::Auto && !memory.has_gpu()) {
             engine = engine.with_dtype(dtype);
         }
         Ok(Self { group: group.clone(), memory, engine, base: Base::open(settings)? })
     }
 
-    /// Every rank must call this, as they exchange what their machines have.
+    /// Every rank must call this, as the ranks exchange their memory limits.
     pub(crate) fn planner<'a>(&'a self, settings: &'a Settings, task: &'a Task) -> Result<Planner<'a>> {
         let machines = Machine::of_group(&self.group, self.memory, &self.engine.name(), settings)?;
         Ok(Planner { base: &self.base, settings, task, machines })
@@ -65,13 +65,13 @@ impl Runtime {
         cache: Option<FeatureCache>,
     ) -> Result<Runner> {
         let Self { group, memory, engine, base } = self;
-        let budget = &plan.ranks[group.rank()];
-        // A GPU's memory cannot be reclaimed, so loading alone could freeze a machine that has since filled up.
+        let rank_plan = &plan.ranks[group.rank()];
+        // GPU pages cannot be swapped out, so loading could freeze a machine whose memory has filled since the plan.
         let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
-        base.model.load(&budget.stage, checkpoint, plan.quantization, &engine)?;
+        base.model.load(&rank_plan.stage, checkpoint, plan.quantization, &engine)?;
         let processor = Arc::new(processor);
         Ok(Runner {
-            pipeline: PipelineComm::new(group.clone(), engine.clone(), budget.dims),
+            pipeline: PipelineComm::new(group.clone(), engine.clone(), rank_plan.dims),
             engine,
             model: base.model,
             group,

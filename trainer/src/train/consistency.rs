@@ -1,4 +1,4 @@
-//! What the ranks settle among themselves before the first step. Only rank 0 reads an adapter or a checkpoint.
+//! Makes all ranks start alike: it checks that their inputs agree, and broadcasts the files that only rank 0 reads.
 
 use anyhow::Result;
 use vlft_ops::Engine;
@@ -9,7 +9,7 @@ use crate::distributed::{self, Arrays, ProcessGroup};
 use crate::inputs::adapter::AdapterShape;
 use crate::inputs::base::Base;
 use crate::inputs::data::Data;
-use crate::plan::Plan;
+use crate::plan::RankPlan;
 
 fn fact(name: &str, value: impl ToString) -> (String, String) {
     (name.to_owned(), value.to_string())
@@ -19,23 +19,22 @@ fn short(digest: &str) -> &str {
     digest.get(..12).unwrap_or(digest)
 }
 
-pub(super) fn confirm_settings(group: &ProcessGroup, settings: &Settings) -> Result<()> {
-    let shared = settings.flattened().into_iter().filter(|(key, _)| Scope::of(key) != Scope::Machine);
-    let facts = shared.map(|(key, value)| if value.is_null() { fact(&key, "not set") } else { fact(&key, value) });
+pub(super) fn check_settings(group: &ProcessGroup, settings: &Settings) -> Result<()> {
+    let facts = settings.as_text().filter(|(key, _)| Scope::of(key) != Scope::Machine);
     group.ensure_equal([fact("vlft's version", env!("CARGO_PKG_VERSION"))].into_iter().chain(facts).collect())
 }
 
-/// As far as it is known before a download.
-pub(super) fn confirm_model(group: &ProcessGroup, base: &Base, engine: &Engine) -> Result<()> {
+/// Compares what is known of the model before its weights are downloaded.
+pub(super) fn check_model(group: &ProcessGroup, base: &Base, engine: &Engine) -> Result<()> {
     let parameters = fact("model.id: the number of parameters", base.model.schema().parameters());
     group.ensure_equal(vec![parameters, fact("model.dtype", format_args!("{:?}", engine.dtype()))])
 }
 
-pub(super) fn confirm_weights(group: &ProcessGroup, fingerprint: &str) -> Result<()> {
+pub(super) fn check_weights(group: &ProcessGroup, fingerprint: &str) -> Result<()> {
     group.ensure_equal(vec![fact("model.id: the digest of the weights and settings", short(fingerprint))])
 }
 
-pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
+pub(super) fn check_data(group: &ProcessGroup, data: &Data) -> Result<()> {
     let facts = [("data.train", &data.train), ("data.validation", &data.validation)].map(|(key, dataset)| {
         fact(key, format_args!("{} examples with the digest {}", dataset.len(), short(&dataset.digest())))
     });
@@ -43,36 +42,34 @@ pub(super) fn confirm_data(group: &ProcessGroup, data: &Data) -> Result<()> {
     group.ensure_equal(facts.into_iter().chain([stop_tokens]).collect())
 }
 
-/// Says where each rank runs, and what it holds.
-pub(super) fn introduce(group: &ProcessGroup, engine: &Engine, plan: &Plan) -> Result<()> {
-    let budget = &plan.ranks[group.rank()];
-    let holdings = budget.describe_stage();
-    let peak = human_bytes(budget.peak() as u64);
-    let summary = format!("on {}: {}; {holdings}; planned memory {peak}", distributed::host(), engine.name());
+/// Logs each rank's host, device, share of the model and planned memory.
+pub(super) fn log_ranks(group: &ProcessGroup, device: &str, plan: &RankPlan) -> Result<()> {
+    let peak = human_bytes(plan.peak() as u64);
+    let summary = format!("on {}: {device}; {}; planned memory {peak}", distributed::host(), plan.describe_stage());
     if group.ranks() > 1 {
         group.all_gather(summary)?.iter().enumerate().for_each(|(rank, line)| log::info!("rank {rank} {line}"));
     }
     Ok(())
 }
 
-/// Gives every rank the adapter that rank 0 has.
-pub(super) fn share_adapter(group: &ProcessGroup, given: Option<Adapter>, shape: &AdapterShape) -> Result<Adapter> {
+/// Only rank 0 passes an `adapter`. Its factors travel as A and B of each target, in the order of `shape`.
+pub(super) fn broadcast_adapter(
+    group: &ProcessGroup,
+    adapter: Option<Adapter>,
+    shape: &AdapterShape,
+) -> Result<Adapter> {
     let flat = |values: Vec<f32>| Some(Array { shape: vec![values.len()], values });
-    let arrays = given.map(|given| given.factors.into_values().flat_map(|Factors { a, b }| [a, b].map(flat)).collect());
-    let mut arrays = group.broadcast(0, arrays.map(Arrays))?.0.into_iter().flatten().map(|array| array.values);
+    let arrays = adapter.map(|adapter| adapter.factors.into_values().flat_map(|Factors { a, b }| [flat(a), flat(b)]));
+    let Arrays(arrays) = group.broadcast(arrays.map(|arrays| Arrays(arrays.collect())))?;
     let mut adapter = shape.empty_adapter();
-    for (factors, a_and_b) in adapter.factors.values_mut().zip(std::iter::from_fn(|| arrays.next().zip(arrays.next())))
-    {
-        (factors.a, factors.b) = a_and_b;
-    }
+    let factors = adapter.factors.values_mut().flat_map(|Factors { a, b }| [a, b]);
+    factors.zip(arrays.into_iter().flatten()).for_each(|(factor, array)| *factor = array.values);
     Ok(adapter)
 }
 
-/// The same for an optimizer's state.
-pub(super) fn share_tensors(group: &ProcessGroup, tensors: Option<TensorFile>) -> Result<TensorFile> {
-    let (names, arrays) =
-        tensors.map(|file| file.0.into_iter().map(|(name, array)| (name, Some(array))).unzip()).unzip();
-    let (names, Arrays(arrays)): (Vec<String>, _) =
-        (group.broadcast(0, names)?, group.broadcast(0, arrays.map(Arrays))?);
+/// Only rank 0 passes a `file`.
+pub(super) fn broadcast_tensors(group: &ProcessGroup, file: Option<TensorFile>) -> Result<TensorFile> {
+    let names = group.broadcast(file.as_ref().map(|file| Vec::from_iter(file.0.keys().cloned())))?;
+    let Arrays(arrays) = group.broadcast(file.map(|file| Arrays(file.0.into_values().map(Some).collect())))?;
     Ok(TensorFile(names.into_iter().zip(arrays.into_iter().flatten()).collect()))
 }

@@ -4,13 +4,11 @@ mod consistency;
 mod optimizer;
 mod outcome;
 mod profile;
-mod ranking;
 mod schedule;
 mod setup;
 mod training_loop;
 mod worker;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -24,20 +22,6 @@ pub(crate) use schedule::TrainSchedule;
 use training_loop::Leader;
 use worker::Worker;
 
-/// What to do about a run that is already in the output folder.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Start {
-    /// Fail if there is one.
-    Fresh,
-    /// Replace it.
-    Overwrite,
-    /// Go on from its newest checkpoint, or from the beginning if it has none.
-    Resume,
-    /// Go on from this checkpoint.
-    ResumeFrom(PathBuf),
-}
-
 /// A run that has been checked and loaded. It has changed nothing in its output folder yet.
 pub struct Trainer {
     group: ProcessGroup,
@@ -50,14 +34,14 @@ enum Role {
 }
 
 impl Trainer {
-    /// Setting this flag, on any rank, makes [`Trainer::run`] abandon the step in hand, save a checkpoint and return.
+    /// Setting this flag, on any rank, makes [`Trainer::run`] abandon the current step, save a checkpoint and return.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.group.stop_flag()
     }
 
-    /// Only rank 0 has an outcome. Another ends with an error, for [`ProcessGroup::run`] to deal with.
+    /// Only rank 0 returns an outcome. The other ranks end with an error, which [`ProcessGroup::run`] handles.
     pub fn run(self) -> Result<Outcome> {
-        self.group.let_leader_finish();
+        self.group.wait_for_leader_on_exit();
         let monitor = |worker: &Worker| MemoryMonitor::start(&worker.runner.engine, self.group.stop_flag());
         match self.role {
             Role::Leader(leader) => {
@@ -67,7 +51,7 @@ impl Trainer {
             Role::Follower(mut worker) => {
                 let _monitor = monitor(&worker)?;
                 let Err(error) = worker.follow();
-                // The first error is the one to report.
+                // A failure to clean up must not hide the error that ended the run.
                 run::remove_cache(&worker.config.train.output_dir, self.group.rank()).ok();
                 Err(error)
             }

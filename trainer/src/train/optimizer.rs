@@ -8,38 +8,38 @@ use vlft_weights::{Array, TensorFile};
 
 use crate::config::TrainSettings;
 
+/// PyTorch's names for the two moments. They are part of the checkpoint format.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 pub(crate) struct Optimizer {
     engine: Engine,
-    entries: Vec<Entry>,
+    states: Vec<ParameterState>,
     weight_decay: f64,
     max_grad_norm: f64,
 }
 
-struct Entry {
+struct ParameterState {
     name: String,
     parameter: Var,
     moments: [Tensor; 2],
-    /// How many updates it has had. As in PyTorch, a step that does not reach a parameter leaves it alone: a tower's
-    /// adapter, in a step without images.
-    updates: usize,
+    /// As in PyTorch, a step that gives a parameter no gradient does not update it or count here. That happens to a
+    /// vision adapter in a step without images.
+    step: usize,
 }
 
 impl Optimizer {
     pub(crate) fn new(engine: &Engine, parameters: Vec<(String, Var)>, settings: &TrainSettings) -> Result<Self> {
-        let entries = parameters.into_iter().map(|(name, parameter)| {
+        let states = parameters.into_iter().map(|(name, parameter)| {
             let moments = [engine.zeros(parameter.value().shape())?, engine.zeros(parameter.value().shape())?];
-            Ok(Entry { name, parameter, moments, updates: 0 })
+            Ok(ParameterState { name, parameter, moments, step: 0 })
         });
-        let weight_decay = settings.weight_decay;
-        let max_grad_norm = settings.max_grad_norm;
-        Ok(Self { engine: engine.clone(), entries: entries.collect::<Result<_>>()?, weight_decay, max_grad_norm })
+        let TrainSettings { weight_decay, max_grad_norm, .. } = *settings;
+        Ok(Self { engine: engine.clone(), states: states.collect::<Result<_>>()?, weight_decay, max_grad_norm })
     }
 
     /// Takes the gradients that backward passes have summed.
     pub(crate) fn take_gradients(&self) -> Result<Vec<Option<Tensor>>> {
-        self.entries.iter().map(|entry| entry.parameter.take_gradient()).collect()
+        self.states.iter().map(|state| state.parameter.take_gradient()).collect()
     }
 
     /// Returns the gradients' norm before clipping. If that is not finite, nothing is updated.
@@ -49,19 +49,13 @@ impl Optimizer {
             return Ok(norm);
         }
         let clip = if self.max_grad_norm > 0.0 { (self.max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let gradient_scale = clip as f32;
         let mut updates = Vec::new();
-        for (entry, gradient) in self.entries.iter_mut().zip(gradients) {
+        for (ParameterState { parameter, moments, step, .. }, gradient) in self.states.iter_mut().zip(gradients) {
             let Some(gradient) = gradient else { continue };
-            entry.updates += 1;
-            let weight_decay = self.weight_decay;
-            let step = entry.updates;
-            let update = AdamW { learning_rate, weight_decay, step, gradient_scale: clip as f32 };
-            updates.push(ParameterUpdate {
-                update,
-                gradient,
-                weights: entry.parameter.value(),
-                moments: &entry.moments,
-            });
+            *step += 1;
+            let update = AdamW { learning_rate, weight_decay: self.weight_decay, step: *step, gradient_scale };
+            updates.push(ParameterUpdate { update, gradient, weights: parameter.value(), moments });
         }
         self.engine.adamw(&updates)?;
         Ok(norm)
@@ -69,29 +63,29 @@ impl Optimizer {
 
     /// Whether any of the parameters with these names has had a gradient that is not zero.
     pub(crate) fn has_had_gradient(&self, names: &BTreeSet<String>) -> Result<bool> {
-        let group_entries = self.entries.iter().filter(|entry| names.contains(&entry.name));
-        Ok(self.engine.norm(&group_entries.map(|entry| entry.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
+        let group_states = self.states.iter().filter(|state| names.contains(&state.name));
+        Ok(self.engine.norm(&group_states.map(|state| state.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
     }
 
     pub(crate) fn parameters_are_finite(&self) -> Result<bool> {
-        let values: Vec<_> = self.entries.iter().map(|entry| entry.parameter.value().clone()).collect();
+        let values: Vec<_> = self.states.iter().map(|state| state.parameter.value().clone()).collect();
         Ok(self.engine.norm(&values)?.is_finite())
     }
 
     pub(crate) fn state(&self) -> Result<TensorFile> {
         let mut file = TensorFile::default();
-        for Entry { name, moments, updates, .. } in &self.entries {
+        for ParameterState { name, moments, step, .. } in &self.states {
             for (suffix, moment) in MOMENTS.iter().zip(moments) {
                 let array = Array { shape: moment.dims().to_vec(), values: moment.to_vec()? };
                 file.0.insert(format!("{name}.{suffix}"), array);
             }
-            file.0.insert(format!("{name}.step"), Array { shape: vec![], values: vec![*updates as f32] });
+            file.0.insert(format!("{name}.step"), Array { shape: vec![], values: vec![*step as f32] });
         }
         Ok(file)
     }
 
     pub(crate) fn restore(&mut self, TensorFile(mut arrays): TensorFile) -> Result<()> {
-        for Entry { name, moments, updates, .. } in &mut self.entries {
+        for ParameterState { name, moments, step, .. } in &mut self.states {
             let mut take = |suffix: &str, shape: &[usize]| {
                 let array = arrays.remove(&format!("{name}.{suffix}")).filter(|array| array.shape == shape);
                 array.map(|array| array.values).with_context(|| format!("the optimizer's state lacks {name}.{suffix}"))
@@ -99,7 +93,7 @@ impl Optimizer {
             for (suffix, moment) in MOMENTS.iter().zip(moments) {
                 *moment = self.engine.tensor(take(suffix, moment.dims())?, moment.shape())?;
             }
-            *updates = take("step", &[])?[0] as usize;
+            *step = take("step", &[])?[0] as usize;
         }
         ensure!(arrays.is_empty(), "the optimizer's state belongs to another adapter");
         Ok(())

@@ -16,7 +16,7 @@ pub enum Outcome {
         step: usize,
         validations: Vec<Validation>,
         report: PathBuf,
-        /// How to serve the adapter with vLLM.
+        /// The commands that serve the adapter with vLLM.
         serving: String,
     },
     #[non_exhaustive]
@@ -26,15 +26,16 @@ pub enum Outcome {
 impl fmt::Display for Outcome {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Stopped { checkpoint } => write!(out, "stopped; saved {}; go on with --resume", checkpoint.display()),
+            Self::Stopped { checkpoint } => {
+                write!(out, "stopped; saved {}; continue with --resume", checkpoint.display())
+            }
             Self::Finished { adapter, step, validations, report, serving } => {
                 let at = |step: usize| validations.iter().find(|validation| validation.step == step);
                 if let Some((before, after)) = at(0).zip(at(*step)) {
                     writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;
                     if let Some((before, after)) = before.scores.as_ref().zip(after.scores.as_ref()) {
-                        let (_, first) = before.headline();
                         let (name, last) = after.headline();
-                        writeln!(out, "{name}: {} before, {} after", percent(first), percent(last))?;
+                        writeln!(out, "{name}: {} before, {} after", percent(before.headline().1), percent(last))?;
                         if let Some((first, last)) = before.field_precision.zip(after.field_precision) {
                             writeln!(out, "field precision: {} before, {} after", percent(first), percent(last))?;
                         }

@@ -25,7 +25,7 @@ struct Line {
 }
 
 impl Profiler {
-    /// Lines are appended, so a resumed run keeps the earlier ones.
+    /// Lines are appended, so a resumed run keeps those of its earlier steps.
     pub(super) fn from_environment(engine: &Engine) -> Result<Option<Self>> {
         let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from) else {
             return Ok(None);

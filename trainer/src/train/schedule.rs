@@ -12,23 +12,20 @@ pub(crate) struct TrainSchedule {
 }
 
 impl TrainSchedule {
-    pub(crate) fn new(train: &TrainSettings, sampler: &Sampler) -> Self {
-        Self { train: train.clone(), epoch_steps: sampler.epoch_steps, steps: sampler.steps }
-    }
-
-    pub(crate) fn warn_of_long_warmup(&self) {
-        let warmup = self.train.warmup_steps;
-        let steps = self.steps;
-        if warmup >= steps {
+    /// Warns if the warm-up is as long as the run.
+    pub(crate) fn new(train: &TrainSettings, &Sampler { epoch_steps, steps, .. }: &Sampler) -> Self {
+        if train.warmup_steps >= steps {
             log::warn!(
-                "train.warmup_steps = {warmup}, but the run has {steps} steps, so the warm-up outlasts it and the \
-                 learning rate is never reached; try {}",
+                "train.warmup_steps = {}, but the run has {steps} steps, so the warm-up outlasts it and the learning \
+                 rate is never reached; try {}",
+                train.warmup_steps,
                 steps / 10
             );
         }
+        Self { train: train.clone(), epoch_steps, steps }
     }
 
-    /// transformers' curves: the step that follows `done` steps of warm-up has `done / warmup_steps` of the rate.
+    /// The rate of the step that follows `done` steps. As in transformers, a warm-up starts from a rate of 0.
     pub(crate) fn learning_rate(&self, done: usize) -> f64 {
         let warmup = self.train.warmup_steps;
         let progress = || (done - warmup) as f64 / (self.steps - warmup) as f64;
@@ -49,8 +46,8 @@ impl TrainSchedule {
         step == 0 || self.is_due(step, self.train.eval_every)
     }
 
-    /// Whether a validation also scores answers. Unasked, only those before training and of any adapter that the run
-    /// might end with do.
+    /// Whether the validation after `step` also generates and scores answers. With "auto" it does before training, and
+    /// at every step whose adapter could be the run's result.
     pub(crate) fn generates_after(&self, step: usize) -> bool {
         let may_end_anywhere = self.train.selection() != Select::Last || self.train.patience.is_some();
         match self.train.generate {
@@ -59,8 +56,8 @@ impl TrainSchedule {
         }
     }
 
-    /// The step by which every adapter that can learn has most likely had a gradient.
-    pub(crate) fn trial_steps(&self) -> usize {
+    /// The step after which a LoRA target that has had no gradient yet is reported.
+    pub(crate) fn gradient_check_step(&self) -> usize {
         self.steps.min(self.epoch_steps).min(20)
     }
 

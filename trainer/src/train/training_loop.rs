@@ -1,4 +1,4 @@
-//! The run as rank 0 leads it, from top to bottom: steps, validations, checkpoints and the adapter.
+//! The training loop, which rank 0 runs: steps, validations, checkpoints, early stopping and the final adapter.
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -9,9 +9,9 @@ use vlft_ops::Stopped;
 use vlft_weights::export::Lora as StoredLora;
 use vlft_weights::files;
 
+use super::Outcome;
 use super::profile::Profiler;
-use super::worker::{Passes, Worker};
-use super::{Outcome, ranking};
+use super::worker::{StepResult, Worker};
 use crate::config::Select;
 use crate::hardware::memory;
 use crate::inputs::adapter;
@@ -20,7 +20,10 @@ use crate::report::progress::Progress;
 use crate::report::serving::{Names, Route};
 use crate::report::{self, Page, Status};
 use crate::run::score::Scores;
-use crate::run::{self, Event, MERGED, Metrics, Output, RunCheckpoint, State, Validation, adapter_files, predictions};
+use crate::run::{
+    self, Event, MERGED, Metrics, Output, RunCheckpoint, State, StepMetrics, Validation, adapter_files, predictions,
+};
+use crate::runtime::Totals;
 
 pub(super) struct Leader {
     pub(super) worker: Worker,
@@ -32,107 +35,108 @@ pub(super) struct Leader {
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
     pub(super) profiler: Option<Profiler>,
-    /// The adapter and the optimizer are those of a whole step, and have given no value that is not finite.
-    pub(super) is_sound: bool,
+    /// False in the middle of an update, and after a non-finite loss or gradient: that state is not worth a checkpoint.
+    pub(super) can_save: bool,
 }
 
 impl Leader {
     pub(super) fn run(mut self) -> Result<Outcome> {
         let mut metrics = self.begin()?;
-        let error = match self.train_to_end(&mut metrics).and_then(|()| self.worker.peaks()) {
+        let error = match self.train_to_end(&mut metrics).and_then(|()| self.worker.peak_memory()) {
             Ok(peaks) => return self.finish(&mut metrics, peaks),
-            // Such as a vanished image, a GPU that has run out of memory, or a rank that has gone.
+            // A stop signal, or a failure such as a missing image, a GPU out of memory or a lost rank.
             Err(error) => error,
         };
         let was_asked_to_stop = error.is::<Stopped>() && !self.worker.runner.group.has_fault();
-        let checkpoint = self.is_sound.then(|| self.rescue(&metrics));
-        self.page.update(&metrics, Status::Stopped);
+        let checkpoint = self.can_save.then(|| self.save_after_error(&metrics));
+        self.page.update(&self.state.config, &metrics, Status::Stopped);
         match checkpoint {
             Some(checkpoint) if was_asked_to_stop => return Ok(Outcome::Stopped { checkpoint: checkpoint? }),
-            Some(Ok(checkpoint)) => log::info!("saved {}; go on with --resume", checkpoint.display()),
-            // The first error is the one to report.
-            Some(Err(_)) => log::info!("{}. Once the cause is fixed, go on with --resume", self.what_is_kept()),
+            Some(Ok(checkpoint)) => log::info!("saved {}; continue with --resume", checkpoint.display()),
+            // A failure to save must not hide the error that ended the run.
+            Some(Err(_)) => {
+                log::info!("{}. Once the cause is fixed, continue with --resume", self.last_checkpoint_note())
+            }
             None => {}
         }
         Err(error)
     }
 
+    /// Makes the output folder that of this run at its first step, or at the step that it resumes from.
     fn begin(&mut self) -> Result<Metrics> {
-        if let Some(saved) = &self.resumed {
-            let history = saved.metrics()?;
-            self.output.set_aside_after(self.state.step)?;
-            let metrics = self.output.begin(&self.state, history)?;
-            if self.state.step == self.worker.schedule.steps || ranking::has_stalled(&metrics, &self.state.config.train)
-            {
-                log::info!("no step is left to take, so the run's settings for its steps stand");
-                self.state.config = self.state.config.with_hyperparameters_of(&saved.state.config);
-                self.page.config = self.state.config.clone();
-            }
-            self.output.write_config(&self.state.config)?;
-            return Ok(metrics);
+        let saved_metrics = self.resumed.as_ref().map(RunCheckpoint::metrics).transpose()?.unwrap_or_default();
+        match self.resumed {
+            Some(_) => self.output.set_aside_after(self.state.step)?,
+            None => self.output.clear()?,
         }
-        self.output.clear()?;
-        let mut metrics = self.output.begin(&self.state, String::new())?;
+        self.output.clean_up()?;
+        let mut metrics = Metrics::create(&self.output.folder, saved_metrics, self.state.compared_from)?;
+        let is_over = self.state.step == self.worker.schedule.steps || self.should_stop_early(&metrics);
+        if let Some(checkpoint) = self.resumed.as_ref().filter(|_| is_over) {
+            log::info!("no step is left to take, so the run keeps the hyperparameters that it was trained with");
+            self.state.config = self.state.config.with_hyperparameters_of(&checkpoint.state.config);
+        }
         self.output.write_config(&self.state.config)?;
-        let trainable_parameters = self.trainable_parameters;
-        let parameters = self.worker.runner.model.schema().parameters() + trainable_parameters;
-        metrics.log(Event::Start { parameters, trainable_parameters, device: self.worker.runner.engine.name() })?;
+        if self.resumed.is_none() {
+            let trainable_parameters = self.trainable_parameters;
+            let parameters = self.worker.runner.model.schema().parameters() + trainable_parameters;
+            metrics.log(Event::Start { parameters, trainable_parameters, device: self.worker.runner.engine.name() })?;
+        }
         Ok(metrics)
     }
 
     fn train_to_end(&mut self, metrics: &mut Metrics) -> Result<()> {
-        let first = self.state.step;
-        let mut progress = Progress::new(self.state.step, self.worker.schedule.steps);
+        let first_step = self.state.step;
+        let mut progress = Progress::new(first_step, self.worker.schedule.steps);
         loop {
-            self.page.update(metrics, Status::Running);
+            let done = self.state.step;
+            self.page.update(&self.state.config, metrics, Status::Running);
             self.validate_if_due(metrics, &progress)?;
-            if self.worker.schedule.saves_after(self.state.step)
-                || self.worker.schedule.evaluates_after(self.state.step)
-            {
-                progress.aside(|| self.prune_checkpoints(metrics))?;
-                self.page.update(metrics, Status::Running);
+            if self.worker.schedule.saves_after(done) || self.worker.schedule.evaluates_after(done) {
+                progress.suspend(|| self.prune_checkpoints(metrics))?;
+                self.page.update(&self.state.config, metrics, Status::Running);
             }
-            if self.state.step == self.worker.schedule.steps {
+            if done == self.worker.schedule.steps {
                 return Ok(());
             }
-            if ranking::has_stalled(metrics, &self.state.config.train) {
-                progress.aside(|| log::info!("stopping early, as the validation has not improved (train.patience)"));
+            if self.should_stop_early(metrics) {
+                progress.suspend(|| log::info!("stopping early, as the validation has not improved (train.patience)"));
                 return Ok(());
             }
-            if self.state.step == first {
-                progress.aside(|| self.output.set_adapter_aside())?;
+            if done == first_step {
+                progress.suspend(|| self.output.set_adapter_aside())?;
             }
             self.step(metrics, &mut progress)?;
-            if self.worker.schedule.saves_after(self.state.step) {
+            if self.worker.schedule.saves_after(done + 1) {
                 self.save(metrics)?;
             }
-            if self.state.step == self.worker.schedule.trial_steps() {
-                progress.aside(|| self.warn_of_idle_targets())?;
+            if done + 1 == self.worker.schedule.gradient_check_step() {
+                progress.suspend(|| self.warn_of_targets_without_gradient())?;
             }
         }
     }
 
+    /// Writes the final adapter with its model card. `peaks` has each rank's peak memory.
     fn finish(&mut self, metrics: &mut Metrics, mut peaks: Vec<usize>) -> Result<Outcome> {
-        let selected = self.selected_checkpoint(metrics)?;
+        let best = self.best_checkpoint(metrics)?;
         let config = &self.state.config;
-        let step = selected.as_ref().map_or(self.state.step, |&(step, _)| step);
+        let step = best.as_ref().map_or(self.state.step, |best| best.state.step);
         let validations: Vec<_> = metrics.validations().cloned().collect();
         let adapter = self.output.write_adapter(|folder| {
             let model = &self.worker.runner.model;
-            let weights =
-                selected.map_or_else(|| self.lora.adapter(), |(_, checkpoint)| adapter::read(model, &checkpoint))?;
+            let weights = best.map_or_else(|| self.lora.adapter(), |best| adapter::read(model, &best.folder))?;
             adapter_files::write(&weights, model, &config.model.id, &self.metadata, folder)?;
-            let card = report::model_card(config, folder, self.worker.train.len(), step, &validations)?;
+            let card = report::model_card(config, &self.metadata, folder, self.worker.train.len(), step, &validations)?;
             files::write(&folder.join(adapter_files::CARD), card.as_bytes())
         })?;
-        self.output.remove_cache()?;
+        self.output.remove_caches()?;
         let names = Names { model: &config.model.id, adapter: &adapter, merged: &adapter.with_file_name(MERGED) };
         let serving = Route::new(&StoredLora::open(&adapter)?, names, None)?.to_string();
+        // Writing the adapter may have raised rank 0's peak.
         peaks[0] = memory::peak(&self.worker.runner.engine)?;
         let peak_memory_bytes = peaks.iter().copied().max().unwrap_or(0);
-        metrics
-            .log(Event::End { peak_memory_bytes, rank_peak_memory_bytes: Some(peaks).filter(|all| all.len() > 1) })?;
-        self.page.update(metrics, Status::Finished(step));
+        metrics.log(Event::End { peak_memory_bytes, rank_peak_memory_bytes: (peaks.len() > 1).then_some(peaks) })?;
+        self.page.update(config, metrics, Status::Finished(step));
         Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, serving })
     }
 
@@ -140,104 +144,113 @@ impl Leader {
         self.profiler.iter().for_each(Profiler::start_step);
         let started = Instant::now();
         let done = self.state.step;
-        let Passes { totals, gradients, flops } = self.worker.passes(done)?;
-        self.is_sound = false;
-
         let step = done + 1;
-        let loss = totals.mean_loss();
-        let learning_rate = self.worker.schedule.learning_rate(done);
-        ensure!(
-            loss.is_finite(),
-            self.diverged(&format!(
-                "the loss of step {step} ({}) is {loss}{}",
-                self.places(),
-                totals.diverged_rank_suffix()
-            ))
-        );
-        let grad_norm = self.worker.update(done, gradients)?;
-        let gradient_is = || format!("step {step}'s ({}) gradient is {grad_norm}", self.places());
-        ensure!(grad_norm.is_finite(), self.diverged(&gradient_is()));
-        ensure!(
-            self.worker.optimizer.parameters_are_finite()?,
-            self.diverged(&format!("step {step} overflowed the adapter"))
-        );
+        let StepResult { totals, gradients, flops } = self.worker.forward_backward(done)?;
 
-        (self.state.step, self.is_sound) = (step, true);
-        let tokens = totals.tokens;
-        let supervised_tokens = totals.supervised_tokens;
+        self.can_save = false;
+        let loss = totals.mean_loss();
+        let rank = totals.diverged_rank_suffix();
+        ensure!(loss.is_finite(), self.divergence(&format!("the loss of {} is {loss}{rank}", self.describe_step())));
+        let grad_norm = self.worker.update(done, gradients)?;
+        let symptom = || format!("the gradient norm of {} is {grad_norm}", self.describe_step());
+        ensure!(grad_norm.is_finite(), self.divergence(&symptom()));
+        let is_finite = self.worker.optimizer.parameters_are_finite()?;
+        ensure!(is_finite, self.divergence(&format!("step {step} overflowed the adapter's weights")));
+        self.state.step = step;
+        self.can_save = true;
+
+        let Totals { tokens, supervised_tokens, .. } = totals;
+        let learning_rate = self.worker.schedule.learning_rate(done);
         let seconds = started.elapsed().as_secs_f64();
-        progress.step(step, loss, tokens, seconds);
-        let flops = Some(flops).filter(|&flops| flops > 0);
-        metrics.log(Event::Step { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops })?;
+        let flops = (flops > 0).then_some(flops);
+        let measured = StepMetrics { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops };
+        progress.step(&measured);
+        metrics.log(Event::Step(measured))?;
         self.profiler.as_mut().map_or(Ok(()), |profiler| profiler.finish_step(step, seconds))
     }
 
-    /// A checkpoint is saved before its step's validation, so a resumed run may still owe one.
+    /// A checkpoint is saved before its step's validation, so a resumed run may have to validate first.
     fn validate_if_due(&mut self, metrics: &mut Metrics, progress: &Progress) -> Result<()> {
         let step = self.state.step;
         let is_due = !self.worker.validation.is_empty() && self.worker.schedule.evaluates_after(step);
         if !is_due || metrics.has_validated(step) {
             return Ok(());
         }
-        let loss = self.worker.measure(|share| progress.working("validating", share))?;
-        self.is_sound = loss.is_finite();
-        ensure!(self.is_sound, self.diverged(&format!("the validation loss at step {step} is {loss}")));
+        let loss = self.worker.validation_loss(|share| progress.show_task("validating", share))?;
+        self.can_save = loss.is_finite();
+        ensure!(self.can_save, self.divergence(&format!("the validation loss at step {step} is {loss}")));
         let scores = self.worker.schedule.generates_after(step).then(|| self.score(progress)).transpose()?;
         let validation = Validation { step, loss, scores };
         progress.validated(&validation);
         metrics.log(Event::Eval(validation))?;
 
-        let train = &self.state.config.train;
-        let is_wanted = train.selection() != Select::Last && ranking::best_first(metrics, train).first() == Some(&step);
-        if is_wanted || ranking::has_stalled(metrics, train) {
+        let is_best =
+            self.state.config.train.selection() != Select::Last && self.best_first(metrics).first() == Some(&step);
+        if is_best || self.should_stop_early(metrics) {
             self.save(metrics)?;
         }
         Ok(())
     }
 
     fn score(&mut self, progress: &Progress) -> Result<Scores> {
-        let answers = self.worker.answer(|share| progress.working("answering", share))?;
+        let answers = self.worker.generate_answers(|share| progress.show_task("answering", share))?;
         predictions::write(&predictions::of_step(&self.state.config.train.output_dir, self.state.step), &answers)?;
         Ok(Scores::of(&answers))
     }
 
-    /// Keeps the newest checkpoints, and the best.
-    fn prune_checkpoints(&self, metrics: &Metrics) -> Result<()> {
-        let train = &self.state.config.train;
-        let mut ranked = ranking::best_first(metrics, train).into_iter();
-        let best = ranked.find(|&step| self.output.checkpoint_folder(step).exists());
-        self.output.prune(train.keep_checkpoints, best)
+    /// The validated steps after step 0, best first by `train.select`. Of equals, the earlier step comes first.
+    fn best_first(&self, metrics: &Metrics) -> Vec<usize> {
+        let accuracy = |validation: &Validation| match (self.state.config.train.selection(), &validation.scores) {
+            (Select::Accuracy, Some(scores)) => scores.headline().1,
+            _ => 0.0,
+        };
+        let mut ranked: Vec<_> = metrics.validations().filter(|validation| validation.step > 0).collect();
+        ranked.sort_by(|a, b| accuracy(b).total_cmp(&accuracy(a)).then(a.loss.total_cmp(&b.loss)));
+        ranked.into_iter().map(|validation| validation.step).collect()
     }
 
-    /// The checkpoint that the run should end with, unless that is the adapter as it stands.
-    fn selected_checkpoint(&self, metrics: &Metrics) -> Result<Option<(usize, PathBuf)>> {
-        let train = &self.state.config.train;
-        let ranked = if train.selection() == Select::Last { Vec::new() } else { ranking::best_first(metrics, train) };
-        for step in ranked.into_iter().take_while(|&step| step != self.state.step) {
+    /// Whether `train.patience` validations have followed the best one.
+    fn should_stop_early(&self, metrics: &Metrics) -> bool {
+        self.state.config.train.patience.is_some_and(|patience| {
+            let since = |&best: &usize| metrics.validations().filter(|validation| validation.step > best).count();
+            self.best_first(metrics).first().map_or(0, since) >= patience
+        })
+    }
+
+    /// Keeps the newest checkpoints, and the best.
+    fn prune_checkpoints(&self, metrics: &Metrics) -> Result<()> {
+        let best = self.best_first(metrics).into_iter().find(|&step| self.output.checkpoint_folder(step).exists());
+        self.output.prune(self.state.config.train.keep_checkpoints, best)
+    }
+
+    /// The checkpoint that `train.select` chooses as the result. None if it chooses the current adapter.
+    fn best_checkpoint(&self, metrics: &Metrics) -> Result<Option<RunCheckpoint>> {
+        let selects_last = self.state.config.train.selection() == Select::Last;
+        for step in self.best_first(metrics).into_iter().take_while(|&step| !selects_last && step != self.state.step) {
             match RunCheckpoint::open(&self.output.checkpoint_folder(step))? {
-                Ok(saved) => {
+                Ok(checkpoint) => {
                     log::info!("the adapter is that of step {step}, whose validation was the best");
-                    return Ok(Some((step, saved.folder)));
+                    return Ok(Some(checkpoint));
                 }
-                Err(damage) => log::warn!("passing over step {step}, which validated better: {damage:#}"),
+                Err(damage) => log::warn!("step {step} validated better, but its checkpoint is unusable: {damage:#}"),
             }
         }
         Ok(None)
     }
 
-    /// Where the examples of the step in hand are from.
-    fn places(&self) -> String {
+    /// The current step, with the file and line of each of its examples.
+    fn describe_step(&self) -> String {
         let examples = self.worker.sampler.examples(self.state.step).into_iter();
-        Vec::from_iter(examples.map(|index| self.worker.train.examples[index].place.as_str())).join(", ")
+        let places = Vec::from_iter(examples.map(|index| self.worker.train.examples[index].place.as_str()));
+        format!("step {} ({})", self.state.step + 1, places.join(", "))
     }
 
-    /// Names the groups of targets that nothing in the data has reached.
-    fn warn_of_idle_targets(&self) -> Result<()> {
+    fn warn_of_targets_without_gradient(&self) -> Result<()> {
         for (group, parameters) in self.worker.runner.model.parameter_groups(&self.lora) {
             if !self.worker.optimizer.has_had_gradient(&parameters)? {
                 log::warn!(
-                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or see with \
-                     `vlft check --show 1` that the examples have what it works on, such as images",
+                    "{group} has had no gradient in {} steps, and so learns nothing; remove it, or check with \
+                     `vlft check --show 1` that the examples have its input, such as images",
                     self.state.step
                 );
             }
@@ -245,27 +258,28 @@ impl Leader {
         Ok(())
     }
 
-    fn what_is_kept(&self) -> String {
+    fn last_checkpoint_note(&self) -> String {
         match run::checkpoints(&self.state.config.train.output_dir).first() {
             Some((_, folder)) => format!("The last checkpoint is {}", folder.display()),
             None => "No checkpoint had been saved".to_owned(),
         }
     }
 
-    fn diverged(&self, symptom: &str) -> String {
+    /// The error message for a non-finite value.
+    fn divergence(&self, symptom: &str) -> String {
         let remedy = if self.state.step == 0 {
             "the model's weights may be damaged, or train.learning_rate far too high"
         } else {
             "lower train.learning_rate"
         };
-        format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.what_is_kept())
+        format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.last_checkpoint_note())
     }
 
-    /// Saves when memory may be short: on a GPU that shares it, the abandoned step's would still be taken.
-    fn rescue(&self, metrics: &Metrics) -> Result<PathBuf> {
+    /// Releases the abandoned step's GPU memory first: with unified memory, saving might otherwise run out.
+    fn save_after_error(&self, metrics: &Metrics) -> Result<PathBuf> {
         if self.worker.runner.group.ranks() > 1 {
             // The launcher may kill this rank before it can say more.
-            log::info!("{}. Saving step {}", self.what_is_kept(), self.state.step);
+            log::info!("{}. Saving step {}", self.last_checkpoint_note(), self.state.step);
         }
         self.worker.runner.engine.trim()?;
         self.save(metrics)
@@ -273,13 +287,18 @@ impl Leader {
 
     fn save(&self, metrics: &Metrics) -> Result<PathBuf> {
         let checkpoint = self.output.checkpoint_folder(self.state.step);
-        // One that is there holds this very step: later ones were set aside, and an earlier run's deleted.
+        // An existing folder holds this very step: `begin` set later checkpoints aside, and deleted an earlier run's.
         if !checkpoint.exists() {
-            run::write_whole(&checkpoint, |folder| {
+            run::write_atomically(&checkpoint, |folder| {
                 let model = &self.worker.runner.model;
-                let id = &self.state.config.model.id;
-                adapter_files::write(&self.lora.adapter()?, model, id, &self.metadata, folder)?;
-                self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.history())
+                adapter_files::write(
+                    &self.lora.adapter()?,
+                    model,
+                    &self.state.config.model.id,
+                    &self.metadata,
+                    folder,
+                )?;
+                self.state.clone().write(folder, &self.worker.optimizer.state()?, metrics.text())
             })?;
         }
         Ok(checkpoint)

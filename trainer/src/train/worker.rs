@@ -25,58 +25,57 @@ pub(super) struct Worker {
     pub(super) train: Dataset,
     pub(super) validation: Dataset,
     pub(super) runner: Runner,
-    /// Every rank's has the whole adapter, and makes the same update.
+    /// Every rank has the state of the whole adapter, and applies the same update.
     pub(super) optimizer: Optimizer,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Instruction {
     Step { done: usize },
-    Measure,
-    Answer,
-    Peaks,
+    ValidationLoss,
+    GenerateAnswers,
+    PeakMemory,
 }
 
-/// A step's passes, summed over the ranks.
-pub(super) struct Passes {
+/// The results of a step's forward and backward passes, summed over the ranks.
+pub(super) struct StepResult {
     pub(super) totals: Totals,
     pub(super) gradients: Vec<Option<Tensor>>,
     pub(super) flops: u64,
 }
 
 impl Worker {
-    /// Until rank 0 leaves, which stops this one.
+    /// Follows rank 0's instructions. It always ends in an error: `Stopped`, once rank 0 has shut down.
     pub(super) fn follow(&mut self) -> Result<Infallible> {
         loop {
             match self.runner.group.receive(0, Tag::Common)? {
                 Instruction::Step { done } => {
-                    let Passes { gradients, .. } = self.passes(done)?;
+                    let StepResult { gradients, .. } = self.forward_backward(done)?;
                     self.update(done, gradients)?;
                 }
-                Instruction::Measure => _ = self.measure(|_| ())?,
-                Instruction::Answer => _ = self.answer(|_| ())?,
-                Instruction::Peaks => _ = self.peaks()?,
+                Instruction::ValidationLoss => _ = self.validation_loss(|_| ())?,
+                Instruction::GenerateAnswers => _ = self.generate_answers(|_| ())?,
+                Instruction::PeakMemory => _ = self.peak_memory()?,
             }
         }
     }
 
-    /// Rank 0 has the others do what it is about to.
-    fn call(&self, order: Instruction) -> Result<()> {
-        if self.runner.group.is_leader() { self.runner.group.send_to_all(&order) } else { Ok(()) }
+    /// On rank 0, tells the other ranks to make the same call. On those, does nothing.
+    fn instruct(&self, instruction: Instruction) -> Result<()> {
+        if self.runner.group.is_leader() { self.runner.group.send_to_all(&instruction) } else { Ok(()) }
     }
 
-    /// Of the step that follows `done` steps.
-    pub(super) fn passes(&mut self, done: usize) -> Result<Passes> {
-        self.call(Instruction::Step { done })?;
-        let config = &self.config;
+    /// Computes the gradients of the step that follows `done` steps.
+    pub(super) fn forward_backward(&mut self, done: usize) -> Result<StepResult> {
+        self.instruct(Instruction::Step { done })?;
         let flops_before = Cpu::flops_done();
         let examples = |done| self.sampler.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
-        let dropout_key = random::hash(&[random::key(config.train.seed, "dropout"), done as u64]);
+        let dropout_key = random::hash(&[random::key(self.config.train.seed, "dropout"), done as u64]);
         let totals = self.runner.accumulate(&Step {
             examples: examples(done),
             upcoming: examples(done + 1),
             recurs: self.sampler.has_later_epoch(done),
-            dropout_key: (config.lora.dropout > 0.0).then_some(dropout_key),
+            dropout_key: (self.config.lora.dropout > 0.0).then_some(dropout_key),
         })?;
         let group = &self.runner.group;
         let mut gradients = self.optimizer.take_gradients()?;
@@ -84,7 +83,7 @@ impl Worker {
             gradients = group.all_reduce(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
         }
         let flops = group.all_gather(Cpu::flops_done() - flops_before)?.into_iter().sum();
-        Ok(Passes { totals: totals.of_group(group)?, gradients, flops })
+        Ok(StepResult { totals: totals.of_group(group)?, gradients, flops })
     }
 
     /// Returns the gradients' norm.
@@ -92,24 +91,23 @@ impl Worker {
         self.optimizer.update(&gradients, self.schedule.learning_rate(done))
     }
 
-    /// The loss on the held-out examples.
-    pub(super) fn measure(&mut self, progress: impl Fn(f64)) -> Result<f64> {
-        self.call(Instruction::Measure)?;
+    pub(super) fn validation_loss(&mut self, progress: impl Fn(f64)) -> Result<f64> {
+        self.instruct(Instruction::ValidationLoss)?;
         let mut totals = Totals::default();
         self.runner.measure(&self.validation.examples, &mut totals, progress)?;
         Ok(totals.of_group(&self.runner.group)?.mean_loss())
     }
 
-    /// The answers to those of them that are scored.
-    pub(super) fn answer(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
-        self.call(Instruction::Answer)?;
-        let asked = self.validation.len().min(self.config.train.generate_examples);
-        generate::answer(&mut self.runner, &self.validation.examples[..asked], &self.config.generate, progress)
+    /// Answers the first `train.generate_examples` held-out examples.
+    pub(super) fn generate_answers(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
+        self.instruct(Instruction::GenerateAnswers)?;
+        let count = self.validation.len().min(self.config.train.generate_examples);
+        generate::answer(&mut self.runner, &self.validation.examples[..count], &self.config.generate, progress)
     }
 
-    /// The most memory that each rank has held.
-    pub(super) fn peaks(&self) -> Result<Vec<usize>> {
-        self.call(Instruction::Peaks)?;
+    /// In bytes, by rank.
+    pub(super) fn peak_memory(&self) -> Result<Vec<usize>> {
+        self.instruct(Instruction::PeakMemory)?;
         self.runner.group.all_gather(memory::peak(&self.runner.engine)?)
     }
 }
