@@ -10,9 +10,17 @@ use vlft_data::image::locate;
 use vlft_data::text;
 use vlft_weights::{Source, files};
 
-use super::{Config, Kind, Settings};
+use super::{Kind, Settings, rules};
 
 const OUTPUT_PATH: &str = "train.output_dir";
+
+/// What the user wrote: a config file with its `--set` overrides. It is validated on loading, and never changes.
+#[derive(Clone, Debug)]
+pub struct Config {
+    settings: Settings,
+    /// The keys that `--set` has given a value.
+    command_line: BTreeSet<String>,
+}
 
 struct Entry {
     value: Value,
@@ -57,7 +65,7 @@ impl Config {
             let origin = origin(key.split('[').next().unwrap_or(&key));
             anyhow!("{origin}: {key}: {}", in_plain_words(error.inner().message()))
         })?;
-        if let Some((key, _, rule)) = settings.first_broken_rule() {
+        if let Some((key, _, rule)) = rules::first_broken(&settings) {
             bail!("{}: {key} must be {rule}", origin(key));
         }
         // The file's `model.revision` belongs to the file's model, and not to a local folder that `--set` names.
@@ -65,6 +73,14 @@ impl Config {
             settings.model.revision.take_if(|_| Path::new(&settings.model.id).is_dir());
         }
         Ok(Self { settings, command_line })
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub(crate) fn is_on_command_line(&self, key: &str) -> bool {
+        self.command_line.contains(key)
     }
 }
 

@@ -66,9 +66,10 @@ impl From<Dtype> for Precision {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Schedule {
+    #[default]
     Cosine,
     Linear,
     Constant,
@@ -108,9 +109,10 @@ impl From<Device> for String {
 }
 
 /// Written as "auto", true or false.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
 pub(crate) enum When {
+    #[default]
     Auto,
     Always,
     Never,
@@ -132,9 +134,10 @@ impl From<When> for Value {
 }
 
 /// What several ranks divide among themselves: a step's examples, or the model's layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Parallel {
+    #[default]
     Data,
     Pipeline,
 }
