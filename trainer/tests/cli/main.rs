@@ -23,3 +23,4 @@ mod qwen3_5;
 mod ranks;
 mod resume;
 mod selection;
+mod stored;
