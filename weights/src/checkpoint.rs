@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::catalog::fault;
+use crate::catalog::matching::{Entry, Matching};
 use crate::formats::Encoding;
-use crate::matching::{Entry, Matching};
-use crate::spec::some_of;
-use crate::{
-    Catalog, Frozen, Layout, LogicalWeight, Packaging, Quantization, Schema, Storage, TensorSpec, assemble, fault,
-};
+use crate::schema::some_of;
+use crate::weight::assemble;
+use crate::{Catalog, Frozen, Layout, LogicalWeight, Packaging, Quantization, Schema, Storage, TensorSpec};
 
 /// A checkpoint in which every tensor that the model needs has been found, in its right shape.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use vlft_kernels::format::affine::{Coding, Shuffle};
 use vlft_kernels::format::{Affine, Fp4};
 use vlft_kernels::{Cpu, Elements, Matrix};
 
-use crate::shards::Bytes;
+use crate::tensors::Bytes;
 
 /// A stack of matrices: one, or a layer's experts.
 pub struct Frozen {

@@ -5,7 +5,7 @@ use vlft_kernels::Cpu;
 use vlft_kernels::format::nf4::{BLOCK, BLOCK_BYTES};
 
 use crate::frozen::{Frozen, Values};
-use crate::shards::Bytes;
+use crate::tensors::Bytes;
 
 /// The source is released after about this many values, so a large tensor is never resident whole.
 const RELEASE_VALUES: usize = 1 << 24;

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::IgnoredAny;
 
+use crate::catalog::index::{self, INDEX, SINGLE_FILE};
 use crate::hub::{MAIN, Repository, Settings};
-use crate::index::{self, INDEX, SINGLE_FILE};
-use crate::{Catalog, Checkpoint, Fault, Quantizer, Schema, files, shards};
+use crate::{Catalog, Checkpoint, Fault, Quantizer, Schema, files, tensors};
 
 /// Everything that describes a model, apart from config.json and its weights. Models have different ones of these.
 const METADATA: [&str; 9] = [
@@ -115,8 +115,8 @@ impl Source {
             return None;
         }
         let read = |path: &Path| match (&self.remote, path.file_name().and_then(|name| name.to_str())) {
-            (Some(remote), Some(name)) if !path.exists() => shards::preview(path, |len| remote.start_of(name, len)),
-            _ => shards::open(path),
+            (Some(remote), Some(name)) if !path.exists() => tensors::preview(path, |len| remote.start_of(name, len)),
+            _ => tensors::open(path),
         };
         Some(Catalog::survey_with(&self.folder, &read))
     }

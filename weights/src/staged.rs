@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use memmap2::Mmap;
 
-use crate::shards::Bytes;
+use crate::tensors::Bytes;
 use crate::{Checkpoint, Frozen, TensorSpec};
 
 /// A mapped file that can also be read.

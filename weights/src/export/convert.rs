@@ -8,11 +8,11 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::encode::Float;
-use super::lora::{Layout, LeftOut, Lora, Update, mlx, peft};
-use super::names::{self, GATE, GATE_UP, UP};
 use super::{Staging, transposed};
+use crate::adapter::stored::{Layout, LeftOut, Lora, Update, mlx, peft};
 use crate::adapter::{self, KEY_PREFIX, number};
-use crate::tensor_file::{Declaration, TensorWriter};
+use crate::names::{self, GATE, GATE_UP, UP};
+use crate::tensors::file::{Declaration, TensorWriter};
 use crate::{Adapter, AdapterSettings, Factors, Place, Target, files};
 
 pub struct Conversion<'a> {

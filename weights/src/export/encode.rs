@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use vlft_kernels::format::fp8;
 
-use crate::tensor_file::Declaration;
+use crate::tensors::file::Declaration;
 
 const LARGEST_FP8: f32 = 448.0;
 

@@ -2,23 +2,20 @@
 
 mod convert;
 mod encode;
-mod lora;
 mod merge;
-mod names;
-pub(crate) mod staging;
 mod vllm;
 
+pub use crate::adapter::stored::{Layout, LeftOut, Lora, Update};
+pub use crate::names::is_vision;
+pub(crate) use crate::staging::Staging;
 pub use convert::{Conversion, Converted};
-pub use lora::{Layout, LeftOut, Lora, Update};
 pub use merge::{ImageSize, InferenceFiles, Merge, MergeFormat, Merged, check_fit};
-pub use names::is_vision;
-pub(crate) use staging::Staging;
 pub use vllm::{VllmFit, vllm_fit};
 
 use vlft_kernels::{Cpu, Matrix};
 
 /// Each of the matrices of `rows` by `cols` in `values`, transposed.
-fn transposed(values: &[f32], rows: usize, cols: usize) -> Vec<f32> {
+pub(crate) fn transposed(values: &[f32], rows: usize, cols: usize) -> Vec<f32> {
     let cpu = Cpu::fastest();
     let mut out = vec![0.0; values.len()];
     for (matrix, out) in values.chunks(rows * cols).zip(out.chunks_mut(rows * cols)) {

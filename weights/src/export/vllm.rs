@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::lora::{Layout, Lora, Update};
-use super::names::{self, DOWN, GATE_UP};
-use crate::spec::some_of;
+use crate::adapter::stored::{Layout, Lora, Update};
+use crate::names::{self, DOWN, GATE_UP};
+use crate::schema::some_of;
 
 /// The values of `--max-lora-rank`, from its default on.
 const RANKS: [usize; 6] = [16, 32, 64, 128, 256, 320];

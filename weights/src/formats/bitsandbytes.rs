@@ -37,7 +37,7 @@ pub(crate) struct Scales {
 
 pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
     ensure!(settings["load_in_8bit"] != true, "vlft does not read bitsandbytes with load_in_8bit (LLM.int8)");
-    super::quantizer::check_setting("bitsandbytes", settings, "bnb_4bit_quant_type", &["nf4"])?;
+    super::config::check_setting("bitsandbytes", settings, "bnb_4bit_quant_type", &["nf4"])?;
     let nested = if settings["bnb_4bit_use_double_quant"] == true { ", nested" } else { "" };
     Ok(Quantizer::new(format!("bitsandbytes nf4{nested}"), Layout::Nf4, vec![Box::new(Nf4)]))
 }

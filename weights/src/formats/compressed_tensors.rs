@@ -9,7 +9,7 @@ use serde_json::Value;
 use vlft_kernels::format::affine::Line;
 use vlft_kernels::format::code;
 
-use super::quantizer::{check_setting, size};
+use super::config::{check_setting, size};
 use super::{Encoding, Integers, Pool, Quantizer, Reader, copy_rows, fp8, nvfp4};
 use super::{check_bits, check_real, check_shape, check_type, group_size, split_shape, zero_point_coding};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};

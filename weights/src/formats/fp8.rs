@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::quantizer::{check_setting, size};
+use super::config::{check_setting, size};
 use super::{Encoding, Pool, Quantizer, Reader, check_real, split_shape};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 

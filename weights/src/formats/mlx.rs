@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 use vlft_kernels::format::affine::{Coding, Line};
 
-use super::quantizer::{check_setting, size};
+use super::config::{check_setting, size};
 use super::{Encoding, Integers, Pool, Quantizer, Reader, check_bits, check_real, check_shape, copy_rows, split_shape};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 

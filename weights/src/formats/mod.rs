@@ -2,10 +2,10 @@
 
 mod bitsandbytes;
 mod compressed_tensors;
+mod config;
 mod fp8;
 mod mlx;
 mod nvfp4;
-mod quantizer;
 mod qweight;
 
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use vlft_kernels::format::affine::{Coding, Line};
 
-pub use quantizer::Quantizer;
+pub use config::Quantizer;
 
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 

@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 use vlft_kernels::format::fp4;
 
-use super::quantizer::check_setting;
+use super::config::check_setting;
 use super::{Encoding, Pool, Quantizer, Reader, check_real, check_shape, check_type, fp8, split_shape};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 

@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::companions::CONFIG;
 use crate::export::encode::{Encoding, Float};
-use crate::export::names::{self, DOWN, GATE_UP};
 use crate::export::transposed;
-use crate::tensor_file::Declaration;
+use crate::names::{self, DOWN, GATE_UP};
+use crate::tensors::file::Declaration;
 use crate::{Catalog, Layout, LogicalWeight, Place, StoredTensor, files};
 
 pub(super) struct Base {

@@ -9,10 +9,10 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::plan::{Outcome, Plan};
+use crate::catalog::index::{INDEX, SINGLE_FILE};
 use crate::export::encode::Float;
-use crate::export::staging::{Staging, entries};
-use crate::index::{INDEX, SINGLE_FILE};
-use crate::tensor_file::TensorReader;
+use crate::staging::{Staging, entries};
+use crate::tensors::file::TensorReader;
 use crate::{Adapter, files};
 
 pub(super) const CONFIG: &str = "config.json";

@@ -5,8 +5,8 @@ use std::fs;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::export::staging::Staging;
 use crate::files;
+use crate::staging::Staging;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImageSize {

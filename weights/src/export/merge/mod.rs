@@ -15,8 +15,8 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 
 use super::Staging;
-use super::lora::Lora;
-use crate::tensor_file::{TensorReader, TensorWriter};
+use crate::adapter::stored::Lora;
+use crate::tensors::file::{TensorReader, TensorWriter};
 use crate::{Catalog, Quantization, byte_progress};
 use base::Base;
 pub use inference::{ImageSize, InferenceFiles};

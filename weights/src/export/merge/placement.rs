@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::base::{Base, Weight};
 use crate::Place;
-use crate::export::lora::{Layout, Lora, Update};
-use crate::export::names::{self, GATE_UP};
-use crate::spec::some_of;
+use crate::adapter::stored::{Layout, Lora, Update};
+use crate::names::{self, GATE_UP};
+use crate::schema::some_of;
 
 /// All that an adapter does to one weight.
 #[derive(Clone, Default)]

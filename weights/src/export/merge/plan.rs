@@ -6,8 +6,8 @@ use super::MergeFormat;
 use super::base::{Base, Weight};
 use super::placement::Changes;
 use crate::export::encode::{Encoding, Float};
-use crate::export::names;
-use crate::tensor_file::Declaration;
+use crate::names;
+use crate::tensors::file::Declaration;
 
 /// FP8's blocks are the first of these that divides every matrix, as transformers requires.
 const FP8_SIDES: [usize; 4] = [128, 64, 32, 16];

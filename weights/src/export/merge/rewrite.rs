@@ -11,9 +11,9 @@ use vlft_kernels::{Cpu, Dtype, Elements, Grouping, Matrix};
 use super::placement::{Order, Patch};
 use super::plan::{Job, Rewrite};
 use crate::Factors;
-use crate::export::lora::Lora;
+use crate::adapter::stored::Lora;
 use crate::export::transposed;
-use crate::tensor_file::TensorWriter;
+use crate::tensors::file::TensorWriter;
 
 /// The values in a band, unless its format or orientation needs more.
 const BAND_VALUES: usize = 1 << 20;

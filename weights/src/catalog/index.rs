@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use crate::fault::{Fault, Repair};
-use crate::spec::some_of;
+use crate::catalog::fault::{Fault, Repair};
+use crate::schema::some_of;
 use crate::{StoredTensor, files};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -114,7 +114,7 @@ pub(crate) fn gather(folder: &Path, read: ReadShard) -> Contents {
                 tensors.into_iter().for_each(|tensor| copies.entry(tensor.name.clone()).or_default().push(tensor));
                 continue;
             }
-            Err(error) if error.is::<crate::shards::Absent>() => missing.push(path.display().to_string()),
+            Err(error) if error.is::<crate::tensors::Absent>() => missing.push(path.display().to_string()),
             Err(error) => faults.push(Fault::fatal("broken shard", error.context(path.display().to_string()))),
         }
         is_whole = false;

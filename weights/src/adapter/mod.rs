@@ -1,5 +1,7 @@
 //! LoRA adapters in PEFT's folder layout.
 
+pub(crate) mod stored;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -7,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::spec::some_of;
+use crate::schema::some_of;
 use crate::{Array, Schema, TensorFile, files};
 
 pub(crate) const KEY_PREFIX: &str = "base_model.model.";

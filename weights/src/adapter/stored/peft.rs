@@ -9,11 +9,11 @@ use serde_json::Value;
 
 use super::{Contents, Update, by_ending, exchanged, pairs};
 use crate::adapter::{KEY_PREFIX, holder_of_stack, lists_parameter};
-use crate::export::names::{DOWN, GATE_UP, leaf};
-use crate::tensor_file::TensorReader;
+use crate::names::{DOWN, GATE_UP, leaf};
+use crate::tensors::file::TensorReader;
 use crate::{AdapterSettings, files};
 
-pub(in crate::export) const EMBEDDING_ENDINGS: [&str; 2] = [".lora_embedding_A", ".lora_embedding_B"];
+pub(crate) const EMBEDDING_ENDINGS: [&str; 2] = [".lora_embedding_A", ".lora_embedding_B"];
 pub(super) const ENDINGS: [[&str; 2]; 3] =
     [[".lora_A.weight", ".lora_B.weight"], [".lora_A.default.weight", ".lora_B.default.weight"], EMBEDDING_ENDINGS];
 

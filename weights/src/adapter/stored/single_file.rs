@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::peft::{self, Scales};
 use super::{Contents, LeftOut, NO_FACTOR, Update, by_ending, pairs};
-use crate::tensor_file::TensorReader;
+use crate::tensors::file::TensorReader;
 
 const ENDINGS: [[&str; 2]; 2] = [[".lora_down.weight", ".lora_up.weight"], [".lora.down.weight", ".lora.up.weight"]];
 /// What stands before the transformer's own names.

@@ -10,7 +10,7 @@ use vlft_kernels::format::{code, fp4, nf4, row_bytes};
 
 use crate::formats::{Encoding, copy_rows};
 use crate::frozen::{Frozen, Values};
-use crate::shards::Bytes;
+use crate::tensors::Bytes;
 use crate::{Layout, LogicalWeight};
 
 /// Rows that a task repacks: for a transposed source, a few cache lines of each of its rows.

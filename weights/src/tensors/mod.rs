@@ -1,6 +1,8 @@
 //! A model's safetensors files, mapped into memory.
 #![allow(unsafe_code)]
 
+pub(crate) mod file;
+
 use std::fs::File;
 use std::ops::{Deref, Range};
 use std::path::Path;

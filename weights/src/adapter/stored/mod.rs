@@ -1,7 +1,7 @@
 //! An adapter in any tool's layout, read without its model. Values are read on demand: with experts they are gigabytes.
 
-pub(super) mod mlx;
-pub(super) mod peft;
+pub(crate) mod mlx;
+pub(crate) mod peft;
 mod single_file;
 
 use std::collections::BTreeMap;
@@ -12,8 +12,8 @@ use safetensors::Dtype;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::transposed;
-use crate::tensor_file::TensorReader;
+use crate::export::transposed;
+use crate::tensors::file::TensorReader;
 use crate::{Adapter, Factors, Target, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -34,11 +34,11 @@ pub struct Update {
     pub rank: usize,
     pub scale: f64,
     /// The weight is a table, [inputs, outputs], whose inputs are tokens.
-    pub(super) is_embedding: bool,
+    pub(crate) is_embedding: bool,
     /// The file's `A` is for the outputs, and its `B` for the inputs.
-    pub(super) is_exchanged: bool,
+    pub(crate) is_exchanged: bool,
     /// Of `A` and `B`.
-    pub(super) keys: [String; 2],
+    pub(crate) keys: [String; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -52,19 +52,19 @@ const NO_FACTOR: &str = "not a LoRA factor";
 
 pub struct Lora {
     layout: Layout,
-    pub(super) file: TensorReader,
+    pub(crate) file: TensorReader,
     /// Null, where there is none.
-    pub(super) config: Value,
-    pub(super) contents: Contents,
+    pub(crate) config: Value,
+    pub(crate) contents: Contents,
 }
 
 /// What a file's keys stand for. Each key is in one of these.
 #[derive(Default)]
-pub(super) struct Contents {
-    pub(super) updates: Vec<Update>,
+pub(crate) struct Contents {
+    pub(crate) updates: Vec<Update>,
     /// The keys of tensors that were trained whole, by the name of the tensor that each replaces.
-    pub(super) replacements: BTreeMap<String, String>,
-    pub(super) left_out: Vec<LeftOut>,
+    pub(crate) replacements: BTreeMap<String, String>,
+    pub(crate) left_out: Vec<LeftOut>,
 }
 
 impl Lora {
@@ -145,7 +145,7 @@ impl Lora {
     }
 
     /// Without the scale.
-    pub(super) fn factors(&self, update: &Update) -> Result<Factors> {
+    pub(crate) fn factors(&self, update: &Update) -> Result<Factors> {
         let [a, b] = update.keys.each_ref().map(|key| self.finite(key, self.file.values(key)?));
         let a = a?;
         let b = b?;
@@ -158,7 +158,7 @@ impl Lora {
         })
     }
 
-    pub(super) fn finite(&self, key: &str, values: Vec<f32>) -> Result<Vec<f32>> {
+    pub(crate) fn finite(&self, key: &str, values: Vec<f32>) -> Result<Vec<f32>> {
         let path = self.path().display();
         let is_finite = values.iter().all(|value| value.is_finite());
         ensure!(is_finite, "{path}: {key} holds NaN or infinity; use an earlier checkpoint of the adapter");
@@ -166,7 +166,7 @@ impl Lora {
     }
 
     /// The narrowest float that holds both factors as they are.
-    pub(super) fn dtype(&self, update: &Update) -> Dtype {
+    pub(crate) fn dtype(&self, update: &Update) -> Dtype {
         match update.keys.each_ref().map(|key| self.file.dtype(key)) {
             [a @ (Dtype::BF16 | Dtype::F16), b] if a == b => a,
             _ => Dtype::F32,
@@ -195,7 +195,7 @@ impl Update {
         Ok(Self { target, rank, scale: 1.0, is_embedding: false, is_exchanged: false, keys })
     }
 
-    pub(super) fn is_convolution(&self) -> bool {
+    pub(crate) fn is_convolution(&self) -> bool {
         self.target.input_shape.len() > 1
     }
 }

@@ -80,7 +80,7 @@ impl Drop for Staging {
 }
 
 /// In alphabetical order.
-pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = folder.read_dir().and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<_> = paths.with_context(|| format!("cannot list {}", folder.display()))?;
     paths.sort();

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Result, ensure};
 
-use crate::fault::{Fault, Repair};
-use crate::spec::some_of;
+use crate::catalog::fault::{Fault, Repair};
+use crate::schema::some_of;
 use crate::{Catalog, Layout, LogicalWeight, Place, Role, Schema, TensorSpec};
 
 /// Buffers that some checkpoints carry, and that the model computes for itself.

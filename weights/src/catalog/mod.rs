@@ -1,17 +1,22 @@
 //! A folder's weights by name, whatever model they belong to.
 
+pub(crate) mod fault;
+pub(crate) mod index;
+pub(crate) mod matching;
+mod repair;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use safetensors::Dtype;
 
-use crate::fault::{self, Fault, Repair};
 use crate::formats::{self, Pool, Quantizer};
-use crate::index::{self, Contents, ReadShard};
-use crate::shards::Bytes;
-use crate::spec::some_of;
-use crate::{LogicalWeight, Packaging, Schema, StoredTensor, shards};
+use crate::schema::some_of;
+use crate::tensors::Bytes;
+use crate::{LogicalWeight, Packaging, Schema, StoredTensor, tensors};
+use fault::{Fault, Repair};
+use index::{Contents, ReadShard};
 
 /// Ends of the names of what a server needs to quantize activations and its cache. Training keeps both as they are.
 const ACTIVATION_SCALES: [&str; 12] = [
@@ -69,7 +74,7 @@ impl Catalog {
 
     /// Reads what can be read, and lists what cannot.
     pub fn survey(folder: &Path) -> Self {
-        Self::survey_with(folder, &shards::open)
+        Self::survey_with(folder, &tensors::open)
     }
 
     /// For a folder without any shard. A model's small files alone are no fault.

@@ -5,11 +5,11 @@ use serde_json::Value;
 
 use super::{Contents, Update, by_ending, mismatch, pairs};
 use crate::Target;
-use crate::export::names::leaf;
-use crate::tensor_file::TensorReader;
+use crate::names::leaf;
+use crate::tensors::file::TensorReader;
 
-pub(in crate::export) const WEIGHTS: &str = "adapters.safetensors";
-pub(in crate::export) const ENDINGS: [&str; 2] = [".lora_a", ".lora_b"];
+pub(crate) const WEIGHTS: &str = "adapters.safetensors";
+pub(crate) const ENDINGS: [&str; 2] = [".lora_a", ".lora_b"];
 
 /// The attributes under which a LoRA layer keeps the layer that it wraps.
 const WRAPPED: [&str; 3] = ["linear", "original_layer", "embedding"];

@@ -1,5 +1,7 @@
 //! One weight, and the stored tensors that make it up.
 
+pub(crate) mod assemble;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use vlft_kernels::format::{code, fp4, fp8, nf4, row_bytes};
 
 use crate::formats::Encoding;
-use crate::{Format, Frozen, Layout, StoredTensor, assemble};
+use crate::{Format, Frozen, Layout, StoredTensor};
 
 /// It is cheap to clone, and reads no values until it is asked for some.
 #[derive(Clone)]

@@ -9,10 +9,10 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
-use crate::export::staging::Staging;
-use crate::fault::Repair;
-use crate::index::{INDEX, SINGLE_FILE};
-use crate::shards::{self, Bytes};
+use crate::catalog::fault::Repair;
+use crate::catalog::index::{INDEX, SINGLE_FILE};
+use crate::staging::Staging;
+use crate::tensors::{self, Bytes};
 use crate::{Catalog, Fault, Quantizer, StoredTensor, files};
 
 const CONFIG: &str = "config.json";
@@ -47,7 +47,7 @@ impl Catalog {
         for shard in &self.shards {
             let from = self.folder.join(shard);
             let to = staging.path(shard);
-            let stored = shards::open(&from).with_context(|| from.display().to_string())?;
+            let stored = tensors::open(&from).with_context(|| from.display().to_string())?;
             let kept = stored.iter().filter(|tensor| !changes.dropped.contains(&(shard, &tensor.name)));
             let kept: Vec<_> = kept.map(|tensor| (changes.name_of(tensor), tensor)).collect();
             if kept.len() == stored.len() && kept.iter().all(|(name, tensor)| *name == tensor.name) {

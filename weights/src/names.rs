@@ -1,9 +1,9 @@
 //! The names that different tools, and different versions of transformers, give to one and the same weight.
 
-pub(super) const GATE_UP: &str = "gate_up_proj";
-pub(super) const GATE: &str = "gate_proj";
-pub(super) const UP: &str = "up_proj";
-pub(super) const DOWN: &str = "down_proj";
+pub(crate) const GATE_UP: &str = "gate_up_proj";
+pub(crate) const GATE: &str = "gate_proj";
+pub(crate) const UP: &str = "up_proj";
+pub(crate) const DOWN: &str = "down_proj";
 
 /// Modules that only wrap a model, in whichever order.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "transformer"];
@@ -34,12 +34,12 @@ const MLX_PREFIXES: [[&str; 2]; 15] = [
 /// The module of a layer's experts in transformers, and in MLX.
 const MLX_EXPERTS: [[&str; 2]; 2] = [[".mlp.experts.", ".mlp.switch_mlp."], [".experts.", ".experts.switch_glu."]];
 
-pub(super) fn leaf(name: &str) -> &str {
+pub(crate) fn leaf(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }
 
 /// A name that is the same for a module or weight, whichever tool named it.
-pub(super) fn common(name: &str) -> String {
+pub(crate) fn common(name: &str) -> String {
     let name = stack_in_transformers(name.strip_suffix(".weight").unwrap_or(name));
     let parts: Vec<_> = name.split('.').collect();
     let outer = parts.iter().take_while(|part| WRAPPERS.contains(part) || TOWERS.contains(part)).count();
@@ -53,13 +53,13 @@ pub fn is_vision(name: &str) -> bool {
 }
 
 /// Whether this is one of the decoder's matrices that NF4 and FP8 apply to.
-pub(super) fn is_projection(name: &str) -> bool {
+pub(crate) fn is_projection(name: &str) -> bool {
     let name = common(name);
     name.starts_with("layers.") && ["_proj", ".in_proj_qkv", ".in_proj_z"].iter().any(|end| name.ends_with(end))
 }
 
 /// `is_multimodal`: the model keeps its decoder under `language_model`, whatever the name says.
-pub(super) fn in_mlx(name: &str, is_stack: bool, is_multimodal: bool) -> String {
+pub(crate) fn in_mlx(name: &str, is_stack: bool, is_multimodal: bool) -> String {
     let renamed = MLX_PREFIXES.iter().find_map(|[ours, mlx]| Some(format!("{mlx}{}", name.strip_prefix(ours)?)));
     let name = match renamed {
         Some(renamed) if is_multimodal => renamed,
@@ -71,11 +71,11 @@ pub(super) fn in_mlx(name: &str, is_stack: bool, is_multimodal: bool) -> String 
 }
 
 /// Whether only a multimodal model has this name.
-pub(super) fn is_multimodal(name: &str) -> bool {
+pub(crate) fn is_multimodal(name: &str) -> bool {
     name != "lm_head" && MLX_PREFIXES.iter().any(|[ours, _]| name.starts_with(ours))
 }
 
-pub(super) fn in_transformers(name: &str) -> String {
+pub(crate) fn in_transformers(name: &str) -> String {
     let renamed = MLX_PREFIXES.iter().find_map(|[ours, mlx]| Some(format!("{ours}{}", name.strip_prefix(mlx)?)));
     stack_in_transformers(renamed.as_deref().unwrap_or(name))
 }
