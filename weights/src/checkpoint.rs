@@ -6,21 +6,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::catalog::fault;
-use crate::catalog::matching::{Entry, Matching};
-use crate::formats::Encoding;
-use crate::schema::some_of;
-use crate::weight::assemble;
-use crate::{Catalog, Frozen, Layout, LogicalWeight, Packaging, Quantization, Schema, Storage, TensorSpec};
+use crate::catalog::{self, Catalog, Entry, Matching, Packaging};
+use crate::display::first_few;
+use crate::weight::{Encoding, LogicalWeight, assemble};
+use crate::{Frozen, Layout, Quantization, Schema, Storage, TensorSpec};
 
 /// A checkpoint in which every tensor that the model needs has been found, in its right shape.
 #[derive(Clone)]
 pub struct Checkpoint {
     entries: Arc<BTreeMap<String, Entry>>,
     storage: BTreeMap<String, Storage>,
-    packaging: Packaging,
-    has_whole_gains: bool,
-    experts_transposed: bool,
     is_here: bool,
 }
 
@@ -30,74 +25,43 @@ impl Checkpoint {
         Self::new(&Catalog::survey(folder), schema)
     }
 
-    /// `catalog` is a survey: its faults become errors and warnings here.
+    /// `catalog` comes from [`Catalog::survey`]. Its faults become errors and warnings here.
     pub fn new(catalog: &Catalog, schema: &Schema) -> Result<Self> {
-        let faults = catalog.faults_if_whole();
-        fault::refuse_fatal(&faults)?;
+        let faults = catalog.faults_if_complete();
+        catalog::refuse_fatal(&faults)?;
         let matching = Matching::new(catalog, schema, &BTreeMap::new());
-        fault::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
-        let Matching { entries, experts_transposed, .. } = matching;
-        let is_here = catalog.tensors().all(|tensor| tensor.is_here());
-        let weights = entries.values().flat_map(|entry| &entry.parts);
-        let packaging = Packaging::of(weights.clone());
-        let has_whole_gains = weights
-            .filter(|weight| weight.name.ends_with("conv1d.weight"))
-            .map(|weight| matches!(weight.encoding, Encoding::ChannelsLast))
-            .next()
-            .unwrap_or(packaging.for_mlx);
-        let mut checkpoint = Self {
-            entries: entries.into(),
-            storage: BTreeMap::new(),
-            packaging,
-            has_whole_gains,
-            experts_transposed,
-            is_here,
-        };
+        catalog::refuse_fatal(matching.fault(catalog, schema).as_slice())?;
+        let mut storage = BTreeMap::new();
         for spec in &schema.tensors {
-            if let Some(entry) = checkpoint.entries.get(&spec.name) {
-                let [count, rows, cols] = spec.stack();
-                let stored = if checkpoint.is_transposed(entry) { [count, cols, rows] } else { [count, rows, cols] };
-                let has_four_bits = entry.parts.iter().any(|part| part.format.layout.is_four_bit());
-                checkpoint.storage.insert(spec.name.clone(), Storage { has_four_bits, ..entry.layout.storage(stored) });
-            }
+            let Some(entry) = matching.entries.get(&spec.name) else { continue };
+            let [count, rows, cols] = spec.stack();
+            let stored_shape = if entry.is_transposed { [count, cols, rows] } else { [count, rows, cols] };
+            let has_four_bits = entry.parts.iter().any(|part| part.format.layout.is_four_bit());
+            storage.insert(spec.name.clone(), Storage { has_four_bits, ..entry.layout.storage(stored_shape) });
         }
-        // What is still on the hub is opened again once it is here.
+        let is_here = catalog.tensors().all(|tensor| tensor.is_here());
+        // A model that is still on the hub is opened again after the download, and warns then.
         if is_here {
-            fault::warn(&faults);
-            checkpoint.warn_of_widened_stacks();
+            catalog::warn(&faults);
+            warn_of_widened_stacks(&matching.entries);
         }
-        Ok(checkpoint)
+        Ok(Self { entries: matching.entries.into(), storage, is_here })
     }
 
-    fn warn_of_widened_stacks(&self) {
-        let is_widened = |entry: &Entry| {
-            entry.layout == Layout::F32 && entry.parts.iter().any(|part| part.format.layout != Layout::F32)
-        };
-        let names: Vec<_> =
-            self.entries.iter().filter(|(_, entry)| is_widened(entry)).map(|(name, _)| name.clone()).collect();
-        if !names.is_empty() {
-            log::warn!(
-                "only f32 holds all the formats of these experts, so they take more memory: {}",
-                some_of(&names)
-            );
-        }
+    fn weights(&self) -> impl Iterator<Item = &LogicalWeight> {
+        self.entries.values().flat_map(|entry| &entry.parts)
     }
 
-    fn is_transposed(&self, entry: &Entry) -> bool {
-        self.experts_transposed && entry.is_fused_stack
-    }
-
-    /// Whether experts that are stored as one tensor are [experts, inputs, outputs].
-    pub fn experts_transposed(&self) -> bool {
-        self.experts_transposed
-    }
-
-    /// Whether MLX has added the one to gains that are published without it. It does so as it reorders a `conv1d`.
+    /// Some families store a norm's weight minus one. This is true if MLX has added the one back, which it does
+    /// whenever it reorders a `conv1d`.
     pub fn has_whole_gains(&self) -> bool {
-        self.has_whole_gains
+        match self.weights().find(|weight| weight.name.ends_with("conv1d.weight")) {
+            Some(convolution) => matches!(convolution.encoding, Encoding::ChannelsLast),
+            None => self.packaging().for_mlx,
+        }
     }
 
-    /// Otherwise some shards are still on the hub, and only their headers have been read.
+    /// False while some shards are still on the hub, and only their headers have been read.
     pub fn is_here(&self) -> bool {
         self.is_here
     }
@@ -107,13 +71,13 @@ impl Checkpoint {
         self.entries.contains_key(&spec.name)
     }
 
-    /// How each tensor is held in memory unless it is rounded, by its name there.
+    /// The memory that each tensor takes before any rounding, by its name in the model.
     pub fn storage(&self) -> &BTreeMap<String, Storage> {
         &self.storage
     }
 
     pub fn packaging(&self) -> Packaging {
-        self.packaging.clone()
+        Packaging::of(self.weights())
     }
 
     /// The stored weights that make up a tensor, in the order of its rows.
@@ -136,12 +100,17 @@ impl Checkpoint {
     pub fn read(&self, spec: &TensorSpec, quantization: Quantization) -> Result<Frozen> {
         ensure!(self.is_here, "the model's weights have not been downloaded");
         let entry = self.entries.get(&spec.name).with_context(|| format!("the checkpoint has no {}", spec.name))?;
-        let frozen = assemble::frozen(&entry.parts, spec.stack(), entry.layout)?;
-        let frozen = Frozen { transposed: self.is_transposed(entry), ..frozen };
-        Ok(if self.is_rounded(spec, quantization) { frozen.to_nf4() } else { frozen })
+        let frozen = Frozen { transposed: entry.is_transposed, ..assemble(&entry.parts, spec.stack(), entry.layout)? };
+        if self.is_rounded(spec, quantization) { frozen.to_nf4() } else { Ok(frozen) }
     }
 
-    /// Tells models apart without reading them whole: it covers every tensor's name, type, shape and first values.
+    /// Takes a tensor out of the page cache once a device has a copy. Where CPU and GPU share their memory, the model
+    /// would otherwise be in it twice.
+    pub fn drop_from_cache(&self, spec: &TensorSpec) {
+        self.parts(spec).iter().flat_map(|part| part.tensors.iter()).for_each(|tensor| tensor.bytes.drop_from_cache());
+    }
+
+    /// Tells models apart without reading them whole: a hash of every tensor's name, type, shape and first values.
     pub fn fingerprint(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for (name, entry) in self.entries.iter() {
@@ -153,5 +122,14 @@ impl Checkpoint {
             }
         }
         hasher.finalize().to_hex().to_string()
+    }
+}
+
+fn warn_of_widened_stacks(entries: &BTreeMap<String, Entry>) {
+    let is_widened =
+        |entry: &Entry| entry.layout == Layout::F32 && entry.parts.iter().any(|part| part.format.layout != Layout::F32);
+    let names = Vec::from_iter(entries.keys().filter(|&name| is_widened(&entries[name])).cloned());
+    if !names.is_empty() {
+        log::warn!("only f32 holds all the formats of these experts, so they take more memory: {}", first_few(&names));
     }
 }

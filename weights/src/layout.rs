@@ -5,19 +5,18 @@ use std::fmt;
 use vlft_kernels::format::affine::Coding;
 use vlft_kernels::format::{fp4, nf4, row_bytes};
 
-use crate::Storage;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
     F32,
     Bf16,
     F16,
-    /// One scale for each `block` of rows and columns.
+    /// One scale for each `block` of [rows, columns].
     Fp8 {
         block: [usize; 2],
     },
     Nf4,
-    /// `shuffled`: the file says which columns are in each group, and they need not be neighbours.
+    /// A scale and an offset for each `group` of columns. `shuffled`: the file gives each column's group, so the
+    /// columns of a group need not be neighbours.
     Integers {
         bits: usize,
         group: usize,
@@ -30,9 +29,19 @@ pub enum Layout {
 /// How a weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Format {
-    /// Whose way of storing it this is, such as "gptq". None for plain numbers and FP8.
+    /// The tool or scheme that packed the weight, such as "gptq". None for plain floats and FP8.
     pub packing: Option<&'static str>,
     pub layout: Layout,
+}
+
+/// The memory that a loaded tensor takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub format: &'static str,
+    /// Scales included.
+    pub bytes: usize,
+    /// The files store the tensor, or at least one of its experts, in four bits.
+    pub has_four_bits: bool,
 }
 
 impl Layout {
@@ -57,7 +66,7 @@ impl Layout {
         matches!(self, Self::Nf4 | Self::Integers { bits: 4, .. } | Self::Nvfp4)
     }
 
-    /// Of a stack of [matrices, rows, cols], in memory.
+    /// The memory for a stack of [matrices, rows, cols].
     pub fn storage(self, [count, rows, cols]: [usize; 3]) -> Storage {
         let len = count * rows * cols;
         let all_rows = count * rows;
@@ -67,7 +76,7 @@ impl Layout {
             Self::Fp8 { block } => len + 4 * count * rows.div_ceil(block[0]) * cols.div_ceil(block[1]),
             Self::Nf4 => len.div_ceil(nf4::BLOCK) * (nf4::BLOCK_BYTES + 4),
             Self::Integers { bits, group, coding, shuffled } => {
-                // A matrix may be two tensors, each with its own shuffle.
+                // A fused matrix may come from two tensors, gate and up, each with a table of its columns' groups.
                 let shuffles = if shuffled { count * 2 * cols * size_of::<u16>() } else { 0 };
                 all_rows * (row_bytes(bits, cols) + 4 * cols.div_ceil(group) * coding.words()) + shuffles
             }
@@ -76,8 +85,8 @@ impl Layout {
         Storage { format: self.name(), bytes, has_four_bits: self.is_four_bit() }
     }
 
-    /// One that holds the values of both exactly, when matrices of `rows` by `cols` in each are stacked.
-    pub(crate) fn shared_with(self, other: Self, [rows, cols]: [usize; 2]) -> Self {
+    /// A layout that holds the values of both exactly, for stacking `rows` by `cols` matrices of each.
+    pub(crate) fn common_with(self, other: Self, [rows, cols]: [usize; 2]) -> Self {
         use Coding::{WideBias, WideZeroPoint, ZeroPoint};
         match (self, other) {
             (Self::Fp8 { block: a }, Self::Fp8 { block: b }) => {
@@ -101,6 +110,15 @@ impl Layout {
             _ if self == other => self,
             _ => Self::F32,
         }
+    }
+}
+
+/// A shape as [matrices, rows, cols]. A convolution's kernel counts as columns, and a vector is one row.
+pub(crate) fn as_matrices(shape: &[usize], is_stack: bool) -> [usize; 3] {
+    match *shape {
+        [count, rows, cols] if is_stack => [count, rows, cols],
+        [rows, _, ..] => [1, rows, shape[1..].iter().product()],
+        _ => [1, 1, shape.iter().product()],
     }
 }
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Layout, Place};
+use crate::layout::{Layout, Storage, as_matrices};
+use crate::names::{Place, transformers_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -28,7 +29,7 @@ pub struct TensorSpec {
 #[derive(Clone, Default)]
 pub struct Schema {
     pub tensors: Vec<TensorSpec>,
-    /// Prefixes that files use, each with the one that it stands for in memory.
+    /// (prefix in files, prefix in memory), for a family's older names. MLX's names need no entry.
     pub renamed_prefixes: &'static [(&'static str, &'static str)],
     /// Modules that files may hold, at any depth, and that the model does not run.
     pub ignored_modules: &'static [&'static str],
@@ -39,15 +40,6 @@ pub struct Schema {
 pub enum Quantization {
     None,
     Nf4,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Storage {
-    pub format: &'static str,
-    /// Scales included.
-    pub bytes: usize,
-    /// The files have it in four bits, or some of its experts.
-    pub has_four_bits: bool,
 }
 
 impl TensorSpec {
@@ -64,7 +56,7 @@ impl TensorSpec {
         matches!(self.role, Role::Projection | Role::Experts)
     }
 
-    /// Its storage in memory, if `quantization` changes it. What is already in four bits is not rounded again.
+    /// The tensor's storage after `quantization`, if that changes it. Four-bit weights are not rounded again.
     pub fn rounded(&self, stored: Storage, quantization: Quantization) -> Option<Storage> {
         let is_rounded = quantization == Quantization::Nf4 && self.is_projection() && !stored.has_four_bits;
         is_rounded.then(|| Layout::Nf4.storage(self.stack()))
@@ -72,11 +64,7 @@ impl TensorSpec {
 
     /// [matrices, outputs, inputs]. A convolution's kernel counts as inputs, and a vector is one row.
     pub fn stack(&self) -> [usize; 3] {
-        match self.shape[..] {
-            [experts, outputs, inputs] if self.role == Role::Experts => [experts, outputs, inputs],
-            [outputs, _, ..] => [1, outputs, self.elements() / outputs],
-            _ => [1, 1, self.elements()],
-        }
+        as_matrices(&self.shape, self.role == Role::Experts)
     }
 }
 
@@ -92,13 +80,6 @@ impl Schema {
 
     pub(crate) fn name_in_memory(&self, stored: &str) -> String {
         let renamed = |(old, new): &(&str, &str)| Some(format!("{new}{}", stored.strip_prefix(old)?));
-        self.renamed_prefixes.iter().find_map(renamed).unwrap_or_else(|| stored.to_owned())
+        self.renamed_prefixes.iter().find_map(renamed).unwrap_or_else(|| transformers_name(stored))
     }
-}
-
-/// The first few of `items`, and how many more there are.
-pub(crate) fn some_of(items: &[String]) -> String {
-    const SHOWN: usize = 5;
-    let listed = items[..items.len().min(SHOWN)].join(", ");
-    if items.len() > SHOWN { format!("{listed} and {} more", items.len() - SHOWN) } else { listed }
 }

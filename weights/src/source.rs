@@ -6,10 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::IgnoredAny;
 
 use crate::catalog::index::{self, INDEX, SINGLE_FILE};
+use crate::files::{self, MODEL_CONFIG};
 use crate::hub::{MAIN, Repository, Settings};
-use crate::{Catalog, Checkpoint, Fault, Quantizer, Schema, files, tensors};
+use crate::tensors::SafetensorsFile;
+use crate::{Catalog, Checkpoint, Fault, Quantizer, Schema};
 
-/// Everything that describes a model, apart from config.json and its weights. Models have different ones of these.
+/// The small files that describe a model, apart from config.json. No model has all of them.
 const METADATA: [&str; 9] = [
     "generation_config.json",
     "preprocessor_config.json",
@@ -31,8 +33,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// Finds the model, and downloads its small files if it is on the hub. The `revision` is by default the main
-    /// branch.
+    /// Finds the model, and downloads its small files if it is on the hub. `revision` defaults to the main branch.
     pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
         Self::open_with(id, revision, Settings::from_environment)
     }
@@ -45,7 +46,7 @@ impl Source {
         let path = Path::new(id);
         let revision = revision.unwrap_or(MAIN);
         if path.is_dir() {
-            ensure!(path.join("config.json").is_file(), "{id} has no config.json; set model.id to a model's folder");
+            ensure!(path.join(MODEL_CONFIG).is_file(), "{id} has no config.json; set model.id to a model's folder");
             ensure!(revision == MAIN, "{id} is a folder, which has no revisions; remove model.revision");
             return Ok(Self { folder: path.to_owned(), is_snapshot: false, remote: None });
         }
@@ -54,7 +55,7 @@ impl Source {
         }
         let (folder, remote) = Repository::open(id, revision, settings()?)?;
         if let Some(remote) = &remote {
-            remote.require("config.json")?;
+            remote.require(MODEL_CONFIG)?;
             for name in METADATA.into_iter().chain(Quantizer::SIDE_FILES) {
                 remote.fetch(name)?;
             }
@@ -62,16 +63,15 @@ impl Source {
                 remote.fetch("vocab.json")?;
                 remote.fetch("merges.txt")?;
             }
-            // What works offline goes on working until this commit has its weights too.
-            let has_weights = |snapshot: PathBuf| shards_in(&snapshot).is_ok_and(|[present, all]| present == all);
-            if !remote.offline_snapshot().is_some_and(has_weights) || has_weights(folder.clone()) {
-                remote.use_offline()?;
+            // Offline runs keep the cached commit that has its weights, until this commit has its weights too.
+            if !remote.offline_snapshot().is_some_and(|cached| has_all_shards(&cached)) || has_all_shards(&folder) {
+                remote.update_reference()?;
             }
         }
         Ok(Self { folder, is_snapshot: true, remote })
     }
 
-    /// Of a model from the hub.
+    /// None for a local folder.
     pub fn commit(&self) -> Option<&str> {
         self.folder.file_name().filter(|_| self.is_snapshot)?.to_str()
     }
@@ -90,11 +90,12 @@ impl Source {
 
     /// Whether any shard is on the disk and none is still to be downloaded.
     pub fn has_weights(&self) -> Result<bool> {
-        let [present, all] = shards_in(&self.folder)?;
-        Ok(present == all || (present > 0 && self.remote.is_none()))
+        let shards = index::shard_names(&self.folder)?;
+        let present = shards.iter().filter(|name| self.folder.join(name).exists()).count();
+        Ok(present == shards.len() || (present > 0 && self.remote.is_none()))
     }
 
-    /// Those of the tokenizer's, the template's and the processor's files that are here and cannot be read.
+    /// A fault for each file of the tokenizer, the chat template or the processor that exists but cannot be read.
     pub fn broken_files(&self) -> Vec<Fault> {
         let check = |path: PathBuf| -> Result<()> {
             let bytes = files::read(&path)?;
@@ -109,24 +110,26 @@ impl Source {
         paths.filter_map(|path| Some(Fault::fatal("broken file", check(path).err()?))).collect()
     }
 
-    /// What the shards' headers say: here, or else on the hub. None, if they are in neither.
+    /// Reads the shards' headers from the disk, or else from the hub. None if there are no shards to read.
     pub fn survey(&self) -> Option<Catalog> {
         if self.remote.is_none() && self.has_weights().is_ok_and(|has| !has) {
             return None;
         }
         let read = |path: &Path| match (&self.remote, path.file_name().and_then(|name| name.to_str())) {
-            (Some(remote), Some(name)) if !path.exists() => tensors::preview(path, |len| remote.start_of(name, len)),
-            _ => tensors::open(path),
+            (Some(remote), Some(name)) if !path.exists() => {
+                SafetensorsFile::preview(path, |len| remote.start_of(name, len))
+            }
+            _ => SafetensorsFile::open(path),
         };
         Some(Catalog::survey_with(&self.folder, &read))
     }
 
-    /// The same, held against a model.
+    /// [`Source::survey`], checked against a model's schema.
     pub fn checkpoint(&self, schema: &Schema) -> Result<Option<Checkpoint>> {
         self.survey().map(|catalog| Checkpoint::new(&catalog, schema)).transpose()
     }
 
-    /// The weights, and the files that only other programs read.
+    /// Downloads the weights, and the files that only other programs read.
     pub fn download_for_serving(&self) -> Result<()> {
         const FILES: [&str; 8] = [
             "LICENSE",
@@ -147,7 +150,7 @@ impl Source {
     pub fn download_weights(&self) -> Result<()> {
         if let Some(remote) = &self.remote {
             index::shard_names(&self.folder)?.iter().try_for_each(|name| remote.require(name))?;
-            remote.use_offline()?;
+            remote.update_reference()?;
         }
         ensure!(
             self.has_weights()?,
@@ -159,8 +162,6 @@ impl Source {
     }
 }
 
-/// How many of a model's shards are in `folder`, and how many it has.
-fn shards_in(folder: &Path) -> Result<[usize; 2]> {
-    let names = index::shard_names(folder)?;
-    Ok([names.iter().filter(|name| folder.join(name).exists()).count(), names.len()])
+fn has_all_shards(folder: &Path) -> bool {
+    index::shard_names(folder).is_ok_and(|shards| shards.iter().all(|name| folder.join(name).exists()))
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Subcommand;
-use vlft::{AdapterLayout, ConvertOptions, MergeBase, MergeFormat, MergeOptions, Merger};
+use vlft::{ConvertOptions, MergeOptions, Merger};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -14,24 +14,14 @@ pub(crate) enum Command {
         /// A model's folder, or a Hugging Face id
         #[arg(long)]
         model: String,
-        /// Its branch, tag or commit: by default the commit that the adapter was trained on
-        #[arg(long)]
-        revision: Option<String>,
         /// A PEFT or MLX adapter, or a checkpoint of a run
         #[arg(long, value_name = "DIR")]
         adapter: PathBuf,
         /// A new or empty folder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
-        /// By default the same, or bf16 where vlft does not write the model's format
-        #[arg(long)]
-        format: Option<MergeFormat>,
-        /// The values that the update is added to
-        #[arg(long, default_value = "trained")]
-        base: MergeBase,
-        /// Multiply B A by this, and not by the adapter's own scale
-        #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
-        scale: Option<f64>,
+        #[command(flatten)]
+        options: MergeOptions,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -43,15 +33,8 @@ pub(crate) enum Command {
         /// A new or empty folder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
-        /// By default MLX for a PEFT adapter, and PEFT for any other
-        #[arg(long, value_name = "LAYOUT")]
-        to: Option<AdapterLayout>,
-        /// From a ComfyUI or kohya file, keep the modules outside attention too
-        #[arg(long)]
-        include_mlp: bool,
-        /// Multiply B A by this, and not by the adapter's own scale
-        #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
-        scale: Option<f64>,
+        #[command(flatten)]
+        options: ConvertOptions,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -61,9 +44,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Merge { model, revision, adapter, out, format, base, scale, json } => {
-                let mut options = MergeOptions::default();
-                (options.format, options.base, options.scale, options.revision) = (format, base, scale, revision);
+            Self::Merge { model, adapter, out, options, json } => {
                 let merger = Merger::new(&model, &adapter, &options)?;
                 // Until here a signal just ends the process, as there is nothing to clean up.
                 for signal in super::stop_signals() {
@@ -71,9 +52,7 @@ impl Command {
                 }
                 crate::report(&merger.run(&out)?, json)?;
             }
-            Self::Convert { adapter, out, to, include_mlp, scale, json } => {
-                let mut options = ConvertOptions::default();
-                (options.to, options.include_mlp, options.scale) = (to, include_mlp, scale);
+            Self::Convert { adapter, out, options, json } => {
                 crate::report(&vlft::convert(&adapter, &out, &options)?, json)?;
             }
         }

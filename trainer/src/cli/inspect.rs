@@ -15,7 +15,7 @@ pub(crate) enum Command {
         /// Check that the adapter fits this model
         #[arg(long, value_name = "MODEL", conflicts_with = "repair")]
         model: Option<String>,
-        /// Write a corrected copy, linking the unchanged shards; exit with 0 if that mends every fault
+        /// Write a corrected copy, linking the unchanged shards; exit with 0 if that corrects every fault
         #[arg(long, value_name = "OUT")]
         repair: Option<PathBuf>,
         /// Print one JSON object

@@ -5,18 +5,19 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use vlft_weights::export::{ImageSize, Lora, vllm_fit};
+use vlft_weights::export::{ImageSize, Lora, ModelLayout, vllm_fit};
 use vlft_weights::files;
 
 use crate::config::{Precision, Quantize};
 use crate::inputs::metadata::AdapterMetadata;
 use crate::shell::{argument, command};
 
-/// What a request calls the model, on either route.
+/// The `model` that requests ask for, whether or not the adapter is merged.
 pub(crate) const SERVED_NAME: &str = "adapter";
 /// vLLM would otherwise sample as the model's generation_config.json says, or else at temperature 1.
 const GREEDY: [&str; 4] = ["--generation-config", "vllm", "--override-generation-config", r#"{"temperature":0}"#];
-/// vLLM would otherwise guess whether the template takes a message's parts, and if not, join them with line breaks.
+/// Without this flag, vLLM guesses whether the template loops over a message's parts. If it thinks not, it joins the
+/// parts with line breaks, which changes the prompt.
 const AS_PARTS: [&str; 2] = ["--chat-template-content-format", "openai"];
 
 /// What the commands call the model, the adapter and a merge of the two.
@@ -26,9 +27,9 @@ pub(crate) struct Names<'a> {
     pub(crate) merged: &'a Path,
 }
 
-/// `Display` has each command on a line of its own.
+/// The commands that lead from an adapter to a running server.
 pub(crate) struct Route {
-    /// Why the adapter must be merged first, if it must.
+    /// Why the adapter must be merged first. Empty if vLLM can load it as it is.
     pub(crate) obstacles: Vec<String>,
     pub(crate) merge: String,
     /// Absent for weights that only mlx-vlm loads.
@@ -36,10 +37,10 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// `folder` has the model's small files, where they are at hand.
+    /// `folder` has the model's config, tokenizer and template, if they are on the disk.
     pub(crate) fn new(adapter: &Lora, names: Names, folder: Option<&Path>) -> Result<Self> {
         let mut recorded = AdapterMetadata::read(adapter.folder())?.unwrap_or_default();
-        // The model may be of a family that vlft does not train.
+        // This fails for a family that vlft does not train, and the recorded settings must then do.
         folder.map(|folder| recorded.complete(folder));
         let in_folder = folder.and_then(|folder| files::read_json::<Value>(&folder.join("config.json")).ok());
         let config = in_folder.unwrap_or(recorded.base_config.clone());
@@ -72,22 +73,23 @@ impl Route {
         } else {
             serve.extend([&merged, "--served-model-name", SERVED_NAME].map(String::from));
         }
-        // Otherwise answers would start with the `</think>` that closes the reasoning.
-        serve
-            .extend(["--reasoning-parser", "qwen3"].into_iter().filter(|_| recorded.opens_reasoning).map(String::from));
+        // Without a parser, answers would start with the `</think>` that closes the reasoning.
+        if recorded.opens_reasoning {
+            serve.extend(["--reasoning-parser", ModelLayout::of(&config).reasoning_parser].map(String::from));
+        }
         serve.extend(AS_PARTS.into_iter().chain(GREEDY).map(String::from));
         Ok(Self { obstacles, merge: command(merge), serve: (!base.for_mlx).then(|| command(serve)) })
     }
 
-    /// In order.
+    /// The commands to run, in order.
     pub(crate) fn commands(&self) -> impl Iterator<Item = &String> {
         Some(&self.merge).filter(|_| !self.obstacles.is_empty()).into_iter().chain(&self.serve)
     }
 }
 
-/// A merge has the same in its own files.
-fn flags_for_adapter(folder: &str, for_its_modules: Vec<String>, recorded: &AdapterMetadata) -> Vec<String> {
-    // vLLM takes anything with a comma for JSON, and splits the rest at an equals sign.
+/// The flags for an unmerged adapter. A merged model needs none, as its files have the same settings.
+fn flags_for_adapter(folder: &str, lora_flags: Vec<String>, recorded: &AdapterMetadata) -> Vec<String> {
+    // vLLM parses the value as JSON if it has a comma, and otherwise splits it at the equals sign.
     let module = match folder.contains([',', '=']) {
         true => json!({"name": SERVED_NAME, "path": folder}).to_string(),
         false => format!("{SERVED_NAME}={folder}"),
@@ -99,11 +101,8 @@ fn flags_for_adapter(folder: &str, for_its_modules: Vec<String>, recorded: &Adap
     let thinking =
         recorded.thinking.map(|thinking| ("--default-chat-template-kwargs", json!({"enable_thinking": thinking})));
     let settings = size.into_iter().chain(thinking).flat_map(|(flag, value)| [flag.to_owned(), value.to_string()]);
-    ["--enable-lora".into(), "--lora-modules".into(), module]
-        .into_iter()
-        .chain(for_its_modules)
-        .chain(settings)
-        .collect()
+    let enable = ["--enable-lora".into(), "--lora-modules".into(), module];
+    enable.into_iter().chain(lora_flags).chain(settings).collect()
 }
 
 impl fmt::Display for Route {

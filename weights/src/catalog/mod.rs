@@ -1,24 +1,31 @@
 //! A folder's weights by name, whatever model they belong to.
 
-pub(crate) mod fault;
+mod fault;
 pub(crate) mod index;
-pub(crate) mod matching;
+mod matching;
 mod repair;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
 
+use crate::display::first_few;
+use crate::files::MODEL_CONFIG;
 use crate::formats::{self, Pool, Quantizer};
-use crate::schema::some_of;
-use crate::tensors::Bytes;
-use crate::{LogicalWeight, Packaging, Schema, StoredTensor, tensors};
-use fault::{Fault, Repair};
-use index::{Contents, ReadShard};
+use crate::tensors::{Bytes, SafetensorsFile, StoredTensor};
+use crate::weight::{Encoding, LogicalWeight};
+use crate::{Schema, TensorSpec};
+pub use fault::Fault;
+use fault::Repair;
+pub(crate) use fault::{refuse_fatal, warn};
+use index::{Contents, OpenShard};
+pub(crate) use matching::{Entry, Matching};
 
-/// Ends of the names of what a server needs to quantize activations and its cache. Training keeps both as they are.
+/// Suffixes of the tensors with which a server quantizes activations and its KV cache. Training does not use them.
 const ACTIVATION_SCALES: [&str; 12] = [
     ".input_scale",
     ".input_zero_point",
@@ -34,73 +41,82 @@ const ACTIVATION_SCALES: [&str; 12] = [
     ".v_zero_point",
 ];
 
+#[derive(Default)]
 #[non_exhaustive]
 pub struct Catalog {
     pub folder: PathBuf,
-    /// The files' names.
+    /// File names.
     pub shards: Vec<String>,
     /// By [`LogicalWeight::name`].
     pub weights: BTreeMap<String, LogicalWeight>,
-    /// They fit the weights only as they are now quantized.
+    /// These are valid only while the weights stay quantized as they are.
     pub activation_scales: Vec<StoredTensor>,
-    /// Tensors that are no weights, such as position ids.
+    /// Tensors that are not weights, such as position ids.
     pub others: Vec<StoredTensor>,
     pub faults: Vec<Fault>,
 }
 
 impl Catalog {
-    /// Reads the headers, and holds them against any `schema`. A fatal fault is an error, and any other a warning.
+    /// Reads the headers, and checks them against `schema`, if given. A fatal fault is an error, and any other a
+    /// warning.
     pub fn open(folder: &Path, schema: Option<&Schema>) -> Result<Self> {
         let catalog = Self::survey(folder);
         let faults = catalog.faults_against(schema);
-        fault::refuse_fatal(&faults)?;
-        fault::warn(&faults);
+        refuse_fatal(&faults)?;
+        warn(&faults);
         Ok(Self { faults, ..catalog })
     }
 
-    /// The names and shapes of a model whose shards are not at hand. It has no values.
+    /// A catalog with only the names and shapes of `schema`, for a model whose shards are not on the disk.
     pub fn outline(folder: &Path, schema: &Schema) -> Self {
         let weights = schema.tensors.iter().filter(|spec| spec.parameters() > 0).map(|spec| {
-            let name = spec.name.clone();
-            let shape = spec.shape.clone();
+            let TensorSpec { name, shape, .. } = spec.clone();
             let bytes = Bytes::Owned(Default::default(), 0);
-            let tensor = StoredTensor { name, dtype: Dtype::BF16, shape, shard: "".into(), bytes };
-            (spec.name.clone(), formats::plain(tensor))
+            (name.clone(), formats::plain(StoredTensor { name, dtype: Dtype::BF16, shape, shard: "".into(), bytes }))
         });
-        let folder = folder.to_owned();
-        let weights = weights.collect();
-        Self { folder, shards: vec![], weights, activation_scales: vec![], others: vec![], faults: vec![] }
+        Self { folder: folder.to_owned(), weights: weights.collect(), ..Self::default() }
     }
 
-    /// Reads what can be read, and lists what cannot.
+    /// Like [`Catalog::open`], but never fails: whatever cannot be read is listed in `faults`.
     pub fn survey(folder: &Path) -> Self {
-        Self::survey_with(folder, &tensors::open)
+        Self::survey_with(folder, &SafetensorsFile::open)
     }
 
-    /// For a folder without any shard. A model's small files alone are no fault.
+    /// The faults of a folder without any shard. Missing shards count only if an index or other weight files show that
+    /// the folder is meant to have weights.
     pub fn faults_without_shards(folder: &Path) -> Vec<Fault> {
         let is_other_weights = |path: &PathBuf| {
             let is_pickle = path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("pytorch_model"));
             is_pickle || path.extension().is_some_and(|end| ["gguf", "safetensors"].iter().any(|known| end == *known))
         };
-        let is_begun = folder.join(index::INDEX).exists()
+        let expects_weights = folder.join(index::INDEX).exists()
             || folder.read_dir().into_iter().flatten().flatten().any(|entry| is_other_weights(&entry.path()));
         let faults = Self::survey(folder).faults.into_iter();
-        faults.filter(|fault| is_begun || fault.kind != index::MISSING_SHARD).collect()
+        faults.filter(|fault| expects_weights || fault.kind != index::MISSING_SHARD).collect()
     }
 
-    pub(crate) fn survey_with(folder: &Path, read: ReadShard) -> Self {
-        let Contents { shards, tensors, mut faults, is_whole } = index::gather(folder, read);
-        let is_plain = is_whole && tensors.values().all(shows_no_quantization);
-        let unused = |error| is_plain.then(|| Quantizer::in_name_only(folder)).flatten().ok_or(error);
-        let (quantizer, is_known) = match Quantizer::read(folder).or_else(unused) {
-            Ok(quantizer) => (quantizer, true),
-            Err(error) => {
-                faults.push(Fault::fatal("unknown format", error));
-                (Quantizer::default(), false)
+    pub(crate) fn survey_with(folder: &Path, open: OpenShard) -> Self {
+        let Contents { shards, tensors, faults, is_complete } = index::read_shards(folder, open);
+        let mut catalog = Self { folder: folder.to_owned(), shards: Vec::from_iter(shards), faults, ..Self::default() };
+        let is_plain = is_complete && tensors.values().all(is_unquantized);
+        let ignore_config = |error| is_plain.then(|| Quantizer::ignoring_config(folder)).flatten().ok_or(error);
+        // A missing shard or an unknown format would explain any fault of the weights, so none is reported beside them.
+        match Quantizer::read(folder).or_else(ignore_config) {
+            Ok(quantizer) => {
+                let fault = catalog.add_tensors(tensors, &quantizer);
+                catalog.faults.extend(fault.filter(|_| is_complete));
             }
-        };
-        let names = tensors.keys().cloned().collect::<Vec<_>>();
+            Err(error) => {
+                catalog.add_tensors(tensors, &Quantizer::default());
+                catalog.faults.push(Fault::fatal("unknown format", error));
+            }
+        }
+        catalog
+    }
+
+    /// Sorts the tensors into weights, activation scales and others. Returns any conflict with the config's format.
+    fn add_tensors(&mut self, tensors: BTreeMap<String, StoredTensor>, quantizer: &Quantizer) -> Option<Fault> {
+        let names = Vec::from_iter(tensors.keys().cloned());
         let mut pool = Pool(tensors);
         let mut weights = Vec::new();
         let mut unusable = Vec::new();
@@ -111,38 +127,42 @@ impl Catalog {
             }
         }
         let is_quantized = !(weights.is_empty() && unusable.is_empty());
-        let mut activation_scales = Vec::new();
-        let mut others = Vec::new();
-        let mut strays = Vec::new();
+        let described = quantizer.description.as_deref();
+        let mut unclaimed = Vec::new();
         for tensor in pool.0.into_values() {
-            if (is_quantized || quantizer.description.is_some())
-                && ACTIVATION_SCALES.iter().any(|end| tensor.name.ends_with(end))
-            {
-                activation_scales.push(tensor);
+            if (is_quantized || described.is_some()) && is_activation_scale(&tensor) {
+                self.activation_scales.push(tensor);
             } else if formats::is_part_of_quantized(&tensor) {
-                strays.push(format!("{} ({:?})", tensor.name, tensor.dtype));
-                others.push(tensor);
-            } else if tensor.is_real() {
+                unclaimed.push(format!("{} ({:?})", tensor.name, tensor.dtype));
+                self.others.push(tensor);
+            } else if tensor.is_float() {
                 weights.push(formats::plain(tensor));
             } else {
-                others.push(tensor);
+                self.others.push(tensor);
             }
         }
-        let mut by_name = BTreeMap::new();
         for weight in weights {
-            if let Some(twin) = by_name.insert(weight.name.clone(), weight) {
-                unusable.push(format!("{} is stored in two formats", twin.name));
+            if let Some(earlier) = self.weights.insert(weight.name.clone(), weight) {
+                unusable.push(format!("{} is stored in two formats", earlier.name));
             }
         }
 
-        // A missing shard or an unknown format would explain any of these.
-        if is_whole && is_known {
-            let has_quantized = is_quantized || !activation_scales.is_empty();
-            faults.extend(format_fault(folder, &quantizer, &unusable, &strays, has_quantized));
-        }
-        let folder = folder.to_owned();
-        let shards = shards.into_iter().collect();
-        Self { folder, shards, weights: by_name, activation_scales, others, faults }
+        let config = self.folder.join(MODEL_CONFIG).display().to_string();
+        let problem = if !unusable.is_empty() {
+            format!("{}: {}", self.folder.display(), first_few(&unusable))
+        } else if !unclaimed.is_empty() {
+            let described = described.unwrap_or("nothing of quantization");
+            format!("{config} says {described}, which leaves no place for {}", first_few(&unclaimed))
+        } else {
+            let described = described.filter(|_| !is_quantized && self.activation_scales.is_empty())?;
+            let message = format!(
+                "{config}: its quantization_config says {described}, but no tensor is quantized, so the tensors are \
+                 trusted"
+            );
+            let repair = Repair { drops_quantization_config: true, ..Repair::default() };
+            return Some(Fault::repairable("false quantization_config", message, repair));
+        };
+        Some(Fault::fatal("unusable weight", format!("{problem}; download or quantize the model again")))
     }
 
     /// Every stored tensor.
@@ -155,53 +175,61 @@ impl Catalog {
         Packaging::of(self.weights.values())
     }
 
-    /// Its own faults, and its mismatch with any `schema`.
+    /// The catalog's faults, and its mismatch with `schema`, if given.
     pub fn faults_against(&self, schema: Option<&Schema>) -> Vec<Fault> {
-        let if_whole = self.faults_if_whole();
-        // A fault that cannot be repaired would also show as missing tensors.
-        let Some(schema) = schema.filter(|_| if_whole.iter().all(Fault::is_repairable)) else {
+        let if_complete = self.faults_if_complete();
+        // A fault that cannot be repaired would be reported a second time, as missing tensors.
+        let Some(schema) = schema.filter(|_| if_complete.iter().all(Fault::is_repairable)) else {
             return self.faults.clone();
         };
-        let mismatch = self.mismatch(schema);
-        let other_faults = if mismatch.iter().all(Fault::is_repairable) { if_whole } else { self.faults.clone() };
+        let mismatch = Matching::new(self, schema, &BTreeMap::new()).fault(self, schema);
+        let other_faults = if mismatch.iter().all(Fault::is_repairable) { if_complete } else { self.faults.clone() };
         other_faults.into_iter().chain(mismatch).collect()
     }
 
-    /// For whoever goes on to hold the weights against a schema.
-    pub(crate) fn faults_if_whole(&self) -> Vec<Fault> {
-        self.faults.iter().map(|fault| fault.if_whole.as_deref().unwrap_or(fault).clone()).collect()
+    /// The faults, on the assumption that no needed tensor is lost. The caller must check that against a schema.
+    pub(crate) fn faults_if_complete(&self) -> Vec<Fault> {
+        self.faults.iter().map(|fault| fault.if_complete.as_deref().unwrap_or(fault).clone()).collect()
     }
 }
 
-/// Whether a tensor is plain in any format, known or not. HQQ can keep its codes, `W_q`, in floats.
-fn shows_no_quantization(tensor: &StoredTensor) -> bool {
-    let is_marked = ACTIVATION_SCALES.iter().chain(&[".W_q"]).any(|end| tensor.name.ends_with(end));
-    (tensor.is_real() || tensor.name.ends_with("position_ids")) && !is_marked && !formats::is_part_of_quantized(tensor)
+fn is_activation_scale(tensor: &StoredTensor) -> bool {
+    ACTIVATION_SCALES.iter().any(|suffix| tensor.name.ends_with(suffix))
 }
 
-/// `strays` are parts of quantized weights that no reader has claimed.
-fn format_fault(
-    folder: &Path,
-    quantizer: &Quantizer,
-    unusable: &[String],
-    strays: &[String],
-    has_quantized: bool,
-) -> Option<Fault> {
-    let path = folder.join("config.json");
-    let said = quantizer.description.as_deref();
-    let config = path.display();
-    let advice = "download or quantize the model again";
-    if !unusable.is_empty() {
-        return Some(Fault::fatal("unusable weight", format!("{}: {}; {advice}", folder.display(), some_of(unusable))));
+/// Whether a tensor can be no part of a quantized weight, in a known format or not. HQQ's codes, `W_q`, may be floats.
+fn is_unquantized(tensor: &StoredTensor) -> bool {
+    let is_marked = is_activation_scale(tensor) || tensor.name.ends_with(".W_q");
+    (tensor.is_float() || tensor.name.ends_with("position_ids")) && !is_marked && !formats::is_part_of_quantized(tensor)
+}
+
+/// What tells one release of a model from another: how it is quantized, and for which framework.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Packaging {
+    /// The formats of the quantized weights, such as "awq int4".
+    pub formats: BTreeSet<String>,
+    /// The release has MLX's quantization, convolutions or stacks of experts, which no other framework reads.
+    pub for_mlx: bool,
+}
+
+impl Packaging {
+    pub(crate) fn of<'a>(weights: impl Iterator<Item = &'a LogicalWeight>) -> Self {
+        let mut packaging = Self::default();
+        for LogicalWeight { name, format, encoding, .. } in weights {
+            packaging.formats.extend(format.layout.is_quantized().then(|| format.to_string()));
+            packaging.for_mlx |= format.packing == Some("mlx")
+                || matches!(encoding, Encoding::ChannelsLast)
+                || [".switch_mlp.", ".switch_glu."].iter().any(|stack| name.contains(stack));
+        }
+        packaging
     }
-    if !strays.is_empty() {
-        let said = said.unwrap_or("nothing of quantization");
-        let message = format!("{config} says {said}, which leaves no place for {}; {advice}", some_of(strays));
-        return Some(Fault::fatal("unusable weight", message));
+}
+
+impl fmt::Display for Packaging {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.formats.is_empty() {
+            return f.write_str("unquantized weights");
+        }
+        write!(f, "weights in {}", Vec::from_iter(self.formats.iter().map(String::as_str)).join(" and "))
     }
-    let said = said.filter(|_| !has_quantized)?;
-    let message = format!(
-        "{config}: its quantization_config says {said}, but no tensor is quantized, so the tensors are trusted"
-    );
-    Some(Fault::repairable("false quantization_config", message, Repair::DropQuantizationConfig))
 }

@@ -2,9 +2,10 @@
 
 use half::{bf16, f16};
 use safetensors::Dtype;
+use vlft_kernels::format::affine::Line;
 use vlft_kernels::format::fp8;
 
-use crate::tensors::file::Declaration;
+use crate::tensors::Declaration;
 
 const LARGEST_FP8: f32 = 448.0;
 
@@ -18,7 +19,7 @@ pub(super) enum Float {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     Float(Float),
-    /// e4m3 codes, and a factor for each block of rows and columns.
+    /// e4m3 codes, and a scale for each block of [rows, columns].
     BlockFp8 {
         block: [usize; 2],
         scales: Float,
@@ -52,7 +53,7 @@ impl Float {
         }
     }
 
-    /// Leaves the rounded values in `values`.
+    /// Returns the bytes, and leaves the rounded values in `values`.
     pub(super) fn encode(self, values: &mut [f32]) -> Vec<u8> {
         fn narrow(values: &mut [f32], round: impl Fn(f32) -> (f32, [u8; 2])) -> Vec<u8> {
             let mut bytes = vec![[0; 2]; values.len()];
@@ -77,12 +78,12 @@ impl Encoding {
         }
     }
 
-    /// Rows can be encoded apart from each other in multiples of this.
+    /// Runs of rows can be encoded independently if their length is a multiple of this.
     pub(super) fn row_step(self) -> usize {
         if let Self::BlockFp8 { block, .. } = self { block[0] } else { 1 }
     }
 
-    /// The tensors that stand for a weight. Unless it stays a float, `shape` ends in rows and columns.
+    /// The tensors that a weight is written as. For a quantized encoding, `shape` must end in rows and columns.
     pub(super) fn parts(self, name: &str, shape: &[usize]) -> Vec<Declaration> {
         let part = |name: String, dtype, divisors: &[usize]| {
             let mut shape = shape.to_vec();
@@ -108,7 +109,7 @@ impl Encoding {
         }
     }
 
-    /// The bytes of each part for rows of one matrix. Leaves in `values` what a reader will find.
+    /// Encodes rows of one matrix into bytes for each of [`Self::parts`], and leaves the rounded values in `values`.
     pub(super) fn encode(self, values: &mut [f32], cols: usize) -> Vec<Vec<u8>> {
         match self {
             Self::Float(float) => vec![float.encode(values)],
@@ -118,7 +119,7 @@ impl Encoding {
     }
 }
 
-/// Each block's largest magnitude becomes the largest code.
+/// Each block's scale maps its largest magnitude to the largest code.
 fn encode_fp8(values: &mut [f32], cols: usize, block: [usize; 2], float: Float) -> Vec<Vec<u8>> {
     let mut codes = vec![0; values.len()];
     let mut all_scales = Vec::new();
@@ -145,32 +146,32 @@ fn encode_fp8(values: &mut [f32], cols: usize, block: [usize; 2], float: Float) 
     vec![codes, float.encode(&mut all_scales)]
 }
 
-/// The nearest code, or of two the even one.
+/// Rounds to the nearest code, ties to even.
 #[inline(always)]
 fn fp8_code(value: f32) -> u8 {
-    /// Added to a subnormal, it leaves a last place of 2⁻⁹, which is their step.
+    /// At 2¹⁴ the spacing of f32 is 2⁻⁹, which is that of e4m3's subnormals. So adding this rounds a subnormal.
     const SHIFT: f32 = 16384.0;
     let magnitude = value.abs().min(LARGEST_FP8);
     let bits = magnitude.to_bits();
-    // Twenty bits of the mantissa go, and the exponent's bias changes from 127 to 7.
+    // Rounds away 20 of the mantissa's 23 bits, and changes the exponent's bias from 127 to 7.
     let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
     let subnormal = (magnitude + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
     (if magnitude < 1.0 / 64.0 { subnormal } else { normal }) as u8 | (value.to_bits() >> 24) as u8 & 0x80
 }
 
-/// The codes are one stream of bits, lowest first. They are chosen after the scale and bias have been rounded.
+/// The codes form one stream of bits, lowest first. They are chosen after rounding the scale and the bias.
 fn encode_affine(values: &mut [f32], bits: usize, group: usize, float: Float) -> Vec<Vec<u8>> {
-    let top = ((1 << bits) - 1) as f32;
+    let max_code = ((1 << bits) - 1) as f32;
     let mut codes = Vec::with_capacity(values.len() * bits / 8);
     let mut scales = Vec::new();
     let mut biases = Vec::new();
     for values in values.chunks_mut(group) {
-        let [scale, bias] = affine_grid(values, top, float);
+        let Line { scale, bias, .. } = affine_grid(values, max_code, float);
         for eight in values.chunks_mut(8) {
             let mut packed = 0u64;
             for (at, value) in eight.iter_mut().enumerate() {
                 // Adding a half and truncating rounds, and takes the NaN of a zero scale to code 0.
-                let code = (((*value - bias) / scale).clamp(0.0, top) + 0.5) as u8;
+                let code = (((*value - bias) / scale).clamp(0.0, max_code) + 0.5) as u8;
                 packed |= u64::from(code) << (at * bits);
                 *value = f32::from(code) * scale + bias;
             }
@@ -182,17 +183,17 @@ fn encode_affine(values: &mut [f32], bits: usize, group: usize, float: Float) ->
     vec![codes, float.encode(&mut scales), float.encode(&mut biases)]
 }
 
-/// The scale and the bias. As in MLX, code 0 is the value of the largest magnitude, and zero lies on the grid. That
-/// grid can end a step or two short of the other end, and is then stretched to reach it.
-fn affine_grid(values: &[f32], top: f32, float: Float) -> [f32; 2] {
-    /// More than rounding to bf16 takes away.
+/// As in MLX, code 0 stands for the value of the largest magnitude, and zero falls exactly on a code. If that grid ends
+/// short of the group's opposite extreme, it is stretched to reach it.
+fn affine_grid(values: &[f32], max_code: f32, float: Float) -> Line {
+    /// Makes up for the most that rounding the scale to bf16 can take away.
     const MARGIN: f32 = 1.0 + 1.0 / 256.0;
     let (low, high) = values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let (edge, end) = if low.abs() > high.abs() { (low, high) } else { (high, low) };
-    let steps_from_zero = (edge * top / (end - edge)).round_ties_even();
-    let [scale, bias] = [edge / steps_from_zero, edge].map(|value| float.round(value));
-    let reaches = (0.0..=top + 0.5).contains(&((end - bias) / scale));
-    [if reaches { scale } else { float.round((end - bias) / top * MARGIN) }, bias]
+    let (extreme, opposite) = if low.abs() > high.abs() { (low, high) } else { (high, low) };
+    let steps_from_zero = (extreme * max_code / (opposite - extreme)).round_ties_even();
+    let [scale, bias] = [extreme / steps_from_zero, extreme].map(|value| float.round(value));
+    let reaches = (0.0..=max_code + 0.5).contains(&((opposite - bias) / scale));
+    Line { scale: if reaches { scale } else { float.round((opposite - bias) / max_code * MARGIN) }, zero: 0.0, bias }
 }
 
 #[cfg(test)]

@@ -5,20 +5,21 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::adapter::stored::{Layout, Lora, Update};
+use super::ModelLayout;
+use crate::adapter::stored::{AdapterLayout, Lora, Update};
+use crate::display::first_few;
 use crate::names::{self, DOWN, GATE_UP};
-use crate::schema::some_of;
 
-/// The values of `--max-lora-rank`, from its default on.
+/// The values that `--max-lora-rank` takes, from its default up to the one below `HIGHEST_RANK`.
 const RANKS: [usize; 6] = [16, 32, 64, 128, 256, 320];
 const HIGHEST_RANK: usize = 512;
-/// How the names of transformers' models start.
+/// The prefixes that a key can have in a model of transformers.
 const ROOTS: [&str; 7] =
     ["model.", "visual.", "lm_head", "language_model.", "vision_tower.", "multi_modal_projector.", "transformer."];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct VllmFit {
-    /// What `vllm serve` needs besides `--enable-lora`, word by word.
+    /// The arguments that `vllm serve` needs besides `--enable-lora`.
     pub flags: Vec<String>,
     /// Why vLLM would refuse the adapter, or ignore some of it. Empty if it fits.
     pub obstacles: Vec<String>,
@@ -26,7 +27,7 @@ pub struct VllmFit {
 
 /// `config` is the model's config.json, or null if no model is known.
 pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
-    let model_type = config["model_type"].as_str();
+    let layout = ModelLayout::of(config);
     let updates = adapter.updates();
     let rank = adapter.largest_rank();
     let mut flags = Vec::new();
@@ -37,7 +38,7 @@ pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
     if updates.iter().any(|update| names::is_vision(&update.target.name)) {
         flags.push("--enable-tower-connector-lora".to_owned());
     }
-    if adapter.layout() != Layout::Peft {
+    if adapter.layout != AdapterLayout::Peft {
         return VllmFit { flags, obstacles: vec!["vLLM reads only PEFT's layout, which `vlft convert` writes".into()] };
     }
 
@@ -51,42 +52,39 @@ pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
         let module = update.target.name.strip_suffix(".in_proj_z");
         module.is_some_and(|module| !adapted.contains(format!("{module}.in_proj_qkv").as_str()))
     };
-    // These never had `model.layers`, and vLLM has no rule for that prefix.
-    let is_recent =
-        model_type.is_some_and(|name| name.starts_with("qwen3_vl") || name == "qwen3_5" || name == "qwen3_5_moe");
     let is_misnamed = |update: &Update| {
         let name = &update.target.name;
         !ROOTS.iter().any(|root| name.starts_with(root))
             || name.starts_with("model.model.")
-            || (is_recent && name.starts_with("model.layers."))
+            || (layout.vllm_ignores_old_prefix && name.starts_with("model.layers."))
     };
-    // That class's `packed_modules_mapping` lacks the entry that the other Qwens have.
-    let is_unmapped = |update: &Update| model_type == Some("qwen3_vl_moe") && update.target.name.ends_with(".attn.qkv");
+    let is_unmapped = |update: &Update| layout.vllm_ignores_vision_qkv && update.target.name.ends_with(".attn.qkv");
     type Applies<'a> = &'a dyn Fn(&Update) -> bool;
     let rules: [(&str, Applies); 7] = [
-        ("ignores an adapter on the vision tower's qkv in Qwen3-VL-MoE", &is_unmapped),
+        ("ignores an adapter on the vision tower's qkv in this architecture", &is_unmapped),
         ("ignores an adapter on a convolution", &Update::is_convolution),
         ("ignores keys with another prefix than the model's", &is_misnamed),
         ("needs both gate_up_proj and down_proj of the experts adapted", &is_unpaired),
         ("fails on in_proj_z without in_proj_qkv", &lacks_qkv),
-        ("misreads the exchanged factors that PEFT 0.18 saves for experts", &|update| update.is_exchanged),
+        ("misreads the swapped factors that PEFT 0.18 saves for experts", &|update| update.is_swapped),
         ("takes no rank above 512", &|update| update.rank > HIGHEST_RANK),
     ];
     let broken = rules.into_iter().map(|(rule, applies)| {
         (rule, updates.iter().filter(|update| applies(update)).map(|update| update.target.name.clone()).collect())
     });
     // PEFT saves a copy of an adapted embedding or head, which vLLM skips.
-    let is_copy = |key: &&String| key.ends_with(".base_layer.weight");
-    let whole: Vec<_> = adapter.contents.replacements.values().filter(|key| !is_copy(key)).cloned().collect();
-    let broken = broken.chain([("refuses tensors that were trained whole", whole)]).filter(|(_, all)| !all.is_empty());
-    let obstacles = broken.map(|(rule, all)| format!("vLLM {rule}: {}", some_of(&all)));
+    let is_base_layer = |key: &&String| key.ends_with(".base_layer.weight");
+    let whole: Vec<_> = adapter.contents.replacements.values().filter(|key| !is_base_layer(key)).cloned().collect();
+    let broken =
+        broken.chain([("refuses tensors that were trained whole", whole)]).filter(|(_, modules)| !modules.is_empty());
+    let obstacles = broken.map(|(rule, modules)| format!("vLLM {rule}: {}", first_few(&modules)));
     VllmFit { flags, obstacles: unloadable(&config["quantization_config"]).into_iter().chain(obstacles).collect() }
 }
 
-/// Why vLLM 0.32 does not load a model that is quantized so.
+/// Why vLLM 0.32 does not load a model with this `quantization_config`. None if it does.
 fn unloadable(quantization: &Value) -> Option<String> {
     let has_groups = |settings: &Value| settings["group_size"] != -1;
-    let values = |key: &str| quantization[key].as_object().into_iter().flat_map(|all| all.values());
+    let values = |key: &str| quantization[key].as_object().into_iter().flat_map(|groups| groups.values());
     let is_reordered =
         values("dynamic").chain([quantization]).any(|settings| settings["desc_act"] == true && has_groups(settings))
             || values("config_groups")

@@ -9,9 +9,9 @@ use serde_json::Value;
 use vlft_kernels::format::affine::Line;
 use vlft_kernels::format::code;
 
-use super::config::{check_setting, size};
-use super::{Encoding, Integers, Pool, Quantizer, Reader, copy_rows, fp8, nvfp4};
-use super::{check_bits, check_real, check_shape, check_type, group_size, split_shape, zero_point_coding};
+use super::{Pool, Quantizer, Reader, check_setting, fp8, nvfp4, size};
+use super::{check_bits, check_float, check_shape, check_type, group_size, split_shape, zero_point_coding};
+use crate::weight::{Encoding, Integers, copy_rows};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 
 const NAME: &str = "compressed-tensors";
@@ -24,7 +24,7 @@ struct PackQuantized(Vec<Scheme>);
 #[derive(Clone, Copy)]
 struct Scheme {
     bits: usize,
-    /// None for whole rows.
+    /// The columns that share a scale. None for a whole row.
     group: Option<usize>,
     is_symmetric: bool,
 }
@@ -36,8 +36,7 @@ struct Packed {
     zeros: Option<StoredTensor>,
     group_index: Option<StoredTensor>,
     bits: usize,
-    /// Of a matrix.
-    rows: usize,
+    matrix_rows: usize,
     groups: usize,
 }
 
@@ -45,7 +44,7 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
     check_setting(NAME, settings, "format", &FORMATS)?;
     check_setting("sparse compressed-tensors", &settings["sparsity_config"], "format", &["dense"])?;
     let transforms = settings["transform_config"]["config_groups"].as_object().into_iter().flat_map(|all| all.values());
-    // A transform of the weights alone is already in them. Any other must be applied to activations.
+    // A transform of the weights alone is already folded into them. Any other would have to run on activations.
     for applied in transforms.flat_map(|transform| transform["apply"].as_array().into_iter().flatten()) {
         check_setting("a transform_config", applied, "location", &["weight_input", "weight_output"])?;
     }
@@ -54,7 +53,8 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
     let mut has_fp4 = false;
     for scheme in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
         check_setting(NAME, scheme, "format", &FORMATS)?;
-        let (weights, group) = (&scheme["weights"], size(&scheme["weights"]["group_size"]));
+        let weights = &scheme["weights"];
+        let group = size(&weights["group_size"]);
         match (size(&weights["num_bits"]), weights["type"] == "float") {
             (None, _) => {}
             (Some(4), true) => has_fp4 = true,
@@ -77,15 +77,17 @@ pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
 }
 
 impl PackQuantized {
-    /// The bits and the columns of rows of `words`. Only `shape` is certain: the last word may not be full.
-    fn widths(&self, words: usize, groups: usize, shape: Option<&StoredTensor>) -> Option<(usize, usize)> {
+    /// The bits of a code and the number of columns, for rows of `words` 32-bit words. The last word may be partly
+    /// empty, so the `shape` tensor decides if it can be read, and else the first scheme that fits.
+    fn bits_and_cols(&self, words: usize, groups: usize, shape: Option<&StoredTensor>) -> Option<(usize, usize)> {
         if let Some(shape) = shape.filter(|shape| shape.is_here()) {
             let cols = u32::try_from(shape.integer(shape.elements() - 1)).ok()? as usize;
             return [4, 8].into_iter().find(|bits| (cols * bits).div_ceil(32) == words).map(|bits| (bits, cols));
         }
-        let widths = self.0.iter().map(|&Scheme { bits, group, .. }| (bits, words * 32 / bits, group));
-        let mut fitting = widths.filter(|&(_, cols, group)| cols.div_ceil(group.unwrap_or(cols)) == groups);
-        fitting.next().map(|(bits, cols, _)| (bits, cols))
+        self.0.iter().find_map(|&Scheme { bits, group, .. }| {
+            let cols = words * 32 / bits;
+            (cols.div_ceil(group.unwrap_or(cols)) == groups).then_some((bits, cols))
+        })
     }
 }
 
@@ -96,17 +98,17 @@ impl Reader for PackQuantized {
         let scales = pool.require(&format!("{stem}_scale"), name)?;
         let [shape, zeros, group_index] =
             ["shape", "zero_point", "g_idx"].map(|end| pool.take(&format!("{stem}_{end}")));
-        check_real(&scales)?;
+        check_float(&scales)?;
         let (words, leading) = split_shape(&codes)?;
         let (groups, _) = split_shape(&scales)?;
         check_shape(&scales, &[leading, &[groups]].concat())?;
         shape.iter().try_for_each(|shape| check_shape(shape, &[codes.shape.len()]))?;
         shape.iter().chain(&group_index).try_for_each(|index| check_type(index, &[Dtype::I32, Dtype::I64]))?;
         let unfit = || format!("{name}, its scales and its shape fit neither 4 nor 8 bits");
-        let (bits, cols) = self.widths(words, groups, shape.as_ref()).with_context(unfit)?;
+        let (bits, cols) = self.bits_and_cols(words, groups, shape.as_ref()).with_context(unfit)?;
         let announced: Vec<_> = self.0.iter().filter_map(|scheme| scheme.group).collect();
         let group = group_size(cols, groups, &announced).with_context(unfit)?;
-        let rows = leading[leading.len() - 1];
+        let matrix_rows = leading[leading.len() - 1];
         let may_be_symmetric = self.0.iter().any(|scheme| scheme.bits == bits && scheme.is_symmetric);
         ensure!(
             zeros.is_some() || may_be_symmetric,
@@ -114,18 +116,24 @@ impl Reader for PackQuantized {
         );
         if let Some(zeros) = &zeros {
             check_type(zeros, &[Dtype::I32])?;
-            check_shape(zeros, &[&leading[..leading.len() - 1], &[(rows * bits).div_ceil(32), groups]].concat())?;
+            check_shape(
+                zeros,
+                &[&leading[..leading.len() - 1], &[(matrix_rows * bits).div_ceil(32), groups]].concat(),
+            )?;
         }
         ensure!(group_index.as_ref().is_none_or(|index| index.shape == [cols]), "{stem}_g_idx is not {cols} long");
 
         let layout =
             Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
+        let unpacked_shape = [leading, &[cols]].concat();
+        let tensors = [&codes, &scales].into_iter().chain(&shape).chain(&zeros).chain(&group_index).cloned().collect();
+        let packed = Packed { codes, scales, zeros, group_index, bits, matrix_rows, groups };
         Ok(Some(LogicalWeight {
             name: stem.to_owned(),
-            shape: [leading, &[cols]].concat(),
+            shape: unpacked_shape,
             format: Format { packing: Some(NAME), layout },
-            tensors: [&codes, &scales].into_iter().chain(&shape).chain(&zeros).chain(&group_index).cloned().collect(),
-            encoding: Encoding::Integers(Arc::new(Packed { codes, scales, zeros, group_index, bits, rows, groups })),
+            tensors,
+            encoding: Encoding::Integers(Arc::new(packed)),
         }))
     }
 }
@@ -137,13 +145,13 @@ impl Integers for Packed {
 
     fn line(&self, row: usize, group: usize) -> Line {
         let zero = self.zeros.as_ref().map_or(1 << (self.bits - 1), |zeros| {
-            let in_word = 32 / self.bits;
-            let matrix = row / self.rows;
-            let row = row % self.rows;
-            let word = (matrix * self.rows.div_ceil(in_word) + row / in_word) * self.groups + group;
-            code(zeros.bytes(), self.bits, word * in_word + row % in_word)
+            let per_word = 32 / self.bits;
+            let matrix = row / self.matrix_rows;
+            let row = row % self.matrix_rows;
+            let word = (matrix * self.matrix_rows.div_ceil(per_word) + row / per_word) * self.groups + group;
+            code(zeros.bytes(), self.bits, word * per_word + row % per_word)
         });
-        Line::through(zero.into(), self.scales.real(row * self.groups + group))
+        Line::through(zero.into(), self.scales.float(row * self.groups + group))
     }
 
     fn group_index(&self) -> Option<&StoredTensor> {

@@ -1,4 +1,4 @@
-//! What a model's config says of its quantization, and the readers that follow from that.
+//! Chooses the readers from what a model's config says of its quantization.⏎
 //!
 //! Which tensors are quantized is read from the tensors: the configs' lists of exempt modules are unreliable.
 
@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use vlft_kernels::format::affine::Coding;
 
-use super::{Pool, Reader, bitsandbytes, compressed_tensors, fp8, mlx, nvfp4, qweight};
-use crate::{Layout, LogicalWeight, files};
+use super::{Quantizer, Reader, bitsandbytes, compressed_tensors, fp8, mlx, nvfp4, qweight};
+use crate::files::{self, MODEL_CONFIG};
 
 type Configure = fn(&Value) -> Result<Quantizer>;
 
@@ -25,15 +24,7 @@ const METHODS: [(&str, Configure); 8] = [
     ("mlx", mlx::configure),
 ];
 
-pub struct Quantizer {
-    /// Such as "gptq int4, groups of 128". None, if the config names no quantization.
-    pub description: Option<String>,
-    /// Of most of the decoder's matrices.
-    pub layout: Option<Layout>,
-    readers: Vec<Box<dyn Reader>>,
-}
-
-/// The formats whose tensors explain themselves.
+/// Reads the formats that can be recognised from their tensors alone.
 impl Default for Quantizer {
     fn default() -> Self {
         let readers: Vec<Box<dyn Reader>> =
@@ -60,17 +51,18 @@ impl Quantizer {
         })
     }
 
-    /// An unknown format over plain tensors. None if it may transform the activations, which no tensor would show.
-    pub(crate) fn in_name_only(folder: &Path) -> Option<Self> {
+    /// For a config that names an unknown format over plain tensors. None if the format may transform the activations,
+    /// which the tensors would not show.
+    pub(crate) fn ignoring_config(folder: &Path) -> Option<Self> {
         let (_, settings) = Self::settings(folder).ok()??;
         let transforms = settings["transform_config"].as_object().is_some_and(|config| !config.is_empty());
         let name = settings["quant_method"].as_str().unwrap_or("an unnamed method");
         (!transforms).then(|| Self { description: Some(name.to_owned()), ..Self::default() })
     }
 
-    /// With the file that has them.
+    /// The quantization settings, and the file that they are in.
     fn settings(folder: &Path) -> Result<Option<(PathBuf, Value)>> {
-        let path = folder.join("config.json");
+        let path = folder.join(MODEL_CONFIG);
         let config: Value = if path.exists() { files::read_json(&path)? } else { Value::Null };
         let places =
             [&config["quantization"], &config["quantization_config"], &config["text_config"]["quantization_config"]];
@@ -95,35 +87,4 @@ impl Quantizer {
         let known = METHODS.iter().find(|(name, _)| *name == method);
         known.with_context(|| format!("vlft does not read the quantization {}", settings["quant_method"]))?.1(settings)
     }
-
-    pub(super) fn new(description: String, layout: Layout, readers: Vec<Box<dyn Reader>>) -> Self {
-        Self { description: Some(description), layout: Some(layout), readers }
-    }
-
-    /// One whose matrices are integers in groups of `group`, or if that is None in whole rows.
-    pub(super) fn of_integers(name: &str, bits: usize, group: Option<usize>, readers: Vec<Box<dyn Reader>>) -> Self {
-        let groups = group.map_or("a scale for each row".into(), |size| format!("groups of {size}"));
-        let group = group.unwrap_or(usize::MAX);
-        let coding = Coding::ZeroPoint;
-        let layout = Layout::Integers { bits, group, coding, shuffled: false };
-        Self::new(format!("{name} int{bits}, {groups}"), layout, readers)
-    }
-
-    pub(crate) fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
-        self.readers.iter().find_map(|reader| reader.claim(name, pool).transpose()).transpose()
-    }
-}
-
-/// A size in a config. Zero and -1 stand for none.
-pub(super) fn size(value: &Value) -> Option<usize> {
-    value.as_u64().and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0)
-}
-
-/// Refuses a setting by name, unless it is absent or one of `known`.
-pub(super) fn check_setting(method: &str, settings: &Value, key: &str, known: &[&str]) -> Result<()> {
-    let value = &settings[key];
-    let is_known =
-        value.as_str().map_or(value.is_null(), |given| known.iter().any(|name| name.eq_ignore_ascii_case(given)));
-    ensure!(is_known, "vlft does not read {method} with {key} = {value}");
-    Ok(())
 }

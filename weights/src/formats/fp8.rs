@@ -1,4 +1,4 @@
-//! FP8 e4m3 with a scale for each block, row or matrix: Qwen's releases, compressed-tensors and ModelOpt.
+//! FP8 e4m3 with a scale for each block, row or matrix: transformers' "fp8", compressed-tensors and ModelOpt.
 
 use std::sync::Arc;
 
@@ -6,21 +6,14 @@ use anyhow::{Context, Result};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::config::{check_setting, size};
-use super::{Encoding, Pool, Quantizer, Reader, check_real, split_shape};
-use crate::{Format, Layout, LogicalWeight, StoredTensor};
+use super::{Pool, Quantizer, Reader, check_float, check_setting, size, split_shape};
+use crate::weight::{Encoding, Fp8Scales};
+use crate::{Format, Layout, LogicalWeight};
 
 #[derive(Default)]
 pub(super) struct Fp8 {
-    /// The sizes that the config names.
+    /// The block shapes that the config names, as [rows, columns].
     pub(super) blocks: Vec<[usize; 2]>,
-}
-
-pub(crate) struct Scales {
-    values: StoredTensor,
-    pub(crate) block: [usize; 2],
-    /// Of a matrix.
-    shape: [usize; 2],
 }
 
 pub(super) fn configure(settings: &Value) -> Result<Quantizer> {
@@ -48,7 +41,7 @@ impl Reader for Fp8 {
         let codes = pool.require(name, name)?;
         let values = pool.take(&format!("{name}_scale_inv")).or_else(|| pool.take(&format!("{name}_scale")));
         let values = values.with_context(|| format!("{name} is FP8 but has no {name}_scale_inv or {name}_scale"))?;
-        check_real(&values)?;
+        check_float(&values)?;
         let (cols, leading) = split_shape(&codes)?;
         let stacked = &leading[..leading.len() - 1];
         let rows = leading[leading.len() - 1];
@@ -62,11 +55,9 @@ impl Reader for Fp8 {
             counts == values.shape || is_reshaped || values.elements() == 1 && *block == [rows, cols]
         };
         let block = self.blocks.iter().copied().chain([[rows, cols], [1, cols]]).find(fits).with_context(|| {
-            let found = &values.shape;
-            let blocks = &self.blocks;
             format!(
-                "{} has the shape {found:?}, which fits {name} neither by row nor in the config's blocks {blocks:?}",
-                values.name
+                "{} has the shape {:?}, which fits {name} neither by row nor in the config's blocks {:?}",
+                values.name, values.shape, self.blocks
             )
         })?;
         Ok(Some(LogicalWeight {
@@ -74,17 +65,7 @@ impl Reader for Fp8 {
             shape: codes.shape.clone(),
             format: Format { packing: None, layout: Layout::Fp8 { block } },
             tensors: [codes, values.clone()].into(),
-            encoding: Encoding::Fp8(Arc::new(Scales { values, block, shape: [rows, cols] })),
+            encoding: Encoding::Fp8(Arc::new(Fp8Scales { values, block, matrix_shape: [rows, cols] })),
         }))
-    }
-}
-
-impl Scales {
-    pub(crate) fn at(&self, row: usize, col: usize) -> f32 {
-        let [rows, cols] = self.shape;
-        let [height, width] = self.block;
-        let block_row = row / rows * rows.div_ceil(height) + row % rows / height;
-        // One scale may serve a whole stack.
-        self.values.real((block_row * cols.div_ceil(width) + col / width).min(self.values.elements() - 1))
     }
 }

@@ -1,4 +1,4 @@
-//! MLX's affine quantization. Shapes cannot tell its bits from its group size, so both come from the config.
+//! MLX's affine quantization. The shapes give only the product of bits and group size, so both come from the config.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use safetensors::Dtype;
 use serde_json::Value;
 use vlft_kernels::format::affine::{Coding, Line};
 
-use super::config::{check_setting, size};
-use super::{Encoding, Integers, Pool, Quantizer, Reader, check_bits, check_real, check_shape, copy_rows, split_shape};
+use super::{Pool, Quantizer, Reader, check_bits, check_float, check_setting, check_shape, size, split_shape};
+use crate::weight::{Encoding, Integers, copy_rows};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 
-/// The config's `quantization`: the usual settings, and under its name those of any module that has its own.
+/// The config's `quantization`: the default settings, and an object under the name of each module that overrides them.
 struct Mlx(Value);
 
 struct Packed {
@@ -51,10 +51,10 @@ impl Reader for Mlx {
         let biases = require("biases")?;
         let (words, leading) = split_shape(&codes)?;
         let cols = words * 32 / bits;
-        let groups = words * 32 / bits / group;
+        let groups = cols / group;
         ensure!(cols == groups * group, "{name} does not hold groups of {group} in {bits} bits, as the config says");
         for numbers in [&scales, &biases] {
-            check_real(numbers)?;
+            check_float(numbers)?;
             check_shape(numbers, &[leading, &[groups]].concat())?;
         }
         let coding = match (scales.dtype, biases.dtype) {
@@ -79,6 +79,6 @@ impl Integers for Packed {
 
     fn line(&self, row: usize, group: usize) -> Line {
         let at = row * self.groups + group;
-        Line { scale: self.scales.real(at), zero: 0.0, bias: self.biases.real(at) }
+        Line { scale: self.scales.float(at), zero: 0.0, bias: self.biases.float(at) }
     }
 }

@@ -1,4 +1,4 @@
-//! Each format's reader: it finds the tensors that belong together, checks their shapes, and says what they mean.
+//! A reader for each weight format: it finds the tensors that belong together, and checks their types and shapes.
 
 mod bitsandbytes;
 mod compressed_tensors;
@@ -9,48 +9,49 @@ mod nvfp4;
 mod qweight;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
-use vlft_kernels::format::affine::{Coding, Line};
+use serde_json::Value;
+use vlft_kernels::format::affine::Coding;
 
-pub use config::Quantizer;
-
+use crate::weight::Encoding;
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 
-pub(crate) trait Reader {
+trait Reader {
     /// If the tensor `name` marks a weight of this format, takes all of that weight's tensors out of `pool`.
     fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>>;
 }
 
-/// What a weight's first tensor holds, with all else that decoding it needs.
-#[derive(Clone)]
-pub(crate) enum Encoding {
-    Plain,
-    /// Plain numbers of a convolution, as MLX orders them.
-    ChannelsLast,
-    Fp8(Arc<fp8::Scales>),
-    Nf4(Arc<bitsandbytes::Scales>),
-    Nvfp4(Arc<nvfp4::Scales>),
-    Integers(Arc<dyn Integers>),
+/// A model's quantization as its config gives it, and the readers for its weights.
+pub struct Quantizer {
+    /// Such as "gptq int4, groups of 128". None, if the config names no quantization.
+    pub description: Option<String>,
+    /// The layout of most of the decoder's matrices.
+    pub layout: Option<Layout>,
+    readers: Vec<Box<dyn Reader>>,
 }
 
-/// Unsigned codes, in groups of columns. Rows count on through a stack's matrices.
-pub(crate) trait Integers: Send + Sync {
-    /// Writes the codes of `rows`, low bits first, to rows of zeros that are `pitch` bytes long.
-    fn codes(&self, rows: Range<usize>, out: &mut [u8], pitch: usize);
+impl Quantizer {
+    fn new(description: String, layout: Layout, readers: Vec<Box<dyn Reader>>) -> Self {
+        Self { description: Some(description), layout: Some(layout), readers }
+    }
 
-    fn line(&self, row: usize, group: usize) -> Line;
+    /// For integer codes with a scale for each `group` of columns, or without a `group` for each row.
+    fn of_integers(name: &str, bits: usize, group: Option<usize>, readers: Vec<Box<dyn Reader>>) -> Self {
+        let groups = group.map_or("a scale for each row".into(), |size| format!("groups of {size}"));
+        let group = group.unwrap_or(usize::MAX);
+        let layout = Layout::Integers { bits, group, coding: Coding::ZeroPoint, shuffled: false };
+        Self::new(format!("{name} int{bits}, {groups}"), layout, readers)
+    }
 
-    /// Each column's group, where the file has that.
-    fn group_index(&self) -> Option<&StoredTensor> {
-        None
+    /// Offers the tensor `name` to each reader in turn.
+    pub(crate) fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
+        self.readers.iter().find_map(|reader| reader.claim(name, pool).transpose()).transpose()
     }
 }
 
-/// The tensors that no weight has claimed yet.
+/// The tensors that no reader has claimed yet.
 pub(crate) struct Pool(pub(crate) BTreeMap<String, StoredTensor>);
 
 impl Pool {
@@ -62,13 +63,13 @@ impl Pool {
         self.0.remove(name)
     }
 
-    /// A tensor without which `owner` cannot be read.
+    /// Takes the tensor `name`, without which the weight `owner` cannot be read.
     fn require(&mut self, name: &str, owner: &str) -> Result<StoredTensor> {
         self.take(name).with_context(|| format!("{owner} has no {name}"))
     }
 }
 
-/// `tensor`, which is real, as a weight of its own.
+/// A float tensor as an unquantized weight.
 pub(crate) fn plain(tensor: StoredTensor) -> LogicalWeight {
     let layout = match tensor.dtype {
         Dtype::BF16 => Layout::Bf16,
@@ -76,11 +77,12 @@ pub(crate) fn plain(tensor: StoredTensor) -> LogicalWeight {
         _ => Layout::F32,
     };
     let (shape, encoding) = match tensor.shape[..] {
-        // MLX's [outputs, kernel..., colours]. No tower has a kernel of three.
+        // MLX stores [outputs, kernel..., 3 colours]. No patch is three pixels wide, so the two orders cannot be
+        // confused.
         [outputs, side, .., _, 3] if side != 3 && tensor.name.contains("patch_embed") => {
             ([&[outputs, 3], &tensor.shape[1..tensor.shape.len() - 1]].concat(), Encoding::ChannelsLast)
         }
-        // MLX's [channels, taps, 1], where each channel is convolved with itself.
+        // MLX stores a depthwise convolution as [channels, taps, 1].
         [channels, taps, 1] if taps > 1 && tensor.name.ends_with("conv1d.weight") => {
             (vec![channels, 1, taps], Encoding::ChannelsLast)
         }
@@ -90,18 +92,26 @@ pub(crate) fn plain(tensor: StoredTensor) -> LogicalWeight {
     LogicalWeight { name: tensor.name.clone(), shape, format, tensors: [tensor].into(), encoding }
 }
 
-/// Whether a tensor means nothing without others.
+/// Whether a tensor looks like the codes or the scales of a quantized weight.
 pub(crate) fn is_part_of_quantized(tensor: &StoredTensor) -> bool {
-    const ENDS: [&str; 9] =
+    const SUFFIXES: [&str; 9] =
         ["_scale_inv", "weight_scale", "_quant_scale", "qweight", "qzeros", "_packed", "absmax", ".scales", ".biases"];
     let is_codes = tensor.dtype.bitsize() <= 8 && tensor.dtype != Dtype::BOOL || tensor.name.ends_with(".weight");
-    is_codes && !tensor.is_real() || ENDS.iter().any(|end| tensor.name.ends_with(end))
+    is_codes && !tensor.is_float() || SUFFIXES.iter().any(|suffix| tensor.name.ends_with(suffix))
 }
 
-/// For codes that are stored as the kernels take them, in rows of `len` bytes.
-pub(crate) fn copy_rows(codes: &StoredTensor, len: usize, rows: Range<usize>, out: &mut [u8], pitch: usize) {
-    let stored = codes.bytes()[rows.start * len..rows.end * len].chunks_exact(len);
-    out.chunks_exact_mut(pitch).zip(stored).for_each(|(out, row)| out[..len].copy_from_slice(row));
+/// A size in a config, where 0 and -1 mean that there is none.
+fn size(value: &Value) -> Option<usize> {
+    value.as_u64().and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0)
+}
+
+/// Refuses a setting by name, unless it is absent or one of `known`.
+fn check_setting(method: &str, settings: &Value, key: &str, known: &[&str]) -> Result<()> {
+    let value = &settings[key];
+    let is_known =
+        value.as_str().map_or(value.is_null(), |given| known.iter().any(|name| name.eq_ignore_ascii_case(given)));
+    ensure!(is_known, "vlft does not read {method} with {key} = {value}");
+    Ok(())
 }
 
 fn check_shape(tensor: &StoredTensor, shape: &[usize]) -> Result<()> {
@@ -115,7 +125,7 @@ fn check_type(tensor: &StoredTensor, dtypes: &[Dtype]) -> Result<()> {
     Ok(())
 }
 
-fn check_real(tensor: &StoredTensor) -> Result<()> {
+fn check_float(tensor: &StoredTensor) -> Result<()> {
     check_type(tensor, &[Dtype::F32, Dtype::BF16, Dtype::F16])
 }
 
@@ -127,12 +137,12 @@ fn check_bits(name: &str, bits: usize) -> Result<()> {
 /// The last dimension of a matrix or a stack of them, and those before it.
 fn split_shape(tensor: &StoredTensor) -> Result<(usize, &[usize])> {
     let is_matrix = matches!(tensor.shape.len(), 2 | 3) && !tensor.shape.contains(&0);
-    ensure!(is_matrix, "{} has the shape {:?}, which is no matrix", tensor.name, tensor.shape);
+    ensure!(is_matrix, "{} has the shape {:?}, which is not a matrix", tensor.name, tensor.shape);
     Ok((tensor.shape[tensor.shape.len() - 1], &tensor.shape[..tensor.shape.len() - 1]))
 }
 
-/// The size of the `count` groups that cover `len` columns. The last may be short, so the count alone leaves a
-/// choice: the config's size if it fits, then a power of two, as a single layer's own size will be.
+/// The size of the `count` groups that cover `len` columns. The last group may be short, so several sizes can fit. A
+/// size that the config announces comes first, then a power of two, which a layer's override will be.
 fn group_size(len: usize, count: usize, announced: &[usize]) -> Option<usize> {
     let even = len.div_ceil(count.max(1));
     let sizes = announced.iter().copied().chain([even.next_power_of_two(), even]);

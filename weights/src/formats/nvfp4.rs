@@ -7,25 +7,15 @@ use safetensors::Dtype;
 use serde_json::Value;
 use vlft_kernels::format::fp4;
 
-use super::config::check_setting;
-use super::{Encoding, Pool, Quantizer, Reader, check_real, check_shape, check_type, fp8, split_shape};
-use crate::{Format, Layout, LogicalWeight, StoredTensor};
+use super::{Pool, Quantizer, Reader, check_float, check_setting, check_shape, check_type, fp8, split_shape};
+use crate::weight::{Encoding, Nvfp4Scales};
+use crate::{Format, Layout, LogicalWeight};
 
-/// Others also smooth or rotate the activations, or pack integers.
+/// ModelOpt's other algorithms also smooth or rotate the activations, or pack integers.
 const ALGORITHMS: [&str; 6] =
     ["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MIXED_PRECISION"];
 
 pub(super) struct Nvfp4;
-
-pub(crate) struct Scales {
-    of_blocks: StoredTensor,
-    /// One for each matrix, or one for all.
-    global: StoredTensor,
-    /// compressed-tensors stores the reciprocal of what ModelOpt does.
-    divides: bool,
-    rows: usize,
-    blocks: usize,
-}
 
 pub(super) fn configure_modelopt(settings: &Value) -> Result<Quantizer> {
     // hf_quant_config.json has the same keys one level down.
@@ -46,44 +36,30 @@ pub(super) fn configure_modelopt(settings: &Value) -> Result<Quantizer> {
 impl Reader for Nvfp4 {
     fn claim(&self, name: &str, pool: &mut Pool) -> Result<Option<LogicalWeight>> {
         let (stem, divides) = name.strip_suffix("_packed").map_or((name, false), |stem| (stem, true));
-        let of_blocks = format!("{stem}_scale");
+        let block_scales = format!("{stem}_scale");
         let global = if divides { "global_scale" } else { "scale_2" };
-        if !(pool.has(name, Dtype::U8) && pool.has(&of_blocks, Dtype::F8_E4M3)) {
+        if !(pool.has(name, Dtype::U8) && pool.has(&block_scales, Dtype::F8_E4M3)) {
             return Ok(None);
         }
         let codes = pool.require(name, name)?;
-        let of_blocks = pool.require(&of_blocks, name)?;
+        let block_scales = pool.require(&block_scales, name)?;
         let global = pool.require(&format!("{stem}_{global}"), name)?;
         let (bytes, leading) = split_shape(&codes)?;
         let rows = leading[leading.len() - 1];
         let cols = 2 * bytes;
-        ensure!(cols.is_multiple_of(fp4::BLOCK), "{name} has {cols} inputs, which are no whole blocks of 16");
-        check_type(&of_blocks, &[Dtype::F8_E4M3])?;
-        check_shape(&of_blocks, &[leading, &[cols / fp4::BLOCK]].concat())?;
-        check_real(&global)?;
+        ensure!(cols.is_multiple_of(fp4::BLOCK), "{name} has {cols} inputs, which is not a multiple of 16");
+        check_type(&block_scales, &[Dtype::F8_E4M3])?;
+        check_shape(&block_scales, &[leading, &[cols / fp4::BLOCK]].concat())?;
+        check_float(&global)?;
         let matrices = codes.elements() / (rows * bytes);
         ensure!([1, matrices].contains(&global.elements()), "{} is not one number for each matrix", global.name);
+        let packing = Some(if divides { "compressed-tensors" } else { "modelopt" });
         Ok(Some(LogicalWeight {
             name: stem.to_owned(),
             shape: [leading, &[cols]].concat(),
-            format: Format {
-                packing: Some(if divides { "compressed-tensors" } else { "modelopt" }),
-                layout: Layout::Nvfp4,
-            },
-            tensors: [codes, of_blocks.clone(), global.clone()].into(),
-            encoding: Encoding::Nvfp4(Arc::new(Scales { of_blocks, global, divides, rows, blocks: cols / fp4::BLOCK })),
+            format: Format { packing, layout: Layout::Nvfp4 },
+            tensors: [codes, block_scales.clone(), global.clone()].into(),
+            encoding: Encoding::Nvfp4(Arc::new(Nvfp4Scales { block_scales, global, divides, matrix_rows: rows })),
         }))
-    }
-}
-
-impl Scales {
-    /// In e4m3.
-    pub(crate) fn of_row(&self, row: usize) -> &[u8] {
-        &self.of_blocks.bytes()[row * self.blocks..][..self.blocks]
-    }
-
-    pub(crate) fn factor(&self, row: usize) -> f32 {
-        let global = self.global.real((row / self.rows).min(self.global.elements() - 1));
-        if self.divides { global.recip() } else { global }
     }
 }

@@ -12,18 +12,18 @@ use serde_json::Value;
 use vlft_kernels::format::affine::Line;
 use vlft_kernels::format::code;
 
-use super::config::{check_setting, size};
-use super::{Encoding, Integers, Pool, Quantizer, Reader};
-use super::{check_bits, check_real, check_shape, check_type, group_size, zero_point_coding};
+use super::{Pool, Quantizer, Reader, check_setting, size};
+use super::{check_bits, check_float, check_shape, check_type, group_size, zero_point_coding};
+use crate::weight::{Encoding, Integers};
 use crate::{Format, Layout, LogicalWeight, StoredTensor};
 
 struct Qweight {
     group: Option<usize>,
-    /// GPTQ's first format stores each zero point less one.
-    is_first_gptq: bool,
-    /// The config says that the columns were quantized in another order.
-    is_reordered: bool,
-    /// None, where the config does not say the same of all layers.
+    /// Version 1 of GPTQ's format stores each zero point minus one.
+    is_gptq_v1: bool,
+    /// The columns were quantized in activation order, so each needs its group from `g_idx`.
+    has_desc_act: bool,
+    /// None, unless the config's `sym` is the same for all layers.
     is_symmetric: Option<bool>,
 }
 
@@ -36,7 +36,8 @@ struct Packed {
     outputs: usize,
     is_awq: bool,
     zero_offset: u8,
-    /// Then the zero point is the midpoint, however it is stored.
+    /// A symmetric layer's zero point is the midpoint, whatever is stored. Unless the config says, the first read
+    /// decides.
     is_symmetric: OnceLock<bool>,
 }
 
@@ -45,9 +46,9 @@ pub(super) fn configure_gptq(settings: &Value) -> Result<Quantizer> {
     let keys = ["checkpoint_format", "format"];
     keys.iter().try_for_each(|key| check_setting("gptq", settings, key, &["gptq", "gptq_v2"]))?;
     ensure!(settings["rotation"].is_null(), "vlft does not read gptq with a rotation");
-    let is_second =
+    let is_v2 =
         keys.iter().find_map(|key| settings[key].as_str()).is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
-    quantizer("gptq", settings, !is_second)
+    quantizer("gptq", settings, !is_v2)
 }
 
 pub(super) fn configure_awq(settings: &Value) -> Result<Quantizer> {
@@ -61,7 +62,7 @@ pub(super) fn configure_auto_round(settings: &Value) -> Result<Quantizer> {
     for key in ["rotation_config", "hadamard_config"] {
         ensure!(settings[key].is_null(), "vlft does not read auto-round with a {key}");
     }
-    // Early versions call it the backend.
+    // Early versions of AutoRound call the packing `backend`.
     let packing = ["packing_format", "backend"].iter().find_map(|key| settings[key].as_str());
     let packing = packing.unwrap_or("auto_round:auto_gptq");
     let is_other = ["marlin", "mlx", "gguf", "llm_compressor"].iter().any(|name| packing.contains(name));
@@ -69,21 +70,21 @@ pub(super) fn configure_auto_round(settings: &Value) -> Result<Quantizer> {
     quantizer("auto-round", settings, packing == "auto" || packing.contains("gptq") && !packing.contains("gptqmodel"))
 }
 
-fn quantizer(name: &str, settings: &Value, is_first_gptq: bool) -> Result<Quantizer> {
+fn quantizer(name: &str, settings: &Value, is_gptq_v1: bool) -> Result<Quantizer> {
     let bits = size(&settings["bits"]).unwrap_or(4);
     let group = size(&settings["group_size"]);
     check_bits(name, bits)?;
-    let is_reordered = settings["desc_act"] == true && settings["static_groups"] != true;
-    let symmetries = symmetries(settings);
+    let has_desc_act = settings["desc_act"] == true && settings["static_groups"] != true;
+    let sym_settings = sym_settings(settings);
     let is_symmetric =
-        settings["sym"].as_bool().filter(|general| symmetries.iter().all(|symmetric| symmetric == general));
-    let reader = Qweight { group, is_first_gptq, is_reordered, is_symmetric };
+        settings["sym"].as_bool().filter(|general| sym_settings.iter().all(|symmetric| symmetric == general));
+    let reader = Qweight { group, is_gptq_v1, has_desc_act, is_symmetric };
     Ok(Quantizer::of_integers(name, bits, group, vec![Box::new(reader)]))
 }
 
 /// Every `sym` in the config: the general one, and those of single layers.
-fn symmetries(settings: &Value) -> Vec<bool> {
-    let within = settings.as_object().into_iter().flat_map(|keys| keys.values()).flat_map(symmetries);
+fn sym_settings(settings: &Value) -> Vec<bool> {
+    let within = settings.as_object().into_iter().flat_map(|keys| keys.values()).flat_map(sym_settings);
     within.chain(settings["sym"].as_bool()).collect()
 }
 
@@ -96,7 +97,7 @@ impl Reader for Qweight {
         let scales = require("scales")?;
         let group_index = pool.take(&format!("{module}.g_idx"));
         [&codes, &zeros].into_iter().chain(&group_index).try_for_each(|words| check_type(words, &[Dtype::I32]))?;
-        check_real(&scales)?;
+        check_float(&scales)?;
         let (&[height @ 1..=usize::MAX, width], &[_, zero_words], &[groups, outputs @ 1..=usize::MAX]) =
             (&codes.shape[..], &zeros.shape[..], &scales.shape[..])
         else {
@@ -115,29 +116,22 @@ impl Reader for Qweight {
         let group = group_size(inputs, groups, self.group.as_slice())
             .with_context(|| format!("{} has {groups} groups, which do not fit {inputs} inputs", scales.name))?;
         group_index.iter().try_for_each(|index| check_shape(index, &[inputs]))?;
-        let needs_index = self.is_reordered && groups > 1 && !is_awq;
+        let needs_index = self.has_desc_act && groups > 1 && !is_awq;
         ensure!(group_index.is_some() || !needs_index, "{name} has no {module}.g_idx, which desc_act needs");
 
         let layout =
             Layout::Integers { bits, group, coding: zero_point_coding(&scales), shuffled: group_index.is_some() };
-        let zero_offset = u8::from(self.is_first_gptq && !is_awq);
-        let is_symmetric = if is_awq { Some(false) } else { self.is_symmetric };
+        let zero_offset = u8::from(self.is_gptq_v1 && !is_awq);
+        let is_symmetric =
+            if is_awq { Some(false) } else { self.is_symmetric }.map_or_else(OnceLock::new, OnceLock::from);
+        let tensors = [&codes, &zeros, &scales].into_iter().chain(&group_index).cloned().collect();
+        let packed = Packed { codes, zeros, scales, group_index, bits, outputs, is_awq, zero_offset, is_symmetric };
         Ok(Some(LogicalWeight {
             name: format!("{module}.weight"),
             shape: vec![outputs, inputs],
             format: Format { packing: Some(if is_awq { "awq" } else { "gptq" }), layout },
-            tensors: [&codes, &zeros, &scales].into_iter().chain(&group_index).cloned().collect(),
-            encoding: Encoding::Integers(Arc::new(Packed {
-                codes,
-                zeros,
-                scales,
-                group_index,
-                bits,
-                outputs,
-                is_awq,
-                zero_offset,
-                is_symmetric: is_symmetric.map_or_else(OnceLock::new, OnceLock::from),
-            })),
+            tensors,
+            encoding: Encoding::Integers(Arc::new(packed)),
         }))
     }
 }
@@ -150,12 +144,12 @@ impl Packed {
             let count = self.zeros.bytes().len() * 8 / self.bits;
             [midpoint - 1, midpoint].into_iter().any(|zero| (0..count).all(|index| stored(index) == zero))
         });
-        // A zero point of 0, less one, has wrapped around.
+        // Version 1 stores a zero point of 0 as the largest code, so adding the one must wrap around.
         if *is_symmetric { midpoint } else { stored(index).wrapping_add(self.zero_offset) & u8::MAX >> (8 - self.bits) }
     }
 
-    /// An output's place among packed ones. From the lowest, AWQ's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
-    fn place(&self, output: usize) -> usize {
+    /// An output's position in a packed row. From the lowest, AWQ's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
+    fn packed_position(&self, output: usize) -> usize {
         if self.is_awq { output / 8 * 8 + output % 2 * 4 + output % 8 / 2 } else { output }
     }
 }
@@ -171,19 +165,19 @@ impl Integers for Packed {
             }
             return;
         }
-        // Eight inputs at a time make a word of each row.
+        // The codes of eight inputs make one word of an output's row.
         for (at, inputs) in stored_rows.collect::<Vec<_>>().chunks(8).enumerate() {
             for (out, row) in out.chunks_exact_mut(pitch).zip(rows.clone()) {
-                let place = self.place(row);
-                let word = inputs.iter().rev().fold(0, |word, codes| word << 4 | u32::from(code(codes, 4, place)));
+                let position = self.packed_position(row);
+                let word = inputs.iter().rev().fold(0, |word, codes| word << 4 | u32::from(code(codes, 4, position)));
                 out[4 * at..][..4].copy_from_slice(&word.to_le_bytes());
             }
         }
     }
 
     fn line(&self, row: usize, group: usize) -> Line {
-        let zero = self.zero_point(group * self.outputs + self.place(row));
-        Line::through(f32::from(zero), self.scales.real(group * self.outputs + row))
+        let zero = self.zero_point(group * self.outputs + self.packed_position(row));
+        Line::through(f32::from(zero), self.scales.float(group * self.outputs + row))
     }
 
     fn group_index(&self) -> Option<&StoredTensor> {

@@ -1,5 +1,6 @@
-//! Requests to the hub: who gets the token, redirects, and waiting out a busy server.
+//! HTTP requests to the hub: authorization, redirects, and retries while the server is busy.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,8 +11,8 @@ use ureq::{Agent, Body};
 
 use super::Settings;
 
-const MOST_REDIRECTS: usize = 10;
-/// A busy server is asked this many more times. Unless it says how long to wait, each wait is twice the last.
+const MAX_REDIRECTS: usize = 10;
+/// How often a request to a busy server is repeated. Unless the server says how long to wait, each wait doubles.
 const RETRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 /// The hub counts requests in windows of five minutes.
@@ -40,17 +41,17 @@ impl Client {
         let config = Agent::config_builder()
             .tls_config(tls_config())
             .http_status_as_error(false)
-            // ureq would take the token along to another port.
+            // Redirects are followed in `follow`, as ureq would send the token on to another port of the same host.
             .max_redirects(0)
             .user_agent(concat!("vlft/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(15)))
             .timeout_recv_response(Some(Duration::from_secs(300)))
-            // Ends a stalled transfer. A healthy one that takes longer just goes on with a new request.
+            // Ends a stalled transfer. A healthy download that takes longer resumes with a new request.
             .timeout_recv_body(Some(Duration::from_secs(300)));
         Self { agent: config.build().into(), settings }
     }
 
-    /// The first response that is no redirect, or that `is_enough`. That is shown each response in turn.
+    /// Follows redirects, and stops early at the first response for which `is_enough` returns true.
     pub(super) fn follow(
         &self,
         method: Method,
@@ -59,28 +60,28 @@ impl Client {
         mut is_enough: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Response<Body>> {
         let endpoint = &self.settings.endpoint;
-        let mut url: Uri = url.parse().with_context(|| format!("{url} is no URL; check HF_ENDPOINT"))?;
-        for _ in 0..MOST_REDIRECTS {
+        let mut url: Uri = url.parse().with_context(|| format!("{url} is not a URL; check HF_ENDPOINT"))?;
+        for _ in 0..MAX_REDIRECTS {
             let response = self.send(&method, &url, range)?;
             let location = header(&response, "location").filter(|_| response.status().is_redirection());
             let Some(location) = (!is_enough(&response)).then_some(location).flatten() else { return Ok(response) };
-            url = resolve(&url, location).parse().with_context(|| format!("{endpoint} redirects to no URL"))?;
+            url = resolve(&url, location).parse().with_context(|| format!("{endpoint} redirects to an invalid URL"))?;
         }
         bail!("{endpoint} redirects without end; check HF_ENDPOINT")
     }
 
+    /// Retries while the server is busy, and then fails with [`io::ErrorKind::ResourceBusy`].
     fn send(&self, method: &Method, url: &Uri, range: Option<&str>) -> Result<Response<Body>> {
         let Settings { endpoint, token, .. } = &self.settings;
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
-        if let Some(token) =
-            token.as_ref().filter(|_| endpoint.parse().is_ok_and(|endpoint| origin(&endpoint) == origin(url)))
-        {
+        let is_to_hub = endpoint.parse().is_ok_and(|endpoint| origin(&endpoint) == origin(url));
+        if let Some(token) = token.as_ref().filter(|_| is_to_hub) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if let Some(range) = range {
             request = request.header("range", range);
         }
-        let request = request.body(()).context("HF_TOKEN is no token; copy it again")?;
+        let request = request.body(()).context("HF_TOKEN is not a valid token; copy it again")?;
         let host = url.host().unwrap_or(endpoint);
         let mut retries = 0;
         loop {
@@ -89,7 +90,8 @@ impl Client {
             let status @ (408 | 429 | 500 | 502..=504) = response.status().as_u16() else { return Ok(response) };
             let wait = retry_after(&response).unwrap_or(FIRST_WAIT * 2u32.pow(retries));
             if retries == RETRIES || wait > LONGEST_WAIT {
-                return Err(Busy(format!("{host} answers with HTTP {status}; try again later")).into());
+                let message = format!("{host} answers with HTTP {status}; try again later");
+                bail!(io::Error::new(io::ErrorKind::ResourceBusy, message));
             }
             log::info!("{host} answers with HTTP {status}; trying again in {:.1} s", wait.as_secs_f64());
             std::thread::sleep(wait);
@@ -98,25 +100,13 @@ impl Client {
     }
 }
 
-/// The error of a server that has been waited for in vain.
-#[derive(Debug)]
-pub(super) struct Busy(String);
-
-impl std::fmt::Display for Busy {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
-impl std::error::Error for Busy {}
-
 /// The scheme, the host and the port.
 fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
     let usual_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
     (url.scheme_str(), url.host().map(str::to_lowercase), url.port_u16().unwrap_or(usual_port))
 }
 
-/// A redirect's `location` as a whole URL.
+/// A redirect's `location` as an absolute URL.
 fn resolve(from: &Uri, location: &str) -> String {
     let scheme = from.scheme_str().unwrap_or_default();
     let authority = from.authority().map_or("", |authority| authority.as_str());
@@ -128,7 +118,7 @@ fn resolve(from: &Uri, location: &str) -> String {
     }
 }
 
-/// The header has seconds, or a date.
+/// `Retry-After` holds either seconds or a date.
 fn retry_after(response: &Response<Body>) -> Option<Duration> {
     let value = header(response, "retry-after")?.trim();
     value.parse().ok().map(Duration::from_secs).or_else(|| {

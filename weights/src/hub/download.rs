@@ -1,4 +1,4 @@
-//! Asking for a file, and downloading it so that an interrupted download goes on where it stopped.
+//! Looks files up on the hub, and downloads them so that an interrupted download resumes.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -11,11 +11,11 @@ use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use ureq::Body;
 use ureq::http::{Method, Response};
 
-use super::client::{Busy, Client, header};
+use super::client::{Client, header};
 use crate::{byte_progress, human_bytes};
 
-/// A download is given up after this many requests in a row that brought nothing.
-const FRUITLESS_TRIES: usize = 3;
+/// A download fails after this many requests in a row that brought no bytes.
+const MAX_STALLS: usize = 3;
 const RESERVED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 pub(super) struct RemoteFile {
@@ -28,28 +28,28 @@ pub(super) struct RemoteFile {
 
 pub(super) enum Lookup {
     Found(RemoteFile),
-    /// A mirror's plain 404 is not certain: it may have the file tomorrow.
+    /// Only the hub's `EntryNotFound` is certain. A mirror that answers a plain 404 may have the file later.
     Absent {
         for_certain: bool,
     },
 }
 
-/// What the responses along a chain of redirects have said of a file. The first to say it counts.
+/// A file's headers, gathered along a chain of redirects. The first response that has a header wins.
 #[derive(Default)]
-struct Description {
+struct FileHeaders {
     commit: Option<String>,
     etag: Option<String>,
     size: Option<u64>,
 }
 
-impl Description {
-    /// Returns whether that was all.
-    fn learn(&mut self, response: &Response<Body>) -> bool {
-        // A redirect's own etag and length are not the file's.
+impl FileHeaders {
+    /// Returns whether all three are known.
+    fn record(&mut self, response: &Response<Body>) -> bool {
+        // A redirect's `etag` and `content-length` describe the redirect, and not the file.
         let of_file = |linked: &str, direct: &str| {
             header(response, linked).or(header(response, direct).filter(|_| response.status().is_success()))
         };
-        // Both become file names.
+        // The commit and the etag become file names, so they must not contain a path.
         let plain = |value: &str| {
             let value = value.trim_start_matches("W/").trim_matches('"');
             let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -67,15 +67,15 @@ impl Client {
         let endpoint = &self.settings.endpoint;
         let [revision, name] = [revision, name].map(|part| utf8_percent_encode(part, RESERVED_IN_PATHS));
         let url = format!("{endpoint}/{id}/resolve/{revision}/{name}");
-        let mut description = Description::default();
-        let response = self.follow(Method::HEAD, &url, None, |response| description.learn(response))?;
-        match (response.status().as_u16(), description) {
+        let mut headers = FileHeaders::default();
+        let response = self.follow(Method::HEAD, &url, None, |response| headers.record(response))?;
+        match (response.status().as_u16(), headers) {
             (404, _) => Ok(Lookup::Absent { for_certain: header(&response, "x-error-code") == Some("EntryNotFound") }),
             (status @ (401 | 403), _) => bail!(
                 "{endpoint} refuses it (HTTP {status}); check the spelling, and for a private or gated model set \
                  HF_TOKEN to a token that has access"
             ),
-            (200..=399, Description { commit: Some(commit), etag: Some(etag), size: Some(size) }) => {
+            (200..=399, FileHeaders { commit: Some(commit), etag: Some(etag), size: Some(size) }) => {
                 Ok(Lookup::Found(RemoteFile { url, commit, etag, size }))
             }
             (200..=399, _) => bail!("{endpoint} does not answer as a Hugging Face hub does; check HF_ENDPOINT"),
@@ -90,12 +90,13 @@ impl Client {
             log::info!("downloading {name} ({})", human_bytes(remote.size));
         }
         let bar = byte_progress(name, remote.size);
-        let mut fruitless = 0;
+        let mut stalls = 0;
         while file.metadata()?.len() < remote.size {
             let before = file.metadata()?.len();
             let outcome = self.append(remote, &mut file, &bar);
-            fruitless = if file.metadata()?.len() > before { 0 } else { fruitless + 1 };
-            if fruitless == FRUITLESS_TRIES || outcome.as_ref().is_err_and(|error| error.is::<Busy>()) {
+            stalls = if file.metadata()?.len() > before { 0 } else { stalls + 1 };
+            let kind = outcome.as_ref().err().and_then(|error| error.downcast_ref().map(io::Error::kind));
+            if stalls == MAX_STALLS || kind == Some(io::ErrorKind::ResourceBusy) {
                 outcome.context("the download broke off; run the command again to go on with it")?;
                 bail!("the server sends less than the {} bytes that it announces; try again later", remote.size);
             }
@@ -117,14 +118,14 @@ impl Client {
     }
 
     fn append(&self, remote: &RemoteFile, file: &mut File, bar: &ProgressBar) -> Result<()> {
-        let have = file.metadata()?.len();
-        let response = self.get(remote, (have > 0).then(|| format!("bytes={have}-")).as_deref())?;
-        let is_whole = response.status() != 206;
+        let downloaded = file.metadata()?.len();
+        let response = self.get(remote, (downloaded > 0).then(|| format!("bytes={downloaded}-")).as_deref())?;
+        let ignores_range = response.status() != 206;
         let mut body = response.into_body().into_reader();
-        if is_whole {
-            io::copy(&mut body.by_ref().take(have), &mut io::sink())?;
+        if ignores_range {
+            io::copy(&mut body.by_ref().take(downloaded), &mut io::sink())?;
         }
-        bar.set_position(have);
+        bar.set_position(downloaded);
         io::copy(&mut bar.wrap_read(body), file)?;
         Ok(())
     }
@@ -136,7 +137,7 @@ impl Client {
     }
 }
 
-/// A mirror's etag may be no digest, and then says nothing.
+/// Checks the file against its etag. A mirror's etag may not be a digest, and any file then passes.
 fn has_digest(path: &Path, remote: &RemoteFile) -> Result<bool> {
     let (algorithm, prefix) = match remote.etag.len() {
         64 => (&SHA256, String::new()),

@@ -1,4 +1,4 @@
-//! The Hugging Face hub, through the cache that its Python clients use, so that neither downloads a file twice.
+//! Downloads from the Hugging Face hub into the cache of its Python clients, so that no file is downloaded twice.
 
 mod client;
 mod download;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::files;
+use crate::files::{self, MODEL_CONFIG};
 use client::Client;
 pub use client::tls_config;
 use download::Lookup;
@@ -25,9 +25,9 @@ pub(crate) struct Repository {
     client: Client,
     commit: String,
     /// `models--owner--name`, in the cache.
-    home: PathBuf,
+    folder: PathBuf,
     locks: PathBuf,
-    /// The file that holds the commit of the branch or tag that was asked for, if it was one.
+    /// The file in `refs` that maps the requested branch or tag to a commit. None if a commit was requested.
     reference: Option<PathBuf>,
 }
 
@@ -35,34 +35,35 @@ impl Repository {
     /// The snapshot folder of a branch, tag or commit, and the repository if the hub answers.
     pub(crate) fn open(id: &str, revision: &str, settings: Settings) -> Result<(PathBuf, Option<Self>)> {
         let is_name = revision.split('/').all(|part| !["", ".", ".."].contains(&part));
-        ensure!(is_name, "model.revision {revision:?} is no branch, tag or commit");
+        ensure!(is_name, "model.revision {revision:?} is not a branch, tag or commit");
         let name = format!("models--{}", id.replace('/', "--"));
-        let home = settings.cache.join(&name);
+        let folder = settings.cache.join(&name);
         let locks = settings.cache.join(".locks").join(&name);
         let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let reference = (!is_commit).then(|| home.join("refs").join(revision));
-        let cached = reference.as_ref().map_or(Some(snapshot(&home, revision)), |file| referenced(&home, file));
-        let cached = cached.filter(|folder| folder.join("config.json").exists());
+        let reference = (!is_commit).then(|| folder.join("refs").join(revision));
+        let cached = reference.as_ref().map_or(Some(snapshot(&folder, revision)), |file| referenced(&folder, file));
+        let cached = cached.filter(|snapshot| snapshot.join(MODEL_CONFIG).exists());
         let model = if revision == MAIN { id.to_owned() } else { format!("{id} at {revision}") };
         if settings.offline {
-            let folder = settings.cache.display();
+            let cache = settings.cache.display();
             let missing = || {
                 format!(
-                    "{model} is not a folder, is not in {folder}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a \
+                    "{model} is not a folder, is not in {cache}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a \
                      download"
                 )
             };
             return Ok((cached.with_context(missing)?, None));
         }
         let client = Client::new(settings);
-        let commit = client.look_up(id, revision, "config.json").and_then(|found| match found {
+        let commit = client.look_up(id, revision, MODEL_CONFIG).and_then(|found| match found {
             Lookup::Found(file) => Ok(file.commit),
             Lookup::Absent { .. } => bail!("the hub has no {model}; check the spelling"),
         });
         match (commit, cached) {
-            (Ok(commit), _) => {
-                Ok((snapshot(&home, &commit), Some(Self { id: id.to_owned(), client, commit, home, locks, reference })))
-            }
+            (Ok(commit), _) => Ok((
+                snapshot(&folder, &commit),
+                Some(Self { id: id.to_owned(), client, commit, folder, locks, reference }),
+            )),
             (Err(error), Some(cached)) => {
                 log::warn!(target: crate::OF_THIS_MACHINE, "using the cached copy of {model}: {error:#}");
                 Ok((cached, None))
@@ -71,14 +72,14 @@ impl Repository {
         }
     }
 
-    /// The snapshot that the branch or tag leads to offline.
+    /// The snapshot that an offline run would use for this branch or tag.
     pub(crate) fn offline_snapshot(&self) -> Option<PathBuf> {
-        referenced(&self.home, self.reference.as_ref()?)
+        referenced(&self.folder, self.reference.as_ref()?)
     }
 
-    /// Makes that this commit's.
-    pub(crate) fn use_offline(&self) -> Result<()> {
-        let is_current = self.offline_snapshot() == Some(snapshot(&self.home, &self.commit));
+    /// Points the branch or tag at this commit, for offline runs.
+    pub(crate) fn update_reference(&self) -> Result<()> {
+        let is_current = self.offline_snapshot() == Some(snapshot(&self.folder, &self.commit));
         let Some(reference) = self.reference.as_ref().filter(|_| !is_current) else { return Ok(()) };
         create_parent(reference)?;
         fs::write(reference, &self.commit).with_context(|| format!("cannot write {}", reference.display()))
@@ -106,22 +107,22 @@ impl Repository {
     }
 
     fn link(&self, name: &str) -> Result<bool> {
-        let link = snapshot(&self.home, &self.commit).join(name);
-        let absence = self.home.join(".no_exist").join(&self.commit).join(name);
-        if link.exists() || absence.exists() {
+        let link = snapshot(&self.folder, &self.commit).join(name);
+        let absence_marker = self.folder.join(".no_exist").join(&self.commit).join(name);
+        if link.exists() || absence_marker.exists() {
             return Ok(link.exists());
         }
         let file = match self.client.look_up(&self.id, &self.commit, name)? {
             Lookup::Found(file) => file,
             Lookup::Absent { for_certain } => {
                 if for_certain {
-                    create_parent(&absence)?;
-                    File::create(&absence)?;
+                    create_parent(&absence_marker)?;
+                    File::create(&absence_marker)?;
                 }
                 return Ok(false);
             }
         };
-        let blob = self.home.join("blobs").join(&file.etag);
+        let blob = self.folder.join("blobs").join(&file.etag);
         let lock = self.locks.join(format!("{}.lock", file.etag));
         [&link, &blob, &lock].into_iter().try_for_each(|path| create_parent(path))?;
         let lock = File::create(&lock)?;
@@ -136,12 +137,12 @@ impl Repository {
     }
 }
 
-fn snapshot(home: &Path, commit: &str) -> PathBuf {
-    home.join("snapshots").join(commit)
+fn snapshot(folder: &Path, commit: &str) -> PathBuf {
+    folder.join("snapshots").join(commit)
 }
 
-fn referenced(home: &Path, reference: &Path) -> Option<PathBuf> {
-    Some(snapshot(home, fs::read_to_string(reference).ok()?.trim()))
+fn referenced(folder: &Path, reference: &Path) -> Option<PathBuf> {
+    Some(snapshot(folder, fs::read_to_string(reference).ok()?.trim()))
 }
 
 fn create_parent(path: &Path) -> Result<()> {

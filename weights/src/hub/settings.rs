@@ -18,15 +18,8 @@ impl Settings {
 
     pub(super) fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text = |name: &str| variable(name).filter(|value| !value.is_empty());
-        let path = |name: &str| {
-            let value = text(name)?;
-            Some(
-                value
-                    .strip_prefix("~/")
-                    .and_then(|rest| Some(std::env::home_dir()?.join(rest)))
-                    .unwrap_or(value.into()),
-            )
-        };
+        let in_home = |value: &str| Some(std::env::home_dir()?.join(value.strip_prefix("~/")?));
+        let path = |name: &str| text(name).map(|value| in_home(&value).unwrap_or(value.into()));
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
         let home = home.context("there is no home folder to keep models in; set HF_HOME")?;

@@ -1,23 +1,28 @@
-//! A model's safetensors files, mapped into memory.
-#![allow(unsafe_code)]
+//! Safetensors files: their headers, and the tensors as they lie in them.
 
-pub(crate) mod file;
+mod bytes;
+mod file;
 
-use std::fs::File;
-use std::ops::{Deref, Range};
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use half::f16;
-use memmap2::{Advice, Mmap, UncheckedAdvice};
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::staged::Shard;
+use crate::files;
+pub(crate) use bytes::Bytes;
+use bytes::MappedFile;
+pub use file::{Array, TensorFile};
+pub(crate) use file::{Declaration, TensorWriter};
 
-/// One tensor as it lies in a shard.
+/// A file starts with its header's length, in this many bytes.
+const LENGTH_BYTES: usize = size_of::<u64>();
+
+/// One tensor as it lies in a file.
 #[derive(Clone)]
 pub struct StoredTensor {
     pub name: String,
@@ -42,32 +47,32 @@ impl StoredTensor {
         &self.bytes
     }
 
-    /// Otherwise only its shard's header has been fetched.
+    /// False while the file is on the hub, and only its header has been fetched.
     pub(crate) fn is_here(&self) -> bool {
         matches!(self.bytes, Bytes::Mapped(..))
     }
 
-    pub(crate) fn is_real(&self) -> bool {
+    pub(crate) fn is_float(&self) -> bool {
         matches!(self.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16)
     }
 
-    /// Whether nothing that is here tells the two apart.
+    /// Compares types and shapes, and also the bytes if both tensors are on the disk.
     pub(crate) fn may_equal(&self, other: &Self) -> bool {
         let same_bytes = || !(self.is_here() && other.is_here()) || self.bytes() == other.bytes();
         (self.dtype, &self.shape) == (other.dtype, &other.shape) && same_bytes()
     }
 
-    /// The `at`-th number of a real tensor.
+    /// The `at`-th number of a float tensor.
     #[inline]
-    pub(crate) fn real(&self, at: usize) -> f32 {
+    pub(crate) fn float(&self, at: usize) -> f32 {
         let mut value = [0.0];
-        self.read_reals(at, &mut value);
+        self.read_floats(at, &mut value);
         value[0]
     }
 
-    /// The numbers of a real tensor from `first` on, wherever they are aligned.
+    /// The numbers of a float tensor from `first` on. Its bytes need not be aligned.
     #[inline(always)]
-    pub(crate) fn read_reals(&self, first: usize, out: &mut [f32]) {
+    pub(crate) fn read_floats(&self, first: usize, out: &mut [f32]) {
         #[inline(always)]
         fn read<const N: usize>(bytes: &[u8], first: usize, out: &mut [f32], value: impl Fn([u8; N]) -> f32) {
             let stored = &bytes.as_chunks().0[first..][..out.len()];
@@ -76,6 +81,7 @@ impl StoredTensor {
         match self.dtype {
             Dtype::BF16 => read(&self.bytes, first, out, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
             Dtype::F16 => read(&self.bytes, first, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Dtype::F64 => read(&self.bytes, first, out, |bytes| f64::from_le_bytes(bytes) as f32),
             _ => read(&self.bytes, first, out, f32::from_le_bytes),
         }
     }
@@ -89,110 +95,77 @@ impl StoredTensor {
     }
 }
 
-/// A run of a mapped file, or a copy in memory.
-#[derive(Clone)]
-pub(crate) enum Bytes {
-    Mapped(Arc<Shard>, Range<usize>),
-    /// Held as `f32` for its alignment, with its length in bytes.
-    Owned(Arc<Vec<f32>>, usize),
+/// A file whose header has been read. Asking for a tensor that it lacks is a bug, and panics.
+pub(crate) struct SafetensorsFile {
+    pub(crate) path: PathBuf,
+    /// The header's free-form strings.
+    pub(crate) metadata: BTreeMap<String, String>,
+    pub(crate) tensors: BTreeMap<String, StoredTensor>,
 }
 
-impl Deref for Bytes {
-    type Target = [u8];
+impl SafetensorsFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let file = MappedFile::open(path).with_context(|| format!("cannot read {shown}"))?;
+        ensure!(!files::is_lfs_pointer(&file.map), "{shown} is a Git LFS pointer; run `git lfs pull`");
+        let (header_len, header) = SafeTensors::read_metadata(&file.map).with_context(|| damaged(path))?;
+        let data_start = LENGTH_BYTES + header_len;
+        Ok(Self::new(path, &header, |(start, end)| Bytes::Mapped(file.clone(), data_start + start..data_start + end)))
+    }
 
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Mapped(map, range) => &map[range.clone()],
-            Self::Owned(words, len) => &bytemuck::cast_slice(words)[..*len],
+    /// A file that is still on the hub, so its tensors have no bytes. `start_of(len)` fetches its first `len` bytes.
+    pub(crate) fn preview(path: &Path, start_of: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Self> {
+        const FIRST_GUESS: u64 = 1 << 18;
+        /// The limit that safetensors sets.
+        const LARGEST_HEADER: u64 = 100_000_000;
+        let mut start = start_of(FIRST_GUESS)?;
+        let len = start.first_chunk().map(|len| u64::from_le_bytes(*len)).filter(|&len| len <= LARGEST_HEADER);
+        let end = LENGTH_BYTES as u64 + len.with_context(|| damaged(path))?;
+        if end > FIRST_GUESS {
+            start = start_of(end)?;
         }
-    }
-}
-
-impl Bytes {
-    /// `len` zeros, which `fill` writes to.
-    pub(crate) fn filled(len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
-        let mut words = vec![0f32; len.div_ceil(size_of::<f32>())];
-        fill(&mut bytemuck::cast_slice_mut(&mut words)[..len])?;
-        Ok(Self::Owned(words.into(), len))
+        // `read_metadata` would need the whole file.
+        let header = serde_json::from_slice(start.get(LENGTH_BYTES..end as usize).unwrap_or_default());
+        Ok(Self::new(path, &header.with_context(|| damaged(path))?, |_| Bytes::Owned(Arc::default(), 0)))
     }
 
-    /// These bytes at an address that suits elements of `size` bytes. The format does not promise that.
-    pub(crate) fn aligned(&self, size: usize) -> Self {
-        if self.as_ptr().addr().is_multiple_of(size) {
-            return self.clone();
+    fn new(path: &Path, header: &Metadata, bytes_at: impl Fn((usize, usize)) -> Bytes) -> Self {
+        let shard: Arc<str> = path.file_name().unwrap_or_default().to_string_lossy().into();
+        let tensors = header.tensors().into_iter().map(|(name, info)| {
+            let bytes = bytes_at(info.data_offsets);
+            let shape = info.shape.clone();
+            (name.clone(), StoredTensor { name, dtype: info.dtype, shape, shard: shard.clone(), bytes })
+        });
+        let metadata = header.metadata().clone().into_iter().flatten().collect();
+        Self { path: path.to_owned(), metadata, tensors: tensors.collect() }
+    }
+
+    pub(crate) fn shape(&self, name: &str) -> &[usize] {
+        &self.tensors[name].shape
+    }
+
+    pub(crate) fn values(&self, name: &str) -> Result<Vec<f32>> {
+        self.values_in(name, 0..self.tensors[name].elements())
+    }
+
+    /// Some elements of a tensor, as `f32`. Their bytes do not stay resident.
+    pub(crate) fn values_in(&self, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
+        let tensor = &self.tensors[name];
+        let size = tensor.dtype.bitsize() / 8;
+        let part = elements.start * size..elements.end * size;
+        let mut values = vec![0.0; elements.len()];
+        tensor.bytes.populate(part.clone());
+        match tensor.dtype {
+            // A LoRA's `.alpha` has whatever type the number had in the program that trained it.
+            Dtype::I64 | Dtype::I32 if tensor.shape.is_empty() => values[0] = tensor.integer(0) as f32,
+            Dtype::F32 | Dtype::BF16 | Dtype::F16 | Dtype::F64 => tensor.read_floats(elements.start, &mut values),
+            other => bail!("{}: {name} has the type {other:?}; save it as f32, bf16 or f16", self.path.display()),
         }
-        let mut words = vec![0f32; self.len().div_ceil(size_of::<f32>())];
-        bytemuck::cast_slice_mut(&mut words)[..self.len()].copy_from_slice(self);
-        self.release(0..self.len());
-        Self::Owned(words.into(), self.len())
-    }
-
-    /// Reads `part` from the file at the disk's speed. Where the kernel cannot, it is read when it is touched.
-    pub(crate) fn populate(&self, part: Range<usize>) {
-        if let Self::Mapped(map, range) = self {
-            map.advise_range(Advice::PopulateRead, range.start + part.start, part.len()).ok();
-        }
-    }
-
-    /// Takes `part` out of this process's resident memory. It is read from the file again if it is touched.
-    pub(crate) fn release(&self, part: Range<usize>) {
-        if let Self::Mapped(map, range) = self {
-            // SAFETY: the mapping is read-only and backed by its file, so dropped pages come back unchanged.
-            // It is only advice: a failure costs memory, not correctness.
-            unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start + part.start, part.len()) }.ok();
-        }
+        tensor.bytes.release(part);
+        Ok(values)
     }
 }
 
-/// The error of a shard that is not there at all.
-#[derive(Debug)]
-pub(crate) struct Absent;
-
-impl fmt::Display for Absent {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("there is no such file")
-    }
-}
-
-impl std::error::Error for Absent {}
-
-/// The tensors of a shard that is not here, without their bytes. `start_of(len)` gives its first bytes.
-pub(crate) fn preview(path: &Path, start_of: impl Fn(u64) -> Result<Vec<u8>>) -> Result<Vec<StoredTensor>> {
-    const FIRST_GUESS: u64 = 1 << 18;
-    /// The format's own limit.
-    const LARGEST_HEADER: u64 = 100_000_000;
-    let mut start = start_of(FIRST_GUESS)?;
-    let len = start.first_chunk().map(|len| u64::from_le_bytes(*len)).filter(|&len| len <= LARGEST_HEADER);
-    let end = 8 + len.context("this is not a safetensors file")?;
-    if end > FIRST_GUESS {
-        start = start_of(end)?;
-    }
-    let header: Metadata = serde_json::from_slice(start.get(8..end as usize).context("the file is cut short")?)?;
-    Ok(tensors(path, &header, |_| Bytes::Owned(Arc::default(), 0)))
-}
-
-pub(crate) fn open(path: &Path) -> Result<Vec<StoredTensor>> {
-    let file = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Absent.into()),
-        file => file.context("cannot open the weights")?,
-    };
-    // SAFETY: nothing here writes to the file. As for any loader that maps, it must not change during a run.
-    let map = Arc::new(Shard { map: unsafe { Mmap::map(&file) }?, file });
-    ensure!(!crate::files::is_lfs_pointer(&map), "this is a Git LFS pointer; run `git lfs pull`");
-    let (header_bytes, header) =
-        SafeTensors::read_metadata(&map).context("the file is cut short (truncated) or damaged; download it again")?;
-    let start = size_of::<u64>() + header_bytes;
-    Ok(tensors(path, &header, |(first, end)| Bytes::Mapped(map.clone(), start + first..start + end)))
-}
-
-fn tensors(path: &Path, header: &Metadata, bytes: impl Fn((usize, usize)) -> Bytes) -> Vec<StoredTensor> {
-    let shard: Arc<str> = path.file_name().unwrap_or_default().to_string_lossy().into();
-    let tensors = header.tensors().into_iter().map(|(name, info)| StoredTensor {
-        name,
-        dtype: info.dtype,
-        shape: info.shape.clone(),
-        shard: shard.clone(),
-        bytes: bytes(info.data_offsets),
-    });
-    tensors.collect()
+fn damaged(path: &Path) -> String {
+    format!("{} is cut short (truncated), or is not a safetensors file; download or save it again", path.display())
 }

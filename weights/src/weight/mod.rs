@@ -1,6 +1,7 @@
 //! One weight, and the stored tensors that make it up.
 
-pub(crate) mod assemble;
+mod assemble;
+mod encoding;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,20 +9,29 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use vlft_kernels::format::{code, fp4, fp8, nf4, row_bytes};
 
-use crate::formats::Encoding;
+use crate::layout::as_matrices;
 use crate::{Format, Frozen, Layout, StoredTensor};
+pub(crate) use assemble::assemble;
+pub(crate) use encoding::{Encoding, Fp8Scales, Integers, Nf4Scales, Nf4State, Nvfp4Scales, copy_rows};
 
-/// It is cheap to clone, and reads no values until it is asked for some.
+/// A weight, whatever format it is stored in. It is cheap to clone, and reads values only on request.
 #[derive(Clone)]
 pub struct LogicalWeight {
-    /// What the files would call it if it were not quantized: `q_proj.weight` for `q_proj.qweight`.
+    /// The name that the weight would have unquantized: `q_proj.weight` for `q_proj.qweight`.
     pub name: String,
-    /// The shape that it would then have in transformers' files. A convolution's channels come before its kernel.
+    /// The shape that transformers would store it in, unquantized. A convolution's channels come before its kernel.
     pub shape: Vec<usize>,
     pub format: Format,
-    /// The values or codes come first.
+    /// The floats or codes, followed by any scales and other parts.
     pub tensors: Arc<[StoredTensor]>,
     pub(crate) encoding: Encoding,
+}
+
+/// An integer weight's codes, with the bits of a code and the columns in a group.
+struct IntegerCodes<'a> {
+    source: &'a dyn Integers,
+    bits: usize,
+    group: usize,
 }
 
 impl LogicalWeight {
@@ -36,15 +46,15 @@ impl LogicalWeight {
 
     /// [matrices, rows, cols]. A convolution's kernel counts as columns, and a vector is one row.
     pub fn stack(&self) -> [usize; 3] {
-        stack(&self.shape)
+        as_matrices(&self.shape, true)
     }
 
-    /// All of it, in its run-time layout.
+    /// The whole weight, in its run-time layout.
     pub fn frozen(&self) -> Result<Frozen> {
-        assemble::frozen(std::slice::from_ref(self), self.stack(), self.format.layout)
+        assemble(std::slice::from_ref(self), self.stack(), self.format.layout)
     }
 
-    /// Writes the exact values of `rows`, which count on through the matrices of [`LogicalWeight::stack`].
+    /// Writes the exact values of `rows`, which are numbered on through the matrices of [`LogicalWeight::stack`].
     pub fn decode_rows(&self, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
         let [count, height, cols] = self.stack();
         ensure!(rows.end <= count * height && out.len() == rows.len() * cols, "{} has no rows {rows:?}", self.name);
@@ -60,13 +70,13 @@ impl LogicalWeight {
         let bytes = stored.bytes();
         let each_row = |out| rows.clone().zip(<[f32]>::chunks_exact_mut(out, cols));
         match &self.encoding {
-            Encoding::Plain => stored.read_reals(first, out),
+            Encoding::Plain => stored.read_floats(first, out),
             Encoding::ChannelsLast => {
                 let channels = self.shape[1];
-                let kernel = cols / self.shape[1];
+                let kernel = cols / channels;
                 for (row, out) in each_row(out) {
                     for (col, out) in out.iter_mut().enumerate() {
-                        *out = stored.real(row * cols + col % kernel * channels + col / kernel);
+                        *out = stored.float(row * cols + col % kernel * channels + col / kernel);
                     }
                 }
             }
@@ -103,7 +113,7 @@ impl LogicalWeight {
                 }
             }
             Encoding::Integers(integers) => {
-                let Layout::Integers { bits, group, .. } = self.format.layout else { unreachable!("it has codes") };
+                let IntegerCodes { bits, group, .. } = self.integers();
                 let pitch = row_bytes(bits, cols);
                 let groups = self.groups_of_columns()?;
                 let mut codes = vec![0; rows.len() * pitch];
@@ -119,15 +129,21 @@ impl LogicalWeight {
         Ok(())
     }
 
+    fn integers(&self) -> IntegerCodes<'_> {
+        match (&self.encoding, self.format.layout) {
+            (Encoding::Integers(source), Layout::Integers { bits, group, .. }) => {
+                IntegerCodes { source: &**source, bits, group }
+            }
+            _ => unreachable!("{} is not stored as integers", self.name),
+        }
+    }
+
     /// The group of each column of integer codes.
-    pub(crate) fn groups_of_columns(&self) -> Result<Vec<usize>> {
-        let (Encoding::Integers(integers), Layout::Integers { group, .. }) = (&self.encoding, self.format.layout)
-        else {
-            unreachable!("only integers are in groups")
-        };
+    fn groups_of_columns(&self) -> Result<Vec<usize>> {
+        let IntegerCodes { source, group, .. } = self.integers();
         let cols = self.stack()[2];
-        // compressed-tensors fills the tensor with -1 where it has not reordered.
-        let Some(index) = integers.group_index().filter(|index| (0..cols).any(|col| index.integer(col) != -1)) else {
+        // compressed-tensors fills the index with -1 if it has not reordered the columns.
+        let Some(index) = source.group_index().filter(|index| (0..cols).any(|col| index.integer(col) != -1)) else {
             return Ok((0..cols).map(|col| col / group).collect());
         };
         let checked =
@@ -136,16 +152,8 @@ impl LogicalWeight {
         groups.with_context(|| format!("{} names a group that has no scale; download the model again", index.name))
     }
 
-    /// Takes what has been read of the shards out of resident memory, until it is touched again.
+    /// Takes the weight out of resident memory, until it is read again.
     pub fn release(&self) {
         self.tensors.iter().for_each(|tensor| tensor.bytes.release(0..tensor.bytes.len()));
-    }
-}
-
-pub(crate) fn stack(shape: &[usize]) -> [usize; 3] {
-    match *shape {
-        [count, rows, cols] => [count, rows, cols],
-        [rows, _, ..] => [1, rows, shape[1..].iter().product()],
-        _ => [1, 1, shape.iter().product()],
     }
 }

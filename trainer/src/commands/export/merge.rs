@@ -8,31 +8,16 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_models::Model;
-use vlft_weights::export::{self, InferenceFiles, Merge};
+use vlft_weights::export::{self, InferenceFiles, Merge, MergeFormat};
 use vlft_weights::{Catalog, Checkpoint, Quantization, Source, human_bytes};
 
 use super::open_adapter;
 use crate::config::Quantize;
-use crate::inputs::adapter;
-use crate::inputs::base;
-use crate::inputs::metadata::SplitMethod;
-use crate::inputs::metadata::{self, AdapterMetadata};
+use crate::inputs::metadata::{self, AdapterMetadata, SplitMethod};
+use crate::inputs::{adapter, base};
 
-/// With less of the update left than this, the merged model is no longer the one that was trained.
-const LITTLE: f64 = 0.8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-#[non_exhaustive]
-pub enum MergeFormat {
-    /// Each weight as the model stores it: a float, FP8 or MLX affine
-    Same,
-    /// Not quantized
-    Bf16,
-    /// Not quantized, and not rounded
-    F32,
-    /// The decoder's projections in blocks of FP8
-    Fp8,
-}
+/// A merge warns if a smaller share of the update survives rounding.
+const MIN_SURVIVED: f64 = 0.8;
 
 /// The values that an adapter's update is added to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -45,23 +30,28 @@ pub enum MergeBase {
     Stored,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[non_exhaustive]
 pub struct MergeOptions {
-    /// By default the same where vlft can write that, and else bf16.
-    pub format: Option<MergeFormat>,
-    pub base: MergeBase,
-    /// Replaces the scale that the adapter's files give.
-    pub scale: Option<f64>,
-    /// Of a model on the hub. By default the commit that the adapter was trained on, or else the main branch.
+    /// The model's branch, tag or commit: by default the commit that the adapter was trained on
+    #[arg(long)]
     pub revision: Option<String>,
+    /// By default the same, or bf16 where vlft does not write the model's format
+    #[arg(long)]
+    pub format: Option<MergeFormat>,
+    /// The values that the update is added to
+    #[arg(long, default_value = "trained")]
+    pub base: MergeBase,
+    /// Multiply B A by this, and not by the scale in the adapter's files
+    #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
+    pub scale: Option<f64>,
 }
 
 /// A merge whose adapter has been opened and whose model is on the disk.
 pub struct Merger {
     adapter: export::Lora,
     catalog: Catalog,
-    format: Option<export::MergeFormat>,
+    format: Option<MergeFormat>,
     rounding: Quantization,
     inference: InferenceFiles,
     stop: Arc<AtomicBool>,
@@ -71,16 +61,8 @@ pub struct Merger {
 #[non_exhaustive]
 pub struct Merged {
     pub folder: PathBuf,
-    pub bytes: u64,
-    pub adapted_weights: usize,
-    /// Those of the adapted weights.
-    pub formats: Vec<String>,
-    /// Whether the update was added to the weights rounded to NF4.
-    pub on_nf4: bool,
-    /// The share of the update that is left after rounding. None if the update is zero.
-    pub survived: Option<f64>,
-    /// The norm of the rounding error in the adapted weights, over the update's.
-    pub noise: Option<f64>,
+    #[serde(flatten)]
+    pub summary: export::Merged,
 }
 
 impl Merger {
@@ -91,12 +73,6 @@ impl Merger {
         let is_nf4 = metadata.as_ref().is_some_and(|recorded| recorded.quantize == Quantize::Nf4);
         let rounding =
             if is_nf4 && options.base == MergeBase::Trained { Quantization::Nf4 } else { Quantization::None };
-        let format = options.format.map(|format| match format {
-            MergeFormat::Same => export::MergeFormat::Same,
-            MergeFormat::Bf16 => export::MergeFormat::Bf16,
-            MergeFormat::F32 => export::MergeFormat::F32,
-            MergeFormat::Fp8 => export::MergeFormat::Fp8,
-        });
 
         let is_folder = Path::new(model).join("config.json").is_file();
         ensure!(
@@ -107,8 +83,8 @@ impl Merger {
         if let Some(earlier) = &earlier {
             earlier.ensure_not_merged(model, adapter.path(), "name the model that it was trained on")?;
         }
-        let is_own_base = adapter::base_id(adapter.folder()).as_deref() == Some(model);
-        let commit = metadata.as_ref().filter(|_| is_own_base).and_then(|recorded| recorded.revision.as_deref());
+        let is_trained_base = adapter::base_id(adapter.folder()).as_deref() == Some(model);
+        let commit = metadata.as_ref().filter(|_| is_trained_base).and_then(|recorded| recorded.revision.as_deref());
         let source = Source::open(model, options.revision.as_deref().or(commit))?;
         source.download_for_serving()?;
         ensure!(
@@ -117,64 +93,50 @@ impl Merger {
              model, or add --base stored",
             adapter.path().display()
         );
-        let known = Model::describe(source.folder()).ok();
-        let catalog = Catalog::open(source.folder(), known.as_ref().map(Model::schema))?;
+        let trainable = Model::describe(source.folder()).ok();
+        let catalog = Catalog::open(source.folder(), trainable.as_ref().map(Model::schema))?;
         source.broken_files().iter().for_each(|fault| log::warn!("{}", fault.message));
         let found = catalog.packaging();
-        if let Some(trained) = metadata
-            .as_ref()
-            .and_then(|recorded| recorded.base.as_ref())
-            .filter(|packaging| packaging.formats != found.formats)
-        {
-            log::warn!("the adapter was trained on {trained}, and {model} has {found}; it fits its own base best");
+        let packaging = metadata.as_ref().and_then(|recorded| recorded.base.as_ref());
+        if let Some(trained) = packaging.filter(|trained| trained.formats != found.formats) {
+            log::warn!("the adapter was trained on {trained}, and {model} has {found}; its answers may be worse");
         } else if let Some(trained) = metadata.as_ref().and_then(|recorded| recorded.fingerprint.as_ref())
-            && let Some(Ok(checkpoint)) = known.map(|known| Checkpoint::open(source.folder(), known.schema()))
+            && let Some(Ok(checkpoint)) =
+                trainable.map(|trainable| Checkpoint::open(source.folder(), trainable.schema()))
             && *trained != base::fingerprint(source.folder(), &checkpoint)?
         {
             log::warn!(
-                "the adapter was trained on other weights or settings than {model} has; it fits its own base best"
+                "the adapter was trained on other weights or settings than {model} has; its answers may be worse"
             );
         }
         let inference = inference_files(&adapter, metadata, earlier, source.folder())?;
-        Ok(Self { adapter, catalog, format, rounding, inference, stop: Arc::default() })
+        Ok(Self { adapter, catalog, format: options.format, rounding, inference, stop: Arc::default() })
     }
 
-    /// Setting it makes [`Merger::run`] fail soon, and leave nothing behind.
+    /// Setting this flag makes [`Merger::run`] fail soon, and leave nothing behind.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stop.clone()
     }
 
     /// Writes the merged model to `out`, a new or empty folder.
     pub fn run(self, out: &Path) -> Result<Merged> {
-        let Self { adapter, catalog, format, rounding, inference, stop } = &self;
-        let format = *format;
-        let rounding = *rounding;
-        let done = Merge { model: catalog, adapter, out, format, rounding, inference, stop }.run()?;
-        if !done.not_copied.is_empty() {
-            log::info!("not copied from the model's folder: {}", done.not_copied.join(", "));
-        }
-        let merged = Merged {
-            folder: out.to_owned(),
-            bytes: done.bytes,
-            adapted_weights: done.adapted_weights,
-            formats: Vec::from_iter(done.formats),
-            on_nf4: rounding == Quantization::Nf4,
-            survived: done.survived,
-            noise: done.noise,
-        };
-        merged.warn();
+        let Self { ref adapter, ref catalog, format, rounding, ref inference, ref stop } = self;
+        let summary = Merge { model: catalog, adapter, out, format, rounding, inference, stop }.run()?;
+        let merged = Merged { folder: out.to_owned(), summary };
+        merged.warn_of_rounding();
         Ok(merged)
     }
 }
 
-/// What makes the merge answer as the adapter was scored. `earlier` is the record of a `model` that is a merge itself.
+/// The settings with which the merged model answers as the adapter did when it was scored. `recorded` is the adapter's
+/// vlft.json, and `earlier` the model's, if the model is itself a merge.
 fn inference_files(
     adapter: &export::Lora,
     recorded: Option<AdapterMetadata>,
     earlier: Option<AdapterMetadata>,
     model: &Path,
 ) -> Result<InferenceFiles> {
-    // A broken template has had its warning, and is copied as it is.
+    // `Merger::new` has warned of a broken template, which is then copied as it is.
     let in_model = vlft_data::chat_templates(model).unwrap_or_default();
     let trained = recorded.as_ref().and_then(|recorded| recorded.template(adapter.folder(), model).ok()?);
     let mut template = trained.as_ref().or(in_model.first()).map(|(_, source)| source.clone());
@@ -182,7 +144,7 @@ fn inference_files(
     if let Some(thinking) = recorded.as_ref().and_then(|recorded| recorded.thinking) {
         template = template.map(|source| format!("{{%- set enable_thinking = {thinking} %}}\n{source}"));
     }
-    let is_settled = in_model.iter().all(|(_, source)| Some(source) == template.as_ref());
+    let model_has_template = in_model.iter().all(|(_, source)| Some(source) == template.as_ref());
 
     let mut merged_adapters = earlier.as_ref().map(|earlier| earlier.merged_adapters.clone()).unwrap_or_default();
     merged_adapters.extend(metadata::lineage(adapter.path())?);
@@ -196,7 +158,7 @@ fn inference_files(
     }
     let record = AdapterMetadata {
         format_version: metadata::FORMAT_VERSION,
-        // The merge has the rounded values, and is a model of its own.
+        // Any NF4 rounding is in the weights, and nothing that describes the base applies to the merged model.
         quantize: if recorded.is_some() { Quantize::None } else { Quantize::Auto },
         base: None,
         revision: None,
@@ -211,23 +173,26 @@ fn inference_files(
     };
     Ok(InferenceFiles {
         image_size: recorded.as_ref().and_then(AdapterMetadata::image_size),
-        chat_template: template.filter(|_| !is_settled),
+        chat_template: template.filter(|_| !model_has_template),
         stop_tokens: recorded.map(|recorded| recorded.stop_tokens),
         record: Some((metadata::FILE, serde_json::to_value(record)?)),
     })
 }
 
 impl Merged {
-    fn warn(&self) {
-        let Some((survived, noise)) = self.survived.zip(self.noise) else {
+    fn formats(&self) -> String {
+        Vec::from_iter(self.summary.formats.iter().cloned()).join(" and ")
+    }
+
+    fn warn_of_rounding(&self) {
+        let export::Merged { survived: Some(survived), noise: Some(noise), on_nf4, .. } = self.summary else {
             return log::warn!("the adapter's update is zero, as before the first step of training");
         };
-        let formats = self.formats.join(" and ");
-        let is_coarse = self.formats.iter().any(|format| !["bf16", "f16", "f32"].contains(&format.as_str()));
-        let finer = if is_coarse { "bf16" } else { "f32" };
-        let remedy =
-            format!("use --format {finer}{}", if self.on_nf4 { "" } else { ", or serve the adapter unmerged" });
-        if survived < LITTLE {
+        let formats = self.formats();
+        let is_quantized = self.summary.formats.iter().any(|format| !["bf16", "f16", "f32"].contains(&format.as_str()));
+        let finer = if is_quantized { "bf16" } else { "f32" };
+        let remedy = format!("use --format {finer}{}", if on_nf4 { "" } else { ", or serve the adapter unmerged" });
+        if survived < MIN_SURVIVED {
             log::warn!("little of the update survived rounding to {formats}: {:.0}%; {remedy}", 100.0 * survived);
         } else if noise > 1.0 {
             log::warn!(
@@ -239,12 +204,11 @@ impl Merged {
 
 impl fmt::Display for Merged {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let folder = self.folder.display();
-        let size = human_bytes(self.bytes);
-        let formats = self.formats.join(" and ");
-        let base = if self.on_nf4 { "their NF4 values, on which it was trained" } else { "their stored values" };
-        write!(f, "wrote {folder}: {size}, with {} adapted weights in {formats}", self.adapted_weights)?;
-        if let Some([survived, noise]) = self.survived.zip(self.noise).map(|(a, b)| [100.0 * a, 100.0 * b]) {
+        let export::Merged { bytes, adapted_weights, on_nf4, survived, noise, .. } = self.summary;
+        write!(f, "wrote {}: {}, ", self.folder.display(), human_bytes(bytes))?;
+        write!(f, "with {adapted_weights} adapted weights in {}", self.formats())?;
+        if let [Some(survived), Some(noise)] = [survived, noise].map(|share| Some(100.0 * share?)) {
+            let base = if on_nf4 { "their NF4 values, on which it was trained" } else { "their stored values" };
             write!(f, "\nthe update was added to {base}")?;
             write!(f, "\n{survived:.1}% of it survived rounding, and the rounding error is {noise:.1}% of its size")?;
         }

@@ -1,4 +1,4 @@
-//! From an adapter to what a server loads: merging it, converting it, and the command that serves it.
+//! `vlft merge` and `vlft convert`, which turn an adapter into what a server loads.
 
 mod convert;
 mod merge;
@@ -8,10 +8,11 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use vlft_weights::export::Lora;
 
-pub use convert::{AdapterLayout, ConvertOptions, Converted, convert};
-pub use merge::{MergeBase, MergeFormat, MergeOptions, Merged, Merger};
+pub use convert::{ConvertOptions, Converted, convert};
+pub use merge::{MergeBase, MergeOptions, Merged, Merger};
+pub use vlft_weights::export::{AdapterLayout, MergeFormat};
 
-/// An adapter's own is its alpha over its rank, and rarely above 32.
+/// The limit of `--scale`. A trained adapter's scale, alpha over rank, is rarely above 32.
 const LARGEST_SCALE: f64 = 1e4;
 
 /// `scale` replaces the one in the adapter's files.

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+pub use vlft_weights::Fault;
 
 use adapter::AdapterSummary;
 use model::{ModelSummary, Survey};
@@ -37,35 +38,12 @@ enum Summary {
 }
 
 #[derive(Serialize)]
-#[non_exhaustive]
-pub struct Fault {
-    /// A word or two for programs to match on.
-    pub kind: &'static str,
-    /// The place, the cause and the remedy.
-    pub message: String,
-    /// Otherwise vlft loads the model, with a warning.
-    pub fatal: bool,
-    pub repairable: bool,
-}
-
-#[derive(Serialize)]
 struct Repaired {
     path: PathBuf,
     rewritten_shards: Vec<String>,
 }
 
-impl From<&vlft_weights::Fault> for Fault {
-    fn from(fault: &vlft_weights::Fault) -> Self {
-        Self {
-            kind: fault.kind,
-            message: fault.message.clone(),
-            fatal: fault.is_fatal,
-            repairable: fault.is_repairable(),
-        }
-    }
-}
-
-/// `path` is a model's folder or hub id, or an adapter's folder or file. An adapter is held against `model`.
+/// `path` is a model's folder or hub id, or an adapter's folder or file. An adapter is checked against `model`.
 pub fn inspect(path: &Path, model: Option<&str>) -> Result<Inspection> {
     let (summary, faults) = match model_id(path)? {
         Some(id) => {
@@ -78,7 +56,7 @@ pub fn inspect(path: &Path, model: Option<&str>) -> Result<Inspection> {
             (summary.map_or(Summary::Unreadable, Summary::Adapter), faults)
         }
     };
-    Ok(Inspection { path: path.to_owned(), summary, faults: faults.iter().map(Fault::from).collect(), repaired: None })
+    Ok(Inspection { path: path.to_owned(), summary, faults, repaired: None })
 }
 
 /// Writes a corrected copy of the model at `path` to `out`, or fails and writes nothing. Describes the original.
@@ -87,26 +65,23 @@ pub fn repair(path: &Path, out: &Path) -> Result<Inspection> {
         model_id(path)?.with_context(|| format!("{} is an adapter; `vlft convert` rewrites those", path.display()))?;
     let survey = Survey::of(id)?;
     let catalog = survey.catalog.as_ref().filter(|_| Path::new(id).is_dir());
-    let catalog = catalog.with_context(|| format!("{id} is no folder with weights in it; download the model first"))?;
+    let catalog =
+        catalog.with_context(|| format!("{id} is not a folder with weights in it; download the model first"))?;
     let summary = Summary::Model(survey.summary()?);
-    let faults = survey.faults.iter().map(Fault::from).collect();
     let repaired = Repaired { path: out.to_owned(), rewritten_shards: catalog.repair(&survey.faults, out)? };
-    Ok(Inspection { path: path.to_owned(), summary, faults, repaired: Some(repaired) })
+    Ok(Inspection { path: path.to_owned(), summary, faults: survey.faults, repaired: Some(repaired) })
 }
 
-/// None, for an adapter. One of a model's files stands for its folder.
+/// The model that `path` names, or None if it names an adapter. A model's config or shard stands for its folder.
 fn model_id(path: &Path) -> Result<Option<&str>> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let folder = match path.parent().map(|folder| folder.join(".")) {
-        Some(folder) if path.is_file() => {
-            let is_of_model = name == "config.json" || name.starts_with("model") && folder.join("config.json").exists();
-            if !is_of_model {
-                return Ok(None);
-            }
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    let mut folder = path;
+    if path.is_file() {
+        folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        if !(name == "config.json" || name.starts_with("model") && folder.join("config.json").exists()) {
+            return Ok(None);
         }
-        _ => path,
-    };
+    }
     let id = folder.to_str().with_context(|| format!("{} is not valid Unicode; rename it", path.display()))?;
     if !folder.is_dir() {
         ensure!(vlft_weights::Source::is_hub_id(id), "there is nothing at {id}; name a model's or an adapter's folder");
@@ -118,8 +93,8 @@ fn model_id(path: &Path) -> Result<Option<&str>> {
         is_adapter || has("config.json"),
         "{id} has neither a config.json nor an adapter_config.json; name a model's or an adapter's folder"
     );
-    Ok((!is_adapter || has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json")))
-        .then_some(id))
+    let is_model = has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"));
+    Ok((is_model || !is_adapter).then_some(id))
 }
 
 impl fmt::Display for Inspection {
@@ -133,16 +108,12 @@ impl fmt::Display for Inspection {
         if self.faults.is_empty() {
             write!(f, "\nno faults")?;
         }
-        for Fault { kind, message, fatal, .. } in &self.faults {
-            write!(f, "\n{} ({kind}): {message}", if *fatal { "error" } else { "warning" })?;
+        for Fault { kind, message, is_fatal, .. } in &self.faults {
+            write!(f, "\n{} ({kind}): {message}", if *is_fatal { "error" } else { "warning" })?;
         }
         let Some(Repaired { path, rewritten_shards }) = &self.repaired else { return Ok(()) };
-        write!(
-            f,
-            "\n\nwrote {}, with {} shards written anew and the others linked",
-            path.display(),
-            rewritten_shards.len()
-        )
+        let count = rewritten_shards.len();
+        write!(f, "\n\nwrote {}, with {count} shards written anew and the others linked", path.display())
     }
 }
 

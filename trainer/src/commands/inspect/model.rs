@@ -1,8 +1,7 @@
-//! A checkpoint, of a family that vlft trains or of any other.
+//! Describes a checkpoint, whether or not vlft trains its family.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::HumanCount;
@@ -14,15 +13,14 @@ use vlft_weights::{Catalog, Fault, Quantizer, Source, files, human_bytes};
 use super::{field, list, names};
 use crate::inputs::base::announced_storage;
 
-/// What the loader would find.
+/// A model's config, headers and faults, as the loader would find them.
 pub(super) struct Survey {
     pub(super) id: String,
     pub(super) source: Source,
-    pub(super) folder: PathBuf,
     pub(super) config: Value,
-    /// Or why vlft does not train it.
+    /// The error says why vlft does not train the model.
     pub(super) model: Result<Model>,
-    /// None, for a folder with only a model's small files.
+    /// None for a folder with only a model's small files.
     pub(super) catalog: Option<Catalog>,
     /// No fault of the weights is fatal.
     pub(super) has_usable_weights: bool,
@@ -38,10 +36,10 @@ pub(super) struct ModelSummary {
     experts: Option<u64>,
     trainable: bool,
     why_not_trainable: Option<String>,
-    /// As the config has it.
+    /// What the config says, which the tensors may contradict.
     quantization: Option<String>,
     shards: usize,
-    /// Whether the sizes come from config.json, for want of weights.
+    /// True if there are no weights, so that the sizes come from config.json.
     estimated: bool,
     parameters: Option<usize>,
     bytes: Option<usize>,
@@ -61,30 +59,30 @@ struct Component {
 impl Survey {
     pub(super) fn of(id: &str) -> Result<Self> {
         let source = Source::open(id, None)?;
-        let folder = source.folder().to_owned();
+        let folder = source.folder();
         let config: Value = files::read_json(&folder.join("config.json"))?;
-        let model = Model::describe(&folder);
+        let model = Model::describe(folder);
         let catalog = source.survey();
         let mut faults = match &catalog {
             Some(catalog) => catalog.faults_against(model.as_ref().ok().map(Model::schema)),
-            None => Catalog::faults_without_shards(&folder),
+            None => Catalog::faults_without_shards(folder),
         };
         let has_usable_weights = catalog.is_some() && !faults.iter().any(|fault| fault.is_fatal);
         let is_known = config["model_type"].as_str().is_some_and(Model::is_known);
         faults.extend(model.as_ref().err().filter(|_| is_known).map(|error| Fault::fatal("unusable config", error)));
         faults.extend(source.broken_files());
-        Ok(Self { id: id.to_owned(), source, folder, config, model, catalog, has_usable_weights, faults })
+        Ok(Self { id: id.to_owned(), source, config, model, catalog, has_usable_weights, faults })
     }
 
     pub(super) fn is_for_mlx(&self) -> bool {
         match &self.catalog {
             Some(catalog) => catalog.packaging().for_mlx,
-            None => self.quantization().is_some_and(|said| said.starts_with("mlx")),
+            None => self.quantization().is_some_and(|description| description.starts_with("mlx")),
         }
     }
 
     fn quantization(&self) -> Option<String> {
-        Quantizer::read(&self.folder).ok()?.description
+        Quantizer::read(self.source.folder()).ok()?.description
     }
 
     pub(super) fn summary(&self) -> Result<ModelSummary> {
@@ -105,7 +103,6 @@ impl Survey {
                     .collect()
             }
         };
-        let [lora_targets, lora_vision_targets] = names::targets(modules.iter().map(String::as_str));
         Ok(ModelSummary {
             model_type: text(&config["model_type"]),
             architecture: text(&config["architectures"][0]),
@@ -119,18 +116,21 @@ impl Survey {
             estimated: self.catalog.is_none(),
             parameters: total(|component| component.parameters),
             bytes: total(|component| component.bytes),
-            lora_targets,
-            lora_vision_targets,
+            lora_targets: names::targets(&modules, false),
+            lora_vision_targets: names::targets(&modules, true),
             components,
         })
     }
 
     /// By component and format, largest first.
     fn components(&self) -> Vec<Component> {
-        let mut sums = BTreeMap::<_, [usize; 2]>::new();
+        let mut sums = BTreeMap::new();
         let mut add = |name: &str, format: String, parameters: usize, bytes: usize| {
-            let sum = sums.entry((names::component(name), format)).or_default();
-            *sum = [sum[0] + parameters, sum[1] + bytes];
+            let component = names::component(name);
+            let empty = Component { component, format: format.clone(), parameters: 0, bytes: 0 };
+            let sum = sums.entry((component, format)).or_insert(empty);
+            sum.parameters += parameters;
+            sum.bytes += bytes;
         };
         let schema = self.model.as_ref().ok().map(Model::schema);
         if let Some(catalog) = &self.catalog {
@@ -140,33 +140,23 @@ impl Survey {
             for weight in catalog.weights.values() {
                 let is_alias = schema
                     .is_some_and(|schema| aliases.iter().any(|spec| spec.name == schema.place(&weight.name).name));
-                add(
-                    &weight.name,
-                    weight.format.to_string(),
-                    if is_alias { 0 } else { weight.elements() },
-                    weight.stored_bytes(),
-                );
+                let parameters = if is_alias { 0 } else { weight.elements() };
+                add(&weight.name, weight.format.to_string(), parameters, weight.stored_bytes());
             }
             for tensor in catalog.activation_scales.iter().chain(&catalog.others) {
                 add("", "no weights".into(), 0, tensor.size());
             }
         } else if let Ok(model) = &self.model {
-            let storage = announced_storage(&self.folder, model).unwrap_or_default();
+            let storage = announced_storage(self.source.folder(), model).unwrap_or_default();
             for spec in &model.schema().tensors {
                 storage
                     .get(&spec.name)
                     .inspect(|stored| add(&spec.name, stored.format.into(), spec.parameters(), stored.bytes));
             }
         }
-        let all = sums.into_iter().map(|((component, format), [parameters, bytes])| Component {
-            component,
-            format,
-            parameters,
-            bytes,
-        });
-        let mut all: Vec<_> = all.collect();
-        all.sort_by_key(|component| std::cmp::Reverse(component.bytes));
-        all
+        let mut components = Vec::from_iter(sums.into_values());
+        components.sort_by_key(|component| std::cmp::Reverse(component.bytes));
+        components
     }
 }
 
@@ -179,11 +169,8 @@ impl fmt::Display for ModelSummary {
         if !sizes.is_empty() {
             field(f, "decoder", sizes.join(", "))?;
         }
-        field(
-            f,
-            "vlft trains it",
-            self.why_not_trainable.as_ref().map_or("yes".into(), |reason| format!("no: {reason}")),
-        )?;
+        let trainable = self.why_not_trainable.as_ref().map_or("yes".into(), |reason| format!("no: {reason}"));
+        field(f, "vlft trains it", trainable)?;
         if let Some(quantization) = &self.quantization {
             field(f, "config says", quantization)?;
         }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use vlft_weights::{is_vision, short_target_name};
+
 const VISION: &str = "vision tower";
 const EXPERTS: &str = "experts";
 const ATTENTION: &str = "attention";
 const MLP: &str = "mlp";
 
-/// The first that has a part of the name counts.
+/// A weight belongs to the first component that lists a dotted part of its name.
 const COMPONENTS: [(&str, &[&str]); 6] = [
     ("draft layers", &["mtp"]),
     (EXPERTS, &["experts", "switch_mlp"]),
@@ -18,30 +20,22 @@ const COMPONENTS: [(&str, &[&str]); 6] = [
 ];
 
 pub(super) fn component(name: &str) -> &'static str {
-    if vlft_weights::export::is_vision(name) {
+    if is_vision(name) {
         return VISION;
     }
     let found = COMPONENTS.iter().find(|(_, parts)| name.split('.').any(|part| parts.contains(&part)));
     found.map_or("other", |(component, _)| component)
 }
 
-/// What `lora.targets` and `lora.vision_targets` would call these modules.
-pub(super) fn targets<'a>(modules: impl Iterator<Item = &'a str>) -> [BTreeSet<String>; 2] {
-    let mut targets = [BTreeSet::new(), BTreeSet::new()];
-    for module in modules {
-        targets[usize::from(component(module) == VISION)].insert(target(module).to_owned());
-    }
-    targets
+/// What `lora.vision_targets`, if `vision` is set, or else `lora.targets` would call its share of these modules.
+pub(super) fn targets(modules: &[String], vision: bool) -> BTreeSet<String> {
+    let modules = modules.iter().filter(|module| is_vision(module) == vision);
+    modules
+        .map(|module| if component(module) == EXPERTS { EXPERTS } else { short_target_name(module) }.to_owned())
+        .collect()
 }
 
-/// The shortest end of a module's name that says what it is.
-fn target(module: &str) -> &str {
-    let mut ends = module.rmatch_indices('.').map(|(dot, _)| &module[dot + 1..]);
-    let is_telling = |end: &&str| *end != "proj" && end.starts_with(char::is_alphabetic);
-    if component(module) == EXPERTS { EXPERTS } else { ends.find(is_telling).unwrap_or(module) }
-}
-
-/// The module, if a weight of this name and so many dimensions looks like a linear layer's.
+/// The weight's module, if its name and its number of dimensions are those of a linear layer.
 pub(super) fn linear_module(name: &str, dimensions: usize) -> Option<&str> {
     let module = name.strip_suffix(".weight").unwrap_or(name);
     match component(name) {

@@ -27,12 +27,12 @@ fn single_file(spell: impl Fn(String) -> String) -> Job {
         );
         tensors.extend(alpha.map(|alpha| (format!("{name}.alpha"), Array { shape: vec![], values: vec![alpha] })));
     }
-    let job = desk(&[]);
+    let job = job_with(&[]);
     write_floats(&job, "style.safetensors", tensors);
     job
 }
 
-/// The first `count` modules are there, with their own updates, whether or not a reader knows of patterns.
+/// The first `count` modules have their original updates, whether or not a reader applies the rank and alpha patterns.
 fn assert_converted(job: &Job, folder: &str, count: usize) {
     let config = read_json(job, &format!("{folder}/adapter_config.json"));
     let tensors = floats(&job.path(&format!("{folder}/adapter_model.safetensors")));
@@ -41,12 +41,12 @@ fn assert_converted(job: &Job, folder: &str, count: usize) {
         let name = format!("transformer.{BLOCK}.{renamed}");
         let [a, b] = ["A", "B"].map(|factor| &tensors[&format!("base_model.model.{name}.lora_{factor}.weight")]);
         let [common_rank, common_alpha] = ["r", "lora_alpha"].map(|key| config[key].as_f64().unwrap());
-        let [own_rank, own_alpha] = [("rank_pattern", common_rank), ("alpha_pattern", common_alpha)]
+        let [module_rank, module_alpha] = [("rank_pattern", common_rank), ("alpha_pattern", common_alpha)]
             .map(|(key, common)| config[key][&name].as_f64().unwrap_or(common));
-        assert_eq!([own_rank as usize, a.shape[0]], [rank; 2]);
+        assert_eq!([module_rank as usize, a.shape[0]], [rank; 2]);
         let [down, up] = factors(index);
         let expected = product(&up, &down, alpha.map_or(1.0, |alpha| f64::from(alpha) / rank as f64));
-        for scale in [own_alpha / own_rank, common_alpha / common_rank] {
+        for scale in [module_alpha / module_rank, common_alpha / common_rank] {
             assert_close(&name, &product(b, a, scale), &expected, 1e-6);
         }
         let mut targets = config["target_modules"].as_array().unwrap().iter();
@@ -79,7 +79,7 @@ fn comfyui_and_kohya_files_become_what_vllm_omni_reads() {
 fn faulty_single_files_are_refused() {
     let cases = [
         ("attn.to_q.lora_up.weight", None, "lacks its other factor"),
-        ("attn.to_q.lora_up.weight", Some(noise(&[5, 3], 0)), "no LoRA's two factors"),
+        ("attn.to_q.lora_up.weight", Some(noise(&[5, 3], 0)), "not a LoRA pair"),
         ("attn.to_q.dora_scale", Some(noise(&[5], 0)), "DoRA"),
         ("attn.to_q.alpha", Some(noise(&[2], 0)), "not one finite number"),
         ("attn.to_q.lora_up.weight", Some(Array { shape: vec![5, 4], values: vec![f32::NAN; 20] }), "NaN"),
@@ -104,7 +104,7 @@ fn faulty_single_files_are_refused() {
 #[test]
 fn mlx_adapters_become_peft_adapters_with_the_same_update() {
     for (layout, [a, b]) in [("A", ["A", "B"]), ("lora_a", ["lora_a", "lora_b"])] {
-        let job = desk(&[(&format!("export/gemma4/{layout}"), "mlx")]);
+        let job = job_with(&[(&format!("export/gemma4/{layout}"), "mlx")]);
         let [printed, warnings] = run(&job, "convert mlx --out adapter");
         assert_mentions(&printed, &["audio_tower.layers.0.self_attn.post.input_max"]);
         assert_eq!(warnings.contains("--scale 16"), layout == "A", "{warnings}");
@@ -145,7 +145,7 @@ fn a_round_trip_through_mlx_keeps_experts_ranks_and_scales() {
 fn a_round_trip_keeps_each_familys_keys_and_values() {
     // The first is rank-stabilized, at rank 3.
     for (case, alpha) in [("qwen3-vl-thinking", 12.0 * 3f64.sqrt()), ("smolvlm-nf4", 12.0)] {
-        let job = desk(&[(&format!("cases/{case}/init"), "adapter")]);
+        let job = job_with(&[(&format!("cases/{case}/init"), "adapter")]);
         job.write("adapter/vlft.json", r#"{"format_version": 2}"#);
         run(&job, "convert adapter --out mlx --to mlx");
         run(&job, "convert mlx/adapters.safetensors --out back --to peft");
@@ -153,7 +153,7 @@ fn a_round_trip_keeps_each_familys_keys_and_values() {
         assert!((read_json(&job, "back/adapter_config.json")["lora_alpha"].as_f64().unwrap() - alpha).abs() < 1e-5);
         assert!(job.path("back/vlft.json").exists());
     }
-    let job = desk(&[("cases/qwen3-vl/init", "adapter")]);
+    let job = job_with(&[("cases/qwen3-vl/init", "adapter")]);
     refused(&job, "convert adapter --out mlx", &["patch_embed.proj", "vlft merge"]);
     refused(&job, "convert adapter --out mlx --include-mlp", &["ComfyUI"]);
 }

@@ -12,7 +12,7 @@ fn decoded(folder: &Path, name: &str) -> Vec<f32> {
     values
 }
 
-/// The names of the tensors that differ. Names, types and shapes do not.
+/// The names of the tensors whose bytes differ. Names, types and shapes must be the same.
 fn changed(base: &Path, merged: &Path) -> Vec<String> {
     let [base, merged] = [base, merged].map(stored);
     let outline = |all: &BTreeMap<String, Stored>| {
@@ -24,18 +24,18 @@ fn changed(base: &Path, merged: &Path) -> Vec<String> {
 
 fn assert_true_index(folder: &Path) {
     let index: Value = files::read_json(&folder.join("model.safetensors.index.json")).unwrap();
-    let mut homes = BTreeMap::new();
+    let mut weight_map = BTreeMap::new();
     let mut size = 0;
     for shard in listing(folder).into_iter().filter(|name| name.ends_with(".safetensors")) {
         for (name, tensor) in stored(&folder.join(&shard)) {
-            assert_eq!(homes.insert(name, shard.clone()), None);
+            assert_eq!(weight_map.insert(name, shard.clone()), None);
             size += tensor.bytes.len();
         }
     }
-    assert_eq!(index, json!({"metadata": {"total_size": size}, "weight_map": homes}));
+    assert_eq!(index, json!({"metadata": {"total_size": size}, "weight_map": weight_map}));
 }
 
-/// Trains until the adapter's effect is clear, merges, and finds its loss to a tenth of that effect.
+/// Trains, merges, and checks that the merged model has the adapter's loss, within a tenth of the adapter's effect.
 fn assert_keeps_the_loss(job: &Job, name: &str, model: &Path, flags: &str) {
     job.succeeds("train --set train.max_steps=6 --set train.learning_rate=0.005");
     let data = golden("data/train.jsonl");
@@ -100,9 +100,9 @@ fn the_image_size_reaches_every_kind_of_processor_file() {
         ("qwen3-vl-moe-resaved", "processor_config.json", "/image_processor/size/longest_edge"),
     ];
     for (case, file, key) in cases {
-        let job = desk(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
-        let provenance = json!({"format_version": 1, "quantize": "none", "max_pixels": 2048, "held_out": ""});
-        job.write("adapter/vlft.json", provenance.to_string());
+        let job = job_with(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
+        let metadata = json!({"format_version": 1, "quantize": "none", "max_pixels": 2048, "held_out": ""});
+        job.write("adapter/vlft.json", metadata.to_string());
         run(&job, MERGE);
         let mut expected = read_json(&job, &format!("model/{file}"));
         *expected.pointer_mut(key).unwrap() = 2048.into();
@@ -129,7 +129,7 @@ fn fp8_is_rounded_as_by_pytorch_and_declared() {
 
 #[test]
 fn fp8_experts_stay_fp8_in_the_published_orientation() {
-    let job = desk(&[("models/qwen3-vl-moe-fp8", "model"), ("cases/qwen3-vl-moe-fp8/init", "adapter")]);
+    let job = job_with(&[("models/qwen3-vl-moe-fp8", "model"), ("cases/qwen3-vl-moe-fp8/init", "adapter")]);
     run(&job, MERGE);
     run(&job, "merge --model model --adapter adapter --out bf16 --format bf16");
     let names = changed(&job.path("model"), &job.path("merged"));
@@ -137,7 +137,7 @@ fn fp8_experts_stay_fp8_in_the_published_orientation() {
     assert_eq!(fs::read(job.path("merged/config.json")).unwrap(), fs::read(job.path("model/config.json")).unwrap());
     for name in names.iter().filter(|name| !name.ends_with("_scale_inv")) {
         let [coarse, fine] = ["merged", "bf16"].map(|folder| decoded(&job.path(folder), name));
-        // Half a step of three mantissa bits, and of seven.
+        // Half a unit in the last place of FP8, with three mantissa bits, plus that of bf16, with seven.
         assert!(
             coarse.iter().zip(fine).all(|(a, b)| (a - b).abs() <= b.abs() * (1.0 / 16.0 + 1.0 / 256.0) + 1e-5),
             "{name}"
@@ -148,7 +148,7 @@ fn fp8_experts_stay_fp8_in_the_published_orientation() {
 #[test]
 fn gemma_4_is_fused_in_8_bits_and_nothing_else_changes() {
     for layout in ["A", "lora_a"] {
-        let job = desk(&[("export/gemma4/model", "model"), (&format!("export/gemma4/{layout}"), "adapter")]);
+        let job = job_with(&[("export/gemma4/model", "model"), (&format!("export/gemma4/{layout}"), "adapter")]);
         run(&job, MERGE);
         let model = job.path("model");
         let merged = job.path("merged");
@@ -164,7 +164,7 @@ fn gemma_4_is_fused_in_8_bits_and_nothing_else_changes() {
         assert_true_index(&job.path("bf16"));
         for (name, sum) in &sums {
             let largest = sum.values.iter().fold(0f32, |most, value| most.max(value.abs()));
-            // Half a step, of which a little over 255 span the range.
+            // Half a quantization step. A little over 255 steps span the range.
             assert_close(name, &decoded(&merged, name), &sum.values, largest / 250.0);
             assert_close(name, &decoded(&job.path("bf16"), name), &sum.values, largest / 256.0);
         }
@@ -173,7 +173,7 @@ fn gemma_4_is_fused_in_8_bits_and_nothing_else_changes() {
 
 #[test]
 fn an_update_that_rounding_swallows_is_reported() {
-    let job = desk(&[("models/smolvlm", "model"), ("cases/smolvlm/init", "adapter")]);
+    let job = job_with(&[("models/smolvlm", "model"), ("cases/smolvlm/init", "adapter")]);
     let [printed, warnings] = run(&job, MERGE);
     assert_mentions(&printed, &["survived"]);
     assert_eq!(warnings, "");
@@ -182,10 +182,10 @@ fn an_update_that_rounding_swallows_is_reported() {
     assert_mentions(&warnings, &["warning", "little of the update survived", "unmerged"]);
 }
 
-/// More than one band, with NF4's and FP8's blocks across their ends.
+/// The matrix takes more than one band, and blocks of NF4 and FP8 cross the ends of the bands.
 #[test]
 fn bands_leave_no_seams() {
-    let job = desk(&[]);
+    let job = job_with(&[]);
     let name = "model.layers.0.mlp.up_proj";
     let [rows, cols] = [1103, 1001];
     let weight = noise(&[rows, cols], 1);
@@ -229,8 +229,9 @@ fn the_exchanged_expert_factors_of_an_older_peft_are_recognised() {
             let inputs = a.shape[1];
             let outputs = b.shape[0];
             // Row `expert * rank + k` of A goes with column `k * 3 + expert` of B.
-            let (rank, column) = (rows / 3, |row: usize, rank: usize| row % rank * 3 + row / rank);
-            let new_a = (0..rows * outputs).map(|at| b.values[at % outputs * rows + column(at / outputs, rank)]);
+            let rank = rows / 3;
+            let column = |row: usize| row % rank * 3 + row / rank;
+            let new_a = (0..rows * outputs).map(|at| b.values[at % outputs * rows + column(at / outputs)]);
             let new_b =
                 (0..inputs * rows).map(|at| a.values[(at % rows % 3 * rank + at % rows / 3) * inputs + at / rows]);
             tensors.insert(key, Array { shape: vec![rows, outputs], values: new_a.collect() });
@@ -244,7 +245,7 @@ fn the_exchanged_expert_factors_of_an_older_peft_are_recognised() {
 /// PEFT under transformers 4 adapts each expert's own three matrices.
 #[test]
 fn adapters_for_single_experts_find_their_place_in_a_stack() {
-    let job = desk(&[("models/qwen3-vl-moe", "model")]);
+    let job = job_with(&[("models/qwen3-vl-moe", "model")]);
     let module = "model.language_model.layers.1.mlp.experts";
     let [a, b] = [noise(&[2, 64], 1), noise(&[32, 2], 2)];
     let key = |factor| format!("base_model.model.{module}.2.up_proj.lora_{factor}.weight");

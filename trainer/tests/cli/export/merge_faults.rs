@@ -46,7 +46,7 @@ fn settings_that_a_sum_cannot_honour_are_refused() {
     job.edit_json("model/config.json", |config| config["tie_word_embeddings"] = true.into());
     refused(&job, MERGE, &["embed_tokens", "one tensor"]);
 
-    let job = desk(&[("export/gemma4/model", "model"), ("export/gemma4/lora_a", "adapter")]);
+    let job = job_with(&[("export/gemma4/model", "model"), ("export/gemma4/lora_a", "adapter")]);
     job.edit_json("adapter/adapter_config.json", |config| config["fine_tune_type"] = "dora".into());
     refused(&job, MERGE, &["dora"]);
 }
@@ -55,7 +55,7 @@ fn settings_that_a_sum_cannot_honour_are_refused() {
 fn bad_paths_are_named() {
     let job = peft_case("llama");
     refused(&job, "merge --model adapter --adapter adapter --out merged", &["--model", "config.json"]);
-    refused(&job, "merge --model model --adapter model --out merged", &["model is no adapter"]);
+    refused(&job, "merge --model model --adapter model --out merged", &["model is not an adapter"]);
     refused(&job, "merge --model model --adapter nowhere --out merged", &["no adapter at nowhere"]);
     let before = stored(&job.path("model"));
     refused(&job, "merge --model model --adapter adapter --out model", &["model exists already"]);
@@ -66,7 +66,7 @@ fn bad_paths_are_named() {
 
 #[test]
 fn a_failure_while_writing_leaves_nothing() {
-    let job = desk(&[("models/qwen3-vl-moe-resaved", "model"), ("cases/qwen3-vl-moe-resaved/init", "adapter")]);
+    let job = job_with(&[("models/qwen3-vl-moe-resaved", "model"), ("cases/qwen3-vl-moe-resaved/init", "adapter")]);
     job.edit_json("adapter/adapter_config.json", |config| config["lora_alpha"] = json!(1e10));
     refused(&job, MERGE, &["NaN or infinity"]);
     fs::create_dir(job.path("merged")).unwrap();
@@ -97,7 +97,7 @@ fn no_scale_gives_a_model_that_overflows() {
 
 #[test]
 fn a_draft_layer_outside_the_index_is_kept() {
-    let job = desk(&[("models/qwen3.5", "model"), ("cases/qwen3.5/init", "adapter")]);
+    let job = job_with(&[("models/qwen3.5", "model"), ("cases/qwen3.5/init", "adapter")]);
     write_floats(&job, "model/mtp.safetensors", [("mtp.fc.weight".to_owned(), noise(&[4, 8], 1))]);
     run(&job, MERGE);
     assert_eq!(stored(&job.path("merged/mtp.safetensors")), stored(&job.path("model/mtp.safetensors")));

@@ -1,7 +1,7 @@
 //! In every format, a merged model holds the weights that training computes with: its base's, plus the update.
 
 use vlft_models::Model;
-use vlft_weights::{Adapter, Checkpoint, Quantization};
+use vlft_weights::{Adapter, Checkpoint, Quantization, Schema};
 
 use super::*;
 use crate::harness::{quantized, repository};
@@ -47,7 +47,7 @@ fn the_update_is_added_to_the_nf4_values_of_training() {
         "qwen3.5-moe-fp8",
         "smolvlm",
     ] {
-        let job = desk(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
+        let job = job_with(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
         job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());
         run(&job, &format!("{MERGE} --format bf16"));
         assert_holds_the_sum(&job, "merged", Quantization::Nf4, BF16);
@@ -133,4 +133,39 @@ fn an_adapter_knows_its_bases_formats_and_its_server() {
     assert!(!merge("model")[1].contains("was trained on"));
     job.copy_in("models/qwen3-vl-moe", "plain");
     assert_mentions(&merge("plain")[1], &["was trained on weights in mlx int4", "plain has unquantized weights"]);
+}
+
+#[test]
+fn training_reads_the_same_peft_keys_as_a_merge() {
+    let job = job_with(&[("models/qwen3-vl-moe", "model"), ("cases/qwen3-vl-moe/init", "adapter")]);
+    let model = Model::describe(&job.path("model")).unwrap();
+    let read = || Adapter::read(&job.path("adapter"), &model.targets(), model.schema());
+    let expected = read().unwrap();
+    let original = floats(&job.path(ADAPTER));
+    let rename = |from: &str, to: &str| {
+        write_floats(&job, ADAPTER, original.iter().map(|(key, array)| (key.replace(from, to), array.clone())));
+    };
+    rename(".weight", ".default.weight");
+    assert_eq!(read().unwrap(), expected);
+    run(&job, &format!("{MERGE} --format bf16"));
+    assert_holds_the_sum(&job, "merged", Quantization::None, BF16);
+
+    for (from, to, phrase) in [
+        ("q_proj.lora_A", "k_proj.lora_A", "lacks its other factor"),
+        ("q_proj.lora_", "w_proj.lora_", "has no place for"),
+        ("q_proj.lora_", "k_proj.lora_", "made for another model"),
+        ("q_proj.lora_", "q_proj.other_", "has no place for"),
+    ] {
+        rename(from, to);
+        assert_mentions(&format!("{:#}", read().unwrap_err()), &[phrase]);
+    }
+}
+
+#[test]
+fn a_family_need_not_list_the_names_of_mlx() {
+    for fixture in ["mlx-4bit", "mlx-8bit", "mlx-qwen3.5", "mlx-smolvlm"] {
+        let folder = repository("tests/formats").join(fixture);
+        let schema = Schema { renamed_prefixes: &[], ..Model::describe(&folder).unwrap().schema().clone() };
+        Checkpoint::open(&folder, &schema).unwrap();
+    }
 }

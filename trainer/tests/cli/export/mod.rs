@@ -18,7 +18,7 @@ use vlft_weights::{Array, TensorFile, files};
 use crate::harness::{Job, assert_mentions, golden};
 
 /// A working directory, with copies of folders of tests/goldens.
-fn desk(copies: &[(&str, &str)]) -> Job {
+fn job_with(copies: &[(&str, &str)]) -> Job {
     let job = Job::case("smolvlm");
     copies.iter().for_each(|(from, to)| job.copy_in(from, to));
     job
@@ -26,7 +26,7 @@ fn desk(copies: &[(&str, &str)]) -> Job {
 
 /// One of the cases that PEFT has merged, in `model` and `adapter`.
 fn peft_case(name: &str) -> Job {
-    desk(&[(&format!("export/peft/{name}/model"), "model"), (&format!("export/peft/{name}/adapter"), "adapter")])
+    job_with(&[(&format!("export/peft/{name}/model"), "model"), (&format!("export/peft/{name}/adapter"), "adapter")])
 }
 
 fn output(job: &Job, words: &str) -> Output {

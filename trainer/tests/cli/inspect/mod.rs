@@ -77,7 +77,7 @@ fn assert_fault(job: &Job, kind: &str, phrases: &[&str]) {
 fn assert_beyond_repair(job: &Job, kind: &str, phrases: &[&str]) {
     assert_fault(job, kind, phrases);
     job.fails("train", phrases);
-    assert!(run(job, &["model", "--repair", "mended"]).0 == 1 && !job.path("mended").exists());
+    assert!(run(job, &["model", "--repair", "repaired"]).0 == 1 && !job.path("repaired").exists());
 }
 
 fn files(job: &Job) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
@@ -88,13 +88,13 @@ fn files(job: &Job) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
         .collect()
 }
 
-/// Repairs `model` into `mended`, which must be sound.
+/// Repairs `model` into `repaired`, which must have no faults.
 #[track_caller]
 fn repair(job: &Job) {
     let before = files(job);
-    let (status, _, errors) = run(job, &["model", "--repair", "mended"]);
+    let (status, _, errors) = run(job, &["model", "--repair", "repaired"]);
     assert!(status == 0 && before == files(job), "{errors}");
-    assert_eq!(report(job, &["mended"])["faults"], json!([]));
+    assert_eq!(report(job, &["repaired"])["faults"], json!([]));
 }
 
 /// Returns the warnings.
@@ -138,7 +138,7 @@ fn a_config_that_says_fp8_over_bf16_is_not_believed() {
     let found = report(&job, &["model"]);
     assert!(found["trainable"] == false && found["lora_targets"].as_array().unwrap().contains(&json!("q_proj")));
     repair(&job);
-    assert!(report(&job, &["mended"])["quantization"].is_null());
+    assert!(report(&job, &["repaired"])["quantization"].is_null());
 }
 
 #[test]
@@ -150,13 +150,13 @@ fn identical_copies_load_and_are_repaired() {
     assert_mentions(&assert_loss(&job, "model", AUTO_ROUND), &[TWICE, "identical"]);
     repair(&job);
     let inode = |folder: &str, shard: &str| fs::metadata(job.path(folder).join(shard)).unwrap().ino();
-    assert_eq!(SHARDS.map(|shard| inode("model", shard) == inode("mended", shard)), [false, true]);
-    assert!(!assert_loss(&job, "mended", AUTO_ROUND).contains(TWICE));
-    for taken in ["mended", "model", "model/inner"] {
+    assert_eq!(SHARDS.map(|shard| inode("model", shard) == inode("repaired", shard)), [false, true]);
+    assert!(!assert_loss(&job, "repaired", AUTO_ROUND).contains(TWICE));
+    for taken in ["repaired", "model", "model/inner"] {
         assert_eq!(run(&job, &["model", "--repair", taken]).0, 1);
     }
 
-    fs::remove_dir_all(job.path("mended")).unwrap();
+    fs::remove_dir_all(job.path("repaired")).unwrap();
     fs::remove_dir_all(job.path("out")).unwrap();
     edit(&job, SHARDS[0], |tensors| *tensors.get_mut(TWICE).unwrap().2.last_mut().unwrap() ^= 1);
     assert_beyond_repair(&job, "conflicting duplicate", &[TWICE, SHARDS[0], SHARDS[1]]);
@@ -210,7 +210,7 @@ fn an_index_cannot_reach_outside_its_folder() {
         });
         assert_eq!(report(&job, &["model"])["faults"][0]["kind"], "broken index");
         job.fails("train", &["not a file beside it"]);
-        assert_eq!(run(&job, &["model", "--repair", "mended"]).0, 1);
+        assert_eq!(run(&job, &["model", "--repair", "repaired"]).0, 1);
     }
 }
 
@@ -247,12 +247,12 @@ fn another_key_prefix_is_named_and_repaired() {
         assert_fault(&job, "key prefix", &["another key prefix"]);
         job.fails("train", &["another key prefix", "--repair"]);
         repair(&job);
-        assert_loss(&job, "mended", DENSE);
+        assert_loss(&job, "repaired", DENSE);
     }
 }
 
 #[test]
-fn an_adapter_is_held_against_a_model_and_vllm() {
+fn an_adapter_is_checked_against_a_model_and_vllm() {
     let job = Job::case("qwen3-vl-moe");
     let path = |name: &str| golden(name).display().to_string();
     let adapter = path("cases/qwen3-vl-moe/init");
@@ -272,23 +272,25 @@ fn an_adapter_is_held_against_a_model_and_vllm() {
 }
 
 #[test]
-fn every_published_config_is_described() {
-    let Ok(folders) = fs::read_dir(repository("../shared/hub")) else {
-        return eprintln!("skipped: there is no ../shared/hub");
-    };
+fn every_model_is_described_without_its_shards() {
     let job = Job::case("qwen3-vl");
-    let describe = |name: &str| report(&job, &[&repository("../shared/hub").join(name).display().to_string()]);
-    for folder in folders.flatten().filter(|folder| folder.path().join("config.json").exists()) {
-        let found = describe(folder.file_name().to_str().unwrap());
-        assert_eq!(found["trainable"], true, "{found}");
-        assert!(found["layers"].is_u64(), "{found}");
+    let mut described = BTreeMap::new();
+    let folders = [golden("models"), repository("tests/formats")].map(|parent| parent.read_dir().unwrap());
+    for folder in folders.into_iter().flatten().flatten().filter(|folder| folder.path().join("config.json").exists()) {
+        let name = folder.file_name().into_string().unwrap();
+        for file in folder.path().read_dir().unwrap().flatten().map(|file| file.path()) {
+            if file.extension().is_some_and(|extension| extension == "json") {
+                job.write(&format!("{name}/{}", file.file_name().unwrap().display()), fs::read(&file).unwrap());
+            }
+        }
+        let found = report(&job, &[&name]);
+        assert!(found["trainable"] == true && found["estimated"] == true && found["layers"].is_u64(), "{found}");
         assert!(found["faults"].as_array().unwrap().iter().all(|fault| fault["kind"] == "missing shard"), "{found}");
+        described.insert(name, found);
     }
-    assert_eq!(describe("Qwen3.6-35B-A3B-NVFP4")["quantization"], "modelopt nvfp4 mixed with fp8");
-    assert_eq!(describe("Qwen3.8-27B-MLX-mixed4bit")["quantization"], "mlx int4, groups of 32");
-    let index: Value = vlft_weights::files::read_json(&repository(
-        "../shared/hub/Qwen3-VL-30B-A3B-Thinking/model.safetensors.index.json",
-    ))
-    .unwrap();
-    assert_eq!(describe("Qwen3-VL-30B-A3B-Thinking")["bytes"], index["metadata"]["total_size"]);
+    assert_eq!(described["modelopt"]["quantization"], "modelopt nvfp4 mixed with fp8");
+    assert_eq!(described["mlx-4bit"]["quantization"], "mlx int4, groups of 32");
+    let with_shards = report(&job, &[&golden("models/qwen3-vl-moe").display().to_string()]);
+    assert!(with_shards["estimated"] == false && with_shards["bytes"].is_u64());
+    assert_eq!(described["qwen3-vl-moe"]["bytes"], with_shards["bytes"]);
 }

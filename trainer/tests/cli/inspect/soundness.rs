@@ -7,7 +7,7 @@ use super::*;
 const SINGLE: &str = "model.safetensors";
 const POINTER: &str = "version https://git-lfs.github.com/spec/v1\n";
 
-/// With an adapter that fits it, in `adapter`.
+/// A dense model in `model`, and an adapter that fits it in `adapter`.
 fn dense() -> Job {
     let job = Job::case("qwen3-vl").with_model_copy("qwen3-vl");
     job.copy_in("cases/qwen3-vl/init", "adapter");
@@ -19,11 +19,11 @@ fn make_family_unknown(job: &Job) {
 }
 
 fn write_index(job: &Job, shards: &[&str]) {
-    let homes = shards.iter().flat_map(|&shard| read(job, shard).into_keys().map(move |name| (name, shard)));
-    job.write(INDEX, json!({"weight_map": BTreeMap::from_iter(homes)}).to_string());
+    let weight_map = shards.iter().flat_map(|&shard| read(job, shard).into_keys().map(move |name| (name, shard)));
+    job.write(INDEX, json!({"weight_map": BTreeMap::from_iter(weight_map)}).to_string());
 }
 
-/// Into `merged`. Returns whether it succeeded, and standard error.
+/// Merges into `merged`. Returns whether that succeeded, and standard error.
 fn merge(job: &Job) -> (bool, String) {
     let output = job.program().args("merge --model model --adapter adapter --out merged".split(' ')).output().unwrap();
     (output.status.success(), String::from_utf8(output.stderr).unwrap())
@@ -60,16 +60,16 @@ fn a_tensor_that_only_the_index_has_is_lost() {
     assert_not_merged(&job, &["do not match its config.json", "layers.0.input_layernorm"]);
     make_family_unknown(&job);
     assert_fault(&job, "lost tensor", &[INDEX, "layers.0.input_layernorm"]);
-    assert!(run(&job, &["model", "--repair", "mended"]).0 == 1 && !job.path("mended").exists());
+    assert!(run(&job, &["model", "--repair", "repaired"]).0 == 1 && !job.path("repaired").exists());
     assert_not_merged(&job, &["in no shard"]);
 
-    // As a converter leaves it: its source's, with other files and other names.
+    // A converter may copy the index of its source, which lists other files and other names.
     job.write(INDEX, json!({"weight_map": {"model.norm.weight": SHARDS[0]}}).to_string());
     assert_fault(&job, "stale index", &[INDEX]);
 }
 
 #[test]
-fn a_merge_and_an_adapters_report_hold_the_model_against_its_config() {
+fn a_merge_and_an_adapters_report_check_the_model_against_its_config() {
     let job = dense();
     edit(&job, SINGLE, |tensors| tensors.retain(|name, _| !name.ends_with("layers.0.input_layernorm.weight")));
     assert_not_merged(&job, &["missing", "layers.0.input_layernorm"]);
@@ -106,7 +106,7 @@ fn shards_may_be_numbered_from_zero() {
         }
         assert_fault(&job, "missing index", &[INDEX]);
         repair(&job);
-        assert_eq!(report(&job, &["mended"])["shards"], 2);
+        assert_eq!(report(&job, &["repaired"])["shards"], 2);
     }
 }
 
@@ -150,8 +150,8 @@ fn a_repair_stays_out_of_the_original_and_keeps_its_linked_folders() {
     }
     job.write("templates/tools.jinja", "text");
     symlink("../templates", job.path("model/additional_chat_templates")).unwrap();
-    job.write("mended/.vlft-partial/old", "half");
-    let (status, _, errors) = run(&job, &["model", "--repair", "model/nowhere/../../mended"]);
+    job.write("repaired/.vlft-partial/old", "half");
+    let (status, _, errors) = run(&job, &["model", "--repair", "model/nowhere/../../repaired"]);
     assert!(status == 0 && !job.path("model/nowhere").exists() && !job.path("model/inner").exists(), "{errors}");
-    assert_eq!(fs::read(job.path("mended/additional_chat_templates/tools.jinja")).unwrap(), b"text");
+    assert_eq!(fs::read(job.path("repaired/additional_chat_templates/tools.jinja")).unwrap(), b"text");
 }

@@ -3,26 +3,26 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{Contents, Update, by_ending, mismatch, pairs};
+use super::{Contents, Keys, Update, by_suffix, mismatch, pair_keys};
 use crate::Target;
 use crate::names::leaf;
-use crate::tensors::file::TensorReader;
+use crate::tensors::SafetensorsFile;
 
 pub(crate) const WEIGHTS: &str = "adapters.safetensors";
-pub(crate) const ENDINGS: [&str; 2] = [".lora_a", ".lora_b"];
+pub(crate) const SUFFIXES: [&str; 2] = [".lora_a", ".lora_b"];
 
 /// The attributes under which a LoRA layer keeps the layer that it wraps.
 const WRAPPED: [&str; 3] = ["linear", "original_layer", "embedding"];
 
 pub(super) fn factor(key: &str) -> Option<(&str, usize)> {
-    by_ending(key, &[ENDINGS, [".A", ".B"]])
+    by_suffix(key, &[SUFFIXES, [".A", ".B"]])
 }
 
-pub(super) fn read(file: &TensorReader, config: &Value) -> Result<Contents> {
+pub(super) fn read(file: &SafetensorsFile, config: &Value) -> Result<Contents> {
     let kind = config["fine_tune_type"].as_str().unwrap_or("lora");
     ensure!(kind == "lora", "adapter_config.json has fine_tune_type = {kind:?}; vlft reads plain LoRA adapters only");
     let settings = config.get("lora_parameters").filter(|parameters| !parameters.is_null()).unwrap_or(config);
-    let (pairs, others) = pairs(file, factor)?;
+    let Keys { pairs, others } = pair_keys(file, factor)?;
     let replacements = others.into_iter().map(|key| {
         let unwrapped = WRAPPED.iter().find_map(|inner| {
             let (module, tensor) = key.rsplit_once(&format!(".{inner}."))?;
@@ -48,14 +48,14 @@ pub(super) fn read(file: &TensorReader, config: &Value) -> Result<Contents> {
         let scale = settings["scale"].as_f64().or_else(|| Some(settings["alpha"].as_f64()? / rank as f64));
         let scale =
             scale.context("adapter_config.json has neither a scale nor an alpha; add the one used in training")?;
-        let is_embedding = is_table(leaf(&name));
+        let is_embedding = is_embedding_module(leaf(&name));
         let target = Target { name, experts, outputs, input_shape: vec![inputs] };
         Ok(Update { scale, is_embedding, ..Update::new(file, target, rank, keys)? })
     });
     Ok(Contents { updates: updates.collect::<Result<_>>()?, replacements, left_out: Vec::new() })
 }
 
-/// An embedding's factors have the same keys as any other's.
-fn is_table(module: &str) -> bool {
+/// An embedding's factors have the same keys as a linear layer's, so only the module's name tells them apart.
+fn is_embedding_module(module: &str) -> bool {
     module.starts_with("embed_tokens") || module.ends_with("embeddings") || ["wte", "wpe"].contains(&module)
 }

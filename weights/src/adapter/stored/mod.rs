@@ -8,39 +8,44 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::export::transposed;
-use crate::tensors::file::TensorReader;
-use crate::{Adapter, Factors, Target, files};
+use super::target::{Factors, Target};
+use crate::files::{self, MODEL_CONFIG};
+use crate::frozen::transposed;
+use crate::tensors::SafetensorsFile;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(super) const CONFIG: &str = "adapter_config.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Layout {
+pub enum AdapterLayout {
+    /// For PEFT, vLLM and vLLM-Omni; also for vlft, where all modules have one rank
     Peft,
-    /// mlx-lm's and mlx-vlm's.
+    /// For mlx-vlm and mlx-lm
     Mlx,
     /// ComfyUI's, kohya's or diffusers', with no config beside it.
+    #[value(skip)]
     SingleFile,
 }
 
 /// A low-rank update of one weight, or of a stack of experts: `scale · B A`.
 #[derive(Clone, Debug)]
 pub struct Update {
-    /// Named as the adapter's own tool names the module.
+    /// Its name is the one that the adapter's tool gives the module.
     pub target: Target,
     pub rank: usize,
     pub scale: f64,
-    /// The weight is a table, [inputs, outputs], whose inputs are tokens.
+    /// The weight is an embedding table, stored as [tokens, outputs].
     pub(crate) is_embedding: bool,
-    /// The file's `A` is for the outputs, and its `B` for the inputs.
-    pub(crate) is_exchanged: bool,
-    /// Of `A` and `B`.
+    /// The file has the factors swapped: its `A` is for the outputs, and its `B` for the inputs.
+    pub(crate) is_swapped: bool,
+    /// The keys of `A` and `B` in the file.
     pub(crate) keys: [String; 2],
 }
 
+/// A key of the adapter that is not used.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct LeftOut {
     pub key: String,
@@ -48,17 +53,17 @@ pub struct LeftOut {
 }
 
 /// The reason for leaving out a key that belongs to no module.
-const NO_FACTOR: &str = "not a LoRA factor";
+const NOT_A_FACTOR: &str = "not a LoRA factor";
 
 pub struct Lora {
-    layout: Layout,
-    pub(crate) file: TensorReader,
-    /// Null, where there is none.
+    pub layout: AdapterLayout,
+    pub(crate) file: SafetensorsFile,
+    /// adapter_config.json, or null for a single file.
     pub(crate) config: Value,
     pub(crate) contents: Contents,
 }
 
-/// What a file's keys stand for. Each key is in one of these.
+/// A file's keys by what they stand for. Each key is in exactly one of the fields.
 #[derive(Default)]
 pub(crate) struct Contents {
     pub(crate) updates: Vec<Update>,
@@ -71,31 +76,31 @@ impl Lora {
     /// Reads the header and the config. `path` is an adapter's folder, its config or its safetensors file.
     pub fn open(path: &Path) -> Result<Self> {
         let path = weights_file(path)?;
-        let file = TensorReader::open(&path)?;
-        let config_path = path.with_file_name(Adapter::CONFIG);
-        let layout = if file.names().iter().any(|key| mlx::factor(key).is_some()) {
-            Layout::Mlx
-        } else if path.ends_with(Adapter::WEIGHTS) || file.names().iter().any(|key| key.starts_with("base_model.")) {
-            Layout::Peft
+        let file = SafetensorsFile::open(&path)?;
+        let config_path = path.with_file_name(CONFIG);
+        let layout = if file.tensors.keys().any(|key| mlx::factor(key).is_some()) {
+            AdapterLayout::Mlx
+        } else if path.ends_with(peft::WEIGHTS) || file.tensors.keys().any(|key| key.starts_with("base_model.")) {
+            AdapterLayout::Peft
         } else {
-            Layout::SingleFile
+            AdapterLayout::SingleFile
         };
         let config = match layout {
-            Layout::SingleFile => Value::Null,
+            AdapterLayout::SingleFile => Value::Null,
             _ if config_path.exists() => files::read_json(&config_path)?,
             _ => bail!("{} is missing, and with it the adapter's scale; put it back", config_path.display()),
         };
         let contents = match layout {
-            Layout::Peft => peft::read(&file, &config),
-            Layout::Mlx => mlx::read(&file, &config),
-            Layout::SingleFile => single_file::read(&file),
+            AdapterLayout::Peft => peft::read(&file, &config),
+            AdapterLayout::Mlx => mlx::read(&file, &config),
+            AdapterLayout::SingleFile => single_file::read(&file),
         };
         let contents = contents.with_context(|| format!("cannot use the adapter {}", path.display()))?;
         if contents.updates.is_empty()
             && let Some(LeftOut { key, reason }) =
-                contents.left_out.first().filter(|left_out| left_out.reason != NO_FACTOR)
+                contents.left_out.first().filter(|left_out| left_out.reason != NOT_A_FACTOR)
         {
-            bail!("{} has no module that vlft can use: {key}, for one, is {reason}", path.display());
+            bail!("{} has no module that vlft can use: for example, {key} is {reason}", path.display());
         }
         ensure!(
             !contents.updates.is_empty(),
@@ -106,18 +111,13 @@ impl Lora {
         Ok(Self { layout, file, config, contents })
     }
 
-    /// The folder that its file is in.
     pub fn folder(&self) -> &Path {
         self.path().parent().unwrap_or(Path::new(""))
     }
 
-    pub fn layout(&self) -> Layout {
-        self.layout
-    }
-
     /// The safetensors file.
     pub fn path(&self) -> &Path {
-        self.file.path()
+        &self.file.path
     }
 
     pub fn updates(&self) -> &[Update] {
@@ -135,48 +135,41 @@ impl Lora {
 
     /// Whether the scale depends on which version of mlx-vlm trained the adapter, which its files do not say.
     pub fn has_uncertain_scale(&self) -> bool {
-        self.layout == Layout::Mlx && self.config["lora_parameters"].is_null() && self.largest_rank() > 1
+        self.layout == AdapterLayout::Mlx && self.config["lora_parameters"].is_null() && self.largest_rank() > 1
     }
 
-    /// Whether mlx-vlm trained it on a model that `model` becomes only once MLX has quantized it.
+    /// Whether mlx-vlm trained the adapter on quantized weights, while the model in the folder `model` is not
+    /// quantized.
     pub fn needs_mlx_rounding(&self, model: &Path) -> Result<bool> {
         let was_quantized = self.config["base_quantization"].as_object().is_some_and(|layers| !layers.is_empty());
-        Ok(was_quantized && files::read_json::<Value>(&model.join("config.json"))?["quantization"].is_null())
+        Ok(was_quantized && files::read_json::<Value>(&model.join(MODEL_CONFIG))?["quantization"].is_null())
     }
 
-    /// Without the scale.
+    /// Reads an update's factors, unscaled.
     pub(crate) fn factors(&self, update: &Update) -> Result<Factors> {
-        let [a, b] = update.keys.each_ref().map(|key| self.finite(key, self.file.values(key)?));
-        let a = a?;
-        let b = b?;
+        let a = self.finite_values(&update.keys[0])?;
+        let b = self.finite_values(&update.keys[1])?;
         let Update { target, rank, .. } = update;
         Ok(match self.layout {
-            Layout::Mlx if target.experts.is_some() => Factors { a, b: transposed(&b, target.outputs, *rank) },
-            Layout::Mlx => Factors { a: transposed(&a, target.inputs(), *rank), b },
-            _ if update.is_exchanged => Factors { a: exchanged(target).b_from_peft(*rank, &b), b: a },
+            AdapterLayout::Mlx if target.experts.is_some() => Factors { a, b: transposed(&b, target.outputs, *rank) },
+            AdapterLayout::Mlx => Factors { a: transposed(&a, target.inputs(), *rank), b },
+            _ if update.is_swapped => Factors { a: swapped(target).b_from_peft(*rank, &b), b: a },
             _ => Factors { a, b: target.b_from_peft(*rank, &b) },
         })
     }
 
-    pub(crate) fn finite(&self, key: &str, values: Vec<f32>) -> Result<Vec<f32>> {
+    fn finite_values(&self, key: &str) -> Result<Vec<f32>> {
+        let values = self.file.values(key)?;
         let path = self.path().display();
         let is_finite = values.iter().all(|value| value.is_finite());
         ensure!(is_finite, "{path}: {key} holds NaN or infinity; use an earlier checkpoint of the adapter");
         Ok(values)
     }
-
-    /// The narrowest float that holds both factors as they are.
-    pub(crate) fn dtype(&self, update: &Update) -> Dtype {
-        match update.keys.each_ref().map(|key| self.file.dtype(key)) {
-            [a @ (Dtype::BF16 | Dtype::F16), b] if a == b => a,
-            _ => Dtype::F32,
-        }
-    }
 }
 
 impl Update {
     /// From `A`, [matrices * rank, inputs], and `B`, [outputs, matrices * rank], as PyTorch's tools store them.
-    fn from_shapes(file: &TensorReader, name: &str, keys: [String; 2]) -> Result<Self> {
+    fn from_shapes(file: &SafetensorsFile, name: &str, keys: [String; 2]) -> Result<Self> {
         let (rank, outputs, input_shape) = match keys.each_ref().map(|key| file.shape(key)) {
             [[rank, inputs @ ..], [outputs, columns, kernel @ ..]]
                 if rank == columns && !inputs.is_empty() && kernel.iter().all(|&side| side == 1) =>
@@ -188,11 +181,11 @@ impl Update {
         Self::new(file, Target { name: name.to_owned(), experts: None, outputs, input_shape }, rank, keys)
     }
 
-    fn new(file: &TensorReader, target: Target, rank: usize, keys: [String; 2]) -> Result<Self> {
+    fn new(file: &SafetensorsFile, target: Target, rank: usize, keys: [String; 2]) -> Result<Self> {
         if keys.iter().any(|key| file.shape(key).contains(&0)) {
             return Err(mismatch(file, &keys));
         }
-        Ok(Self { target, rank, scale: 1.0, is_embedding: false, is_exchanged: false, keys })
+        Ok(Self { target, rank, scale: 1.0, is_embedding: false, is_swapped: false, keys })
     }
 
     pub(crate) fn is_convolution(&self) -> bool {
@@ -200,22 +193,26 @@ impl Update {
     }
 }
 
-fn mismatch(file: &TensorReader, [a, b]: &[String; 2]) -> anyhow::Error {
-    anyhow::anyhow!("{a} is {:?} and {b} is {:?}, which are no LoRA's two factors", file.shape(a), file.shape(b))
+fn mismatch(file: &SafetensorsFile, [a, b]: &[String; 2]) -> anyhow::Error {
+    anyhow::anyhow!("{a} is {:?} and {b} is {:?}, which is not a LoRA pair", file.shape(a), file.shape(b))
 }
 
-fn exchanged(target: &Target) -> Target {
+/// `target` with its inputs and outputs swapped.
+fn swapped(target: &Target) -> Target {
     Target { outputs: target.inputs(), input_shape: vec![target.outputs], ..target.clone() }
 }
 
-/// The keys of `A` and `B` by their module's name, and the keys that are neither.
-type Pairs = (BTreeMap<String, [String; 2]>, Vec<String>);
+struct Keys {
+    /// The keys of `A` and `B`, by their module's name.
+    pairs: BTreeMap<String, [String; 2]>,
+    others: Vec<String>,
+}
 
-/// `factor` gives a key's module, and 0 for `A` or 1 for `B`.
-fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) -> Result<Pairs> {
+/// `factor` gives the module of a factor's key, and 0 for `A` or 1 for `B`.
+fn pair_keys(file: &SafetensorsFile, factor: impl Fn(&str) -> Option<(&str, usize)>) -> Result<Keys> {
     let mut pairs = BTreeMap::<String, [String; 2]>::new();
     let mut others = Vec::new();
-    for key in file.names() {
+    for key in file.tensors.keys().cloned() {
         let Some((module, which)) = factor(&key) else {
             others.push(key);
             continue;
@@ -227,23 +224,23 @@ fn pairs(file: &TensorReader, factor: impl Fn(&str) -> Option<(&str, usize)>) ->
     for [a, b] in pairs.values() {
         ensure!(!a.is_empty() && !b.is_empty(), "{a}{b} lacks its other factor; save the adapter again");
     }
-    Ok((pairs, others))
+    Ok(Keys { pairs, others })
 }
 
-/// The module, and 0 or 1, if `key` has the first or second ending of a pair.
-fn by_ending<'a>(key: &'a str, endings: &[[&str; 2]]) -> Option<(&'a str, usize)> {
-    endings.as_flattened().iter().enumerate().find_map(|(at, ending)| Some((key.strip_suffix(ending)?, at % 2)))
+/// If `key` ends in one of the `[A, B]` suffixes: its module, and 0 for `A` or 1 for `B`.
+fn by_suffix<'a>(key: &'a str, suffixes: &[[&str; 2]]) -> Option<(&'a str, usize)> {
+    suffixes.as_flattened().iter().enumerate().find_map(|(at, suffix)| Some((key.strip_suffix(suffix)?, at % 2)))
 }
 
 fn weights_file(path: &Path) -> Result<PathBuf> {
     ensure!(path.exists(), "there is no adapter at {}; name its folder or its safetensors file", path.display());
     let path = match path.parent() {
         _ if path.is_dir() => path,
-        Some(folder) if path.ends_with(Adapter::CONFIG) && folder.as_os_str().is_empty() => Path::new("."),
-        Some(folder) if path.ends_with(Adapter::CONFIG) => folder,
+        Some(folder) if path.ends_with(CONFIG) && folder.as_os_str().is_empty() => Path::new("."),
+        Some(folder) if path.ends_with(CONFIG) => folder,
         _ => return Ok(path.to_owned()),
     };
-    let names = [Adapter::WEIGHTS, mlx::WEIGHTS, "weights.safetensors"];
+    let names = [peft::WEIGHTS, mlx::WEIGHTS, "weights.safetensors"];
     names.iter().map(|name| path.join(name)).find(|file| file.exists()).with_context(|| {
         let remedy = if path.join("adapter").is_dir() {
             format!("use {}", path.join("adapter").display())
@@ -252,6 +249,6 @@ fn weights_file(path: &Path) -> Result<PathBuf> {
         } else {
             "name its safetensors file".to_owned()
         };
-        format!("{} is no adapter: it has neither {} nor {}; {remedy}", path.display(), names[0], names[1])
+        format!("{} is not an adapter: it has neither {} nor {}; {remedy}", path.display(), names[0], names[1])
     })
 }

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::companions::CONFIG;
+use crate::export::ModelLayout;
 use crate::export::encode::{Encoding, Float};
-use crate::export::transposed;
+use crate::files::{self, MODEL_CONFIG};
+use crate::frozen::transposed;
+use crate::layout::as_matrices;
 use crate::names::{self, DOWN, GATE_UP};
-use crate::tensors::file::Declaration;
-use crate::{Catalog, Layout, LogicalWeight, Place, StoredTensor, files};
+use crate::tensors::Declaration;
+use crate::{Catalog, Layout, LogicalWeight, Place, StoredTensor};
 
 pub(super) struct Base {
     pub(super) config: Value,
@@ -20,52 +22,43 @@ pub(super) struct Base {
     pub(super) weights: Vec<Weight>,
 }
 
-/// A weight as it will be written: under this name, in this shape, to this shard.
+/// A weight, or another tensor of the checkpoint, with the name, shape and shard that it will be written with.
+#[derive(Default)]
 pub(super) struct Weight {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
     pub(super) shard: Arc<str>,
     /// A stack of experts whose shape is [experts, inputs, outputs].
     pub(super) is_transposed: bool,
-    /// How it is stored, if vlft can write that.
+    /// How it is stored. None for a format that vlft does not write.
     pub(super) encoding: Option<Encoding>,
-    /// It is in four bits, or a part of the same stack of experts is.
+    /// The tensors that it is stored in. A stack that the merge makes out of single experts has none.
+    pub(super) tensors: Vec<StoredTensor>,
+    /// Where its values come from: one weight, or each expert's matrices in order. Empty for tensors like position ids.
+    sources: Vec<LogicalWeight>,
+    pub(super) is_activation_scale: bool,
+    /// It is stored in four bits, or another part of the same stack of experts is.
     has_four_bits: bool,
-    origin: Origin,
-}
-
-enum Origin {
-    Stored(LogicalWeight),
-    /// The experts' own matrices, all of one shape, in the order of the stack's rows.
-    Experts(Vec<LogicalWeight>),
-    /// It has a meaning only beside the quantized weights.
-    ActivationScale(StoredTensor),
-    /// Such as position ids.
-    Other(StoredTensor),
 }
 
 impl Base {
     pub(super) fn new(catalog: &Catalog) -> Result<Self> {
-        let stack = |weight: &LogicalWeight| Place::of(&names::common(&weight.name)).name;
-        let narrow = BTreeSet::from_iter(
-            catalog.weights.values().filter(|weight| weight.format.layout.is_four_bit()).map(stack),
-        );
-        let stored = |weight: &LogicalWeight| Weight {
-            has_four_bits: narrow.contains(&stack(weight)),
-            ..Weight::stored(weight)
-        };
-        let beside = |tensor: &StoredTensor, origin: fn(_) -> _| Weight::new(tensor, None, origin(tensor.clone()));
-        let weights = catalog.weights.values().map(stored);
-        let scales = catalog.activation_scales.iter().map(|tensor| beside(tensor, Origin::ActivationScale));
-        let others = catalog.others.iter().map(|tensor| beside(tensor, Origin::Other));
-        let weights = weights.chain(scales).chain(others).collect();
-        let config = files::read_json(&catalog.folder.join(CONFIG))?;
+        let fused_name = |weight: &LogicalWeight| Place::of(&names::canonical(&weight.name)).name;
+        let four_bit = catalog.weights.values().filter(|weight| weight.format.layout.is_four_bit());
+        let four_bit = BTreeSet::from_iter(four_bit.map(fused_name));
+        let stored =
+            |weight| Weight { has_four_bits: four_bit.contains(&fused_name(weight)), ..Weight::stored(weight) };
+        let scale = |tensor| Weight { is_activation_scale: true, ..Weight::opaque(tensor) };
+        let mut weights = Vec::from_iter(catalog.weights.values().map(stored));
+        weights.extend(catalog.activation_scales.iter().map(scale).chain(catalog.others.iter().map(Weight::opaque)));
+        let config = files::read_json(&catalog.folder.join(MODEL_CONFIG))?;
         let mut base = Self { config, for_mlx: catalog.packaging().for_mlx, weights };
         base.orient_experts();
         Ok(base)
     }
 
-    /// One square matrix fits either way, but the first stack has twice as many outputs as the second has inputs.
+    /// Finds the stacks that are stored transposed. A square matrix fits either way, so this compares a layer's two
+    /// stacks: gate_up_proj has twice as many outputs as down_proj has inputs.
     fn orient_experts(&mut self) {
         let stacks = self.weights.iter().filter(|weight| weight.is_stack());
         let shapes: BTreeMap<_, _> = stacks.map(|weight| (weight.name.clone(), weight.shape.clone())).collect();
@@ -80,14 +73,14 @@ impl Base {
         }
     }
 
-    /// Quantizers store Qwen3-VL's experts one by one, but transformers reads them only in the published stacks.
+    /// Joins experts that are stored one by one into stacks, for a model that transformers reads only that way.
     pub(super) fn stack_experts(&mut self) -> Result<()> {
-        if self.config["model_type"] != "qwen3_vl_moe" {
+        if !ModelLayout::of(&self.config).needs_stacked_experts {
             return Ok(());
         }
         let mut stacks = BTreeMap::<_, BTreeMap<_, _>>::new();
-        self.weights.retain(|weight| match (Place::of(&weight.name), &weight.origin) {
-            (Place { name, expert: Some(expert), half }, Origin::Stored(stored)) => {
+        self.weights.retain(|weight| match (Place::of(&weight.name), weight.sources.first()) {
+            (Place { name, expert: Some(expert), half }, Some(stored)) => {
                 stacks.entry(name).or_default().insert((expert, half), stored.clone());
                 false
             }
@@ -97,43 +90,38 @@ impl Base {
             let experts = parts.keys().next_back().map_or(0, |(last, _)| last + 1);
             let halves = if parts.keys().any(|(_, half)| half.is_some()) { 2 } else { 1 };
             let parts: Vec<_> = parts.into_values().collect();
-            let first = Weight::stored(&parts[0]);
             let [_, rows, cols] = parts[0].stack();
             ensure!(
                 parts.len() == experts * halves && parts.iter().all(|part| part.shape == [rows, cols]),
                 "some of the matrices of {name} are missing or have another shape; download the model again"
             );
-            let has_four_bits = parts.iter().any(|part| part.format.layout.is_four_bit());
-            let shape = vec![experts, cols, halves * rows];
-            let origin = Origin::Experts(parts);
             self.weights.push(Weight {
                 name,
-                shape,
+                shape: vec![experts, cols, halves * rows],
+                shard: parts[0].tensors[0].shard.clone(),
                 is_transposed: true,
-                encoding: None,
-                has_four_bits,
-                origin,
-                ..first
+                has_four_bits: parts.iter().any(|part| part.format.layout.is_four_bit()),
+                sources: parts,
+                ..Weight::default()
             });
         }
         Ok(())
     }
 
     pub(super) fn is_tied(&self) -> bool {
-        let stated = [&self.config, &self.config["text_config"]].map(|part| part["tie_word_embeddings"].as_bool());
-        stated[0]
-            .or(stated[1])
-            .unwrap_or_else(|| !self.weights.iter().any(|weight| weight.name.ends_with("lm_head.weight")))
+        let stated =
+            [&self.config, &self.config["text_config"]].iter().find_map(|part| part["tie_word_embeddings"].as_bool());
+        stated.unwrap_or_else(|| !self.weights.iter().any(|weight| weight.name.ends_with("lm_head.weight")))
     }
 
-    /// Whether it is quantized as `--format fp8` would do it.
+    /// Whether the model is already in the block FP8 that `--format fp8` writes.
     pub(super) fn is_block_fp8(&self) -> bool {
         let mut quantized = self.weights.iter().filter(|weight| weight.is_quantized()).peekable();
-        let is_block = |weight: &Weight| weight.parts().iter().any(|part| part.name.ends_with("_scale_inv"));
+        let is_block = |weight: &Weight| weight.tensors.iter().any(|part| part.name.ends_with("_scale_inv"));
         quantized.peek().is_some() && quantized.all(is_block)
     }
 
-    /// The type of most values, if the model is not quantized.
+    /// The float type that holds the most parameters. None if the model is quantized.
     pub(super) fn main_float(&self) -> Option<Float> {
         let values = |float| {
             let matching = self.weights.iter().filter(|weight| weight.encoding == Some(Encoding::Float(float)));
@@ -145,23 +133,27 @@ impl Base {
 }
 
 impl Weight {
-    fn new(tensor: &StoredTensor, encoding: Option<Encoding>, origin: Origin) -> Self {
+    /// A tensor that can only be copied.
+    fn opaque(tensor: &StoredTensor) -> Self {
         let StoredTensor { name, shape, shard, .. } = tensor.clone();
-        Self { name, shape, shard, is_transposed: false, encoding, has_four_bits: false, origin }
+        Self { name, shape, shard, tensors: vec![tensor.clone()], ..Self::default() }
     }
 
     fn stored(stored: &LogicalWeight) -> Self {
-        let weight = Self::new(&stored.tensors[0], encoding(stored), Origin::Stored(stored.clone()));
-        // A float keeps the shape that it has in the file, also where that is a convolution in MLX's order.
-        if weight.is_quantized() {
-            Self { name: stored.name.clone(), shape: stored.shape.clone(), ..weight }
-        } else {
-            weight
+        let first = &stored.tensors[0];
+        Self {
+            name: stored.name.clone(),
+            // A float keeps the shape that it has in the file, even a convolution in MLX's order.
+            shape: if stored.format.layout.is_quantized() { &stored.shape } else { &first.shape }.clone(),
+            encoding: encoding(stored),
+            tensors: stored.tensors.to_vec(),
+            sources: vec![stored.clone()],
+            ..Self::opaque(first)
         }
     }
 
     pub(super) fn is_stack(&self) -> bool {
-        let name = Place::of(&names::common(&self.name)).name;
+        let name = Place::of(&names::canonical(&self.name)).name;
         self.shape.len() == 3 && name.rsplit('.').nth(1) == Some("experts")
     }
 
@@ -169,83 +161,58 @@ impl Weight {
     pub(super) fn stack(&self) -> [usize; 3] {
         match self.shape[..] {
             [experts, inputs, outputs] if self.is_transposed => [experts, outputs, inputs],
-            [experts, outputs, inputs] if self.is_stack() => [experts, outputs, inputs],
-            [outputs, _, ..] => [1, outputs, self.shape[1..].iter().product()],
-            _ => [1, 1, self.shape.iter().product()],
-        }
-    }
-
-    fn sources(&self) -> &[LogicalWeight] {
-        match &self.origin {
-            Origin::Stored(stored) => std::slice::from_ref(stored),
-            Origin::Experts(parts) => parts,
-            Origin::ActivationScale(_) | Origin::Other(_) => &[],
-        }
-    }
-
-    /// The tensors that it is stored in. A stack that is still to be made has none.
-    pub(super) fn parts(&self) -> &[StoredTensor] {
-        match &self.origin {
-            Origin::Stored(stored) => &stored.tensors,
-            Origin::Experts(_) => &[],
-            Origin::ActivationScale(tensor) | Origin::Other(tensor) => std::slice::from_ref(tensor),
+            _ => as_matrices(&self.shape, self.is_stack()),
         }
     }
 
     pub(super) fn declarations(&self) -> Vec<Declaration> {
         let declare =
             |part: &StoredTensor| Declaration { name: part.name.clone(), dtype: part.dtype, shape: part.shape.clone() };
-        self.parts().iter().map(declare).collect()
+        self.tensors.iter().map(declare).collect()
     }
 
     /// Whether it holds numbers that an adapter can change.
-    pub(super) fn is_real(&self) -> bool {
-        !self.sources().is_empty()
+    pub(super) fn is_adaptable(&self) -> bool {
+        !self.sources.is_empty()
     }
 
     pub(super) fn is_quantized(&self) -> bool {
-        self.sources().iter().any(|source| source.format.layout.is_quantized())
-    }
-
-    pub(super) fn is_activation_scale(&self) -> bool {
-        matches!(self.origin, Origin::ActivationScale(_))
+        self.sources.iter().any(|source| source.format.layout.is_quantized())
     }
 
     pub(super) fn is_projection(&self) -> bool {
-        let is_matrix = self.is_real() && (self.shape.len() == 2 || self.is_stack());
+        let is_matrix = self.is_adaptable() && (self.shape.len() == 2 || self.is_stack());
         is_matrix && names::is_projection(&Place::of(&self.name).name)
     }
 
-    /// As in training, what is already in four bits is not rounded again.
+    /// Whether training with NF4 rounds this weight. Four-bit weights are not rounded again.
     pub(super) fn takes_nf4(&self) -> bool {
         self.is_projection() && !self.has_four_bits
     }
 
     pub(super) fn format_name(&self) -> String {
-        self.sources().first().map(|source| source.format.to_string()).unwrap_or_default()
+        self.sources.first().map(|source| source.format.to_string()).unwrap_or_default()
     }
 
-    /// `rows` count on through the matrices of [`Weight::stack`].
+    /// The values of `rows`, which are numbered on through the matrices of [`Weight::stack`].
     pub(super) fn rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         let [matrices, height, cols] = self.stack();
-        let sources = self.sources();
         let mut out = vec![0.0; rows.len() * cols];
-        match &self.origin {
-            Origin::Stored(original) if self.is_transposed => {
-                for (matrix, own_rows, at) in pieces(rows, height) {
+        match &self.sources[..] {
+            // Single experts are never stored transposed, even if the stack that is made of them is written that way.
+            [original] if self.is_transposed && !self.tensors.is_empty() => {
+                for (matrix, piece_rows, at) in split_rows(rows, height) {
                     let mut stored = vec![0.0; height * cols];
                     original.decode_rows(matrix * cols..(matrix + 1) * cols, &mut stored)?;
-                    let turned = &transposed(&stored, cols, height)[own_rows.start * cols..own_rows.end * cols];
-                    out[at * cols..][..turned.len()].copy_from_slice(turned);
+                    let wanted = &transposed(&stored, cols, height)[piece_rows.start * cols..piece_rows.end * cols];
+                    out[at * cols..][..wanted.len()].copy_from_slice(wanted);
                 }
             }
-            Origin::Stored(original) if !self.is_quantized() => {
-                original.tensors[0].read_reals(rows.start * cols, &mut out)
-            }
-            _ => {
-                for (source, own_rows, at) in pieces(rows, matrices * height / sources.len()) {
-                    let len = own_rows.len() * cols;
-                    sources[source].decode_rows(own_rows, &mut out[at * cols..][..len])?;
+            [original] if !self.is_quantized() => original.tensors[0].read_floats(rows.start * cols, &mut out),
+            sources => {
+                for (source, piece_rows, at) in split_rows(rows, matrices * height / sources.len()) {
+                    let len = piece_rows.len() * cols;
+                    sources[source].decode_rows(piece_rows, &mut out[at * cols..][..len])?;
                 }
             }
         }
@@ -254,12 +221,12 @@ impl Weight {
 
     /// Takes what has been read out of resident memory.
     pub(super) fn release(&self) {
-        self.sources().iter().for_each(LogicalWeight::release);
+        self.sources.iter().for_each(LogicalWeight::release);
     }
 }
 
-/// Cuts `rows` at multiples of `height`: each piece's number, its rows there, and its place among `rows`.
-fn pieces(rows: Range<usize>, height: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+/// Splits `rows` among pieces of `height` rows. Yields (the piece, the rows inside it, their offset in `rows`).
+fn split_rows(rows: Range<usize>, height: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
     (rows.start / height..rows.end.div_ceil(height)).map(move |piece| {
         let start = rows.start.max(piece * height);
         let end = rows.end.min((piece + 1) * height);
@@ -267,7 +234,7 @@ fn pieces(rows: Range<usize>, height: usize) -> impl Iterator<Item = (usize, Ran
     })
 }
 
-/// The encoding that fills exactly the weight's own tensors, if there is one.
+/// The encoding that would write tensors of exactly the types and sizes that the weight is stored in, if there is one.
 fn encoding(weight: &LogicalWeight) -> Option<Encoding> {
     let float = Float::of(weight.tensors.last()?.dtype)?;
     let encoding = match weight.format.layout {
@@ -279,6 +246,6 @@ fn encoding(weight: &LogicalWeight) -> Option<Encoding> {
         _ => return None,
     };
     let parts = encoding.parts(&weight.name, &weight.shape);
-    let ours = parts.iter().map(|part| (part.dtype, part.bytes()));
-    ours.eq(weight.tensors.iter().map(|part| (part.dtype, part.size()))).then_some(encoding)
+    let written = parts.iter().map(|part| (part.dtype, part.bytes()));
+    written.eq(weight.tensors.iter().map(|part| (part.dtype, part.size()))).then_some(encoding)
 }

@@ -1,101 +1,88 @@
 //! The files beside a merged model's shards: its config, its index, and the base's tokenizer and processor.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use safetensors::Dtype;
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::plan::{Outcome, Plan};
-use crate::catalog::index::{INDEX, SINGLE_FILE};
+use super::plan::{OutputFormat, Plan};
+use crate::catalog::index::{self, INDEX, SINGLE_FILE};
 use crate::export::encode::Float;
-use crate::staging::{Staging, entries};
-use crate::tensors::file::TensorReader;
-use crate::{Adapter, files};
+use crate::files::{self, MODEL_CONFIG};
+use crate::tensors::SafetensorsFile;
+use crate::{Adapter, Staging};
 
-pub(super) const CONFIG: &str = "config.json";
-
-/// Weights that lack the adapter, and that a loader might prefer to the merged ones.
-const WEIGHT_ENDINGS: [&str; 10] =
+/// Other weight files are not copied: they lack the adapter, and a loader might prefer them to the merged ones.
+const WEIGHT_SUFFIXES: [&str; 10] =
     [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json"];
 const QUANTIZATION_FILES: [&str; 5] =
     ["hf_quant_config.json", "quant_config.json", "quantization_config.json", "quantize_config.json", "recipe.yaml"];
 const QUANTIZATION_KEYS: [&str; 3] = ["quantization_config", "quantization", "compression_config"];
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// Copies the base's small files, and its draft layer. Returns the names of the weight files and folders that stay
-/// behind.
+/// Copies the base's small files, and any file with its draft layer. Returns the weight files and folders left out.
 pub(super) fn copy(base: &Path, plan: &Plan, staging: &Staging) -> Result<Vec<String>> {
     let shards = BTreeSet::from_iter(plan.jobs.iter().map(|job| &*job.weight.shard));
-    let mut left = Vec::new();
-    for path in entries(base)? {
+    let mut not_copied = Vec::new();
+    for path in files::list(base)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let is_outdated = plan.outcome != Outcome::Same && QUANTIZATION_FILES.contains(&name.as_str());
-        if name.starts_with('.')
-            || shards.contains(name.as_str())
-            || [CONFIG, INDEX].contains(&name.as_str())
-            || is_outdated
-        {
+        let is_outdated = plan.format != OutputFormat::Same && QUANTIZATION_FILES.contains(&name.as_str());
+        let is_rewritten = shards.contains(name.as_str()) || [MODEL_CONFIG, INDEX].contains(&name.as_str());
+        if name.starts_with('.') || is_rewritten || is_outdated {
             continue;
         }
-        let is_weights = WEIGHT_ENDINGS.iter().any(|end| name.ends_with(end));
+        let is_weights = WEIGHT_SUFFIXES.iter().any(|end| name.ends_with(end));
         if name == TEMPLATES {
             files::create_folder(&staging.path(TEMPLATES))?;
-            entries(&path)?.iter().try_for_each(|file| copy_file(file, &staging.path(file.strip_prefix(base)?)))?;
+            files::list(&path)?
+                .iter()
+                .try_for_each(|file| files::copy(file, &staging.path(file.strip_prefix(base)?)))?;
         } else if path.is_file() && name != Adapter::CONFIG && (!is_weights || is_draft_layer(&path, plan)) {
-            copy_file(&path, &staging.path(&name))?;
+            files::copy(&path, &staging.path(&name))?;
         } else {
-            left.push(name);
+            not_copied.push(name);
         }
     }
-    Ok(left)
+    Ok(not_copied)
 }
 
 /// Whether a file has only the draft layer for speculative decoding, in a format that the merge's config describes.
 fn is_draft_layer(path: &Path, plan: &Plan) -> bool {
-    TensorReader::open(path).is_ok_and(|file| {
-        let is_plain = |name: &str| matches!(file.dtype(name), Dtype::BF16 | Dtype::F16 | Dtype::F32);
+    SafetensorsFile::open(path).is_ok_and(|file| {
         let is_draft = |name: &str| name.split('.').any(|part| part == "mtp");
-        file.names().iter().all(|name| is_draft(name) && (plan.outcome == Outcome::Same || is_plain(name)))
+        file.tensors
+            .values()
+            .all(|tensor| is_draft(&tensor.name) && (plan.format == OutputFormat::Same || tensor.is_float()))
     })
-}
-
-/// Not `fs::copy`, which would keep a cache's read-only permissions.
-fn copy_file(from: &Path, to: &Path) -> Result<()> {
-    let copy = || {
-        let mut file = fs::File::create(to)?;
-        std::io::copy(&mut fs::File::open(from)?, &mut file)?;
-        file.sync_all()
-    };
-    copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }
 
 pub(super) fn write_index(base: &Path, plan: &Plan, staging: &Staging) -> Result<()> {
     let tensors =
         plan.jobs.iter().flat_map(|job| job.tensors().into_iter().map(|tensor| (tensor.name, &*job.weight.shard)));
-    let homes: BTreeMap<_, _> = tensors.collect();
-    if !base.join(INDEX).exists() && homes.values().all(|shard| *shard == SINGLE_FILE) {
+    let weight_map: BTreeMap<_, _> = tensors.collect();
+    if !base.join(INDEX).exists() && weight_map.values().all(|shard| *shard == SINGLE_FILE) {
         return Ok(());
     }
-    files::write_json(&staging.path(INDEX), &json!({"metadata": {"total_size": plan.bytes()}, "weight_map": homes}))
+    index::write(&staging.path(INDEX), plan.bytes(), &weight_map)
 }
 
 pub(super) fn write_config(base: &Path, plan: &Plan, staging: &Staging) -> Result<()> {
-    let original: Value = files::read_json(&base.join(CONFIG))?;
+    let original: Value = files::read_json(&base.join(MODEL_CONFIG))?;
     let mut config = original.clone();
-    if plan.outcome != Outcome::Same {
-        let dtype = match plan.outcome {
-            Outcome::Float(Float::F32) => Some("float32"),
-            Outcome::Float(_) => Some("bfloat16"),
+    if plan.format != OutputFormat::Same {
+        let dtype = match plan.format {
+            OutputFormat::Float(Float::F32) => Some("float32"),
+            OutputFormat::Float(_) => Some("bfloat16"),
             _ => None,
         };
         remove_quantization(&mut config, dtype);
     }
-    if let Outcome::Fp8 { block } = plan.outcome {
-        let plain =
-            plan.jobs.iter().filter(|job| job.weight.is_real() && job.weight.shape.len() > 1 && !job.is_quantized());
+    if let OutputFormat::Fp8 { block } = plan.format {
+        let plain = plan
+            .jobs
+            .iter()
+            .filter(|job| job.weight.is_adaptable() && job.weight.shape.len() > 1 && !job.is_quantized());
         let modules: BTreeSet<_> =
             plain.map(|job| job.weight.name.trim_end_matches(".weight")).chain(["lm_head"]).collect();
         // vLLM reads the first list, and transformers the second.
@@ -109,9 +96,9 @@ pub(super) fn write_config(base: &Path, plan: &Plan, staging: &Staging) -> Resul
         });
     }
     if config == original {
-        copy_file(&base.join(CONFIG), &staging.path(CONFIG))
+        files::copy(&base.join(MODEL_CONFIG), &staging.path(MODEL_CONFIG))
     } else {
-        files::write_json(&staging.path(CONFIG), &config)
+        files::write_json(&staging.path(MODEL_CONFIG), &config)
     }
 }
 

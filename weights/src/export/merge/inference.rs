@@ -1,12 +1,11 @@
-//! Makes a merged model's own files ask it as the adapter was trained and scored.
+//! Edits a merged model's processor, template and generation files, so that servers run it as the adapter was scored.
 
 use std::fs;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::files;
-use crate::staging::Staging;
+use crate::{Staging, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImageSize {
@@ -14,19 +13,19 @@ pub enum ImageSize {
     LongestEdge(u32),
 }
 
-/// What is absent stays as the base has it.
+/// A setting that is None stays as the base has it.
 #[derive(Default)]
 pub struct InferenceFiles {
     pub image_size: Option<ImageSize>,
     pub chat_template: Option<String>,
-    /// Makes decoding greedy. Any of these that there are take the place of the base's.
+    /// If set, decoding becomes greedy, and unless the list is empty it replaces the base's `eos_token_id`.
     pub stop_tokens: Option<Vec<u32>>,
-    /// One more file, by its name.
+    /// The name and the contents of one more file to write.
     pub record: Option<(&'static str, Value)>,
 }
 
 impl InferenceFiles {
-    /// Over the copies of the base's.
+    /// The base's files must already have been copied to `staging`.
     pub(super) fn write(&self, staging: &Staging) -> Result<()> {
         self.image_size.iter().try_for_each(|&size| set_image_size(size, staging))?;
         self.chat_template.iter().try_for_each(|source| set_chat_template(source, staging))?;
@@ -35,7 +34,7 @@ impl InferenceFiles {
     }
 }
 
-/// Loaders look in four places, and not in the same order. Only one is left.
+/// Loaders look for the template in four files, in different orders. So only chat_template.jinja keeps one.
 fn set_chat_template(source: &str, staging: &Staging) -> Result<()> {
     let legacy = staging.path("chat_template.json");
     if legacy.exists() {
@@ -51,7 +50,7 @@ fn set_chat_template(source: &str, staging: &Staging) -> Result<()> {
     files::write(&staging.path("chat_template.jinja"), source.as_bytes())
 }
 
-/// Of the base's settings, only the special tokens stay.
+/// Keeps only the special tokens of the base's generation settings.
 fn decode_greedily(stop_tokens: &[u32], staging: &Staging) -> Result<()> {
     let path = staging.path("generation_config.json");
     let mut settings: Map<String, Value> = if path.exists() { files::read_json(&path)? } else { Map::new() };
@@ -59,18 +58,18 @@ fn decode_greedily(stop_tokens: &[u32], staging: &Staging) -> Result<()> {
     if !stop_tokens.is_empty() {
         settings.insert("eos_token_id".into(), json!(stop_tokens));
     }
-    // transformers reads the first, and vLLM only the second.
+    // transformers reads `do_sample`, and vLLM only `temperature`.
     settings.extend([("do_sample".into(), json!(false)), ("temperature".into(), json!(0.0))]);
     files::write_json(&path, &settings)
 }
 
-/// transformers has kept the image settings in two files, and the limit under several keys. All that are there are set.
+/// Versions of transformers keep the image size in different files and keys. Every one that exists is set.
 fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
-    for (name, place) in [("preprocessor_config.json", ""), ("processor_config.json", "/image_processor")] {
+    for (name, pointer) in [("preprocessor_config.json", ""), ("processor_config.json", "/image_processor")] {
         let path = staging.path(name);
         let original: Value = if path.exists() { files::read_json(&path)? } else { continue };
         let mut file = original.clone();
-        let Some(settings) = file.pointer_mut(place).filter(|settings| settings.is_object()) else { continue };
+        let Some(settings) = file.pointer_mut(pointer).filter(|settings| settings.is_object()) else { continue };
         let (limit, keys): (_, &[_]) = match size {
             ImageSize::MaxPixels(area) => (area, &["/max_pixels", "/size/max_pixels", "/size/longest_edge"]),
             ImageSize::LongestEdge(side) => (side, &["/size/longest_edge"]),
@@ -78,7 +77,8 @@ fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
         let mut is_set = false;
         for key in keys {
             if let Some(value) = settings.pointer_mut(key).filter(|value| !value.is_null()) {
-                (*value, is_set) = (limit.into(), true);
+                *value = limit.into();
+                is_set = true;
             }
         }
         match size {

@@ -13,63 +13,55 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
+use serde::Serialize;
 
-use super::Staging;
 use crate::adapter::stored::Lora;
-use crate::tensors::file::{TensorReader, TensorWriter};
-use crate::{Catalog, Quantization, byte_progress};
+use crate::files::MODEL_CONFIG;
+use crate::tensors::{SafetensorsFile, TensorWriter};
+use crate::{Catalog, Quantization, Staging, byte_progress};
 use base::Base;
 pub use inference::{ImageSize, InferenceFiles};
 use placement::Changes;
-use plan::{Job, Outcome, Plan};
+pub use plan::MergeFormat;
+use plan::{Job, OutputFormat, Plan};
 use rewrite::{Rewriter, Tally};
 
-/// An unchanged tensor is resident only this much at a time.
+/// An unchanged tensor is copied in pieces of this size, so that it is never resident whole.
 const COPY_BYTES: usize = 1 << 25;
-/// The allocator keeps what each thread has freed, so memory would otherwise grow with the machine's cores.
-const MOST_THREADS: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MergeFormat {
-    /// Each weight as the base stores it.
-    Same,
-    Bf16,
-    F32,
-    /// The decoder's projections in blocks of FP8.
-    Fp8,
-}
+/// The allocator keeps what each thread has freed, so without a limit memory would grow with the number of cores.
+const MAX_THREADS: usize = 8;
 
 pub struct Merge<'a> {
-    /// It has no fatal fault.
+    /// Must have no fatal fault.
     pub model: &'a Catalog,
     pub adapter: &'a Lora,
     pub out: &'a Path,
-    /// By default the same where vlft can write that, and else bf16.
+    /// By default the base's format if vlft can write that, and else bf16.
     pub format: Option<MergeFormat>,
     /// What the base is rounded to before the update is added.
     pub rounding: Quantization,
     pub inference: &'a InferenceFiles,
-    /// Once it is set, the merge fails.
+    /// Setting this flag makes the merge fail soon.
     pub stop: &'a AtomicBool,
 }
 
+#[derive(Debug, Serialize)]
 pub struct Merged {
-    pub adapted_weights: usize,
-    /// Those of the adapted weights.
-    pub formats: BTreeSet<String>,
     pub bytes: u64,
-    /// The share of the update that is in the written weights: the projection of their change on it.
-    /// None if the update is zero.
+    pub adapted_weights: usize,
+    /// The formats that the adapted weights were written in.
+    pub formats: BTreeSet<String>,
+    /// Whether the update was added to the weights rounded to NF4.
+    pub on_nf4: bool,
+    /// The share of the update `d` in the change `c` that rounding leaves: `c·d / d·d`. None if the update is zero.
     pub survived: Option<f64>,
-    /// The norm of the rounding error in the adapted weights, over the update's.
+    /// The rounding error in the adapted weights, relative to the update: `|c - d| / |d|`.
     pub noise: Option<f64>,
-    /// The base's other weight files, and its folders.
-    pub not_copied: Vec<String>,
 }
 
 impl Merge<'_> {
     pub fn run(&self) -> Result<Merged> {
-        let threads = rayon::current_num_threads().min(MOST_THREADS);
+        let threads = rayon::current_num_threads().min(MAX_THREADS);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| self.write())
     }
 
@@ -77,13 +69,13 @@ impl Merge<'_> {
         let mut base = Base::new(self.model)?;
         let folder = &self.model.folder;
         let through_nf4 = self.rounding == Quantization::Nf4;
-        let mut changes = placed(self.adapter, &base, folder)?;
-        let outcome = Outcome::choose(&base, &changes, self.format, through_nf4)?;
-        if outcome.is_new_format() {
+        let mut changes = match_adapter(self.adapter, &base, folder)?;
+        let format = OutputFormat::choose(&base, &changes, self.format, through_nf4)?;
+        if format.is_new_format() {
             base.stack_experts().with_context(|| folder.display().to_string())?;
-            changes = placed(self.adapter, &base, folder)?;
+            changes = match_adapter(self.adapter, &base, folder)?;
         }
-        let plan = Plan::new(&base, changes, outcome, through_nf4);
+        let plan = Plan::new(&base, changes, format, through_nf4);
 
         let staging = Staging::create(self.out)?;
         staging.ensure_room(plan.bytes())?;
@@ -96,7 +88,10 @@ impl Merge<'_> {
         }
         companions::write_index(folder, &plan, &staging)?;
         companions::write_config(folder, &plan, &staging)?;
-        staging.publish(companions::CONFIG)?;
+        staging.publish(MODEL_CONFIG)?;
+        if !not_copied.is_empty() {
+            log::info!("not copied from the model's folder: {}", not_copied.join(", "));
+        }
 
         let adapted = plan.jobs.iter().filter(|job| !job.changes.patches.is_empty());
         let share = |sum: f64| (tally.update > 0.0).then(|| sum / tally.update);
@@ -106,22 +101,23 @@ impl Merge<'_> {
             bytes: plan.bytes(),
             survived: share(tally.kept),
             noise: share(tally.error).map(f64::sqrt),
-            not_copied,
+            on_nf4: through_nf4,
         })
     }
 
     fn write_shard(&self, jobs: &[Job], staging: &Staging, bar: &ProgressBar) -> Result<Tally> {
         let shard = &*jobs[0].weight.shard;
         // Loaders read the header's `format`: older mlx-vlm transposes the convolutions unless it says "mlx".
-        let mut notes = TensorReader::open(&self.model.folder.join(shard))?.notes();
-        notes.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
-        let writer = TensorWriter::create(&staging.path(shard), jobs.iter().flat_map(Job::tensors).collect(), &notes)?;
+        let mut metadata = SafetensorsFile::open(&self.model.folder.join(shard))?.metadata;
+        metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
+        let writer =
+            TensorWriter::create(&staging.path(shard), jobs.iter().flat_map(Job::tensors).collect(), &metadata)?;
         let advance = |bytes: usize| {
             bar.inc(bytes as u64);
             ensure!(!self.stop.load(Ordering::Relaxed), "the merge was stopped, and has left nothing behind");
             Ok(())
         };
-        for tensor in jobs.iter().filter(|job| job.rewrite.is_none()).flat_map(|job| job.weight.parts()) {
+        for tensor in jobs.iter().filter(|job| job.rewrite.is_none()).flat_map(|job| &job.weight.tensors) {
             for start in (0..tensor.size()).step_by(COPY_BYTES) {
                 let part = start..tensor.size().min(start + COPY_BYTES);
                 tensor.bytes.populate(part.clone());
@@ -133,9 +129,9 @@ impl Merge<'_> {
         let mut rewriter = Rewriter::new(self.adapter);
         let mut sum = Tally::default();
         for batch in rewrite::batches(jobs) {
-            let (tally, bytes) = rewriter.write(&batch, &writer)?;
+            let tally = rewriter.write(&batch, &writer)?;
             sum = sum + tally;
-            advance(bytes)?;
+            advance(tally.bytes)?;
         }
         writer.finish().map(|()| sum)
     }
@@ -143,11 +139,10 @@ impl Merge<'_> {
 
 /// Fails unless each of the adapter's keys has a weight of its shape in the model. It reads only headers.
 pub fn check_fit(adapter: &Lora, model: &Catalog) -> Result<()> {
-    placed(adapter, &Base::new(model)?, &model.folder).map(drop)
+    match_adapter(adapter, &Base::new(model)?, &model.folder).map(drop)
 }
 
-fn placed(adapter: &Lora, base: &Base, model: &Path) -> Result<Vec<Changes>> {
+fn match_adapter(adapter: &Lora, base: &Base, model: &Path) -> Result<Vec<Changes>> {
     let path = adapter.path().display();
-    let model = model.display();
-    placement::place(adapter, base).with_context(|| format!("{path} does not fit {model}"))
+    placement::place(adapter, base).with_context(|| format!("{path} does not fit {}", model.display()))
 }

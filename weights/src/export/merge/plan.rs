@@ -2,25 +2,37 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::MergeFormat;
 use super::base::{Base, Weight};
 use super::placement::Changes;
+use crate::export::ModelLayout;
 use crate::export::encode::{Encoding, Float};
 use crate::names;
-use crate::tensors::file::Declaration;
+use crate::tensors::Declaration;
 
-/// FP8's blocks are the first of these that divides every matrix, as transformers requires.
+/// The side of an FP8 block is the first of these that divides every matrix, as transformers requires.
 const FP8_SIDES: [usize; 4] = [128, 64, 32, 16];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum MergeFormat {
+    /// Each weight as the model stores it: a float, FP8 or MLX affine
+    Same,
+    /// Not quantized
+    Bf16,
+    /// Not quantized, and not rounded
+    F32,
+    /// The decoder's projections in blocks of FP8
+    Fp8,
+}
 
 pub(super) struct Plan<'a> {
     /// In the order of their shards.
     pub(super) jobs: Vec<Job<'a>>,
-    pub(super) outcome: Outcome,
+    pub(super) format: OutputFormat,
 }
 
-/// What the new config.json must say.
+/// What a [`MergeFormat`] comes to for a given base, and so what the new config.json must say.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub(super) enum OutputFormat {
     /// Quantized as the base is.
     Same,
     /// Not quantized, and in the base's float.
@@ -35,28 +47,29 @@ pub(super) enum Outcome {
 pub(super) struct Job<'a> {
     pub(super) weight: &'a Weight,
     pub(super) changes: Changes,
-    /// None, if its bytes are copied.
+    /// None if the weight's bytes are copied unchanged.
     pub(super) rewrite: Option<Rewrite>,
 }
 
 pub(super) struct Rewrite {
     pub(super) encoding: Encoding,
-    /// In the order in which `encoding` gives their bytes.
+    /// The tensors to write, in the order in which `encoding` gives their bytes.
     pub(super) parts: Vec<Declaration>,
-    /// Where a stack is written as its experts' own matrices: the rows of each. `parts` then has theirs in turn.
+    /// Set if a stack is written as separate matrices: the rows of each. `parts` then lists each matrix's tensors in
+    /// turn.
     pub(super) expert_rows: Option<usize>,
     /// The adapter was trained on this weight rounded to NF4.
     pub(super) through_nf4: bool,
 }
 
-impl Outcome {
+impl OutputFormat {
     /// `changes` has an entry for each weight.
-    pub(super) fn choose(base: &Base, changes: &[Changes], format: Option<MergeFormat>, nf4: bool) -> Result<Self> {
+    pub(super) fn choose(base: &Base, changes: &[Changes], requested: Option<MergeFormat>, nf4: bool) -> Result<Self> {
         let changed = base.weights.iter().zip(changes).filter(|(weight, changes)| is_changed(weight, changes, nf4));
         let unwritable = changed.map(|(weight, _)| weight).find(|weight| weight.encoding.is_none());
         let obstacle = unwritable
             .map(|weight| format!("{} is stored as {}, which vlft does not write", weight.name, weight.format_name()));
-        Ok(match (format, obstacle) {
+        Ok(match (requested, obstacle) {
             (Some(MergeFormat::Bf16), _) => Self::Float(Float::Bf16),
             (Some(MergeFormat::F32), _) => Self::Float(Float::F32),
             (Some(MergeFormat::Fp8), _) if base.for_mlx => {
@@ -84,21 +97,21 @@ fn is_changed(weight: &Weight, changes: &Changes, through_nf4: bool) -> bool {
 }
 
 impl<'a> Plan<'a> {
-    pub(super) fn new(base: &'a Base, changes: Vec<Changes>, outcome: Outcome, through_nf4: bool) -> Self {
+    pub(super) fn new(base: &'a Base, changes: Vec<Changes>, format: OutputFormat, through_nf4: bool) -> Self {
         let main_float = base.main_float().map(Encoding::Float);
-        // As Qwen publishes this family's FP8, and as loaders therefore expect it.
-        let unstacks = matches!(outcome, Outcome::Fp8 { .. }) && base.config["model_type"] == "qwen3_5_moe";
+        let is_fp8 = matches!(format, OutputFormat::Fp8 { .. });
+        let unstacks = is_fp8 && ModelLayout::of(&base.config).has_unstacked_fp8_experts;
         let kept = base.weights.iter().zip(changes);
-        let kept = kept.filter(|(weight, _)| outcome == Outcome::Same || !weight.is_activation_scale());
+        let kept = kept.filter(|(weight, _)| format == OutputFormat::Same || !weight.is_activation_scale);
         let jobs = kept.map(|(weight, changes)| {
             let is_changed = is_changed(weight, &changes, through_nf4);
-            let is_main = weight.is_real() && (weight.encoding == main_float || weight.encoding.is_none());
-            let encoding = match outcome {
-                Outcome::Fp8 { block } if weight.is_projection() => {
+            let is_main = weight.is_adaptable() && (weight.encoding == main_float || weight.encoding.is_none());
+            let encoding = match format {
+                OutputFormat::Fp8 { block } if weight.is_projection() => {
                     Some(Encoding::BlockFp8 { block, scales: Float::F32 })
                 }
-                Outcome::Fp8 { .. } if weight.is_quantized() => Some(Encoding::Float(Float::Bf16)),
-                Outcome::Float(float) if weight.is_quantized() || is_main || !changes.patches.is_empty() => {
+                OutputFormat::Fp8 { .. } if weight.is_quantized() => Some(Encoding::Float(Float::Bf16)),
+                OutputFormat::Float(float) if weight.is_quantized() || is_main || !changes.patches.is_empty() => {
                     Some(Encoding::Float(float))
                 }
                 _ => weight.encoding,
@@ -106,7 +119,7 @@ impl<'a> Plan<'a> {
             let rewrite = encoding.filter(|_| !weight.shape.contains(&0)).and_then(|encoding| {
                 let stored = weight.declarations();
                 let parts =
-                    if outcome.is_new_format() { encoding.parts(&weight.name, &weight.shape) } else { stored.clone() };
+                    if format.is_new_format() { encoding.parts(&weight.name, &weight.shape) } else { stored.clone() };
                 let through_nf4 = through_nf4 && weight.takes_nf4();
                 (is_changed || parts != stored).then_some(Rewrite { encoding, parts, expert_rows: None, through_nf4 })
             });
@@ -116,7 +129,7 @@ impl<'a> Plan<'a> {
         });
         let mut jobs: Vec<_> = jobs.collect();
         jobs.sort_by_key(|job| &job.weight.shard);
-        Self { jobs, outcome }
+        Self { jobs, format }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -140,15 +153,14 @@ impl Rewrite {
 }
 
 impl Job<'_> {
-    /// All that is written for this weight.
+    /// The tensors that are written for this weight.
     pub(super) fn tensors(&self) -> Vec<Declaration> {
         self.rewrite.as_ref().map_or_else(|| self.weight.declarations(), |rewrite| rewrite.parts.clone())
     }
 
     pub(super) fn is_quantized(&self) -> bool {
-        self.rewrite
-            .as_ref()
-            .map_or(self.weight.is_quantized(), |rewrite| !matches!(rewrite.encoding, Encoding::Float(_)))
+        let is_quantized = |rewrite: &Rewrite| !matches!(rewrite.encoding, Encoding::Float(_));
+        self.rewrite.as_ref().map_or(self.weight.is_quantized(), is_quantized)
     }
 }
 
@@ -158,7 +170,7 @@ fn fp8_block(base: &Base) -> Result<[usize; 2]> {
         !projections.is_empty(),
         "the model has no decoder layers with `*_proj` matrices to round; use --format bf16"
     );
-    // Gate and up are loaded apart, so each half of their stack starts a block.
+    // Servers load gate and up separately, so each half of their fused stack must start a new block.
     let sides = |weight: &Weight| {
         let [_, rows, cols] = weight.stack();
         [if weight.is_stack() && weight.name.ends_with(names::GATE_UP) { rows / 2 } else { rows }, cols]

@@ -1,6 +1,6 @@
 //! Computes the new weights, a band of rows at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::{Add, Range};
 
 use anyhow::{Result, ensure};
@@ -8,18 +8,18 @@ use rayon::prelude::*;
 use vlft_kernels::format::nf4;
 use vlft_kernels::{Cpu, Dtype, Elements, Grouping, Matrix};
 
-use super::placement::{Order, Patch};
+use super::placement::{AxisOrder, Patch};
 use super::plan::{Job, Rewrite};
 use crate::Factors;
 use crate::adapter::stored::Lora;
-use crate::export::transposed;
-use crate::tensors::file::TensorWriter;
+use crate::frozen::transposed;
+use crate::tensors::TensorWriter;
 
-/// The values in a band, unless its format or orientation needs more.
+/// The number of values in a band, unless FP8's blocks or a transposed stack need more.
 const BAND_VALUES: usize = 1 << 20;
-/// The values of the bands that are in hand at once, on any number of cores. Each takes up to 20 bytes meanwhile.
+/// The number of values in a batch of bands, which are computed in parallel. Each value takes up to 20 bytes meanwhile.
 const BATCH_VALUES: usize = 1 << 25;
-/// The largest f16. No model's weight is near it.
+/// The largest f16. No model has a weight near it, so a larger update means a wrong scale.
 const LARGEST_UPDATE: f32 = 65504.0;
 
 /// Rows of one matrix of a weight, as [outputs, inputs].
@@ -39,13 +39,21 @@ pub(super) struct Tally {
     pub(super) kept: f64,
     /// `Σ (c - d)²`
     pub(super) error: f64,
+    /// Written, adapted or not.
+    pub(super) bytes: usize,
 }
 
 impl Add for Tally {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { update: self.update + other.update, kept: self.kept + other.kept, error: self.error + other.error }
+        let Self { update, kept, error, bytes } = other;
+        Self {
+            update: self.update + update,
+            kept: self.kept + kept,
+            error: self.error + error,
+            bytes: self.bytes + bytes,
+        }
     }
 }
 
@@ -76,7 +84,7 @@ pub(super) fn batches<'a>(jobs: &'a [Job]) -> Vec<Vec<Band<'a>>> {
     batches
 }
 
-/// Keeps the factors of the updates that the current batch needs.
+/// Writes batches, and keeps in memory only the factors that the current batch needs.
 pub(super) struct Rewriter<'a> {
     adapter: &'a Lora,
     factors: BTreeMap<usize, Factors>,
@@ -87,43 +95,44 @@ impl<'a> Rewriter<'a> {
         Self { adapter, factors: BTreeMap::new() }
     }
 
-    /// Also returns the number of bytes written.
-    pub(super) fn write(&mut self, batch: &[Band], writer: &TensorWriter) -> Result<(Tally, usize)> {
+    pub(super) fn write(&mut self, batch: &[Band], writer: &TensorWriter) -> Result<Tally> {
         let needed: BTreeMap<_, _> =
             batch.iter().flat_map(Band::patches).map(|patch| (patch.update, patch.order)).collect();
         self.factors.retain(|update, _| needed.contains_key(update));
-        let present: BTreeSet<_> = self.factors.keys().copied().collect();
-        for (&update, &order) in needed.iter().filter(|(update, _)| !present.contains(update)) {
-            self.factors.insert(update, self.load(update, order)?);
+        for (update, order) in needed {
+            if !self.factors.contains_key(&update) {
+                self.factors.insert(update, self.load(update, order)?);
+            }
         }
-        let results: Vec<_> = batch.par_iter().map(|band| self.write_band(band, writer)).collect::<Result<_>>()?;
+        let tallies: Vec<_> = batch.par_iter().map(|band| self.write_band(band, writer)).collect::<Result<_>>()?;
         batch.chunk_by(|a, b| std::ptr::eq(a.job, b.job)).for_each(|bands| bands[0].job.weight.release());
-        Ok(results.into_iter().fold(Default::default(), |sum, (tally, bytes)| (sum.0 + tally, sum.1 + bytes)))
+        Ok(tallies.into_iter().fold(Tally::default(), Add::add))
     }
 
-    /// With the scale in them, `a` for the weight's columns and `b` for its rows.
-    fn load(&self, update: usize, order: Order) -> Result<Factors> {
+    /// An update's factors with the scale multiplied in, arranged so that `a` spans the weight's columns and `b` its
+    /// rows.
+    fn load(&self, update: usize, order: AxisOrder) -> Result<Factors> {
         let update = &self.adapter.updates()[update];
         let Factors { a, mut b } = self.adapter.factors(update)?;
         b.iter_mut().for_each(|value| *value *= update.scale as f32);
         let channels = update.target.input_shape[0];
         Ok(match order {
-            Order::Same => Factors { a, b },
-            Order::InputsFirst => Factors { a: b, b: a },
-            Order::ChannelsLast => Factors { a: transposed(&a, channels, update.target.inputs() / channels), b },
+            AxisOrder::Same => Factors { a, b },
+            AxisOrder::InputsFirst => Factors { a: b, b: a },
+            AxisOrder::ChannelsLast => Factors { a: transposed(&a, channels, update.target.inputs() / channels), b },
         })
     }
 
-    fn write_band(&self, band: &Band, writer: &TensorWriter) -> Result<(Tally, usize)> {
+    fn write_band(&self, band: &Band, writer: &TensorWriter) -> Result<Tally> {
         let weight = band.job.weight;
         let Rewrite { encoding, parts, .. } = band.rewrite;
         let [matrices, mut rows, mut cols] = weight.stack();
-        let mut start = band.start(self.adapter)?;
+        let mut base = band.base_values(self.adapter)?;
         let mut update = self.update(band);
         if weight.is_transposed {
-            start = transposed(&start, rows, cols);
+            base = transposed(&base, rows, cols);
             update = update.map(|update| transposed(&update, rows, cols));
-            (rows, cols) = (cols, rows);
+            std::mem::swap(&mut rows, &mut cols);
         }
         ensure!(
             update.iter().flatten().all(|value| value.abs() <= LARGEST_UPDATE),
@@ -131,18 +140,18 @@ impl<'a> Rewriter<'a> {
              adapter's scale",
             weight.name
         );
-        let sum = |update: &Vec<f32>| start.iter().zip(update).map(|(start, update)| start + update).collect();
-        let mut values: Vec<_> = update.as_ref().map_or_else(|| start.clone(), sum);
+        let sum = |update: &Vec<f32>| base.iter().zip(update).map(|(base, update)| base + update).collect();
+        let mut values: Vec<_> = update.as_ref().map_or_else(|| base.clone(), sum);
         let was_finite = is_finite(&values);
         let bytes = encoding.encode(&mut values, cols);
-        // A clipping bound may be infinite, but no matrix.
+        // A scalar or a vector, such as a clipping bound, may be infinite. A matrix may not.
         ensure!(
             weight.shape.len() < 2 || (was_finite && is_finite(&values)),
             "{} would hold NaN or infinity in {}; check the model's files and the adapter's scale",
             weight.name,
             encoding.name()
         );
-        // The parts that the band lies in: how many matrices they hold and how high, and its place there.
+        // The tensors that the band goes to, their [matrices, rows], and the [matrix, row] at which it starts in them.
         let (parts, [matrices, rows], [matrix, row]) = match band.rewrite.expert_rows {
             None => (&parts[..], [matrices, rows], [band.matrix, band.rows.start]),
             Some(height) => {
@@ -151,16 +160,17 @@ impl<'a> Rewriter<'a> {
             }
         };
         for (index, (part, bytes)) in parts.iter().zip(&bytes).enumerate() {
-            // The second part of FP8 has a row for each block of rows. Any other part has one for each row.
+            // FP8's scales, its second tensor, have a row for each block of rows. Every other tensor has one for each
+            // row.
             let step = if index == 1 { encoding.row_step() } else { 1 };
             let size = part.bytes() / matrices;
             writer.write(&part.name, matrix * size + row / step * (size / rows.div_ceil(step)), bytes)?;
         }
-        let tally = update.map(|update| tally(&start, &update, &values)).unwrap_or_default();
-        Ok((tally, bytes.iter().map(Vec::len).sum()))
+        let tally = update.map(|update| tally(&base, &update, &values)).unwrap_or_default();
+        Ok(Tally { bytes: bytes.iter().map(Vec::len).sum(), ..tally })
     }
 
-    /// None, if the adapter leaves the band alone.
+    /// The band's rows of `scale · B A`. None if the adapter does not change the band.
     fn update(&self, band: &Band) -> Option<Vec<f32>> {
         let [_, all_rows, cols] = band.job.weight.stack();
         let mut sum = None;
@@ -168,7 +178,7 @@ impl<'a> Rewriter<'a> {
             let Factors { a, b } = &self.factors[&patch.update];
             let update = &self.adapter.updates()[patch.update];
             let (width, patch_rows) = match patch.order {
-                Order::InputsFirst => (all_rows, 0..all_rows),
+                AxisOrder::InputsFirst => (all_rows, 0..all_rows),
                 _ => (update.target.outputs, patch.outputs.clone()),
             };
             let rows = band.rows.start.max(patch.first_row)..band.rows.end.min(patch.first_row + patch_rows.len());
@@ -178,14 +188,12 @@ impl<'a> Rewriter<'a> {
             let ranks = patch.matrix * update.rank..(patch.matrix + 1) * update.rank;
             let first = patch_rows.start + rows.start - patch.first_row;
             let cpu = Cpu::fastest();
-            let mut left = vec![0.0; rows.len() * update.rank];
-            cpu.unpack(
-                Matrix::dense(b, width).slice_rows(ranks.clone()).slice_cols(first..first + rows.len()).t(),
-                &mut left,
-            );
+            let b_transposed = Matrix::dense(b, width).slice_rows(ranks.clone()).slice_cols(first..first + rows.len());
+            let mut b_rows = vec![0.0; rows.len() * update.rank];
+            cpu.unpack(b_transposed.t(), &mut b_rows);
             let sum = sum.get_or_insert_with(|| vec![0.0; band.rows.len() * cols]);
             let out = &mut sum[(rows.start - band.rows.start) * cols..][..rows.len() * cols];
-            cpu.matmul(&left, &[Matrix::dense(a, cols).slice_rows(ranks)], Grouping::default(), Dtype::F32, out);
+            cpu.matmul(&b_rows, &[Matrix::dense(a, cols).slice_rows(ranks)], Grouping::default(), Dtype::F32, out);
         }
         sum
     }
@@ -197,14 +205,14 @@ impl Band<'_> {
     }
 
     /// The values that the update is added to.
-    fn start(&self, adapter: &Lora) -> Result<Vec<f32>> {
+    fn base_values(&self, adapter: &Lora) -> Result<Vec<f32>> {
         let weight = self.job.weight;
-        let [matrices, rows, cols] = self.job.weight.stack();
+        let [matrices, rows, cols] = weight.stack();
         let band_rows = self.matrix * rows + self.rows.start..self.matrix * rows + self.rows.end;
         let first = band_rows.start * cols;
         let len = band_rows.len() * cols;
         if let Some(key) = &self.job.changes.replacement {
-            return adapter.file.some_values(key, first..first + len);
+            return adapter.file.values_in(key, first..first + len);
         }
         if !self.rewrite.through_nf4 {
             return weight.rows(band_rows);
@@ -232,11 +240,11 @@ fn is_finite(values: &[f32]) -> bool {
     values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
-fn tally(start: &[f32], update: &[f32], end: &[f32]) -> Tally {
-    let terms = start.iter().zip(update).zip(end).map(|((&start, &update), &end)| {
+fn tally(base: &[f32], update: &[f32], merged: &[f32]) -> Tally {
+    let terms = base.iter().zip(update).zip(merged).map(|((&base, &update), &merged)| {
         let update = f64::from(update);
-        let change = f64::from(end - start);
-        Tally { update: update * update, kept: change * update, error: (change - update) * (change - update) }
+        let change = f64::from(merged - base);
+        Tally { update: update * update, kept: change * update, error: (change - update) * (change - update), bytes: 0 }
     });
     terms.fold(Tally::default(), Add::add)
 }

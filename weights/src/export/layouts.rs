@@ -1,0 +1,33 @@
+//! The table of layouts: what merging and serving must know about a `model_type`, beyond what its tensors show.
+//!
+//! MLX's prefixes need no `model_type`. They are in `names`, as the loader uses them too.
+
+use serde_json::Value;
+
+#[derive(Clone, Copy, Default)]
+pub struct ModelLayout {
+    /// transformers reads the experts only as stacks of [experts, inputs, outputs]. Quantizers save them one by one.
+    pub(super) needs_stacked_experts: bool,
+    /// The FP8 release has a matrix for each expert, so loaders expect that of FP8.
+    pub(super) has_unstacked_fp8_experts: bool,
+    /// The decoder has always been under `model.language_model`, so vLLM ignores adapter keys under `model.layers`.
+    pub(super) vllm_ignores_old_prefix: bool,
+    /// vLLM's `packed_modules_mapping` has no entry for the vision tower's `qkv`, so it ignores an adapter there.
+    pub(super) vllm_ignores_vision_qkv: bool,
+    /// The `--reasoning-parser` of vLLM for a model whose prompt ends in `<think>`.
+    pub reasoning_parser: &'static str,
+}
+
+impl ModelLayout {
+    /// `config` is a model's config.json, or null if the model is unknown.
+    pub fn of(config: &Value) -> Self {
+        let usual = Self { reasoning_parser: "qwen3", ..Self::default() };
+        let qwen3 = Self { vllm_ignores_old_prefix: true, ..usual };
+        match config["model_type"].as_str().unwrap_or_default() {
+            "qwen3_vl" | "qwen3_vl_text" | "qwen3_vl_moe_text" | "qwen3_5" => qwen3,
+            "qwen3_vl_moe" => Self { needs_stacked_experts: true, vllm_ignores_vision_qkv: true, ..qwen3 },
+            "qwen3_5_moe" => Self { has_unstacked_fp8_experts: true, ..qwen3 },
+            _ => usual,
+        }
+    }
+}
