@@ -104,8 +104,8 @@ impl Data {
     fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
         let family_key = processor.size_limit().key;
         let mut is_size_fixed = false;
-        for (key, value) in settings.clone().image_sizes() {
-            let Some(size) = *value else { continue };
+        for (key, value) in settings.image_sizes() {
+            let Some(size) = value else { continue };
             let remedy = format!("remove it, and set data.{family_key} instead");
             ensure!(key == family_key, "data.{key} does not apply to this model; {remedy}");
             processor.image_size = size;
