@@ -133,10 +133,10 @@ pub struct AttentionGradients<'a> {
     pub v: &'a mut [f32],
 }
 
-/// Normalizes each run of `gain.len()` values: LayerNorm where there is a bias, RMSNorm where there is none.
+/// Normalizes each run of `weight.len()` values: LayerNorm where there is a bias, RMSNorm where there is none.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    pub gain: &'a [f32],
+    pub weight: &'a [f32],
     pub bias: Option<&'a [f32]>,
     pub eps: f32,
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vlft_ops::Activation;
 use vlft_weights::files;
 
-/// Far beyond any model's, and so small that a product of three cannot overflow.
+/// The limit on any size in a config: far above real models', and low enough that a product of three cannot overflow.
 const LARGEST_SIZE: usize = 1 << 20;
 
 pub(crate) fn checked_size(name: &str, size: usize) -> Result<usize> {
@@ -61,12 +61,12 @@ impl TextConfig {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
     }
 
-    /// The pairs of each head that turn.
+    /// How many pairs of each head RoPE rotates.
     pub(crate) fn rotary_pairs(&self) -> usize {
         (self.head_dim() as f64 * self.rope.partial_rotary_factor.unwrap_or(1.0) / 2.0).floor() as usize
     }
 
-    /// A model whose layers all have experts needs none.
+    /// The dense MLP's size, which a config may omit if all layers have experts.
     pub(crate) fn intermediate_size(&self) -> Result<usize> {
         checked_size("intermediate_size", self.intermediate_size.context("intermediate_size is missing")?)
     }
@@ -90,7 +90,7 @@ fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<
 }
 
 impl Config {
-    /// The decoder's settings over the `defaults` of its class. They stand at the top, in `text_config`, or in both.
+    /// The decoder's settings over the `defaults` of its transformers class. They may be at the top level, in `text_config`, or in both.
     fn text_settings(&self, mut defaults: Value) -> Value {
         let text = &self.0["text_config"];
         for settings in [&self.0, text] {
@@ -98,22 +98,20 @@ impl Config {
                 overlay(&mut defaults, part);
             }
         }
-        // transformers goes by the outer one, as it may write a wrong value into `text_config`. But its Qwen2.5-VL once
-        // saved the right one only there.
-        let is_inner = self.0["model_type"] == "qwen2_5_vl" && text["tie_word_embeddings"] == true;
+        // transformers goes by the outer one, as it may write a wrong value into `text_config`.
         if let Some(tied) = self.0["tie_word_embeddings"].as_bool() {
-            defaults["tie_word_embeddings"] = (tied || is_inner).into();
+            defaults["tie_word_embeddings"] = tied.into();
         }
         defaults
     }
 
-    /// A family that may turn only part of each head has a `partial_rotary_factor` among its `defaults`. Its
-    /// `mrope_interleaved` there is the only one that it supports.
+    /// Reads and checks the decoder's settings. The `defaults` also say what the family supports: partial RoPE only if
+    /// they have a `partial_rotary_factor`, and only their value of `mrope_interleaved`.
     pub(crate) fn text(&self, defaults: Value) -> Result<TextConfig> {
-        let may_turn_part = !defaults["partial_rotary_factor"].is_null();
+        let supports_partial_rope = !defaults["partial_rotary_factor"].is_null();
         let is_interleaved = defaults["mrope_interleaved"] == true;
         let settings = self.text_settings(defaults);
-        // transformers ignores some of these and vLLM does not, so that the two would differ.
+        // Other values change the arithmetic: in transformers and vLLM, or in vLLM alone.
         let supported = json!({
             "rope_type": ["default", "mrope"], "type": ["default", "mrope"], "mrope_interleaved": [is_interleaved],
             "hidden_act": ["silu"], "mlp_bias": [false], "attention_dropout": [0.0, 0], "use_sliding_window": [false],
@@ -124,7 +122,7 @@ impl Config {
         let mut layer_types = settings["layer_types"].as_array().into_iter().flatten();
         ensure!(
             layer_types.all(|layer_type| layer_type != "sliding_attention"),
-            "layer_types has sliding_attention; vlft has none"
+            "layer_types has sliding_attention, which vlft does not support"
         );
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
         ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
@@ -132,8 +130,14 @@ impl Config {
         ensure!(checked_size("head_dim", text.head_dim())?.is_multiple_of(2), "head_dim must be even");
         let pairs = text.rotary_pairs();
         let most = text.head_dim() / 2;
-        ensure!((1..=most).contains(&pairs), "partial_rotary_factor must turn from two values to all of a head");
-        ensure!(may_turn_part || pairs == most, "partial_rotary_factor is below 1, which this family does not support");
+        ensure!(
+            (1..=most).contains(&pairs),
+            "partial_rotary_factor must leave RoPE between two values and a whole head"
+        );
+        ensure!(
+            supports_partial_rope || pairs == most,
+            "partial_rotary_factor is below 1, which this family does not support"
+        );
         Ok(text)
     }
 

@@ -3,20 +3,23 @@
 //! A family composes layers, and names no weight format and no device.
 
 mod config;
-mod decoder;
 mod families;
-mod footprint;
+mod forward;
 mod generation;
+mod language;
 mod layers;
 mod lora;
+mod meta;
 mod model;
 mod registry;
 mod stage;
 mod vision;
+mod workload;
 
-pub use footprint::Workload;
 pub use generation::{Generation, NextToken};
-pub use layers::Capacity;
+pub use layers::{Capacity, HiddenStates, Pass};
 pub use lora::{Lora, Selection};
-pub use model::{Model, Pass};
-pub use stage::{HiddenStates, Stage};
+pub use meta::{CacheCost, MetaDevice, MetaModel, MultiplyAdds, PassMemory};
+pub use model::Model;
+pub use stage::Stage;
+pub use workload::Workload;

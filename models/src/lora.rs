@@ -5,23 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use vlft_data::random;
 use vlft_ops::{Engine, LowRank, Var};
-use vlft_weights::{Adapter, AdapterSettings, Factors, Target};
+use vlft_weights::{Adapter, AdapterSettings, Factors, Target, short_target_name};
 
 use crate::Model;
-use crate::registry::{Adaptable, Component};
+use crate::registry::{Adaptable, Place};
 
-/// Stands for both stacks of routed experts, which no other name matches.
+/// The target name for the routed experts' `gate_up_proj` and `down_proj` together. No other name selects them.
 const EXPERTS: &str = "experts";
 
 /// The weights that are adapted, and at which rank.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Selection {
     targets: BTreeMap<String, Target>,
-    pub(crate) has_vision: bool,
+    has_vision: bool,
     pub(crate) rank: usize,
 }
 
-/// An adapter on a device, in a model.
+/// An adapter that is attached to a model, with its factors on the device.
 pub struct Lora {
     settings: AdapterSettings,
     updates: BTreeMap<String, LowRank>,
@@ -30,8 +30,8 @@ pub struct Lora {
 impl Selection {
     fn new<'a>(chosen: impl IntoIterator<Item = &'a Adaptable>, rank: usize) -> Self {
         let mut selection = Self { rank, ..Self::default() };
-        for Adaptable { target, component, .. } in chosen {
-            selection.has_vision |= *component == Component::Vision;
+        for adaptable @ Adaptable { target, .. } in chosen {
+            selection.has_vision |= adaptable.is_vision();
             selection.targets.insert(target.name.clone(), target.clone());
         }
         selection
@@ -61,7 +61,7 @@ impl Selection {
         self.targets.values().map(|target| target.matrices() * self.rank * (target.inputs() + target.outputs)).sum()
     }
 
-    /// PEFT's start: `A` uniform within `±1 / sqrt(inputs)`, and `B` zero, so that the model begins unchanged.
+    /// PEFT's initialization: `A` uniform within `±1 / sqrt(inputs)`, and `B` zero, so that the model begins unchanged.
     pub fn fresh_adapter(&self, settings: AdapterSettings, seed: u64) -> Adapter {
         let factors = self.targets.iter().map(|(name, target)| {
             let rows = target.matrices() * settings.rank;
@@ -75,6 +75,10 @@ impl Selection {
 }
 
 impl Adaptable {
+    fn is_vision(&self) -> bool {
+        self.place == Place::Vision
+    }
+
     fn matches(&self, end: &str) -> bool {
         match self.target.experts {
             Some(_) => end == EXPERTS,
@@ -82,12 +86,9 @@ impl Adaptable {
         }
     }
 
-    /// The shortest end of the name that says what this is.
+    /// The shortest suffix of the name that identifies the module, such as `q_proj` or `attn.proj`.
     fn short_name(&self) -> &str {
-        let name = &self.target.name;
-        let mut ends = name.rmatch_indices('.').map(|(at, _)| &name[at + 1..]);
-        let is_telling = |end: &&str| *end != "proj" && end.starts_with(char::is_alphabetic);
-        if self.target.experts.is_some() { EXPERTS } else { ends.find(is_telling).unwrap_or(name) }
+        if self.target.experts.is_some() { EXPERTS } else { short_target_name(&self.target.name) }
     }
 }
 
@@ -97,19 +98,19 @@ impl Model {
         self.registry.adaptable.iter().map(|adaptable| adaptable.target.clone()).collect()
     }
 
-    /// The weights whose names end in one of the given ones. `language` is the family's attention unless given.
+    /// The weights whose names end in one of the given ones. Without `language`, the family's default targets.
     pub fn select(&self, language: Option<&[String]>, vision: &[String], rank: usize) -> Result<Selection> {
-        let in_language = self.registry.adaptable.iter().filter(|adaptable| adaptable.component == Component::Language);
+        let in_language = self.registry.adaptable.iter().filter(|adaptable| !adaptable.is_vision());
         let is_present = |name: &&&str| in_language.clone().any(|adaptable| adaptable.matches(name));
         let default: Vec<_> =
             self.network.default_targets.iter().filter(is_present).map(|&name| name.to_owned()).collect();
         let requests = [
-            ("lora.targets", "language model", Component::Language, language.unwrap_or(&default)),
-            ("lora.vision_targets", "vision tower and connector", Component::Vision, vision),
+            ("lora.targets", "language model", false, language.unwrap_or(&default)),
+            ("lora.vision_targets", "vision tower and connector", true, vision),
         ];
         let mut chosen = Vec::new();
-        for (key, place, component, ends) in requests {
-            let candidates = self.registry.adaptable.iter().filter(|adaptable| adaptable.component == component);
+        for (key, place, is_vision, ends) in requests {
+            let candidates = self.registry.adaptable.iter().filter(|adaptable| adaptable.is_vision() == is_vision);
             for end in ends {
                 let before = chosen.len();
                 chosen.extend(candidates.clone().filter(|adaptable| adaptable.matches(end)));
@@ -136,7 +137,7 @@ impl Model {
         for adaptable in
             self.registry.adaptable.iter().filter(|adaptable| lora.updates.contains_key(&adaptable.target.name))
         {
-            let key = if adaptable.component == Component::Vision { "lora.vision_targets" } else { "lora.targets" };
+            let key = if adaptable.is_vision() { "lora.vision_targets" } else { "lora.targets" };
             groups
                 .entry(format!("{:?} in {key}", adaptable.short_name()))
                 .or_default()
@@ -145,15 +146,15 @@ impl Model {
         groups
     }
 
-    /// From here on the model computes with the adapter.
+    /// Makes the model compute with the adapter.
     pub fn attach(&self, engine: &Engine, Adapter { settings, mut factors }: Adapter) -> Result<Lora> {
         let mut updates = BTreeMap::new();
         for Adaptable { target, update: slot, .. } in &self.registry.adaptable {
             let Some(Factors { a, b }) = factors.remove(&target.name) else { continue };
             let rows = target.matrices() * settings.rank;
             let update = LowRank {
-                a: Var::parameter(engine.tensor(a, (rows, target.inputs()))?),
-                b: Var::parameter(engine.tensor(b, (rows, target.outputs))?),
+                a: Var::parameter(engine.tensor_with((rows, target.inputs()), || Ok(a))?),
+                b: Var::parameter(engine.tensor_with((rows, target.outputs), || Ok(b))?),
                 scale: settings.scale() as f32,
                 // As in PEFT, which has no dropout for experts.
                 dropout: if target.experts.is_some() { 0.0 } else { settings.dropout as f32 },
@@ -172,7 +173,7 @@ fn factor_names(target: &str) -> [String; 2] {
 }
 
 impl Lora {
-    /// Each factor, under a name of its own, in a fixed order.
+    /// Each factor with its name, in a fixed order.
     pub fn parameters(&self) -> Vec<(String, Var)> {
         let named = |(name, update): (&String, &LowRank)| {
             factor_names(name).into_iter().zip([update.a.clone(), update.b.clone()])
@@ -180,7 +181,7 @@ impl Lora {
         self.updates.iter().flat_map(named).collect()
     }
 
-    /// The values as they are now.
+    /// Copies the factors' current values to the host.
     pub fn adapter(&self) -> Result<Adapter> {
         let factors = self
             .updates

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use vlft_ops::{Engine, LowRank, Tensor, Weight};
 use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
-/// A value that is shared by a layer and the registry, and set once.
+/// A weight that a layer declares when it is built, and that loading fills in once.
 pub(crate) struct Slot<T>(Arc<OnceLock<T>>);
 
 impl<T> Clone for Slot<T> {
@@ -37,33 +37,39 @@ impl<T> Slot<T> {
     }
 }
 
+/// The part of the model that a tensor belongs to, which decides the pipeline stage that holds it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Component {
-    Language,
+pub(crate) enum Place {
+    /// The vision tower and its connector.
     Vision,
+    /// Token embeddings. They stay in the file, where any stage can look rows up.
+    Embedding,
+    Layer(usize),
+    /// The final norm, the LM head, and token embeddings that are tied to it.
+    Head,
 }
 
 /// Where a tensor goes once it is read.
 pub(crate) enum Destination {
     Matrix(Slot<Weight>),
-    /// The matrix of this spec's name if the checkpoint has one, and else the given one.
+    /// A matrix that the checkpoint may omit, in which case the given tensor is loaded for it.
     Tied(Slot<Weight>, TensorSpec),
     Vector(Slot<Tensor>),
-    /// A vector to which one is added. MLX's copies have that done already.
-    GainLessOne(Slot<Tensor>),
+    /// A norm's weight, to which one is added on loading. MLX checkpoints store it with the one added.
+    OnePlusVector(Slot<Tensor>),
     /// Rows that are looked up on the host.
     Embedding(Slot<LogicalWeight>),
 }
 
 pub(crate) struct Declared {
     pub(crate) spec: TensorSpec,
-    pub(crate) component: Component,
+    pub(crate) place: Place,
     pub(crate) destination: Destination,
 }
 
 pub(crate) struct Adaptable {
     pub(crate) target: Target,
-    pub(crate) component: Component,
+    pub(crate) place: Place,
     pub(crate) update: Slot<LowRank>,
 }
 
@@ -71,8 +77,6 @@ pub(crate) struct Adaptable {
 pub(crate) struct Registry {
     pub(crate) tensors: Vec<Declared>,
     pub(crate) adaptable: Vec<Adaptable>,
-    /// Of each stack of experts.
-    pub(crate) matrices_a_token: usize,
 }
 
 impl Declared {
@@ -83,51 +87,62 @@ impl Declared {
                 slot.fill(engine.place(read(other)?)?)
             }
             Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(engine.place(read(&self.spec)?)?),
-            Destination::GainLessOne(slot) if !checkpoint.has_whole_gains() => {
-                let gains = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
-                slot.fill(engine.tensor(gains, self.spec.elements())?)
+            Destination::OnePlusVector(slot) if !checkpoint.has_one_added_to_norms() => {
+                let values = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
+                slot.fill(engine.tensor(values, self.spec.elements())?)
             }
-            Destination::Vector(slot) | Destination::GainLessOne(slot) => {
+            Destination::Vector(slot) | Destination::OnePlusVector(slot) => {
                 slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?)
             }
             Destination::Embedding(slot) => {
-                slot.fill(checkpoint.parts(&self.spec).first().context("it is absent")?.clone())
+                slot.fill(checkpoint.parts(&self.spec).first().context("the checkpoint lacks this tensor")?.clone())
             }
+        }
+    }
+
+    /// Fills in the shape alone. On the meta engine, an embedding's table is never read.
+    pub(crate) fn load_meta(&self, engine: &Engine) -> Result<()> {
+        match &self.destination {
+            Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(Weight::meta(self.spec.stack())),
+            Destination::Vector(slot) | Destination::OnePlusVector(slot) => {
+                slot.fill(engine.zeros(self.spec.elements())?)
+            }
+            Destination::Embedding(_) => Ok(()),
         }
     }
 }
 
-/// A module's place in the model: its dotted name, as transformers has it in memory.
+/// A module of the model. Its dotted name is the one that transformers has in memory, and that PEFT uses.
 #[derive(Clone)]
 pub(crate) struct Scope<'a> {
     registry: &'a RefCell<Registry>,
-    component: Component,
+    pub(crate) place: Place,
     pub(crate) name: String,
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(registry: &'a RefCell<Registry>, component: Component, name: &str) -> Self {
-        Self { registry, component, name: name.to_owned() }
+    pub(crate) fn new(registry: &'a RefCell<Registry>, place: Place, name: &str) -> Self {
+        Self { registry, place, name: name.to_owned() }
     }
 
     pub(crate) fn at(&self, child: impl Display) -> Self {
         Self { name: format!("{}.{child}", self.name), ..self.clone() }
     }
 
-    /// A module of the same component that does not stand under this one.
+    /// A module in the same place whose full `name` does not start with this one's.
     pub(crate) fn elsewhere(&self, name: &str) -> Self {
-        Self::new(self.registry, self.component, name)
+        Self::new(self.registry, self.place, name)
     }
 
-    pub(crate) fn is_language(&self) -> bool {
-        self.component == Component::Language
+    pub(crate) fn placed(&self, place: Place) -> Self {
+        Self { place, ..self.clone() }
     }
 
     /// Declares the tensor that has this scope's name.
     pub(crate) fn declare<T>(&self, shape: &[usize], role: Role, to: impl FnOnce(Slot<T>) -> Destination) -> Slot<T> {
         let spec = TensorSpec { name: self.name.clone(), shape: shape.to_vec(), role };
         let slot = Slot::default();
-        let declared = Declared { spec, component: self.component, destination: to(slot.clone()) };
+        let declared = Declared { spec, place: self.place, destination: to(slot.clone()) };
         self.registry.borrow_mut().tensors.push(declared);
         slot
     }
@@ -136,13 +151,9 @@ impl<'a> Scope<'a> {
         self.declare(&[len], Role::Plain, Destination::Vector)
     }
 
-    pub(crate) fn routes_to(&self, experts: usize) {
-        self.registry.borrow_mut().matrices_a_token = experts;
-    }
-
     pub(crate) fn adaptable(&self, target: Target) -> Slot<LowRank> {
         let update = Slot::default();
-        let adaptable = Adaptable { target, component: self.component, update: update.clone() };
+        let adaptable = Adaptable { target, place: self.place, update: update.clone() };
         self.registry.borrow_mut().adaptable.push(adaptable);
         update
     }

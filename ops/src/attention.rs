@@ -4,33 +4,32 @@ use anyhow::Result;
 use vlft_kernels::Attention;
 
 use crate::var::Gradient;
-use crate::{Engine, Tape, Tensor, Var};
-
-/// Each row's rotation: in every head, the pair `(i, pairs + i)` turns by the row's `i`-th angle.
-#[derive(Clone)]
-pub struct RotaryEmbedding {
-    /// [rows, pairs]
-    pub(crate) cos: Tensor,
-    pub(crate) sin: Tensor,
-    pub(crate) head_dim: usize,
-}
+use crate::{Engine, RotaryEmbedding, Tape, Var};
 
 impl RotaryEmbedding {
-    /// `radians`: [rows, pairs]
-    pub fn new(engine: &Engine, radians: &[f32], pairs: usize, head_dim: usize) -> Result<Self> {
-        let (sin, cos) = radians.iter().map(|angle| angle.sin_cos()).unzip();
-        let shape = (radians.len() / pairs, pairs);
-        Ok(Self { cos: engine.tensor(cos, shape)?, sin: engine.tensor(sin, shape)?, head_dim })
+    /// `angle(row, pair)` is in radians. Only the first `pairs` pairs of each head are rotated.
+    pub fn new(
+        engine: &Engine,
+        [rows, pairs]: [usize; 2],
+        head_dim: usize,
+        angle: impl Fn(usize, usize) -> f32,
+    ) -> Result<Self> {
+        let mut sines = Vec::new();
+        let cos = engine.tensor_with((rows, pairs), || {
+            let cosines;
+            (sines, cosines) = (0..rows * pairs).map(|at| angle(at / pairs, at % pairs).sin_cos()).unzip();
+            Ok(cosines)
+        })?;
+        Ok(Self { cos, sin: engine.tensor_with((rows, pairs), || Ok(sines))?, head_dim })
     }
 }
 
 impl Tape {
-    pub fn rotate(&self, x: &Var, angles: &RotaryEmbedding) -> Result<Var> {
-        let angles = angles.clone();
+    pub fn rotate(&self, x: &Var, rotary: RotaryEmbedding) -> Result<Var> {
         let y = self.engine().output_like(&x.value)?;
-        self.backend().rotate(&angles, false, &x.value, &y)?;
+        self.backend().rotate(&rotary, false, &x.value, &y)?;
         // A rotation's transpose is its inverse.
-        Ok(self.record_unary(y, x, move |backend, dy, dx| backend.rotate(&angles, true, dy, dx)))
+        Ok(self.record_unary(y, x, move |backend, dy, dx| backend.rotate(&rotary, true, dy, dx)))
     }
 
     /// `q`: [queries, heads * head_dim]; `k` and `v`: [keys, kv_heads * head_dim].

@@ -1,4 +1,4 @@
-//! The keys and values that generation keeps, and attention to them. Neither has a backward pass.
+//! The KV cache, and attention over it. Neither has a backward pass.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::{Engine, RowIndex, Tape, Tensor, Var};
 /// One layer's keys and values: [rows, kv_heads * head_dim] each.
 pub struct KvCache([Accumulator; 2]);
 
-/// For each query, the run of the cache's rows that it sees.
+/// For each query, the cache rows that it attends to: [queries, 2], as the first row and the count.
 pub struct Spans(Tensor);
 
 impl KvCache {
@@ -19,7 +19,7 @@ impl KvCache {
         Ok(Self([engine.compact_output((rows, width))?, engine.compact_output((rows, width))?]))
     }
 
-    /// Makes `rows` ready for another sequence.
+    /// Zeroes `rows`, for another sequence: appending adds to what a row holds.
     pub fn clear(&self, engine: &Engine, rows: &Range<usize>) -> Result<()> {
         self.0.iter().try_for_each(|all| engine.backend.clear(&all.rows(rows.start, rows.len())?))
     }

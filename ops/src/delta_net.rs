@@ -13,7 +13,7 @@ pub struct DeltaWeights {
     pub step_biases: Tensor,
 }
 
-/// What one layer carries while it generates, with a slot for each sequence.
+/// One layer's cache in generation: the convolution's last inputs and the recurrent state, with a slot for each sequence.
 pub struct DeltaStates([Tensor; 2]);
 
 impl DeltaStates {
@@ -22,7 +22,7 @@ impl DeltaStates {
         Ok(Self([recent?, states?]))
     }
 
-    /// Makes a `slot` ready for another sequence.
+    /// Zeroes a `slot`, for another sequence.
     pub fn clear(&self, engine: &Engine, slot: usize) -> Result<()> {
         self.0.iter().try_for_each(|all| engine.backend.clear(&all.rows(slot, 1)?))
     }
@@ -37,9 +37,9 @@ impl DeltaWeights {
 }
 
 impl Tape {
-    /// `inputs`: `qkv`, and in `f32` the steps and the strengths. Nothing else is kept for the backward step.
+    /// `inputs`: those of [`DeltaInputs`] that vary by token, the last two in `f32`. Only they are saved for backward.
     ///
-    /// With `carried` states and each sequence's slot in them, the sequences go on from there, without a gradient.
+    /// In generation, `carried` has the cache and each sequence's slot. The sequences continue from it, without a gradient.
     pub fn delta_net(
         &self,
         inputs: [Var; 3],

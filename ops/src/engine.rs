@@ -1,4 +1,4 @@
-//! A device, and the type in which it multiplies.
+//! A device, and its compute type: the one in which matmuls run.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,8 +8,11 @@ use candle_core::{Shape, WithDType};
 use vlft_kernels::{Cpu, Dtype};
 use vlft_weights::Frozen;
 
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::Cuda;
+use crate::backend::meta::Meta;
 use crate::backend::{Accumulator, Backend};
-use crate::{GpuMemory, ParameterUpdate, Profile, Tensor, Weight};
+use crate::{GpuMemory, ParameterUpdate, Profile, Tensor, Usage, Weight};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -31,17 +34,36 @@ impl std::fmt::Display for Stopped {
 impl std::error::Error for Stopped {}
 
 impl Engine {
-    pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { dtype: backend.fastest_dtype(), backend, stop: Arc::default() }
+    fn new(backend: Arc<dyn Backend>, dtype: Dtype) -> Self {
+        Self { backend, dtype, stop: Arc::default() }
     }
 
-    /// This CPU's fastest kernels, in their fastest type.
+    /// This CPU's fastest kernels, in bf16 if it has instructions for that.
     pub fn cpu() -> Self {
         Self::with_kernels(Cpu::fastest())
     }
 
     pub fn with_kernels(cpu: Cpu) -> Self {
-        Self::new(Arc::new(cpu))
+        Self::new(Arc::new(cpu), if cpu.has_bf16() { Dtype::Bf16 } else { Dtype::F32 })
+    }
+
+    /// A GPU that has passed its self-test, in bf16.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(number: usize) -> Result<Self> {
+        Ok(Self::new(Arc::new(Cuda::open_tested(number)?), Dtype::Bf16))
+    }
+
+    /// An engine that needs no GPU and only records each kernel's cost, with the function that takes those costs.
+    #[cfg(feature = "cuda")]
+    pub fn cuda_dry_run() -> (Self, impl Fn() -> std::collections::BTreeMap<String, vlft_kernels::cuda::Cost>) {
+        let cuda = Arc::new(Cuda::dry_run());
+        (Self::new(cuda.clone(), Dtype::Bf16), move || cuda.gpu.take_costs())
+    }
+
+    /// An engine whose tensors have shapes and no values, with the counters of what a CPU or a GPU would have used.
+    pub fn meta(is_gpu: bool, dtype: Dtype) -> (Self, Arc<Usage>) {
+        let usage = Arc::<Usage>::default();
+        (Self::new(Arc::new(Meta { is_gpu, usage: usage.clone() }), dtype), usage)
     }
 
     pub fn with_dtype(self, dtype: Dtype) -> Self {
@@ -66,7 +88,7 @@ impl Engine {
         self.backend.gpu_memory()
     }
 
-    /// Gives back the memory that a GPU keeps for later tensors.
+    /// Returns the free blocks of a GPU's memory pool to the system.
     pub fn trim(&self) -> Result<()> {
         self.backend.trim()
     }
@@ -93,32 +115,37 @@ impl Engine {
         self.backend.upload(Tensor::on_host(values, shape)?)
     }
 
-    /// [`Engine::tensor`] for values that stay the caller's. A GPU takes them without another copy on the host.
+    /// [`Engine::tensor`] from a slice. A GPU reads it without another copy on the host.
     pub fn tensor_from(&self, values: &[f32], shape: impl Into<Shape>) -> Result<Tensor> {
-        self.backend.upload_borrowed(values, &shape.into())
+        self.backend.upload_slice(values, shape.into())
+    }
+
+    /// [`Engine::tensor`] for values that are costly to compute: the meta engine does not ask for them.
+    pub fn tensor_with(&self, shape: impl Into<Shape>, values: impl FnOnce() -> Result<Vec<f32>>) -> Result<Tensor> {
+        if self.backend.is_meta() { self.zeros(shape) } else { self.tensor(values()?, shape) }
     }
 
     pub fn zeros(&self, shape: impl Into<Shape>) -> Result<Tensor> {
-        self.backend.zeros(&shape.into())
+        self.backend.zeros(shape.into())
     }
 
-    /// An empty sum that may be stored in the type of the matmuls.
+    /// A new output in the compact type.
     pub(crate) fn compact_output(&self, shape: impl Into<Shape>) -> Result<Accumulator> {
-        self.backend.output(&shape.into(), self.backend.compact_type(self.dtype))
+        self.backend.output(shape.into(), self.backend.compact_type(self.dtype))
     }
 
-    /// An empty sum that is stored as `x` is.
+    /// A new output in the type of `x`.
     pub(crate) fn output_as(&self, x: &Tensor, shape: impl Into<Shape>) -> Result<Accumulator> {
-        self.backend.output(&shape.into(), x.dtype())
+        self.backend.output(shape.into(), x.dtype)
     }
 
     pub(crate) fn output_like(&self, x: &Tensor) -> Result<Accumulator> {
         self.output_as(x, x.shape())
     }
 
-    /// `x` in the compact type, for several matmuls that would each round it.
+    /// `x` in the compact type, so that several matmuls need not each round it.
     pub(crate) fn compacted(&self, x: &Tensor) -> Result<Tensor> {
-        if x.dtype() == self.backend.compact_type(self.dtype) {
+        if x.dtype == self.backend.compact_type(self.dtype) {
             return Ok(x.clone());
         }
         let out = self.compact_output(x.shape())?;

@@ -25,7 +25,7 @@ impl Tape {
         Ok(([into.clone(), into.reversed()], Var { row_keys: None, ..weights }))
     }
 
-    /// `weight · silu(gate) ∘ up`, for rows that hold the gate and then `up`.
+    /// `weight · silu(gate) ∘ up`, where each row of `gate_up` is the gate followed by `up`.
     pub fn weighted_swiglu(&self, gate_up: Var, weights: Var) -> Result<Var> {
         let y = self.engine().output_as(&gate_up.value, (gate_up.rows(), gate_up.width() / 2))?;
         self.backend().weighted_swiglu(&gate_up.value, &weights.value, &y)?;

@@ -1,9 +1,9 @@
 //! Fused operations on [`Tensor`]s. Each is a method of [`Tape`], with its backward written beside its forward.
 //!
-//! Values are contiguous matrices of `f32`. A GPU that multiplies in bf16 also stores in bf16 all that lies between one
-//! residual and the next, with its gradient, as its speed is that of its memory.
-//! Frozen weights stay in their stored format, outside `Tensor`.
-//! The ops are written once, against a back end that only launches kernels.
+//! Activations are contiguous `f32` matrices. A GPU is bound by memory bandwidth, so when it computes in bf16 it also
+//! stores in bf16 everything but the residual stream: this is the *compact type*. Frozen weights are a [`Weight`], in
+//! their stored format. The ops are written once, against a back end that only launches kernels: the CPU's, CUDA's, or
+//! the meta back end, which counts memory and computes nothing.
 
 mod activation;
 mod attention;
@@ -16,26 +16,26 @@ mod linear;
 mod loss;
 mod norm;
 mod profile;
+mod row_index;
 mod rows;
 mod tape;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod var;
 
-pub use attention::RotaryEmbedding;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::Cuda;
-pub use backend::{GpuMemory, Grouping, ParameterUpdate, Weight};
+pub use backend::{GpuMemory, Grouping, Norm, ParameterUpdate, RotaryEmbedding, Weight};
 pub use cache::{KvCache, Spans};
 pub use delta_net::{DeltaStates, DeltaWeights};
 pub use engine::{Engine, Stopped};
 pub use linear::{Linear, LowRank};
-pub use loss::LOGIT_ROWS;
-pub use norm::Norm;
 pub use profile::{KernelTime, Profile};
-pub use rows::RowIndex;
+pub use row_index::RowIndex;
 pub use tape::Tape;
 pub use tensor::Tensor;
+pub use usage::Usage;
 pub use var::Var;
 pub use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, DeltaHeads, DeltaNet, Dtype, Segment};

@@ -15,12 +15,11 @@ pub struct Linear<'a> {
     pub low_rank: Option<&'a LowRank>,
     pub residual: Option<&'a Var>,
     pub grouping: Grouping,
-    /// Multiply in `f32` whatever the engine's type: for routers, whose choices rounding would flip. The input must
-    /// be `f32` too.
-    pub exact: bool,
+    /// Multiplies an `f32` input in `f32` whatever the compute type: for routers, whose choices rounding would flip.
+    pub in_f32: bool,
 }
 
-/// A LoRA update. In a stack, each matrix has `rank` consecutive rows of both factors.
+/// A LoRA update. For experts, each has `rank` consecutive rows of both factors.
 #[derive(Clone)]
 pub struct LowRank {
     /// `A`: [matrices * rank, inputs]
@@ -28,31 +27,31 @@ pub struct LowRank {
     /// `Bᵀ`: [matrices * rank, outputs]
     pub b: Var,
     pub scale: f32,
-    /// Applies to inputs that have row keys. Zero for a stack.
+    /// The probability. Dropout applies only to inputs that have row keys, and is zero for experts.
     pub dropout: f32,
-    /// Gives each module a mask of its own.
+    /// Makes the mask differ from module to module.
     pub dropout_key: u64,
 }
 
 impl<'a> Linear<'a> {
     pub fn new(weight: &'a Weight) -> Self {
-        Self { weight, bias: None, low_rank: None, residual: None, grouping: Grouping::default(), exact: false }
+        Self { weight, bias: None, low_rank: None, residual: None, grouping: Grouping::default(), in_f32: false }
     }
 }
 
 impl Tape {
     pub fn linear(&self, x: &Var, linear: Linear) -> Result<Var> {
         let engine = self.engine();
-        let Linear { weight, bias, low_rank, residual, grouping, exact } = linear;
+        let Linear { weight, bias, low_rank, residual, grouping, in_f32 } = linear;
         engine.check_stop()?;
-        assert!(!exact || x.value.dtype() == DType::F32, "an exact product was given a rounded input");
-        let (dtype, input) = if exact { (Dtype::F32, x.value.clone()) } else { (engine.dtype, x.compacted(engine)?) };
+        assert!(!in_f32 || x.value.dtype == DType::F32, "an f32 matmul was given a rounded input");
+        let (dtype, input) = if in_f32 { (Dtype::F32, x.value.clone()) } else { (engine.dtype, x.compacted(engine)?) };
         let mut product = Product { weight: weight.clone(), rows: grouping.clone(), dtype };
         let lora = low_rank.map(|factors| Lora::forward(engine, factors, x, input.clone(), &product)).transpose()?;
         let update =
             lora.as_ref().map(|lora| Update { narrow: &lora.narrow, factor: &lora.factors.b.value, mask: None });
         let addends = Addends { residual: residual.map(Var::value), bias, update };
-        let stored_as = if residual.is_some() { DType::F32 } else { input.dtype() };
+        let stored_as = if residual.is_some() { DType::F32 } else { input.dtype };
         let y = self.backend().linear(&input, &product, addends, stored_as)?;
 
         let dx = x.gradient.clone();
@@ -62,11 +61,11 @@ impl Tape {
         let mut out = self.record(y, like, needed, move |engine, dy| {
             engine.check_stop()?;
             let dx = dx.map(|dx| dx.sum(engine)).transpose()?;
-            let rounded = if exact { dy.clone() } else { engine.compacted(&dy)? };
+            let rounded = if in_f32 { dy.clone() } else { engine.compacted(&dy)? };
             let g = lora.as_ref().map(|lora| lora.backward(engine, &product, &rounded)).transpose()?;
             if let Some(dx) = dx {
-                // A gradient that is stored in bf16 has no use for an exact product.
-                if dx.dtype() == DType::BF16 {
+                // A gradient that is stored in bf16 has nothing to gain from an `f32` matmul.
+                if dx.dtype == DType::BF16 {
                     product.dtype = Dtype::Bf16;
                 }
                 let update = lora.as_ref().zip(g.as_ref()).map(|(lora, narrow)| Update {
@@ -89,12 +88,12 @@ impl Tape {
 struct Lora {
     factors: LowRank,
     input: Masked,
-    /// `h = scale · dropout(x) Aᵀ`: [product rows, rank]
+    /// `h = scale · dropout(x) Aᵀ`: [rows, rank]
     narrow: Tensor,
 }
 
 impl Lora {
-    /// `input` is the value of `x`, as the product takes it.
+    /// `input` is the value of `x`, in the type that the matmul reads.
     fn forward(engine: &Engine, factors: &LowRank, x: &Var, input: Tensor, product: &Product) -> Result<Self> {
         let mask = x.row_keys.as_ref().filter(|_| factors.dropout > 0.0).map(|keys| Mask {
             probability: factors.dropout,

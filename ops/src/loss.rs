@@ -6,8 +6,8 @@ use candle_core::DType;
 use crate::backend::{Accumulator, Addends, Product};
 use crate::{Grouping, Tape, Var, Weight};
 
-/// Rows of logits at a time: enough to repay reading the head, and 117 MB at Qwen's vocabulary.
-pub const LOGIT_ROWS: usize = 192;
+/// The most rows of logits at a time: enough to amortize reading the head, and 117 MB for a vocabulary of 152,000.
+pub(crate) const LOGIT_ROWS: usize = 192;
 
 impl Tape {
     /// Each row's logits, in `f32` and on the host. This waits for a GPU.
@@ -22,8 +22,9 @@ impl Tape {
         let backend = self.backend();
         let product = self.head_product(head);
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
-        // The logits' gradient is at hand here, so it goes back through the head at once.
+        // The kernel overwrites the logits with their gradient, so each chunk's goes back through the head at once.
         let dx = gradient.as_ref().map(|_| engine.zeros(x.value.shape())).transpose()?;
+        // Chunks of equal size.
         let rows = labels.len().div_ceil(labels.len().div_ceil(LOGIT_ROWS).max(1)).max(1);
         let mut loss = None;
         for (chunk, labels) in labels.chunks(rows).enumerate() {

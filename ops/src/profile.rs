@@ -7,7 +7,7 @@ use serde::Serialize;
 pub struct Profile {
     /// Longest first.
     pub kernels: Vec<KernelTime>,
-    /// For each mixture of experts that ran, the rows of each expert.
+    /// For each pass through an MoE layer, the rows that each expert took.
     pub expert_rows: Vec<Vec<u32>>,
 }
 

@@ -1,26 +1,11 @@
 //! Picking, joining, splitting and placing rows.
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::backend::Accumulator;
-use crate::{Engine, Tape, Tensor, Var};
-
-/// Row numbers, none of them twice.
-#[derive(Clone)]
-pub struct RowIndex {
-    host: Arc<[u32]>,
-    pub(crate) device: Tensor,
-}
-
-impl RowIndex {
-    pub fn new(engine: &Engine, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let host: Arc<[u32]> = rows.into_iter().map(|row| row as u32).collect();
-        Ok(Self { device: engine.tensor(host.to_vec(), host.len())?, host })
-    }
-}
+use crate::{RowIndex, Tape, Var};
 
 impl Tape {
     pub fn select_rows(&self, x: &Var, index: &RowIndex) -> Result<Var> {
@@ -37,7 +22,7 @@ impl Tape {
         Ok(Var { row_keys, ..x.reshaped(x.width() * count)? })
     }
 
-    /// Cuts every row into pieces that are `piece` wide, and deals them out in turn to `N` matrices.
+    /// Cuts every row into pieces of `piece` columns. Piece `i` goes to matrix `i % N`.
     pub fn split<const N: usize>(&self, x: &Var, piece: usize) -> Result<[Var; N]> {
         let pieces = x.reshaped(piece)?;
         let mut parts = std::array::from_fn(|_| x.clone());
@@ -48,8 +33,8 @@ impl Tape {
         Ok(parts)
     }
 
-    /// Two matrices of one shape, as the halves of each row.
-    pub fn side_by_side(&self, parts: [&Var; 2]) -> Result<Var> {
+    /// Concatenates two matrices of one shape along their columns.
+    pub fn concat_columns(&self, parts: [&Var; 2]) -> Result<Var> {
         let rows = parts[0].rows();
         let width = parts[0].width();
         let mut d_parts = Vec::new();
@@ -65,7 +50,7 @@ impl Tape {
         }))
     }
 
-    /// Every layer asks for the same ones, so they are uploaded once.
+    /// The rows `(first..end).step_by(step)`. Every layer asks for the same index, so the tape uploads it once.
     fn every_nth_row(&self, first: usize, step: usize, end: usize) -> Result<RowIndex> {
         Ok(match self.strided_rows.borrow_mut().entry([first, step, end]) {
             Entry::Occupied(known) => known.get().clone(),
@@ -73,15 +58,15 @@ impl Tape {
         })
     }
 
-    /// `x`, with each part added to the rows from its given one on.
-    pub fn add_rows(&self, x: &Var, parts: &[(usize, Var)]) -> Result<Var> {
+    /// `x`, with each of the `parts` added to the rows from its start on.
+    pub fn add_rows(&self, x: &Var, starts: &[usize], parts: &[Var]) -> Result<Var> {
         if parts.is_empty() {
             return Ok(x.clone());
         }
         let y = self.backend().copy(&x.value)?;
         let dx = x.gradient.clone();
         let mut d_parts = Vec::new();
-        for &(first, ref part) in parts {
+        for (&first, part) in starts.iter().zip(parts) {
             self.backend().add_scaled(&part.value, 1.0, &Accumulator::onto(y.rows(first, part.rows())?))?;
             d_parts.extend(part.gradient.clone().map(|gradient| (first, part.rows(), gradient)));
         }

@@ -13,9 +13,9 @@ type Step = Box<dyn FnOnce(&Engine) -> Result<()>>;
 
 pub struct Tape {
     engine: Engine,
-    /// Absent where no gradients are wanted.
+    /// The backward steps, in forward order. Absent in inference.
     steps: Option<RefCell<Vec<Step>>>,
-    /// By their first row, their step and their end.
+    /// Row indices that have been uploaded, by [first, step, end].
     pub(crate) strided_rows: RefCell<HashMap<[usize; 3], RowIndex>>,
 }
 
@@ -33,25 +33,43 @@ impl Tape {
         &self.engine
     }
 
-    /// Adds every parameter's gradient to its sum. Each step frees what it saved as soon as it has run.
+    /// Accumulates every parameter's gradient. Each step frees what it saved as soon as it has run.
     pub fn backward(self) -> Result<()> {
         let steps = self.steps.map(RefCell::into_inner).unwrap_or_default();
         steps.into_iter().rev().try_for_each(|step| step(&self.engine))
     }
 
-    /// Runs `block` without keeping its activations, and again when its gradient is due.
-    pub fn checkpoint(&self, block: impl Fn(&Tape) -> Result<Var> + 'static) -> Result<Var> {
-        if self.steps.is_none() {
+    /// Gradient checkpointing: runs `block` without keeping its activations, and again during the backward pass.
+    /// `outputs` lists every value in the block's result.
+    pub fn checkpoint<T: 'static>(
+        &self,
+        block: impl Fn(&Tape) -> Result<T> + 'static,
+        outputs: fn(&mut T) -> Vec<&mut Var>,
+    ) -> Result<T> {
+        if !self.is_recording() {
             return block(self);
         }
-        let out = block(&Self::training(&self.engine))?;
-        Ok(self.record(out.value.clone(), &out, out.gradient.is_some(), move |engine, dy| {
-            let tape = Self::training(engine);
-            if let Some(gradient) = block(&tape)?.gradient {
-                gradient.add(engine, dy)?;
-            }
-            tape.backward()
-        }))
+        // A tape that is then dropped tells which outputs depend on a parameter.
+        let mut result = block(&Self::training(&self.engine))?;
+        let detach = |output: &mut Var| {
+            output.gradient = output.has_gradient().then(|| Gradient::new(&output.value));
+            output.gradient.clone()
+        };
+        let gradients: Vec<_> = outputs(&mut result).into_iter().map(detach).collect();
+        if gradients.iter().any(Option::is_some) {
+            self.push(move |engine| {
+                let tape = Self::training(engine);
+                for (output, gradient) in outputs(&mut block(&tape)?).into_iter().zip(gradients) {
+                    if let Some((recomputed, original)) = output.gradient.as_ref().zip(gradient)
+                        && let Some(dy) = original.take()?
+                    {
+                        recomputed.add(engine, dy)?;
+                    }
+                }
+                tape.backward()
+            });
+        }
+        Ok(result)
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {
@@ -68,7 +86,7 @@ impl Tape {
         }
     }
 
-    /// Makes an op's result, with the rows of `like`. If `needed`, `backward` will be given the result's gradient.
+    /// Makes an op's output, with the dropout keys of `like`. If `needed`, `backward` will get the output's gradient.
     pub(crate) fn record(
         &self,
         value: Tensor,

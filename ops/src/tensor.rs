@@ -1,92 +1,110 @@
-//! Contiguous values on the host or on a GPU.
+//! Contiguous values on the host or on a GPU, or only their shape.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, Shape, WithDType};
-
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::DeviceTensor;
+use vlft_kernels::cuda::{Buffer, Gpu, ViewMut};
 
-/// Clones, reshapes and runs of rows share their storage.
+use crate::usage::Allocation;
+
+/// Clones, reshapes and row ranges share their storage.
 #[derive(Clone)]
-pub struct Tensor(pub(crate) Storage);
+pub struct Tensor {
+    storage: Storage,
+    /// Of the first element in the storage, in elements.
+    pub(crate) offset: usize,
+    shape: Shape,
+    pub(crate) dtype: DType,
+}
 
 #[derive(Clone)]
 pub(crate) enum Storage {
+    /// One-dimensional.
     Host(candle_core::Tensor),
     #[cfg(feature = "cuda")]
-    Cuda(DeviceTensor),
+    Cuda(Arc<Gpu>, Arc<Buffer<u8>>),
+    /// No values. Its bytes count as in use until the last clone is dropped.
+    Meta(#[expect(dead_code)] Arc<Allocation>),
 }
 
 impl Tensor {
-    pub(crate) fn on_host<T: WithDType>(values: Vec<T>, shape: impl Into<Shape>) -> Result<Self> {
-        Ok(Self(Storage::Host(candle_core::Tensor::from_vec(values, shape.into(), &Device::Cpu)?)))
+    pub(crate) fn new(storage: Storage, shape: Shape, dtype: DType) -> Self {
+        Self { storage, offset: 0, shape, dtype }
     }
 
-    /// For the CPU's kernels.
+    pub(crate) fn on_host<T: WithDType>(values: Vec<T>, shape: impl Into<Shape>) -> Result<Self> {
+        let len = values.len();
+        let storage = Storage::Host(candle_core::Tensor::from_vec(values, len, &Device::Cpu)?);
+        Self::new(storage, len.into(), T::DTYPE).reshape(shape)
+    }
+
+    /// The whole storage, for the CPU's kernels.
     pub(crate) fn host(&self) -> &candle_core::Tensor {
-        match &self.0 {
-            Storage::Host(tensor) => tensor,
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(_) => panic!("a tensor on a GPU was given to a CPU kernel"),
-        }
+        let Storage::Host(tensor) = &self.storage else { panic!("a CPU kernel needs a tensor on the host") };
+        tensor
     }
 
     pub fn shape(&self) -> &Shape {
-        match &self.0 {
-            Storage::Host(tensor) => tensor.shape(),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => &tensor.shape,
-        }
-    }
-
-    pub(crate) fn dtype(&self) -> DType {
-        match &self.0 {
-            Storage::Host(tensor) => tensor.dtype(),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => tensor.dtype,
-        }
+        &self.shape
     }
 
     pub fn dims(&self) -> &[usize] {
-        self.shape().dims()
+        self.shape.dims()
+    }
+
+    /// The columns of a matrix.
+    pub(crate) fn width(&self) -> usize {
+        self.dims()[1]
     }
 
     pub fn elem_count(&self) -> usize {
-        self.shape().elem_count()
+        self.shape.elem_count()
     }
 
     pub(crate) fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
-        Ok(Self(match &self.0 {
-            Storage::Host(tensor) => Storage::Host(tensor.reshape(shape.into())?),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => Storage::Cuda(tensor.reshape(shape.into())?),
-        }))
+        let shape = shape.into();
+        ensure!(shape.elem_count() == self.elem_count(), "cannot reshape {:?} to {shape:?}", self.shape);
+        Ok(Self { shape, ..self.clone() })
     }
 
-    /// `count` rows of a matrix, from the `first` on.
+    /// `count` rows of a matrix, starting at row `first`.
     pub(crate) fn rows(&self, first: usize, count: usize) -> Result<Self> {
-        Ok(Self(match &self.0 {
-            Storage::Host(tensor) => Storage::Host(tensor.narrow(0, first, count)?),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => Storage::Cuda(tensor.rows(first, count)?),
-        }))
+        let (rows, width) = self.shape.dims2()?;
+        ensure!(first + count <= rows, "cannot take rows {first}..{} of {rows}", first + count);
+        Ok(Self { offset: self.offset + first * width, shape: (count, width).into(), ..self.clone() })
     }
 
     /// The values, row by row. This waits for a GPU.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        match &self.0 {
-            Storage::Host(tensor) => Ok(tensor.flatten_all()?.to_vec1()?),
+        match &self.storage {
+            Storage::Host(all) => Ok(all.narrow(0, self.offset, self.elem_count())?.to_vec1()?),
             #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => tensor.download_reals(),
+            Storage::Cuda(gpu, _) => Ok(gpu.download_reals(self.on_device().into())?),
+            Storage::Meta(_) => bail!("a meta tensor has no values"),
         }
     }
 
-    /// The value of an `f64` scalar. This waits for a GPU.
+    /// The value of an `f64` scalar, which is zero for a meta tensor. This waits for a GPU.
     pub(crate) fn to_scalar(&self) -> Result<f64> {
-        match &self.0 {
-            Storage::Host(tensor) => Ok(tensor.to_scalar()?),
+        match &self.storage {
+            Storage::Host(all) => Ok(all.to_vec1()?[self.offset]),
             #[cfg(feature = "cuda")]
-            Storage::Cuda(tensor) => Ok(tensor.download()?[0]),
+            Storage::Cuda(gpu, _) => Ok(gpu.download(self.on_device().into())?[0]),
+            Storage::Meta(_) => Ok(0.0),
         }
+    }
+
+    /// The values, for a CUDA kernel to read or to change in place. Kernels that take `f32` also take bf16.
+    #[cfg(feature = "cuda")]
+    #[allow(unsafe_code)]
+    pub(crate) fn on_device<T: WithDType>(&self) -> ViewMut<'_, T> {
+        let Storage::Cuda(_, buffer) = &self.storage else { panic!("a CUDA kernel needs a tensor on the GPU") };
+        let in_bf16 = T::DTYPE == DType::F32 && self.dtype == DType::BF16;
+        assert!(in_bf16 || self.dtype == T::DTYPE, "a kernel wants {:?}, not {:?}", T::DTYPE, self.dtype);
+        let address = buffer.address() + (self.offset * self.dtype.size_in_bytes()) as u64;
+        // SAFETY: the view borrows the buffer, `reshape` and `rows` stay within its bounds, and a GPU has one stream.
+        unsafe { ViewMut::from_raw(address, self.elem_count(), in_bf16) }
     }
 }

@@ -27,7 +27,7 @@ fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.to_vec().unwrap()
 }
 
-/// Holds each input's gradient against the differences of `loss`, one value at a time.
+/// Compares each input's gradient with central differences of `loss`, one value at a time.
 fn check_loss(shapes: &[(usize, usize)], loss: impl Fn(&Tape, &[Var]) -> Result<f64>) {
     let mut points: Vec<_> = shapes.iter().enumerate().map(|(seed, (rows, cols))| noise(rows * cols, seed)).collect();
     let parameters = |points: &[Vec<f32>]| -> Vec<Var> {
@@ -110,7 +110,8 @@ fn experts_with_router_and_lora() {
     let spread = (0..20).map(|i| if i % 5 == 4 { -9.0 } else { ((i * 3 + i / 5) % 4) as f32 * 2.1 }).collect();
     let spread = Var::constant(engine().tensor::<f32>(spread, (4, 5)).unwrap());
     check(&[(4, 7), (4, 5), (10, 7), (10, 6), (10, 3), (10, 7)], |tape, inputs| {
-        let ([into, out_of], weights) = tape.route(&tape.add_rows(&inputs[1], &[(0, spread.clone())])?, 2)?;
+        let ([into, out_of], weights) =
+            tape.route(&tape.add_rows(&inputs[1], &[0], std::slice::from_ref(&spread))?, 2)?;
         let first = low_rank(&inputs[2], &inputs[3], 0.0);
         let second = low_rank(&inputs[4], &inputs[5], 0.0);
         let x = &inputs[0];
@@ -123,7 +124,7 @@ fn experts_with_router_and_lora() {
 #[test]
 fn norms() {
     for bias in [None, Some(matrix(1, 7, 21))] {
-        let norm = || Norm { gain: matrix(1, 7, 20), bias: bias.clone(), eps: 1e-6, exact: false };
+        let norm = || Norm { weight: matrix(1, 7, 20), bias: bias.clone(), eps: 1e-6, keep_f32: false };
         check(&[(3, 14)], |tape, x| tape.norm(&x[0], norm()));
     }
 }
@@ -139,8 +140,9 @@ fn activations() {
 #[test]
 fn rotation_whole_and_partial() {
     for pairs in [3, 2] {
-        let angles = RotaryEmbedding::new(&engine(), &noise(5 * pairs, 20), pairs, 6).unwrap();
-        check(&[(5, 18)], |tape, x| tape.rotate(&x[0], &angles));
+        let angles = noise(5 * pairs, 20);
+        let rotary = RotaryEmbedding::new(&engine(), [5, pairs], 6, |row, pair| angles[row * pairs + pair]).unwrap();
+        check(&[(5, 18)], |tape, x| tape.rotate(&x[0], rotary.clone()));
     }
 }
 
@@ -170,31 +172,52 @@ fn delta_net_packed_and_grouped() {
 fn row_ops() {
     check(&[(5, 3)], |tape, x| tape.select_rows(&x[0], &RowIndex::new(tape.engine(), [3, 0, 4])?));
     check(&[(6, 3)], |tape, x| tape.activate(&tape.join_rows(&x[0], 3)?, Activation::Silu));
-    check(&[(7, 3), (2, 3), (3, 3)], |tape, x| tape.add_rows(&x[0], &[(1, x[1].clone()), (4, x[2].clone())]));
+    check(&[(7, 3), (2, 3), (3, 3)], |tape, x| tape.add_rows(&x[0], &[1, 4], &x[1..]));
     check(&[(5, 12)], |tape, x| {
         let [first, second, third] = tape.split(&x[0], 2)?;
-        tape.side_by_side([&tape.glu(Activation::Silu, first, second)?, &third])
+        tape.concat_columns([&tape.glu(Activation::Silu, first, second)?, &third])
     });
 }
 
 #[test]
 fn cross_entropy_over_several_chunks() {
     let head = weight([1, 13, 3], 20);
-    let rows = LOGIT_ROWS + 5;
+    let rows = loss::LOGIT_ROWS + 5;
     let labels: Vec<_> = (0..rows as u32).map(|row| row * 7 % 13).collect();
     check_loss(&[(rows, 3)], |tape, x| Ok(0.25 * tape.cross_entropy(&x[0], &head, &labels, 0.25)?));
 }
 
 #[test]
-fn recomputed_block() {
+fn a_recomputed_block_passes_on_the_gradient_of_each_output() {
     let weight = weight([1, 7, 7], 20);
-    check(&[(5, 7), (2, 7), (2, 7)], |tape, inputs| {
-        let x = inputs[0].clone();
-        let factors = low_rank(&inputs[1], &inputs[2], 0.0);
+    check(&[(5, 7), (2, 7), (2, 7), (5, 7)], |tape, inputs| {
+        let inputs = inputs.to_vec();
         let weight = weight.clone();
-        tape.checkpoint(move |tape| {
-            let linear = Linear { low_rank: Some(&factors), residual: Some(&x), ..Linear::new(&weight) };
-            tape.linear(&tape.activate(&x, Activation::Gelu)?, linear)
-        })
+        let block = move |tape: &Tape| {
+            let factors = low_rank(&inputs[1], &inputs[2], 0.0);
+            let hidden = tape.activate(&inputs[0], Activation::Gelu)?;
+            let linear = Linear { low_rank: Some(&factors), residual: Some(&inputs[0]), ..Linear::new(&weight) };
+            // An output, a value that it depends on, and an input that only passes through.
+            Ok([tape.linear(&hidden, linear)?, hidden, inputs[3].clone()])
+        };
+        let [y, hidden, passed] = tape.checkpoint(block, |outputs| outputs.iter_mut().collect())?;
+        tape.glu(Activation::Sigmoid, passed, tape.glu(Activation::Sigmoid, hidden, y)?)
     });
+}
+
+#[test]
+fn the_meta_engine_counts_the_bytes_that_are_live() {
+    for (is_gpu, element_bytes) in [(false, 4), (true, 2)] {
+        let (engine, usage) = Engine::meta(is_gpu, Dtype::Bf16);
+        let tape = Tape::inference(&engine);
+        let x = Var::constant(engine.zeros((10, 8)).unwrap());
+        let y = tape.linear(&x, Linear::new(&Weight::meta([1, 100, 8]))).unwrap();
+        drop(x);
+        assert_eq!(usage.live_bytes(), 10 * 100 * element_bytes);
+        // Both devices also hold the input, and its copy in bf16.
+        assert_eq!(usage.take_peak_bytes(), 10 * 100 * element_bytes + 10 * 8 * (4 + 2));
+        assert_eq!(usage.take_multiply_adds(), 10 * 8 * 100);
+        drop(y);
+        assert_eq!(usage.live_bytes(), 0);
+    }
 }

@@ -1,4 +1,4 @@
-//! A value, and the place where its gradient gathers.
+//! A value in the forward pass, with the accumulator of its gradient.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -18,7 +18,7 @@ pub struct Var {
     pub(crate) compact: Arc<OnceLock<Tensor>>,
 }
 
-/// What dropout draws from: a key for each row, which follows the row wherever it is packed.
+/// The seed of each row's dropout mask. A key moves with its row, so packing does not change the mask.
 pub(crate) struct RowKeys {
     host: Vec<i64>,
     pub(crate) device: Tensor,
@@ -30,7 +30,7 @@ impl RowKeys {
     }
 }
 
-/// A gradient, without its value: a backward step that holds only this lets the value be freed.
+/// A value's gradient. A backward step that holds only this, and not the [`Var`], lets the value be freed.
 #[derive(Clone)]
 pub(crate) struct Gradient {
     sum: Arc<Mutex<Option<Tensor>>>,
@@ -72,22 +72,22 @@ impl Var {
         self.value.dims()[1]
     }
 
-    /// Whether a backward pass can reach it.
+    /// Whether it depends on a parameter.
     pub fn has_gradient(&self) -> bool {
         self.gradient.is_some()
     }
 
-    /// Adds a gradient that was worked out elsewhere, for a backward pass to start from.
-    pub fn add_gradient(&self, engine: &Engine, share: &Tensor) -> Result<()> {
-        self.gradient.as_ref().map_or(Ok(()), |gradient| engine.backend.add_scaled(share, 1.0, &gradient.sum(engine)?))
+    /// Adds a gradient from outside the tape, such as the next pipeline stage's.
+    pub fn add_gradient(&self, engine: &Engine, dy: &Tensor) -> Result<()> {
+        self.gradient.as_ref().map_or(Ok(()), |gradient| engine.backend.add_scaled(dy, 1.0, &gradient.sum(engine)?))
     }
 
-    /// Removes the gradient gathered so far, if any has arrived.
+    /// Removes the gradient accumulated so far, if there is one.
     pub fn take_gradient(&self) -> Result<Option<Tensor>> {
         self.gradient.as_ref().map_or(Ok(None), Gradient::take)
     }
 
-    /// The same values and gradient in rows of another width, without keys.
+    /// The same values and gradient in rows of another width, without dropout keys.
     pub(crate) fn reshaped(&self, width: usize) -> Result<Self> {
         let value = self.value.reshape((self.value.elem_count() / width, width))?;
         let gradient = self.gradient.clone().map(|gradient| Gradient { shape: value.shape().clone(), ..gradient });
@@ -115,7 +115,7 @@ impl Var {
 
 impl Gradient {
     pub(crate) fn new(value: &Tensor) -> Self {
-        Self { sum: Arc::default(), shape: value.shape().clone(), stored_as: value.dtype() }
+        Self { sum: Arc::default(), shape: value.shape().clone(), stored_as: value.dtype }
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Tensor>> {
@@ -131,18 +131,18 @@ impl Gradient {
         let mut sum = self.lock();
         let out = match &*sum {
             Some(tensor) => Accumulator::onto(tensor.reshape(&self.shape)?),
-            None => engine.backend.output(&self.shape, self.stored_as)?,
+            None => engine.backend.output(self.shape.clone(), self.stored_as)?,
         };
         *sum = Some(out.clone());
         Ok(out)
     }
 
-    /// Adds `share`, which nothing else may hold: the first share becomes the sum without a copy.
-    pub(crate) fn add(&self, engine: &Engine, share: Tensor) -> Result<()> {
+    /// Adds `dy`, which nothing else may hold: the first one becomes the sum without a copy.
+    pub(crate) fn add(&self, engine: &Engine, dy: Tensor) -> Result<()> {
         let mut sum = self.lock();
         match &*sum {
-            Some(sum) => engine.backend.add_scaled(&share, 1.0, &Accumulator::onto(sum.clone()))?,
-            None => *sum = Some(share),
+            Some(sum) => engine.backend.add_scaled(&dy, 1.0, &Accumulator::onto(sum.clone()))?,
+            None => *sum = Some(dy),
         }
         Ok(())
     }

@@ -75,7 +75,7 @@ fn count(case: Case) -> Result<[Costs; 2]> {
     Ok([decoder, take_costs()])
 }
 
-/// An image token costs the decoder what any other does.
+/// The batch has no images, since an image token costs the decoder as much as a text token.
 fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
     let ids = vec![0; TOKENS];
     let supervised = (TOKENS - SUPERVISED..TOKENS).collect();
@@ -84,12 +84,12 @@ fn pass(model: &Model, engine: &Engine, case: Case) -> Result<()> {
     let tape = Tape::training(engine);
     let recomputed_layers = if case.recomputed { model.layers() } else { 0 };
     let pass = Pass { tape: &tape, recomputed_layers };
-    let states = model.embed(engine, &batch, Vec::new())?;
-    model.loss(&tape, &batch, model.advance(&pass, &model.whole(), &batch, states)?, 1.0)?;
+    let states = model.embed(&tape, &batch, Vec::new())?;
+    model.loss(&tape, &batch, model.forward_layers(&pass, 0..model.layers(), &batch, states)?, 1.0)?;
     tape.backward()
 }
 
-/// If a kernel's arithmetic and its traffic overlap fully, and if they do not at all.
+/// A kernel's time if its arithmetic and its memory traffic overlap fully, and if they do not overlap at all.
 fn seconds(kernel: &str, cost: Cost) -> [f64; 2] {
     let peak = if kernel == "cublas_f32" { F32_FLOPS } else { TENSOR_FLOPS };
     let compute = cost.flops as f64 / peak;
@@ -97,7 +97,7 @@ fn seconds(kernel: &str, cost: Cost) -> [f64; 2] {
     [compute.max(traffic), compute + traffic].map(|busy| busy + cost.launches as f64 * LAUNCH_SECONDS)
 }
 
-/// Prints a table's row for some kernels together, without its end, and returns their times.
+/// Prints the first columns of a table row for some kernels together, and returns their best and worst time.
 fn row<'a>(title: &str, kernels: impl IntoIterator<Item = (&'a String, &'a Cost)>) -> [f64; 2] {
     let mut sum = Cost::default();
     let mut best = 0.0;

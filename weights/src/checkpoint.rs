@@ -54,7 +54,7 @@ impl Checkpoint {
 
     /// Some families store a norm's weight minus one. This is true if MLX has added the one back, which it does
     /// whenever it reorders a `conv1d`.
-    pub fn has_whole_gains(&self) -> bool {
+    pub fn has_one_added_to_norms(&self) -> bool {
         match self.weights().find(|weight| weight.name.ends_with("conv1d.weight")) {
             Some(convolution) => matches!(convolution.encoding, Encoding::ChannelsLast),
             None => self.packaging().for_mlx,

@@ -14,11 +14,11 @@ fn statistics(norm: &Norm, x: &[f32]) -> (f32, f32) {
 
 impl Cpu {
     pub fn norm(self, norm: Norm, x: &[f32], out: &mut [f32]) {
-        for_each_row!(self, out, norm.gain.len(), |i, out| {
+        for_each_row!(self, out, norm.weight.len(), |i, out| {
             let x = row(x, i, out.len());
             let (mean, scale) = statistics(&norm, x);
-            for ((out, x), gain) in out.iter_mut().zip(x).zip(norm.gain) {
-                *out = (x - mean) * scale * gain;
+            for ((out, x), weight) in out.iter_mut().zip(x).zip(norm.weight) {
+                *out = (x - mean) * scale * weight;
             }
             for (out, bias) in out.iter_mut().zip(norm.bias.unwrap_or_default()) {
                 *out += bias;
@@ -26,10 +26,10 @@ impl Cpu {
         });
     }
 
-    /// With `n` the normalized row and `g = gain ∘ dy`: `dx += scale · (g - mean(g) - n · mean(g ∘ n))`.
-    /// RMSNorm has no `mean(g)`. Gain and bias are frozen.
+    /// With `n` the normalized row and `g = weight ∘ dy`: `dx += scale · (g - mean(g) - n · mean(g ∘ n))`.
+    /// RMSNorm has no `mean(g)`. Weight and bias are frozen.
     pub fn norm_backward(self, norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
-        let width = norm.gain.len();
+        let width = norm.weight.len();
         for_each_row!(self, dx, width, |i, dx| {
             let x = row(x, i, width);
             let dy = row(dy, i, width);
@@ -37,16 +37,16 @@ impl Cpu {
             let mut g_sum = 0.0;
             let mut g_dot_x = 0.0;
             let mut g = [0.0; 256];
-            for ((x, dy), gain) in x.chunks(g.len()).zip(dy.chunks(g.len())).zip(norm.gain.chunks(g.len())) {
+            for ((x, dy), weight) in x.chunks(g.len()).zip(dy.chunks(g.len())).zip(norm.weight.chunks(g.len())) {
                 let g = &mut g[..x.len()];
-                g.iter_mut().zip(dy).zip(gain).for_each(|((g, dy), gain)| *g = dy * gain);
+                g.iter_mut().zip(dy).zip(weight).for_each(|((g, dy), weight)| *g = dy * weight);
                 g_sum += if norm.bias.is_some() { sum(g) } else { 0.0 };
                 g_dot_x += sum_of(g, x, |g, x| g * (x - mean));
             }
             let g_mean = g_sum / width as f32;
             let slope = g_dot_x * scale * scale / width as f32;
-            for (((dx, x), dy), gain) in dx.iter_mut().zip(x).zip(dy).zip(norm.gain) {
-                *dx += scale * (dy * gain - g_mean - (x - mean) * slope);
+            for (((dx, x), dy), weight) in dx.iter_mut().zip(x).zip(dy).zip(norm.weight) {
+                *dx += scale * (dy * weight - g_mean - (x - mean) * slope);
             }
         });
     }

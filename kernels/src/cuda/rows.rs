@@ -6,7 +6,7 @@ use super::{Gpu, Result, View, ViewMut};
 /// [`crate::Norm`] on the device.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    pub gain: View<'a>,
+    pub weight: View<'a>,
     pub bias: Option<View<'a>>,
     pub eps: f32,
 }
@@ -31,8 +31,8 @@ pub struct Dropout<'a> {
 
 impl Argument for Norm<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
-        assert!(self.bias.is_none_or(|bias| bias.len == self.gain.len));
-        (self.gain, self.bias, self.gain.len, self.eps).encode(words);
+        assert!(self.bias.is_none_or(|bias| bias.len == self.weight.len));
+        (self.weight, self.bias, self.weight.len, self.eps).encode(words);
     }
 }
 
@@ -113,18 +113,18 @@ impl Gpu {
 
     pub fn norm(&self, norm: Norm, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
-        let rows = x.rows(norm.gain.len);
+        let rows = x.rows(norm.weight.len);
         self.launch(
-            Launch::per_row("norm_forward", rows, norm.gain.len),
+            Launch::per_row("norm_forward", rows, norm.weight.len),
             &[&norm, &Either(x), &(rows as u64), &Either(out.blank())],
         )
     }
 
     pub fn norm_backward(&self, norm: Norm, x: View, dy: View, dx: ViewMut) -> Result<()> {
         assert!(dy.len == x.len && dx.len == x.len);
-        let rows = x.rows(norm.gain.len);
+        let rows = x.rows(norm.weight.len);
         self.launch(
-            Launch::per_row("norm_backward", rows, norm.gain.len),
+            Launch::per_row("norm_backward", rows, norm.weight.len),
             &[&norm, &Either(x), &Either(dy), &(rows as u64), &Either(dx)],
         )
     }

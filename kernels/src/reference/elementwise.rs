@@ -16,18 +16,18 @@ fn normalized(norm: Norm, x: &[f32]) -> (Vec<f64>, f64) {
 }
 
 pub fn norm(norm: Norm, x: &[f32], out: &mut [f32]) {
-    for (x, out) in x.chunks(norm.gain.len()).zip(out.chunks_mut(norm.gain.len())) {
+    for (x, out) in x.chunks(norm.weight.len()).zip(out.chunks_mut(norm.weight.len())) {
         for (i, value) in normalized(norm, x).0.into_iter().enumerate() {
-            out[i] = value as f32 * norm.gain[i] + norm.bias.map_or(0.0, |bias| bias[i]);
+            out[i] = value as f32 * norm.weight[i] + norm.bias.map_or(0.0, |bias| bias[i]);
         }
     }
 }
 
 pub fn norm_backward(norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
-    let width = norm.gain.len();
+    let width = norm.weight.len();
     for ((x, dy), dx) in x.chunks(width).zip(dy.chunks(width)).zip(dx.chunks_mut(width)) {
         let (n, scale) = normalized(norm, x);
-        let g = |i: usize| f64::from(dy[i] * norm.gain[i]);
+        let g = |i: usize| f64::from(dy[i] * norm.weight[i]);
         let shift = if norm.bias.is_some() { mean((0..width).map(g)) } else { 0.0 };
         let projection = mean((0..width).map(|i| g(i) * n[i]));
         (0..width).for_each(|i| dx[i] += (scale * (g(i) - shift - n[i] * projection)) as f32);

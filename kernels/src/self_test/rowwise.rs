@@ -83,14 +83,14 @@ impl Rows {
 
     pub(super) fn norms(&self, test: &mut impl KernelTest, eps: f32) {
         let Self { width, shape, x, dy, .. } = self;
-        let gain = test.sample(*width, 1.0);
+        let weight = test.sample(*width, 1.0);
         let bias = test.sample(*width, 1.0);
         for (name, bias) in [("layer_norm", Some(&bias)), ("rms_norm", None)] {
-            let host = Norm { gain: &gain, bias: bias.map(|bias| &bias[..]), eps };
+            let host = Norm { weight: &weight, bias: bias.map(|bias| &bias[..]), eps };
             #[cfg(feature = "cuda")]
             let device = |gpu: &_| {
                 cuda::Result::Ok(cuda::Norm {
-                    gain: gain.on(gpu)?,
+                    weight: weight.on(gpu)?,
                     bias: bias.map(|bias| bias.on(gpu)).transpose()?,
                     eps,
                 })

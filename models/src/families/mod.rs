@@ -1,4 +1,4 @@
-//! Each family's config, tensor names, image processor and composition.
+//! The families, and the registry that finds one by its `model_type`.
 
 mod qwen;
 mod smolvlm;
@@ -10,13 +10,13 @@ use anyhow::{Result, bail};
 use vlft_data::{ImageProcessor, TokenizerSpec};
 
 use crate::config::Config;
-use crate::decoder::Decoder;
+use crate::language::LanguageModel;
 use crate::registry::Registry;
 use crate::vision::VisionEncoder;
 
 /// What a family builds.
 pub(crate) struct Network {
-    pub(crate) decoder: Decoder,
+    pub(crate) decoder: Box<dyn LanguageModel>,
     pub(crate) tower: Box<dyn VisionEncoder>,
     pub(crate) image_token: u32,
     pub(crate) image_processor: ReadImageProcessor,
@@ -38,9 +38,9 @@ const ATTENTION: &[&str] = &["q_proj", "k_proj", "v_proj", "o_proj"];
 const FAMILIES: [(&str, Build); 6] = [
     ("qwen2_5_vl", qwen::qwen2_5_vl::build),
     ("qwen3_vl", qwen::qwen3_vl::build_dense),
-    ("qwen3_vl_moe", qwen::qwen3_vl::build_sparse),
+    ("qwen3_vl_moe", qwen::qwen3_vl::build_moe),
     ("qwen3_5", qwen::qwen3_5::build_dense),
-    ("qwen3_5_moe", qwen::qwen3_5::build_sparse),
+    ("qwen3_5_moe", qwen::qwen3_5::build_moe),
     ("idefics3", smolvlm::build),
 ];
 

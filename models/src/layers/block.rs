@@ -1,108 +1,51 @@
-//! The pre-norm residual block, around whatever mixer and feed-forward layer a family puts in it.
+//! A block of a decoder or a vision tower: the unit of gradient checkpointing and of pipeline stages.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_ops::{Tape, Var};
 
-use super::{Capacity, LayerCache, Norm, Sequences};
-use crate::Selection;
-use crate::footprint::Footprint;
+use super::{Cache, HiddenStates, Sequences};
 
-/// Passes information between a sequence's rows.
-pub(crate) trait Mixer: Send + Sync {
-    /// `residual + self(x)`, on the rows that [`Sequences::wanted`] picks. `residual` has only those.
-    fn forward(
-        &self,
-        tape: &Tape,
-        x: &Var,
-        residual: &Var,
-        sequences: &Sequences,
-        layer_cache: Option<LayerCache>,
-    ) -> Result<Var>;
-    /// Whether an exact [`super::Linear`] reads `x`.
-    fn wants_exact_input(&self) -> bool {
-        false
-    }
-    fn footprint(&self, selection: &Selection) -> Footprint;
-    /// The values that it keeps in a [`LayerCache`].
-    fn cache_values(&self, capacity: Capacity) -> usize;
+/// A family whose blocks are no [`super::PreNormBlock`] implements this itself.
+pub(crate) trait Block: Send + Sync {
+    /// The result's `x` has only the rows that [`Sequences::output_rows`] selects.
+    fn forward(&self, context: &Context, states: HiddenStates) -> Result<HiddenStates>;
 }
 
-/// Works on each row alone.
-pub(crate) trait FeedForward: Send + Sync {
-    /// `residual + self(x)`
-    fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var>;
-    /// Whether an exact [`super::Linear`] reads `x`.
-    fn wants_exact_input(&self) -> bool {
-        false
-    }
-    fn footprint(&self, selection: &Selection) -> Footprint;
+/// How a forward pass is run.
+pub struct Pass<'a> {
+    pub tape: &'a Tape,
+    /// How many of a stage's first blocks use gradient checkpointing. If any does, so do all of the vision tower's.
+    pub recomputed_layers: usize,
 }
 
-pub(crate) struct Block {
-    norms: [Norm; 2],
-    mixer: Box<dyn Mixer>,
-    feed_forward: Box<dyn FeedForward>,
+/// What a block gets beside its hidden states.
+pub(crate) struct Context<'a> {
+    pub(crate) tape: &'a Tape,
+    pub(crate) sequences: &'a Rc<Sequences>,
+    /// Only in generation.
+    pub(crate) cache: Option<&'a Cache<'a>>,
 }
 
-impl Block {
-    pub(crate) fn new(
-        norms: [Norm; 2],
-        mixer: impl Mixer + 'static,
-        feed_forward: impl FeedForward + 'static,
-    ) -> Arc<Self> {
-        Self::of(norms, Box::new(mixer), Box::new(feed_forward))
-    }
-
-    pub(crate) fn of(norms: [Norm; 2], mixer: Box<dyn Mixer>, feed_forward: Box<dyn FeedForward>) -> Arc<Self> {
-        Arc::new(Self { norms, mixer, feed_forward })
-    }
-
-    pub(crate) fn run(
-        self: &Arc<Self>,
-        tape: &Tape,
-        x: Var,
-        sequences: &Arc<Sequences>,
-        recompute: bool,
-    ) -> Result<Var> {
+impl Context<'_> {
+    /// With `recompute`, the tape keeps only the block's input, and runs the block again in the backward pass.
+    pub(crate) fn run(&self, block: &Arc<dyn Block>, states: HiddenStates, recompute: bool) -> Result<HiddenStates> {
         if !recompute {
-            return self.forward(tape, &x, sequences, None);
+            return block.forward(self, states);
         }
-        let block = self.clone();
-        let sequences = sequences.clone();
-        tape.checkpoint(move |tape| block.forward(tape, &x, &sequences, None))
+        let block = block.clone();
+        let sequences = self.sequences.clone();
+        let forward =
+            move |tape: &Tape| block.forward(&Context { tape, sequences: &sequences, cache: None }, states.clone());
+        self.tape.checkpoint(forward, HiddenStates::vars_mut)
     }
+}
 
-    pub(crate) fn forward(
-        &self,
-        tape: &Tape,
-        x: &Var,
-        sequences: &Sequences,
-        layer_cache: Option<LayerCache>,
-    ) -> Result<Var> {
-        let x = {
-            let normalized = self.norms[0].forward_for(tape, x, self.mixer.wants_exact_input())?;
-            self.mixer.forward(tape, &normalized, &sequences.wanted(tape, x)?, sequences, layer_cache)?
-        };
-        let normalized = self.norms[1].forward_for(tape, &x, self.feed_forward.wants_exact_input())?;
-        self.feed_forward.forward(tape, &normalized, Some(&x))
-    }
-
-    pub(crate) fn cache_values(&self, capacity: Capacity) -> usize {
-        self.mixer.cache_values(capacity)
-    }
-
-    pub(crate) fn width(&self) -> usize {
-        self.norms[0].width
-    }
-
-    /// Each norm keeps its input. The residual's gradient, a norm's and an adapter's pass through as well.
-    pub(crate) fn footprint(&self, selection: &Selection) -> Footprint {
-        let layers = self.mixer.footprint(selection).then(self.feed_forward.footprint(selection));
-        Footprint {
-            kept: layers.kept + 2 * self.width(),
-            passing: layers.passing + 2 * (self.width() + selection.rank),
-        }
+impl Pass<'_> {
+    pub(crate) fn run_tower_block(&self, block: &Arc<dyn Block>, sequences: &Rc<Sequences>, x: Var) -> Result<Var> {
+        let context = Context { tape: self.tape, sequences, cache: None };
+        Ok(context.run(block, x.into(), self.recomputed_layers > 0)?.x)
     }
 }

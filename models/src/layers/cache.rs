@@ -1,9 +1,12 @@
-//! A layer's cache during generation: attention's keys and values, or a recurrent state.
+//! The cache in generation: attention's keys and values, and recurrent states.
 
 use std::any::Any;
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
+use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use vlft_ops::{RowIndex, Spans};
 
 /// The size of the cache.
@@ -15,44 +18,38 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// Room for the largest batch of `size` consecutive sequences, each with so many `tokens`.
+    /// The capacity for any batch of `size` consecutive sequences. `tokens` has each sequence's length.
     pub fn for_batches(tokens: &[usize], size: usize) -> Self {
         let largest = tokens.chunks(size).map(|batch| batch.iter().sum()).max();
         Self { tokens: largest.unwrap_or(0), sequences: size.min(tokens.len()) }
     }
 }
 
-/// Where a pass's tokens go in the cache. It is the same for every layer.
-pub(crate) struct CachePlacement {
+/// What the layers have cached, by module name. Each mixer chooses its entry's type.
+pub(crate) type CacheEntries = RefCell<HashMap<String, Rc<dyn Any>>>;
+
+/// The cache, with where one pass's tokens go in it.
+pub(crate) struct Cache<'a> {
+    pub(crate) entries: &'a CacheEntries,
     pub(crate) capacity: Capacity,
-    /// The place of each of the pass's rows.
+    /// The cache row of each of the pass's rows.
     pub(crate) rows: RowIndex,
     /// The slot of each of the pass's sequences.
-    pub(crate) sequences: RowIndex,
-    /// Each sequence's places so far, where the pass adds one token to each. Absent where it holds whole prompts.
+    pub(crate) slots: RowIndex,
+    /// In a decode step, each sequence's cache rows so far. Absent in a prefill.
     pub(crate) spans: Option<Spans>,
-    /// The rows and the slots that the pass's prompts take over from finished sequences. A layer clears them first.
+    /// The rows and the slots that a prefill takes over from finished sequences. A layer must clear them first.
     pub(crate) reused_rows: Vec<Range<usize>>,
     pub(crate) reused_slots: Vec<usize>,
 }
 
-/// One layer's part of the cache, whose type its mixer chooses.
-#[derive(Default)]
-pub(crate) struct CacheEntry(Option<Box<dyn Any>>);
-
-/// What a mixer is given during generation.
-pub(crate) struct LayerCache<'a> {
-    pub(crate) placement: &'a CachePlacement,
-    pub(crate) kept: &'a mut CacheEntry,
-}
-
-impl CacheEntry {
-    /// `create` runs in the first pass.
-    pub(crate) fn get_or_create<T: Any>(&mut self, create: impl FnOnce() -> Result<T>) -> Result<&T> {
-        let kept = match &mut self.0 {
-            Some(kept) => kept,
-            empty => empty.insert(Box::new(create()?)),
-        };
-        kept.downcast_ref().context("a mixer keeps values of one type")
+impl Cache<'_> {
+    /// A module's entry, which `create` makes in the first pass.
+    pub(crate) fn entry<T: Any>(&self, module: &str, create: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
+        let mut entries = self.entries.borrow_mut();
+        if !entries.contains_key(module) {
+            entries.insert(module.to_owned(), Rc::new(create()?));
+        }
+        entries[module].clone().downcast().map_err(|_| anyhow!("the cache entry of {module} has another type"))
     }
 }

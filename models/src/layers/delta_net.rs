@@ -1,14 +1,12 @@
-//! Gated DeltaNet: linear attention, whose memory of a sequence is a matrix for each head.
+//! Gated DeltaNet: linear attention, with a recurrent state matrix for each head in place of a KV cache.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tape, Tensor, Var};
+use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tensor, Var};
 use vlft_weights::Role;
 
-use super::{Capacity, LayerCache, Linear, Mixer, Norm, Sequences};
-use crate::Selection;
+use super::{Context, Linear, Mixer, Norm};
 use crate::config::ensure_sizes;
-use crate::footprint::Footprint;
 use crate::registry::{Destination, Scope, Slot};
 
 #[derive(Deserialize)]
@@ -34,32 +32,35 @@ impl DeltaNetConfig {
 }
 
 pub(crate) struct GatedDeltaNet {
+    name: String,
     heads: DeltaHeads,
-    /// To the queries, keys and values; to the steps; and to the strengths.
+    /// The projections to the queries, keys and values; to the decay α; and to the write strength β.
     inputs: [Linear; 3],
     filters: Slot<Tensor>,
     log_rates: Slot<Tensor>,
     step_biases: Slot<Tensor>,
-    /// For each head of the result, which is then gated.
+    /// Normalizes each head's output, before the gate.
     norm: Norm,
     gate: Linear,
     output: Linear,
 }
 
 impl GatedDeltaNet {
-    pub(crate) fn new(scope: &Scope, width: usize, heads: DeltaHeads, eps: f32) -> Self {
-        let qkv = Linear::new(&scope.at("in_proj_qkv"), width, heads.channels(), false);
-        let [a, b] = ["in_proj_a", "in_proj_b"].map(|name| Linear::exact(&scope.at(name), width, heads.value_heads));
+    pub(crate) fn new(scope: &Scope, hidden_size: usize, heads: DeltaHeads, eps: f32) -> Self {
+        let qkv = Linear::new(&scope.at("in_proj_qkv"), hidden_size, heads.channels(), false);
+        let [a, b] =
+            ["in_proj_a", "in_proj_b"].map(|name| Linear::in_f32(&scope.at(name), hidden_size, heads.value_heads));
         let filters = [heads.channels(), 1, heads.taps];
         Self {
+            name: scope.name.clone(),
             heads,
             inputs: [qkv, a, b],
             filters: scope.at("conv1d.weight").declare(&filters, Role::Plain, Destination::Vector),
             log_rates: scope.at("A_log").vector(heads.value_heads),
             step_biases: scope.at("dt_bias").vector(heads.value_heads),
             norm: Norm::rms(&scope.at("norm"), heads.value_dim, eps),
-            gate: Linear::new(&scope.at("in_proj_z"), width, heads.outputs(), false),
-            output: Linear::new(&scope.at("out_proj"), heads.outputs(), width, false),
+            gate: Linear::new(&scope.at("in_proj_z"), hidden_size, heads.outputs(), false),
+            output: Linear::new(&scope.at("out_proj"), heads.outputs(), hidden_size, false),
         }
     }
 
@@ -70,46 +71,26 @@ impl GatedDeltaNet {
 }
 
 impl Mixer for GatedDeltaNet {
-    fn forward(
-        &self,
-        tape: &Tape,
-        x: &Var,
-        residual: &Var,
-        sequences: &Sequences,
-        layer_cache: Option<LayerCache>,
-    ) -> Result<Var> {
-        let carried = layer_cache.map(|LayerCache { placement, kept }| {
+    fn forward(&self, context: &Context, x: &Var, residual: &Var) -> Result<Var> {
+        let Context { tape, sequences, cache } = context;
+        let states = cache.map(|cache| {
             let states =
-                kept.get_or_create(|| DeltaStates::new(tape.engine(), placement.capacity.sequences, self.heads))?;
-            placement.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
-            anyhow::Ok((states, &placement.sequences))
+                cache.entry(&self.name, || DeltaStates::new(tape.engine(), cache.capacity.sequences, self.heads))?;
+            cache.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
+            anyhow::Ok(states)
         });
-        let problem =
-            DeltaNet { heads: self.heads, lengths: sequences.segments.iter().map(|segment| segment.keys).collect() };
-        let [qkv, steps, strengths] = self.inputs.each_ref().map(|linear| linear.forward(tape, x));
-        let mixed = tape.delta_net([qkv?, steps?, strengths?], self.weights()?, problem, carried.transpose()?)?;
-        let mixed = self.norm.forward(tape, &sequences.wanted(tape, &mixed)?)?;
-        let gated = tape.glu(Activation::Silu, self.gate.forward(tape, &sequences.wanted(tape, x)?)?, mixed)?;
+        let states = states.transpose()?;
+        let carried = states.as_deref().zip(cache.map(|cache| &cache.slots));
+        let lengths = sequences.segments.iter().map(|segment| segment.keys).collect();
+        let [qkv, a, b] = self.inputs.each_ref().map(|linear| linear.forward(tape, x));
+        let mixed =
+            tape.delta_net([qkv?, a?, b?], self.weights()?, DeltaNet { heads: self.heads, lengths }, carried)?;
+        let mixed = self.norm.forward(tape, &sequences.output_rows(tape, &mixed)?)?;
+        let gated = tape.glu(Activation::Silu, self.gate.forward(tape, &sequences.output_rows(tape, x)?)?, mixed)?;
         self.output.add_to(tape, &gated, Some(residual))
     }
 
-    fn wants_exact_input(&self) -> bool {
+    fn needs_f32_input(&self) -> bool {
         true
-    }
-
-    fn cache_values(&self, capacity: Capacity) -> usize {
-        capacity.sequences * self.heads.carried().iter().sum::<usize>()
-    }
-
-    /// The op keeps its inputs, the norm keeps the op's result, and the gate both its factors.
-    fn footprint(&self, selection: &Selection) -> Footprint {
-        let [qkv, steps, strengths] = &self.inputs;
-        let heads = self.heads;
-        let adapters =
-            Linear::kept(&[qkv, steps, strengths, &self.gate], selection) + Linear::kept(&[&self.output], selection);
-        Footprint {
-            kept: adapters + heads.channels() + 2 * heads.value_heads + 3 * heads.outputs(),
-            passing: heads.channels() + heads.outputs(),
-        }
     }
 }

@@ -18,29 +18,29 @@ impl Embedding {
         Self { values: scope.declare(&spec.shape, spec.role, Destination::Embedding), spec }
     }
 
-    /// Frees the pages that look-ups have touched.
+    /// Unmaps the file's pages that look-ups have read.
     pub(crate) fn release(&self) {
         self.values.get().inspect(|table| table.release());
     }
 
-    /// Each row of the result is a weighted sum of the table's rows; zero, for none.
-    pub(crate) fn blend<B>(&self, engine: &Engine, blends: impl Iterator<Item = B>) -> Result<Var>
+    /// Each of the `rows` is the sum of the table's rows that `terms(row)` lists as (index, weight), or zero for none.
+    pub(crate) fn weighted_rows<T>(&self, engine: &Engine, rows: usize, terms: impl Fn(usize) -> T) -> Result<Var>
     where
-        B: IntoIterator<Item = (usize, f32)>,
+        T: IntoIterator<Item = (usize, f32)>,
     {
-        let table = self.values.loaded()?;
         let width = self.spec.shape[1];
-        let mut values = Vec::new();
-        let mut row = vec![0.0; width];
-        for blend in blends {
-            let start = values.len();
-            values.resize(start + width, 0.0);
-            for (index, weight) in blend {
-                table.decode_rows(index..index + 1, &mut row)?;
-                values[start..].iter_mut().zip(&row).for_each(|(sum, value)| *sum += weight * value);
+        let look_up = || {
+            let table = self.values.loaded()?;
+            let mut sums = vec![0.0; rows * width];
+            let mut table_row = vec![0.0; width];
+            for (row, sum) in sums.chunks_mut(width).enumerate() {
+                for (index, weight) in terms(row) {
+                    table.decode_rows(index..index + 1, &mut table_row)?;
+                    sum.iter_mut().zip(&table_row).for_each(|(sum, value)| *sum += weight * value);
+                }
             }
-        }
-        let rows = values.len() / width;
-        Ok(Var::constant(engine.tensor::<f32>(values, (rows, width))?))
+            Ok(sums)
+        };
+        Ok(Var::constant(engine.tensor_with((rows, width), look_up)?))
     }
 }

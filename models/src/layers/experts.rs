@@ -1,4 +1,4 @@
-//! A mixture of gated experts, with a frozen router that passes gradients on.
+//! A mixture of gated experts, whose router is frozen but passes gradients back to its input.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -6,9 +6,7 @@ use vlft_ops::{self as ops, Activation, Tape, Var, Weight};
 use vlft_weights::Role;
 
 use super::{FeedForward, GatedMlp, Linear};
-use crate::Selection;
 use crate::config::{checked_size, ensure_sizes};
-use crate::footprint::Footprint;
 use crate::registry::{Destination, Scope, Slot};
 
 #[derive(Deserialize)]
@@ -25,37 +23,35 @@ pub(crate) struct Experts {
     gate_up: Linear,
     down: Linear,
     top_k: usize,
-    /// An expert that every token visits, and the logit of its weight.
+    /// An expert that every token visits, and the projection to the logit of its sigmoid gate.
     shared: Option<(GatedMlp, Linear)>,
 }
 
 impl Experts {
-    pub(crate) fn new(scope: &Scope, width: usize, config: &ExpertsConfig) -> Result<Self> {
+    pub(crate) fn new(scope: &Scope, hidden_size: usize, config: &ExpertsConfig) -> Result<Self> {
         ensure_sizes!(config, num_experts_per_tok, moe_intermediate_size);
         let count = config.num_experts.or(config.num_local_experts).unwrap_or(0);
-        let inner = config.moe_intermediate_size;
+        let intermediate_size = config.moe_intermediate_size;
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");
         checked_size("num_experts", count)?;
-        scope.routes_to(config.num_experts_per_tok);
         Ok(Self {
-            router: scope.at("gate.weight").declare(&[count, width], Role::Plain, Destination::Matrix),
-            gate_up: Linear::stack(&scope.at("experts.gate_up_proj"), count, width, 2 * inner),
-            down: Linear::stack(&scope.at("experts.down_proj"), count, inner, width),
+            router: scope.at("gate.weight").declare(&[count, hidden_size], Role::Plain, Destination::Matrix),
+            gate_up: Linear::stack(&scope.at("experts.gate_up_proj"), count, hidden_size, 2 * intermediate_size),
+            down: Linear::stack(&scope.at("experts.down_proj"), count, intermediate_size, hidden_size),
             top_k: config.num_experts_per_tok,
             shared: None,
         })
     }
 
-    pub(crate) fn with_shared_expert(self, scope: &Scope, inner: usize) -> Self {
-        let width = self.gate_up.inputs();
-        let expert = GatedMlp::new(&scope.at("shared_expert"), width, inner, false);
-        Self { shared: Some((expert, Linear::exact(&scope.at("shared_expert_gate"), width, 1))), ..self }
+    pub(crate) fn with_shared_expert(self, scope: &Scope, hidden_size: usize, intermediate_size: usize) -> Self {
+        let expert = GatedMlp::new(&scope.at("shared_expert"), hidden_size, intermediate_size, false);
+        Self { shared: Some((expert, Linear::in_f32(&scope.at("shared_expert_gate"), hidden_size, 1))), ..self }
     }
 }
 
 impl FeedForward for Experts {
     fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        let logits = tape.linear(x, ops::Linear { exact: true, ..ops::Linear::new(self.router.loaded()?) })?;
+        let logits = tape.linear(x, ops::Linear { in_f32: true, ..ops::Linear::new(self.router.loaded()?) })?;
         let ([into, out_of], weights) = tape.route(&logits, self.top_k)?;
         let hidden = tape.weighted_swiglu(self.gate_up.grouped(tape, x, None, into)?, weights)?;
         let routed = self.down.grouped(tape, &hidden, residual, out_of)?;
@@ -63,15 +59,7 @@ impl FeedForward for Experts {
         expert.weighted(tape, x, tape.activate(&logit.forward(tape, x)?, Activation::Sigmoid)?, Some(&routed))
     }
 
-    fn wants_exact_input(&self) -> bool {
+    fn needs_f32_input(&self) -> bool {
         true
-    }
-
-    fn footprint(&self, selection: &Selection) -> Footprint {
-        let rank = self.gate_up.rank(selection);
-        let for_choice = self.gate_up.outputs() + rank + Linear::kept(&[&self.down], selection);
-        let kept = if rank > 0 { self.gate_up.inputs() } else { 0 } + self.top_k * for_choice;
-        let routed = Footprint { kept, passing: self.top_k * (3 * self.down.inputs() + 2 * rank) };
-        self.shared.iter().fold(routed, |routed, (expert, _)| routed.then(expert.footprint(selection)))
     }
 }

@@ -4,15 +4,13 @@ use anyhow::Result;
 use vlft_ops::{self as ops, Grouping, LowRank, Tape, Tensor, Var, Weight};
 use vlft_weights::{Role, Target};
 
-use crate::Selection;
-use crate::registry::{Destination, Scope, Slot};
+use crate::registry::{Destination, Place, Scope, Slot};
 
 pub(crate) struct Linear {
-    target: Target,
     weight: Slot<Weight>,
     bias: Option<Slot<Tensor>>,
     update: Slot<LowRank>,
-    is_exact: bool,
+    in_f32: bool,
 }
 
 impl Linear {
@@ -22,13 +20,13 @@ impl Linear {
 
     /// A convolution whose stride is its kernel: a matmul on rows that are patches of `input_shape`.
     pub(crate) fn over_patches(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool) -> Self {
-        let role = if scope.is_language() { Role::Projection } else { Role::Plain };
+        let role = if scope.place != Place::Vision { Role::Projection } else { Role::Plain };
         Self::in_role(scope, input_shape, outputs, bias, role)
     }
 
-    /// A few outputs that steer many others. Its weights are never rounded, and it multiplies in `f32`.
-    pub(crate) fn exact(scope: &Scope, inputs: usize, outputs: usize) -> Self {
-        Self { is_exact: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain) }
+    /// For a gate with few outputs, which are sensitive to rounding. It is never quantized, and multiplies in `f32`.
+    pub(crate) fn in_f32(scope: &Scope, inputs: usize, outputs: usize) -> Self {
+        Self { in_f32: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain) }
     }
 
     fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role) -> Self {
@@ -36,25 +34,16 @@ impl Linear {
         Self {
             weight: scope.at("weight").declare(&[&[outputs], input_shape].concat(), role, Destination::Matrix),
             bias: bias.then(|| scope.at("bias").vector(outputs)),
-            update: scope.adaptable(target.clone()),
-            target,
-            is_exact: false,
+            update: scope.adaptable(target),
+            in_f32: false,
         }
     }
 
-    /// One matrix for each expert, in one tensor that has the scope's own name.
+    /// One matrix for each expert, in one tensor whose name has no `.weight`.
     pub(crate) fn stack(scope: &Scope, experts: usize, inputs: usize, outputs: usize) -> Self {
         let target = Target { name: scope.name.clone(), experts: Some(experts), outputs, input_shape: vec![inputs] };
         let weight = scope.declare(&[experts, outputs, inputs], Role::Experts, Destination::Matrix);
-        Self { weight, bias: None, update: scope.adaptable(target.clone()), target, is_exact: false }
-    }
-
-    pub(crate) fn inputs(&self) -> usize {
-        self.target.inputs()
-    }
-
-    pub(crate) fn outputs(&self) -> usize {
-        self.target.outputs
+        Self { weight, bias: None, update: scope.adaptable(target), in_f32: false }
     }
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
@@ -71,18 +60,7 @@ impl Linear {
         let bias = self.bias.as_ref().map(Slot::loaded).transpose()?;
         tape.linear(
             x,
-            ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, exact: self.is_exact },
+            ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, in_f32: self.in_f32 },
         )
-    }
-
-    /// What `linears` keep for their adapters: the one input that they share, and each its low-rank product.
-    pub(crate) fn kept(linears: &[&Self], selection: &Selection) -> usize {
-        let products: usize = linears.iter().map(|linear| linear.rank(selection)).sum();
-        if products == 0 { 0 } else { linears[0].inputs() + products }
-    }
-
-    /// Zero, without an adapter.
-    pub(crate) fn rank(&self, selection: &Selection) -> usize {
-        if selection.contains(&self.target.name) { selection.rank } else { 0 }
     }
 }

@@ -4,8 +4,6 @@ use anyhow::Result;
 use vlft_ops::{Activation, Tape, Var};
 
 use super::{FeedForward, Linear};
-use crate::Selection;
-use crate::footprint::Footprint;
 use crate::registry::Scope;
 
 /// `down(silu(gate(x)) ∘ up(x))`
@@ -16,17 +14,17 @@ pub(crate) struct GatedMlp {
 }
 
 impl GatedMlp {
-    pub(crate) fn new(scope: &Scope, width: usize, inner: usize, bias: bool) -> Self {
+    pub(crate) fn new(scope: &Scope, hidden_size: usize, intermediate_size: usize, bias: bool) -> Self {
         Self {
-            gate: Linear::new(&scope.at("gate_proj"), width, inner, bias),
-            up: Linear::new(&scope.at("up_proj"), width, inner, bias),
-            down: Linear::new(&scope.at("down_proj"), inner, width, bias),
+            gate: Linear::new(&scope.at("gate_proj"), hidden_size, intermediate_size, bias),
+            up: Linear::new(&scope.at("up_proj"), hidden_size, intermediate_size, bias),
+            down: Linear::new(&scope.at("down_proj"), intermediate_size, hidden_size, bias),
         }
     }
 
     /// `residual + weights ∘ self(x)`, with a weight for each row.
     pub(crate) fn weighted(&self, tape: &Tape, x: &Var, weights: Var, residual: Option<&Var>) -> Result<Var> {
-        let gate_up = tape.side_by_side([&self.gate.forward(tape, x)?, &self.up.forward(tape, x)?])?;
+        let gate_up = tape.concat_columns([&self.gate.forward(tape, x)?, &self.up.forward(tape, x)?])?;
         self.down.add_to(tape, &tape.weighted_swiglu(gate_up, weights)?, residual)
     }
 }
@@ -35,11 +33,6 @@ impl FeedForward for GatedMlp {
     fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
         let hidden = tape.glu(Activation::Silu, self.gate.forward(tape, x)?, self.up.forward(tape, x)?)?;
         self.down.add_to(tape, &hidden, residual)
-    }
-
-    fn footprint(&self, selection: &Selection) -> Footprint {
-        let inputs = Linear::kept(&[&self.gate, &self.up], selection) + Linear::kept(&[&self.down], selection);
-        Footprint { kept: inputs + 2 * self.down.inputs(), passing: 3 * self.down.inputs() }
     }
 }
 
@@ -51,9 +44,9 @@ pub(crate) struct Mlp {
 }
 
 impl Mlp {
-    /// `widths`: the input's, the inner one and the output's.
-    pub(crate) fn new(scope: &Scope, names: [&str; 2], widths: [usize; 3], activation: Activation) -> Self {
-        let [first, second] = [0, 1].map(|i| Linear::new(&scope.at(names[i]), widths[i], widths[i + 1], true));
+    /// `sizes`: the input's, the hidden layer's and the output's.
+    pub(crate) fn new(scope: &Scope, names: [&str; 2], sizes: [usize; 3], activation: Activation) -> Self {
+        let [first, second] = [0, 1].map(|i| Linear::new(&scope.at(names[i]), sizes[i], sizes[i + 1], true));
         Self { first, second, activation }
     }
 }
@@ -62,10 +55,5 @@ impl FeedForward for Mlp {
     fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
         let hidden = tape.activate(&self.first.forward(tape, x)?, self.activation)?;
         self.second.add_to(tape, &hidden, residual)
-    }
-
-    fn footprint(&self, selection: &Selection) -> Footprint {
-        let inputs = Linear::kept(&[&self.first], selection) + Linear::kept(&[&self.second], selection);
-        Footprint { kept: inputs + self.second.inputs(), passing: 2 * self.second.inputs() }
     }
 }

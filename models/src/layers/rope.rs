@@ -1,4 +1,6 @@
-//! A decoder's rotary positions: one axis, or M-RoPE's three (time, row and column).
+//! Rotary position embeddings: over one axis, over an image's two, or over M-RoPE's three.
+
+use std::iter::repeat_n;
 
 use anyhow::{Context, Result, ensure};
 use vlft_data::Sequence;
@@ -6,16 +8,20 @@ use vlft_ops::{Engine, RotaryEmbedding};
 
 use crate::config::TextConfig;
 
-/// Radians for each step of position, for each of `pairs` pairs.
-pub(crate) fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
-    (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect()
-}
+/// A token's or a patch's [time, row, column].
+pub(crate) type Position = [usize; 3];
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct Rope {
+    /// For each rotated pair of a head, in radians per position.
     frequencies: Vec<f32>,
-    /// For M-RoPE, the axis that each pair turns with.
+    /// For each pair, the axis of [`Position`] that rotates it. Absent for plain RoPE, which has only time.
     axes: Option<Vec<usize>>,
     head_dim: usize,
+}
+
+fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
+    (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect()
 }
 
 impl Rope {
@@ -24,24 +30,30 @@ impl Rope {
         Self { frequencies, axes: None, head_dim: config.head_dim() }
     }
 
-    /// Each axis has a run of pairs.
+    /// M-RoPE in which each axis has consecutive pairs: `mrope_section` says how many.
     pub(crate) fn sectioned(config: &TextConfig) -> Result<Self> {
         let sections = config.rope.mrope_section.context("mrope_section is missing")?;
         ensure!(sections.iter().sum::<usize>() * 2 == config.head_dim(), "mrope_section must sum to half a head");
-        let axes = (0..3).flat_map(|axis| std::iter::repeat_n(axis, sections[axis]));
+        let axes = (0..3).flat_map(|axis| repeat_n(axis, sections[axis]));
         Ok(Self { axes: Some(axes.collect()), ..Self::plain(config) })
     }
 
-    /// The axes take turns. Time has the pairs that are left once rows and columns have had their share.
+    /// M-RoPE in which the pairs cycle through the axes. Once an axis has its `mrope_section`, time takes its pairs.
     pub(crate) fn interleaved(config: &TextConfig) -> Result<Self> {
         let sections = config.rope.mrope_section.context("mrope_section is missing")?;
         let axes = (0..config.rotary_pairs()).map(|pair| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 });
         Ok(Self { axes: Some(axes.collect()), ..Self::plain(config) })
     }
 
-    /// Text counts up on every axis. Under M-RoPE an image stands still in time, spreads over rows and columns, and
-    /// the text after it goes on from its longer side.
-    pub(crate) fn positions(&self, sequence: &Sequence) -> Vec<[usize; 3]> {
+    /// For a vision tower: the first half of a head's pairs rotate with the patch's row, and the rest with its column.
+    pub(crate) fn axial(head_dim: usize, theta: f32) -> Self {
+        let axes = [1, 2].into_iter().flat_map(|axis| repeat_n(axis, head_dim / 4));
+        Self { frequencies: frequencies(theta, head_dim / 4).repeat(2), axes: Some(axes.collect()), head_dim }
+    }
+
+    /// A text token advances all three axes by one. Under M-RoPE, an image's tokens share one time and are offset by
+    /// their row and column, and the image advances the position by the longer side of its grid.
+    pub(crate) fn positions(&self, sequence: &Sequence) -> Vec<Position> {
         let mut positions = Vec::with_capacity(sequence.ids.len());
         let mut next = 0;
         let mut tiles = sequence.tiles.iter().filter(|_| self.axes.is_some()).peekable();
@@ -53,18 +65,9 @@ impl Rope {
         positions
     }
 
-    pub(crate) fn angles(
-        &self,
-        engine: &Engine,
-        positions: impl Iterator<Item = [usize; 3]>,
-    ) -> Result<RotaryEmbedding> {
+    pub(super) fn table(&self, engine: &Engine, positions: &[Position]) -> Result<RotaryEmbedding> {
         let axis = |pair: usize| self.axes.as_ref().map_or(0, |axes| axes[pair]);
-        let row = |at: [usize; 3]| self.frequencies.iter().enumerate().map(move |(i, rate)| at[axis(i)] as f32 * rate);
-        RotaryEmbedding::new(
-            engine,
-            &positions.flat_map(row).collect::<Vec<_>>(),
-            self.frequencies.len(),
-            self.head_dim,
-        )
+        let angle = |row: usize, pair| positions[row][axis(pair)] as f32 * self.frequencies[pair];
+        RotaryEmbedding::new(engine, [positions.len(), self.frequencies.len()], self.head_dim, angle)
     }
 }

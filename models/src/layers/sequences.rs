@@ -1,29 +1,89 @@
-//! How a pass's rows divide into sequences, and where each row stands.
+//! How the rows of a pass divide into sequences, and each row's position.
+
+use std::cell::RefCell;
+use std::rc::Rc;
 
 use anyhow::Result;
-use vlft_ops::{RotaryEmbedding, RowIndex, Segment, Tape, Var};
+use vlft_data::MicroBatch;
+use vlft_ops::{Engine, RotaryEmbedding, RowIndex, Segment, Tape, Var};
 
+use super::{Position, Rope};
+
+#[derive(Clone)]
 pub(crate) struct Sequences {
     pub(crate) segments: Vec<Segment>,
     pub(crate) causal: bool,
-    /// Absent where positions are not rotary.
-    pub(crate) angles: Option<RotaryEmbedding>,
-    /// Where only the end of each sequence needs an output: those rows, and their angles.
-    pub(crate) tails: Option<(RowIndex, RotaryEmbedding)>,
+    /// The row at which each image tile starts.
+    pub(crate) tile_starts: Vec<usize>,
+    /// Of all rows.
+    pub(crate) key_positions: Rc<Positions>,
+    /// Of the rows that need an output.
+    pub(crate) query_positions: Rc<Positions>,
+    /// The rows that need an output, unless all do.
+    tails: Option<RowIndex>,
+}
+
+pub(crate) struct Positions {
+    by_row: Vec<Position>,
+    /// Layers with the same RoPE share one table.
+    tables: RefCell<Vec<(Rope, RotaryEmbedding)>>,
+}
+
+impl Positions {
+    fn new(by_row: Vec<Position>) -> Rc<Self> {
+        Rc::new(Self { by_row, tables: RefCell::default() })
+    }
+
+    pub(crate) fn rotate(&self, tape: &Tape, x: &Var, rope: &Rope) -> Result<Var> {
+        let mut tables = self.tables.borrow_mut();
+        if let Some((_, table)) = tables.iter().find(|(known, _)| known == rope) {
+            return tape.rotate(x, table.clone());
+        }
+        let table = rope.table(tape.engine(), &self.by_row)?;
+        tables.push((rope.clone(), table.clone()));
+        tape.rotate(x, table)
+    }
 }
 
 impl Sequences {
-    /// Sequences in which every row sees every other.
-    pub(crate) fn bidirectional(lengths: impl IntoIterator<Item = usize>, angles: Option<RotaryEmbedding>) -> Self {
-        Self { segments: lengths.into_iter().map(Segment::whole).collect(), causal: false, angles, tails: None }
+    /// Sequences in which every row attends to every other. `positions` may be empty where there is no RoPE.
+    pub(crate) fn bidirectional(lengths: impl IntoIterator<Item = usize>, positions: Vec<Position>) -> Self {
+        let segments = lengths.into_iter().map(Segment::whole).collect();
+        let key_positions = Positions::new(positions);
+        let query_positions = key_positions.clone();
+        Self { segments, causal: false, tile_starts: Vec::new(), key_positions, query_positions, tails: None }
+    }
+
+    pub(crate) fn causal(batch: &MicroBatch, positions: Vec<Position>) -> Self {
+        let lengths = batch.sequences.iter().map(|sequence| sequence.ids.len());
+        Self { causal: true, tile_starts: Self::tile_starts(batch), ..Self::bidirectional(lengths, positions) }
+    }
+
+    /// The same rows, divided into sequences of other lengths.
+    pub(crate) fn with_lengths(&self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        Self { segments: lengths.into_iter().map(Segment::whole).collect(), ..self.clone() }
+    }
+
+    /// For the last layer, whose output is needed only in each [`vlft_data::Sequence::tail`].
+    pub(crate) fn with_tails_only(&self, engine: &Engine, batch: &MicroBatch) -> Result<Self> {
+        let rows =
+            Vec::from_iter(batch.placed().flat_map(|(first, sequence)| sequence.tail().map(move |at| first + at)));
+        let segments =
+            batch.sequences.iter().map(|sequence| Segment { queries: sequence.tail().len(), keys: sequence.ids.len() });
+        Ok(Self {
+            segments: segments.collect(),
+            query_positions: Positions::new(rows.iter().map(|&row| self.key_positions.by_row[row]).collect()),
+            tails: Some(RowIndex::new(engine, rows)?),
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn tile_starts(batch: &MicroBatch) -> Vec<usize> {
+        batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |tile| first + tile.start)).collect()
     }
 
     /// The rows of `x` that need an output.
-    pub(crate) fn wanted(&self, tape: &Tape, x: &Var) -> Result<Var> {
-        self.tails.as_ref().map_or_else(|| Ok(x.clone()), |(rows, _)| tape.select_rows(x, rows))
-    }
-
-    pub(crate) fn query_angles(&self) -> Option<&RotaryEmbedding> {
-        self.tails.as_ref().map(|(_, angles)| angles).or(self.angles.as_ref())
+    pub(crate) fn output_rows(&self, tape: &Tape, x: &Var) -> Result<Var> {
+        self.tails.as_ref().map_or_else(|| Ok(x.clone()), |rows| tape.select_rows(x, rows))
     }
 }

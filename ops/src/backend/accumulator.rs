@@ -7,8 +7,8 @@ use crate::Tensor;
 
 /// A tensor that kernels add to.
 ///
-/// On a GPU a new one is *blank*: it holds anything, and the first kernel takes it for zeros. Clearing it first would
-/// triple its traffic. So a kernel must be given a new sum before anything reads it.
+/// A new one is *blank*. On a GPU it is uninitialized, and the first kernel overwrites it: clearing it and then adding
+/// would triple the memory traffic. So a kernel must write to a new accumulator before anything reads it.
 pub(crate) struct Accumulator {
     tensor: Tensor,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
@@ -20,20 +20,18 @@ impl Accumulator {
         Self { tensor, blank: Cell::new(false) }
     }
 
-    pub(crate) fn into_tensor(self) -> Tensor {
-        self.tensor
-    }
-}
-
-#[cfg(feature = "cuda")]
-impl Accumulator {
     pub(super) fn blank(tensor: Tensor) -> Self {
         Self { tensor, blank: Cell::new(true) }
     }
 
-    /// Whether the kernel that is about to run is the first.
+    /// Whether the kernel that is about to run is the first to write.
+    #[cfg(feature = "cuda")]
     pub(super) fn take_blank(&self) -> bool {
         self.blank.take()
+    }
+
+    pub(crate) fn into_tensor(self) -> Tensor {
+        self.tensor
     }
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDType};
 use rayon::prelude::*;
 use vlft_kernels as kernels;
@@ -16,10 +16,10 @@ use vlft_kernels::{
 use vlft_weights::Frozen;
 
 use super::{
-    Accumulator, Addends, Backend, GpuMemory, Grouping, Mask, Masked, ParameterUpdate, Place, Product, Routes, Update,
-    Weight,
+    Accumulator, Addends, Backend, Grouping, Mask, Masked, Norm, ParameterUpdate, Product, RotaryEmbedding, Routes,
+    Update, Weight, WeightStorage,
 };
-use crate::{Norm, RotaryEmbedding, Tensor};
+use crate::Tensor;
 
 /// A tensor's values, locked for reading.
 struct Values<G, T> {
@@ -33,18 +33,16 @@ impl<G: Deref<Target = Storage>, T: WithDType> Deref for Values<G, T> {
 
     fn deref(&self) -> &[T] {
         let Storage::Cpu(storage) = &*self.storage else { unreachable!("the CPU back end makes only CPU tensors") };
-        &storage.as_slice().expect("each kernel has its one element type")[self.range.clone()]
+        &storage.as_slice().expect("a kernel reads a tensor in the tensor's own type")[self.range.clone()]
     }
 }
 
-fn range(layout: &Layout) -> Range<usize> {
-    let (start, end) = layout.contiguous_offsets().expect("ops make only contiguous tensors");
-    start..end
+fn range(tensor: &Tensor) -> Range<usize> {
+    tensor.offset..tensor.offset + tensor.elem_count()
 }
 
 fn read<T: WithDType>(tensor: &Tensor) -> impl Deref<Target = [T]> {
-    let (storage, layout) = tensor.host().storage_and_layout();
-    Values { storage, range: range(layout), element: PhantomData }
+    Values { storage: tensor.host().storage_and_layout().0, range: range(tensor), element: PhantomData }
 }
 
 /// Runs `kernel` on the tensor's values. candle lends them mutably only to an in-place op.
@@ -56,21 +54,17 @@ fn write<R>(tensor: &Tensor, kernel: impl FnOnce(&mut [f32]) -> R) -> Result<R> 
             "vlft"
         }
 
-        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
+        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
             if let (CpuStorage::F32(values), Some(kernel)) = (storage, self.0.take()) {
-                self.1.set(Some(kernel(&mut values[range(layout)])));
+                self.1.set(Some(kernel(values)));
             }
             Ok(())
         }
     }
 
-    let op = Once(Cell::new(Some(kernel)), Cell::new(None));
+    let op = Once(Cell::new(Some(|all: &mut [f32]| kernel(&mut all[range(tensor)]))), Cell::new(None));
     tensor.host().inplace_op1(&op)?;
     op.1.take().context("a kernel's output is not f32")
-}
-
-fn width(tensor: &Tensor) -> usize {
-    tensor.dims()[1]
 }
 
 fn with_grouping<R>(grouping: &Grouping, kernel: impl FnOnce(kernels::Grouping) -> R) -> R {
@@ -83,15 +77,12 @@ fn with_grouping<R>(grouping: &Grouping, kernel: impl FnOnce(kernels::Grouping) 
 
 fn with_norm<R>(norm: &Norm, kernel: impl FnOnce(kernels::Norm) -> R) -> R {
     let bias = norm.bias.as_ref().map(read);
-    kernel(kernels::Norm { gain: &read(&norm.gain), bias: bias.as_deref(), eps: norm.eps })
+    kernel(kernels::Norm { weight: &read(&norm.weight), bias: bias.as_deref(), eps: norm.eps })
 }
 
 fn on_host(weight: &Weight) -> Result<&Frozen> {
-    match &weight.place {
-        Place::Host(frozen) => Ok(frozen),
-        #[cfg(feature = "cuda")]
-        Place::Device(..) => anyhow::bail!("the weights were loaded on a GPU; run the model on that engine"),
-    }
+    let WeightStorage::Host(frozen) = &weight.storage else { bail!("the weights were not loaded on the CPU") };
+    Ok(frozen)
 }
 
 /// `out += x · matrices`
@@ -114,17 +105,17 @@ fn add_masked(cpu: Cpu, mask: &Mask, x: &Tensor, out: &Tensor) -> Result<()> {
 
 fn apply_mask(cpu: Cpu, Masked { x, mask }: &Masked) -> Result<Tensor> {
     let Some(mask) = mask else { return Ok(x.clone()) };
-    let out = Backend::zeros(&cpu, x.shape())?;
+    let out = Backend::zeros(&cpu, x.shape().clone())?;
     add_masked(cpu, mask, x, &out)?;
     Ok(out)
 }
 
 fn add_update(cpu: Cpu, Update { narrow, factor, mask }: Update, rows: &Grouping, out: &Tensor) -> Result<()> {
     let values = read(factor);
-    let matrices = Vec::from_iter(factors(&values, rows, width(factor)));
+    let matrices = Vec::from_iter(factors(&values, rows, factor.width()));
     let rows = Grouping { gather: false, ..rows.clone() };
     let Some(mask) = mask else { return multiply(cpu, narrow, &matrices, &rows, Dtype::F32, out) };
-    let unmasked = Backend::zeros(&cpu, out.shape())?;
+    let unmasked = Backend::zeros(&cpu, out.shape().clone())?;
     multiply(cpu, narrow, &matrices, &rows, Dtype::F32, &unmasked)?;
     add_masked(cpu, mask, &unmasked, out)
 }
@@ -134,36 +125,24 @@ impl Backend for Cpu {
         format!("cpu ({}, {} threads)", Cpu::name(*self), rayon::current_num_threads())
     }
 
-    fn gpu_memory(&self) -> Result<Option<GpuMemory>> {
-        Ok(None)
-    }
-
-    fn fastest_dtype(&self) -> Dtype {
-        if self.has_bf16() { Dtype::Bf16 } else { Dtype::F32 }
-    }
-
     fn compact_type(&self, _: Dtype) -> DType {
         DType::F32
     }
 
     fn place(&self, frozen: Arc<Frozen>, _: Dtype) -> Result<Weight> {
         frozen.populate();
-        Ok(Weight { shape: frozen.shape(), place: Place::Host(frozen) })
+        Ok(Weight { shape: frozen.shape(), storage: WeightStorage::Host(frozen) })
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
         Ok(tensor)
     }
 
-    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
-        Tensor::on_host(values.to_vec(), shape)
+    fn empty(&self, shape: Shape, _: DType) -> Result<Tensor> {
+        Backend::zeros(self, shape)
     }
 
-    fn output(&self, shape: &Shape, _: DType) -> Result<Accumulator> {
-        Backend::zeros(self, shape).map(Accumulator::onto)
-    }
-
-    fn zeros(&self, shape: &Shape) -> Result<Tensor> {
+    fn zeros(&self, shape: Shape) -> Result<Tensor> {
         Tensor::on_host(Cpu::zeros(*self, shape.elem_count()), shape)
     }
 
@@ -175,7 +154,7 @@ impl Backend for Cpu {
     fn linear(&self, x: &Tensor, product: &Product, addends: Addends, _: DType) -> Result<Tensor> {
         let y = match addends.residual {
             Some(residual) => self.copy(residual)?,
-            None => Backend::zeros(self, &product.output_shape(x))?,
+            None => Backend::zeros(self, product.output_shape(x))?,
         };
         let matrices = Vec::from_iter(on_host(&product.weight)?.matrices().map(Matrix::t));
         multiply(*self, x, &matrices, &product.rows, product.dtype, &y)?;
@@ -196,8 +175,8 @@ impl Backend for Cpu {
 
     fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, _: Dtype) -> Result<Tensor> {
         let values = read(factor);
-        let matrices = Vec::from_iter(factors(&values, rows, width(factor)).map(Matrix::t));
-        let narrow = Backend::zeros(self, &rows.narrow_shape(wide.x.dims()[0], factor))?;
+        let matrices = Vec::from_iter(factors(&values, rows, factor.width()).map(Matrix::t));
+        let narrow = Backend::zeros(self, rows.narrow_shape(&wide.x, factor))?;
         let rows = Grouping { scatter: false, ..rows.clone() };
         multiply(*self, &apply_mask(*self, wide)?, &matrices, &rows, Dtype::F32, &narrow)?;
         write(&narrow, |values| values.iter_mut().for_each(|value| *value *= scale))?;
@@ -207,7 +186,7 @@ impl Backend for Cpu {
     fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
         let wide = apply_mask(*self, wide)?;
         with_grouping(rows, |rows| {
-            write(out, |out| self.outer_products(&read(narrow), width(narrow), &read(&wide), rows, out))
+            write(out, |out| self.outer_products(&read(narrow), narrow.width(), &read(&wide), rows, out))
         })
     }
 
@@ -281,11 +260,11 @@ impl Backend for Cpu {
         write(d_qkv, |first| write(d_steps, |second| write(d_strengths, |third| kernel([first, second, third]))))??
     }
 
-    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let cos = read(&angles.cos);
-        let sin = read(&angles.sin);
-        let pairs = width(&angles.cos);
-        let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: angles.head_dim, inverse };
+    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
+        let cos = read(&rotary.cos);
+        let sin = read(&rotary.sin);
+        let pairs = rotary.cos.width();
+        let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: rotary.head_dim, inverse };
         write(out, |out| Cpu::rotate(*self, rotation, &read(x), out))
     }
 
@@ -353,7 +332,7 @@ impl Backend for Cpu {
         let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
         let choices = read(&routes.choices);
         let weights = read(&routes.weights);
-        let top_k = width(&routes.choices);
+        let top_k = routes.choices.width();
         write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))
     }
 
@@ -383,11 +362,11 @@ impl Backend for Cpu {
     }
 
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
-        write(out, |out| Cpu::gather_rows(*self, &read(x), &read(index), width(x), out))
+        write(out, |out| Cpu::gather_rows(*self, &read(x), &read(index), x.width(), out))
     }
 
     fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
-        write(out, |out| Cpu::scatter_rows(*self, &read(x), &read(index), width(x), out))
+        write(out, |out| Cpu::scatter_rows(*self, &read(x), &read(index), x.width(), out))
     }
 
     fn clear(&self, tensor: &Tensor) -> Result<()> {

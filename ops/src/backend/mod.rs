@@ -1,131 +1,48 @@
 //! What a device must be able to do. Each method is the kernel of the same name in `vlft_kernels`, on tensors.
 //!
-//! Tensors are contiguous, and may be a run of another's rows. Outputs are changed in place, and share no storage with
+//! Tensors are contiguous, and may be a range of another's rows. Outputs are changed in place, and share no storage with
 //! an input. Matmuls and backward kernels add to their output.
 
 mod accumulator;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod meta;
+mod operands;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape};
-use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
-use crate::{Norm, Profile, RotaryEmbedding, Tensor};
+use crate::{Profile, Tensor};
 
 pub(crate) use accumulator::Accumulator;
-
-/// A frozen stack of matrices, where a back end can multiply by it.
-#[derive(Clone)]
-pub struct Weight {
-    /// [matrices, outputs, inputs]
-    pub(crate) shape: [usize; 3],
-    place: Place,
-}
-
-#[derive(Clone)]
-enum Place {
-    Host(Arc<Frozen>),
-    /// With whether each matrix is stored as [inputs, outputs].
-    #[cfg(feature = "cuda")]
-    Device(Arc<vlft_kernels::cuda::Weights>, bool),
-}
+use operands::WeightStorage;
+pub(crate) use operands::{Addends, Mask, Masked, Product, Routes, Update};
+pub use operands::{Grouping, Norm, ParameterUpdate, RotaryEmbedding, Weight};
 
 /// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuMemory {
     pub total: usize,
-    /// Absent where the memory is the CPU's too: only the system knows how much of that is free.
+    /// Absent for unified memory, as the driver counts the page cache as used.
     pub free: Option<usize>,
     /// The most that this process's tensors and weights have taken.
     pub peak: usize,
 }
 
-/// Every token's choice of experts. A *sorted row* is one choice, in order of expert and then of token.
-pub(crate) struct Routes {
-    /// `u32` [tokens, top_k]
-    pub(crate) choices: Tensor,
-    /// [tokens, top_k]
-    pub(crate) weights: Tensor,
-    /// `u32` [experts + 1]: each expert's first sorted row.
-    pub(crate) offsets: Tensor,
-    /// `u32` [tokens * top_k]: each sorted row's token.
-    pub(crate) tokens: Tensor,
-    /// `u32` [tokens * top_k]: each choice's sorted row.
-    pub(crate) rows: Tensor,
-}
-
-/// Deals a product's rows out to experts. The default is a plain product with one matrix.
-#[derive(Clone, Default)]
-pub struct Grouping {
-    pub(crate) routes: Option<Arc<Routes>>,
-    /// The input has a row for each token, and not for each choice.
-    pub(crate) gather: bool,
-    /// The output has a row for each token: the sum over its choices.
-    pub(crate) scatter: bool,
-}
-
-/// Zeroes values by a hash of the module's key, the row's key and the column.
-#[derive(Clone)]
-pub(crate) struct Mask {
-    pub(crate) probability: f32,
-    pub(crate) module_key: u64,
-    /// `i64` [rows]
-    pub(crate) row_keys: Tensor,
-}
-
-/// Rows, of which dropout may take some values.
-#[derive(Clone)]
-pub(crate) struct Masked {
-    pub(crate) x: Tensor,
-    pub(crate) mask: Option<Mask>,
-}
-
-/// `mask ∘ (narrow · factor)`
-#[derive(Clone, Copy)]
-pub(crate) struct Update<'a> {
-    /// [product rows, rank]
-    pub(crate) narrow: &'a Tensor,
-    /// [matrices * rank, width]
-    pub(crate) factor: &'a Tensor,
-    pub(crate) mask: Option<&'a Mask>,
-}
-
-/// What is added to a product.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Addends<'a> {
-    pub(crate) residual: Option<&'a Tensor>,
-    pub(crate) bias: Option<&'a Tensor>,
-    pub(crate) update: Option<Update<'a>>,
-}
-
-/// A frozen stack, the rows that each of its matrices takes, and the type in which they are multiplied.
-#[derive(Clone)]
-pub(crate) struct Product {
-    pub(crate) weight: Weight,
-    pub(crate) rows: Grouping,
-    pub(crate) dtype: Dtype,
-}
-
-/// A parameter's next step.
-pub struct ParameterUpdate<'a> {
-    pub update: AdamW,
-    pub gradient: &'a Tensor,
-    pub weights: &'a Tensor,
-    pub moments: &'a [Tensor; 2],
-}
-
 pub(crate) trait Backend: Send + Sync {
     fn name(&self) -> String;
-    /// Absent for a CPU.
-    fn gpu_memory(&self) -> Result<Option<GpuMemory>>;
-    /// The type in which this device multiplies fastest.
-    fn fastest_dtype(&self) -> Dtype;
-    /// Gives back the memory that the device keeps for later tensors.
+    fn is_meta(&self) -> bool {
+        false
+    }
+    fn gpu_memory(&self) -> Result<Option<GpuMemory>> {
+        Ok(None)
+    }
+    /// Returns the memory pool's free blocks to the system.
     fn trim(&self) -> Result<()> {
         Ok(())
     }
@@ -135,29 +52,54 @@ pub(crate) trait Backend: Send + Sync {
     }
     /// The type in which to store activations that only matmuls in `dtype` and element-wise ops will read.
     fn compact_type(&self, dtype: Dtype) -> DType;
-    /// `dtype` is the type in which it will be multiplied.
+    /// Moves frozen weights to the device, to be multiplied in `dtype`.
     fn place(&self, frozen: Arc<Frozen>, dtype: Dtype) -> Result<Weight>;
-    /// Brings a tensor from the host, without waiting for the device.
+    /// Moves a host tensor to the device, without waiting for it.
     fn upload(&self, tensor: Tensor) -> Result<Tensor>;
-    /// The same for values that stay the caller's.
-    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor>;
-    fn zeros(&self, shape: &Shape) -> Result<Tensor>;
-    /// An empty sum, in `f32` or in the compact type.
-    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Accumulator>;
-    /// In `f32`.
-    fn copy(&self, x: &Tensor) -> Result<Tensor>;
+    fn upload_slice(&self, values: &[f32], shape: Shape) -> Result<Tensor> {
+        self.upload(Tensor::on_host(values.to_vec(), shape)?)
+    }
+
+    /// An uninitialized tensor. On a CPU it is always `f32` zeros.
+    fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
+    fn zeros(&self, shape: Shape) -> Result<Tensor> {
+        let out = self.empty(shape, DType::F32)?;
+        self.clear(&out)?;
+        Ok(out)
+    }
+    /// A new output, in `f32` or in the compact type.
+    fn output(&self, shape: Shape, stored_as: DType) -> Result<Accumulator> {
+        self.empty(shape, stored_as).map(Accumulator::blank)
+    }
+    /// An `f32` copy.
+    fn copy(&self, x: &Tensor) -> Result<Tensor> {
+        let out = self.output(x.shape().clone(), DType::F32)?;
+        self.add_scaled(x, 1.0, &out)?;
+        Ok(out.into_tensor())
+    }
+    /// The uninitialized outputs of [`Backend::route`].
+    fn empty_routes(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
+        let (tokens, experts) = logits.shape().dims2()?;
+        let routes = Routes {
+            choices: self.empty((tokens, top_k).into(), DType::U32)?,
+            weights: self.empty((tokens, top_k).into(), DType::F32)?,
+            offsets: self.empty((experts + 1).into(), DType::U32)?,
+            tokens: self.empty((tokens * top_k).into(), DType::U32)?,
+            rows: self.empty((tokens * top_k).into(), DType::U32)?,
+        };
+        Ok((routes, self.empty((tokens * top_k, 1).into(), DType::F32)?))
+    }
 
     /// `x Wᵀ + addends`, in `f32` or in the compact type.
     fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor>;
     /// `dx += dy W + update`
     fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()>;
-    /// `scale · wide · factorᵀ`, in `dtype` or more exactly, with the product's rows. `factor`: [matrices * rank,
-    /// width]
+    /// LoRA's first matmul, in at least `dtype`: `scale · wide · factorᵀ`. `factor`: [matrices * rank, width]
     fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor>;
     /// A factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
     fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()>;
 
-    /// Returns the output, stored as the queries are, and the softmax's log-denominators.
+    /// Returns the output, in the queries' type, and each query's logsumexp of its scores.
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]>;
     /// `saved` is what `attention` returned, and then the output's gradient.
     fn attention_backward(
@@ -189,7 +131,7 @@ pub(crate) trait Backend: Send + Sync {
         d_out: &Tensor,
         gradients: [&Accumulator; 3],
     ) -> Result<()>;
-    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()>;
+    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()>;
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
@@ -205,7 +147,7 @@ pub(crate) trait Backend: Send + Sync {
         d_gate: &Accumulator,
     ) -> Result<()>;
 
-    /// Also returns each sorted row's weight, [tokens * top_k, 1].
+    /// Chooses each token's `top_k` experts. Also returns each sorted row's weight, [tokens * top_k, 1].
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)>;
     fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()>;
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()>;
@@ -229,37 +171,4 @@ pub(crate) trait Backend: Send + Sync {
     fn clear(&self, tensor: &Tensor) -> Result<()>;
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64>;
     fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()>;
-}
-
-impl Product {
-    /// Of `x Wᵀ`.
-    pub(crate) fn output_shape(&self, x: &Tensor) -> Shape {
-        (self.rows.output_rows(x.dims()[0]), self.weight.shape[1]).into()
-    }
-}
-
-impl Grouping {
-    /// The grouping that carries gradients from the output back to the input.
-    pub(crate) fn reversed(&self) -> Self {
-        Self { routes: self.routes.clone(), gather: self.scatter, scatter: self.gather }
-    }
-
-    pub(crate) fn matrices(&self) -> usize {
-        self.routes.as_ref().map_or(1, |routes| routes.offsets.elem_count() - 1)
-    }
-
-    /// Of what is as narrow as a LoRA factor's rank, for an input that has `rows`.
-    pub(crate) fn narrow_shape(&self, rows: usize, factor: &Tensor) -> Shape {
-        let rows = self.routes.as_ref().map_or(rows, |routes| routes.tokens.elem_count());
-        (rows, factor.dims()[0] / self.matrices()).into()
-    }
-
-    /// The output's rows, for an input that has `rows`.
-    fn output_rows(&self, rows: usize) -> usize {
-        match &self.routes {
-            None => rows,
-            Some(routes) if self.scatter => routes.choices.dims()[0],
-            Some(routes) => routes.tokens.elem_count(),
-        }
-    }
 }

@@ -86,7 +86,7 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
             "{} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens",
             settings.model.id
         );
-        planner.plan(&BatchStats::of_text(tokens))
+        planner.plan(&BatchStats::of_text(tokens))?
     };
     let rank = |rank: &RankPlan| Rank {
         first_layer: rank.stage.layers.start,

@@ -1,4 +1,4 @@
-//! Hands batches from each stage of a pipeline to the next, and their gradients back.
+//! Sends hidden states from each stage of a pipeline to the next, and their gradients back.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -23,26 +23,26 @@ impl PipelineComm {
         Self { group, engine, previous, next }
     }
 
-    /// A batch of so many `tiles` as it enters this stage, and the matrices that it came in. The first stage has to
-    /// `embed` it.
-    pub(crate) fn enter(
-        &self,
-        tiles: usize,
-        embed: impl FnOnce() -> Result<HiddenStates>,
-    ) -> Result<(HiddenStates, Vec<Var>)> {
+    /// This stage's input, and the matrices in it that came from the previous stage. The first stage calls `embed`.
+    pub(crate) fn enter(&self, embed: impl FnOnce() -> Result<HiddenStates>) -> Result<(HiddenStates, Vec<Var>)> {
         let Some(from) = self.previous else { return Ok((embed()?, Vec::new())) };
+        let extra_lengths: Vec<(String, usize)> = self.group.receive(from, Tag::Forward)?;
         let matrices = self.receive(from, Tag::Forward)?;
-        Ok((HiddenStates::from_matrices(&matrices, tiles), matrices))
+        let mut rest = matrices[1..].iter().cloned();
+        let extra = extra_lengths.into_iter().map(|(name, len)| (name, rest.by_ref().take(len).collect())).collect();
+        Ok((HiddenStates { x: matrices[0].clone(), extra }, matrices))
     }
 
-    /// Sends a batch on, and returns the matrices that it went in. The last stage has to `finish` it.
+    /// Sends this stage's output to the next, and returns the matrices that were sent. The last stage calls `finish`.
     pub(crate) fn leave(
         &self,
         states: HiddenStates,
         finish: impl FnOnce(HiddenStates) -> Result<()>,
     ) -> Result<Vec<Var>> {
         let Some(to) = self.next else { return finish(states).map(|()| Vec::new()) };
-        let matrices = states.into_matrices();
+        let extra_lengths = Vec::from_iter(states.extra.iter().map(|(name, vars)| (name.clone(), vars.len())));
+        self.group.send(to, Tag::Forward, &extra_lengths)?;
+        let matrices = Vec::from_iter(states.vars().cloned());
         self.send(to, Tag::Forward, &matrices)?;
         Ok(matrices)
     }
@@ -67,16 +67,17 @@ impl PipelineComm {
         self.group.send(to, Tag::Backward, &Arrays::of(gradients)?)
     }
 
-    /// To the first stage.
+    /// Sends vision features to the first stage.
     pub(crate) fn send_features(&self, features: Vec<Vec<Var>>) -> Result<()> {
         self.send(0, Tag::Features, &features.concat())
     }
 
-    pub(crate) fn receive_features(&self, from: usize, tiles: usize) -> Result<Vec<Vec<Var>>> {
-        Ok(HiddenStates::by_tile(&self.receive(from, Tag::Features)?, tiles))
+    /// Each tile has `levels` matrices.
+    pub(crate) fn receive_features(&self, from: usize, levels: usize) -> Result<Vec<Vec<Var>>> {
+        Ok(self.receive(from, Tag::Features)?.chunks(levels).map(<[Var]>::to_vec).collect())
     }
 
-    /// Says which of them depend on an adapter: no gradient is worked out for the others.
+    /// Also sends which matrices depend on the adapter, so that the receiver computes no gradient for the others.
     fn send(&self, to: usize, tag: Tag, matrices: &[Var]) -> Result<()> {
         self.group.send(to, tag, &Vec::from_iter(matrices.iter().map(Var::has_gradient)))?;
         self.group.send(to, tag, &Arrays::of(matrices.iter().map(|matrix| Some(matrix.value().clone())))?)

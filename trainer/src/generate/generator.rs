@@ -118,7 +118,7 @@ impl<'a> Generator<'a> {
             return Ok(Vec::new());
         }
         let tokens: Vec<_> = self.running.iter().map(|running| running.next).collect();
-        let (states, _) = self.pipeline.enter(0, || self.generation.embed(&tokens))?;
+        let (states, _) = self.pipeline.enter(|| self.generation.embed(&tokens))?;
         let states = self.generation.decode(&tokens, states)?;
         let mut logits = Vec::new();
         self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits = rows))?;
@@ -145,8 +145,8 @@ impl<'a> Generator<'a> {
         let pass = Pass { tape: &Tape::inference(self.engine), recomputed_layers: 0 };
         let mut logits = Vec::new();
         for batch in &batches {
-            let embed = || self.model.embed(self.engine, batch, self.features.of(batch, self.model, &pass, true)?);
-            let (states, _) = self.pipeline.enter(batch.tiles(), embed)?;
+            let embed = || self.model.embed(pass.tape, batch, self.features.of(batch, self.model, &pass, true)?);
+            let (states, _) = self.pipeline.enter(embed)?;
             let batch_slots: Vec<_> = slots.drain(..batch.sequences.len()).collect();
             let states = self.generation.prefill(batch, &batch_slots, states)?;
             self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits.extend(rows)))?;

@@ -87,7 +87,7 @@ fn largest_capacity(runner: &Runner, requests: &[Request], batch_size: usize) ->
     let tokens: Vec<_> = requests.iter().map(|request| request.prompt.ids.len() + request.max_new_tokens).collect();
     let fits = |capacity: &Capacity| {
         let mut budgets = runner.ranks.iter();
-        budgets.all(|budget| runner.model.generation_bytes(&budget.stage, *capacity) <= budget.generation_bytes)
+        budgets.all(|budget| budget.kv_cache_cost.bytes(*capacity) <= budget.generation_bytes)
     };
     let mut candidates = (2..=batch_size.min(tokens.len())).rev().map(|size| Capacity::for_batches(&tokens, size));
     candidates.find(fits).unwrap_or(Capacity::for_batches(&tokens, 1))

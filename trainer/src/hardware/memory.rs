@@ -1,5 +1,6 @@
-//! What Linux and the GPU say of this process's memory and of the machine's, and how much of it a run may take.
+//! How much memory the process and the machine have, by Linux and the GPU's driver, and how much a run may take.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
@@ -10,19 +11,19 @@ use vlft_ops::Engine;
 const RESERVE: &str = "VLFT_RESERVE_MIB";
 /// cuBLAS's workspace, the kernels, the staging buffers and a tile of unpacked weights.
 const GPU_WORKSPACE_BYTES: usize = 256 << 20;
-/// The driver's own, which no allocation shows.
+/// The CUDA context, which the driver allocates.
 const GPU_CONTEXT_BYTES: usize = 768 << 20;
 
-/// A purpose, and its bytes.
+/// A line of the memory plan: its name, and its bytes.
 pub(crate) type Need = (&'static str, usize);
 
 /// Where a run's weights and activations lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum MemoryKind {
     Host,
-    /// With a GPU that shares the host's memory.
+    /// The host's memory, which a GPU shares.
     Unified,
-    /// On a GPU that has so much free.
+    /// A GPU's own memory, with its free bytes.
     Discrete(usize),
 }
 
@@ -30,11 +31,9 @@ enum MemoryKind {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct MemoryBudget {
     kind: MemoryKind,
-    /// The ranks on this host.
     ranks_on_host: usize,
-    /// Those of them on this GPU.
     ranks_on_gpu: usize,
-    /// What is left to the rest of the machine. With less than half of this available, a run stops.
+    /// The bytes that the plan leaves to the rest of the machine. A run stops if less than half of them is available.
     pub(crate) reserve: usize,
 }
 
@@ -46,16 +45,12 @@ impl MemoryBudget {
             // A GPU's pages cannot be swapped or reclaimed, so the machine may freeze before anything is killed.
             Some((None, total)) => (MemoryKind::Unified, total / 32),
         };
-        let Some(text) = std::env::var_os(RESERVE).filter(|text| !text.is_empty()) else {
-            return Ok(Self { kind, ranks_on_host: 1, ranks_on_gpu: 1, reserve });
+        let parse = |text: OsString| {
+            let bytes = text.to_str().and_then(|text| text.parse::<usize>().ok()?.checked_mul(1 << 20));
+            bytes.with_context(|| format!("{RESERVE} must be a whole number of MiB"))
         };
-        let reserve = text.to_str().and_then(|text| text.parse::<usize>().ok()?.checked_mul(1 << 20));
-        Ok(Self {
-            kind,
-            ranks_on_host: 1,
-            ranks_on_gpu: 1,
-            reserve: reserve.with_context(|| format!("{RESERVE} must be a whole number of MiB"))?,
-        })
+        let reserve = std::env::var_os(RESERVE).filter(|text| !text.is_empty()).map_or(Ok(reserve), parse)?;
+        Ok(Self { kind, ranks_on_host: 1, ranks_on_gpu: 1, reserve })
     }
 
     pub(crate) fn shared_by(self, ranks_on_host: usize, ranks_on_gpu: usize) -> Self {
@@ -66,7 +61,7 @@ impl MemoryBudget {
         self.kind != MemoryKind::Host
     }
 
-    /// The most that a run can take, with what it already has. A limit that was `asked` for may reach into the reserve.
+    /// The most that a run can take, including what it already has. A limit that the user `asked` for may use the reserve.
     pub(crate) fn limit(self, asked: Option<usize>) -> usize {
         let (all, reserve) = match self.kind {
             MemoryKind::Discrete(free) => (free / self.ranks_on_gpu + GPU_CONTEXT_BYTES, 0),
@@ -89,9 +84,9 @@ impl MemoryBudget {
         if self.has_gpu() { (spare / 2).min(4 << 30) } else { spare.min(32 << 20) }
     }
 
-    /// What a run needs of this memory beside its tensors, given its needs on the `host` and two sizes in bytes.
+    /// What a run needs of this memory beside its tensors. `host` lists the host's allocations, and the sizes are bytes.
     pub(crate) fn overhead(self, host: &[Need], activations: usize, adapter: usize) -> Vec<Need> {
-        // The experts' unsummed outputs, and what the pool loses between allocations.
+        // An eighth of the activations is for fragmentation in the memory pool.
         let gpu = ("GPU context, workspaces", GPU_CONTEXT_BYTES + GPU_WORKSPACE_BYTES + activations / 8);
         match self.kind {
             MemoryKind::Host => host.to_vec(),
@@ -102,7 +97,7 @@ impl MemoryBudget {
     }
 }
 
-/// The host's copies of an `adapter` of so many bytes, and of its moments.
+/// The host's copies of the adapter and its two moments. `adapter` is its size in bytes.
 pub(crate) fn saving(adapter: usize) -> Need {
     ("saving a checkpoint", 3 * adapter)
 }
@@ -135,12 +130,12 @@ pub(crate) fn available() -> Option<usize> {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     kibibytes("/proc/meminfo", "MemAvailable:")
         .into_iter()
-        .chain(cgroup_room(Path::new("/sys/fs/cgroup"), &groups))
+        .chain(cgroup_free_bytes(Path::new("/sys/fs/cgroup"), &groups))
         .min()
 }
 
 /// The least free memory in this process's control group and those above it, in either version of the interface.
-fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
+fn cgroup_free_bytes(root: &Path, groups: &str) -> Option<usize> {
     let free_bytes = groups.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (root, [limit, usage, prefix]) = match controllers {
@@ -190,7 +185,7 @@ mod tests {
             fs::write(folder.join("memory.current"), "700\n").unwrap();
             fs::write(folder.join("memory.stat"), "anon 400\ninactive_file 200\nactive_file 100\n").unwrap();
         }
-        assert_eq!(cgroup_room(root.path(), "0::/outer/inner\n"), Some(600));
-        assert_eq!(cgroup_room(root.path(), "0::/\n"), None);
+        assert_eq!(cgroup_free_bytes(root.path(), "0::/outer/inner\n"), Some(600));
+        assert_eq!(cgroup_free_bytes(root.path(), "0::/\n"), None);
     }
 }

@@ -1,4 +1,4 @@
-//! The batches that a run will see, found by going through its steps with the examples' sizes alone.
+//! The batches that a run will see, found by replaying its steps on the examples' sizes alone.
 
 use std::sync::Arc;
 
@@ -18,13 +18,22 @@ const ENOUGH_EXAMPLES: usize = 20_000;
 pub(crate) struct BatchStats {
     /// Each replica's sequences of each step, in order.
     steps: Vec<Vec<Workload>>,
-    /// The same for each part of a validation.
+    /// The same for each chunk of the validation set.
     validation: Vec<Vec<Workload>>,
+    /// In all examples together.
     pub(super) image_tokens: usize,
-    /// The most tokens of one image, and the most pixels before resizing.
-    pub(super) largest_image: [usize; 2],
-    /// What generation keeps for the longest answer with its prompt, and for the largest batch of them.
-    pub(super) generation: [Capacity; 2],
+    pub(super) largest_image_tokens: usize,
+    /// Before resizing.
+    pub(super) largest_image_pixels: usize,
+    /// The KV cache for the longest prompt with its answer, and for the largest batch of those.
+    pub(super) longest_answer: Capacity,
+    pub(super) largest_answer_batch: Capacity,
+}
+
+/// For each of a [`Workload`]'s sizes, the most that any micro-batch has.
+pub(super) struct LargestBatches {
+    pub(super) step: Workload,
+    pub(super) validation: Workload,
 }
 
 impl BatchStats {
@@ -42,7 +51,8 @@ impl BatchStats {
             };
             let asked = data.validation.examples.iter().take(answers);
             let cache_rows = asked.map(rows_of).collect::<Result<Vec<_>>>()?;
-            stats.generation = [1, settings.generate.batch_size].map(|size| Capacity::for_batches(&cache_rows, size));
+            stats.longest_answer = Capacity::for_batches(&cache_rows, 1);
+            stats.largest_answer_batch = Capacity::for_batches(&cache_rows, settings.generate.batch_size);
         }
         if !train.is_empty() {
             let sampler = Sampler::new(settings, train.len());
@@ -53,21 +63,21 @@ impl BatchStats {
         Ok(stats)
     }
 
-    /// One step of text alone, where the data cannot be read.
+    /// One step of one sequence without images, for a model whose tokenizer is missing.
     pub(crate) fn of_text(tokens: usize) -> Self {
         let sequence = Workload { tokens, supervised_tokens: tokens, tail_tokens: tokens, ..Workload::default() };
         Self { steps: vec![vec![sequence]], ..Self::default() }
     }
 
-    /// Each example's sequences.
+    /// The sizes of each example's sequences. It also updates the image statistics.
     fn measure(&mut self, data: &Data, dataset: &Dataset) -> Result<Vec<Vec<Workload>>> {
         let examples = dataset.examples.iter().map(|example| {
             let sequences = data.processor.sequences(example)?;
             for tiles in sequences.iter().flat_map(|sequence| sequence.images()) {
                 let tokens = tiles.iter().map(|tile| tile.tokens()).sum();
                 let [width, height] = tiles[0].image.size;
-                let [most_tokens, most_pixels] = self.largest_image;
-                self.largest_image = [most_tokens.max(tokens), most_pixels.max(width as usize * height as usize)];
+                self.largest_image_tokens = self.largest_image_tokens.max(tokens);
+                self.largest_image_pixels = self.largest_image_pixels.max(width as usize * height as usize);
                 self.image_tokens += tokens;
             }
             Ok(sequences.iter().map(Workload::of).collect())
@@ -75,17 +85,21 @@ impl BatchStats {
         examples.collect()
     }
 
-    /// The tokens of the longest sequence, and of the largest step.
-    pub(super) fn longest_and_largest(&self) -> (usize, usize) {
-        let longest = self.steps.iter().chain(&self.validation).flatten().map(|sequence| sequence.tokens).max();
-        let steps = if self.steps.is_empty() { &self.validation } else { &self.steps };
-        let largest = steps.iter().map(|step| step.iter().map(|sequence| sequence.tokens).sum()).max();
-        (longest.unwrap_or(0), largest.max(longest).unwrap_or(0))
+    /// In tokens.
+    pub(super) fn longest_sequence(&self) -> usize {
+        self.steps.iter().chain(&self.validation).flatten().map(|sequence| sequence.tokens).max().unwrap_or(0)
     }
 
-    /// The largest batch in training and in validation, when sequences are packed up to `capacity` tokens.
-    pub(super) fn largest_batches(&self, capacity: usize) -> [Workload; 2] {
-        [&self.steps, &self.validation].map(|groups| {
+    /// In tokens. Without training steps, the largest chunk of the validation set.
+    pub(super) fn largest_step(&self) -> usize {
+        let steps = if self.steps.is_empty() { &self.validation } else { &self.steps };
+        let tokens = steps.iter().map(|step| step.iter().map(|sequence| sequence.tokens).sum());
+        tokens.fold(self.longest_sequence(), usize::max)
+    }
+
+    /// When sequences are packed up to `capacity` tokens.
+    pub(super) fn largest_batches(&self, capacity: usize) -> LargestBatches {
+        let [step, validation] = [&self.steps, &self.validation].map(|groups| {
             let mut largest = Workload::default();
             for sequences in groups {
                 let mut batch = Workload::default();
@@ -96,6 +110,7 @@ impl BatchStats {
                 }
             }
             largest
-        })
+        });
+        LargestBatches { step, validation }
     }
 }

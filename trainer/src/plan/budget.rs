@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use vlft_models::Stage;
+use vlft_models::{CacheCost, Stage};
 use vlft_weights::{Quantization, human_bytes};
 
 use crate::config::{Quantize, Settings, When};
@@ -37,6 +37,7 @@ pub(crate) struct RankPlan {
     pub(super) fixed_bytes: usize,
     /// For cached vision features, which are always in the host's memory.
     pub(crate) cache_bytes: usize,
+    pub(crate) kv_cache_cost: CacheCost,
     /// For the KV caches and recurrent states of generation.
     pub(crate) generation_bytes: usize,
     pub(super) limit: usize,

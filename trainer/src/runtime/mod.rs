@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::Processor;
+use vlft_models::{MetaModel, Selection};
 use vlft_ops::Engine;
 use vlft_weights::Checkpoint;
 
@@ -45,7 +46,7 @@ impl Runtime {
     /// Every rank must call this, as the ranks exchange their memory limits.
     pub(crate) fn planner<'a>(&'a self, settings: &'a Settings, task: &'a Task) -> Result<Planner<'a>> {
         let machines = Machine::of_group(&self.group, self.memory, &self.engine.name(), settings)?;
-        Ok(Planner { base: &self.base, settings, task, machines })
+        Planner::new(&self.base, settings, task, machines, self.engine.dtype())
     }
 
     /// Fails unless the task fits in memory. It may lower the image size of `data` to make it fit.
@@ -70,9 +71,11 @@ impl Runtime {
         let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
         base.model.load(&rank_plan.stage, checkpoint, plan.quantization, &engine)?;
         let processor = Arc::new(processor);
+        let is_pipeline = plan.ranks[0].dims.pp_size > 1;
         Ok(Runner {
             pipeline: PipelineComm::new(group.clone(), engine.clone(), rank_plan.dims),
             engine,
+            meta_model: is_pipeline.then(|| MetaModel::new(&base.model, &Selection::default())).transpose()?,
             model: base.model,
             group,
             execution: plan.execution,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::{Example, MicroBatch, Processor, random};
-use vlft_models::{Model, Pass, Stage, Workload};
+use vlft_models::{MetaModel, Model, Pass, Stage};
 use vlft_ops::{Engine, Tape, Var};
 
 use crate::distributed::{ParallelDims, PipelineComm, ProcessGroup};
@@ -17,10 +17,12 @@ use crate::plan::{Execution, RankPlan};
 pub(crate) struct Runner {
     pub(crate) engine: Engine,
     pub(crate) model: Model,
+    /// In a pipeline, it gives the cost of each stage's work.
+    pub(crate) meta_model: Option<MetaModel>,
     pub(crate) group: ProcessGroup,
     pub(crate) pipeline: PipelineComm,
     pub(crate) execution: Execution,
-    /// Of all ranks, which must form the same batches.
+    /// The plan of every rank.
     pub(crate) ranks: Vec<RankPlan>,
     pub(crate) processor: Arc<Processor>,
     pub(crate) features: Features,
@@ -29,7 +31,7 @@ pub(crate) struct Runner {
 /// An optimizer step's work, for all ranks.
 pub(crate) struct Step<'a> {
     pub(crate) examples: Vec<&'a Example>,
-    /// The next step's, whose images are prepared meanwhile.
+    /// The next step's examples, whose images are prefetched.
     pub(crate) upcoming: Vec<&'a Example>,
     /// Whether a later epoch will see the examples again.
     pub(crate) recurs: bool,
@@ -37,7 +39,7 @@ pub(crate) struct Step<'a> {
     pub(crate) dropout_key: Option<u64>,
 }
 
-/// Of the batches that have ended on this rank, until they are [summed](Totals::of_team).
+/// Sums over the batches whose loss this rank computed. [`Totals::of_group`] adds up all ranks'.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
     loss: f64,
@@ -52,7 +54,7 @@ impl Totals {
         self.loss / self.supervised_tokens as f64
     }
 
-    /// For the end of a sentence about a loss that is not finite.
+    /// " on rank N", for a message about a loss that is not finite. Empty for a single process.
     pub(crate) fn diverged_rank_suffix(&self) -> String {
         self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
     }
@@ -75,10 +77,10 @@ impl Totals {
     }
 }
 
-/// What some batches are run for.
+/// How some micro-batches are run.
 #[derive(Clone, Copy)]
-struct Purpose {
-    /// Where gradients are wanted, they are those of the loss times this.
+struct PassOptions {
+    /// The factor on the loss in the backward pass. Absent where no gradients are wanted.
     scale: Option<f32>,
     /// Whether their images will be needed again.
     recurs: bool,
@@ -87,7 +89,7 @@ struct Purpose {
 /// A micro-batch that has had its forward pass on this stage, and waits for its backward pass.
 struct InFlightMicroBatch {
     tape: Tape,
-    /// What came from the stage before, and what went on to the next.
+    /// The matrices that were received from the previous stage, and those sent to the next.
     inputs: Vec<Var>,
     outputs: Vec<Var>,
 }
@@ -105,20 +107,20 @@ impl Runner {
     pub(crate) fn accumulate(&mut self, step: &Step) -> Result<Totals> {
         let (batches, supervised_tokens) = self.batches(step.examples.iter().copied(), step.dropout_key)?;
         let (upcoming, _) = self.batches(step.upcoming.iter().copied(), None)?;
-        self.features.expect(self.to_encode(&batches).chain(self.to_encode(&upcoming)));
-        let purpose = Purpose { scale: Some((supervised_tokens as f32).recip()), recurs: step.recurs };
+        self.features.expect(self.to_encode(&batches)?.into_iter().chain(self.to_encode(&upcoming)?));
+        let options = PassOptions { scale: Some((supervised_tokens as f32).recip()), recurs: step.recurs };
         let mut totals = Totals::default();
-        self.run_1f1b(&batches, purpose, &mut totals, |_| ())?;
+        self.run_1f1b(&batches, options, &mut totals, |_| ())?;
         Ok(totals)
     }
 
-    /// Adds this rank's share of the examples' loss to `totals`. `progress` is told the share that is done.
+    /// Adds this rank's share of the examples' loss to `totals`. `progress` gets the fraction that is done.
     pub(crate) fn measure(&mut self, all: &[Arc<Example>], totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
         for (examples, done) in all.chunks(EVALUATION_CHUNK).zip((0..).step_by(EVALUATION_CHUNK)) {
             let (batches, _) = self.batches(examples.iter().map(Arc::as_ref), None)?;
-            self.features.expect(self.to_encode(&batches));
+            self.features.expect(self.to_encode(&batches)?.into_iter());
             let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
-            self.run_1f1b(&batches, Purpose { scale: None, recurs: true }, totals, progress)?;
+            self.run_1f1b(&batches, PassOptions { scale: None, recurs: true }, totals, progress)?;
         }
         Ok(())
     }
@@ -142,24 +144,20 @@ impl Runner {
         Ok((MicroBatch::pack(share, self.execution.batch_tokens), supervised_tokens))
     }
 
-    /// The batches whose images fall to this stage.
-    fn to_encode<'a>(&self, batches: &'a [MicroBatch]) -> impl Iterator<Item = &'a MicroBatch> + use<'a> {
-        let pp_rank = self.dims().pp_rank;
-        batches.iter().zip(self.encoders(batches)).filter(move |&(_, encoder)| encoder == pp_rank).map(|pair| pair.0)
+    /// The batches whose images this stage encodes.
+    fn to_encode<'a>(&self, batches: &'a [MicroBatch]) -> Result<Vec<&'a MicroBatch>> {
+        let assigned = batches.iter().zip(self.encoders(batches)?);
+        Ok(assigned.filter(|&(_, encoder)| encoder == self.dims().pp_rank).map(|(batch, _)| batch).collect())
     }
 
-    /// See [`ParallelDims::encoders`]. The decoder's backward pass counts as much as its forward one.
-    fn encoders(&self, batches: &[MicroBatch]) -> Vec<usize> {
-        if self.dims().pp_size == 1 {
-            return vec![0; batches.len()];
-        }
-        let work = |batch: &MicroBatch| {
-            batch.sequences.iter().map(Workload::of).fold(Workload::default(), Workload::packed_with)
-        };
-        let all = batches.iter().map(work).fold(Workload::default(), Workload::packed_with);
-        let stages = self.ranks.iter().filter(|budget| budget.dims.dp_rank == self.dims().dp_rank);
-        let loads = stages.map(|budget| 2 * self.model.decoder_products(&budget.stage, all)).collect();
-        self.dims().encoders(loads, batches.iter().map(|batch| self.model.tower_products(work(batch))))
+    /// For each batch, the stage that encodes its images. See [`ParallelDims::encoders`].
+    fn encoders(&self, batches: &[MicroBatch]) -> Result<Vec<usize>> {
+        let Some(meta_model) = &self.meta_model else { return Ok(vec![0; batches.len()]) };
+        let costs = batches.iter().map(|batch| meta_model.multiply_adds(batch)).collect::<Result<Vec<_>>>()?;
+        let stages = self.ranks.iter().filter(|rank| rank.dims.dp_rank == self.dims().dp_rank);
+        // Frozen weights need no gradient, so the backward pass costs as much as the forward pass.
+        let loads = stages.map(|rank| 2 * costs.iter().map(|cost| cost.of_stage(&rank.stage)).sum::<usize>());
+        Ok(self.dims().encoders(loads.collect(), costs.iter().map(|cost| cost.tower)))
     }
 
     /// 1F1B schedule: warm up with forward passes, then alternate one forward and one backward.
@@ -167,13 +165,14 @@ impl Runner {
     fn run_1f1b(
         &mut self,
         batches: &[MicroBatch],
-        purpose: Purpose,
+        options: PassOptions,
         totals: &mut Totals,
         progress: impl Fn(f64),
     ) -> Result<()> {
         let dims = self.dims();
-        let encoders = self.encoders(batches);
+        let encoders = self.encoders(batches)?;
         let mut in_flight_batches = VecDeque::new();
+        // The batches whose images this stage encodes for the first stage, a few batches ahead of their use.
         let mut for_first = (0..batches.len()).filter(|&n| !dims.is_first() && encoders[n] == dims.pp_rank).peekable();
         for (number, batch) in batches.iter().enumerate() {
             progress(number as f64 / batches.len() as f64);
@@ -183,10 +182,10 @@ impl Runner {
                     &batches[ahead],
                     &self.model,
                     &pass,
-                    purpose.recurs,
+                    options.recurs,
                 )?)?;
             }
-            in_flight_batches.push_back(self.forward(encoders[number], batch, purpose, totals)?);
+            in_flight_batches.push_back(self.forward(encoders[number], batch, options, totals)?);
             if in_flight_batches.len() == dims.in_flight() {
                 in_flight_batches.drain(..1).try_for_each(|in_flight| self.backward(in_flight))?;
             }
@@ -198,20 +197,21 @@ impl Runner {
         &mut self,
         encoder: usize,
         batch: &MicroBatch,
-        purpose: Purpose,
+        options: PassOptions,
         totals: &mut Totals,
     ) -> Result<InFlightMicroBatch> {
-        let tape = if purpose.scale.is_some() { Tape::training(&self.engine) } else { Tape::inference(&self.engine) };
+        let tape = if options.scale.is_some() { Tape::training(&self.engine) } else { Tape::inference(&self.engine) };
         let pass = Pass { tape: &tape, recomputed_layers: self.execution.recomputed_layers };
-        let (states, inputs) = self.pipeline.enter(batch.tiles(), || {
+        let (states, inputs) = self.pipeline.enter(|| {
             let features = match encoder {
-                0 => self.features.of(batch, &self.model, &pass, purpose.recurs)?,
-                other => self.pipeline.receive_features(other, batch.tiles())?,
+                0 => self.features.of(batch, &self.model, &pass, options.recurs)?,
+                other => self.pipeline.receive_features(other, self.model.feature_shape()[0])?,
             };
-            self.model.embed(&self.engine, batch, features)
+            self.model.embed(&tape, batch, features)
         })?;
-        let outputs = self.pipeline.leave(self.model.advance(&pass, self.stage(), batch, states)?, |states| {
-            let loss = self.model.loss(&tape, batch, states, purpose.scale.unwrap_or(1.0))?;
+        let states = self.model.forward_layers(&pass, self.stage().layers.clone(), batch, states)?;
+        let outputs = self.pipeline.leave(states, |states| {
+            let loss = self.model.loss(&tape, batch, states, options.scale.unwrap_or(1.0))?;
             totals.add(loss, batch.tokens(), batch.supervised_tokens());
             Ok(())
         })?;

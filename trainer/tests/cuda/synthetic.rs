@@ -38,7 +38,7 @@ impl Tensor {
     }
 }
 
-/// `less_one`: the decoder's gains are stored less one, as in Qwen3.5.
+/// `less_one`: the decoder's norm weights are stored minus one, as in Qwen3.5.
 fn stored(spec: &TensorSpec, fp8: bool, less_one: bool) -> Vec<Tensor> {
     let name = spec.name.clone();
     let mut shape = spec.shape.clone();

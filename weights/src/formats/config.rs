@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::{Quantizer, Reader, bitsandbytes, compressed_tensors, fp8, mlx, nvfp4, qweight};

@@ -2,7 +2,7 @@
 #include "common.cuh"
 
 struct Norm {
-    const float* gain;
+    const float* weight;
     const float* bias;
     FIELD int width;
     FIELD float eps;
@@ -49,22 +49,22 @@ KERNEL norm_forward(Norm norm, Input x, i64 rows, Output out) {
     i64 start = team_row() * norm.width;
     Normalized row(norm, x + start);
     FOR_QUADS(col, norm.width) {
-        Quad n = row.quad(col), gain = norm.quad(in_f32(norm.gain), col);
+        Quad n = row.quad(col), weight = norm.quad(in_f32(norm.weight), col);
         Quad bias = norm.bias ? norm.quad(in_f32(norm.bias), col) : Quad{};
-        out.add(start + col, norm.width - col, QUAD_OF(i, n[i] * gain[i] + bias[i]));
+        out.add(start + col, norm.width - col, QUAD_OF(i, n[i] * weight[i] + bias[i]));
     }
 }
 
-// With g = gain ∘ dy: dx += scale · (g - mean(g) - n · mean(g ∘ n)). RMSNorm has no mean(g).
+// With g = weight ∘ dy: dx += scale · (g - mean(g) - n · mean(g ∘ n)). RMSNorm has no mean(g).
 KERNEL norm_backward(Norm norm, Input x, Input dy, i64 rows, Output dx) {
     if (team_row() >= rows) return;
     i64 start = team_row() * norm.width;
     Normalized row(norm, x + start);
-    auto gained = [&](int col) { return times(norm.quad(dy + start, col), norm.quad(in_f32(norm.gain), col)); };
-    float shift = norm.bias ? norm.mean(gained) : 0.0f;
-    float projection = norm.mean([&](int col) { return times(gained(col), row.quad(col)); });
+    auto weighted = [&](int col) { return times(norm.quad(dy + start, col), norm.quad(in_f32(norm.weight), col)); };
+    float shift = norm.bias ? norm.mean(weighted) : 0.0f;
+    float projection = norm.mean([&](int col) { return times(weighted(col), row.quad(col)); });
     FOR_QUADS(col, norm.width) {
-        Quad g = gained(col), n = row.quad(col);
+        Quad g = weighted(col), n = row.quad(col);
         dx.add(start + col, norm.width - col, QUAD_OF(i, row.scale * (g[i] - shift - n[i] * projection)));
     }
 }

@@ -12,17 +12,11 @@ use serde::Deserialize;
 use vlft_data::image::Patches;
 
 use crate::config::{TextConfig, ensure_sizes};
-use crate::layers::{Heads, Linear};
+use crate::layers::{Heads, Linear, Position, Rope};
 use crate::registry::Scope;
 
 const LANGUAGE: &str = "model.language_model";
 const VISION: &str = "model.visual";
-/// What mlx-vlm calls the same modules.
-const MLX_NAMES: [(&str, &str); 3] = [
-    ("language_model.model.", "model.language_model."),
-    ("language_model.lm_head.", "lm_head."),
-    ("vision_tower.", "model.visual."),
-];
 /// The towers' norms take no epsilon from the config.
 const TOWER_EPS: f32 = 1e-6;
 
@@ -41,13 +35,15 @@ struct TowerConfig {
 }
 
 impl TowerConfig {
-    fn check(&self, text: &TextConfig) -> Result<Heads> {
+    /// Checks the settings, and returns the attention heads that they describe.
+    fn heads(&self, text: &TextConfig) -> Result<Heads> {
         ensure_sizes!(self, depth, hidden_size, intermediate_size, num_heads);
         ensure_sizes!(self, patch_size, spatial_merge_size, temporal_patch_size);
         ensure!(self.out_hidden_size == text.hidden_size, "out_hidden_size must be the language model's hidden_size");
         ensure!(self.rope_theta > 0.0, "the tower's rope_theta must be above 0");
-        let heads = Heads::dividing(self.hidden_size, self.num_heads)?;
-        ensure!(heads.size.is_multiple_of(4), "the tower's head size must be a multiple of 4");
+        let mut heads = Heads::dividing(self.hidden_size, self.num_heads)?;
+        ensure!(heads.head_dim.is_multiple_of(4), "the tower's head size must be a multiple of 4");
+        heads.rope = Some(Rope::axial(heads.head_dim, self.rope_theta));
         Ok(heads)
     }
 
@@ -60,9 +56,13 @@ impl TowerConfig {
         Linear::over_patches(&scope.at("patch_embed.proj"), &kernel, self.hidden_size, bias)
     }
 
-    /// A merger's widths: a token's patches side by side, twice, and then the decoder's.
-    fn merger_widths(&self) -> [usize; 3] {
+    /// The sizes of a merger's MLP. Its input and its hidden layer are as wide as a token's patches concatenated.
+    fn merger_sizes(&self) -> [usize; 3] {
         let joined = self.hidden_size * self.spatial_merge_size.pow(2);
         [joined, joined, self.out_hidden_size]
     }
+}
+
+fn patch_positions(patches: Patches, grid: [usize; 2]) -> Vec<Position> {
+    patches.places(grid).map(|[row, col]| [0, row, col]).collect()
 }

@@ -24,7 +24,7 @@ struct Settings {
     temporal_patch_size: usize,
 }
 
-/// Areas, in spite of their names.
+/// Both are areas in pixels, in spite of their names.
 #[derive(Deserialize)]
 struct Size {
     shortest_edge: Option<u32>,

@@ -1,6 +1,7 @@
 //! Qwen2.5-VL: sectioned M-RoPE, and a tower whose blocks mostly attend within windows.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -9,40 +10,41 @@ use serde_json::json;
 use vlft_data::image::Patches;
 use vlft_ops::{Activation, RowIndex, Var};
 
-use super::{LANGUAGE, TOWER_EPS, TowerConfig, VISION, processor};
-use crate::Pass;
+use super::{LANGUAGE, TOWER_EPS, TowerConfig, VISION, patch_positions, processor};
 use crate::config::{Config, TextConfig};
-use crate::decoder::Decoder;
 use crate::families::{ATTENTION, Network};
+use crate::language::Decoder;
 use crate::layers::{
-    Block, FeedForward, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences,
+    AttentionOptions, Block, FeedForward, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Pass, PreNormBlock, Rope,
+    SelfAttention, Sequences,
 };
-use crate::registry::{Component, Registry, Scope};
-use crate::vision::{VisionEncoder, axial_angles};
+use crate::registry::{Place, Registry, Scope};
+use crate::vision::VisionEncoder;
 
-/// The published files, and what transformers saves by default, have the names of before its version 4.52.
+/// The published files, and what transformers saves by default, use the names from before transformers 4.52.
 const RENAMED: &[(&str, &str)] = &[
     ("visual.", "model.visual."),
     ("model.layers.", "model.language_model.layers."),
     ("model.embed_tokens.", "model.language_model.embed_tokens."),
     ("model.norm.", "model.language_model.norm."),
-    super::MLX_NAMES[0],
-    super::MLX_NAMES[1],
-    super::MLX_NAMES[2],
 ];
 
 pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
-    let text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "mrope_section": [16, 24, 24]}))?;
-    let tower = WindowTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
-    let scope = Scope::new(registry, Component::Language, LANGUAGE);
-    let width = text.hidden_size;
-    let decoder = Decoder::new(&scope, &text, Rope::sectioned(&text)?, Norm::rms, |scope, _, norms| {
+    let mut text = config.text(json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "mrope_section": [16, 24, 24]}))?;
+    // Some versions of transformers saved the right value only in `text_config`.
+    text.tie_word_embeddings |= config.0["text_config"]["tie_word_embeddings"] == true;
+    let tower = WindowTower::new(&Scope::new(registry, Place::Vision, VISION), config, &text)?;
+    let scope = Scope::new(registry, Place::Embedding, LANGUAGE);
+    let rope = Rope::sectioned(&text)?;
+    let options = AttentionOptions { qkv_bias: true, ..AttentionOptions::default() };
+    let decoder = Decoder::new(&scope, &text, &rope, Norm::rms, |scope, _| {
         let attention =
-            SelfAttention::new(&scope.at("self_attn"), width, Heads::of_decoder(&text), "o_proj", [true, false]);
-        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size()?, false)))
+            SelfAttention::new(&scope.at("self_attn"), text.hidden_size, Heads::of_decoder(&text, &rope), options);
+        let mlp = GatedMlp::new(&scope.at("mlp"), text.hidden_size, text.intermediate_size()?, false);
+        Ok(PreNormBlock::of_decoder(scope, &text, Norm::rms, Box::new(attention), Box::new(mlp)))
     })?;
     Ok(Network {
-        decoder,
+        decoder: Box::new(decoder),
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
@@ -64,9 +66,8 @@ struct WindowConfig {
 
 struct WindowTower {
     config: WindowConfig,
-    head_size: usize,
     patch_embedding: Linear,
-    blocks: Vec<Arc<Block>>,
+    blocks: Vec<Arc<dyn Block>>,
     merger_norm: Norm,
     merger: Mlp,
 }
@@ -79,24 +80,27 @@ impl WindowTower {
             "fullatt_block_indexes": [7, 15, 23, 31], "rope_theta": 1e4,
         }))?;
         let tower = &config.tower;
-        let heads = config.tower.check(text)?;
+        let heads = tower.heads(text)?;
         ensure!(tower.hidden_act == "silu", "the tower's hidden_act is {:?}; vlft supports silu", tower.hidden_act);
-        ensure!(config.window_size >= tower.patches().token_side(), "window_size must hold a token");
+        ensure!(
+            config.window_size >= tower.patches().token_side(),
+            "window_size must be at least the side of one image token"
+        );
         let norm = |scope: Scope| Norm::rms(&scope, tower.hidden_size, TOWER_EPS);
         let blocks = (0..tower.depth).map(|layer| scope.at("blocks").at(layer)).map(|scope| {
             let mlp = GatedMlp::new(&scope.at("mlp"), tower.hidden_size, tower.intermediate_size, true);
-            Block::new(
+            let attention = FusedAttention::new(&scope.at("attn"), heads.clone());
+            PreNormBlock::with_norms(
                 ["norm1", "norm2"].map(|name| norm(scope.at(name))),
-                FusedAttention::new(&scope.at("attn"), heads),
-                mlp,
+                Box::new(attention),
+                Box::new(mlp),
             )
         });
         Ok(Self {
-            head_size: heads.size,
             patch_embedding: tower.patch_embedding(scope, false),
             blocks: blocks.collect(),
             merger_norm: norm(scope.at("merger.ln_q")),
-            merger: Mlp::new(&scope.at("merger.mlp"), ["0", "2"], tower.merger_widths(), Activation::Gelu),
+            merger: Mlp::new(&scope.at("merger.mlp"), ["0", "2"], tower.merger_sizes(), Activation::Gelu),
             config,
         })
     }
@@ -107,11 +111,7 @@ impl VisionEncoder for WindowTower {
         self.config.tower.patches()
     }
 
-    fn blocks(&self) -> &[Arc<Block>] {
-        &self.blocks
-    }
-
-    /// The tokens are sorted by window, so that each window is a sequence, and are put back at the end.
+    /// The tokens are sorted by window, so that each window is a sequence. The output has their original order.
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
         let tape = pass.tape;
         let engine = pass.tape.engine();
@@ -122,25 +122,20 @@ impl VisionEncoder for WindowTower {
         tokens.sort_by_key(window);
         let order: Vec<_> = tokens.iter().flat_map(|token| token * per_token..(token + 1) * per_token).collect();
 
-        let places: Vec<_> = self.patches().places(grid).collect();
-        let angles = axial_angles(
-            engine,
-            order.iter().map(|&patch| places[patch]),
-            self.head_size,
-            self.config.tower.rope_theta,
-        )?;
+        let positions = patch_positions(self.patches(), grid);
+        let whole =
+            Rc::new(Sequences::bidirectional([order.len()], order.iter().map(|&patch| positions[patch]).collect()));
         let lengths = tokens.chunk_by(|a, b| window(a) == window(b)).map(|window| window.len() * per_token);
-        let windows = Arc::new(Sequences::bidirectional(lengths, Some(angles.clone())));
-        let whole = Arc::new(Sequences::bidirectional([order.len()], Some(angles)));
+        let windows = Rc::new(whole.with_lengths(lengths));
 
         let mut x = self.patch_embedding.forward(tape, &tape.select_rows(patches, &RowIndex::new(engine, order)?)?)?;
         for (layer, block) in self.blocks.iter().enumerate() {
             let sequences = if self.config.fullatt_block_indexes.contains(&layer) { &whole } else { &windows };
-            x = block.run(tape, x, sequences, pass.recomputed_layers > 0)?;
+            x = pass.run_tower_block(block, sequences, x)?;
         }
         let x = self.merger.forward(tape, &tape.join_rows(&self.merger_norm.forward(tape, &x)?, per_token)?, None)?;
-        let mut back: Vec<_> = (0..tokens.len()).collect();
-        back.sort_by_key(|&row| tokens[row]);
-        Ok(vec![tape.select_rows(&x, &RowIndex::new(engine, back)?)?])
+        let mut unsorted: Vec<_> = (0..tokens.len()).collect();
+        unsorted.sort_by_key(|&row| tokens[row]);
+        Ok(vec![tape.select_rows(&x, &RowIndex::new(engine, unsorted)?)?])
     }
 }

@@ -9,13 +9,13 @@ use serde_json::json;
 use super::tower::DeepStackTower;
 use super::{LANGUAGE, VISION, processor};
 use crate::config::{Config, ensure_sizes};
-use crate::decoder::Decoder;
 use crate::families::Network;
+use crate::language::Decoder;
 use crate::layers::{
-    Block, DeltaNetConfig, Experts, ExpertsConfig, FeedForward, GatedDeltaNet, GatedMlp, Heads, Mixer, Norm, Rope,
-    SelfAttention,
+    AttentionOptions, DeltaNetConfig, Experts, ExpertsConfig, FeedForward, GatedDeltaNet, GatedMlp, Heads, Mixer, Norm,
+    PreNormBlock, Rope, SelfAttention,
 };
-use crate::registry::{Component, Registry, Scope};
+use crate::registry::{Place, Registry, Scope};
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,12 +29,12 @@ struct HybridConfig {
     #[serde(flatten)]
     delta_net: DeltaNetConfig,
     layer_types: Option<Vec<LayerType>>,
-    /// Counts where there are no `layer_types`.
+    /// Without `layer_types`, every n-th layer has full attention.
     full_attention_interval: usize,
 }
 
 #[derive(Deserialize)]
-struct SparseConfig {
+struct MoeConfig {
     #[serde(flatten)]
     experts: ExpertsConfig,
     shared_expert_intermediate_size: usize,
@@ -54,13 +54,13 @@ pub(in crate::families) fn build_dense(config: &Config, registry: &RefCell<Regis
     build(config, registry, None)
 }
 
-pub(in crate::families) fn build_sparse(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
-    let sparse: SparseConfig = config.more_text(json!({}))?;
-    ensure_sizes!(sparse, shared_expert_intermediate_size);
-    build(config, registry, Some(sparse))
+pub(in crate::families) fn build_moe(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
+    let moe: MoeConfig = config.more_text(json!({}))?;
+    ensure_sizes!(moe, shared_expert_intermediate_size);
+    build(config, registry, Some(moe))
 }
 
-fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseConfig>) -> Result<Network> {
+fn build(config: &Config, registry: &RefCell<Registry>, moe: Option<MoeConfig>) -> Result<Network> {
     let text = config.text(json!({
         "rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
         "mrope_interleaved": true,
@@ -70,37 +70,42 @@ fn build(config: &Config, registry: &RefCell<Registry>, sparse: Option<SparseCon
     let layers = text.num_hidden_layers;
     ensure!(hybrid.layer_types.iter().all(|all| all.len() == layers), "layer_types must name all {layers} layers");
 
-    let tower = DeepStackTower::new(&Scope::new(registry, Component::Vision, VISION), config, &text)?;
-    let scope = Scope::new(registry, Component::Language, LANGUAGE);
-    let width = text.hidden_size;
+    let tower = DeepStackTower::new(&Scope::new(registry, Place::Vision, VISION), config, &text)?;
+    let scope = Scope::new(registry, Place::Embedding, LANGUAGE);
+    let hidden_size = text.hidden_size;
     let eps = text.rms_norm_eps;
-    let decoder = Decoder::new(&scope, &text, Rope::interleaved(&text)?, Norm::zero_centred, |scope, layer, norms| {
-        let linear = scope.at("linear_attn");
-        let full = scope.at("self_attn");
-        let mlp = scope.at("mlp");
+    let rope = Rope::interleaved(&text)?;
+    let head_norms = Some((Norm::zero_centred as _, eps));
+    let options = AttentionOptions { head_norms, is_gated: true, ..AttentionOptions::with_bias(text.attention_bias) };
+    let decoder = Decoder::new(&scope, &text, &rope, Norm::zero_centred, |scope, layer| {
         let mixer: Box<dyn Mixer> = match hybrid.layer_type(layer) {
-            LayerType::LinearAttention => Box::new(GatedDeltaNet::new(&linear, width, hybrid.delta_net.heads()?, eps)),
-            LayerType::FullAttention => {
-                let attention = SelfAttention::gated(&full, width, Heads::of_decoder(&text), text.attention_bias);
-                Box::new(attention.with_head_norms(&full, Norm::zero_centred, eps))
+            LayerType::LinearAttention => {
+                Box::new(GatedDeltaNet::new(&scope.at("linear_attn"), hidden_size, hybrid.delta_net.heads()?, eps))
             }
+            LayerType::FullAttention => Box::new(SelfAttention::new(
+                &scope.at("self_attn"),
+                hidden_size,
+                Heads::of_decoder(&text, &rope),
+                options,
+            )),
         };
-        let feed_forward: Box<dyn FeedForward> = match &sparse {
-            Some(SparseConfig { experts, shared_expert_intermediate_size: inner }) => {
-                Box::new(Experts::new(&mlp, width, experts)?.with_shared_expert(&mlp, *inner))
+        let mlp = scope.at("mlp");
+        let feed_forward: Box<dyn FeedForward> = match &moe {
+            Some(MoeConfig { experts, shared_expert_intermediate_size: shared }) => {
+                Box::new(Experts::new(&mlp, hidden_size, experts)?.with_shared_expert(&mlp, hidden_size, *shared))
             }
-            None => Box::new(GatedMlp::new(&mlp, width, text.intermediate_size()?, false)),
+            None => Box::new(GatedMlp::new(&mlp, hidden_size, text.intermediate_size()?, false)),
         };
-        Ok(Block::of(norms, mixer, feed_forward))
+        Ok(PreNormBlock::of_decoder(scope, &text, Norm::zero_centred, mixer, feed_forward))
     })?;
     Ok(Network {
-        decoder,
+        decoder: Box::new(decoder),
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: super::tokenizer::ALWAYS_QWEN3_5,
         default_targets: &["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"],
-        renamed_prefixes: &super::MLX_NAMES,
+        renamed_prefixes: &[],
         // The draft layer for speculative decoding.
         ignored_modules: &["mtp"],
     })

@@ -1,5 +1,6 @@
 //! The tower of Qwen3-VL and Qwen3.5. In the former it also feeds the decoder's first blocks (DeepStack).
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -8,12 +9,11 @@ use serde_json::json;
 use vlft_data::image::Patches;
 use vlft_ops::{Activation, Tape, Var};
 
-use super::{TOWER_EPS, TowerConfig};
-use crate::Pass;
+use super::{TOWER_EPS, TowerConfig, patch_positions};
 use crate::config::{Config, TextConfig, activation};
-use crate::layers::{Block, Embedding, FeedForward, FusedAttention, Linear, Mlp, Norm, Sequences};
+use crate::layers::{Block, Embedding, FeedForward, FusedAttention, Linear, Mlp, Norm, Pass, PreNormBlock, Sequences};
 use crate::registry::Scope;
-use crate::vision::{VisionEncoder, axial_angles};
+use crate::vision::VisionEncoder;
 
 #[derive(Deserialize)]
 struct DeepStackConfig {
@@ -24,19 +24,19 @@ struct DeepStackConfig {
     deepstack_visual_indexes: Vec<usize>,
 }
 
-/// Joins each token's patches, and maps them to the decoder's width.
+/// Concatenates each token's patches, and maps them to the decoder's hidden size.
 struct Merger {
-    /// Over a patch or over a token, as its width says.
+    /// Over each patch in the final merger, and over the concatenated patches in DeepStack's.
     norm: Norm,
     mlp: Mlp,
     patches: usize,
 }
 
 impl Merger {
-    fn new(scope: &Scope, config: &TowerConfig, norm_width: usize) -> Self {
+    fn new(scope: &Scope, config: &TowerConfig, norm_size: usize) -> Self {
         Self {
-            norm: Norm::layer(&scope.at("norm"), norm_width, TOWER_EPS),
-            mlp: Mlp::new(scope, ["linear_fc1", "linear_fc2"], config.merger_widths(), Activation::Gelu),
+            norm: Norm::layer(&scope.at("norm"), norm_size, TOWER_EPS),
+            mlp: Mlp::new(scope, ["linear_fc1", "linear_fc2"], config.merger_sizes(), Activation::Gelu),
             patches: config.spatial_merge_size.pow(2),
         }
     }
@@ -48,14 +48,12 @@ impl Merger {
 
 pub(super) struct DeepStackTower {
     patches: Patches,
-    head_size: usize,
-    rope_theta: f32,
     patch_embedding: Linear,
-    /// A square grid, with this side.
-    positions: (Embedding, usize),
-    blocks: Vec<Arc<Block>>,
+    /// Learned, for a square grid of patches.
+    position_embedding: Embedding,
+    blocks: Vec<Arc<dyn Block>>,
     merger: Merger,
-    /// Each with the block that it follows.
+    /// DeepStack's mergers, each with the number of the block whose output it reads.
     deep_mergers: Vec<(usize, Merger)>,
 }
 
@@ -63,56 +61,53 @@ impl DeepStackTower {
     pub(super) fn new(scope: &Scope, config: &Config, text: &TextConfig) -> Result<Self> {
         let config: DeepStackConfig = config.vision(json!({"hidden_act": "gelu_pytorch_tanh", "rope_theta": 1e4}))?;
         let tower = &config.tower;
-        let heads = config.tower.check(text)?;
-        let side = config.num_position_embeddings.isqrt();
-        ensure!(side > 0, "num_position_embeddings must be at least 1");
-        let width = tower.hidden_size;
+        let heads = tower.heads(text)?;
+        ensure!(config.num_position_embeddings > 0, "num_position_embeddings must be at least 1");
+        let hidden_size = tower.hidden_size;
         let activation = activation(&tower.hidden_act)?;
         let blocks = (0..tower.depth).map(|layer| scope.at("blocks").at(layer)).map(|scope| {
-            let norms = ["norm1", "norm2"].map(|name| Norm::layer(&scope.at(name), width, TOWER_EPS));
-            let widths = [width, tower.intermediate_size, width];
-            let mlp = Mlp::new(&scope.at("mlp"), ["linear_fc1", "linear_fc2"], widths, activation);
-            Block::new(norms, FusedAttention::new(&scope.at("attn"), heads), mlp)
+            let norms = ["norm1", "norm2"].map(|name| Norm::layer(&scope.at(name), hidden_size, TOWER_EPS));
+            let sizes = [hidden_size, tower.intermediate_size, hidden_size];
+            let mlp = Mlp::new(&scope.at("mlp"), ["linear_fc1", "linear_fc2"], sizes, activation);
+            PreNormBlock::with_norms(
+                norms,
+                Box::new(FusedAttention::new(&scope.at("attn"), heads.clone())),
+                Box::new(mlp),
+            )
         });
         let deep_mergers = config.deepstack_visual_indexes.iter().enumerate().map(|(level, &block)| {
-            (block, Merger::new(&scope.at("deepstack_merger_list").at(level), tower, tower.merger_widths()[0]))
+            (block, Merger::new(&scope.at("deepstack_merger_list").at(level), tower, tower.merger_sizes()[0]))
         });
         Ok(Self {
             patches: tower.patches(),
-            head_size: heads.size,
-            rope_theta: tower.rope_theta,
             patch_embedding: tower.patch_embedding(scope, true),
-            positions: (Embedding::new(&scope.at("pos_embed"), config.num_position_embeddings, width), side),
+            position_embedding: Embedding::new(&scope.at("pos_embed"), config.num_position_embeddings, hidden_size),
             blocks: blocks.collect(),
-            merger: Merger::new(&scope.at("merger"), tower, width),
+            merger: Merger::new(&scope.at("merger"), tower, hidden_size),
             deep_mergers: deep_mergers.collect(),
         })
     }
 
-    /// The learned grid, stretched bilinearly so that its corners lie on the image's corner patches.
-    fn stretched_positions(&self, tape: &Tape, grid: [usize; 2]) -> Result<Var> {
-        let table = &self.positions.0;
-        let side = self.positions.1;
+    /// The position embeddings, interpolated bilinearly to the image's grid, with the corners aligned.
+    fn interpolated_positions(&self, tape: &Tape, grid: [usize; 2]) -> Result<Var> {
+        let side = self.position_embedding.spec.shape[0].isqrt();
         let neighbours = |at: usize, tokens: usize| {
             let source = (at * (side - 1)) as f32 / (tokens * self.patches.merge - 1).max(1) as f32;
             [(source as usize, 1.0 - source.fract()), ((source as usize + 1).min(side - 1), source.fract())]
         };
-        let blends = self.patches.places(grid).map(|[row, col]| {
+        let positions = patch_positions(self.patches, grid);
+        self.position_embedding.weighted_rows(tape.engine(), positions.len(), |patch| {
+            let [_, row, col] = positions[patch];
             let rows = neighbours(row, grid[0]);
             let cols = neighbours(col, grid[1]);
             rows.into_iter().flat_map(move |(row, a)| cols.map(|(col, b)| (row * side + col, a * b)))
-        });
-        table.blend(tape.engine(), blends)
+        })
     }
 }
 
 impl VisionEncoder for DeepStackTower {
     fn patches(&self) -> Patches {
         self.patches
-    }
-
-    fn blocks(&self) -> &[Arc<Block>] {
-        &self.blocks
     }
 
     fn levels(&self) -> usize {
@@ -122,11 +117,10 @@ impl VisionEncoder for DeepStackTower {
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
         let tape = pass.tape;
         let mut features = Vec::new();
-        let angles = axial_angles(tape.engine(), self.patches.places(grid), self.head_size, self.rope_theta)?;
-        let sequences = Arc::new(Sequences::bidirectional([patches.rows()], Some(angles)));
-        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.stretched_positions(tape, grid)?))?;
+        let sequences = Rc::new(Sequences::bidirectional([patches.rows()], patch_positions(self.patches, grid)));
+        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.interpolated_positions(tape, grid)?))?;
         for (layer, block) in self.blocks.iter().enumerate() {
-            x = block.run(tape, x, &sequences, pass.recomputed_layers > 0)?;
+            x = pass.run_tower_block(block, &sequences, x)?;
             if let Some((_, merger)) = self.deep_mergers.iter().find(|(after, _)| *after == layer) {
                 features.push(merger.forward(tape, &x)?);
             }

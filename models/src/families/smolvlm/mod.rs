@@ -3,6 +3,7 @@
 mod processor;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -12,42 +13,37 @@ use vlft_data::image::Patches;
 use vlft_ops::Var;
 
 use super::{ATTENTION, Network};
-use crate::Pass;
 use crate::config::{Config, activation, ensure_sizes};
-use crate::decoder::Decoder;
-use crate::layers::{Block, Embedding, GatedMlp, Heads, Linear, Mlp, Norm, Rope, SelfAttention, Sequences};
-use crate::registry::{Component, Registry, Scope};
+use crate::language::Decoder;
+use crate::layers::{
+    AttentionOptions, Block, Embedding, GatedMlp, Heads, Linear, Mlp, Norm, Pass, PreNormBlock, Rope, SelfAttention,
+    Sequences,
+};
+use crate::registry::{Place, Registry, Scope};
 use crate::vision::VisionEncoder;
-
-/// What mlx-vlm calls the modules.
-const MLX_NAMES: &[(&str, &str)] = &[
-    ("language_model.lm_head.", "lm_head."),
-    ("language_model.", "model.text_model."),
-    ("vision_model.", "model.vision_model."),
-    ("connector.", "model.connector."),
-];
 
 pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let decoder_type = &config.0["text_config"]["model_type"];
     ensure!(decoder_type.is_null() || decoder_type == "llama", "the decoder is {decoder_type}; vlft supports llama");
     let text = config.text(json!({"rope_theta": 1e4, "rms_norm_eps": 1e-6, "num_attention_heads": 32}))?;
-    let scope = Scope::new(registry, Component::Language, "model.text_model");
-    let width = text.hidden_size;
-    let tower = Siglip::new(&Scope::new(registry, Component::Vision, "model.vision_model"), config, width)?;
-    let decoder = Decoder::new(&scope, &text, Rope::plain(&text), Norm::rms, |scope, _, norms| {
-        let heads = Heads::of_decoder(&text);
-        let biases = [text.attention_bias; 2];
-        let attention = SelfAttention::new(&scope.at("self_attn"), width, heads, "o_proj", biases);
-        Ok(Block::new(norms, attention, GatedMlp::new(&scope.at("mlp"), width, text.intermediate_size()?, false)))
+    let scope = Scope::new(registry, Place::Embedding, "model.text_model");
+    let tower = Siglip::new(&Scope::new(registry, Place::Vision, "model.vision_model"), config, text.hidden_size)?;
+    let rope = Rope::plain(&text);
+    let options = AttentionOptions::with_bias(text.attention_bias);
+    let decoder = Decoder::new(&scope, &text, &rope, Norm::rms, |scope, _| {
+        let attention =
+            SelfAttention::new(&scope.at("self_attn"), text.hidden_size, Heads::of_decoder(&text, &rope), options);
+        let mlp = GatedMlp::new(&scope.at("mlp"), text.hidden_size, text.intermediate_size()?, false);
+        Ok(PreNormBlock::of_decoder(scope, &text, Norm::rms, Box::new(attention), Box::new(mlp)))
     })?;
     Ok(Network {
-        decoder,
+        decoder: Box::new(decoder),
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: Default::default(),
         default_targets: ATTENTION,
-        renamed_prefixes: MLX_NAMES,
+        renamed_prefixes: &[],
         ignored_modules: &[],
     })
 }
@@ -70,13 +66,13 @@ struct Siglip {
     side: usize,
     patch_embedding: Linear,
     positions: Embedding,
-    blocks: Vec<Arc<Block>>,
+    blocks: Vec<Arc<dyn Block>>,
     norm: Norm,
     connector: Linear,
 }
 
 impl Siglip {
-    fn new(scope: &Scope, config: &Config, decoder_width: usize) -> Result<Self> {
+    fn new(scope: &Scope, config: &Config, decoder_size: usize) -> Result<Self> {
         let merge = config.number("scale_factor")? as usize;
         let config: SiglipConfig = config.vision(json!({
             "num_hidden_layers": 12, "hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16,
@@ -89,11 +85,13 @@ impl Siglip {
         ensure!(side > 0 && side.is_multiple_of(merge), "scale_factor must divide a tile's patches");
         let heads = Heads::dividing(width, config.num_attention_heads)?;
         let activation = activation(&config.hidden_act)?;
+        let options = AttentionOptions { output_name: Some("out_proj"), ..AttentionOptions::with_bias(true) };
         let norm = |scope: Scope| Norm::layer(&scope, width, config.layer_norm_eps);
         let blocks = (0..config.num_hidden_layers).map(|layer| scope.at("encoder.layers").at(layer)).map(|scope| {
-            let attention = SelfAttention::new(&scope.at("self_attn"), width, heads, "out_proj", [true; 2]);
+            let attention = SelfAttention::new(&scope.at("self_attn"), width, heads.clone(), options);
             let mlp = Mlp::new(&scope.at("mlp"), ["fc1", "fc2"], [width, config.intermediate_size, width], activation);
-            Block::new(["layer_norm1", "layer_norm2"].map(|name| norm(scope.at(name))), attention, mlp)
+            let norms = ["layer_norm1", "layer_norm2"].map(|name| norm(scope.at(name)));
+            PreNormBlock::with_norms(norms, Box::new(attention), Box::new(mlp))
         });
         let connector = scope.elsewhere("model.connector.modality_projection.proj");
         Ok(Self {
@@ -108,7 +106,7 @@ impl Siglip {
             positions: Embedding::new(&scope.at("embeddings.position_embedding"), side * side, width),
             blocks: blocks.collect(),
             norm: norm(scope.at("post_layernorm")),
-            connector: Linear::new(&connector, width * merge * merge, decoder_width, false),
+            connector: Linear::new(&connector, width * merge * merge, decoder_size, false),
         })
     }
 }
@@ -118,21 +116,19 @@ impl VisionEncoder for Siglip {
         self.patches
     }
 
-    fn blocks(&self) -> &[Arc<Block>] {
-        &self.blocks
-    }
-
-    /// A tile's patches come token by token, so the pixel shuffle is only a joining of rows.
+    /// Each token's patches are consecutive rows, so the pixel shuffle is only a reshape.
     fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
         let tape = pass.tape;
-        let across = grid[0] * self.patches.merge;
-        // A tile of another size than the tower's takes the position whose cell holds each patch's corner.
-        let cell = |at: usize| at * self.side / across;
-        let places = self.patches.places(grid).map(|[row, col]| [(cell(row) * self.side + cell(col), 1.0)]);
-        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.positions.blend(tape.engine(), places)?))?;
-        let sequences = Arc::new(Sequences::bidirectional([x.rows()], None));
+        let tile_side = grid[0] * self.patches.merge;
+        // A tile may be smaller or larger than the tower's. Each patch takes the embedding under its top left corner.
+        let scaled = |at: usize| at * self.side / tile_side;
+        let cells = Vec::from_iter(self.patches.places(grid).map(|[row, col]| scaled(row) * self.side + scaled(col)));
+        let positions = self.positions.weighted_rows(tape.engine(), cells.len(), |patch| [(cells[patch], 1.0)])?;
+        let mut x = self.patch_embedding.add_to(tape, patches, Some(&positions))?;
+        drop(positions);
+        let sequences = Rc::new(Sequences::bidirectional([x.rows()], Vec::new()));
         for block in &self.blocks {
-            x = block.run(tape, x, &sequences, pass.recomputed_layers > 0)?;
+            x = pass.run_tower_block(block, &sequences, x)?;
         }
         let tokens = tape.join_rows(&self.norm.forward(tape, &x)?, self.patches.merge.pow(2))?;
         Ok(vec![self.connector.forward(tape, &tokens)?])

@@ -63,8 +63,8 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
     Ok(Box::new(TileProcessor { settings, patches, side, grid: [tokens; 2] }))
 }
 
-/// Gives `size` a new longer side, and passes the shorter one, rounded down, through `adjust`. The arithmetic is
-/// transformers' own, since its rounding decides the number of tiles.
+/// Scales a size so that its longer side is `long`, then rounds the shorter side down and applies `adjust` to it.
+/// The arithmetic follows transformers exactly, since its rounding decides the number of tiles.
 fn with_long_side([width, height]: [u32; 2], long: u32, adjust: impl Fn(u32) -> u32) -> [u32; 2] {
     let ratio = f64::from(width) / f64::from(height);
     let short = |length: f64| adjust(length as u32).max(1);
@@ -83,7 +83,7 @@ impl TileProcessor {
         [limited, if self.settings.do_image_splitting { tiled } else { [self.side; 2] }]
     }
 
-    /// Rows and columns of tiles before the whole image's: none, if it is a single tile.
+    /// The rows and columns of tiles that the image is split into: zero if it fits in one tile.
     fn splits(&self, [width, height]: [u32; 2]) -> [usize; 2] {
         if width.max(height) > self.side { [height, width].map(|length| (length / self.side) as usize) } else { [0; 2] }
     }

@@ -9,21 +9,18 @@ use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter, Rotation}
 use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
-use super::views::{self, add_to, change, grouping, on_device, read};
+use super::views::{self, add_to, change, grouping, read};
 use super::{Cuda, lock};
 use crate::backend::{
-    Accumulator, Addends, Backend, GpuMemory, Grouping, Masked, ParameterUpdate, Place, Product, Routes, Update, Weight,
+    Accumulator, Addends, Backend, GpuMemory, Grouping, Masked, Norm, ParameterUpdate, Product, RotaryEmbedding,
+    Routes, Update, Weight, WeightStorage,
 };
-use crate::{KernelTime, Norm, Profile, RotaryEmbedding, Tensor};
+use crate::{KernelTime, Profile, Tensor, tensor};
 
-fn width(tensor: &Tensor) -> usize {
-    tensor.dims()[1]
-}
-
-/// Each as [outputs, inputs].
+/// The weight's matrices, each as [outputs, inputs].
 fn matrices(weight: &Weight) -> Result<Matrices<'_>> {
-    let Place::Device(weights, transposed) = &weight.place else {
-        bail!("the weights were loaded on the CPU; run the model on that engine")
+    let WeightStorage::Cuda { weights, transposed } = &weight.storage else {
+        bail!("the weights were not loaded on the GPU")
     };
     Ok(if *transposed { weights.matrices().t() } else { weights.matrices() })
 }
@@ -59,13 +56,9 @@ impl Backend for Cuda {
         });
         let routings = lock(&self.profiled_offsets).take().unwrap_or_default();
         let expert_rows = routings.iter().map(|offsets| {
-            Ok(on_device(offsets).download::<u32>()?.windows(2).map(|pair| pair[1] - pair[0]).collect())
+            Ok(self.gpu.download(read::<u32>(offsets))?.windows(2).map(|pair| pair[1] - pair[0]).collect())
         });
         Ok(Profile { kernels: kernels.collect(), expert_rows: expert_rows.collect::<Result<_>>()? })
-    }
-
-    fn fastest_dtype(&self) -> Dtype {
-        Dtype::Bf16
     }
 
     fn compact_type(&self, dtype: Dtype) -> DType {
@@ -81,50 +74,37 @@ impl Backend for Cuda {
             let as_stored = frozen.matrices().map(|matrix| if transposed { matrix.t() } else { matrix });
             self.gpu.test_weights(weights.matrices(), &Vec::from_iter(as_stored), dtype)
         })?;
-        Ok(Weight { shape, place: Place::Device(Arc::new(weights), transposed) })
+        Ok(Weight { shape, storage: WeightStorage::Cuda { weights: Arc::new(weights), transposed } })
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
-        let out = self.unset(tensor.shape(), tensor.dtype())?;
+        let out = self.empty(tensor.shape().clone(), tensor.dtype)?;
         match &*tensor.host().storage_and_layout().0 {
             Storage::Cpu(CpuStorage::F32(values)) => self.gpu.write(values, change(&out))?,
             Storage::Cpu(CpuStorage::U32(values)) => self.gpu.write(values, change(&out))?,
             Storage::Cpu(CpuStorage::I64(values)) => self.gpu.write(values, change(&out))?,
-            _ => bail!("no kernel takes {:?} from the host", tensor.dtype()),
+            _ => bail!("no kernel takes {:?} from the host", tensor.dtype),
         }
         Ok(out)
     }
 
-    fn upload_borrowed(&self, values: &[f32], shape: &Shape) -> Result<Tensor> {
-        let out = self.unset(shape, DType::F32)?;
+    fn upload_slice(&self, values: &[f32], shape: Shape) -> Result<Tensor> {
+        let out = self.empty(shape, DType::F32)?;
         self.gpu.write(values, change(&out))?;
         Ok(out)
     }
 
-    fn zeros(&self, shape: &Shape) -> Result<Tensor> {
-        let out = self.unset(shape, DType::F32)?;
-        self.gpu.clear(change::<f32>(&out))?;
-        Ok(out)
-    }
-
-    fn output(&self, shape: &Shape, stored_as: DType) -> Result<Accumulator> {
-        self.unset(shape, stored_as).map(Accumulator::blank)
-    }
-
-    fn copy(&self, x: &Tensor) -> Result<Tensor> {
-        let out = self.output(x.shape(), DType::F32)?;
-        self.add_scaled(x, 1.0, &out)?;
-        Ok(out.into_tensor())
+    fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor> {
+        let buffer = self.gpu.allocate(shape.elem_count() * dtype.size_in_bytes())?;
+        Ok(Tensor::new(tensor::Storage::Cuda(self.gpu.clone(), Arc::new(buffer)), shape, dtype))
     }
 
     fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor> {
-        let y = self.unset(product.output_shape(x), stored_as)?;
+        let y = self.empty(product.output_shape(x), stored_as)?;
         let Addends { residual, bias, update } = addends;
-        // A tower's first residual may be its patch embedding's output.
-        let widened = residual
-            .filter(|residual| residual.dtype() != DType::F32)
-            .map(|residual| self.copy(residual))
-            .transpose()?;
+        // The kernel adds only `f32` residuals, and a vision tower's first one may be a matmul's bf16 output.
+        let widened =
+            residual.filter(|residual| residual.dtype != DType::F32).map(|residual| self.copy(residual)).transpose()?;
         let residual = widened.as_ref().or(residual);
         let addends =
             kernels::Addends { residual: residual.map(read), bias: bias.map(read), update: update.map(views::update) };
@@ -142,22 +122,22 @@ impl Backend for Cuda {
     }
 
     fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor> {
-        let narrow = self.unset(rows.narrow_shape(wide.x.dims()[0], factor), DType::F32)?;
-        let factors = Matrices::dense(read(factor), rows.matrices(), width(factor));
+        let narrow = self.empty(rows.narrow_shape(&wide.x, factor), DType::F32)?;
+        let factors = Matrices::dense(read(factor), rows.matrices(), factor.width());
         self.gpu.lora_down(views::masked(wide), factors, scale, grouping(rows), dtype, change(&narrow).blank())?;
         Ok(narrow)
     }
 
     fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
-        Ok(self.gpu.lora_outer(read(narrow), width(narrow), views::masked(wide), grouping(rows), add_to(out))?)
+        Ok(self.gpu.lora_outer(read(narrow), narrow.width(), views::masked(wide), grouping(rows), add_to(out))?)
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
         let Attention { heads, kv_heads, head_dim, causal, .. } = problem;
         let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, causal: {causal}");
         self.test_once(shape, || self.gpu.test_attention(problem, dtype))?;
-        let out = self.unset(qkv[0].shape(), qkv[0].dtype())?;
-        let logsumexp = self.unset((out.dims()[0], problem.heads), DType::F32)?;
+        let out = self.empty(qkv[0].shape().clone(), qkv[0].dtype)?;
+        let logsumexp = self.empty((out.dims()[0], problem.heads).into(), DType::F32)?;
         self.gpu.attention(problem, qkv.map(read), dtype, change(&out), change(&logsumexp))?;
         Ok([out, logsumexp])
     }
@@ -213,11 +193,11 @@ impl Backend for Cuda {
         )?)
     }
 
-    fn rotate(&self, angles: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let cos = read(&angles.cos);
-        let sin = read(&angles.sin);
-        let pairs = width(&angles.cos);
-        Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: angles.head_dim, inverse }, read(x), add_to(out))?)
+    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
+        let cos = read(&rotary.cos);
+        let sin = read(&rotary.sin);
+        let pairs = rotary.cos.width();
+        Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: rotary.head_dim, inverse }, read(x), add_to(out))?)
     }
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
@@ -252,17 +232,9 @@ impl Backend for Cuda {
     }
 
     fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
-        let (count, experts) = logits.shape().dims2()?;
-        let routes = Routes {
-            choices: self.unset((count, top_k), DType::U32)?,
-            weights: self.unset((count, top_k), DType::F32)?,
-            offsets: self.unset(experts + 1, DType::U32)?,
-            tokens: self.unset(count * top_k, DType::U32)?,
-            rows: self.unset(count * top_k, DType::U32)?,
-        };
-        self.gpu.route(read(logits), experts, top_k, change(&routes.choices), change(&routes.weights))?;
+        let (routes, sorted_weights) = self.empty_routes(logits, top_k)?;
+        self.gpu.route(read(logits), logits.width(), top_k, change(&routes.choices), change(&routes.weights))?;
         let sorted = [&routes.offsets, &routes.tokens, &routes.rows].map(change);
-        let sorted_weights = self.unset((count * top_k, 1), DType::F32)?;
         self.gpu.sort_choices(read(&routes.choices), read(&routes.weights), top_k, sorted, change(&sorted_weights))?;
         lock(&self.profiled_offsets).iter_mut().for_each(|all| all.push(routes.offsets.clone()));
         Ok((routes, sorted_weights))
@@ -271,7 +243,7 @@ impl Backend for Cuda {
     fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
         let choices = read(&routes.choices);
         let weights = read(&routes.weights);
-        let top_k = width(&routes.choices);
+        let top_k = routes.choices.width();
         Ok(self.gpu.route_backward(
             choices,
             weights,
@@ -299,7 +271,7 @@ impl Backend for Cuda {
     fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
         let labels = self.gpu.upload(labels)?;
         let is_first = earlier.is_none();
-        let loss = earlier.map_or_else(|| self.unset((), DType::F64), Ok)?;
+        let loss = earlier.map_or_else(|| self.empty(().into(), DType::F64), Ok)?;
         let total = if is_first { change(&loss).blank() } else { change(&loss) };
         self.gpu.cross_entropy(change(logits), labels.view(), total)?;
         Ok(loss)
@@ -310,11 +282,11 @@ impl Backend for Cuda {
     }
 
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
-        Ok(self.gpu.gather_rows(read(x), read(index), width(x), add_to(out))?)
+        Ok(self.gpu.gather_rows(read(x), read(index), x.width(), add_to(out))?)
     }
 
     fn scatter_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()> {
-        Ok(self.gpu.scatter_rows(read(x), read(index), width(x), add_to(out))?)
+        Ok(self.gpu.scatter_rows(read(x), read(index), x.width(), add_to(out))?)
     }
 
     fn clear(&self, tensor: &Tensor) -> Result<()> {

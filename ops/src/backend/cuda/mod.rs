@@ -1,7 +1,6 @@
 //! Opens a GPU, and tests it before it is trusted.
 
 mod launches;
-mod tensor;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,26 +8,22 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Shape};
-use vlft_kernels::cuda::{self as kernels, CONSERVATIVE_VARIABLE, Cost, Form, Gpu, Options, SYNC_VARIABLE, TestResult};
+use vlft_kernels::cuda::{self as kernels, CONSERVATIVE_VARIABLE, Form, Gpu, Options, SYNC_VARIABLE, TestResult};
 
 use super::{Backend, GpuMemory};
-use crate::tensor::Storage;
-use crate::{Engine, Tensor};
+use crate::Tensor;
 
-pub(crate) use tensor::DeviceTensor;
-
-/// A folder of compiled kernels, which take the place of the embedded ones.
+/// The variable that names a folder of compiled kernels to load instead of the embedded ones.
 const KERNELS: &str = "VLFT_KERNELS";
-/// Set to 1 in a development build, it spares the tests a self-test at each start: seconds, on the interpreter.
+/// The variable that skips the self-test in a debug build. On the interpreter, the self-test takes seconds at each start.
 const SKIP_SELF_TEST: &str = "VLFT_SKIP_SELF_TEST";
 
 pub struct Cuda {
-    gpu: Arc<Gpu>,
+    pub(crate) gpu: Arc<Gpu>,
     name: String,
-    /// The model's shapes that have passed their self-test. Absent where none is to be run.
+    /// The model's shapes that have passed their self-test. Absent if the self-test is skipped.
     tested_shapes: Option<Mutex<BTreeSet<String>>>,
-    /// While profiling, each routing's offsets. Reading them any earlier would make the host wait in a layer.
+    /// While profiling, each MoE layer's expert offsets. They are read at the end, so that no layer waits for the GPU.
     profiled_offsets: Mutex<Option<Vec<Tensor>>>,
 }
 
@@ -40,7 +35,7 @@ fn is_switched_on(variable: &str) -> Result<bool> {
     }
 }
 
-/// A panic leaves none of these tables half changed.
+/// Ignores poisoning: no panic can leave these tables half updated.
 fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
     table.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -64,6 +59,20 @@ impl Cuda {
         Ok(Self::new(gpu, format!("cuda:{number} ({})", description.join(", "))))
     }
 
+    /// Opens a GPU and runs the short self-test. Each of the model's shapes is tested when it first occurs.
+    pub(crate) fn open_tested(number: usize) -> Result<Self> {
+        let mut cuda = Self::open(number)?;
+        if !(cfg!(debug_assertions) && is_switched_on(SKIP_SELF_TEST)?) {
+            warn_of_faults(cuda.self_test(Form::Short)?);
+            cuda.tested_shapes = Some(Mutex::default());
+        }
+        Ok(cuda)
+    }
+
+    pub(crate) fn dry_run() -> Self {
+        Self::new(Gpu::dry_run(), "a dry run".into())
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -76,31 +85,26 @@ impl Cuda {
         self.gpu.module_origins()
     }
 
-    /// Holds each kernel against its reference. A fast one that is wrong is switched off, and any other is an error.
+    /// Compares each kernel with its reference. A wrong fast kernel is switched off; any other wrong one is an error.
     pub fn self_test(&self, form: Form) -> Result<Vec<TestResult>> {
-        self.verdict(self.gpu.self_test(form))
+        self.explain_failure(self.gpu.self_test(form))
     }
 
-    /// Runs `test` if this is the first time that the model brings this `shape`.
+    /// Runs `test` the first time that this `shape` occurs.
     fn test_once(&self, shape: String, test: impl FnOnce() -> kernels::Result<Vec<TestResult>>) -> Result<()> {
         if self.tested_shapes.as_ref().is_some_and(|tested| lock(tested).insert(shape)) {
-            warn_of_faults(self.verdict(test())?);
+            warn_of_faults(self.explain_failure(test())?);
         }
         Ok(())
     }
 
-    fn verdict(&self, results: kernels::Result<Vec<TestResult>>) -> Result<Vec<TestResult>> {
+    fn explain_failure(&self, results: kernels::Result<Vec<TestResult>>) -> Result<Vec<TestResult>> {
         match results {
             Err(error @ kernels::Error::OutOfMemory) => Err(error.into()),
             results => {
                 results.with_context(|| format!("{} cannot be trusted (model.device = \"cpu\" avoids it)", self.name))
             }
         }
-    }
-
-    /// A tensor that holds anything. A kernel must fill it before it is read.
-    fn unset(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        Ok(Tensor(Storage::Cuda(DeviceTensor::unset(&self.gpu, shape.into(), dtype)?)))
     }
 }
 
@@ -113,23 +117,5 @@ fn warn_of_faults(results: Vec<TestResult>) {
                  and is right but slower. Please report this, with the output of `vlft doctor`"
             );
         }
-    }
-}
-
-impl Engine {
-    /// A GPU, in bf16, once it has passed the short self-test. The model's own shapes are tested as they first come.
-    pub fn cuda(number: usize) -> Result<Self> {
-        let mut cuda = Cuda::open(number)?;
-        if !(cfg!(debug_assertions) && is_switched_on(SKIP_SELF_TEST)?) {
-            warn_of_faults(cuda.self_test(Form::Short)?);
-            cuda.tested_shapes = Some(Mutex::default());
-        }
-        Ok(Self::new(Arc::new(cuda)))
-    }
-
-    /// An engine that computes nothing and needs no GPU, and a way to take the costs of what it would have launched.
-    pub fn cuda_dry_run() -> (Self, impl Fn() -> BTreeMap<String, Cost>) {
-        let cuda = Arc::new(Cuda::new(Gpu::dry_run(), "a dry run".into()));
-        (Self::new(cuda.clone()), move || cuda.gpu.take_costs())
     }
 }

@@ -3,19 +3,12 @@
 use candle_core::WithDType;
 use vlft_kernels::cuda::{self as kernels, Sorted, View, ViewMut};
 
-use super::DeviceTensor;
-use crate::backend::{Accumulator, Mask, Masked, Update};
-use crate::tensor::Storage;
-use crate::{Grouping, Norm, Tensor};
-
-pub(super) fn on_device(tensor: &Tensor) -> &DeviceTensor {
-    let Storage::Cuda(tensor) = &tensor.0 else { panic!("a tensor on the host was given to a CUDA kernel") };
-    tensor
-}
+use crate::Tensor;
+use crate::backend::{Accumulator, Grouping, Mask, Masked, Norm, Update};
 
 /// The tensor's values, to be changed in place.
 pub(super) fn change<T: WithDType>(tensor: &Tensor) -> ViewMut<'_, T> {
-    on_device(tensor).view()
+    tensor.on_device()
 }
 
 pub(super) fn read<T: WithDType>(tensor: &Tensor) -> View<'_, T> {
@@ -36,7 +29,7 @@ pub(super) fn grouping(grouping: &Grouping) -> kernels::Grouping<'_> {
 }
 
 pub(super) fn norm(norm: &Norm) -> kernels::Norm<'_> {
-    kernels::Norm { gain: read(&norm.gain), bias: norm.bias.as_ref().map(read), eps: norm.eps }
+    kernels::Norm { weight: read(&norm.weight), bias: norm.bias.as_ref().map(read), eps: norm.eps }
 }
 
 fn dropout(mask: &Mask) -> kernels::Dropout<'_> {

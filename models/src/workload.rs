@@ -1,25 +1,17 @@
-//! How many values a pass holds, for the memory plan.
+//! The sizes of a micro-batch, without its contents.
 
-use vlft_data::Sequence;
+use std::path::Path;
 
-/// Values for each row that passes through a layer.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Footprint {
-    /// From the forward pass until the layer's backward step.
-    pub(crate) kept: usize,
-    /// Only while the layer runs, in either direction.
-    pub(crate) passing: usize,
-}
+use vlft_data::{ImageFile, MicroBatch, PlacedTile, Sequence};
 
-/// The counts that a batch's memory follows from.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Workload {
     pub tokens: usize,
     pub supervised_tokens: usize,
-    /// In [`Sequence::tail`]s.
+    /// The tokens in each [`Sequence::tail`], for which the last layer computes an output.
     pub tail_tokens: usize,
     pub image_tokens: usize,
-    /// Of the largest tile.
+    /// The tokens of the largest tile.
     pub tile_tokens: usize,
 }
 
@@ -53,19 +45,16 @@ impl Workload {
             tile_tokens: self.tile_tokens.max(other.tile_tokens),
         }
     }
-}
 
-impl Footprint {
-    /// One layer after another.
-    pub(crate) fn then(self, next: Self) -> Self {
-        Self { kept: self.kept + next.kept, passing: self.passing.max(next.passing) }
-    }
-
-    /// A stack of `blocks` on rows `width` wide, whose first `recomputed` keep only their input.
-    pub(crate) fn of_stack(blocks: impl Iterator<Item = Self>, width: usize, recomputed: usize) -> Self {
-        let lean = |block: Self| Self { kept: width, passing: block.kept + block.passing };
-        blocks
-            .enumerate()
-            .fold(Self::default(), |sum, (i, block)| sum.then(if i < recomputed { lean(block) } else { block }))
+    /// One sequence of these sizes, for the meta engine. A pass's memory does not depend on where sequences end.
+    pub(crate) fn placeholder_batch(self) -> MicroBatch {
+        let image = ImageFile { path: Path::new("").into(), size: [0; 2], digest: [0; 32], origin: Default::default() };
+        let tile = |start| {
+            let tokens = self.tile_tokens.min(self.image_tokens - start);
+            PlacedTile { start, grid: [1, tokens], image: image.clone(), index: 0 }
+        };
+        let tiles = (0..self.image_tokens).step_by(self.tile_tokens.max(1)).map(tile).collect();
+        let supervised = (self.tokens - self.tail_tokens + 1..self.tokens).take(self.supervised_tokens).collect();
+        MicroBatch { sequences: vec![Sequence { ids: vec![0; self.tokens], supervised, tiles, dropout_key: None }] }
     }
 }

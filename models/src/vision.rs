@@ -1,0 +1,19 @@
+//! What a family's vision tower must provide.
+
+use anyhow::Result;
+use vlft_data::image::Patches;
+use vlft_ops::Var;
+
+use crate::layers::Pass;
+
+/// A vision tower with its connector.
+pub(crate) trait VisionEncoder: Send + Sync {
+    fn patches(&self) -> Patches;
+    /// How many matrices [`VisionEncoder::forward`] returns.
+    fn levels(&self) -> usize {
+        1
+    }
+    /// Encodes one tile, which has `grid` rows and columns of image tokens. Returns the tokens' embeddings, then any
+    /// features that the decoder's blocks add later. Each is [tokens, the decoder's hidden size].
+    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>>;
+}
