@@ -69,7 +69,7 @@ impl Reader<'_> {
         while let Some(byte) = self.scanner.peek()? {
             let ends = match (self.is_in_array, nesting.is_closed()) {
                 (true, is_closed) => is_closed && matches!(byte, b',' | b']'),
-                (false, true) => byte == b'\n' || (byte == b'{' && last == Some(b'}')),
+                (false, true) => byte == b'\n' || (byte == b'{' && text.bytes.trim_ascii_end().ends_with(b"}")),
                 (false, false) => last == Some(b'\n') && !matches!(byte, b' ' | b'\t' | b'}' | b']'),
             };
             if ends {

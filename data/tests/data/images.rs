@@ -265,9 +265,9 @@ fn pdf(pages: &str, objects: &[u8]) -> Vec<u8> {
 /// Such a file's ninth and tenth bytes are pixels, and may equal those that mark a Canon raw file.
 #[test]
 fn a_tiff_is_known_whatever_its_first_pixels_are() {
-    let mut tiff = std::io::Cursor::new(Vec::new());
-    let mut encoder = tiff::encoder::TiffEncoder::new(&mut tiff).unwrap();
-    encoder.write_image::<tiff::encoder::colortype::Gray8>(2, 1, b"CR").unwrap();
-    assert_eq!(&tiff.get_ref()[8..10], b"CR");
-    assert_eq!(refusal(tiff.get_ref()), "");
+    // The header, two pixels that spell the mark of Canon's raw files, and then the tags.
+    let tags: [[u16; 2]; 7] = [[256, 2], [257, 1], [258, 8], [262, 1], [273, 8], [278, 1], [279, 2]];
+    let entries = tags.into_iter().flat_map(|[tag, value]| [tag, 3, 1, 0, value, 0]);
+    let directory = [7].into_iter().chain(entries).chain([0, 0]).flat_map(u16::to_le_bytes);
+    assert_eq!(refusal(&Vec::from_iter(b"II*\0\x0a\0\0\0CR".iter().copied().chain(directory))), "");
 }
