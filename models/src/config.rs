@@ -90,7 +90,8 @@ fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<
 }
 
 impl Config {
-    /// The decoder's settings over the `defaults` of its transformers class. They may be at the top level, in `text_config`, or in both.
+    /// The decoder's settings over the `defaults` of its transformers class. They may be at the top level, in
+    /// `text_config`, or in both.
     fn text_settings(&self, mut defaults: Value) -> Value {
         let text = &self.0["text_config"];
         for settings in [&self.0, text] {

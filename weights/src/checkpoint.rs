@@ -1,4 +1,4 @@
-//! A checkpoint's weights, by the names that a model has for them.
+//! Looks up a checkpoint's weights by the model's own tensor names.
 
 use std::collections::BTreeMap;
 use std::path::Path;

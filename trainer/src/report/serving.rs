@@ -40,8 +40,10 @@ impl Route {
     /// `folder` has the model's config, tokenizer and template, if they are on the disk.
     pub(crate) fn new(adapter: &Lora, names: Names, folder: Option<&Path>) -> Result<Self> {
         let mut recorded = AdapterMetadata::read(adapter.folder())?.unwrap_or_default();
-        // This fails for a family that vlft does not train, and the recorded settings must then do.
-        folder.map(|folder| recorded.complete(folder));
+        if let Some(folder) = folder {
+            // This fails for a family that vlft does not train. The recorded settings are then used as they are.
+            recorded.complete(folder).ok();
+        }
         let in_folder = folder.and_then(|folder| files::read_json::<Value>(&folder.join("config.json")).ok());
         let config = in_folder.unwrap_or(recorded.base_config.clone());
         let fit = vllm_fit(adapter, &config);

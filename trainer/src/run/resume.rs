@@ -99,7 +99,8 @@ pub(crate) fn check_changes(checkpoint: &RunCheckpoint, new: &State, steps: usiz
             "train.batch_size, train.gradient_accumulation: a step has another number of examples",
         ),
     ];
-    let mut fatal = Vec::from_iter(contents.into_iter().filter_map(|(differs, text)| differs.then(|| text.to_owned())));
+    let mut fatal =
+        Vec::from_iter(contents.into_iter().filter(|&(differs, _)| differs).map(|(_, text)| text.to_owned()));
     let mut harmless = Vec::new();
     for ((key, before), (_, now)) in old.config.as_text().zip(new.config.as_text()).filter(|(old, new)| old != new) {
         let list = if Scope::of(&key) == Scope::Run { &mut fatal } else { &mut harmless };

@@ -32,7 +32,9 @@ impl Adapter {
         ensure!(config_path.exists(), "{} is not an adapter: it has no {}", folder.display(), Self::CONFIG);
         let settings = AdapterSettings::for_training(&files::read_json(&config_path)?);
         let settings = settings.with_context(|| config_path.display().to_string())?;
-        let stored = Lora::open(&folder.join(Self::WEIGHTS))?;
+        let weights = folder.join(Self::WEIGHTS);
+        ensure!(weights.exists(), "{} has no {}; save the adapter as safetensors", folder.display(), Self::WEIGHTS);
+        let stored = Lora::open(&weights)?;
         let file = stored.path().display();
         ensure!(stored.layout == AdapterLayout::Peft, "{file} has MLX's keys; run `vlft convert` on it");
 
