@@ -52,6 +52,8 @@ pub struct Carried<I, M> {
     pub recent: M,
     /// [slots, value_heads, value_dim, key_dim]
     pub states: M,
+    /// Whether the call stores its last rows and states. If not, it only starts from the stored ones.
+    pub advances: bool,
 }
 
 impl DeltaNet {

@@ -21,8 +21,8 @@ pub use cpu::Cpu;
 pub use delta_net::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
 pub use matrix::{Elements, Matrix};
 pub use problem::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Dropout, Dtype, Grouping, Norm,
-    Rotation, Segment,
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Clipping, Dropout, Dtype,
+    Grouping, Heads, Norm, Projection, Segment,
 };
 pub use self_test::SampleWeights;
 pub use test_result::{Speed, TestResult};

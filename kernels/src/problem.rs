@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Matrix;
+
 /// The type that a matmul's inputs are rounded to. A matmul always sums in `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -30,6 +32,16 @@ impl Grouping<'_> {
     pub(crate) fn ranges(&self, rows: usize) -> Vec<Range<usize>> {
         self.offsets.unwrap_or(&[0, rows]).windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
+}
+
+/// `activation(residual + x · matrices[g] + bias)`, for an `x` that several projections may share.
+#[derive(Clone, Copy)]
+pub struct Projection<'a> {
+    pub matrices: &'a [Matrix<'a>],
+    /// Shaped like the output.
+    pub residual: Option<&'a [f32]>,
+    pub bias: Option<&'a [f32]>,
+    pub activation: Option<Activation>,
 }
 
 /// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
@@ -104,7 +116,7 @@ impl Attention {
     }
 }
 
-/// Attention of one query for each sequence, to keys and values that lie anywhere in a cache.
+/// Attention of single queries, each to its own span of the keys and values in a cache.
 #[derive(Clone, Copy, Debug)]
 pub struct CachedAttention {
     pub heads: usize,
@@ -149,17 +161,37 @@ pub enum Activation {
     Sigmoid,
 }
 
-/// Rotary embedding: in every head, rotates the pair `(i, pairs + i)` by the row's `i`-th angle.
+/// Attention heads in a matrix's rows, and what is applied to each before the scores: RMSNorm, and then RoPE.
+///
+/// `V` is a slice of values, on the host or on a GPU.
 #[derive(Clone, Copy)]
-pub struct Rotation<'a> {
-    /// [rows, pairs]
-    pub cos: &'a [f32],
-    pub sin: &'a [f32],
-    pub pairs: usize,
-    /// Dimensions past `2 * pairs` are not rotated.
+pub struct Heads<V> {
+    /// The matrix is [rows, width], and the heads lie side by side from `first_col` on.
+    pub rows: usize,
+    pub width: usize,
+    pub first_col: usize,
+    pub count: usize,
     pub head_dim: usize,
-    /// Rotate the other way, which is also the backward pass.
-    pub inverse: bool,
+    /// RMSNorm's weight, [head_dim].
+    pub norm_weight: Option<V>,
+    pub eps: f32,
+    /// RoPE's cosines and sines, [rows, pairs]. The pair `(i, pairs + i)` is rotated by the row's `i`-th angle, and
+    /// dimensions past `2 * pairs` stay as they are.
+    pub angles: Option<[V; 2]>,
+}
+
+impl<V> Heads<V> {
+    /// The columns of the matrix that the heads take.
+    pub fn columns(&self) -> Range<usize> {
+        self.first_col..self.first_col + self.count * self.head_dim
+    }
+
+    pub fn map<'a, W>(&'a self, convert: impl Fn(&'a V) -> W) -> Heads<W> {
+        let Self { rows, width, first_col, count, head_dim, eps, .. } = *self;
+        let norm_weight = self.norm_weight.as_ref().map(&convert);
+        let angles = self.angles.as_ref().map(|angles| angles.each_ref().map(&convert));
+        Heads { rows, width, first_col, count, head_dim, norm_weight, eps, angles }
+    }
 }
 
 /// Dropout whose mask is a hash of the module's key, the row's key and the column, so that it can be recomputed.
@@ -200,8 +232,24 @@ pub struct AdamW {
     pub weight_decay: f64,
     /// Counted from 1.
     pub step: usize,
-    /// Gradient clipping's factor, by which the gradient is multiplied first.
-    pub gradient_scale: f32,
+}
+
+/// Gradient clipping by the global norm, as in PyTorch.
+#[derive(Clone, Copy, Debug)]
+pub struct Clipping {
+    /// The sum of the squares of all gradients.
+    pub squares: f64,
+    /// Zero for no clipping.
+    pub max_norm: f64,
+}
+
+impl Clipping {
+    /// The factor on every gradient. None if the norm is not finite, in which case nothing is updated.
+    pub(crate) fn scale(self) -> Option<f32> {
+        let norm = self.squares.sqrt();
+        let scale = if self.max_norm > 0.0 { (self.max_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        norm.is_finite().then_some(scale as f32)
+    }
 }
 
 impl AdamW {

@@ -5,23 +5,77 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use vlft_data::{MicroBatch, Tile, random};
-use vlft_ops::{Engine, RowIndex, Tape, Var};
+use vlft_ops::{Engine, RowIndex, Scalar, Tape, Var};
 
 use crate::language::ImageFeatures;
 use crate::layers::{Cache, Context, HiddenStates, Pass, Sequences};
 use crate::model::Model;
+use crate::registry::{Destination, Place};
+use crate::vision::patch_counts;
+
+/// The most patches in one pass of the vision tower, unless a single tile has more. Larger passes are no faster.
+const PACKED_PATCHES: usize = 8192;
+
+/// A tile, with the random key of its dropout masks.
+pub struct KeyedTile {
+    pub tile: Tile,
+    pub dropout_key: Option<u64>,
+}
 
 impl Model {
-    /// The vision tower's features for one tile.
-    pub fn encode(&self, pass: &Pass, tile: Tile, dropout_key: Option<u64>) -> Result<Vec<Var>> {
-        let engine = pass.tape.engine();
-        let layout = self.network.tower.patches();
-        let rows = tile.grid[0] * tile.grid[1] * layout.merge.pow(2);
-        let mut patches = Var::constant(engine.tensor_with((rows, self.patch_values()), || Ok(tile.patches))?);
-        if let Some(key) = dropout_key {
-            patches = patches.with_row_keys(engine, (0..rows as u64).map(|row| random::hash(&[key, row])))?;
+    /// How many image tokens are worth encoding in one pass. It is zero unless packing changes no bit of the features,
+    /// as those are cached and must not depend on the images that came with them.
+    pub fn packed_image_tokens(&self, engine: &Engine) -> usize {
+        let mut tower = self.registry.tensors.iter().filter(|declared| declared.place == Place::Vision);
+        let can_pack = tower.all(|declared| match &declared.destination {
+            Destination::Matrix(weight) => weight.get().is_some_and(|weight| engine.can_pack(weight)),
+            _ => true,
+        });
+        if can_pack { PACKED_PATCHES / self.network.tower.patches().merge.pow(2) } else { 0 }
+    }
+
+    /// The vision tower's features for each tile: a matrix for each level.
+    pub fn encode(&self, pass: &Pass, tiles: Vec<KeyedTile>) -> Result<Vec<Vec<Var>>> {
+        let most_tokens = self.packed_image_tokens(pass.tape.engine());
+        let tokens = |keyed: &KeyedTile| keyed.tile.grid[0] * keyed.tile.grid[1];
+        let mut features = Vec::new();
+        let mut tiles = tiles.into_iter().peekable();
+        while let Some(first) = tiles.next() {
+            let mut counts = vec![tokens(&first)];
+            let mut packed = vec![first];
+            while let Some(next) = tiles.next_if(|next| counts.iter().sum::<usize>() + tokens(next) <= most_tokens) {
+                counts.push(tokens(&next));
+                packed.push(next);
+            }
+            let levels = self.run_tower(pass, packed)?;
+            let levels = levels.iter().map(|level| pass.tape.split_rows(level, &counts)).collect::<Result<Vec<_>>>()?;
+            features.extend((0..counts.len()).map(|tile| levels.iter().map(|level| level[tile].clone()).collect()));
         }
-        self.network.tower.forward(pass, &patches, tile.grid)
+        Ok(features)
+    }
+
+    fn run_tower(&self, pass: &Pass, tiles: Vec<KeyedTile>) -> Result<Vec<Var>> {
+        let engine = pass.tape.engine();
+        let grids = Vec::from_iter(tiles.iter().map(|keyed| keyed.tile.grid));
+        let counts = Vec::from_iter(patch_counts(self.network.tower.patches(), &grids));
+        let keyed = tiles.iter().zip(&counts).filter_map(|(keyed, &rows)| Some((keyed.dropout_key?, rows)));
+        let keys =
+            Vec::from_iter(keyed.flat_map(|(key, rows)| (0..rows as u64).map(move |row| random::hash(&[key, row]))));
+        let rows = counts.iter().sum::<usize>();
+        let values = tiles.into_iter().map(|keyed| keyed.tile.patches);
+        let joined = || {
+            Ok(values
+                .reduce(|mut all, next| {
+                    all.extend(next);
+                    all
+                })
+                .unwrap_or_default())
+        };
+        let mut patches = Var::constant(engine.tensor_with((rows, self.patch_values()), joined)?);
+        if keys.len() == rows {
+            patches = patches.with_row_keys(engine, keys)?;
+        }
+        self.network.tower.forward(pass, &patches, &grids)
     }
 
     /// The first layer's input. `features` has [`Model::encode`]'s result for each of the batch's tiles.
@@ -71,7 +125,7 @@ impl Model {
 
     /// The cross-entropy of the last layer's output, summed over the batch's supervised tokens. The tape's backward
     /// pass starts from `scale` times this sum.
-    pub fn loss(&self, tape: &Tape, batch: &MicroBatch, states: HiddenStates, scale: f32) -> Result<f64> {
+    pub fn loss(&self, tape: &Tape, batch: &MicroBatch, states: HiddenStates, scale: f32) -> Result<Scalar> {
         let mut rows = Vec::new();
         let mut labels = Vec::new();
         let mut tail_start = 0;

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use anyhow::{Context as _, Result, ensure};
 use vlft_data::{MicroBatch, Sequence};
-use vlft_ops::{Engine, RowIndex, Spans, Tape};
+use vlft_ops::{Engine, Logits, RowIndex, Spans, Tape};
 
 use crate::language::ImageFeatures;
-use crate::layers::{Cache, CacheEntries, Capacity, Context, HiddenStates, Pass, Sequences};
+use crate::layers::{Accepted, Cache, CacheEntries, Capacity, Context, HiddenStates, Pass, Sequences};
 use crate::{Model, Stage};
 
 pub struct Generation<'a> {
@@ -18,8 +18,8 @@ pub struct Generation<'a> {
     layers: Range<usize>,
     entries: CacheEntries,
     slots: Vec<Option<Slot>>,
-    /// The high-water mark of rows and slots. Those above it have never been written, and need no clearing.
-    used: Capacity,
+    /// The slots from this one on have never been used, and need no clearing.
+    first_unused_slot: usize,
 }
 
 /// One sequence's part of the cache.
@@ -29,15 +29,16 @@ struct Slot {
     length: usize,
     /// The next token's rotary position.
     position: usize,
-    has_reused_rows: bool,
     is_reused: bool,
+    /// The sequence's rows in the last pass, if that pass had drafts. Rejected tokens are taken off their end.
+    drafted_rows: Option<Range<usize>>,
 }
 
-/// A sequence's latest token, which the next decode step takes as its input.
-#[derive(Clone, Copy)]
-pub struct NextToken {
+/// A sequence's input to a decode step.
+pub struct Continuation {
     pub slot: usize,
-    pub id: u32,
+    /// The latest token, followed by a draft of the next ones, which may be empty.
+    pub ids: Vec<u32>,
 }
 
 impl Model {
@@ -50,7 +51,7 @@ impl Model {
             layers: stage.layers.clone(),
             entries: CacheEntries::default(),
             slots: (0..capacity.sequences).map(|_| None).collect(),
-            used: Capacity::default(),
+            first_unused_slot: 0,
         }
     }
 }
@@ -66,15 +67,14 @@ impl Generation<'_> {
         let starts = taken().map(|rows| rows.end).chain([0]);
         let candidates = starts.map(|start| start..start + prompt.ids.len() + new_tokens);
         let rows = candidates.filter(is_free).min_by_key(|rows| rows.start)?;
-        let used = self.used;
-        self.used = Capacity { tokens: used.tokens.max(rows.end), sequences: used.sequences.max(slot + 1) };
         self.slots[slot] = Some(Slot {
             length: prompt.ids.len(),
             position: self.model.network.decoder.positions(prompt).iter().flatten().max().map_or(0, |last| last + 1),
-            has_reused_rows: rows.start < used.tokens,
-            is_reused: slot < used.sequences,
+            is_reused: slot < self.first_unused_slot,
+            drafted_rows: None,
             rows,
         });
+        self.first_unused_slot = self.first_unused_slot.max(slot + 1);
         Some(slot)
     }
 
@@ -84,6 +84,7 @@ impl Generation<'_> {
 
     /// Runs whole prompts, for which `slots` have been reserved.
     pub fn prefill(&mut self, prompts: &MicroBatch, slots: &[usize], states: HiddenStates) -> Result<HiddenStates> {
+        let accepted = self.take_accepted()?;
         let engine = self.tape.engine();
         let reserved = slots.iter().map(|&slot| self.slots[slot].as_ref()).collect::<Option<Vec<_>>>();
         let reserved = reserved.context("a prompt has no slot in the KV cache")?;
@@ -93,7 +94,8 @@ impl Generation<'_> {
             rows: RowIndex::new(engine, reserved.iter().flat_map(|slot| slot.rows.clone().take(slot.length)))?,
             slots: RowIndex::new(engine, slots.iter().copied())?,
             spans: None,
-            reused_rows: reserved.iter().filter(|slot| slot.has_reused_rows).map(|slot| slot.rows.clone()).collect(),
+            has_drafts: false,
+            accepted,
             reused_slots: slots.iter().zip(&reserved).filter(|(_, slot)| slot.is_reused).map(|(&at, _)| at).collect(),
         };
         let pass = Pass { tape: &self.tape, recomputed_layers: 0 };
@@ -101,43 +103,74 @@ impl Generation<'_> {
     }
 
     /// The input of [`Generation::decode`]'s first layer.
-    pub fn embed(&self, tokens: &[NextToken]) -> Result<HiddenStates> {
-        let ids = Vec::from_iter(tokens.iter().map(|token| Some(token.id)));
+    pub fn embed(&self, inputs: &[Continuation]) -> Result<HiddenStates> {
+        let ids = Vec::from_iter(inputs.iter().flat_map(|input| &input.ids).copied().map(Some));
         self.model.network.decoder.embed(&self.tape, &ids, ImageFeatures::default())
     }
 
-    /// Runs one more token of each of some sequences.
-    pub fn decode(&mut self, tokens: &[NextToken], states: HiddenStates) -> Result<HiddenStates> {
+    /// Appends each input's tokens to its sequence. The result has a row for each token.
+    pub fn decode(&mut self, inputs: &[Continuation], states: HiddenStates) -> Result<HiddenStates> {
+        let accepted = self.take_accepted()?;
         let engine = self.tape.engine();
+        let has_drafts = inputs.iter().any(|input| input.ids.len() > 1);
         let mut positions = Vec::new();
         let mut spans = Vec::new();
-        for token in tokens {
-            let slot = self.slots[token.slot].as_mut().context("a sequence has no slot in the KV cache")?;
-            ensure!(slot.length < slot.rows.len(), "a sequence exceeds its {} rows of the KV cache", slot.rows.len());
-            positions.push([slot.position; 3]);
-            slot.position += 1;
-            slot.length += 1;
-            spans.push(slot.rows.start..slot.rows.start + slot.length);
+        for Continuation { slot, ids } in inputs {
+            let slot = self.slots[*slot].as_mut().context("a sequence has no slot in the KV cache")?;
+            ensure!(
+                slot.length + ids.len() <= slot.rows.len(),
+                "a sequence exceeds its {} rows of the KV cache",
+                slot.rows.len()
+            );
+            slot.drafted_rows = has_drafts.then_some(spans.len()..spans.len() + ids.len());
+            for _ in ids {
+                positions.push([slot.position; 3]);
+                slot.position += 1;
+                slot.length += 1;
+                spans.push(slot.rows.start..slot.rows.start + slot.length);
+            }
         }
         let cache = Cache {
             entries: &self.entries,
             capacity: self.capacity,
             rows: RowIndex::new(engine, spans.iter().map(|span| span.end - 1))?,
-            slots: RowIndex::new(engine, tokens.iter().map(|token| token.slot))?,
+            slots: RowIndex::new(engine, inputs.iter().map(|input| input.slot))?,
             spans: Some(Spans::new(engine, spans.into_iter())?),
-            reused_rows: Vec::new(),
             reused_slots: Vec::new(),
+            has_drafts,
+            accepted,
         };
-        // A sequence of one token needs no mask.
-        let sequences = &Rc::new(Sequences::bidirectional(vec![1; tokens.len()], positions));
+        // The spans are the causal mask.
+        let sequences = &Rc::new(Sequences::bidirectional(inputs.iter().map(|input| input.ids.len()), positions));
         let context = Context { tape: &self.tape, sequences, cache: Some(&cache) };
         let blocks = &self.model.network.decoder.blocks()[self.layers.clone()];
         blocks.iter().try_fold(states, |states, block| block.forward(&context, states))
     }
 
-    /// The logits of each sequence's next token, from the last layer's output.
-    pub fn logits(&self, states: HiddenStates) -> Result<Vec<Vec<f32>>> {
+    /// Takes back the last `count` tokens of a sequence's draft. The next pass overwrites their keys and values.
+    pub fn reject(&mut self, slot: usize, count: usize) {
+        if let Some(Slot { length, position, drafted_rows: Some(rows), .. }) = &mut self.slots[slot] {
+            [length, position, &mut rows.end].into_iter().for_each(|end| *end -= count);
+        }
+    }
+
+    /// For each row of the last layer's output, the logits of the token that follows.
+    pub fn logits(&self, states: HiddenStates) -> Result<Logits<'_>> {
         let decoder = &self.model.network.decoder;
         self.tape.logits(&decoder.final_norm(&self.tape, &states.x)?, decoder.lm_head()?)
+    }
+
+    fn take_accepted(&mut self) -> Result<Option<Accepted>> {
+        let kept =
+            self.slots.iter_mut().enumerate().filter_map(|(at, slot)| Some((at, slot.as_mut()?.drafted_rows.take()?)));
+        let (slots, rows): (Vec<_>, Vec<_>) = kept.unzip();
+        if slots.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Accepted {
+            lengths: rows.iter().map(Range::len).collect(),
+            rows: RowIndex::new(self.tape.engine(), rows.into_iter().flatten())?,
+            slots: RowIndex::new(self.tape.engine(), slots)?,
+        }))
     }
 }

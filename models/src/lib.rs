@@ -16,10 +16,11 @@ mod stage;
 mod vision;
 mod workload;
 
-pub use generation::{Generation, NextToken};
+pub use forward::KeyedTile;
+pub use generation::{Continuation, Generation};
 pub use layers::{Capacity, HiddenStates, Pass};
 pub use lora::{Lora, Selection};
 pub use meta::{CacheCost, MetaDevice, MetaModel, MultiplyAdds, PassMemory};
-pub use model::Model;
+pub use model::{Model, Placement};
 pub use stage::Stage;
 pub use workload::Workload;

@@ -9,7 +9,11 @@ use vlft_data::{MicroBatch, Sequence, Tile};
 use vlft_ops::{Dtype, Engine, Tape, Var};
 use vlft_weights::{Adapter, AdapterSettings, Factors};
 
-use crate::{Capacity, HiddenStates, Model, Pass, Selection, Stage, Workload};
+use crate::{Capacity, Continuation, HiddenStates, KeyedTile, Model, Pass, Selection, Stage, Workload};
+
+/// The longest draft that a decode step checks. A GPU mostly waits for the weights, so more rows cost it little.
+const DRAFT_TOKENS_ON_CPU: usize = 16;
+const DRAFT_TOKENS_ON_GPU: usize = 64;
 
 /// A model and its adapter, without their values.
 pub struct MetaModel(Model);
@@ -35,7 +39,9 @@ pub struct PassMemory {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CacheCost {
     per_token: usize,
+    /// With the activations of a sequence's longest draft.
     per_sequence: usize,
+    pub draft_tokens: usize,
 }
 
 /// The arithmetic of one forward pass.
@@ -59,12 +65,12 @@ impl MultiplyAdds {
 }
 
 impl MetaModel {
-    /// A copy of `model` that has an adapter on the `trained` weights.
-    pub fn new(model: &Model, trained: &Selection) -> Result<Self> {
+    /// A copy of `model` that has an adapter on the `trained` weights, with this `dropout`.
+    pub fn new(model: &Model, trained: &Selection, dropout: f64) -> Result<Self> {
         let model = Model::describe(&model.folder)?;
         let (engine, _) = Engine::meta(false, Dtype::F32);
         model.registry.tensors.iter().try_for_each(|declared| declared.load_meta(&engine))?;
-        let settings = AdapterSettings { rank: trained.rank, alpha: 1.0, dropout: 0.0, rslora: false };
+        let settings = AdapterSettings { rank: trained.rank, alpha: 1.0, dropout, rslora: false };
         let factors = trained.names().map(|name| (name.to_owned(), Factors { a: Vec::new(), b: Vec::new() }));
         // The adapter's gradients are allocated here, so that no pass counts them among its activations.
         for (_, parameter) in
@@ -96,7 +102,7 @@ impl MetaModel {
         // The earlier stages run on a tape that is then dropped. Their output is this stage's input.
         let earlier_tape = new_tape(&engine);
         let earlier_pass = Pass { tape: &earlier_tape, recomputed_layers };
-        let is_first = stage.layers.start == 0;
+        let is_first = stage.has_tower && stage.layers.start == 0;
         let embedded = self.embed(if is_first { &pass } else { &earlier_pass }, &batch)?;
         let tower_peak = if stage.has_tower { usage.take_peak_bytes() } else { 0 };
         let input = self.0.forward_layers(&earlier_pass, 0..stage.layers.start, &batch, embedded)?;
@@ -117,22 +123,33 @@ impl MetaModel {
         Ok(PassMemory { peak: usage.take_peak_bytes().max(tower_peak), saved, message })
     }
 
-    /// The cache grows linearly with its capacity, so two prefills give its size for any capacity.
+    /// The cache grows linearly with its capacity, so two runs give its size for any capacity.
     pub fn cache_cost(&self, device: MetaDevice, stage: &Stage) -> Result<CacheCost> {
+        let draft_tokens = if device.is_gpu { DRAFT_TOKENS_ON_GPU } else { DRAFT_TOKENS_ON_CPU };
         let prompt = Sequence { ids: vec![0], supervised: vec![1], ..Sequence::default() };
-        let batch = MicroBatch { sequences: vec![prompt] };
         let (engine, usage) = Engine::meta(device.is_gpu, device.dtype);
         let bytes_for = |tokens| {
-            let mut generation = self.0.generation(&engine, stage, Capacity { tokens, sequences: 1 });
-            let slot = generation.reserve(&batch.sequences[0], 0).context("an empty cache has no free slot")?;
-            let pass = Pass { tape: &Tape::inference(&engine), recomputed_layers: 0 };
-            let input = self.0.forward_layers(&pass, 0..stage.layers.start, &batch, self.embed(&pass, &batch)?)?;
-            generation.prefill(&batch, &[slot], input)?;
-            anyhow::Ok(usage.live_bytes())
+            let capacity = Capacity { tokens, sequences: 1 };
+            let mut earlier =
+                self.0.generation(&engine, &Stage { layers: 0..stage.layers.start, ..stage.clone() }, capacity);
+            let mut generation = self.0.generation(&engine, stage, capacity);
+            let slot = earlier.reserve(&prompt, 1 + draft_tokens).and(generation.reserve(&prompt, 1 + draft_tokens));
+            let inputs = [Continuation {
+                slot: slot.context("an empty cache has no free slot")?,
+                ids: vec![0; 1 + draft_tokens],
+            }];
+            let states = earlier.decode(&inputs, earlier.embed(&inputs)?)?;
+            drop(earlier);
+            usage.take_peak_bytes();
+            let states = generation.decode(&inputs, states)?;
+            let cache_bytes = usage.live_bytes();
+            stage.has_head.then(|| generation.logits(states)).transpose()?;
+            anyhow::Ok([cache_bytes, usage.take_peak_bytes()])
         };
-        let one_token = bytes_for(1)?;
-        let per_token = bytes_for(2)? - one_token;
-        Ok(CacheCost { per_token, per_sequence: one_token - per_token })
+        let tokens = 2 + draft_tokens;
+        let [cache_bytes, peak] = bytes_for(tokens)?;
+        let per_token = bytes_for(tokens + 1)?[0] - cache_bytes;
+        Ok(CacheCost { per_token, per_sequence: peak - tokens * per_token, draft_tokens })
     }
 
     pub fn multiply_adds(&self, batch: &MicroBatch) -> Result<MultiplyAdds> {
@@ -150,9 +167,12 @@ impl MetaModel {
     }
 
     fn embed(&self, pass: &Pass, batch: &MicroBatch) -> Result<HiddenStates> {
-        let tiles = batch.sequences.iter().flat_map(|sequence| &sequence.tiles);
-        let features = tiles.map(|tile| self.0.encode(pass, Tile { grid: tile.grid, patches: Vec::new() }, None));
-        self.0.embed(pass.tape, batch, features.collect::<Result<_>>()?)
+        let tiles = batch.sequences.iter().flat_map(|sequence| {
+            let blank =
+                |grid| KeyedTile { tile: Tile { grid, patches: Vec::new() }, dropout_key: sequence.dropout_key };
+            sequence.tiles.iter().map(move |tile| blank(tile.grid))
+        });
+        self.0.embed(pass.tape, batch, self.0.encode(pass, tiles.collect())?)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use vlft_data::{Processor, TemplateSettings};
-use vlft_ops::Engine;
+use vlft_ops::{Engine, WeightStream};
 use vlft_weights::{Checkpoint, Quantization, Role, Schema, TensorSpec, byte_progress, files};
 
 use crate::config::Config;
@@ -18,6 +18,14 @@ pub struct Model {
     schema: Schema,
     pub(crate) network: Network,
     pub(crate) registry: Registry,
+}
+
+/// How a model's weights are held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub quantization: Quantization,
+    /// The experts stay on the disk, and each pass reads them a layer ahead.
+    pub streams_experts: bool,
 }
 
 impl Model {
@@ -64,6 +72,10 @@ impl Model {
         self.network.decoder.blocks().len()
     }
 
+    pub fn vocab_size(&self) -> usize {
+        self.network.decoder.vocab_size()
+    }
+
     /// Whether it is a mixture of experts.
     pub fn is_moe(&self) -> bool {
         self.schema.tensors.iter().any(|spec| spec.role == Role::Experts)
@@ -85,11 +97,11 @@ impl Model {
         &self,
         stage: &Stage,
         checkpoint: &Checkpoint,
-        quantization: Quantization,
+        Placement { quantization, streams_experts }: Placement,
         engine: &Engine,
     ) -> Result<()> {
+        let stream = streams_experts.then(WeightStream::default);
         let storage = checkpoint.storage();
-        let is_on_gpu = engine.gpu_memory()?.is_some();
         checkpoint.warn_if_not_rounded(&self.schema, quantization);
         let is_embedding = |declared: &Declared| matches!(declared.destination, Destination::Embedding(_));
         let needed =
@@ -99,9 +111,9 @@ impl Model {
         for declared in needed {
             engine.check_stop()?;
             declared
-                .load(checkpoint, quantization, engine)
+                .load(checkpoint, quantization, engine, stream.as_ref())
                 .with_context(|| format!("loading {}", declared.spec.name))?;
-            if is_on_gpu {
+            if engine.is_gpu() {
                 checkpoint.drop_from_cache(&declared.spec);
             }
             bar.inc(bytes(declared));
@@ -109,7 +121,7 @@ impl Model {
         Ok(())
     }
 
-    /// The number of matrices in [`Model::encode`]'s result, and their width.
+    /// The number of matrices that [`Model::encode`] gives for a tile, and their width.
     pub fn feature_shape(&self) -> [usize; 2] {
         [self.network.tower.levels(), self.network.decoder.hidden_size()]
     }

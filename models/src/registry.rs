@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use vlft_ops::{Engine, LowRank, Tensor, Weight};
+use vlft_ops::{Engine, LowRank, Tensor, Weight, WeightStream};
 use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
 /// A weight that a layer declares when it is built, and that loading fills in once.
@@ -54,6 +54,7 @@ pub(crate) enum Destination {
     Matrix(Slot<Weight>),
     /// A matrix that the checkpoint may omit, in which case the given tensor is loaded for it.
     Tied(Slot<Weight>, TensorSpec),
+    /// Plain `f32` values, whatever format they are stored in.
     Vector(Slot<Tensor>),
     /// A norm's weight, to which one is added on loading. MLX checkpoints store it with the one added.
     OnePlusVector(Slot<Tensor>),
@@ -80,13 +81,38 @@ pub(crate) struct Registry {
 }
 
 impl Declared {
-    pub(crate) fn load(&self, checkpoint: &Checkpoint, quantization: Quantization, engine: &Engine) -> Result<()> {
-        let read = |spec| checkpoint.read(spec, quantization).map(Arc::new);
-        match &self.destination {
-            Destination::Tied(slot, other) if !checkpoint.contains(&self.spec) => {
-                slot.fill(engine.place(read(other)?)?)
+    /// With a `stream`, experts are left on the disk.
+    pub(crate) fn load(
+        &self,
+        checkpoint: &Checkpoint,
+        quantization: Quantization,
+        engine: &Engine,
+        stream: Option<&WeightStream>,
+    ) -> Result<()> {
+        let read = |spec| checkpoint.read(spec, quantization);
+        let place = |spec| {
+            let frozen = read(spec)?;
+            // A CPU multiplies straight from the mapped file.
+            if !engine.is_gpu() {
+                frozen.populate();
             }
-            Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(engine.place(read(&self.spec)?)?),
+            engine.place(Arc::new(frozen)).map(|weight| self.for_place(weight))
+        };
+        match &self.destination {
+            Destination::Tied(slot, other) if !checkpoint.contains(&self.spec) => slot.fill(place(other)?),
+            Destination::Matrix(slot) | Destination::Tied(slot, _) => {
+                slot.fill(match stream.zip(self.expert_layer()) {
+                    Some((stream, layer)) => {
+                        let checkpoint = checkpoint.clone();
+                        let spec = self.spec.clone();
+                        let read = move || {
+                            checkpoint.read(&spec, quantization).with_context(|| format!("reading {}", spec.name))
+                        };
+                        stream.add(layer, self.spec.stack(), read)
+                    }
+                    None => place(&self.spec)?,
+                })
+            }
             Destination::OnePlusVector(slot) if !checkpoint.has_one_added_to_norms() => {
                 let values = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
                 slot.fill(engine.tensor(values, self.spec.elements())?)
@@ -100,10 +126,25 @@ impl Declared {
         }
     }
 
-    /// Fills in the shape alone. On the meta engine, an embedding's table is never read.
+    /// The layer whose experts these are, if they are experts.
+    pub(crate) fn expert_layer(&self) -> Option<usize> {
+        match self.place {
+            Place::Layer(layer) if self.spec.role == Role::Experts => Some(layer),
+            _ => None,
+        }
+    }
+
+    /// The tower's matmuls must be batch-invariant for [`crate::Model::packed_image_tokens`].
+    fn for_place(&self, weight: Weight) -> Weight {
+        if self.place == Place::Vision { weight.batch_invariant() } else { weight }
+    }
+
+    /// Loads a placeholder with this tensor's shape and no values. The meta engine never looks up an embedding.
     pub(crate) fn load_meta(&self, engine: &Engine) -> Result<()> {
         match &self.destination {
-            Destination::Matrix(slot) | Destination::Tied(slot, _) => slot.fill(Weight::meta(self.spec.stack())),
+            Destination::Matrix(slot) | Destination::Tied(slot, _) => {
+                slot.fill(self.for_place(Weight::meta(self.spec.stack())))
+            }
             Destination::Vector(slot) | Destination::OnePlusVector(slot) => {
                 slot.fill(engine.zeros(self.spec.elements())?)
             }

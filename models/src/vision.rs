@@ -13,7 +13,13 @@ pub(crate) trait VisionEncoder: Send + Sync {
     fn levels(&self) -> usize {
         1
     }
-    /// Encodes one tile, which has `grid` rows and columns of image tokens. Returns the tokens' embeddings, then any
-    /// features that the decoder's blocks add later. Each is [tokens, the decoder's hidden size].
-    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>>;
+    /// Encodes tiles that lie end to end and do not attend to each other. `grids` has each tile's rows and columns of
+    /// image tokens. Returns the tokens' embeddings, then any features that the decoder's blocks add later. Each is
+    /// [tokens, the decoder's hidden size].
+    fn forward(&self, pass: &Pass, patches: &Var, grids: &[[usize; 2]]) -> Result<Vec<Var>>;
+}
+
+/// The number of patches in each tile.
+pub(crate) fn patch_counts(patches: Patches, grids: &[[usize; 2]]) -> impl Iterator<Item = usize> {
+    grids.iter().map(move |[rows, cols]| rows * cols * patches.merge.pow(2))
 }

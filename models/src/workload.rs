@@ -55,6 +55,6 @@ impl Workload {
         };
         let tiles = (0..self.image_tokens).step_by(self.tile_tokens.max(1)).map(tile).collect();
         let supervised = (self.tokens - self.tail_tokens + 1..self.tokens).take(self.supervised_tokens).collect();
-        MicroBatch { sequences: vec![Sequence { ids: vec![0; self.tokens], supervised, tiles, dropout_key: None }] }
+        MicroBatch { sequences: vec![Sequence { ids: vec![0; self.tokens], supervised, tiles, dropout_key: Some(0) }] }
     }
 }

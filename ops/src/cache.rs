@@ -5,23 +5,19 @@ use std::ops::Range;
 use anyhow::Result;
 use vlft_kernels::CachedAttention;
 
-use crate::backend::Accumulator;
-use crate::{Engine, RowIndex, Tape, Tensor, Var};
+use crate::backend::HeadsForward;
+use crate::{Engine, HeadTransforms, Projected, RowIndex, Tape, Tensor, Var};
 
-/// One layer's keys and values: [rows, kv_heads * head_dim] each.
-pub struct KvCache([Accumulator; 2]);
+/// One layer's keys and values: [rows, kv_heads * head_dim] each. A row holds nothing until it is written.
+pub struct KvCache([Tensor; 2]);
 
 /// For each query, the cache rows that it attends to: [queries, 2], as the first row and the count.
 pub struct Spans(Tensor);
 
 impl KvCache {
     pub fn new(engine: &Engine, rows: usize, width: usize) -> Result<Self> {
-        Ok(Self([engine.compact_output((rows, width))?, engine.compact_output((rows, width))?]))
-    }
-
-    /// Zeroes `rows`, for another sequence: appending adds to what a row holds.
-    pub fn clear(&self, engine: &Engine, rows: &Range<usize>) -> Result<()> {
-        self.0.iter().try_for_each(|all| engine.backend.clear(&all.rows(rows.start, rows.len())?))
+        let [k, v] = [(); 2].map(|()| engine.compact_output((rows, width)));
+        Ok(Self([k?.into_tensor(), v?.into_tensor()]))
     }
 }
 
@@ -34,12 +30,46 @@ impl Spans {
 }
 
 impl Tape {
-    /// Writes keys and values to `rows` of the cache, which are new or have been cleared.
-    pub fn append_to_cache(&self, cache: &KvCache, new: [&Var; 2], rows: &RowIndex) -> Result<()> {
-        new.iter().zip(&cache.0).try_for_each(|(new, all)| self.backend().scatter_rows(&new.value, &rows.device, all))
+    /// [`Tape::prepare_heads`], with the keys and values written to `rows` of the cache. Returns the queries.
+    pub fn prepare_into_cache(
+        &self,
+        qkv: &Projected,
+        transforms: &HeadTransforms,
+        cache: &KvCache,
+        rows: &RowIndex,
+    ) -> Result<Var> {
+        let heads = qkv.heads(0, transforms);
+        let x = &qkv.matrix(0).value;
+        let q = self.engine().output_as(x, (heads.rows, heads.columns().len()))?.into_tensor();
+        self.write_to_cache(Some(HeadsForward { heads: &heads, x, to: None, out: &q }), qkv, transforms, cache, rows)?;
+        Ok(Var::constant(q))
     }
 
-    /// `q`: [sequences, heads * head_dim]
+    /// Writes the keys and values that [`Tape::prepare_heads`] has returned to `rows` of the cache.
+    pub fn append_to_cache(&self, qkv: &[Var; 3], head_dim: usize, cache: &KvCache, rows: &RowIndex) -> Result<()> {
+        let unchanged = HeadTransforms { head_dim, norms: None, rotary: None };
+        self.write_to_cache(None, &Projected::Separate(qkv.clone()), &unchanged, cache, rows)
+    }
+
+    fn write_to_cache(
+        &self,
+        queries: Option<HeadsForward>,
+        qkv: &Projected,
+        transforms: &HeadTransforms,
+        KvCache(cache): &KvCache,
+        rows: &RowIndex,
+    ) -> Result<()> {
+        let heads = [1, 2].map(|part| qkv.heads(part, transforms));
+        let cached = [0, 1].map(|at| HeadsForward {
+            heads: &heads[at],
+            x: &qkv.matrix(at + 1).value,
+            to: Some(&rows.device),
+            out: &cache[at],
+        });
+        self.backend().prepare_heads(&Vec::from_iter(cached.into_iter().chain(queries)))
+    }
+
+    /// `q`: [queries, heads * head_dim]
     pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, problem: CachedAttention) -> Result<Var> {
         let KvCache([k, v]) = cache;
         let out = self.engine().output_like(&q.value)?;

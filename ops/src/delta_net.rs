@@ -13,8 +13,18 @@ pub struct DeltaWeights {
     pub step_biases: Tensor,
 }
 
-/// One layer's cache in generation: the convolution's last inputs and the recurrent state, with a slot for each sequence.
+/// One layer's cache in generation: the convolution's last inputs and the recurrent state, in a slot for each sequence.
 pub struct DeltaStates([Tensor; 2]);
+
+/// The states that a pass's sequences continue from.
+#[derive(Clone, Copy)]
+pub struct DeltaCache<'a> {
+    pub states: &'a DeltaStates,
+    /// Each sequence's slot.
+    pub slots: &'a RowIndex,
+    /// Whether the pass stores the states at its end.
+    pub advances: bool,
+}
 
 impl DeltaStates {
     pub fn new(engine: &Engine, slots: usize, heads: DeltaHeads) -> Result<Self> {
@@ -39,18 +49,22 @@ impl DeltaWeights {
 impl Tape {
     /// `inputs`: those of [`DeltaInputs`] that vary by token, the last two in `f32`. Only they are saved for backward.
     ///
-    /// In generation, `carried` has the cache and each sequence's slot. The sequences continue from it, without a gradient.
+    /// In generation, the sequences continue from the `carried` states, without a gradient.
     pub fn delta_net(
         &self,
         inputs: [Var; 3],
         weights: DeltaWeights,
         problem: DeltaNet,
-        carried: Option<(&DeltaStates, &RowIndex)>,
+        carried: Option<DeltaCache>,
     ) -> Result<Var> {
         let y = self.engine().output_as(&inputs[0].value, (problem.rows(), problem.heads.outputs()))?;
         let needed = carried.is_none() && inputs.iter().any(|input| input.gradient.is_some());
-        let carried =
-            carried.map(|(DeltaStates([recent, states]), slots)| Carried { slots: &slots.device, recent, states });
+        let carried = carried.map(|DeltaCache { states: DeltaStates([recent, states]), slots, advances }| Carried {
+            slots: &slots.device,
+            recent,
+            states,
+            advances,
+        });
         self.backend().delta_net(&problem, weights.with(&inputs), carried, &y)?;
         Ok(self.record(y.into_tensor(), &inputs[0].clone(), needed, move |engine, dy| {
             let [d_qkv, d_steps, d_strengths] = inputs.each_ref().map(|input| Gradient::sum_or_scratch(input, engine));

@@ -12,7 +12,7 @@ use vlft_weights::Frozen;
 use crate::backend::cuda::Cuda;
 use crate::backend::meta::Meta;
 use crate::backend::{Accumulator, Backend};
-use crate::{GpuMemory, ParameterUpdate, Profile, Tensor, Usage, Weight};
+use crate::{GpuMemory, ParameterUpdate, Profile, Scalar, Tensor, Usage, Weight};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -83,6 +83,10 @@ impl Engine {
         self.dtype
     }
 
+    pub fn is_gpu(&self) -> bool {
+        self.backend.is_gpu()
+    }
+
     /// Absent for a CPU.
     pub fn gpu_memory(&self) -> Result<Option<GpuMemory>> {
         self.backend.gpu_memory()
@@ -109,6 +113,11 @@ impl Engine {
 
     pub fn place(&self, frozen: Arc<Frozen>) -> Result<Weight> {
         self.backend.place(frozen, self.dtype)
+    }
+
+    /// Whether packing more rows into a matmul by this weight is faster, and changes no bit of any row's result.
+    pub fn can_pack(&self, weight: &Weight) -> bool {
+        self.backend.can_pack(weight, self.dtype)
     }
 
     pub fn tensor<T: WithDType>(&self, values: Vec<T>, shape: impl Into<Shape>) -> Result<Tensor> {
@@ -153,13 +162,19 @@ impl Engine {
         Ok(out.into_tensor())
     }
 
-    /// The Euclidean norm of all `tensors` together.
-    pub fn norm(&self, tensors: &[Tensor]) -> Result<f64> {
-        Ok(self.backend.sum_of_squares(tensors)?.sqrt())
+    /// The sum of the squares of all values.
+    pub fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Scalar> {
+        self.backend.sum_of_squares(tensors).map(Scalar)
     }
 
-    /// Updates each parameter and its two moments in place.
-    pub fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
-        self.backend.adamw(updates)
+    /// The scalars' values. This waits for a GPU, once.
+    pub fn read<'a>(&self, scalars: impl IntoIterator<Item = &'a Scalar>) -> Result<Vec<f64>> {
+        self.backend.read_scalars(&Vec::from_iter(scalars.into_iter().map(|Scalar(tensor)| tensor)))
+    }
+
+    /// Updates each parameter and its two moments in place, with the gradients clipped to `max_norm` unless that is
+    /// zero. `squares` is the gradients' [`Engine::sum_of_squares`]. If it is not finite, nothing changes.
+    pub fn adamw(&self, updates: &[ParameterUpdate], Scalar(squares): &Scalar, max_norm: f64) -> Result<()> {
+        self.backend.adamw(updates, squares, max_norm)
     }
 }

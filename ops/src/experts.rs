@@ -1,28 +1,102 @@
-//! The ops of a mixture of experts that are not matmuls.
+//! A mixture of experts: its router, and the experts' two matmuls with SwiGLU between them.
 //!
 //! The matmuls read and write tokens' rows through a [`Grouping`], so no sorted copy of the hidden state exists.
 //! The routing weight multiplies the experts' activation, which is narrower than their output and gives the same sum.
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use candle_core::DType;
 
-use crate::backend::Accumulator;
+use crate::backend::{Grouping, Part, Product, Router};
+use crate::linear::Matmuls;
 use crate::var::Gradient;
-use crate::{Grouping, Tape, Var};
+use crate::{Linear, Norm, Tape, Tensor, Var};
+
+/// Every token's choice of experts.
+pub struct Routing {
+    /// From the tokens' rows to the sorted rows.
+    into_experts: Grouping,
+    /// Each sorted row's softmax weight: [tokens * top_k, 1].
+    weights: Var,
+}
 
 impl Tape {
-    /// Sends each token to the experts of its `top_k` largest logits.
-    ///
-    /// Returns the groupings into and out of the experts, and each sorted row's softmax weight, [tokens * top_k, 1].
-    pub fn route(&self, logits: &Var, top_k: usize) -> Result<([Grouping; 2], Var)> {
-        let (routes, sorted) = self.backend().route(&logits.value, top_k)?;
+    /// Normalizes `x`, and sends each token to the experts of its `top_k` largest logits, `norm(x) · matrixᵀ`.
+    pub fn route(&self, x: &Var, norm: Norm, matrix: &Tensor, top_k: usize) -> Result<(Var, Routing)> {
+        let normalized = norm.output(self.engine(), &x.value)?;
+        let matrix = matrix.reshape((matrix.elem_count() / x.width(), x.width()))?;
+        let router = Router { norm, x: x.value.clone(), matrix, top_k };
+        let (routes, weights) = self.backend().route(&router, &normalized)?;
         let routes = Arc::new(routes);
-        let into = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
-        let weights = self.record_unary(Accumulator::onto(sorted), logits, move |backend, d_sorted, d_logits| {
-            backend.route_backward(&routes, d_sorted, d_logits)
-        });
-        Ok(([into.clone(), into.reversed()], Var { row_keys: None, ..weights }))
+        let into_experts = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
+
+        let mut outputs = [x.with_value(normalized.into_tensor()), Var::constant(weights)];
+        let dx = x.gradient.clone();
+        self.record_all(
+            &mut outputs,
+            |_| x.has_gradient(),
+            move |engine, gradients| {
+                let (Some(dx), [Some(dy), Some(d_weights)]) = (dx, &gradients[..]) else {
+                    bail!("a router's outputs must both go to the experts")
+                };
+                engine.backend.route_backward(
+                    &router,
+                    &routes,
+                    [&dy.value, &d_weights.value],
+                    &dx.sum_with_compact_copy(engine)?,
+                )
+            },
+        );
+        let [normalized, weights] = outputs;
+        Ok((normalized.with_compact_gradient(self.engine()), Routing { into_experts, weights }))
+    }
+
+    /// For each token, the sum over its experts of `down(weight · silu(gate) ∘ up)`, where `[gate, up] = gate_up(x)`.
+    /// `down` has the residual.
+    pub fn experts(&self, x: &Var, routing: Routing, gate_up: Linear, down: Linear) -> Result<Var> {
+        let engine = self.engine();
+        let Routing { into_experts, weights } = routing;
+        let out_of_experts = into_experts.reversed();
+        let (first, input) = Matmuls::new(engine, x, &[gate_up], into_experts)?;
+        let swiglu =
+            |parts: &[Part], product: &Product| self.backend().linear_swiglu(parts[0], product, &weights.value);
+        let [gate_and_up, hidden] = first.forward(self, &input, &[gate_up], swiglu)?;
+        let dx = x.gradient.clone();
+        let reaches_first =
+            self.is_recording() && (dx.is_some() || weights.has_gradient() || gate_up.low_rank.is_some());
+        let saved = reaches_first.then_some((first, gate_and_up));
+
+        let (second, hidden) = Matmuls::new(engine, &Var::constant(hidden), &[down], out_of_experts)?;
+        let summed = |parts: &[Part], product: &Product| self.backend().linear(parts, product, DType::F32);
+        let mut outputs = [x.with_value(second.forward(self, &hidden, &[down], summed)?.remove(0))];
+
+        let d_residual = down.residual.and_then(|residual| residual.gradient.clone());
+        let needed = reaches_first || down.low_rank.is_some() || d_residual.is_some();
+        self.record_all(
+            &mut outputs,
+            |_| needed,
+            move |engine, mut dys| {
+                let (first, gate_and_up) = saved.unzip();
+                let kernel = gate_and_up.map(|gate_and_up| {
+                    move |parts: &[Part], product: &Product| {
+                        let d_weights = Gradient::sum_or_scratch(&weights, engine)?;
+                        engine.backend.linear_swiglu_backward(
+                            parts[0],
+                            product,
+                            [&gate_and_up, &weights.value],
+                            &d_weights,
+                        )
+                    }
+                });
+                if let Some((d_gate_and_up, first)) = second.backward(engine, &dys, kernel)?.zip(first) {
+                    first.add_input_gradient(engine, &[Some(Var::constant(d_gate_and_up))], dx)?;
+                }
+                d_residual.zip(dys.remove(0)).map_or(Ok(()), |(gradient, dy)| gradient.add(engine, dy.value))
+            },
+        );
+        let [y] = outputs;
+        Ok(y)
     }
 
     /// `weight · silu(gate) ∘ up`, where each row of `gate_up` is the gate followed by `up`.

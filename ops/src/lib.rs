@@ -12,12 +12,14 @@ mod cache;
 mod delta_net;
 mod engine;
 mod experts;
+mod heads;
 mod linear;
 mod loss;
 mod norm;
 mod profile;
 mod row_index;
 mod rows;
+mod stream;
 mod tape;
 mod tensor;
 #[cfg(test)]
@@ -27,15 +29,19 @@ mod var;
 
 #[cfg(feature = "cuda")]
 pub use backend::cuda::Cuda;
-pub use backend::{GpuMemory, Grouping, Norm, ParameterUpdate, RotaryEmbedding, Weight};
+pub use backend::{GpuMemory, Norm, ParameterUpdate, RotaryEmbedding, Weight};
 pub use cache::{KvCache, Spans};
-pub use delta_net::{DeltaStates, DeltaWeights};
+pub use delta_net::{DeltaCache, DeltaStates, DeltaWeights};
 pub use engine::{Engine, Stopped};
+pub use experts::Routing;
+pub use heads::{HeadTransforms, Projected};
 pub use linear::{Linear, LowRank};
+pub use loss::{Logits, Token};
 pub use profile::{KernelTime, Profile};
 pub use row_index::RowIndex;
+pub use stream::WeightStream;
 pub use tape::Tape;
-pub use tensor::Tensor;
+pub use tensor::{Scalar, Tensor};
 pub use usage::Usage;
 pub use var::Var;
 pub use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, DeltaHeads, DeltaNet, Dtype, Segment};

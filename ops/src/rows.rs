@@ -16,6 +16,18 @@ impl Tape {
         Ok(Var { row_keys, ..self.record_unary(y, x, move |backend, dy, dx| backend.scatter_rows(dy, &rows, dx)) })
     }
 
+    /// Cuts `x` into consecutive matrices with these numbers of rows.
+    pub fn split_rows(&self, x: &Var, counts: &[usize]) -> Result<Vec<Var>> {
+        if counts.len() == 1 {
+            return Ok(vec![x.clone()]);
+        }
+        let mut rows = 0..x.rows();
+        counts
+            .iter()
+            .map(|&count| self.select_rows(x, &RowIndex::new(self.engine(), rows.by_ref().take(count))?))
+            .collect()
+    }
+
     /// Joins every `count` consecutive rows into one, without a copy.
     pub fn join_rows(&self, x: &Var, count: usize) -> Result<Var> {
         let row_keys = x.keys_of(self.engine(), (0..x.rows()).step_by(count))?;

@@ -98,7 +98,28 @@ impl Tape {
         if let Some(gradient) = gradient.clone() {
             self.push(move |engine| gradient.take()?.map_or(Ok(()), |dy| backward(engine, dy)));
         }
-        Var { gradient, row_keys: like.row_keys.clone(), ..Var::constant(value) }
+        Var { gradient, ..like.with_value(value) }
+    }
+
+    /// [`Tape::record`] for an op with several outputs, of which those that are `needed` get a gradient. `backward`
+    /// gets each output's, which is `None` where the loss does not depend on that output.
+    pub(crate) fn record_all(
+        &self,
+        outputs: &mut [Var],
+        needed: impl Fn(usize) -> bool,
+        backward: impl FnOnce(&Engine, Vec<Option<Var>>) -> Result<()> + 'static,
+    ) {
+        for (index, output) in outputs.iter_mut().enumerate() {
+            output.gradient = (needed(index) && self.is_recording()).then(|| Gradient::new(&output.value));
+        }
+        let gradients = Vec::from_iter(outputs.iter().map(|output| output.gradient.clone()));
+        if gradients.iter().any(Option::is_some) {
+            self.push(move |engine| {
+                let dys = gradients.iter().map(|gradient| gradient.as_ref().map_or(Ok(None), Gradient::take_var));
+                let dys = dys.collect::<Result<Vec<_>>>()?;
+                if dys.iter().any(Option::is_some) { backward(engine, dys) } else { Ok(()) }
+            });
+        }
     }
 
     /// [`Tape::record`] for an op with one input: `backward(backend, dy, dx)` adds to `dx`.

@@ -19,6 +19,9 @@ pub struct Tensor {
     pub(crate) dtype: DType,
 }
 
+/// An `f64` that stays on the device until [`crate::Engine::read`] asks for it, so that nothing waits for a GPU sooner.
+pub struct Scalar(pub(crate) Tensor);
+
 #[derive(Clone)]
 pub(crate) enum Storage {
     /// One-dimensional.
@@ -83,16 +86,6 @@ impl Tensor {
             #[cfg(feature = "cuda")]
             Storage::Cuda(gpu, _) => Ok(gpu.download_reals(self.on_device().into())?),
             Storage::Meta(_) => bail!("a meta tensor has no values"),
-        }
-    }
-
-    /// The value of an `f64` scalar, which is zero for a meta tensor. This waits for a GPU.
-    pub(crate) fn to_scalar(&self) -> Result<f64> {
-        match &self.storage {
-            Storage::Host(all) => Ok(all.to_vec1()?[self.offset]),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(gpu, _) => Ok(gpu.download(self.on_device().into())?[0]),
-            Storage::Meta(_) => Ok(0.0),
         }
     }
 

@@ -103,21 +103,47 @@ fn dropout_follows_a_row_wherever_it_stands() {
 }
 
 #[test]
+fn projections_that_share_an_input_have_masks_of_their_own() {
+    let weights = [4, 2, 2].map(|width| weight([1, width, 7], 20 + width));
+    check(&[(5, 7), (3, 7), (3, 4), (3, 7), (3, 2)], |tape, inputs| {
+        let x = inputs[0].clone().with_row_keys(tape.engine(), 10..15)?;
+        let first = low_rank(&inputs[1], &inputs[2], 0.4);
+        let last = LowRank { dropout_key: 6, ..low_rank(&inputs[3], &inputs[4], 0.4) };
+        let adapters = [Some(&first), None, Some(&last)];
+        let [q, k, v] =
+            tape.linears(&x, [0, 1, 2].map(|at| Linear { low_rank: adapters[at], ..Linear::new(&weights[at]) }))?;
+        tape.glu(Activation::Silu, q, tape.concat_columns([&k, &v])?)
+    });
+}
+
+#[test]
+fn a_fused_activation_equals_a_separate_one() {
+    let weight = weight([1, 300, 7], 20);
+    let bias = matrix(1, 300, 21);
+    let linear = Linear { bias: Some(&bias), ..Linear::new(&weight) };
+    let tape = Tape::inference(&engine());
+    for rows in [1, 13] {
+        let x = Var::constant(matrix(rows, 7, 22));
+        let separate = tape.activate(&tape.linear(&x, linear).unwrap(), Activation::Gelu).unwrap();
+        assert_eq!(
+            values(tape.activated_linear(&x, linear, Activation::Gelu).unwrap().value()),
+            values(separate.value())
+        );
+    }
+}
+
+#[test]
 fn experts_with_router_and_lora() {
     let gate_up = weight([5, 6, 7], 20);
     let down = weight([5, 7, 3], 21);
-    // Logits far enough apart that no step changes a choice; the last expert gets no token.
-    let spread = (0..20).map(|i| if i % 5 == 4 { -9.0 } else { ((i * 3 + i / 5) % 4) as f32 * 2.1 }).collect();
-    let spread = Var::constant(engine().tensor::<f32>(spread, (4, 5)).unwrap());
-    check(&[(4, 7), (4, 5), (10, 7), (10, 6), (10, 3), (10, 7)], |tape, inputs| {
-        let ([into, out_of], weights) =
-            tape.route(&tape.add_rows(&inputs[1], &[0], std::slice::from_ref(&spread))?, 2)?;
-        let first = low_rank(&inputs[2], &inputs[3], 0.0);
-        let second = low_rank(&inputs[4], &inputs[5], 0.0);
-        let x = &inputs[0];
-        let hidden = tape.linear(x, Linear { grouping: into, low_rank: Some(&first), ..Linear::new(&gate_up) })?;
-        let last = Linear { grouping: out_of, low_rank: Some(&second), residual: Some(x), ..Linear::new(&down) };
-        tape.linear(&tape.weighted_swiglu(hidden, weights)?, last)
+    let router = matrix(5, 7, 22);
+    check(&[(4, 7), (10, 7), (10, 6), (10, 3), (10, 7)], |tape, inputs| {
+        let norm = Norm { weight: matrix(1, 7, 23), bias: None, eps: 1e-6, keep_f32: false };
+        let (normalized, routing) = tape.route(&inputs[0], norm, &router, 2)?;
+        let first = low_rank(&inputs[1], &inputs[2], 0.0);
+        let second = low_rank(&inputs[3], &inputs[4], 0.0);
+        let last = Linear { low_rank: Some(&second), residual: Some(&inputs[0]), ..Linear::new(&down) };
+        tape.experts(&normalized, routing, Linear { low_rank: Some(&first), ..Linear::new(&gate_up) }, last)
     });
 }
 
@@ -138,11 +164,19 @@ fn activations() {
 }
 
 #[test]
-fn rotation_whole_and_partial() {
-    for pairs in [3, 2] {
-        let angles = noise(5 * pairs, 20);
-        let rotary = RotaryEmbedding::new(&engine(), [5, pairs], 6, |row, pair| angles[row * pairs + pair]).unwrap();
-        check(&[(5, 18)], |tape, x| tape.rotate(&x[0], rotary.clone()));
+fn heads_normalized_and_rotated_whole_or_in_part() {
+    for (pairs, has_norms) in [(3, false), (2, true)] {
+        let angles = noise(3 * pairs, 20);
+        let rotary = RotaryEmbedding::new(&engine(), [3, pairs], |row, pair| angles[row * pairs + pair]).unwrap();
+        let norms = [21, 22].map(|seed| Norm { weight: matrix(1, 6, seed), bias: None, eps: 1e-6, keep_f32: false });
+        let transforms =
+            HeadTransforms { head_dim: 6, norms: has_norms.then_some(norms), rotary: Some([rotary.clone(), rotary]) };
+        let mixed = |tape: &Tape, projected| {
+            let [q, k, v] = tape.prepare_heads(projected, &transforms)?;
+            tape.concat_columns([&tape.glu(Activation::Silu, q, k)?, &v])
+        };
+        check(&[(3, 12); 3], |tape, x| mixed(tape, Projected::Separate([0, 1, 2].map(|part| x[part].clone()))));
+        check(&[(3, 36)], |tape, x| mixed(tape, Projected::Joined(x[0].clone())));
     }
 }
 
@@ -184,7 +218,9 @@ fn cross_entropy_over_several_chunks() {
     let head = weight([1, 13, 3], 20);
     let rows = loss::LOGIT_ROWS + 5;
     let labels: Vec<_> = (0..rows as u32).map(|row| row * 7 % 13).collect();
-    check_loss(&[(rows, 3)], |tape, x| Ok(0.25 * tape.cross_entropy(&x[0], &head, &labels, 0.25)?));
+    check_loss(&[(rows, 3)], |tape, x| {
+        Ok(0.25 * engine().read([&tape.cross_entropy(&x[0], &head, &labels, 0.25)?])?[0])
+    });
 }
 
 #[test]

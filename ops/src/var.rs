@@ -33,7 +33,8 @@ impl RowKeys {
 /// A value's gradient. A backward step that holds only this, and not the [`Var`], lets the value be freed.
 #[derive(Clone)]
 pub(crate) struct Gradient {
-    sum: Arc<Mutex<Option<Tensor>>>,
+    /// As a constant, whose compact copy a kernel may already have written.
+    sum: Arc<Mutex<Option<Var>>>,
     shape: Shape,
     stored_as: DType,
 }
@@ -87,6 +88,11 @@ impl Var {
         self.gradient.as_ref().map_or(Ok(None), Gradient::take)
     }
 
+    /// A constant with this value's dropout keys.
+    pub(crate) fn with_value(&self, value: Tensor) -> Self {
+        Self { row_keys: self.row_keys.clone(), ..Self::constant(value) }
+    }
+
     /// The same values and gradient in rows of another width, without dropout keys.
     pub(crate) fn reshaped(&self, width: usize) -> Result<Self> {
         let value = self.value.reshape((self.value.elem_count() / width, width))?;
@@ -118,32 +124,51 @@ impl Gradient {
         Self { sum: Arc::default(), shape: value.shape().clone(), stored_as: value.dtype }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Tensor>> {
+    fn lock(&self) -> MutexGuard<'_, Option<Var>> {
         self.sum.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn take(&self) -> Result<Option<Tensor>> {
-        self.lock().take().map(|sum| sum.reshape(&self.shape)).transpose()
+        Ok(self.take_var()?.map(|sum| sum.value))
+    }
+
+    /// [`Gradient::take`] for a matmul, which can use the sum's compact copy.
+    pub(crate) fn take_var(&self) -> Result<Option<Var>> {
+        let reshaped =
+            |sum: Var| if *sum.value.shape() == self.shape { Ok(sum) } else { sum.reshaped(self.shape.dims()[1]) };
+        self.lock().take().map(reshaped).transpose()
     }
 
     /// The sum so far, for a kernel to add to.
     pub(crate) fn sum(&self, engine: &Engine) -> Result<Accumulator> {
         let mut sum = self.lock();
         let out = match &*sum {
-            Some(tensor) => Accumulator::onto(tensor.reshape(&self.shape)?),
+            Some(sum) => Accumulator::onto(sum.value.reshape(&self.shape)?),
             None => engine.backend.output(self.shape.clone(), self.stored_as)?,
         };
-        *sum = Some(out.clone());
+        *sum = Some(Var::constant(out.clone()));
         Ok(out)
+    }
+
+    /// [`Gradient::sum`] for a norm's backward kernel. That adds the last term of the residual stream's gradient, which
+    /// a matmul reads next, so it also writes the compact copy.
+    pub(crate) fn sum_with_compact_copy(&self, engine: &Engine) -> Result<Accumulator> {
+        let out = self.sum(engine)?;
+        let is_compact = out.dtype == engine.backend.compact_type(engine.dtype);
+        let copy =
+            (!is_compact).then(|| engine.compact_output(out.shape()).map(Accumulator::into_tensor)).transpose()?;
+        if let Some((sum, copy)) = self.lock().as_mut().zip(copy.clone()) {
+            sum.compact = Arc::new(copy.into());
+        }
+        Ok(out.with_rounded_copy(copy))
     }
 
     /// Adds `dy`, which nothing else may hold: the first one becomes the sum without a copy.
     pub(crate) fn add(&self, engine: &Engine, dy: Tensor) -> Result<()> {
-        let mut sum = self.lock();
-        match &*sum {
-            Some(sum) => engine.backend.add_scaled(&dy, 1.0, &Accumulator::onto(sum.clone()))?,
-            None => *sum = Some(dy),
+        if self.lock().is_some() {
+            return engine.backend.add_scaled(&dy, 1.0, &self.sum(engine)?);
         }
+        *self.lock() = Some(Var::constant(dy));
         Ok(())
     }
 

@@ -103,6 +103,11 @@ impl Frozen {
         self.bytes.populate(0..self.bytes.len());
     }
 
+    /// Takes a mapped weight out of resident memory, until it is read again.
+    pub fn release(&self) {
+        self.bytes.release(0..self.bytes.len());
+    }
+
     /// Copies the floats or codes of [`Frozen::elements`], from byte `offset` on, for a device that keeps a copy.
     pub fn read_stored(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         self.bytes.read_at(offset, out)

@@ -41,6 +41,23 @@ fn gelu_tanh(x: f32) -> Point {
     Point { value: x * gate, slope: gate * (1.0 + x * (1.0 - gate) * (x * x).mul_add(3.0 * GELU_B, GELU_A)) }
 }
 
+#[inline(always)]
+pub(super) fn activate_in_place(activation: Activation, values: &mut [f32]) {
+    match activation {
+        Activation::Silu => each(values, silu),
+        Activation::Gelu => each(values, gelu),
+        Activation::GeluTanh => each(values, gelu_tanh),
+        Activation::Sigmoid => each(values, logistic),
+    }
+}
+
+#[inline(always)]
+fn each(values: &mut [f32], function: fn(f32) -> Point) {
+    for x in values {
+        *x = function(*x).value;
+    }
+}
+
 /// Calls [`Cpu::map`] with a loop that is compiled for each activation. In `$body`, `$function` is that activation.
 macro_rules! map {
     ($cpu:expr, $activation:expr => $function:ident, $($rest:tt)+) => {

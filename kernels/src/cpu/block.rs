@@ -20,6 +20,18 @@ impl<'a> Block<'a> {
         Self { start: values.as_mut_ptr(), rows: values.len() / cols, cols, stride: cols, borrow: PhantomData }
     }
 
+    /// A new matrix, whose memory is not cleared first.
+    ///
+    /// # Safety
+    /// `fill` must write every value, and read none before it has written it.
+    pub(super) unsafe fn uninitialized(rows: usize, cols: usize, fill: impl FnOnce(Block)) -> Vec<f32> {
+        let mut values = Vec::with_capacity(rows * cols);
+        fill(Block { start: values.as_mut_ptr(), rows, cols, stride: cols, borrow: PhantomData });
+        // SAFETY: the capacity is there, and the caller vouches for the values.
+        unsafe { values.set_len(rows * cols) };
+        values
+    }
+
     pub(super) fn rows(&self) -> usize {
         self.rows
     }
@@ -55,6 +67,13 @@ impl<'a> Block<'a> {
     pub(super) fn row_pointer(&mut self, row: usize) -> *mut f32 {
         assert!(row < self.rows);
         self.start.wrapping_add(row * self.stride)
+    }
+
+    /// Unlike [`Block::row`], this may be given a row that is not initialized.
+    pub(super) fn write_row(&mut self, row: usize, values: &[f32]) {
+        assert_eq!(values.len(), self.cols);
+        // SAFETY: the row lies in this block, which nothing else borrows.
+        unsafe { self.row_pointer(row).copy_from_nonoverlapping(values.as_ptr(), self.cols) }
     }
 
     #[inline(always)]

@@ -1,40 +1,73 @@
-//! Attention of one new query for each sequence. The KV cache is read in place, as packing it would take longer.
+//! Attention of new queries to a KV cache. A task takes one sequence's queries in the heads that share a KV head.
+
+use std::cell::RefCell;
 
 use rayon::prelude::*;
 
-use super::math::{dot, exponentiate};
+use super::block::Block;
+use super::gemm::{Gemm, Target};
+use super::math::exponentiate;
+use super::pack::{Buffer, Panels, Word};
 use super::{Cpu, row};
-use crate::{AttentionInputs, CachedAttention};
+use crate::{AttentionInputs, CachedAttention, Matrix};
+
+thread_local!(static SCRATCH: RefCell<(Panels, [Buffer; 2])> = RefCell::default());
 
 impl Cpu {
     /// Writes `out`, shaped like `q`. `spans`: [queries, 2], the first row of each query's keys, and their number.
     pub fn cached_attention(self, problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
         let CachedAttention { heads, kv_heads, head_dim } = problem;
         assert!(out.len() == inputs.q.len() && 2 * out.len() == spans.len() * heads * head_dim);
-        // A task takes the query heads that share a KV head, and reads each key once for all of them.
-        let task_width = heads / kv_heads * head_dim;
-        out.par_chunks_mut(task_width).enumerate().for_each(|(task, out)| {
-            let [first, keys] = [0, 1].map(|field| spans[task / kv_heads * 2 + field] as usize);
-            let vector = |key: usize| (first + key) * kv_heads + task % kv_heads;
-            let mut scores = vec![0.0; heads / kv_heads * keys];
-            vectorized!(self, {
-                for key in 0..keys {
-                    for (head, q) in row(inputs.q, task, task_width).chunks_exact(head_dim).enumerate() {
-                        scores[head * keys + key] = dot(q, row(inputs.k, vector(key), head_dim));
+        let sharing = heads / kv_heads;
+        let mut out = Block::new(out, heads * head_dim);
+        let mut first_query = 0;
+        let mut tasks = Vec::new();
+        for spans in spans.as_chunks::<2>().0.chunk_by(|a, b| a[0] == b[0]) {
+            let mut out = out.take_rows(spans.len());
+            tasks.extend((0..kv_heads).map(|kv_head| (first_query, spans, kv_head, out.take_cols(sharing * head_dim))));
+            first_query += spans.len();
+        }
+
+        let gemm = Gemm { cpu: self, word: Word::F32 };
+        tasks.into_par_iter().for_each(|(first_query, spans, kv_head, mut out)| {
+            let first_key = spans[0][0] as usize;
+            let keys = spans.iter().map(|span| span[1] as usize).max().unwrap_or(0);
+            let [k, v] = [inputs.k, inputs.v].map(|cache| {
+                let of_head =
+                    Matrix::dense(cache, kv_heads * head_dim).slice_cols(kv_head * head_dim..(kv_head + 1) * head_dim);
+                of_head.slice_rows(first_key..first_key + keys)
+            });
+            SCRATCH.with_borrow_mut(|(panels, [vectors, scores])| {
+                // [queries * sharing, head_dim]: first the queries, and then their outputs.
+                let vectors = vectors.take(spans.len() * sharing * head_dim);
+                for (query, vectors) in (first_query..).zip(vectors.chunks_exact_mut(sharing * head_dim)) {
+                    vectors.copy_from_slice(row(inputs.q, query * kv_heads + kv_head, sharing * head_dim));
+                }
+                let scores = scores.take(spans.len() * sharing * keys);
+                panels.pack(self, gemm.word, k.t());
+                gemm.multiply_packed(
+                    Matrix::dense(vectors, head_dim),
+                    panels,
+                    Target::overwrite(Block::new(scores, keys)),
+                );
+                vectorized!(self, {
+                    for (index, scores) in scores.chunks_exact_mut(keys).enumerate() {
+                        let (seen, masked) = scores.split_at_mut(spans[index / sharing][1] as usize);
+                        let inverse_sum = exponentiate(seen, problem.scale()).1.recip();
+                        seen.iter_mut().for_each(|score| *score *= inverse_sum);
+                        masked.fill(0.0);
                     }
-                }
-                for scores in scores.chunks_exact_mut(keys) {
-                    let inverse_sum = exponentiate(scores, problem.scale()).1.recip();
-                    scores.iter_mut().for_each(|score| *score *= inverse_sum);
-                }
-                out.fill(0.0);
-                for key in 0..keys {
-                    for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
-                        let weight = scores[head * keys + key];
-                        let v = row(inputs.v, vector(key), head_dim);
-                        out.iter_mut().zip(v).for_each(|(out, v)| *out = weight.mul_add(*v, *out));
-                    }
-                }
+                });
+                panels.pack(self, gemm.word, v);
+                gemm.multiply_packed(
+                    Matrix::dense(scores, keys),
+                    panels,
+                    Target::overwrite(Block::new(vectors, head_dim)),
+                );
+                vectors
+                    .chunks_exact(sharing * head_dim)
+                    .enumerate()
+                    .for_each(|(query, vectors)| out.write_row(query, vectors));
             });
         });
     }

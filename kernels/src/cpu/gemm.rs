@@ -6,16 +6,21 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::block::Block;
+use super::epilogue::Epilogue;
 use super::few_rows::{self, FEW_ROWS};
 use super::pack::{Panels, Word, f32_row, f32_values};
-use super::simd::{TILE_ROWS, Tile};
+use super::simd::{PREFETCH_SPACING, TILE_ROWS, Tile};
+use super::unpack::for_each_cache_line;
 use crate::Matrix;
 
 /// The block of the right operand that is unpacked at a time is at most this many words by this many columns.
 const BLOCK_DEPTH: usize = 384;
 pub(super) const BLOCK_COLS: usize = 256;
 
-thread_local!(static PANELS: RefCell<Panels> = RefCell::default());
+/// The block that is being multiplied, and the addresses of the next block's cache lines.
+type Scratch = (Panels, Vec<*const u8>);
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 /// Where a product goes.
 pub(super) struct Target<'a> {
@@ -23,15 +28,16 @@ pub(super) struct Target<'a> {
     /// The row of `block` that each row of the product goes to, unless they go in order.
     pub(super) scatter: Option<&'a [u32]>,
     pub(super) accumulate: bool,
+    pub(super) epilogue: Epilogue<'a>,
 }
 
 impl<'a> Target<'a> {
     pub(super) fn overwrite(block: Block<'a>) -> Self {
-        Self { block, scatter: None, accumulate: false }
+        Self { block, scatter: None, accumulate: false, epilogue: Epilogue::default() }
     }
 
     pub(super) fn add_to(block: Block<'a>) -> Self {
-        Self { block, scatter: None, accumulate: true }
+        Self { accumulate: true, ..Self::overwrite(block) }
     }
 }
 
@@ -50,22 +56,40 @@ pub(super) struct Gemm {
 
 impl Gemm {
     /// `lhs · rhs`. `lhs` is already encoded as [`Word`]s. `rhs` has about [`BLOCK_COLS`] columns, and is packed here.
-    pub(super) fn multiply(self, lhs: Matrix, rhs: Matrix, mut target: Target) {
-        let depth = lhs.cols();
-        assert_eq!(depth, self.word.count(rhs.rows()));
-        if lhs.rows() <= FEW_ROWS && rhs.transposed {
-            assert!(target.accumulate);
-            return few_rows::add_product(self.cpu, self.word, lhs, rhs, target.block, target.scatter);
+    ///
+    /// While a block of `rhs` is multiplied, the next is prefetched. After the last comes the first of `following`.
+    pub(super) fn multiply(self, lhs: Matrix, rhs: Matrix, following: Option<Matrix>, mut target: Target) {
+        assert_eq!(lhs.cols(), self.word.count(rhs.rows()));
+        if lhs.rows() <= FEW_ROWS && !lhs.transposed {
+            return few_rows::multiply(self.cpu, self.word, lhs, rhs, target);
         }
-        PANELS.with_borrow_mut(|panels| {
-            // Cuts at multiples of 64 fall between the blocks of quantized formats.
-            for words in even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 64) {
-                let values = words.start * self.word.values()..(words.end * self.word.values()).min(rhs.rows());
-                panels.pack(self.cpu, self.word, rhs.slice_rows(values));
-                self.multiply_block(lhs.slice_cols(words), panels, 0, 0..panels.cols, &mut target);
+        let epilogue = std::mem::take(&mut target.epilogue);
+        SCRATCH.with_borrow_mut(|(panels, ahead)| {
+            let mut blocks = self.blocks(rhs).peekable();
+            while let Some((words, block)) = blocks.next() {
+                panels.pack(self.cpu, self.word, block);
+                if blocks.peek().is_none() {
+                    target.epilogue = epilogue;
+                }
+                ahead.clear();
+                let next = blocks.peek().cloned().or_else(|| self.blocks(following?).next());
+                if let Some((_, next)) = next {
+                    (0..next.extent[0]).for_each(|row| for_each_cache_line(&next, row, |line| ahead.push(line)));
+                }
+                self.multiply_block(lhs.slice_cols(words), panels, 0, 0..panels.cols, ahead, &mut target);
                 target.accumulate = true;
             }
         });
+    }
+
+    /// The parts of `rhs` that are packed at a time, each with its range of words.
+    fn blocks(self, rhs: Matrix<'_>) -> impl Iterator<Item = (Range<usize>, Matrix<'_>)> {
+        let depth = self.word.count(rhs.rows());
+        // Cuts at multiples of 64 fall between the blocks of quantized formats.
+        even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 64).map(move |words| {
+            let values = words.start * self.word.values()..(words.end * self.word.values()).min(rhs.rows());
+            (words, rhs.slice_rows(values))
+        })
     }
 
     /// `lhs · panels`, using only the first `lhs.cols()` rows of `panels`, and as many columns as the target has.
@@ -74,14 +98,23 @@ impl Gemm {
         let width = target.block.cols();
         for words in even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 1) {
             for cols in even_pieces(width, width.div_ceil(BLOCK_COLS), self.cpu.panel_width()) {
-                self.multiply_block(lhs.slice_cols(words.clone()), panels, words.start, cols, &mut target);
+                self.multiply_block(lhs.slice_cols(words.clone()), panels, words.start, cols, &[], &mut target);
             }
             target.accumulate = true;
         }
     }
 
     /// A few rows of `lhs` stay in L1 while they are multiplied by every panel in `cols`, from row `first_word` on.
-    fn multiply_block(self, lhs: Matrix, panels: &Panels, first_word: usize, cols: Range<usize>, target: &mut Target) {
+    /// The last tiles prefetch the cache lines `ahead`.
+    fn multiply_block(
+        self,
+        lhs: Matrix,
+        panels: &Panels,
+        first_word: usize,
+        cols: Range<usize>,
+        mut ahead: &[*const u8],
+        target: &mut Target,
+    ) {
         let rows = lhs.rows();
         let depth = lhs.cols();
         let width = self.cpu.panel_width();
@@ -97,6 +130,8 @@ impl Gemm {
         };
         let words = panels.words();
         let stride = panels.stride(self.cpu);
+        let lines_per_tile = depth / PREFETCH_SPACING;
+        let mut tiles_left = rows.div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
         for first in (0..rows).step_by(TILE_ROWS) {
             let tile_rows: [usize; TILE_ROWS] = std::array::from_fn(|i| (first + i).min(rows - 1));
             let out = tile_rows.map(|row| target.block.row_pointer(target.scatter.map_or(row, |to| to[row] as usize)));
@@ -109,15 +144,22 @@ impl Gemm {
                 rows: TILE_ROWS.min(rows - first),
                 cols: 0,
                 accumulate: target.accumulate,
+                ahead: &[],
             };
             let mut panel = cols.start / width;
             while panel * width < cols.end {
                 tile.panel = words[panel * stride + first_word * width..][..depth * width].as_ptr();
                 tile.out = out.map(|row| row.wrapping_add(panel * width));
                 tile.cols = width.min(cols.end - panel * width);
+                tiles_left -= 1;
+                let lines = ahead.len().saturating_sub(tiles_left * lines_per_tile).min(lines_per_tile);
+                (tile.ahead, ahead) = ahead.split_at(lines);
                 // SAFETY: the inputs were sliced to the lengths that the tile reads, and `cols` lies in the block.
                 unsafe { self.cpu.multiply_tile(&tile, self.word == Word::Pair) };
                 panel += 1;
+            }
+            if !target.epilogue.is_empty() {
+                (first..first + tile.rows).for_each(|row| target.epilogue.apply(self.cpu, row, target.block.row(row)));
             }
         }
     }

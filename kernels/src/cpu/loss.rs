@@ -1,9 +1,9 @@
-//! Softmax cross-entropy.
+//! The softmax over a vocabulary: the cross-entropy, and the greedy token.
 
 use rayon::prelude::*;
 
 use super::Cpu;
-use super::math::exponentiate;
+use super::math::{exponentiate, max, probability, sum_of};
 
 impl Cpu {
     /// Returns the summed loss, and replaces `logits`, [labels, vocabulary], by its gradient: `softmax - one_hot`.
@@ -20,5 +20,19 @@ impl Cpu {
             })
         });
         losses.collect::<Vec<_>>().iter().sum()
+    }
+
+    /// Writes each row's first column with the largest logit, and that column's log-probability. The column is exact
+    /// as an `f32`, since no vocabulary has 2^24 tokens. A NaN or an infinity in the row makes the log-probability NaN.
+    pub fn most_likely(self, logits: &[f32], columns: &mut [f32], logprobs: &mut [f32]) {
+        (logits.par_chunks(logits.len() / columns.len()), columns, logprobs).into_par_iter().for_each(
+            |(logits, column, logprob)| {
+                vectorized!(self, {
+                    let largest = max(logits);
+                    *column = logits.iter().position(|&logit| logit == largest).unwrap_or(0) as f32;
+                    *logprob = -sum_of(logits, logits, |logit, _| probability(logit - largest)).ln();
+                });
+            },
+        );
     }
 }

@@ -98,7 +98,7 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// The largest value, ignoring NaN.
 #[inline(always)]
-fn max(values: &[f32]) -> f32 {
+pub(super) fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |x, _| x, |best, x| if x > best { x } else { best })
 }
 

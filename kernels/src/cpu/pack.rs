@@ -10,7 +10,7 @@ use super::unpack::prefetch_row;
 use crate::{Dtype, Elements, Matrix};
 
 /// While a row is unpacked, the row this far ahead is prefetched.
-const PREFETCH_ROWS: usize = 6;
+pub(super) const PREFETCH_ROWS: usize = 6;
 
 /// What one word holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +60,23 @@ impl Word {
         }
         if let [last] = *odd {
             out[pairs.len()] = pair(last, 0.0);
+        }
+    }
+
+    /// [`Word::encode_along`] for a stored row of `matrix`. `values` is scratch space for the decoded row.
+    #[inline(always)]
+    pub(super) fn encode_stored_row(self, cpu: Cpu, matrix: &Matrix, row: usize, values: &mut [f32], out: &mut [f32]) {
+        match (self, matrix.elements) {
+            (Self::F32, _) => cpu.unpack_row(matrix, row, out),
+            // Two stored values already are a word.
+            (Self::Pair, Elements::Bf16(stored)) if values.len() == 2 * out.len() => {
+                let start = matrix.stored_row(row) * matrix.stride + matrix.origin[1];
+                bytemuck::cast_slice_mut(out).copy_from_slice(&stored[start..][..values.len()]);
+            }
+            _ => {
+                cpu.unpack_row(matrix, row, values);
+                self.encode_along(cpu, values, out);
+            }
         }
     }
 
@@ -167,11 +184,8 @@ impl Panels {
                 prefetch_row(matrix, col + PREFETCH_ROWS);
                 if col >= self.cols {
                     out.fill(0.0);
-                } else if word == Word::F32 {
-                    cpu.unpack_row(matrix, col, &mut out[..self.depth]);
                 } else {
-                    cpu.unpack_row(matrix, col, values);
-                    word.encode_along(cpu, values, out);
+                    word.encode_stored_row(cpu, matrix, col, values, &mut out[..self.depth]);
                 }
             }
             cpu.transpose(strip, &mut words[first / width * stride + first % width..], width);

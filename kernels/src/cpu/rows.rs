@@ -21,11 +21,6 @@ impl Cpu {
         );
     }
 
-    /// Adds `bias` to every row of `out`.
-    pub fn add_bias(self, bias: &[f32], out: &mut [f32]) {
-        for_each_row!(self, out, bias.len(), |_, out| add(bias, out));
-    }
-
     /// `out[i] += x[index[i]]`
     pub fn gather_rows(self, x: &[f32], index: &[u32], width: usize, out: &mut [f32]) {
         for_each_row!(self, out, width, |i, out| add(row(x, index[i] as usize, width), out));
@@ -53,6 +48,6 @@ impl Cpu {
 }
 
 #[inline(always)]
-fn add(x: &[f32], out: &mut [f32]) {
+pub(super) fn add(x: &[f32], out: &mut [f32]) {
     out.iter_mut().zip(x).for_each(|(out, x)| *out += x);
 }

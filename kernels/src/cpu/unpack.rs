@@ -150,9 +150,14 @@ fn unpack_fp8(cpu: Cpu, codes: &[u8], scales: &[f32], first_run: usize, run: usi
 /// Prefetches a stored row of the window. The window's rows are too short for the hardware prefetcher to follow.
 #[inline(always)]
 pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
-    if row >= matrix.extent[0] {
-        return;
+    if row < matrix.extent[0] {
+        for_each_cache_line(matrix, row, prefetch);
     }
+}
+
+/// Calls `visit` with an address in each cache line that a stored row of the window needs.
+#[inline(always)]
+pub(super) fn for_each_cache_line(matrix: &Matrix, row: usize, mut visit: impl FnMut(*const u8)) {
     let row = matrix.stored_row(row);
     let cols = matrix.stride;
     let col = matrix.origin[1];
@@ -164,21 +169,21 @@ pub(super) fn prefetch_row(matrix: &Matrix, row: usize) {
         Elements::F16(values) => (values.as_ptr().cast(), 2 * at, 16),
         Elements::Fp8 { codes, .. } => (codes.as_ptr(), at, 8),
         Elements::Nf4 { codes, scales } => {
-            prefetch(scales.as_ptr().wrapping_add(at / nf4::BLOCK));
+            visit(scales.as_ptr().wrapping_add(at / nf4::BLOCK).cast());
             (codes.as_ptr(), at / 2, 4)
         }
         Elements::Affine(Affine { bits, codes, group, coding, lines, .. }) => {
             let first = lines.as_ptr().wrapping_add(divided(at, group) * coding.words());
             // Lines are decoded 16 at a time, which may span two cache lines.
-            [first, first.wrapping_add(15)].into_iter().for_each(prefetch);
+            [first, first.wrapping_add(15)].into_iter().for_each(|line| visit(line.cast()));
             (codes.as_ptr(), in_padded_rows(bits), bits)
         }
         Elements::Fp4(Fp4 { codes, scales, .. }) => {
-            prefetch(scales.as_ptr().wrapping_add(at / fp4::BLOCK));
+            visit(scales.as_ptr().wrapping_add(at / fp4::BLOCK));
             (codes.as_ptr(), in_padded_rows(4), 4)
         }
     };
     for offset in (0..matrix.extent[1] * bits / 8 + 63).step_by(64) {
-        prefetch(bytes.wrapping_add(start + offset));
+        visit(bytes.wrapping_add(start + offset));
     }
 }

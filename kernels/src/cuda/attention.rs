@@ -101,32 +101,26 @@ impl Gpu {
             [out.len, d_out.len, dq.len] == [q.len; 3] && [dk.len, dv.len] == [k.len; 2] && logsumexp.len == vectors
         );
         let mut means = self.allocate::<f32>(vectors)?;
-        let launch = Launch::per_row("attention_means", vectors, head_dim);
-        self.launch(launch, &[&Either(out), &Either(d_out), &(vectors as u64), &head_dim, &means.blank()])?;
-
-        let launch_both = |for_queries: Launch, for_keys: Launch, saved: &dyn Argument, gradients: [ViewMut; 3]| {
-            let [dq, dk, dv] = gradients.map(Either);
-            self.launch(for_queries.flops(problem.flops(3)), &[&uploaded, saved, &dq])?;
-            self.launch(for_keys.flops(problem.flops(4)), &[&uploaded, saved, &dk, &dv])
-        };
         let outputs = [dq.address, dk.address, dv.address];
+        let [query_flops, key_flops] = [3, 4].map(|products| problem.flops(products));
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "backward", &outputs) {
             let rounded = self.heads_in_bf16(inputs, head_dim)?;
-            return launch_both(
-                uploaded.fused(self, &format!("{kernel}_q"), size, |segment| segment.queries, problem.heads)?,
-                uploaded.fused(self, &format!("{kernel}_kv"), size, |segment| segment.keys, problem.kv_heads)?,
-                &(views_of::<4>(&rounded).map(View::bf16_bits), logsumexp, means.view()),
-                [dq, dk, dv],
-            );
+            let saved = (views_of::<4>(&rounded).map(View::bf16_bits), logsumexp, means.view());
+            let [for_queries, for_keys] = ["q", "kv"].map(|side| format!("{kernel}_{side}"));
+            let launch = uploaded.fused(self, &for_queries, size, |segment| segment.queries, problem.heads)?;
+            self.launch(launch.flops(query_flops), &[&uploaded, &saved, &Either(out), &Either(dq)])?;
+            let launch = uploaded.fused(self, &for_keys, size, |segment| segment.keys, problem.kv_heads)?;
+            return self.launch(launch.flops(key_flops), &[&uploaded, &saved, &Either(dk), &Either(dv)]);
         }
+        let launch = Launch::per_row("attention_means", vectors, head_dim);
+        self.launch(launch, &[&Either(out), &Either(d_out), &(vectors as u64), &head_dim, &means.blank()])?;
         let rounded = self.heads_in_f32(inputs, head_dim, dtype)?;
-        self.through_f32([dq, dk, dv], |gradients| {
-            launch_both(
-                Launch::warp_per_row("plain_attention_backward_q", vectors),
-                Launch::warp_per_row("plain_attention_backward_kv", k.rows(head_dim)),
-                &(views_of::<4>(&rounded), logsumexp, means.view()),
-                gradients,
-            )
+        let saved = (views_of::<4>(&rounded), logsumexp, means.view());
+        self.through_f32([dq, dk, dv], |[dq, dk, dv]| {
+            let launch = Launch::warp_per_row("plain_attention_backward_q", vectors);
+            self.launch(launch.flops(query_flops), &[&uploaded, &saved, &dq])?;
+            let launch = Launch::warp_per_row("plain_attention_backward_kv", k.rows(head_dim));
+            self.launch(launch.flops(key_flops), &[&uploaded, &saved, &dk, &dv])
         })
     }
 

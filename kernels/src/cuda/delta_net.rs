@@ -1,4 +1,5 @@
-//! Gated DeltaNet, always in `f32`. `device/delta_net.cu` explains the algorithm.
+//! Gated DeltaNet. Its scans go token by token in `f32` (`device/delta_net.cu`), or on the fast path a chunk at a time
+//! on tensor cores (`device/delta_chunk.cu`).
 
 use std::sync::Arc;
 
@@ -9,10 +10,15 @@ use crate::{Carried, DeltaHeads, DeltaInputs, DeltaNet, Dtype, Segment};
 // As in `delta_net.cu`.
 const LINE_LANES: usize = 8;
 const LONGEST_LINE: usize = 128;
+// As in `delta_chunk.cu`: the tokens in a chunk, and the floats in its `Scores`.
+const CHUNK: usize = 16;
+const SCORES_LEN: usize = 4 * CHUNK * CHUNK + 3 * CHUNK;
+/// Sequences that are no longer than this on average, as in a decode step, go token by token.
+const FEW_TOKENS: usize = 4;
 
 type CarriedState<'a> = Option<Carried<View<'a, u32>, ViewMut<'a>>>;
 
-/// A problem whose sequences' offsets have been uploaded. It encodes as `DeltaNet` in `delta_net.cu`.
+/// A problem whose sequences' offsets have been uploaded. It encodes as `DeltaNet` in `delta_net.cuh`.
 struct Uploaded {
     heads: DeltaHeads,
     starts: Arc<Buffer<u32>>,
@@ -29,7 +35,7 @@ impl Argument for Uploaded {
     }
 }
 
-/// Encodes as `Carried` in `delta_net.cu`.
+/// Encodes as `Carried` in `delta_net.cuh`.
 struct Slots<'a> {
     carried: Option<&'a Carried<View<'a, u32>, ViewMut<'a>>>,
     states_len: usize,
@@ -41,6 +47,7 @@ impl Argument for Slots<'_> {
         let count = states.map_or(0, |states| states.rows(self.states_len));
         let recent = self.carried.map(|carried| carried.recent.view());
         (self.carried.map(|carried| carried.slots), count, recent, states).encode(words);
+        self.carried.is_some_and(|carried| carried.advances).encode(words);
     }
 }
 
@@ -55,6 +62,12 @@ impl Uploaded {
         let threads = self.sequences * self.heads.value_heads * lines * LINE_LANES;
         Launch::new(kernel, threads.div_ceil(THREADS), THREADS)
             .flops(2 * products * self.rows * self.heads.states_len())
+    }
+
+    /// [`Uploaded::scan`] for a kernel in `delta_chunk.cu`, which takes three tensor-core products for each one.
+    fn chunked_scan<'a>(&self, kernel: &'a str, products: usize) -> Launch<'a> {
+        Launch::new(kernel, self.sequences * self.heads.value_heads, THREADS)
+            .flops(6 * products * self.rows * self.heads.states_len())
     }
 
     fn slots<'a>(&self, carried: &'a CarriedState<'a>) -> Slots<'a> {
@@ -79,15 +92,25 @@ impl Gpu {
         let net = self.upload_delta_net(problem, inputs)?;
         let heads = problem.heads;
         assert_eq!(out.len, net.rows * heads.outputs());
-        if let Some(Carried { slots, recent, states }) = &carried {
+        if let Some(Carried { slots, recent, states, .. }) = &carried {
             let slot_count = states.view().rows(heads.states_len());
             assert!(slots.len == net.sequences && recent.len == slot_count * heads.recent_len());
         }
         let slots = net.slots(&carried);
         let [prepared, gates] = self.prepare(&net, inputs, &carried)?;
-        let launch = net.scan("delta_forward", heads.value_dim, 3);
-        self.launch(launch, &[&net, &prepared.view(), &gates.view(), &slots, &false, &Either(out.blank())])?;
-        if carried.is_none() {
+        let out = Either(out.blank());
+        if self.is_chunked(&net, inputs) {
+            let saved = ([prepared.view(), gates.view()], [None::<View>; 3]);
+            let scores = self.chunk_scores(&net, &saved)?;
+            self.launch(
+                net.chunked_scan("delta_chunk_forward", 3),
+                &[&net, &saved, &scores.view(), &slots, &false, &out],
+            )?;
+        } else {
+            let launch = net.scan("delta_forward", heads.value_dim, 3);
+            self.launch(launch, &[&net, &prepared.view(), &gates.view(), &slots, &false, &out])?;
+        }
+        if carried.as_ref().is_none_or(|carried| !carried.advances) {
             return Ok(());
         }
         let launch = Launch::per_value("delta_remember", net.sequences * heads.channels());
@@ -115,14 +138,32 @@ impl Gpu {
         let saved = [prepared.view(), gates.view(), aligned.view()];
         let mut w = self.allocate::<f32>(d_out.len)?;
         let mut du = self.allocate::<f32>(d_out.len)?;
-        let launch = net.scan("delta_forward", heads.value_dim, 2);
-        self.launch(launch, &[&net, &saved[0], &saved[1], &net.slots(&None), &true, &w.blank()])?;
-        let launch = net.scan("delta_backward_writes", heads.value_dim, 3);
-        self.launch(launch, &[&net, &(saved, [None::<View>; 2]), &du.blank()])?;
+        let is_chunked = self.is_chunked(&net, inputs);
+        let known = (saved, [None::<View>; 2]);
+        if is_chunked {
+            let scores = self.chunk_scores(&net, &known)?;
+            let launch = net.chunked_scan("delta_chunk_forward", 2);
+            self.launch(launch, &[&net, &known, &scores.view(), &net.slots(&None), &true, &w.blank()])?;
+            self.launch(
+                net.chunked_scan("delta_chunk_backward_writes", 3),
+                &[&net, &known, &scores.view(), &du.blank()],
+            )?;
+        } else {
+            let launch = net.scan("delta_forward", heads.value_dim, 2);
+            self.launch(launch, &[&net, &saved[0], &saved[1], &net.slots(&None), &true, &w.blank()])?;
+            self.launch(net.scan("delta_backward_writes", heads.value_dim, 3), &[&net, &known, &du.blank()])?;
+        }
 
         let saved = (saved, w.view(), du.view());
         let mut partials = self.allocate::<f32>(3 * vectors * heads.key_dim)?;
-        self.launch(net.scan("delta_backward_keys", heads.key_dim, 6), &[&net, &saved, &partials.blank()])?;
+        if is_chunked {
+            let scores = self.chunk_scores(&net, &saved)?;
+            for kernel in ["delta_chunk_backward_reads", "delta_chunk_backward_keys"] {
+                self.launch(net.chunked_scan(kernel, 3), &[&net, &saved, &scores.view(), &partials.blank()])?;
+            }
+        } else {
+            self.launch(net.scan("delta_backward_keys", heads.key_dim, 6), &[&net, &saved, &partials.blank()])?;
+        }
         let mut d_sums = self.allocate::<f32>(vectors)?;
         let launch = Launch::warp_per_row("delta_backward_gates", vectors);
         self.launch(launch, &[&net, &saved, &partials.view(), &d_sums.blank(), &Either(d_strengths)])?;
@@ -136,6 +177,18 @@ impl Gpu {
         self.launch(launch, &[&net, &x, &filters, &saved, &partials.view(), &d_sums.blank()])?;
         let launch = Launch::per_row("delta_backward_convolve", net.rows, heads.channels());
         self.launch(launch, &[&net, &filters, &d_sums.view(), &Either(d_qkv)])
+    }
+
+    fn is_chunked(&self, net: &Uploaded, inputs: DeltaInputs<View>) -> bool {
+        inputs.qkv.in_bf16 && net.rows > FEW_TOKENS * net.sequences && self.trusts("delta_chunk")
+    }
+
+    /// The `Scores` of every chunk and head. `saved` encodes as `Backward` in `delta_net.cuh`.
+    fn chunk_scores(&self, net: &Uploaded, saved: &dyn Argument) -> Result<Buffer> {
+        let count = (net.rows / CHUNK + net.sequences) * net.heads.value_heads;
+        let mut scores = self.allocate(count * SCORES_LEN)?;
+        self.launch(Launch::warp_per_row("delta_chunk_scores", count), &[net, saved, &scores.blank()])?;
+        Ok(scores)
     }
 
     /// Computes the queries, keys and values that the delta rule takes, and each token's decay and strength.

@@ -1,6 +1,7 @@
 //! A kernel's grid and arguments, and its launch.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 
 use cudarc::driver::result;
@@ -65,6 +66,11 @@ impl<'a> Launch<'a> {
     pub(super) fn warp_per_row(name: &'a str, rows: usize) -> Self {
         let blocks = rows.div_ceil(THREADS / WARP);
         Self { threads: [WARP, THREADS / WARP], ..Self::new(name, blocks, THREADS) }.shape([rows, 0, 0])
+    }
+
+    /// Gives each row of a [`Launch::per_row`] this much shared memory.
+    pub(super) fn shared_per_row(self, bytes: usize) -> Self {
+        Self { shared_bytes: self.threads[1] * bytes, ..self }
     }
 
     /// Sets the shape under which a profile lists the launch.
@@ -159,6 +165,17 @@ impl Argument for Either<ViewMut<'_>> {
 }
 
 /// A null pointer for `None`.
+impl Argument for Option<Either<ViewMut<'_>>> {
+    fn encode(&self, words: &mut Vec<u64>) {
+        self.as_ref().unwrap_or(&Either(ViewMut::new(0, 0))).encode(words);
+    }
+
+    fn traffic(&self) -> usize {
+        self.as_ref().map_or(0, Either::traffic)
+    }
+}
+
+/// A null pointer for `None`.
 impl<T> Argument for Option<View<'_, T>> {
     fn encode(&self, words: &mut Vec<u64>) {
         self.unwrap_or(View::new(0, 0)).encode(words);
@@ -213,6 +230,34 @@ impl<A: Argument> Argument for Partly<A> {
 
     fn traffic(&self) -> usize {
         self.argument.traffic() * self.part.min(self.whole) / self.whole.max(1)
+    }
+}
+
+/// Encodes as `Batch` in `common.cuh`.
+pub(super) struct Batch<A, const MOST: usize> {
+    jobs: Vec<A>,
+    /// The bytes that a job reads from L2, because an earlier job has the same input.
+    repeated_bytes: usize,
+}
+
+impl<A, const MOST: usize> Batch<A, MOST> {
+    /// `inputs` are the views that several jobs may share.
+    pub(super) fn new<'a>(jobs: Vec<A>, inputs: impl IntoIterator<Item = View<'a>>) -> Self {
+        assert!((1..=MOST).contains(&jobs.len()));
+        let mut seen = BTreeSet::new();
+        let repeated = inputs.into_iter().filter(|input| !seen.insert((input.address, input.len)));
+        Self { jobs, repeated_bytes: repeated.map(View::bytes).sum() }
+    }
+}
+
+impl<A: Argument, const MOST: usize> Argument for Batch<A, MOST> {
+    fn encode(&self, words: &mut Vec<u64>) {
+        self.jobs.iter().cycle().take(MOST).for_each(|job| job.encode(words));
+        self.jobs.len().encode(words);
+    }
+
+    fn traffic(&self) -> usize {
+        self.jobs.iter().map(A::traffic).sum::<usize>() - self.repeated_bytes
     }
 }
 

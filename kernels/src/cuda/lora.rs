@@ -3,12 +3,15 @@
 //! A LoRA `factor` is `f32`, [groups * rank, width]. `narrow` is [product rows, rank], and `wide` is [any, width].
 
 use super::blas::Operand;
-use super::launch::{Argument, Either, Launch, WARP};
+use super::launch::{Argument, Batch, Launch, WARP};
 use super::{Buffer, Dropout, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;
 
 /// `lora_outer` gets one warp for this many of a group's rows, up to the most warps that its block may have.
 const OUTER_ROWS_PER_WARP: usize = 32;
+/// As in `lora.cu`: the most jobs in one launch.
+const MOST_DOWN_JOBS: usize = 3;
+const MOST_OUTER_JOBS: usize = 6;
 
 /// An input, and the dropout to apply as it is read.
 #[derive(Clone, Copy)]
@@ -33,7 +36,40 @@ pub struct Addends<'a> {
     pub update: Option<Update<'a>>,
 }
 
+/// `out += scale · wide · factor[g]ᵀ`, in the product's row order.
+pub struct LoraDown<'a> {
+    pub wide: Masked<'a>,
+    pub factor: Matrices<'a>,
+    pub scale: f32,
+    pub out: ViewMut<'a>,
+}
+
+/// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of `wide`.
+pub struct LoraOuter<'a> {
+    pub narrow: View<'a>,
+    pub rank: usize,
+    pub wide: Masked<'a>,
+    /// The jobs of one call have the same groups, but may differ in whether they gather.
+    pub grouping: Grouping<'a>,
+    pub out: ViewMut<'a>,
+}
+
+impl LoraOuter<'_> {
+    /// The product's rows, and the width of `wide`.
+    fn shape(&self) -> [usize; 2] {
+        let rows = self.narrow.rows(self.rank);
+        let width = self.out.view().width(self.grouping.count() * self.rank);
+        assert_eq!(rows, self.grouping.product_rows(self.wide.rows(width)));
+        [rows, width]
+    }
+}
+
 impl Masked<'_> {
+    /// Encodes as `Wide` in `lora.cu`.
+    fn argument(self, width: usize, grouping: Grouping) -> impl Argument {
+        (self.x.bf16_bits(), self.dropout, grouping.gather_from(self.rows(width)), width)
+    }
+
     /// Whether the fast kernels can take the input, which they read as aligned runs of 16 bytes of bf16.
     fn has_whole_runs(&self, width: usize) -> bool {
         self.x.in_bf16 && width.is_multiple_of(8) && self.x.address.is_multiple_of(16)
@@ -47,7 +83,7 @@ impl Masked<'_> {
 }
 
 impl Addends<'_> {
-    /// Encodes as `Addends` in `accumulator.cuh`, for an output of this shape.
+    /// Encodes as `Addends` in `product.cuh`, for an output of this shape.
     pub(super) fn argument(&self, groups: usize, [rows, width]: [usize; 2]) -> impl Argument {
         let Self { residual, bias, update } = *self;
         let rank = update.map_or(0, |update| update.factor.rows(groups * width));
@@ -65,70 +101,72 @@ impl Addends<'_> {
         self.update.map_or(0, |update| 2 * rows * update.factor.len / groups)
     }
 
-    /// The tensor-core kernels read and write aligned pairs.
-    pub(super) fn have_aligned_pairs(&self, width: usize, out: &ViewMut) -> bool {
-        let mut addresses = [self.residual, self.bias, Some(out.view())].into_iter().flatten().map(|view| view.address);
-        width.is_multiple_of(2) && addresses.all(|address| address.is_multiple_of(8))
+    pub(super) fn is_empty(&self) -> bool {
+        self.residual.is_none() && self.bias.is_none() && self.update.is_none()
     }
 }
 
 impl Gpu {
-    /// `out += scale · wide · factor[g]ᵀ`, in the product's row order.
-    pub fn lora_down(
-        &self,
-        wide: Masked,
-        factor: Matrices,
-        scale: f32,
-        grouping: Grouping,
-        dtype: Dtype,
-        out: ViewMut,
-    ) -> Result<()> {
-        let [groups, rank, width] = factor.shape;
-        let inputs = wide.rows(width);
+    pub fn lora_down(&self, jobs: Vec<LoraDown>, grouping: Grouping, dtype: Dtype) -> Result<()> {
         let grouping = Grouping { scatter: false, ..grouping };
-        let rows = grouping.product_rows(inputs);
-        assert!(groups == grouping.count() && factor.data.len == 4 * groups * rank * width && out.len == rows * rank);
-        let is_aligned = wide.has_whole_runs(width) && factor.data.address.is_multiple_of(16);
-        if dtype == Dtype::Bf16 && is_aligned && self.trusts("lora_down") {
-            let tiling = self.tiling("lora_down")?;
-            let blocks = grouping.row_tiles(rows, tiling.rows) * rank.div_ceil(tiling.cols);
-            let launch = Launch::tiled("lora_down", blocks, tiling).product([rows, width, rank]);
-            let x = wide.x.bf16_bits();
-            let groups = grouping.groups(rows);
-            let gather = grouping.gather_from(inputs);
-            let dropout = wide.dropout;
-            return self.launch(launch, &[&x, &dropout, &factor.data, &rank, &width, &scale, &groups, &gather, &out]);
+        let rows = grouping.product_rows(jobs[0].wide.rows(jobs[0].factor.shape[2]));
+        let mut is_fast = dtype == Dtype::Bf16 && jobs.len() <= MOST_DOWN_JOBS && self.trusts("lora_down");
+        for LoraDown { wide, factor, out, .. } in &jobs {
+            let [groups, rank, width] = factor.shape;
+            assert!(groups == grouping.count() && factor.data.len == 4 * groups * rank * width);
+            assert!(grouping.product_rows(wide.rows(width)) == rows && out.len == rows * rank);
+            is_fast &= wide.has_whole_runs(width) && factor.data.address.is_multiple_of(16);
         }
-        let masked = self.masked(wide)?;
-        let mut product = self.allocate(out.len)?;
-        self.matmul(masked.as_ref().map_or(wide.x, Buffer::view), factor.t(), grouping, dtype, product.blank())?;
-        self.add_scaled(product.view(), scale, out)
+        if !is_fast {
+            return jobs.into_iter().try_for_each(|LoraDown { wide, factor, scale, out }| {
+                let masked = self.masked(wide)?;
+                let mut product = self.allocate(out.len)?;
+                self.matmul(
+                    masked.as_ref().map_or(wide.x, Buffer::view),
+                    factor.t(),
+                    grouping,
+                    dtype,
+                    product.blank(),
+                )?;
+                self.add_scaled(product.view(), scale, out)
+            });
+        }
+        let tiling = self.tiling("lora_down")?;
+        let largest_rank = jobs.iter().map(|job| job.factor.shape[1]).max().unwrap_or(0);
+        let blocks = jobs.len() * grouping.row_tiles(rows, tiling.rows) * largest_rank.div_ceil(tiling.cols);
+        let widths = jobs.iter().map(|job| job.factor.shape[2]).sum();
+        let launch = Launch::tiled("lora_down", blocks, tiling).product([rows, widths, largest_rank]);
+        let inputs = Vec::from_iter(jobs.iter().map(|job| job.wide.x));
+        let arguments = jobs.into_iter().map(|LoraDown { wide, factor, scale, out }| {
+            (wide.argument(factor.shape[2], grouping), (factor.data, factor.shape[1], scale), out)
+        });
+        self.launch(launch, &[&Batch::<_, MOST_DOWN_JOBS>::new(arguments.collect(), inputs), &grouping.groups(rows)])
     }
 
-    /// A factor's gradient: `out[g] += narrow[rows of g]ᵀ · wide[rows of g]`. `narrow` is rounded to the type of
-    /// `wide`.
-    pub fn lora_outer(
-        &self,
-        narrow: View,
-        rank: usize,
-        wide: Masked,
-        grouping: Grouping,
-        mut out: ViewMut,
-    ) -> Result<()> {
-        let rows = narrow.rows(rank);
-        let width = out.view().width(grouping.count() * rank);
-        let inputs = wide.rows(width);
-        assert_eq!(rows, grouping.product_rows(inputs));
-        if wide.has_whole_runs(width) && self.trusts("lora_outer") {
-            let tiling = self.tiling("lora_outer")?;
-            let blocks = grouping.count() * rank.div_ceil(tiling.rows) * width.div_ceil(tiling.cols);
-            let warps = rows.div_ceil(grouping.count() * OUTER_ROWS_PER_WARP).clamp(1, tiling.threads / WARP);
-            let launch = Launch::new("lora_outer", blocks, warps * WARP).product([rank, rows, width]);
-            let x = wide.x.bf16_bits();
-            let groups = grouping.groups(rows);
-            let gather = grouping.gather_from(inputs);
-            return self.launch(launch, &[&narrow, &rank, &x, &wide.dropout, &width, &groups, &gather, &out]);
+    pub fn lora_outer(&self, jobs: Vec<LoraOuter>) -> Result<()> {
+        let grouping = jobs[0].grouping;
+        let [rows, _] = jobs[0].shape();
+        assert!(jobs.iter().all(|job| job.shape()[0] == rows && job.grouping.count() == grouping.count()));
+        let is_aligned = jobs.iter().all(|job| job.wide.has_whole_runs(job.shape()[1]));
+        if !(is_aligned && jobs.len() <= MOST_OUTER_JOBS && self.trusts("lora_outer")) {
+            return jobs.into_iter().try_for_each(|job| self.lora_outer_conservatively(job));
         }
+        let tiling = self.tiling("lora_outer")?;
+        let tiles = jobs.iter().map(|job| job.rank.div_ceil(tiling.rows) * job.shape()[1].div_ceil(tiling.cols));
+        let blocks = jobs.len() * grouping.count() * tiles.max().unwrap_or(0);
+        let warps = rows.div_ceil(grouping.count() * OUTER_ROWS_PER_WARP).clamp(1, tiling.threads / WARP);
+        let widths = jobs.iter().map(|job| job.shape()[1]).sum();
+        let launch = Launch::new("lora_outer", blocks, warps * WARP).product([jobs[0].rank, rows, widths]);
+        let inputs = Vec::from_iter(jobs.iter().map(|job| job.wide.x));
+        let arguments = jobs
+            .into_iter()
+            .map(|job| (job.wide.argument(job.shape()[1], job.grouping), job.narrow, job.rank, job.out));
+        self.launch(launch, &[&Batch::<_, MOST_OUTER_JOBS>::new(arguments.collect(), inputs), &grouping.groups(rows)])
+    }
+
+    fn lora_outer_conservatively(&self, job: LoraOuter) -> Result<()> {
+        let [rows, width] = job.shape();
+        let LoraOuter { narrow, rank, wide, grouping, mut out } = job;
         let masked = self.masked(wide)?;
         let wide = masked.as_ref().map_or(wide.x, Buffer::view);
         let gathered = self.gathered(wide, width, grouping)?;
@@ -149,7 +187,7 @@ impl Gpu {
     }
 
     /// `out += addends`, for a product whose kernel cannot add them itself. `out` has the product's rows.
-    pub(crate) fn add_addends(
+    pub(super) fn add_addends(
         &self,
         addends: Addends,
         grouping: Grouping,
@@ -157,17 +195,7 @@ impl Gpu {
         dtype: Dtype,
         out: &mut ViewMut,
     ) -> Result<()> {
-        let rows = out.view().rows(width);
         let grouping = Grouping { sorted: grouping.sorted, ..Grouping::default() };
-        let is_fast = dtype == Dtype::Bf16 && addends.have_aligned_pairs(width, out) && self.trusts("lora_up");
-        if addends.update.is_some() && is_fast {
-            let tiling = self.tiling("lora_up")?;
-            let blocks = grouping.row_tiles(rows, tiling.rows) * width.div_ceil(tiling.cols);
-            let launch = Launch::tiled("lora_up", blocks, tiling).shape([rows, width, 0]);
-            let launch = launch.flops(addends.flops(grouping.count(), rows));
-            let addends = addends.argument(grouping.count(), [rows, width]);
-            return self.launch(launch, &[&addends, &width, &grouping.groups(rows), &Either(out.next_term())]);
-        }
         if addends.residual.is_some() || addends.bias.is_some() {
             self.add_bias(addends.bias, addends.residual, width, out.next_term())?;
         }

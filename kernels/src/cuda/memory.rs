@@ -3,6 +3,7 @@
 
 use std::io;
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use cudarc::driver::result;
@@ -28,7 +29,8 @@ pub struct Memory {
 /// Owned values on the device. They are freed after all queued work, so dropping them after a launch is safe.
 pub struct Buffer<T = f32> {
     /// None in a dry run, and where there are no values.
-    bytes: Option<Allocation>,
+    _bytes: Option<Allocation>,
+    address: u64,
     len: usize,
     in_bf16: bool,
     element: PhantomData<T>,
@@ -43,9 +45,8 @@ impl<T> Buffer<T> {
         self.whole()
     }
 
-    /// Zero in a dry run.
     pub fn address(&self) -> u64 {
-        self.bytes.as_ref().map_or(0, |bytes| bytes.address)
+        self.address
     }
 
     fn whole(&self) -> ViewMut<'_, T> {
@@ -69,7 +70,10 @@ impl Gpu {
         let allocate =
             |device: &Device| device.call("an allocation", || device.allocator.allocate(heap, len * size_of::<T>()));
         let bytes = self.device.as_ref().filter(|_| len > 0).map(allocate).transpose()?;
-        Ok(Buffer { bytes, len, in_bf16: false, element: PhantomData })
+        // In a dry run too, each buffer has addresses of its own, by which a launch's shared inputs are counted once.
+        let made_up = || self.next_address.fetch_add((len * size_of::<T>()).next_multiple_of(256) as u64, Relaxed);
+        let address = bytes.as_ref().map_or_else(made_up, |bytes| bytes.address);
+        Ok(Buffer { _bytes: bytes, address, len, in_bf16: false, element: PhantomData })
     }
 
     /// A buffer for activations that are stored as `dtype`.
@@ -77,7 +81,8 @@ impl Gpu {
         if dtype == Dtype::F32 {
             return self.allocate(len);
         }
-        Ok(Buffer { bytes: self.allocate::<u16>(len)?.bytes, len, in_bf16: true, element: PhantomData })
+        let Buffer { _bytes, address, .. } = self.allocate::<u16>(len)?;
+        Ok(Buffer { _bytes, address, len, in_bf16: true, element: PhantomData })
     }
 
     pub fn clear<T: Pod>(&self, out: ViewMut<T>) -> Result<()> {
@@ -141,15 +146,24 @@ impl Gpu {
         self.device.as_ref().map_or(Ok(()), |device| device.call("a wait", || device.allocator.trim()))
     }
 
-    /// Copies to the host, and waits for all that has been queued. Every download goes through here, because on a GPU
-    /// that can address the host's memory, a copy need not have arrived when its call returns.
     pub fn download<T: Pod>(&self, x: View<T>) -> Result<Vec<T>> {
-        assert!(!x.in_bf16);
-        let mut values = vec![T::zeroed(); x.len];
-        self.transfer("download", x.bytes(), |device| {
-            // SAFETY: both sides have `x.len` values, and `values` outlives the wait.
-            unsafe { result::memcpy_dtoh_async(&mut values, x.address, device.stream.cu_stream()) }?;
-            device.wait()
+        self.download_all(&[x])
+    }
+
+    /// Copies `views` to the host, end to end, and waits once for all that has been queued. Every download goes through
+    /// here, because on a GPU that can address the host's memory, a copy need not have arrived when its call returns.
+    pub fn download_all<T: Pod>(&self, views: &[View<T>]) -> Result<Vec<T>> {
+        assert!(views.iter().all(|x| !x.in_bf16));
+        let mut values = vec![T::zeroed(); views.iter().map(|x| x.len).sum()];
+        self.transfer("download", size_of_val(&values[..]), |device| {
+            let mut rest = &mut values[..];
+            let queued = views.iter().try_for_each(|x| {
+                let part = rest.split_off_mut(..x.len).unwrap_or_default();
+                // SAFETY: both sides have `x.len` values, and `values` outlives the wait.
+                unsafe { result::memcpy_dtoh_async(part, x.address, device.stream.cu_stream()) }
+            });
+            device.wait()?;
+            Ok(queued?)
         })?;
         Ok(values)
     }

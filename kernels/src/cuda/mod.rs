@@ -10,12 +10,15 @@ mod activation;
 mod allocation;
 pub(crate) mod attention;
 mod blas;
+mod conservative;
 mod context;
 mod convert;
 mod cublas_library;
 mod delta_net;
 mod driver;
 mod error;
+mod fused;
+mod heads;
 mod launch;
 mod lora;
 pub(crate) mod matmul;
@@ -31,16 +34,19 @@ mod view;
 mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use context::{Options, SYNC_VARIABLE};
 pub use driver::{Unusable, check_gpu, gpu_count};
 pub use error::{Error, Result};
-pub use lora::{Addends, Masked, Update};
+pub use heads::{HeadsBackward, HeadsForward};
+pub use lora::{Addends, LoraDown, LoraOuter, Masked, Update};
+pub use matmul::Part;
 pub use memory::{Buffer, Memory};
 pub use profile::KernelTime;
-pub use routing::{Grouping, Sorted};
-pub use rows::{Dropout, Norm, Rotation};
+pub use routing::{Grouping, Router, Sorted};
+pub use rows::{Dropout, Norm};
 pub use training::Parameter;
 pub use view::{View, ViewMut};
 pub use weights::{Matrices, Weights};
@@ -68,6 +74,8 @@ pub struct Gpu {
     paths: Mutex<Paths>,
     pub(crate) costs: Mutex<BTreeMap<String, Cost>>,
     packings: Mutex<packings::Packings>,
+    /// For buffers that have no memory.
+    next_address: AtomicU64,
 }
 
 /// Which of the fast kernels may run.
@@ -88,7 +96,13 @@ impl Gpu {
 
     /// Counts costs and does nothing else: it needs no GPU, its buffers take no memory, and downloads are zeros.
     pub fn dry_run() -> Self {
-        Self { device: None, paths: Mutex::default(), costs: Mutex::default(), packings: Mutex::default() }
+        Self {
+            device: None,
+            paths: Mutex::default(),
+            costs: Mutex::default(),
+            packings: Mutex::default(),
+            next_address: AtomicU64::default(),
+        }
     }
 
     pub fn name(&self) -> &str {

@@ -37,7 +37,8 @@ pub(super) struct Loaded {
     replacements: HashMap<&'static str, PathBuf>,
     /// Each module, and a description of what was loaded for it.
     modules: HashMap<&'static str, (Arc<CudaModule>, String)>,
-    functions: HashMap<String, CudaFunction>,
+    /// Each with the most shared memory that it may be launched with.
+    functions: HashMap<String, (CudaFunction, usize)>,
     tilings: HashMap<String, Tiling>,
 }
 
@@ -61,7 +62,7 @@ impl Loaded {
     }
 
     pub(super) fn function(&mut self, kernel: &str, shared_bytes: usize) -> Result<CudaFunction> {
-        if let Some(function) = self.functions.get(kernel) {
+        if let Some((function, _)) = self.functions.get(kernel).filter(|(_, allowed)| shared_bytes <= *allowed) {
             return Ok(function.clone());
         }
         let function = self.module_of(kernel)?.load_function(kernel)?;
@@ -69,7 +70,7 @@ impl Loaded {
             function.set_attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32)?;
             function.set_attribute(Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
         }
-        self.functions.insert(kernel.into(), function.clone());
+        self.functions.insert(kernel.into(), (function.clone(), shared_bytes));
         Ok(function)
     }
 
@@ -136,8 +137,8 @@ impl Gpu {
     /// Reads a kernel's `Tiling` from its module. The first call for each kernel waits for the device.
     pub(super) fn tiling(&self, kernel: &str) -> Result<Tiling> {
         let Some(device) = &self.device else {
-            // A dry run has no modules, and its costs do not depend on the grid.
-            return Ok(Tiling { threads: THREADS, rows: 1, cols: 1, depth: 2, band: 1, shared_bytes: 0 });
+            // A dry run has no modules. Its costs depend only on the matmul's tile.
+            return Ok(Tiling { threads: THREADS, rows: 128, cols: 128, depth: 8, band: 1, shared_bytes: 0 });
         };
         if let Some(tiling) = lock(&device.loaded).tilings.get(kernel) {
             return Ok(*tiling);

@@ -1,7 +1,7 @@
 //! A mixture of experts' routing, all on the device: choosing experts, sorting the choices, and summing their results.
 
 use super::launch::{Argument, Either, Launch, THREADS};
-use super::{Gpu, Result, View, ViewMut};
+use super::{Gpu, Norm, Result, View, ViewMut};
 
 /// All tokens' choices, in order of expert and then of token: what [`Gpu::sort_choices`] writes.
 #[derive(Clone, Copy)]
@@ -46,44 +46,85 @@ impl Grouping<'_> {
     }
 
     /// Encodes as `Index` in `common.cuh`: the input row that each row of the product reads.
-    pub(super) fn gather_from(&self, input_rows: usize) -> impl Argument {
+    pub(super) fn gather_from(self, input_rows: usize) -> impl Argument {
         (self.sorted.filter(|_| self.gather).map(|sorted| sorted.tokens), input_rows)
     }
 }
 
-impl Gpu {
-    /// Writes each token's `top_k` experts with the largest logits, in rising order, and the softmax over those logits.
-    ///
-    /// `logits`: [tokens, experts]; `choices` and `weights`: [tokens, top_k]. A tie goes to the lower expert.
-    pub fn route(
-        &self,
-        logits: View,
-        experts: usize,
-        top_k: usize,
-        choices: ViewMut<u32>,
-        weights: ViewMut,
-    ) -> Result<()> {
-        let tokens = logits.rows(experts);
-        assert!(top_k <= experts && choices.len == tokens * top_k && weights.len == choices.len);
-        let launch = Launch::warp_per_row("route_forward", tokens);
-        self.launch(launch, &[&logits, &tokens, &experts, &top_k, &choices.blank(), &weights.blank()])
+/// A router behind its norm: the logits are `norm(x) · matrixᵀ`, in `f32`.
+#[derive(Clone, Copy)]
+pub struct Router<'a> {
+    pub norm: Norm<'a>,
+    /// [tokens, width]
+    pub x: View<'a>,
+    /// [experts, width]
+    pub matrix: View<'a>,
+    pub top_k: usize,
+}
+
+impl Router<'_> {
+    /// The tokens, the width and the experts.
+    fn shape(&self) -> [usize; 3] {
+        let width = self.norm.weight.len;
+        [self.x.rows(width), width, self.matrix.rows(width)]
+    }
+}
+
+/// Encodes as `Router` in `routing.cu`.
+impl Argument for Router<'_> {
+    fn encode(&self, words: &mut Vec<u64>) {
+        let [tokens, _, experts] = self.shape();
+        (self.norm, Either(self.x), self.matrix, [tokens, experts, self.top_k]).encode(words);
     }
 
-    /// The softmax's backward, added at the chosen logits. `d_sorted`: the gradient of each sorted row's weight.
+    fn traffic(&self) -> usize {
+        self.x.traffic() + self.matrix.traffic()
+    }
+}
+
+impl Gpu {
+    /// Writes the norm's output, each token's `top_k` experts with the largest logits in rising order, and the softmax
+    /// over those logits. `choices` and `weights`: [tokens, top_k]. A tie goes to the lower expert.
+    pub fn route(&self, router: Router, normalized: ViewMut, choices: ViewMut<u32>, weights: ViewMut) -> Result<()> {
+        let shape @ [tokens, _, experts] = router.shape();
+        assert!(router.top_k <= experts && normalized.len == router.x.len);
+        assert_eq!([choices.len, weights.len], [tokens * router.top_k; 2]);
+        let mut logits = self.allocate::<f32>(tokens * experts)?;
+        let launch = Launch::warp_per_row("route_forward", tokens).product(shape);
+        self.launch(
+            launch,
+            &[&router, &Either(normalized.blank()), &logits.blank(), &choices.blank(), &weights.blank()],
+        )
+    }
+
+    /// Adds to `dx` the gradients that come through the norm's output and through the routing weights. `d_sorted` is
+    /// that of each sorted row's weight. `rounded` gets a copy of the new `dx`.
     pub fn route_backward(
         &self,
-        choices: View<u32>,
-        weights: View,
-        rows: View<u32>,
-        d_sorted: View,
-        top_k: usize,
-        d_logits: ViewMut,
+        router: Router,
+        [choices, rows]: [View<u32>; 2],
+        [weights, d_sorted, d_normalized]: [View; 3],
+        dx: ViewMut,
+        rounded: Option<ViewMut>,
     ) -> Result<()> {
-        assert_eq!([weights.len, rows.len, d_sorted.len], [choices.len; 3]);
-        let tokens = choices.rows(top_k);
-        let launch = Launch::warp_per_row("route_backward", tokens);
-        let experts = d_logits.view().width(tokens);
-        self.launch(launch, &[&choices, &weights, &(rows, rows.len), &d_sorted, &tokens, &experts, &top_k, &d_logits])
+        let [tokens, width, experts] = router.shape();
+        assert_eq!([choices.len, weights.len, rows.len, d_sorted.len], [tokens * router.top_k; 4]);
+        assert!([d_normalized.len, dx.len] == [router.x.len; 2] && rounded.iter().all(|copy| copy.len == dx.len));
+        let launch = Launch::per_row("route_backward", tokens, width).shared_per_row(4 * width.next_multiple_of(4));
+        let rounded = rounded.map(|rounded| Either(rounded.blank()));
+        self.launch(
+            launch.flops(2 * choices.len * width),
+            &[
+                &router,
+                &(choices, experts),
+                &weights,
+                &(rows, rows.len),
+                &d_sorted,
+                &Either(d_normalized),
+                &Either(dx),
+                &rounded,
+            ],
+        )
     }
 
     /// Writes the three fields of [`Sorted`], in its order, and each sorted row's weight.
@@ -107,17 +148,19 @@ impl Gpu {
     }
 
     /// Adds to each token's row of `out` its row of `residual`, and the row of `product` for each of its choices.
+    /// Without `rows`, a token's rows of `product` are consecutive.
     pub(super) fn combine_choices(
         &self,
         product: View,
-        rows: View<u32>,
+        rows: Option<View<u32>>,
         residual: Option<View>,
         width: usize,
         out: ViewMut,
     ) -> Result<()> {
         assert!(residual.is_none_or(|residual| residual.len == out.len));
         let tokens = out.view().rows(width);
-        let top_k = rows.width(tokens);
+        let top_k = product.width(tokens * width);
+        assert!(rows.is_none_or(|rows| rows.len == tokens * top_k));
         let index = (rows, product.rows(width));
         let launch = Launch::per_row("combine_choices", tokens, width);
         self.launch(launch, &[&Either(product), &index, &residual, &tokens, &top_k, &width, &Either(out)])

@@ -1,4 +1,4 @@
-//! Adding, moving, masking, rotating and normalizing rows.
+//! Adding, moving, masking and normalizing rows.
 
 use super::launch::{Argument, Either, Launch, Partly};
 use super::{Gpu, Result, View, ViewMut};
@@ -9,16 +9,6 @@ pub struct Norm<'a> {
     pub weight: View<'a>,
     pub bias: Option<View<'a>>,
     pub eps: f32,
-}
-
-/// [`crate::Rotation`] on the device.
-#[derive(Clone, Copy)]
-pub struct Rotation<'a> {
-    pub cos: View<'a>,
-    pub sin: View<'a>,
-    pub pairs: usize,
-    pub head_dim: usize,
-    pub inverse: bool,
 }
 
 /// [`crate::Dropout`] on the device, with the same mask.
@@ -97,20 +87,6 @@ impl Gpu {
         self.launch(launch, &[&Either(x), &Some(dropout), &(rows as u64), &width, &Either(out)])
     }
 
-    /// Rotates `x`, and adds the result to `out`.
-    pub fn rotate(&self, rotation: Rotation, x: View, out: ViewMut) -> Result<()> {
-        let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
-        assert!(x.len == out.len && sin.len == cos.len && 2 * pairs <= head_dim);
-        let rows = cos.rows(pairs);
-        let heads = x.width(rows * head_dim);
-        let launch = Launch::per_row("rotate", rows, heads * pairs);
-        let direction = if inverse { -1f32 } else { 1f32 };
-        self.launch(
-            launch,
-            &[&Either(x), &cos, &sin, &direction, &(rows as u64), &heads, &head_dim, &pairs, &Either(out)],
-        )
-    }
-
     pub fn norm(&self, norm: Norm, x: View, out: ViewMut) -> Result<()> {
         assert_eq!(x.len, out.len);
         let rows = x.rows(norm.weight.len);
@@ -120,12 +96,14 @@ impl Gpu {
         )
     }
 
-    pub fn norm_backward(&self, norm: Norm, x: View, dy: View, dx: ViewMut) -> Result<()> {
-        assert!(dy.len == x.len && dx.len == x.len);
+    /// `rounded` gets a copy of the new `dx`.
+    pub fn norm_backward(&self, norm: Norm, x: View, dy: View, dx: ViewMut, rounded: Option<ViewMut>) -> Result<()> {
+        assert!(dy.len == x.len && dx.len == x.len && rounded.iter().all(|rounded| rounded.len == x.len));
         let rows = x.rows(norm.weight.len);
+        let rounded = rounded.map(|rounded| Either(rounded.blank()));
         self.launch(
             Launch::per_row("norm_backward", rows, norm.weight.len),
-            &[&norm, &Either(x), &Either(dy), &(rows as u64), &Either(dx)],
+            &[&norm, &Either(x), &Either(dy), &(rows as u64), &Either(dx), &rounded],
         )
     }
 }

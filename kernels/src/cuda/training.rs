@@ -1,4 +1,5 @@
-//! The loss, the gradient's norm and AdamW. Totals accumulate on the device, so that one download serves a whole step.
+//! The loss, the greedy token, the gradient's norm and AdamW. Totals stay on the device, so that one download serves a
+//! whole step.
 //!
 //! An adapter has hundreds of small tensors. One launch takes them all, from a table.
 
@@ -37,7 +38,6 @@ impl Argument for AdamW {
         let [beta1, beta2] = Self::BETAS;
         let corrections = self.bias_corrections();
         let factors = [
-            self.gradient_scale.into(),
             1.0 - beta1,
             beta2,
             1.0 - beta2,
@@ -61,6 +61,15 @@ impl Gpu {
         self.add_to_total(losses.view(), loss)
     }
 
+    /// Writes each row's first column with the largest logit, and that column's log-probability.
+    pub fn most_likely(&self, logits: View, columns: ViewMut, logprobs: ViewMut) -> Result<()> {
+        assert_eq!(columns.len, logprobs.len);
+        let rows = columns.len;
+        let vocabulary = logits.width(rows);
+        let launch = Launch::per_row("most_likely", rows, vocabulary);
+        self.launch(launch, &[&logits, &rows, &vocabulary, &columns.blank(), &logprobs.blank()])
+    }
+
     /// Adds the sum of the squares of all values to `total`.
     pub fn sum_of_squares(&self, tensors: &[View], total: ViewMut<f64>) -> Result<()> {
         let table = self.table("partial_squares", tensors.iter().map(|&values| (values.len, values)))?;
@@ -69,14 +78,15 @@ impl Gpu {
         self.add_to_total(sums.view(), total)
     }
 
-    /// Updates each parameter's weights and moments.
-    pub fn adamw(&self, parameters: Vec<Parameter>) -> Result<()> {
+    /// Updates each parameter's weights and moments. `squares` and `max_norm` are those of [`crate::Clipping`].
+    pub fn adamw(&self, parameters: Vec<Parameter>, squares: View<f64>, max_norm: f64) -> Result<()> {
+        assert_eq!(squares.len, 1);
         let entries = parameters.into_iter().map(|Parameter { update, gradient, weights, moments }| {
             assert_eq!([weights.len, moments[0].len, moments[1].len], [gradient.len; 3]);
             (gradient.len, (update, gradient, weights, moments))
         });
         let table = self.table("adamw", entries)?;
-        self.launch(Launch::new("adamw", table.blocks, THREADS), &[&table])
+        self.launch(Launch::new("adamw", table.blocks, THREADS), &[&table, &squares, &(max_norm as f32)])
     }
 
     /// Uploads a table with an entry for each tensor, given as its length and the fields that `kernel` takes.

@@ -119,6 +119,11 @@ impl<T> ViewMut<'_, T> {
         ViewMut { blank, ..self.reborrow() }
     }
 
+    /// A second view of the same values, for the jobs of one launch that write to different parts of them.
+    pub(crate) fn alias(&self) -> ViewMut<'_, T> {
+        ViewMut { borrow: PhantomData, ..*self }
+    }
+
     pub(crate) fn reborrow(&mut self) -> ViewMut<'_, T> {
         ViewMut { borrow: PhantomData, ..*self }
     }

@@ -5,9 +5,12 @@ use bytemuck::cast_slice;
 use super::allocation::Heap;
 use super::launch::Argument;
 use super::{Buffer, Gpu, Result, View};
-use crate::Elements;
 use crate::format::affine::Coding;
 use crate::format::{Affine, Format, Fp4, fp4, nf4, row_bytes};
+use crate::{Dtype, Elements};
+
+/// The fast kernels read stored rows in runs of this many values, or of a divisor of it.
+pub(super) const RUN: usize = 16;
 
 /// A frozen stack of matrices: one, or a layer's experts.
 pub struct Weights {
@@ -32,6 +35,8 @@ pub struct Matrices<'a> {
     pub(super) coding: Coding,
     pub(super) data: View<'a, u8>,
     pub(super) transposed: bool,
+    /// See [`Matrices::batch_invariant`].
+    pub(super) is_batch_invariant: bool,
     /// The scales of FP8 or NF4, the `lines` of integer formats, or the `factors` of FP4.
     scales: Option<View<'a>>,
     /// The `scales` of FP4, or the `Shuffle::groups` of integer formats.
@@ -124,7 +129,18 @@ impl Weights {
         let scales = Some(self.scales.view());
         let levels = Some(self.levels.view());
         let extra = Some(self.extra.view()).filter(|extra| extra.len > 0);
-        Matrices { format, shape, block, coding, data: self.data.view(), transposed: false, scales, extra, levels }
+        Matrices {
+            format,
+            shape,
+            block,
+            coding,
+            data: self.data.view(),
+            transposed: false,
+            is_batch_invariant: false,
+            scales,
+            extra,
+            levels,
+        }
     }
 }
 
@@ -136,12 +152,48 @@ impl<'a> Matrices<'a> {
         let format = Format::of(values.stored_as());
         let block = [1, 1];
         let coding = Coding::ZeroPoint;
-        Self { format, shape, block, coding, data, transposed: false, scales: None, extra: None, levels: None }
+        Self {
+            format,
+            shape,
+            block,
+            coding,
+            data,
+            transposed: false,
+            is_batch_invariant: false,
+            scales: None,
+            extra: None,
+            levels: None,
+        }
     }
 
     /// Each matrix's transpose, without a copy.
     pub fn t(self) -> Self {
         Self { transposed: !self.transposed, ..self }
+    }
+
+    /// Asks for the tensor-core kernel whatever the number of rows, so that no row's result depends on the others.
+    /// [`Gpu::is_batch_invariant`] says whether that kernel can take the matrices.
+    pub fn batch_invariant(self, is_batch_invariant: bool) -> Self {
+        Self { is_batch_invariant, ..self }
+    }
+
+    /// Whether a product without addends is left to cuBLAS: that of a single matrix which needs no unpacking.
+    pub(crate) fn is_for_cublas(&self, dtype: Dtype) -> bool {
+        self.format == Format::of(dtype) && self.shape[0] == 1 && !self.is_batch_invariant
+    }
+
+    /// Whether the fast kernels can take the weights, which they read in aligned runs that share a scale.
+    pub(super) fn has_whole_runs(&self) -> bool {
+        let Self { format, shape: [_, _, cols], block, coding, data, extra, .. } = *self;
+        let in_one_block = block[1].is_multiple_of(RUN) || block[1] >= cols;
+        let one_scale = match format {
+            Format::Fp8 => in_one_block,
+            // With shuffled columns, the kernels look up a scale for each value.
+            Format::Int4 | Format::Int8 if extra.is_some() => coding == Coding::ZeroPoint,
+            Format::Int4 | Format::Int8 => in_one_block && coding.words() == 1,
+            _ => true,
+        };
+        one_scale && cols.is_multiple_of(RUN) && data.address.is_multiple_of(16)
     }
 
     /// The length of an input row, and of an output row.

@@ -43,18 +43,18 @@ pub fn attention(problem: &Attention, inputs: AttentionInputs, _: Dtype, out: &m
     }
 }
 
-/// Ignores the dtype too, and recomputes the forward pass instead of reading its saved results.
+/// Ignores the dtype too, and recomputes the softmax instead of reading the saved logsumexp.
 pub fn attention_backward(
     problem: &Attention,
     inputs: AttentionInputs,
     _: Dtype,
-    [_, _, d_out]: [&[f32]; 3],
+    [out, _, d_out]: [&[f32]; 3],
     gradients: AttentionGradients,
 ) {
     let dim = problem.head_dim;
     for Query { at, keys, weights, .. } in queries(problem, inputs) {
         let d_weights: Vec<f64> = keys.iter().map(|&key| dot(&d_out[at..], &inputs.v[key..], dim)).collect();
-        let mean: f64 = weights.iter().zip(&d_weights).map(|(weight, d_weight)| weight * d_weight).sum();
+        let mean = dot(&d_out[at..], &out[at..], dim);
         for ((key, weight), d_weight) in keys.into_iter().zip(weights).zip(d_weights) {
             let d_score = (weight * (d_weight - mean)) as f32 * problem.scale();
             for i in 0..dim {

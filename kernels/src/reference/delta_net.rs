@@ -126,14 +126,14 @@ pub fn delta_net(
                 let out = &mut out[(row * value_heads + head) * value_dim..];
                 out.iter_mut().zip(step.after.times(&step.q)).for_each(|(out, value)| *out = value as f32);
             }
-            if let Some((carried, last)) = carried.as_mut().zip(steps.last()) {
+            if let Some((carried, last)) = carried.as_mut().filter(|carried| carried.advances).zip(steps.last()) {
                 carried.states[state_range]
                     .iter_mut()
                     .zip(last.after.0.concat())
                     .for_each(|(out, value)| *out = value as f32);
             }
         }
-        if let Some(carried) = &mut carried {
+        if let Some(carried) = carried.as_mut().filter(|carried| carried.advances) {
             let recent = &mut carried.recent[slot * recent_len..][..recent_len];
             let all = [recent, &inputs.qkv[rows.start * heads.channels()..rows.end * heads.channels()]].concat();
             recent.copy_from_slice(&all[all.len() - recent_len..]);

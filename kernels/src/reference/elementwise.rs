@@ -1,6 +1,6 @@
 use std::f64::consts::PI;
 
-use crate::{Activation, AdamW, Dropout, Norm, Rotation};
+use crate::{Activation, AdamW, Clipping, Dropout, Norm};
 
 fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
@@ -91,21 +91,6 @@ pub fn weighted_swiglu_backward(
     }
 }
 
-pub fn rotate(rotation: Rotation, x: &[f32], out: &mut [f32]) {
-    let Rotation { cos, sin, pairs, head_dim, inverse } = rotation;
-    let width = x.len() / (cos.len() / pairs);
-    for (at, out) in out.iter_mut().enumerate() {
-        let dim = at % head_dim;
-        let angle = at / width * pairs + at % head_dim % pairs;
-        let sin = if inverse { -sin[angle] } else { sin[angle] };
-        *out += match dim / pairs {
-            0 => x[at] * cos[angle] - x[at + pairs] * sin,
-            1 => x[at] * cos[angle] + x[at - pairs] * sin,
-            _ => x[at],
-        };
-    }
-}
-
 pub fn dropout(dropout: Dropout, x: &[f32], out: &mut [f32]) {
     let width = x.len() / dropout.row_keys.len();
     (0..x.len()).for_each(|at| out[at] += x[at] * dropout.factor(dropout.row_keys[at / width], at % width));
@@ -115,11 +100,18 @@ pub fn sum_of_squares(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum()
 }
 
-pub fn adamw(update: AdamW, gradient: &[f32], weights: &mut [f32], [first, second]: [&mut [f32]; 2]) {
+pub fn adamw(
+    update: AdamW,
+    clipping: Clipping,
+    gradient: &[f32],
+    weights: &mut [f32],
+    [first, second]: [&mut [f32]; 2],
+) {
+    let Some(gradient_scale) = clipping.scale() else { return };
     let [beta1, beta2] = AdamW::BETAS;
     let corrections = update.bias_corrections();
     for i in 0..gradient.len() {
-        let gradient = f64::from(gradient[i] * update.gradient_scale);
+        let gradient = f64::from(gradient[i] * gradient_scale);
         let m = beta1 * f64::from(first[i]) + (1.0 - beta1) * gradient;
         let v = beta2 * f64::from(second[i]) + (1.0 - beta2) * gradient * gradient;
         let direction = m / corrections[0] / ((v / corrections[1]).sqrt() + AdamW::EPSILON);

@@ -1,6 +1,6 @@
 use half::bf16;
 
-use crate::{Dtype, Grouping, Matrix};
+use crate::{Dtype, Grouping, Matrix, Projection};
 
 fn pick(index: Option<&[u32]>, row: usize) -> usize {
     index.map_or(row, |index| index[row] as usize)
@@ -40,4 +40,16 @@ pub fn outer_products(narrow: &[f32], rank: usize, wide: &[f32], grouping: Group
             |row: usize| f64::from(narrow[row * rank + i]) * f64::from(wide[pick(grouping.gather, row) * width + j]);
         *out += groups[group].clone().map(term).sum::<f64>() as f32;
     }
+}
+
+pub fn project(x: &[f32], projections: &[Projection], grouping: Grouping, dtype: Dtype) -> Vec<Vec<f32>> {
+    let outputs = projections.iter().map(|&Projection { matrices, residual, bias, activation }| {
+        let rows = grouping.gather.map_or(x.len() / matrices[0].rows(), <[u32]>::len);
+        let mut out = residual.map_or_else(|| vec![0.0; rows * matrices[0].cols()], <[f32]>::to_vec);
+        matmul(x, matrices, grouping, dtype, &mut out);
+        bias.into_iter().for_each(|bias| super::add_bias(bias, &mut out));
+        activation.into_iter().for_each(|activation| super::activate(activation, &out.clone(), &mut out));
+        out
+    });
+    outputs.collect()
 }

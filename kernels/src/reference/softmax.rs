@@ -16,6 +16,15 @@ pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> f64 {
     loss
 }
 
+pub fn most_likely(logits: &[f32], columns: &mut [f32], logprobs: &mut [f32]) {
+    for (row, logits) in logits.chunks(logits.len() / columns.len()).enumerate() {
+        let best = (0..logits.len()).fold(0, |best, col| if logits[col] > logits[best] { col } else { best });
+        let (_, logsumexp) = softmax(&logits.iter().map(|&logit| f64::from(logit)).collect::<Vec<_>>());
+        columns[row] = best as f32;
+        logprobs[row] = (f64::from(logits[best]) - logsumexp) as f32;
+    }
+}
+
 pub fn route(logits: &[f32], experts: usize, top_k: usize) -> (Vec<u32>, Vec<f32>) {
     let mut choices = Vec::new();
     let mut weights = Vec::new();

@@ -61,6 +61,14 @@ impl DeltaSample {
         Self { problem, inputs }
     }
 
+    /// Two heads on one key head: one hardly forgets, so that its state counts across chunks, and one forgets quickly.
+    #[cfg(feature = "cuda")]
+    pub(super) fn remembering(test: &mut impl KernelTest, dims: [usize; 2], lengths: &[usize]) -> Self {
+        let mut sample = Self::new(test, [1, 2], dims, lengths);
+        sample.inputs.log_rates = Sample::new(vec![-5.0, 1.0]);
+        sample
+    }
+
     pub(super) fn on_host(&self) -> DeltaInputs<&[f32]> {
         self.inputs.map(|sample| &sample[..])
     }
@@ -80,12 +88,19 @@ impl DeltaSample {
 
     /// The forward pass from carried states, and the backward pass.
     pub(super) fn check(&self, test: &mut impl KernelTest) {
+        self.check_path(test, false);
+    }
+
+    /// `chunked` is a GPU's fast path, which needs activations in bf16 and sequences of more than a few tokens.
+    pub(super) fn check_path(&self, test: &mut impl KernelTest, chunked: bool) {
         let problem @ &DeltaNet { heads, .. } = &self.problem;
         let rows = problem.rows();
         let sequences = problem.lengths.len();
         let outputs = rows * heads.outputs();
         let shape = format!("{rows} rows in {sequences} sequences, {} heads of {}", heads.value_heads, heads.value_dim);
         let case = |case: Case, cpu_kernel, passes: usize| Case {
+            kernel: if chunked { "delta_chunk".into() } else { case.kernel.clone() },
+            fast: chunked,
             f32_outputs: 2,
             has_slow_reference: true,
             ..case.on_cpu(cpu_kernel, 1e-5, Cost::once(passes * 6 * outputs * heads.key_dim, 0))
@@ -95,21 +110,25 @@ impl DeltaSample {
         let slots = Sample::new((1..=sequences as u32).rev().collect());
         let first_recent = test.sample((sequences + 1) * heads.recent_len(), 2.0);
         let first_states = test.sample((sequences + 1) * heads.states_len(), 1.0);
-        test.check(
-            case(Case::writing("delta_forward", &shape), "delta_net", 1),
-            [outputs, first_recent.len(), first_states.len()],
-            |cpu, [out, recent, states]| {
-                recent.copy_from_slice(&first_recent);
-                states.copy_from_slice(&first_states);
-                on_host!(cpu, delta_net(problem, self.on_host(), Some(Carried { slots: &slots, recent, states }), out));
-            },
-            #[cfg(feature = "cuda")]
-            |gpu, [out, mut recent, mut states]| {
-                gpu.copy(first_recent.on(gpu)?, recent.reborrow())?;
-                gpu.copy(first_states.on(gpu)?, states.reborrow())?;
-                gpu.delta_net(problem, self.on(gpu)?, Some(Carried { slots: slots.on(gpu)?, recent, states }), out)
-            },
-        );
+        for advances in [true, false] {
+            test.check(
+                case(Case::writing("delta_forward", &shape), "delta_net", 1),
+                [outputs, first_recent.len(), first_states.len()],
+                |cpu, [out, recent, states]| {
+                    recent.copy_from_slice(&first_recent);
+                    states.copy_from_slice(&first_states);
+                    let carried = Carried { slots: &slots[..], recent, states, advances };
+                    on_host!(cpu, delta_net(problem, self.on_host(), Some(carried), out));
+                },
+                #[cfg(feature = "cuda")]
+                |gpu, [out, mut recent, mut states]| {
+                    gpu.copy(first_recent.on(gpu)?, recent.reborrow())?;
+                    gpu.copy(first_states.on(gpu)?, states.reborrow())?;
+                    let carried = Carried { slots: slots.on(gpu)?, recent, states, advances };
+                    gpu.delta_net(problem, self.on(gpu)?, Some(carried), out)
+                },
+            );
+        }
 
         let d_out = test.activations(outputs, 1.0);
         check!(

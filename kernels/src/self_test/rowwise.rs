@@ -1,12 +1,12 @@
 //! The cases of the kernels that take a row or a value at a time, for the CPU and a GPU alike.
 
 use super::harness::{Case, KernelTest, check, on_host};
-use super::samples::{Routing, Sample};
+use super::samples::Sample;
 #[cfg(feature = "cuda")]
-use super::upload::{OnGpu, added_to_total, as_integers};
+use super::upload::{OnGpu, added_to_total};
 #[cfg(feature = "cuda")]
-use crate::cuda::{self, Parameter, ViewMut};
-use crate::{Activation, AdamW, Cost, Dropout, Dtype, Norm, Rotation, reference};
+use crate::cuda::{self, HeadsBackward, HeadsForward, Parameter};
+use crate::{Activation, AdamW, Clipping, Cost, Dropout, Dtype, Heads, Norm};
 
 pub(super) const ACTIVATIONS: [(Activation, &str); 4] = [
     (Activation::Gelu, "gelu"),
@@ -24,7 +24,7 @@ pub(super) struct Rows {
     dy: Sample,
 }
 
-/// Every kernel here but the router's, on `count` rows of `width` values.
+/// Every kernel here, on `count` rows of `width` values.
 pub(super) fn check_all(test: &mut impl KernelTest, count: usize, width: usize) {
     let rows = Rows::new(test, count, width, 4.0);
     rows.moves(test, (0..count as u32).rev().step_by(2).collect());
@@ -35,10 +35,10 @@ pub(super) fn check_all(test: &mut impl KernelTest, count: usize, width: usize) 
         rows.glu(test, kind, &up);
     }
     rows.weighted_swiglu(test);
-    // Up to 16 heads, which are rotated in part and then in full.
+    // Up to 16 heads, which are normalized and rotated in part, and then only rotated, in full.
     let head_dim = width >> width.trailing_zeros().min(4);
-    rows.rotation(test, head_dim, head_dim.div_ceil(4), true);
-    rows.rotation(test, head_dim, head_dim / 2, false);
+    rows.heads(test, head_dim, head_dim.div_ceil(4), true);
+    rows.heads(test, head_dim, head_dim / 2, false);
     rows.dropout(test);
     if test.storage() == Dtype::F32 {
         random_cross_entropy(test, count, width);
@@ -63,18 +63,6 @@ impl Rows {
         let Self { width, ref shape, ref x, .. } = *self;
         let exact = |kernel, len| Case::adding(kernel, shape).on_cpu(kernel, 0.0, traffic(3, len));
         check!(test, exact("add_scaled", x.len()), [x.len()], |[out]| add_scaled(x, 0.3, out));
-        let bias = test.sample(width, 1.0);
-        let residual = test.sample(x.len(), 1.0);
-        test.check(
-            exact("add_bias", x.len()),
-            [x.len()],
-            |cpu, [out]| {
-                on_host!(cpu, add_bias(&bias, out));
-                on_host!(cpu, add_scaled(&residual, 1.0, out));
-            },
-            #[cfg(feature = "cuda")]
-            |gpu, [out]| gpu.add_bias(Some(bias.on(gpu)?), Some(residual.on(gpu)?), width, out),
-        );
         let index = &Sample::new(index);
         let part = &Sample::stored_as(x.storage, x[..index.len() * width].to_vec());
         check!(test, exact("gather_rows", part.len()), [part.len()], |[out]| gather_rows(x, index, width, out));
@@ -101,7 +89,7 @@ impl Rows {
             });
             let case = Case::adding("norm_backward", shape).on_cpu(&backward(name), 1e-5, traffic(4, x.len()));
             check!(test, case, [x.len()], |[dx]| norm_backward(host, x, dy, dx), |gpu, [dx]| {
-                gpu.norm_backward(device(gpu)?, x.on(gpu)?, dy.on(gpu)?, dx)
+                gpu.norm_backward(device(gpu)?, x.on(gpu)?, dy.on(gpu)?, dx, None)
             });
         }
     }
@@ -134,16 +122,62 @@ impl Rows {
         check!(test, case, [x.len(), count], |[dx, dw]| weighted_swiglu_backward(x, weights, dy, dx, dw));
     }
 
-    pub(super) fn rotation(&self, test: &mut impl KernelTest, head_dim: usize, pairs: usize, inverse: bool) {
-        let Self { count, shape, x, .. } = self;
-        let cos = test.sample(count * pairs, 1.0);
-        let sin = test.sample(count * pairs, 1.0);
-        let host = Rotation { cos: &cos, sin: &sin, pairs, head_dim, inverse };
-        let case = Case::adding("rotate", shape).on_cpu("rotate", 1e-6, traffic(4, x.len()));
-        check!(test, case, [x.len()], |[out]| rotate(host, x, out), |gpu, [out]| {
-            let rotation = cuda::Rotation { cos: cos.on(gpu)?, sin: sin.on(gpu)?, pairs, head_dim, inverse };
-            gpu.rotate(rotation, x.on(gpu)?, out)
-        });
+    /// The first head of each row is one job, which only copies. The other heads are another, if there are any.
+    pub(super) fn heads(&self, test: &mut impl KernelTest, head_dim: usize, pairs: usize, has_norm: bool) {
+        let Self { count: rows, width, ref shape, ref x, .. } = *self;
+        let weight = test.sample(head_dim, 1.0);
+        let angles = [(); 2].map(|()| test.sample(rows * pairs, 1.0));
+        let copied =
+            Heads { rows, width, first_col: 0, count: 1, head_dim, norm_weight: None, eps: 1e-2, angles: None };
+        let first_col = if width > head_dim { head_dim } else { 0 };
+        let count = (width - first_col) / head_dim;
+        let heads = Heads {
+            first_col,
+            count,
+            norm_weight: has_norm.then_some(&weight),
+            angles: Some(angles.each_ref()),
+            ..copied
+        };
+        let [host, host_copied] = [&heads, &copied].map(|heads| heads.map(|sample| &sample[..]));
+        let lens = [rows * heads.columns().len(), rows * head_dim];
+        let reversed = Sample::new((0..rows as u32).rev().collect());
+        test.check(
+            Case::writing("prepare_heads_forward", shape).on_cpu("prepare_heads", 1e-5, traffic(2, x.len())),
+            lens,
+            |cpu, [out, copy]| {
+                on_host!(cpu, prepare_heads(host, x, None, out));
+                on_host!(cpu, prepare_heads(host_copied, x, Some(&reversed), copy));
+            },
+            #[cfg(feature = "cuda")]
+            |gpu, [out, copy]| {
+                gpu.prepare_heads(vec![
+                    HeadsForward { heads: heads.on(gpu)?, x: x.on(gpu)?, to: None, out },
+                    HeadsForward { heads: copied.on(gpu)?, x: x.on(gpu)?, to: Some(reversed.on(gpu)?), out: copy },
+                ])
+            },
+        );
+
+        let [dy, d_copy] = lens.map(|len| test.activations(len, 1.0));
+        let jobs = [(heads, &dy), (copied, &d_copy)];
+        let jobs = &jobs[..if first_col > 0 { 2 } else { 1 }];
+        let name = "prepare_heads_backward";
+        test.check(
+            Case::adding(name, shape).on_cpu(name, 1e-5, traffic(4, x.len())),
+            [x.len()],
+            |cpu, [dx]| {
+                for (heads, dy) in jobs {
+                    on_host!(cpu, prepare_heads_backward(heads.map(|sample| &sample[..]), Some(x), dy, dx));
+                }
+            },
+            #[cfg(feature = "cuda")]
+            |gpu, [dx]| {
+                let jobs = jobs.iter().map(|&(heads, dy)| {
+                    let x = heads.norm_weight.map(|_| x.on(gpu)).transpose()?;
+                    Ok(HeadsBackward { heads: heads.on(gpu)?, x, dy: dy.on(gpu)?, dx: dx.alias() })
+                });
+                gpu.prepare_heads_backward(jobs.collect::<cuda::Result<_>>()?)
+            },
+        );
     }
 
     pub(super) fn dropout(&self, test: &mut impl KernelTest) {
@@ -173,7 +207,8 @@ impl Rows {
         );
 
         // The step is as large as the weights, so that an error in the step is not lost beside them.
-        let update = |row| AdamW { learning_rate: 0.5, weight_decay: 0.1, step: 3 + row % 4, gradient_scale: 0.7 };
+        let update = |row| AdamW { learning_rate: 0.5, weight_decay: 0.1, step: 3 + row % 4 };
+        let clipping = Clipping { squares: 4.0, max_norm: 1.4 };
         let second_moments = Sample::new(dy.iter().map(|first| 0.01 * first * first + 1e-3).collect());
         let start = [&test.sample(x.len(), 1.0), dy, &second_moments];
         test.check(
@@ -183,7 +218,7 @@ impl Rows {
                 state.iter_mut().zip(start).for_each(|(values, start)| values.copy_from_slice(start));
                 for (row, span) in spans.iter().enumerate() {
                     let [weights, first, second] = state.each_mut().map(|all| &mut all[span.clone()]);
-                    on_host!(cpu, adamw(update(row), &x[span.clone()], weights, [first, second]));
+                    on_host!(cpu, adamw(update(row), clipping, &x[span.clone()], weights, [first, second]));
                 }
             },
             #[cfg(feature = "cuda")]
@@ -192,11 +227,10 @@ impl Rows {
                     gpu.copy(start.on(gpu)?, values.reborrow())?;
                 }
                 let parameters = gradients(gpu)?.into_iter().enumerate().map(|(row, gradient)| {
-                    let [weights, first, second] =
-                        state.each_ref().map(|all| ViewMut::new(all.address, all.len).slice(spans[row].clone()));
+                    let [weights, first, second] = state.each_ref().map(|all| all.alias().slice(spans[row].clone()));
                     Parameter { update: update(row), gradient, weights, moments: [first, second] }
                 });
-                gpu.adamw(parameters.collect())
+                gpu.adamw(parameters.collect(), gpu.upload(&[clipping.squares])?.view(), clipping.max_norm)
             },
         );
     }
@@ -211,6 +245,22 @@ pub(super) fn random_cross_entropy(test: &mut impl KernelTest, rows: usize, widt
     let logits = test.sample(rows * width, 12.0);
     let labels = Sample::new((0..rows).map(|_| test.random().bits() % width as u32).collect());
     cross_entropy(test, &logits, &labels);
+
+    // Each row's largest logit occurs twice.
+    let mut logits = logits.to_vec();
+    for (row, &label) in logits.chunks_mut(width).zip(labels.iter()) {
+        row[label as usize] = 12.0;
+        row[(label as usize + width / 2) % width] = 12.0;
+    }
+    let logits = &Sample::new(logits);
+    let case = Case::writing("most_likely", &format!("{rows} x {width}")).on_cpu(
+        "most_likely",
+        1e-6,
+        traffic(1, logits.len()),
+    );
+    check!(test, Case { tolerance: 2e-6, ..case }, [rows; 2], |[columns, logprobs]| most_likely(
+        logits, columns, logprobs
+    ));
 }
 
 pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels: &Sample<u32>) {
@@ -228,49 +278,4 @@ pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels:
             added_to_total(gpu, loss, |loss| gpu.cross_entropy(gradient, labels.on(gpu)?, loss))
         },
     );
-}
-
-/// The router and its backward, on logits around `mean`. Returns the choices and their weights.
-pub(super) fn routing(
-    test: &mut impl KernelTest,
-    [tokens, experts, top_k]: [usize; 3],
-    mean: f32,
-) -> (Sample<u32>, Sample) {
-    let shape = format!("{tokens} tokens, {top_k} of {experts} experts");
-    // The logits are coarse, so that some are equal.
-    let logits = test.random().values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0 + mean);
-    let logits = Sample::new(logits.collect());
-    let d_sorted = test.sample(tokens * top_k, 1.0);
-    test.check(
-        Case::writing("route_forward", &shape).on_cpu("route", 1e-6, traffic(1, logits.len())),
-        [tokens * top_k; 2],
-        |cpu, [choices, weights]| {
-            let routed = on_host!(cpu, route(&logits, experts, top_k));
-            choices.iter_mut().zip(routed.0).for_each(|(out, choice)| *out = f32::from_bits(choice));
-            weights.copy_from_slice(&routed.1);
-        },
-        #[cfg(feature = "cuda")]
-        |gpu, [choices, weights]| gpu.route(logits.on(gpu)?, experts, top_k, as_integers(choices), weights),
-    );
-
-    let (choices, weights) = reference::route(&logits, experts, top_k);
-    let choices = Sample::new(choices);
-    let weights = Sample::new(weights);
-    let rows = Routing::sorted(&choices, experts, top_k).rows;
-    let d_weights = Vec::from_iter(rows.iter().map(|&row| d_sorted[row as usize]));
-    check!(
-        test,
-        Case::adding("route_backward", &shape).on_cpu("route_backward", 1e-6, traffic(2, logits.len())),
-        [logits.len()],
-        |[out]| route_backward(&choices, &weights, &d_weights, top_k, out),
-        |gpu, [out]| gpu.route_backward(
-            choices.on(gpu)?,
-            weights.on(gpu)?,
-            rows.on(gpu)?,
-            d_sorted.on(gpu)?,
-            top_k,
-            out
-        )
-    );
-    (choices, weights)
 }

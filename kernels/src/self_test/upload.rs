@@ -5,7 +5,7 @@ use half::bf16;
 
 use super::samples::Sample;
 use crate::cuda::{Buffer, Gpu, Result, View, ViewMut};
-use crate::{Activation, Dtype};
+use crate::{Activation, Dtype, Heads};
 
 pub(super) trait OnGpu {
     type Argument;
@@ -27,6 +27,15 @@ impl<'a, T: Pod> OnGpu for &'a Sample<T> {
         let mut view = View::new(buffer.address(), self.len());
         view.in_bf16 = self.storage == Dtype::Bf16;
         Ok(view)
+    }
+}
+
+impl<'a> OnGpu for Heads<&'a Sample> {
+    type Argument = Heads<View<'a>>;
+
+    fn on(self, gpu: &Gpu) -> Result<Self::Argument> {
+        self.norm_weight.iter().chain(self.angles.iter().flatten()).try_for_each(|sample| sample.on(gpu).map(drop))?;
+        Ok(self.map(|&sample| sample.on(gpu).expect("a sample is uploaded only once")))
     }
 }
 

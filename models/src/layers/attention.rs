@@ -1,9 +1,9 @@
 //! Self-attention, with three input projections or one.
 
 use anyhow::{Result, ensure};
-use vlft_ops::{Activation, Attention, CachedAttention, KvCache, Var};
+use vlft_ops::{Activation, Attention, CachedAttention, HeadTransforms, KvCache, Projected, Var};
 
-use super::{Context, Linear, Mixer, NewNorm, Norm, Rope};
+use super::{Capacity, Context, Linear, Mixer, NewNorm, Norm, Rope};
 use crate::config::TextConfig;
 use crate::registry::Scope;
 
@@ -28,24 +28,25 @@ impl Heads {
         Ok(Self { heads, kv_heads: heads, head_dim: hidden_size / heads, rope: None })
     }
 
-    /// `module` names the layer's entry in the KV cache.
-    fn attend(&self, context: &Context, module: &str, [mut q, mut k, v]: [Var; 3]) -> Result<Var> {
+    /// `module` names the layer's entry in the KV cache. `norms` are those of the queries' and the keys' heads.
+    fn attend(&self, context: &Context, module: &str, projected: Projected, norms: Option<&[Norm; 2]>) -> Result<Var> {
         let Context { tape, sequences, cache } = context;
         let Self { heads, kv_heads, head_dim, .. } = *self;
-        if let Some(rope) = &self.rope {
-            q = sequences.query_positions.rotate(tape, &q, rope)?;
-            k = sequences.key_positions.rotate(tape, &k, rope)?;
+        let norms = norms.map(|[q, k]| anyhow::Ok([q.loaded(false)?, k.loaded(false)?])).transpose()?;
+        let rotary = self.rope.as_ref().map(|rope| sequences.rotary(tape.engine(), rope)).transpose()?;
+        let transforms = HeadTransforms { head_dim, norms, rotary };
+        let new_cache = |capacity: Capacity| KvCache::new(tape.engine(), capacity.tokens, kv_heads * head_dim);
+        if let Some((cache, spans)) = cache.and_then(|cache| Some((cache, cache.spans.as_ref()?))) {
+            let kv_cache = cache.entry(module, new_cache)?;
+            let q = tape.prepare_into_cache(&projected, &transforms, &kv_cache, &cache.rows)?;
+            return tape.cached_attention(&q, &kv_cache, spans, CachedAttention { heads, kv_heads, head_dim });
         }
+        let qkv = tape.prepare_heads(projected, &transforms)?;
         if let Some(cache) = cache {
-            let kv_cache = cache.entry(module, || KvCache::new(tape.engine(), cache.capacity.tokens, k.width()))?;
-            cache.reused_rows.iter().try_for_each(|rows| kv_cache.clear(tape.engine(), rows))?;
-            tape.append_to_cache(&kv_cache, [&k, &v], &cache.rows)?;
-            if let Some(spans) = &cache.spans {
-                return tape.cached_attention(&q, &kv_cache, spans, CachedAttention { heads, kv_heads, head_dim });
-            }
+            tape.append_to_cache(&qkv, head_dim, &*cache.entry(module, new_cache)?, &cache.rows)?;
         }
         let segments = sequences.segments.clone();
-        tape.attention([q, k, v], Attention { heads, kv_heads, head_dim, causal: sequences.causal, segments })
+        tape.attention(qkv, Attention { heads, kv_heads, head_dim, causal: sequences.causal, segments })
     }
 }
 
@@ -96,19 +97,20 @@ impl Mixer for SelfAttention {
     fn forward(&self, context: &Context, x: &Var, residual: &Var) -> Result<Var> {
         let tape = context.tape;
         let [q_proj, k_proj, v_proj] = &self.qkv;
+        let [mut q, k, v] = if context.sequences.needs_all_rows() {
+            Linear::together(tape, x, [q_proj, k_proj, v_proj])?
+        } else {
+            let [k, v] = Linear::together(tape, x, [k_proj, v_proj])?;
+            [q_proj.forward(tape, &context.sequences.output_rows(tape, x)?)?, k, v]
+        };
         let mut gate = None;
-        let mut q = q_proj.forward(tape, &context.sequences.output_rows(tape, x)?)?;
-        let mut k = k_proj.forward(tape, x)?;
         if self.is_gated {
             let [queries, logits] = tape.split(&q, self.heads.head_dim)?;
             q = queries;
             gate = Some(logits);
         }
-        if let Some([q_norm, k_norm]) = &self.head_norms {
-            q = q_norm.forward(tape, &q)?;
-            k = k_norm.forward(tape, &k)?;
-        }
-        let mut attended = self.heads.attend(context, &self.name, [q, k, v_proj.forward(tape, x)?])?;
+        let mut attended =
+            self.heads.attend(context, &self.name, Projected::Separate([q, k, v]), self.head_norms.as_ref())?;
         if let Some(gate) = gate {
             attended = tape.glu(Activation::Sigmoid, gate, attended)?;
         }
@@ -135,7 +137,7 @@ impl FusedAttention {
 
 impl Mixer for FusedAttention {
     fn forward(&self, context: &Context, x: &Var, residual: &Var) -> Result<Var> {
-        let qkv = context.tape.split(&self.qkv.forward(context.tape, x)?, x.width())?;
-        self.output.add_to(context.tape, &self.heads.attend(context, &self.name, qkv)?, Some(residual))
+        let qkv = Projected::Joined(self.qkv.forward(context.tape, x)?);
+        self.output.add_to(context.tape, &self.heads.attend(context, &self.name, qkv, None)?, Some(residual))
     }
 }

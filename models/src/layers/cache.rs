@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
@@ -36,19 +35,30 @@ pub(crate) struct Cache<'a> {
     pub(crate) rows: RowIndex,
     /// The slot of each of the pass's sequences.
     pub(crate) slots: RowIndex,
-    /// In a decode step, each sequence's cache rows so far. Absent in a prefill.
+    /// In a decode step, the cache rows that each of the pass's rows attends to. Absent in a prefill.
     pub(crate) spans: Option<Spans>,
-    /// The rows and the slots that a prefill takes over from finished sequences. A layer must clear them first.
-    pub(crate) reused_rows: Vec<Range<usize>>,
+    /// The slots that a prefill takes over from finished sequences. A recurrent layer must clear them first.
     pub(crate) reused_slots: Vec<usize>,
+    /// Some of the pass's rows may be rejected, so a recurrent layer must not store its states yet.
+    pub(crate) has_drafts: bool,
+    /// After a pass with drafts: the rows of it that a recurrent layer must now add to its states.
+    pub(crate) accepted: Option<Accepted>,
+}
+
+/// The rows that some sequences have kept of a pass with drafts.
+pub(crate) struct Accepted {
+    pub(crate) rows: RowIndex,
+    /// For each sequence.
+    pub(crate) lengths: Vec<usize>,
+    pub(crate) slots: RowIndex,
 }
 
 impl Cache<'_> {
     /// A module's entry, which `create` makes in the first pass.
-    pub(crate) fn entry<T: Any>(&self, module: &str, create: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
+    pub(crate) fn entry<T: Any>(&self, module: &str, create: impl FnOnce(Capacity) -> Result<T>) -> Result<Rc<T>> {
         let mut entries = self.entries.borrow_mut();
         if !entries.contains_key(module) {
-            entries.insert(module.to_owned(), Rc::new(create()?));
+            entries.insert(module.to_owned(), Rc::new(create(self.capacity)?));
         }
         entries[module].clone().downcast().map_err(|_| anyhow!("the cache entry of {module} has another type"))
     }

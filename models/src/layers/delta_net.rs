@@ -1,11 +1,13 @@
 //! Gated DeltaNet: linear attention, with a recurrent state matrix for each head in place of a KV cache.
 
+use std::cell::RefCell;
+
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use vlft_ops::{Activation, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tensor, Var};
+use vlft_ops::{Activation, DeltaCache, DeltaHeads, DeltaNet, DeltaStates, DeltaWeights, Tape, Tensor, Var};
 use vlft_weights::Role;
 
-use super::{Context, Linear, Mixer, Norm};
+use super::{Accepted, Cache, Context, Linear, Mixer, Norm};
 use crate::config::ensure_sizes;
 use crate::registry::{Destination, Scope, Slot};
 
@@ -45,6 +47,13 @@ pub(crate) struct GatedDeltaNet {
     output: Linear,
 }
 
+/// The layer's entry in generation's cache.
+struct Recurrence {
+    states: DeltaStates,
+    /// The inputs of the last pass, if that had drafts and so has not changed the states.
+    drafted: RefCell<Option<[Var; 3]>>,
+}
+
 impl GatedDeltaNet {
     pub(crate) fn new(scope: &Scope, hidden_size: usize, heads: DeltaHeads, eps: f32) -> Self {
         let qkv = Linear::new(&scope.at("in_proj_qkv"), hidden_size, heads.channels(), false);
@@ -68,23 +77,43 @@ impl GatedDeltaNet {
         let [filters, log_rates, step_biases] = [&self.filters, &self.log_rates, &self.step_biases].map(Slot::loaded);
         Ok(DeltaWeights { filters: filters?.clone(), log_rates: log_rates?.clone(), step_biases: step_biases?.clone() })
     }
+
+    /// The delta rule, continued from the cache.
+    fn mix_cached(&self, tape: &Tape, cache: &Cache, inputs: [Var; 3], problem: DeltaNet) -> Result<Var> {
+        let entry = cache.entry(&self.name, |capacity| {
+            let states = DeltaStates::new(tape.engine(), capacity.sequences, self.heads)?;
+            Ok(Recurrence { states, drafted: RefCell::default() })
+        })?;
+        let states = &entry.states;
+        let drafted = entry.drafted.replace(cache.has_drafts.then(|| inputs.clone()));
+        if let Some((drafted, Accepted { rows, lengths, slots })) = drafted.zip(cache.accepted.as_ref()) {
+            let [qkv, a, b] = drafted.map(|input| tape.select_rows(&input, rows));
+            let problem = DeltaNet { heads: self.heads, lengths: lengths.clone() };
+            tape.delta_net(
+                [qkv?, a?, b?],
+                self.weights()?,
+                problem,
+                Some(DeltaCache { states, slots, advances: true }),
+            )?;
+        }
+        cache.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
+        let carried = DeltaCache { states, slots: &cache.slots, advances: !cache.has_drafts };
+        tape.delta_net(inputs, self.weights()?, problem, Some(carried))
+    }
 }
 
 impl Mixer for GatedDeltaNet {
     fn forward(&self, context: &Context, x: &Var, residual: &Var) -> Result<Var> {
         let Context { tape, sequences, cache } = context;
-        let states = cache.map(|cache| {
-            let states =
-                cache.entry(&self.name, || DeltaStates::new(tape.engine(), cache.capacity.sequences, self.heads))?;
-            cache.reused_slots.iter().try_for_each(|&slot| states.clear(tape.engine(), slot))?;
-            anyhow::Ok(states)
-        });
-        let states = states.transpose()?;
-        let carried = states.as_deref().zip(cache.map(|cache| &cache.slots));
-        let lengths = sequences.segments.iter().map(|segment| segment.keys).collect();
-        let [qkv, a, b] = self.inputs.each_ref().map(|linear| linear.forward(tape, x));
-        let mixed =
-            tape.delta_net([qkv?, a?, b?], self.weights()?, DeltaNet { heads: self.heads, lengths }, carried)?;
+        let problem =
+            DeltaNet { heads: self.heads, lengths: sequences.segments.iter().map(|segment| segment.keys).collect() };
+        let [qkv, a, b] = &self.inputs;
+        let qkv = qkv.forward(tape, x)?;
+        let [a, b] = Linear::together(tape, x, [a, b])?;
+        let mixed = match cache {
+            Some(cache) => self.mix_cached(tape, cache, [qkv, a, b], problem)?,
+            None => tape.delta_net([qkv, a, b], self.weights()?, problem, None)?,
+        };
         let mixed = self.norm.forward(tape, &sequences.output_rows(tape, &mixed)?)?;
         let gated = tape.glu(Activation::Silu, self.gate.forward(tape, &sequences.output_rows(tape, x)?)?, mixed)?;
         self.output.add_to(tape, &gated, Some(residual))

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use vlft_ops::{self as ops, Activation, Tape, Var, Weight};
+use vlft_ops::{self as ops, Activation, Tape, Tensor, Var};
 use vlft_weights::Role;
 
-use super::{FeedForward, GatedMlp, Linear};
+use super::{FeedForward, GatedMlp, Linear, Norm};
 use crate::config::{checked_size, ensure_sizes};
 use crate::registry::{Destination, Scope, Slot};
 
@@ -19,7 +19,7 @@ pub(crate) struct ExpertsConfig {
 }
 
 pub(crate) struct Experts {
-    router: Slot<Weight>,
+    router: Slot<Tensor>,
     gate_up: Linear,
     down: Linear,
     top_k: usize,
@@ -35,7 +35,7 @@ impl Experts {
         ensure!(count >= config.num_experts_per_tok, "num_experts must be at least num_experts_per_tok");
         checked_size("num_experts", count)?;
         Ok(Self {
-            router: scope.at("gate.weight").declare(&[count, hidden_size], Role::Plain, Destination::Matrix),
+            router: scope.at("gate.weight").declare(&[count, hidden_size], Role::Plain, Destination::Vector),
             gate_up: Linear::stack(&scope.at("experts.gate_up_proj"), count, hidden_size, 2 * intermediate_size),
             down: Linear::stack(&scope.at("experts.down_proj"), count, intermediate_size, hidden_size),
             top_k: config.num_experts_per_tok,
@@ -50,16 +50,14 @@ impl Experts {
 }
 
 impl FeedForward for Experts {
-    fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        let logits = tape.linear(x, ops::Linear { in_f32: true, ..ops::Linear::new(self.router.loaded()?) })?;
-        let ([into, out_of], weights) = tape.route(&logits, self.top_k)?;
-        let hidden = tape.weighted_swiglu(self.gate_up.grouped(tape, x, None, into)?, weights)?;
-        let routed = self.down.grouped(tape, &hidden, residual, out_of)?;
+    fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var> {
+        // The shared expert's gate multiplies in `f32`.
+        let norm = norm.loaded(self.shared.is_some())?;
+        let (normalized, routing) = tape.route(x, norm, self.router.loaded()?, self.top_k)?;
+        let down = ops::Linear { residual: Some(x), ..self.down.loaded()? };
+        let routed = tape.experts(&normalized, routing, self.gate_up.loaded()?, down)?;
         let Some((expert, logit)) = &self.shared else { return Ok(routed) };
-        expert.weighted(tape, x, tape.activate(&logit.forward(tape, x)?, Activation::Sigmoid)?, Some(&routed))
-    }
-
-    fn needs_f32_input(&self) -> bool {
-        true
+        let weights = tape.activate(&logit.forward(tape, &normalized)?, Activation::Sigmoid)?;
+        expert.weighted(tape, &normalized, weights, Some(&routed))
     }
 }

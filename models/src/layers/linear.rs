@@ -1,7 +1,7 @@
 //! A frozen matrix, or a stack of them, that can take a LoRA update.
 
 use anyhow::Result;
-use vlft_ops::{self as ops, Grouping, LowRank, Tape, Tensor, Var, Weight};
+use vlft_ops::{self as ops, LowRank, Tape, Tensor, Var, Weight};
 use vlft_weights::{Role, Target};
 
 use crate::registry::{Destination, Place, Scope, Slot};
@@ -47,20 +47,27 @@ impl Linear {
     }
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
-        self.grouped(tape, x, None, Grouping::default())
+        self.add_to(tape, x, None)
     }
 
     /// `residual + self(x)`
     pub(crate) fn add_to(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        self.grouped(tape, x, residual, Grouping::default())
+        tape.linear(x, ops::Linear { residual, ..self.loaded()? })
     }
 
-    pub(crate) fn grouped(&self, tape: &Tape, x: &Var, residual: Option<&Var>, grouping: Grouping) -> Result<Var> {
-        let weight = self.weight.loaded()?;
+    /// Several layers on one input, as one matmul.
+    pub(crate) fn together<const N: usize>(tape: &Tape, x: &Var, layers: [&Self; N]) -> Result<[Var; N]> {
+        let loaded = layers.into_iter().map(Self::loaded).collect::<Result<Vec<_>>>()?;
+        tape.linears(x, std::array::from_fn(|index| loaded[index]))
+    }
+
+    pub(crate) fn loaded(&self) -> Result<ops::Linear<'_>> {
         let bias = self.bias.as_ref().map(Slot::loaded).transpose()?;
-        tape.linear(
-            x,
-            ops::Linear { weight, bias, low_rank: self.update.get(), residual, grouping, in_f32: self.in_f32 },
-        )
+        Ok(ops::Linear {
+            bias,
+            low_rank: self.update.get(),
+            in_f32: self.in_f32,
+            ..ops::Linear::new(self.weight.loaded()?)
+        })
     }
 }

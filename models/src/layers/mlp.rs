@@ -3,7 +3,7 @@
 use anyhow::Result;
 use vlft_ops::{Activation, Tape, Var};
 
-use super::{FeedForward, Linear};
+use super::{FeedForward, Linear, Norm};
 use crate::registry::Scope;
 
 /// `down(silu(gate(x)) ∘ up(x))`
@@ -24,15 +24,16 @@ impl GatedMlp {
 
     /// `residual + weights ∘ self(x)`, with a weight for each row.
     pub(crate) fn weighted(&self, tape: &Tape, x: &Var, weights: Var, residual: Option<&Var>) -> Result<Var> {
-        let gate_up = tape.concat_columns([&self.gate.forward(tape, x)?, &self.up.forward(tape, x)?])?;
+        let gate_up = tape.concat_columns(Linear::together(tape, x, [&self.gate, &self.up])?.each_ref())?;
         self.down.add_to(tape, &tape.weighted_swiglu(gate_up, weights)?, residual)
     }
 }
 
 impl FeedForward for GatedMlp {
-    fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        let hidden = tape.glu(Activation::Silu, self.gate.forward(tape, x)?, self.up.forward(tape, x)?)?;
-        self.down.add_to(tape, &hidden, residual)
+    fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var> {
+        let [gate, up] = Linear::together(tape, &norm.forward(tape, x)?, [&self.gate, &self.up])?;
+        let hidden = tape.glu(Activation::Silu, gate, up)?;
+        self.down.add_to(tape, &hidden, Some(x))
     }
 }
 
@@ -49,11 +50,16 @@ impl Mlp {
         let [first, second] = [0, 1].map(|i| Linear::new(&scope.at(names[i]), sizes[i], sizes[i + 1], true));
         Self { first, second, activation }
     }
+
+    /// `residual + self(x)`
+    pub(crate) fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
+        let hidden = tape.activated_linear(x, self.first.loaded()?, self.activation)?;
+        self.second.add_to(tape, &hidden, residual)
+    }
 }
 
 impl FeedForward for Mlp {
-    fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var> {
-        let hidden = tape.activate(&self.first.forward(tape, x)?, self.activation)?;
-        self.second.add_to(tape, &hidden, residual)
+    fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var> {
+        self.forward(tape, &norm.forward(tape, x)?, Some(x))
     }
 }

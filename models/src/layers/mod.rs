@@ -18,7 +18,7 @@ pub(crate) use attention::{AttentionOptions, FusedAttention, Heads, SelfAttentio
 pub use block::Pass;
 pub(crate) use block::{Block, Context};
 pub use cache::Capacity;
-pub(crate) use cache::{Cache, CacheEntries};
+pub(crate) use cache::{Accepted, Cache, CacheEntries};
 pub(crate) use delta_net::{DeltaNetConfig, GatedDeltaNet};
 pub(crate) use embedding::Embedding;
 pub(crate) use experts::{Experts, ExpertsConfig};

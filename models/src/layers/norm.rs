@@ -29,14 +29,14 @@ impl Norm {
         Self { bias: Some(scope.at("bias").vector(size)), ..Self::rms(scope, size, eps) }
     }
 
-    /// Normalizes each group of `size` values: a row, or a head within a row.
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
-        self.forward_for(tape, x, false)
+        tape.norm(x, self.loaded(false)?)
     }
 
-    /// With `keep_f32`, a GPU does not round the output to bf16.
-    pub(crate) fn forward_for(&self, tape: &Tape, x: &Var, keep_f32: bool) -> Result<Var> {
+    /// The norm of each group of `size` values: a row, or a head within a row. With `keep_f32`, a GPU does not round
+    /// the output to bf16.
+    pub(crate) fn loaded(&self, keep_f32: bool) -> Result<ops::Norm> {
         let bias = self.bias.as_ref().map(Slot::loaded).transpose()?.cloned();
-        tape.norm(x, ops::Norm { weight: self.weight.loaded()?.clone(), bias, eps: self.eps, keep_f32 })
+        Ok(ops::Norm { weight: self.weight.loaded()?.clone(), bias, eps: self.eps, keep_f32 })
     }
 }

@@ -21,12 +21,8 @@ pub(crate) trait Mixer: Send + Sync {
 
 /// An MLP, or a mixture of experts.
 pub(crate) trait FeedForward: Send + Sync {
-    /// `residual + self(x)`
-    fn forward(&self, tape: &Tape, x: &Var, residual: Option<&Var>) -> Result<Var>;
-    /// See [`Mixer::needs_f32_input`].
-    fn needs_f32_input(&self) -> bool {
-        false
-    }
+    /// `x + self(norm(x))`. The layer applies the norm, so that a router can share its kernel.
+    fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var>;
 }
 
 pub(crate) struct PreNormBlock {
@@ -60,10 +56,10 @@ impl PreNormBlock {
 impl Block for PreNormBlock {
     fn forward(&self, context: &Context, mut states: HiddenStates) -> Result<HiddenStates> {
         let tape = context.tape;
-        let mut normalized = self.norms[0].forward_for(tape, &states.x, self.mixer.needs_f32_input())?;
+        let normalized = tape.norm(&states.x, self.norms[0].loaded(self.mixer.needs_f32_input())?)?;
         states.x = self.mixer.forward(context, &normalized, &context.sequences.output_rows(tape, &states.x)?)?;
-        normalized = self.norms[1].forward_for(tape, &states.x, self.feed_forward.needs_f32_input())?;
-        states.x = self.feed_forward.forward(tape, &normalized, Some(&states.x))?;
+        drop(normalized);
+        states.x = self.feed_forward.add_to(tape, &states.x, &self.norms[1])?;
         Ok(states)
     }
 }

@@ -17,7 +17,6 @@ pub(crate) struct Rope {
     frequencies: Vec<f32>,
     /// For each pair, the axis of [`Position`] that rotates it. Absent for plain RoPE, which has only time.
     axes: Option<Vec<usize>>,
-    head_dim: usize,
 }
 
 fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
@@ -27,7 +26,7 @@ fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
 impl Rope {
     pub(crate) fn plain(config: &TextConfig) -> Self {
         let frequencies = frequencies(config.rope.rope_theta, config.rotary_pairs());
-        Self { frequencies, axes: None, head_dim: config.head_dim() }
+        Self { frequencies, axes: None }
     }
 
     /// M-RoPE in which each axis has consecutive pairs: `mrope_section` says how many.
@@ -48,7 +47,7 @@ impl Rope {
     /// For a vision tower: the first half of a head's pairs rotate with the patch's row, and the rest with its column.
     pub(crate) fn axial(head_dim: usize, theta: f32) -> Self {
         let axes = [1, 2].into_iter().flat_map(|axis| repeat_n(axis, head_dim / 4));
-        Self { frequencies: frequencies(theta, head_dim / 4).repeat(2), axes: Some(axes.collect()), head_dim }
+        Self { frequencies: frequencies(theta, head_dim / 4).repeat(2), axes: Some(axes.collect()) }
     }
 
     /// A text token advances all three axes by one. Under M-RoPE, an image's tokens share one time and are offset by
@@ -68,6 +67,6 @@ impl Rope {
     pub(super) fn table(&self, engine: &Engine, positions: &[Position]) -> Result<RotaryEmbedding> {
         let axis = |pair: usize| self.axes.as_ref().map_or(0, |axes| axes[pair]);
         let angle = |row: usize, pair| positions[row][axis(pair)] as f32 * self.frequencies[pair];
-        RotaryEmbedding::new(engine, [positions.len(), self.frequencies.len()], self.head_dim, angle)
+        RotaryEmbedding::new(engine, [positions.len(), self.frequencies.len()], angle)
     }
 }

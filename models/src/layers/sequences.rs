@@ -16,14 +16,14 @@ pub(crate) struct Sequences {
     /// The row at which each image tile starts.
     pub(crate) tile_starts: Vec<usize>,
     /// Of all rows.
-    pub(crate) key_positions: Rc<Positions>,
+    key_positions: Rc<Positions>,
     /// Of the rows that need an output.
-    pub(crate) query_positions: Rc<Positions>,
+    query_positions: Rc<Positions>,
     /// The rows that need an output, unless all do.
     tails: Option<RowIndex>,
 }
 
-pub(crate) struct Positions {
+struct Positions {
     by_row: Vec<Position>,
     /// Layers with the same RoPE share one table.
     tables: RefCell<Vec<(Rope, RotaryEmbedding)>>,
@@ -34,14 +34,14 @@ impl Positions {
         Rc::new(Self { by_row, tables: RefCell::default() })
     }
 
-    pub(crate) fn rotate(&self, tape: &Tape, x: &Var, rope: &Rope) -> Result<Var> {
+    fn table(&self, engine: &Engine, rope: &Rope) -> Result<RotaryEmbedding> {
         let mut tables = self.tables.borrow_mut();
         if let Some((_, table)) = tables.iter().find(|(known, _)| known == rope) {
-            return tape.rotate(x, table.clone());
+            return Ok(table.clone());
         }
-        let table = rope.table(tape.engine(), &self.by_row)?;
+        let table = rope.table(engine, &self.by_row)?;
         tables.push((rope.clone(), table.clone()));
-        tape.rotate(x, table)
+        Ok(table)
     }
 }
 
@@ -80,6 +80,15 @@ impl Sequences {
 
     pub(crate) fn tile_starts(batch: &MicroBatch) -> Vec<usize> {
         batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |tile| first + tile.start)).collect()
+    }
+
+    /// RoPE's tables for the queries and for the keys.
+    pub(crate) fn rotary(&self, engine: &Engine, rope: &Rope) -> Result<[RotaryEmbedding; 2]> {
+        Ok([self.query_positions.table(engine, rope)?, self.key_positions.table(engine, rope)?])
+    }
+
+    pub(crate) fn needs_all_rows(&self) -> bool {
+        self.tails.is_none()
     }
 
     /// The rows of `x` that need an output.

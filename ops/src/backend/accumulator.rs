@@ -9,25 +9,25 @@ use crate::Tensor;
 ///
 /// A new one is *blank*. On a GPU it is uninitialized, and the first kernel overwrites it: clearing it and then adding
 /// would triple the memory traffic. So a kernel must write to a new accumulator before anything reads it.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) struct Accumulator {
     tensor: Tensor,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    blank: Cell<bool>,
+    pub(super) blank: Cell<bool>,
+    /// Where a norm's backward kernel also writes the new sum, in bf16.
+    pub(super) rounded: Option<Tensor>,
 }
 
 impl Accumulator {
     pub(crate) fn onto(tensor: Tensor) -> Self {
-        Self { tensor, blank: Cell::new(false) }
+        Self { tensor, blank: Cell::new(false), rounded: None }
     }
 
     pub(super) fn blank(tensor: Tensor) -> Self {
-        Self { tensor, blank: Cell::new(true) }
+        Self { blank: Cell::new(true), ..Self::onto(tensor) }
     }
 
-    /// Whether the kernel that is about to run is the first to write.
-    #[cfg(feature = "cuda")]
-    pub(super) fn take_blank(&self) -> bool {
-        self.blank.take()
+    pub(crate) fn with_rounded_copy(self, rounded: Option<Tensor>) -> Self {
+        Self { rounded, ..self }
     }
 
     pub(crate) fn into_tensor(self) -> Tensor {

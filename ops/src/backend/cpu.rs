@@ -10,14 +10,14 @@ use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDTy
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
-    Activation, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Cpu, DeltaInputs, DeltaNet,
-    Dtype, Matrix,
+    Activation, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Clipping, Cpu, DeltaInputs,
+    DeltaNet, Dtype, Matrix, Projection,
 };
 use vlft_weights::Frozen;
 
 use super::{
-    Accumulator, Addends, Backend, Grouping, Mask, Masked, Norm, ParameterUpdate, Product, RotaryEmbedding, Routes,
-    Update, Weight, WeightStorage,
+    Accumulator, Backend, Grouping, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Mask, Masked, Norm,
+    ParameterUpdate, Part, Product, Router, Routes, Update, Weight, WeightStorage,
 };
 use crate::Tensor;
 
@@ -90,6 +90,40 @@ fn multiply(cpu: Cpu, x: &Tensor, matrices: &[Matrix], rows: &Grouping, dtype: D
     with_grouping(rows, |rows| write(out, |out| cpu.matmul(&read(x), matrices, rows, dtype, out)))
 }
 
+/// The parts without their updates.
+fn project(cpu: Cpu, parts: &[Part], product: &Product, activation: Option<Activation>) -> Result<Vec<Tensor>> {
+    let mut locked = Vec::new();
+    for Part { weight, addends, .. } in parts {
+        let matrices = Vec::from_iter(on_host(weight)?.matrices().map(Matrix::t));
+        locked.push((matrices, addends.residual.map(read), addends.bias.map(read)));
+    }
+    let projections = locked.iter().map(|(matrices, residual, bias)| Projection {
+        matrices,
+        residual: residual.as_deref(),
+        bias: bias.as_deref(),
+        activation,
+    });
+    let projections = Vec::from_iter(projections);
+    let outputs =
+        with_grouping(&product.rows, |rows| cpu.project(&read(parts[0].x), &projections, rows, product.dtype));
+    outputs
+        .into_iter()
+        .zip(parts)
+        .map(|(values, part)| Tensor::on_host(values, part.output_shape(&product.rows)))
+        .collect()
+}
+
+/// A part that scatters, without its update.
+fn sum_of_experts(cpu: Cpu, part: &Part, product: &Product) -> Result<Tensor> {
+    let y = match part.addends.residual {
+        Some(residual) => cpu.copy(residual)?,
+        None => Backend::zeros(&cpu, part.output_shape(&product.rows))?,
+    };
+    let matrices = Vec::from_iter(on_host(part.weight)?.matrices().map(Matrix::t));
+    multiply(cpu, part.x, &matrices, &product.rows, product.dtype, &y)?;
+    Ok(y)
+}
+
 /// A LoRA factor's matrices, [rank, width] each.
 fn factors<'a>(values: &'a [f32], rows: &Grouping, width: usize) -> impl Iterator<Item = Matrix<'a>> + use<'a> {
     values.chunks(values.len() / rows.matrices()).map(move |matrix| Matrix::dense(matrix, width))
@@ -125,17 +159,24 @@ impl Backend for Cpu {
         format!("cpu ({}, {} threads)", Cpu::name(*self), rayon::current_num_threads())
     }
 
+    fn is_gpu(&self) -> bool {
+        false
+    }
+
     fn compact_type(&self, _: Dtype) -> DType {
         DType::F32
     }
 
     fn place(&self, frozen: Arc<Frozen>, _: Dtype) -> Result<Weight> {
-        frozen.populate();
-        Ok(Weight { shape: frozen.shape(), storage: WeightStorage::Host(frozen) })
+        Ok(Weight::new(frozen.shape(), WeightStorage::Host(frozen)))
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
         Ok(tensor)
+    }
+
+    fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>> {
+        Ok(scalars.iter().map(|scalar| read(scalar)[0]).collect())
     }
 
     fn empty(&self, shape: Shape, _: DType) -> Result<Tensor> {
@@ -151,42 +192,49 @@ impl Backend for Cpu {
         Tensor::on_host(values, x.shape())
     }
 
-    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, _: DType) -> Result<Tensor> {
-        let y = match addends.residual {
-            Some(residual) => self.copy(residual)?,
-            None => Backend::zeros(self, product.output_shape(x))?,
+    fn linear(&self, parts: &[Part], product: &Product, _: DType) -> Result<Vec<Tensor>> {
+        let outputs = match product.rows.scatter {
+            true => parts.iter().map(|part| sum_of_experts(*self, part, product)).collect::<Result<_>>()?,
+            false => project(*self, parts, product, None)?,
         };
-        let matrices = Vec::from_iter(on_host(&product.weight)?.matrices().map(Matrix::t));
-        multiply(*self, x, &matrices, &product.rows, product.dtype, &y)?;
-        if let Some(bias) = addends.bias {
-            write(&y, |y| self.add_bias(&read(bias), y))?;
+        for (part, y) in parts.iter().zip(&outputs) {
+            part.addends.update.map_or(Ok(()), |update| add_update(*self, update, &product.rows, y))?;
         }
-        if let Some(update) = addends.update {
-            add_update(*self, update, &product.rows, &y)?;
-        }
-        Ok(y)
+        Ok(outputs)
     }
 
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()> {
+    fn linear_backward(&self, parts: &[Part], product: &Product, dx: &Accumulator) -> Result<()> {
         let rows = product.rows.reversed();
-        multiply(*self, dy, &Vec::from_iter(on_host(&product.weight)?.matrices()), &rows, product.dtype, dx)?;
-        update.map_or(Ok(()), |update| add_update(*self, update, &rows, dx))
+        parts.iter().try_for_each(|Part { x: dy, weight, addends }| {
+            multiply(*self, dy, &Vec::from_iter(on_host(weight)?.matrices()), &rows, product.dtype, dx)?;
+            addends.update.map_or(Ok(()), |update| add_update(*self, update, &rows, dx))
+        })
     }
 
-    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, _: Dtype) -> Result<Tensor> {
-        let values = read(factor);
-        let matrices = Vec::from_iter(factors(&values, rows, factor.width()).map(Matrix::t));
-        let narrow = Backend::zeros(self, rows.narrow_shape(&wide.x, factor))?;
-        let rows = Grouping { scatter: false, ..rows.clone() };
-        multiply(*self, &apply_mask(*self, wide)?, &matrices, &rows, Dtype::F32, &narrow)?;
-        write(&narrow, |values| values.iter_mut().for_each(|value| *value *= scale))?;
-        Ok(narrow)
+    fn linear_activated(&self, part: Part, product: &Product, activation: Activation) -> Result<Tensor> {
+        assert!(part.addends.update.is_none());
+        Ok(project(*self, &[part], product, Some(activation))?.remove(0))
     }
 
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
-        let wide = apply_mask(*self, wide)?;
-        with_grouping(rows, |rows| {
-            write(out, |out| self.outer_products(&read(narrow), narrow.width(), &read(&wide), rows, out))
+    fn lora_down(&self, jobs: &[LoraDown], product: &Product) -> Result<Vec<Tensor>> {
+        let rows = Grouping { scatter: false, ..product.rows.clone() };
+        let results = jobs.iter().map(|&LoraDown { wide, factor, scale }| {
+            let values = read(factor);
+            let matrices = Vec::from_iter(factors(&values, &rows, factor.width()).map(Matrix::t));
+            let narrow = Backend::zeros(self, rows.narrow_shape(&wide.x, factor))?;
+            multiply(*self, &apply_mask(*self, wide)?, &matrices, &rows, Dtype::F32, &narrow)?;
+            write(&narrow, |values| values.iter_mut().for_each(|value| *value *= scale))?;
+            Ok(narrow)
+        });
+        results.collect()
+    }
+
+    fn lora_outer(&self, jobs: &[LoraOuter]) -> Result<()> {
+        jobs.iter().try_for_each(|LoraOuter { narrow, wide, rows, out }| {
+            let wide = apply_mask(*self, wide)?;
+            with_grouping(rows, |rows| {
+                write(out, |out| self.outer_products(&read(narrow), narrow.width(), &read(&wide), rows, out))
+            })
         })
     }
 
@@ -241,8 +289,9 @@ impl Backend for Cpu {
         let kernel = |carried: Option<Carried<&[u32], &mut [f32]>>| {
             write(out, |out| Cpu::delta_net(*self, problem, inputs.map(Deref::deref), carried, out))
         };
-        let Some(Carried { slots, recent, states }) = carried else { return kernel(None) };
-        write(recent, |recent| write(states, |states| kernel(Some(Carried { slots: &read(slots), recent, states }))))??
+        let Some(Carried { slots, recent, states, advances }) = carried else { return kernel(None) };
+        let slots = &*read(slots);
+        write(recent, |recent| write(states, |states| kernel(Some(Carried { slots, recent, states, advances }))))??
     }
 
     fn delta_net_backward(
@@ -260,12 +309,20 @@ impl Backend for Cpu {
         write(d_qkv, |first| write(d_steps, |second| write(d_strengths, |third| kernel([first, second, third]))))??
     }
 
-    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let cos = read(&rotary.cos);
-        let sin = read(&rotary.sin);
-        let pairs = rotary.cos.width();
-        let rotation = kernels::Rotation { cos: &cos, sin: &sin, pairs, head_dim: rotary.head_dim, inverse };
-        write(out, |out| Cpu::rotate(*self, rotation, &read(x), out))
+    fn prepare_heads(&self, jobs: &[HeadsForward]) -> Result<()> {
+        jobs.iter().try_for_each(|HeadsForward { heads, x, to, out }| {
+            let heads = heads.map(read);
+            let to = to.map(read);
+            write(out, |out| Cpu::prepare_heads(*self, heads.map(Deref::deref), &read(x), to.as_deref(), out))
+        })
+    }
+
+    fn prepare_heads_backward(&self, jobs: &[HeadsBackward]) -> Result<()> {
+        jobs.iter().try_for_each(|HeadsBackward { heads, x, dy, dx }| {
+            let heads = heads.map(read);
+            let x = x.map(read);
+            write(dx, |dx| Cpu::prepare_heads_backward(*self, heads.map(Deref::deref), x.as_deref(), &read(dy), dx))
+        })
     }
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
@@ -299,9 +356,20 @@ impl Backend for Cpu {
         write(d_gate, |d_gate| Cpu::glu_gate_backward(*self, activation, &read(gate), &read(up), &read(dy), d_gate))
     }
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
-        let (count, experts) = logits.shape().dims2()?;
-        let (choices, weights) = Cpu::route(*self, &read(logits), experts, top_k);
+    fn route(&self, router: &Router, normalized: &Accumulator) -> Result<(Routes, Tensor)> {
+        let Router { ref norm, ref x, ref matrix, top_k } = *router;
+        let [count, experts] = [x, matrix].map(|matrix| matrix.dims()[0]);
+        Backend::norm(self, norm, x, normalized)?;
+        let logits = Backend::zeros(self, (count, experts).into())?;
+        multiply(
+            *self,
+            normalized,
+            &[Matrix::dense(&read(matrix), x.width()).t()],
+            &Grouping::default(),
+            Dtype::F32,
+            &logits,
+        )?;
+        let (choices, weights) = Cpu::route(*self, &read(&logits), experts, top_k);
         // A counting sort, which keeps each expert's tokens in order.
         let mut offsets = vec![0u32; experts + 1];
         choices.iter().for_each(|&expert| offsets[expert as usize + 1] += 1);
@@ -327,13 +395,22 @@ impl Backend for Cpu {
         Ok((routes, Tensor::on_host(sorted_weights, (count * top_k, 1))?))
     }
 
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
-        let d_sorted = read::<f32>(d_sorted_weights);
+    fn route_backward(
+        &self,
+        router: &Router,
+        routes: &Routes,
+        [dy, d_sorted]: [&Tensor; 2],
+        dx: &Accumulator,
+    ) -> Result<()> {
+        let Router { ref norm, ref x, ref matrix, top_k } = *router;
+        let d_sorted = read::<f32>(d_sorted);
         let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
         let choices = read(&routes.choices);
         let weights = read(&routes.weights);
-        let top_k = routes.choices.width();
-        write(d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))
+        let d_logits = Backend::zeros(self, (x.dims()[0], matrix.dims()[0]).into())?;
+        write(&d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))?;
+        multiply(*self, &d_logits, &[Matrix::dense(&read(matrix), x.width())], &Grouping::default(), Dtype::F32, dy)?;
+        Backend::norm_backward(self, norm, x, dy, dx)
     }
 
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()> {
@@ -353,8 +430,16 @@ impl Backend for Cpu {
     }
 
     fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
-        let earlier = earlier.map_or(Ok(0.0), |loss| loss.to_scalar())?;
+        let earlier = earlier.map_or(0.0, |loss| read::<f64>(&loss)[0]);
         Tensor::on_host(vec![earlier + write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?], ())
+    }
+
+    fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {
+        let rows = logits.dims()[0];
+        let mut out = vec![0.0; 2 * rows];
+        let (columns, logprobs) = out.split_at_mut(rows);
+        Cpu::most_likely(*self, &read(logits), columns, logprobs);
+        Tensor::on_host(out, (2, rows))
     }
 
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
@@ -373,15 +458,18 @@ impl Backend for Cpu {
         write(tensor, |values| values.fill(0.0))
     }
 
-    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
+    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Tensor> {
         let sums: Vec<_> = tensors.par_iter().map(|tensor| Cpu::sum_of_squares(*self, &read(tensor))).collect();
-        Ok(sums.iter().sum())
+        Tensor::on_host(vec![sums.iter().sum::<f64>()], ())
     }
 
-    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
+    fn adamw(&self, updates: &[ParameterUpdate], squares: &Tensor, max_norm: f64) -> Result<()> {
+        let clipping = Clipping { squares: read(squares)[0], max_norm };
         updates.iter().try_for_each(|&ParameterUpdate { update, gradient, weights, moments: [first, second] }| {
             write(weights, |weights| {
-                write(first, |m| write(second, |v| Cpu::adamw(*self, update, &read(gradient), weights, [m, v])))
+                write(first, |m| {
+                    write(second, |v| Cpu::adamw(*self, update, clipping, &read(gradient), weights, [m, v]))
+                })
             })??
         })
     }

@@ -8,8 +8,8 @@ use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs,
 use vlft_weights::Frozen;
 
 use super::{
-    Accumulator, Addends, Backend, Grouping, Masked, Norm, ParameterUpdate, Product, RotaryEmbedding, Routes, Update,
-    Weight,
+    Accumulator, Backend, Grouping, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Masked, Norm, ParameterUpdate,
+    Part, Product, Router, Routes, Weight,
 };
 use crate::Tensor;
 use crate::tensor::Storage;
@@ -27,14 +27,27 @@ impl Meta {
         drop(self.usage.allocate(bytes));
     }
 
-    /// A GPU holds the experts' outputs until it sums them by token. A CPU holds the input rounded to bf16.
-    fn matmul_workspace(&self, x: &Tensor, rows: &Grouping, dtype: Dtype, out: &Tensor) -> usize {
-        match self.is_gpu {
-            true if rows.scatter => rows.multiplied_rows(x) * out.width() * x.dtype.size_in_bytes(),
+    /// A GPU holds the experts' outputs until it sums them by token, and in `f32` a copy of their gathered inputs.
+    /// A CPU holds the input rounded to bf16.
+    fn matmul_workspace(&self, x: &Tensor, rows: &Grouping, dtype: Dtype, out: &Tensor) {
+        let column_bytes = rows.multiplied_rows(x) * x.dtype.size_in_bytes();
+        self.workspace(match self.is_gpu {
+            true if rows.scatter => column_bytes * out.width(),
+            true if rows.gather && dtype == Dtype::F32 => column_bytes * x.width(),
             false if dtype == Dtype::Bf16 => 2 * x.elem_count(),
             _ => 0,
-        }
+        });
     }
+
+    /// Dropout takes a masked copy of its matrix, except in a GPU's bf16 kernels.
+    fn dropout_workspace(&self, Masked { x, mask }: &Masked) {
+        self.workspace(if mask.is_some() && x.dtype == DType::F32 { 4 * x.elem_count() } else { 0 });
+    }
+}
+
+/// The chunked delta rule keeps 67 floats for each token and head.
+fn chunk_scores_bytes(steps: &Tensor) -> usize {
+    4 * 67 * steps.elem_count()
 }
 
 /// Implements kernels that only write to tensors they are given.
@@ -49,6 +62,10 @@ impl Backend for Meta {
         "meta".into()
     }
 
+    fn is_gpu(&self) -> bool {
+        self.is_gpu
+    }
+
     fn is_meta(&self) -> bool {
         true
     }
@@ -61,6 +78,14 @@ impl Backend for Meta {
         Ok(Weight::meta(frozen.shape()))
     }
 
+    fn can_pack(&self, weight: &Weight, dtype: Dtype) -> bool {
+        self.is_gpu && dtype == Dtype::Bf16 && weight.is_batch_invariant()
+    }
+
+    fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>> {
+        Ok(vec![0.0; scalars.len()])
+    }
+
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
         self.empty(tensor.shape().clone(), tensor.dtype)
     }
@@ -70,21 +95,40 @@ impl Backend for Meta {
         Ok(Tensor::new(Storage::Meta(Arc::new(allocation)), shape, dtype))
     }
 
-    fn linear(&self, x: &Tensor, product: &Product, _: Addends, stored_as: DType) -> Result<Tensor> {
-        let [_, outputs, inputs] = product.weight.shape;
-        self.usage.count_multiply_adds(product.rows.multiplied_rows(x) * outputs * inputs);
-        let y = self.empty(product.output_shape(x), stored_as)?;
-        self.workspace(self.matmul_workspace(x, &product.rows, product.dtype, &y));
-        Ok(y)
+    fn linear(&self, parts: &[Part], product: &Product, stored_as: DType) -> Result<Vec<Tensor>> {
+        let outputs = parts.iter().map(|part| {
+            let [_, outputs, inputs] = part.weight.shape;
+            self.usage.count_multiply_adds(product.rows.multiplied_rows(part.x) * outputs * inputs);
+            let y = self.empty(part.output_shape(&product.rows), stored_as)?;
+            self.matmul_workspace(part.x, &product.rows, product.dtype, &y);
+            Ok(y)
+        });
+        outputs.collect()
     }
 
-    fn linear_backward(&self, dy: &Tensor, product: &Product, _: Option<Update>, dx: &Accumulator) -> Result<()> {
-        self.workspace(self.matmul_workspace(dy, &product.rows.reversed(), product.dtype, dx));
+    fn linear_backward(&self, parts: &[Part], product: &Product, dx: &Accumulator) -> Result<()> {
+        for Part { x: dy, addends, .. } in parts {
+            self.matmul_workspace(dy, &product.rows.reversed(), product.dtype, dx);
+            self.dropout_workspace(&Masked {
+                x: (*dx).clone(),
+                mask: addends.update.and_then(|update| update.mask.cloned()),
+            });
+        }
         Ok(())
     }
 
-    fn lora_down(&self, wide: &Masked, factor: &Tensor, _: f32, rows: &Grouping, _: Dtype) -> Result<Tensor> {
-        self.empty(rows.narrow_shape(&wide.x, factor), DType::F32)
+    fn linear_activated(&self, part: Part, product: &Product, _: Activation) -> Result<Tensor> {
+        Ok(self.linear(&[part], product, part.x.dtype)?.remove(0))
+    }
+
+    fn lora_down(&self, jobs: &[LoraDown], product: &Product) -> Result<Vec<Tensor>> {
+        jobs.iter().for_each(|job| self.dropout_workspace(job.wide));
+        jobs.iter().map(|job| self.empty(product.rows.narrow_shape(&job.wide.x, job.factor), DType::F32)).collect()
+    }
+
+    fn lora_outer(&self, jobs: &[LoraOuter]) -> Result<()> {
+        jobs.iter().for_each(|job| self.dropout_workspace(job.wide));
+        Ok(())
     }
 
     fn attention(&self, problem: &Attention, [q, ..]: [&Tensor; 3], _: Dtype) -> Result<[Tensor; 2]> {
@@ -109,13 +153,15 @@ impl Backend for Meta {
 
     fn delta_net(
         &self,
-        _: &DeltaNet,
+        problem: &DeltaNet,
         inputs: DeltaInputs<&Tensor>,
         _: Option<Carried<&Tensor, &Tensor>>,
-        _: &Accumulator,
+        out: &Accumulator,
     ) -> Result<()> {
-        // On a GPU, the convolution's `f32` output.
-        self.workspace(if self.is_gpu { 4 * inputs.qkv.elem_count() } else { 0 });
+        // Each value of a state is read twice and written once for every token.
+        self.usage.count_multiply_adds(3 * out.elem_count() * problem.heads.key_dim);
+        // On a GPU, the convolution's `f32` output and the chunks' scores.
+        self.workspace(if self.is_gpu { 4 * inputs.qkv.elem_count() + chunk_scores_bytes(inputs.steps) } else { 0 });
         Ok(())
     }
 
@@ -127,45 +173,50 @@ impl Backend for Meta {
         _: [&Accumulator; 3],
     ) -> Result<()> {
         // On a GPU, in `f32`: the convolution's output and its gradient, three matrices like the output, and three
-        // with a key's size for each value head.
+        // with a key's size for each value head. Also the chunks' scores.
         let keys = inputs.steps.elem_count() * problem.heads.key_dim;
         self.workspace(if self.is_gpu {
-            4 * (2 * inputs.qkv.elem_count() + 3 * (d_out.elem_count() + keys))
+            4 * (2 * inputs.qkv.elem_count() + 3 * (d_out.elem_count() + keys)) + chunk_scores_bytes(inputs.steps)
         } else {
             0
         });
         Ok(())
     }
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
-        self.empty_routes(logits, top_k)
+    fn route(&self, router: &Router, _: &Accumulator) -> Result<(Routes, Tensor)> {
+        self.usage.count_multiply_adds(router.x.dims()[0] * router.matrix.elem_count());
+        self.empty_routes(router)
+    }
+
+    fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {
+        self.empty((2, logits.dims()[0]).into(), DType::F32)
     }
 
     fn cross_entropy(&self, _: &Tensor, _: &[u32], _: Option<Tensor>) -> Result<Tensor> {
         self.empty(().into(), DType::F64)
     }
 
-    fn sum_of_squares(&self, _: &[Tensor]) -> Result<f64> {
-        Ok(0.0)
+    fn sum_of_squares(&self, _: &[Tensor]) -> Result<Tensor> {
+        self.empty(().into(), DType::F64)
     }
 
     no_ops! {
-        lora_outer(&Tensor, &Masked, &Grouping, &Accumulator);
         cached_attention(CachedAttention, &Tensor, [&Tensor; 3], &Accumulator);
-        rotate(&RotaryEmbedding, bool, &Tensor, &Accumulator);
+        prepare_heads(&[HeadsForward]);
+        prepare_heads_backward(&[HeadsBackward]);
         norm(&Norm, &Tensor, &Accumulator);
         norm_backward(&Norm, &Tensor, &Tensor, &Accumulator);
         activate(Activation, &Tensor, &Accumulator);
         activate_backward(Activation, &Tensor, &Tensor, &Accumulator);
         glu(Activation, &Tensor, &Tensor, &Accumulator);
         glu_gate_backward(Activation, &Tensor, &Tensor, &Tensor, &Accumulator);
-        route_backward(&Routes, &Tensor, &Accumulator);
+        route_backward(&Router, &Routes, [&Tensor; 2], &Accumulator);
         weighted_swiglu(&Tensor, &Tensor, &Accumulator);
         weighted_swiglu_backward([&Tensor; 3], &Accumulator, &Accumulator);
         add_scaled(&Tensor, f32, &Accumulator);
         gather_rows(&Tensor, &Tensor, &Accumulator);
         scatter_rows(&Tensor, &Tensor, &Accumulator);
         clear(&Tensor);
-        adamw(&[ParameterUpdate]);
+        adamw(&[ParameterUpdate], &Tensor, f64);
     }
 }

@@ -20,9 +20,11 @@ use vlft_weights::Frozen;
 use crate::{Profile, Tensor};
 
 pub(crate) use accumulator::Accumulator;
-use operands::WeightStorage;
-pub(crate) use operands::{Addends, Mask, Masked, Product, Routes, Update};
-pub use operands::{Grouping, Norm, ParameterUpdate, RotaryEmbedding, Weight};
+pub(crate) use operands::{
+    Addends, Grouping, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Mask, Masked, Part, Product, Router, Routes,
+    Update, WeightStorage,
+};
+pub use operands::{Norm, ParameterUpdate, RotaryEmbedding, Weight};
 
 /// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,7 @@ pub struct GpuMemory {
 
 pub(crate) trait Backend: Send + Sync {
     fn name(&self) -> String;
+    fn is_gpu(&self) -> bool;
     fn is_meta(&self) -> bool {
         false
     }
@@ -54,11 +57,18 @@ pub(crate) trait Backend: Send + Sync {
     fn compact_type(&self, dtype: Dtype) -> DType;
     /// Moves frozen weights to the device, to be multiplied in `dtype`.
     fn place(&self, frozen: Arc<Frozen>, dtype: Dtype) -> Result<Weight>;
+    /// Whether packing more rows into a matmul by this weight is faster, and changes no bit of any row's result.
+    fn can_pack(&self, _: &Weight, _: Dtype) -> bool {
+        false
+    }
     /// Moves a host tensor to the device, without waiting for it.
     fn upload(&self, tensor: Tensor) -> Result<Tensor>;
     fn upload_slice(&self, values: &[f32], shape: Shape) -> Result<Tensor> {
         self.upload(Tensor::on_host(values.to_vec(), shape)?)
     }
+
+    /// The values of `f64` scalars, after one wait for the device.
+    fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>>;
 
     /// An uninitialized tensor. On a CPU it is always `f32` zeros.
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
@@ -78,8 +88,9 @@ pub(crate) trait Backend: Send + Sync {
         Ok(out.into_tensor())
     }
     /// The uninitialized outputs of [`Backend::route`].
-    fn empty_routes(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
-        let (tokens, experts) = logits.shape().dims2()?;
+    fn empty_routes(&self, router: &Router) -> Result<(Routes, Tensor)> {
+        let [tokens, experts] = [&router.x, &router.matrix].map(|matrix| matrix.dims()[0]);
+        let top_k = router.top_k;
         let routes = Routes {
             choices: self.empty((tokens, top_k).into(), DType::U32)?,
             weights: self.empty((tokens, top_k).into(), DType::F32)?,
@@ -90,14 +101,36 @@ pub(crate) trait Backend: Send + Sync {
         Ok((routes, self.empty((tokens * top_k, 1).into(), DType::F32)?))
     }
 
-    /// `x Wᵀ + addends`, in `f32` or in the compact type.
-    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor>;
-    /// `dx += dy W + update`
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()>;
-    /// LoRA's first matmul, in at least `dtype`: `scale · wide · factorᵀ`. `factor`: [matrices * rank, width]
-    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor>;
-    /// A factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()>;
+    /// Each part's output, in `f32` or in the compact type. The parts have one input.
+    fn linear(&self, parts: &[Part], product: &Product, stored_as: DType) -> Result<Vec<Tensor>>;
+    /// Adds every part to `dx`. `product` is that of the forward pass.
+    fn linear_backward(&self, parts: &[Part], product: &Product, dx: &Accumulator) -> Result<()>;
+    /// `activation(part)`, in the input's type. The part has no update.
+    fn linear_activated(&self, part: Part, product: &Product, activation: Activation) -> Result<Tensor>;
+    /// The part's output, `[gate, up]`, and its [`Backend::weighted_swiglu`].
+    fn linear_swiglu(&self, part: Part, product: &Product, weights: &Tensor) -> Result<[Tensor; 2]> {
+        let gate_up = self.linear(&[part], product, part.x.dtype)?.remove(0);
+        let hidden = self.output((gate_up.dims()[0], gate_up.width() / 2).into(), gate_up.dtype)?;
+        self.weighted_swiglu(&gate_up, weights, &hidden)?;
+        Ok([gate_up, hidden.into_tensor()])
+    }
+    /// The backward pass of a matmul, and of the [`Backend::weighted_swiglu`] before it. Returns `gate_up`'s gradient.
+    fn linear_swiglu_backward(
+        &self,
+        part: Part,
+        product: &Product,
+        [gate_up, weights]: [&Tensor; 2],
+        d_weights: &Accumulator,
+    ) -> Result<Tensor> {
+        let d_hidden = self.output((gate_up.dims()[0], gate_up.width() / 2).into(), gate_up.dtype)?;
+        self.linear_backward(&[part], product, &d_hidden)?;
+        let d_gate_up = self.output(gate_up.shape().clone(), gate_up.dtype)?;
+        self.weighted_swiglu_backward([gate_up, weights, &d_hidden], &d_gate_up, d_weights)?;
+        Ok(d_gate_up.into_tensor())
+    }
+    /// Each job's result, in `f32`. They are multiplied in at least the product's type.
+    fn lora_down(&self, jobs: &[LoraDown], product: &Product) -> Result<Vec<Tensor>>;
+    fn lora_outer(&self, jobs: &[LoraOuter]) -> Result<()>;
 
     /// Returns the output, in the queries' type, and each query's logsumexp of its scores.
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]>;
@@ -131,7 +164,9 @@ pub(crate) trait Backend: Send + Sync {
         d_out: &Tensor,
         gradients: [&Accumulator; 3],
     ) -> Result<()>;
-    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()>;
+    fn prepare_heads(&self, jobs: &[HeadsForward]) -> Result<()>;
+    /// Jobs may have the same `dx`, if together they cover its columns.
+    fn prepare_heads_backward(&self, jobs: &[HeadsBackward]) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()>;
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
@@ -147,9 +182,12 @@ pub(crate) trait Backend: Send + Sync {
         d_gate: &Accumulator,
     ) -> Result<()>;
 
-    /// Chooses each token's `top_k` experts. Also returns each sorted row's weight, [tokens * top_k, 1].
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)>;
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()>;
+    /// Writes the norm's output, and chooses each token's experts. Also returns each sorted row's weight,
+    /// [tokens * top_k, 1].
+    fn route(&self, router: &Router, normalized: &Accumulator) -> Result<(Routes, Tensor)>;
+    /// `gradients` are those of the norm's output, which may be overwritten, and of the sorted rows' weights.
+    fn route_backward(&self, router: &Router, routes: &Routes, gradients: [&Tensor; 2], dx: &Accumulator)
+    -> Result<()>;
     fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()>;
     /// `saved` is `gate_up`, `weights` and the output's gradient.
     fn weighted_swiglu_backward(
@@ -162,6 +200,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Replaces the logits by their gradient. Returns the summed loss added to `earlier`, as an `f64` scalar that stays
     /// on the device until it is read.
     fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor>;
+    /// [2, rows]: each row's first column with the largest logit, and that column's log-probability.
+    fn most_likely(&self, logits: &Tensor) -> Result<Tensor>;
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;
     fn gather_rows(&self, x: &Tensor, index: &Tensor, out: &Accumulator) -> Result<()>;
     /// `index` names no row twice.
@@ -169,6 +209,8 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Sets the values to zero, in place.
     fn clear(&self, tensor: &Tensor) -> Result<()>;
-    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64>;
-    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()>;
+    /// An `f64` scalar.
+    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Tensor>;
+    /// `squares` and `max_norm` are those of [`vlft_kernels::Clipping`].
+    fn adamw(&self, updates: &[ParameterUpdate], squares: &Tensor, max_norm: f64) -> Result<()>;
 }

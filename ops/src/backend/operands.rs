@@ -3,21 +3,24 @@
 use std::sync::Arc;
 
 use candle_core::Shape;
-use vlft_kernels::{AdamW, Dtype};
+use vlft_kernels::{AdamW, Dtype, Heads};
 use vlft_weights::Frozen;
 
+use super::Accumulator;
 use crate::Tensor;
+use crate::stream::StreamedStack;
 
 /// A frozen matrix, or one for each expert, in its stored format and on the device that multiplies by it.
 #[derive(Clone)]
 pub struct Weight {
     /// [matrices, outputs, inputs]
     pub(crate) shape: [usize; 3],
-    pub(super) storage: WeightStorage,
+    pub(crate) storage: WeightStorage,
+    is_batch_invariant: bool,
 }
 
 #[derive(Clone)]
-pub(super) enum WeightStorage {
+pub(crate) enum WeightStorage {
     Host(Arc<Frozen>),
     /// `transposed`: each matrix is stored as [inputs, outputs].
     #[cfg(feature = "cuda")]
@@ -25,10 +28,13 @@ pub(super) enum WeightStorage {
         weights: Arc<vlft_kernels::cuda::Weights>,
         transposed: bool,
     },
+    /// Not on the device until [`Weight::resident`] reads it.
+    Streamed(StreamedStack),
     Meta,
 }
 
 /// Normalizes each group of as many values as `weight` has: LayerNorm if there is a bias, and RMSNorm if not.
+#[derive(Clone)]
 pub struct Norm {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
@@ -43,7 +49,6 @@ pub struct RotaryEmbedding {
     /// [rows, pairs]
     pub(crate) cos: Tensor,
     pub(crate) sin: Tensor,
-    pub(crate) head_dim: usize,
 }
 
 /// Every token's choice of experts. A *sorted row* is one choice, in order of expert and then of token.
@@ -62,7 +67,7 @@ pub(crate) struct Routes {
 
 /// Assigns a matmul's rows to experts. The default is a plain matmul with one matrix.
 #[derive(Clone, Default)]
-pub struct Grouping {
+pub(crate) struct Grouping {
     pub(crate) routes: Option<Arc<Routes>>,
     /// The input has a row for each token, and not for each choice.
     pub(crate) gather: bool,
@@ -104,12 +109,60 @@ pub(crate) struct Addends<'a> {
     pub(crate) update: Option<Update<'a>>,
 }
 
-/// A matmul by frozen weights: the rows that each matrix takes, and the type in which they are multiplied.
+/// How a matmul is done: the rows that each matrix takes, and the type in which they are multiplied.
 #[derive(Clone)]
 pub(crate) struct Product {
-    pub(crate) weight: Weight,
     pub(crate) rows: Grouping,
     pub(crate) dtype: Dtype,
+}
+
+/// `x Wᵀ + addends`; or in the backward pass, `x W + addends`, where `x` is the output's gradient.
+#[derive(Clone, Copy)]
+pub(crate) struct Part<'a> {
+    pub(crate) x: &'a Tensor,
+    pub(crate) weight: &'a Weight,
+    pub(crate) addends: Addends<'a>,
+}
+
+/// LoRA's first matmul: `scale · wide · factorᵀ`
+pub(crate) struct LoraDown<'a> {
+    pub(crate) wide: &'a Masked,
+    /// [matrices * rank, width]
+    pub(crate) factor: &'a Tensor,
+    pub(crate) scale: f32,
+}
+
+/// A LoRA factor's gradient: `out += narrowᵀ · wide`, for each matrix's rows.
+pub(crate) struct LoraOuter<'a> {
+    pub(crate) narrow: &'a Tensor,
+    pub(crate) wide: &'a Masked,
+    pub(crate) rows: &'a Grouping,
+    pub(crate) out: Accumulator,
+}
+
+/// Writes the prepared `heads` of each row of `x` to the same row of `out`, or to the row that `to` names.
+pub(crate) struct HeadsForward<'a> {
+    pub(crate) heads: &'a Heads<Tensor>,
+    pub(crate) x: &'a Tensor,
+    pub(crate) to: Option<&'a Tensor>,
+    pub(crate) out: &'a Tensor,
+}
+
+/// Adds to the heads' columns of `dx`. Only a norm needs `x`.
+pub(crate) struct HeadsBackward<'a> {
+    pub(crate) heads: &'a Heads<Tensor>,
+    pub(crate) x: Option<&'a Tensor>,
+    pub(crate) dy: &'a Tensor,
+    pub(crate) dx: &'a Accumulator,
+}
+
+/// A router behind its norm: the logits are `norm(x) · matrixᵀ`, in `f32`.
+pub(crate) struct Router {
+    pub(crate) norm: Norm,
+    pub(crate) x: Tensor,
+    /// [experts, width]
+    pub(crate) matrix: Tensor,
+    pub(crate) top_k: usize,
 }
 
 /// One AdamW step of one parameter.
@@ -121,20 +174,34 @@ pub struct ParameterUpdate<'a> {
 }
 
 impl Weight {
+    pub(crate) fn new(shape: [usize; 3], storage: WeightStorage) -> Self {
+        Self { shape, storage, is_batch_invariant: false }
+    }
+
     /// Only a shape, [matrices, outputs, inputs], for [`crate::Engine::meta`].
     pub fn meta(shape: [usize; 3]) -> Self {
-        Self { shape, storage: WeightStorage::Meta }
+        Self::new(shape, WeightStorage::Meta)
+    }
+
+    /// Asks that no row's product depend on which other rows are multiplied with it. [`crate::Engine::can_pack`] says
+    /// whether the device can promise that.
+    pub fn batch_invariant(self) -> Self {
+        Self { is_batch_invariant: true, ..self }
+    }
+
+    pub(super) fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant
     }
 }
 
-impl Product {
+impl Part<'_> {
     /// The shape of `x Wᵀ`.
-    pub(crate) fn output_shape(&self, x: &Tensor) -> Shape {
-        let rows = match &self.rows.routes {
-            Some(routes) if self.rows.scatter => routes.choices.dims()[0],
-            _ => self.rows.multiplied_rows(x),
+    pub(crate) fn output_shape(&self, rows: &Grouping) -> Shape {
+        let count = match &rows.routes {
+            Some(routes) if rows.scatter => routes.choices.dims()[0],
+            _ => rows.multiplied_rows(self.x),
         };
-        (rows, self.weight.shape[1]).into()
+        (count, self.weight.shape[1]).into()
     }
 }
 

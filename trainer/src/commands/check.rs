@@ -81,7 +81,8 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     let plan = if let Some(data) = &mut data {
         planner.fit(data)?
     } else {
-        let tokens = settings.data.max_length;
+        // A question and an answer have a token each, and no model reads more than 2^20.
+        let tokens = settings.data.max_length.clamp(2, 1 << 20);
         log::warn!(
             "{} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens",
             settings.model.id
@@ -91,7 +92,7 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     let rank = |rank: &RankPlan| Rank {
         first_layer: rank.stage.layers.start,
         layers: rank.stage.layers.len(),
-        decoder_bytes: planner.decoder_bytes(&rank.stage, plan.quantization),
+        decoder_bytes: planner.decoder_bytes(&rank.stage, plan.placement.quantization),
         peak_memory_bytes: rank.peak(),
     };
     let mut report = Report {

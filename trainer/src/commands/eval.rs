@@ -80,8 +80,9 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
         };
         runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
         if options.generate {
-            answers
-                .extend(generate::answer(&mut runner, examples, &settings.generate, |share| show(0.5 + share / 2.0))?);
+            answers.extend(generate::answer(&mut runner, examples, &settings.generate, Default::default(), |share| {
+                show(0.5 + share / 2.0)
+            })?);
             runner.features.forget();
         }
     }

@@ -12,6 +12,7 @@ use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
 use crate::report::progress;
+use crate::run::drafts;
 use crate::runtime::Inference;
 
 #[derive(Clone, Debug, Serialize)]
@@ -28,6 +29,8 @@ pub struct Answer {
     pub logprobs: Vec<f32>,
     /// It reached `generate.max_new_tokens` before it ended.
     pub cut_off: bool,
+    /// The forward passes that it took: fewer than its tokens, where drafts were right.
+    pub passes: usize,
 }
 
 /// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
@@ -43,8 +46,9 @@ pub fn generate(config: &Config, source: AdapterSource, prompt: Option<&str>, im
     let settings = inference.settings.generate.clone();
     let task = Task::generate(inference.adapter_parameters());
     let (mut runner, question) = inference.load(&task, data)?;
+    let known = drafts::read(&config.settings().train.output_dir, runner.model.vocab_size());
     let bar = progress::bar("answering {spinner}", 1);
-    let answer = crate::generate::answer(&mut runner, &question.examples, &settings, |_| bar.tick())?
+    let answer = crate::generate::answer(&mut runner, &question.examples, &settings, known.into(), |_| bar.tick())?
         .pop()
         .context("there is no answer")?;
     bar.finish_and_clear();
@@ -57,7 +61,14 @@ pub fn generate(config: &Config, source: AdapterSource, prompt: Option<&str>, im
     };
     let reasoning = reasoning.to_owned();
     let text = text.to_owned();
-    Ok(Answer { text, reasoning, tokens: answer.tokens, logprobs: answer.logprobs, cut_off: answer.cut_off })
+    Ok(Answer {
+        text,
+        reasoning,
+        tokens: answer.tokens,
+        logprobs: answer.logprobs,
+        cut_off: answer.cut_off,
+        passes: answer.passes,
+    })
 }
 
 /// For a terminal. [`Answer::text`] has the exact characters.
@@ -79,6 +90,7 @@ mod tests {
             tokens: Vec::new(),
             logprobs: Vec::new(),
             cut_off: false,
+            passes: 0,
         };
         assert_eq!(answer.to_string(), "a\\u{1b}[2J\n\tb");
     }

@@ -29,12 +29,13 @@ pub(crate) enum Scope {
 }
 
 /// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
-const KEYS: [(&str, Kind, Scope); 29] = [
+const KEYS: [(&str, Kind, Scope); 30] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),
     ("model.quantize", Kind::Keyword, Scope::Run),
     ("model.dtype", Kind::Keyword, Scope::Launch),
     ("model.device", Kind::Keyword, Scope::Machine),
+    ("model.stream_experts", Kind::Keyword, Scope::Launch),
     ("data.train", Kind::InputPath, Scope::Machine),
     ("data.validation", Kind::InputPath, Scope::Machine),
     ("data.prompt", Kind::Text, Scope::Launch),

@@ -44,6 +44,7 @@ pub(crate) struct ModelSettings {
     pub(crate) quantize: Quantize,
     pub(crate) dtype: Precision,
     pub(crate) device: Device,
+    pub(crate) stream_experts: When,
 }
 
 #[derive(Clone, Debug, SmartDefault, Serialize, Deserialize)]

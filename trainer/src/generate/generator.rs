@@ -5,12 +5,12 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
-use rayon::prelude::*;
 use vlft_data::{MicroBatch, Processor, Sequence};
-use vlft_models::{Capacity, Generation, Model, NextToken, Pass};
-use vlft_ops::{Engine, Tape};
+use vlft_models::{Capacity, Continuation, Generation, HiddenStates, Model, Pass};
+use vlft_ops::{Engine, Tape, Token};
 
-use super::sampling::{Token, TokenSampler};
+use super::draft::DraftSources;
+use super::sampling::TokenSampler;
 use crate::distributed::PipelineComm;
 use crate::inputs::features::{Features, images_ahead};
 use crate::runtime::Runner;
@@ -19,6 +19,7 @@ pub(super) struct Request {
     pub(super) prompt: Sequence,
     pub(super) max_new_tokens: usize,
     pub(super) sampler: TokenSampler,
+    pub(super) drafts: DraftSources,
 }
 
 /// Requests are numbered from 0, as they are submitted.
@@ -26,23 +27,28 @@ pub(super) type RequestId = usize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FinishReason {
-    /// The event's token is a stop token, which is not part of the answer.
+    /// The event's last token is a stop token, which is not part of the answer.
     Stop,
     Length,
 }
 
+/// What one forward pass has added to an answer.
 pub(super) struct TokenEvent {
     pub(super) request: RequestId,
-    pub(super) token: Token,
+    /// The accepted tokens of a draft, and then one more.
+    pub(super) tokens: Vec<Token>,
     pub(super) finish: Option<FinishReason>,
 }
 
 struct Running {
     id: RequestId,
-    /// The request's cache slot, and the token to decode next, which is 0 until the prefill has given one.
-    next: NextToken,
-    tokens_left: usize,
+    slot: usize,
+    answer: Vec<u32>,
+    /// The tokens that the current pass checks.
+    draft: Vec<u32>,
+    max_new_tokens: usize,
     sampler: TokenSampler,
+    drafts: DraftSources,
 }
 
 pub(super) struct Generator<'a> {
@@ -55,6 +61,7 @@ pub(super) struct Generator<'a> {
     features: &'a mut Features,
     /// Prompts are packed up to this many tokens.
     batch_tokens: usize,
+    draft_tokens: usize,
     generation: Generation<'a>,
     waiting: VecDeque<(RequestId, Request)>,
     running: Vec<Running>,
@@ -72,6 +79,7 @@ impl<'a> Generator<'a> {
             pipeline: &runner.pipeline,
             features: &mut runner.features,
             batch_tokens: runner.execution.batch_tokens,
+            draft_tokens: runner.ranks.iter().map(|rank| rank.kv_cache_cost.draft_tokens).min().unwrap_or(0),
             waiting: VecDeque::new(),
             running: Vec::new(),
             submitted: 0,
@@ -88,70 +96,106 @@ impl<'a> Generator<'a> {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Gives each running request its next token, and starts the waiting requests that fit in the KV cache.
+    /// Gives each running request its next tokens, and starts the waiting requests that fit in the KV cache.
     /// `on_prefill` is called after each prefill batch, with its number of prompts.
     pub(super) fn step(&mut self, on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
-        let mut logits = self.decode()?;
-        logits.extend(self.prefill(on_prefill)?);
-        ensure!(self.waiting.is_empty() || !self.running.is_empty(), "a request is larger than the whole KV cache");
+        let mut events = self.decode()?;
+        events.extend(self.prefill(on_prefill)?);
+        let is_stuck = events.is_empty() && !self.waiting.is_empty();
+        ensure!(!is_stuck, "a request is larger than the whole KV cache");
+        Ok(events)
+    }
 
-        // Only the last stage has logits.
-        let chosen = self.running.par_iter_mut().zip(logits).map(|(running, logits)| running.sampler.sample(logits));
-        let tokens = self.pipeline.broadcast_from_last(chosen.collect::<Result<Vec<_>>>()?)?;
+    fn decode(&mut self) -> Result<Vec<TokenEvent>> {
+        let mut requests = std::mem::take(&mut self.running);
+        if requests.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut inputs = Vec::new();
+        for Running { slot, answer, draft, max_new_tokens, drafts, .. } in &mut requests {
+            *draft = drafts.draft(answer, self.draft_tokens.min(*max_new_tokens - answer.len() - 1));
+            inputs.push(Continuation { slot: *slot, ids: answer.last().into_iter().chain(&*draft).copied().collect() });
+        }
+        let (states, _) = self.pipeline.enter(|| self.generation.embed(&inputs))?;
+        let states = self.generation.decode(&inputs, states)?;
+        let chosen = self.choose(&mut requests, states)?;
+        self.advance(requests, chosen)
+    }
+
+    /// Each request's new tokens, if this is the last stage: the model's own choices, as far as they equal the draft,
+    /// and its first one that does not.
+    fn choose(&self, requests: &mut [Running], states: HiddenStates) -> Result<Vec<Vec<Token>>> {
+        let mut chosen = Vec::new();
+        self.pipeline.leave(states, |states| {
+            let logits = self.generation.logits(states)?;
+            let most_likely = logits.most_likely()?;
+            let mut first_row = 0;
+            for Running { draft, sampler, .. } in requests {
+                let mut tokens = Vec::new();
+                for at in 0..=draft.len() {
+                    let token = sampler.choose(&logits, first_row + at, most_likely[first_row + at])?;
+                    tokens.push(token);
+                    if draft.get(at) != Some(&token.id) || self.processor.stop_tokens.contains(&token.id) {
+                        break;
+                    }
+                }
+                chosen.push(tokens);
+                first_row += 1 + draft.len();
+            }
+            Ok(())
+        })?;
+        Ok(chosen)
+    }
+
+    /// Adds the tokens that the last stage has `chosen` to the answers, and frees the slots of those that have ended.
+    fn advance(&mut self, requests: Vec<Running>, chosen: Vec<Vec<Token>>) -> Result<Vec<TokenEvent>> {
         let mut events = Vec::new();
-        for (mut running, token) in std::mem::take(&mut self.running).into_iter().zip(tokens) {
-            running.next.id = token.id;
-            running.tokens_left -= 1;
-            let stop = self.processor.stop_tokens.contains(&token.id).then_some(FinishReason::Stop);
-            let finish = stop.or((running.tokens_left == 0).then_some(FinishReason::Length));
-            events.push(TokenEvent { request: running.id, token, finish });
+        for (mut request, tokens) in requests.into_iter().zip(self.pipeline.broadcast_from_last(chosen)?) {
+            self.generation.reject(request.slot, 1 + request.draft.len() - tokens.len());
+            request.answer.extend(tokens.iter().map(|token| token.id));
+            let stop =
+                request.answer.last().filter(|id| self.processor.stop_tokens.contains(id)).map(|_| FinishReason::Stop);
+            let finish = stop.or((request.answer.len() == request.max_new_tokens).then_some(FinishReason::Length));
+            events.push(TokenEvent { request: request.id, tokens, finish });
             match finish {
-                Some(_) => self.generation.release(running.next.slot),
-                None => self.running.push(running),
+                Some(_) => self.generation.release(request.slot),
+                None => self.running.push(request),
             }
         }
         Ok(events)
     }
 
-    fn decode(&mut self) -> Result<Vec<Vec<f32>>> {
-        if self.running.is_empty() {
-            return Ok(Vec::new());
-        }
-        let tokens: Vec<_> = self.running.iter().map(|running| running.next).collect();
-        let (states, _) = self.pipeline.enter(|| self.generation.embed(&tokens))?;
-        let states = self.generation.decode(&tokens, states)?;
-        let mut logits = Vec::new();
-        self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits = rows))?;
-        Ok(logits)
-    }
-
     /// Starts waiting requests in their order, as long as there is room.
-    fn prefill(&mut self, mut on_prefill: impl FnMut(usize)) -> Result<Vec<Vec<f32>>> {
+    fn prefill(&mut self, mut on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
         let mut prompts = Vec::new();
-        let mut slots = Vec::new();
+        let mut requests = Vec::new();
         while let Some((_, request)) = self.waiting.front()
             && let Some(slot) = self.generation.reserve(&request.prompt, request.max_new_tokens)
-            && let Some((id, Request { prompt, max_new_tokens, sampler })) = self.waiting.pop_front()
+            && let Some((id, Request { prompt, max_new_tokens, sampler, drafts })) = self.waiting.pop_front()
         {
-            self.running.push(Running { id, next: NextToken { slot, id: 0 }, tokens_left: max_new_tokens, sampler });
+            requests.push(Running { id, slot, answer: Vec::new(), draft: Vec::new(), max_new_tokens, sampler, drafts });
             prompts.push(prompt);
-            slots.push(slot);
+        }
+        if prompts.is_empty() {
+            return Ok(Vec::new());
         }
         let batches = MicroBatch::pack(prompts, self.batch_tokens);
-        if self.is_first_stage && !batches.is_empty() {
+        if self.is_first_stage {
             let upcoming = self.waiting.iter().take(images_ahead()).map(|(_, request)| request.prompt.clone());
             self.features.expect(batches.iter().chain(&MicroBatch::pack(upcoming, 0)));
         }
         let pass = Pass { tape: &Tape::inference(self.engine), recomputed_layers: 0 };
-        let mut logits = Vec::new();
+        let mut chosen = Vec::new();
+        let mut rest = &mut requests[..];
         for batch in &batches {
             let embed = || self.model.embed(pass.tape, batch, self.features.of(batch, self.model, &pass, true)?);
             let (states, _) = self.pipeline.enter(embed)?;
-            let batch_slots: Vec<_> = slots.drain(..batch.sequences.len()).collect();
-            let states = self.generation.prefill(batch, &batch_slots, states)?;
-            self.pipeline.leave(states, |states| self.generation.logits(states).map(|rows| logits.extend(rows)))?;
-            on_prefill(batch.sequences.len());
+            let started = rest.split_off_mut(..batch.sequences.len()).unwrap_or_default();
+            let slots = Vec::from_iter(started.iter().map(|request| request.slot));
+            let states = self.generation.prefill(batch, &slots, states)?;
+            chosen.extend(self.choose(started, states)?);
+            on_prefill(slots.len());
         }
-        Ok(logits)
+        self.advance(requests, chosen)
     }
 }

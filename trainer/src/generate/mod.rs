@@ -1,5 +1,6 @@
 //! Generates a loaded model's answers to examples.
 
+mod draft;
 mod generator;
 mod sampling;
 
@@ -13,19 +14,23 @@ use crate::config::GenerateSettings;
 use crate::distributed::ParallelDims;
 use crate::run::score::Prediction;
 use crate::runtime::Runner;
+use draft::DraftSources;
 use generator::{FinishReason, Generator, Request, TokenEvent};
 use sampling::TokenSampler;
 
 /// Answers each example's last turn, together with the other ranks. `progress` gets the fraction that is done.
+///
+/// The examples' own answers and the `known_answers` serve as drafts, which save passes and change no token.
 pub(crate) fn answer(
     runner: &mut Runner,
     examples: &[Arc<Example>],
     settings: &GenerateSettings,
+    known_answers: Arc<[Vec<u32>]>,
     progress: impl Fn(f64),
 ) -> Result<Vec<Prediction>> {
     let ParallelDims { dp_rank, dp_size, pp_size, .. } = runner.dims();
     let share: Vec<_> = examples.iter().skip(dp_rank).step_by(dp_size).map(Arc::as_ref).collect();
-    let answers = answer_share(runner, &share, settings, progress)?;
+    let answers = answer_share(runner, &share, settings, known_answers, progress)?;
     let by_replica: Vec<_> = runner.group.all_gather(answers)?.into_iter().step_by(pp_size).collect();
     // Paths may differ between machines, so each rank takes them from its own examples.
     let named = |(number, example): (usize, &Arc<Example>)| Prediction {
@@ -41,6 +46,7 @@ fn answer_share(
     runner: &mut Runner,
     examples: &[&Example],
     settings: &GenerateSettings,
+    known_answers: Arc<[Vec<u32>]>,
     progress: impl Fn(f64),
 ) -> Result<Vec<Prediction>> {
     let mut predictions = Vec::new();
@@ -53,7 +59,8 @@ fn answer_share(
         let question = images.chain(prompt.ids.iter().copied());
         let key = question.fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
         let max_new_tokens = settings.new_tokens(answer.len());
-        requests.push(Request { prompt, max_new_tokens, sampler: TokenSampler::new(settings, key) });
+        let drafts = DraftSources { expected: answer, known: known_answers.clone() };
+        requests.push(Request { prompt, max_new_tokens, sampler: TokenSampler::new(settings, key), drafts });
     }
     let capacity = largest_capacity(runner, &requests, settings.batch_size);
     let mut generator = Generator::new(runner, capacity);
@@ -66,12 +73,12 @@ fn answer_share(
         progress(halves_done as f64 / (2 * examples.len()) as f64);
     };
     while !generator.is_idle() {
-        for TokenEvent { request, token, finish } in generator.step(&mut advance)? {
+        for TokenEvent { request, mut tokens, finish } in generator.step(&mut advance)? {
             let prediction = &mut predictions[request];
-            if finish != Some(FinishReason::Stop) {
-                prediction.tokens.push(token.id);
-                prediction.logprobs.push(token.logprob);
-            }
+            tokens.pop_if(|_| finish == Some(FinishReason::Stop));
+            prediction.tokens.extend(tokens.iter().map(|token| token.id));
+            prediction.logprobs.extend(tokens.iter().map(|token| token.logprob));
+            prediction.passes += 1;
             prediction.cut_off = finish == Some(FinishReason::Length);
             advance(usize::from(finish.is_some()));
         }

@@ -3,20 +3,14 @@
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_transformers::generation::LogitsProcessor;
-use serde::{Deserialize, Serialize};
+use vlft_ops::{Logits, Token};
 
 use crate::config::GenerateSettings;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Token {
-    pub(super) id: u32,
-    /// The log-probability under the model's distribution, before the temperature, top-k and top-p.
-    pub(super) logprob: f32,
-}
 
 /// Chooses one answer's tokens: greedily at temperature 0, and otherwise by seeded sampling.
 pub(super) struct TokenSampler {
     processor: LogitsProcessor,
+    is_greedy: bool,
     top_k: usize,
 }
 
@@ -26,13 +20,18 @@ impl TokenSampler {
         let temperature = settings.temperature.min(1e30);
         let top_p = settings.top_p.max(1e-30);
         let processor = LogitsProcessor::new(seed, Some(temperature), Some(top_p));
-        Self { processor, top_k: settings.top_k }
+        Self { processor, is_greedy: temperature == 0.0, top_k: settings.top_k }
+    }
+
+    /// The token for one `row` of the logits. Its log-probability is the model's, before any temperature.
+    pub(super) fn choose(&mut self, logits: &Logits, row: usize, most_likely: Token) -> Result<Token> {
+        let is_finite = most_likely.logprob.is_finite();
+        ensure!(is_finite, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
+        if self.is_greedy { Ok(most_likely) } else { self.sample(logits.row(row)?) }
     }
 
     /// As in transformers, the temperature comes first, then top-k, then top-p of what remains.
-    pub(super) fn sample(&mut self, mut logits: Vec<f32>) -> Result<Token> {
-        let is_finite = logits.iter().all(|logit| logit.is_finite());
-        ensure!(is_finite, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
+    fn sample(&mut self, mut logits: Vec<f32>) -> Result<Token> {
         let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?;
         // candle's own top-k does not renormalize before top-p, so the other tokens are masked here.
         if (1..logits.len()).contains(&self.top_k) {
@@ -81,12 +80,5 @@ mod tests {
                 assert!((expected - share).abs() <= 0.04 * expected.sqrt(), "{settings:?}: {shares:?}");
             }
         }
-    }
-
-    #[test]
-    fn greedy_takes_the_first_of_equals_and_refuses_nan() {
-        let mut sampler = TokenSampler::new(&GenerateSettings::default(), 0);
-        assert_eq!(sampler.sample(vec![0.0, 2.0, 2.0]).unwrap().id, 1);
-        assert!(sampler.sample(vec![0.0, f32::NAN]).is_err());
     }
 }

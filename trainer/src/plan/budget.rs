@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use vlft_models::{CacheCost, Stage};
+use vlft_models::{CacheCost, Placement, Stage};
 use vlft_weights::{Quantization, human_bytes};
 
 use crate::config::{Quantize, Settings, When};
@@ -21,7 +21,7 @@ pub(crate) struct Execution {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
-    pub(crate) quantization: Quantization,
+    pub(crate) placement: Placement,
     pub(crate) execution: Execution,
     pub(crate) ranks: Vec<RankPlan>,
 }
@@ -35,6 +35,8 @@ pub(crate) struct RankPlan {
     pub(super) allocations: Vec<(String, usize)>,
     /// The part that no setting can reduce: the program, and the weights in NF4.
     pub(super) fixed_bytes: usize,
+    /// Beside a GPU, the streamed experts that are in the host's memory.
+    pub(super) read_ahead_bytes: usize,
     /// For cached vision features, which are always in the host's memory.
     pub(crate) cache_bytes: usize,
     pub(crate) kv_cache_cost: CacheCost,
@@ -119,8 +121,13 @@ impl Plan {
     /// Fails unless the plan fits, and warns of a quantization that the user did not ask for.
     pub(crate) fn ensure_fits(&self, settings: &Settings) -> Result<()> {
         ensure!(self.fits(), "{}. The smallest plan:\n{}", self.verdict(settings), self.to_string().trim_end());
-        if settings.model.quantize == Quantize::Auto && self.quantization == Quantization::Nf4 {
+        if settings.model.quantize == Quantize::Auto && self.placement.quantization == Quantization::Nf4 {
             log::warn!("the weights do not fit in memory as they are stored, so the decoder's are rounded to NF4");
+        }
+        if settings.model.stream_experts == When::Auto && self.placement.streams_experts {
+            let remedy =
+                if self.ranks[0].dims.dp_size > 1 { "; train.parallel = \"pipeline\" may avoid that" } else { "" };
+            log::info!("the experts do not fit in memory, so each pass reads them from the disk{remedy}");
         }
         Ok(())
     }
@@ -159,7 +166,8 @@ impl Plan {
         let remedies = [
             (rank.dims.dp_size > 1, "set train.parallel = \"pipeline\""),
             (rank.dims.pp_size > 1, "add a machine"),
-            (self.quantization == Quantization::None, "set model.quantize = \"nf4\""),
+            (self.placement.quantization == Quantization::None, "set model.quantize = \"nf4\""),
+            (settings.model.stream_experts == When::Never, "set model.stream_experts = \"auto\""),
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),
             (step_could_shrink, "use smaller images, shorter examples or a lower lora.rank"),
@@ -173,7 +181,8 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Execution { batch_tokens, recomputed_layers } = self.execution;
-        let weights = if self.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
+        let weights = if self.placement.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
+        let streamed = if self.placement.streams_experts { ", experts streamed" } else { "" };
         let packing =
             if batch_tokens == 0 { "no packing".into() } else { format!("up to {batch_tokens} tokens a pass") };
         for (number, rank) in self.ranks.iter().enumerate() {
@@ -186,7 +195,7 @@ impl fmt::Display for Plan {
             }
             let recomputed = recomputed_layers.min(rank.stage.layers.len());
             let layers = if recomputed == 1 { "layer" } else { "layers" };
-            writeln!(out, "  with weights {weights}, {packing}, and {recomputed} {layers} recomputed")?;
+            writeln!(out, "  with weights {weights}{streamed}, {packing}, and {recomputed} {layers} recomputed")?;
         }
         Ok(())
     }

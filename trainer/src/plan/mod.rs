@@ -1,7 +1,7 @@
 //! The memory plan: what each rank will hold, and the choices that make it fit.
 //!
-//! In order of what it gives up, the planner shrinks micro-batches, recomputes layers, rounds the weights to NF4 and
-//! lowers the image size.
+//! In order of what it gives up, the planner shrinks micro-batches, recomputes layers, rounds the weights to NF4,
+//! streams the experts from the disk and lowers the image size.
 
 mod activations;
 mod batch_stats;
@@ -14,9 +14,9 @@ mod task;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use vlft_models::{MetaModel, Stage};
+use vlft_models::{MetaModel, Placement, Stage};
 use vlft_ops::Dtype;
-use vlft_weights::Quantization;
+use vlft_weights::{Quantization, Role};
 
 use crate::config::{Settings, When};
 use crate::distributed::ParallelDims;
@@ -52,7 +52,7 @@ impl<'a> Planner<'a> {
         machines: Vec<Machine>,
         dtype: Dtype,
     ) -> Result<Self> {
-        let activations = Activations::new(MetaModel::new(&base.model, &task.selection)?, dtype);
+        let activations = Activations::new(MetaModel::new(&base.model, &task.selection, settings.lora.dropout)?, dtype);
         Ok(Self { base, settings, task, machines, activations })
     }
 
@@ -67,14 +67,13 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn plan(&self, stats: &BatchStats) -> Result<Plan> {
-        let quantizations = self.settings.model.quantize.candidates().iter();
-        let mut plan = first_to_fit(quantizations.map(|&quantization| {
+        let mut plan = first_to_fit(self.placements().map(|placement| {
             // Stages with equal weights have about equal work. If those do not fit, each takes what it has room for.
-            let even = self.plan_stages(stats, quantization, &self.head_bytes(quantization))?;
+            let even = self.plan_stages(stats, placement, &self.head_bytes(placement.quantization))?;
             if even.fits() || self.dims(0).pp_size == 1 {
                 return Ok(even);
             }
-            let by_free_memory = self.plan_stages(stats, quantization, &self.excess_without_layers(&even));
+            let by_free_memory = self.plan_stages(stats, placement, &self.excess_without_layers(&even));
             first_to_fit([Ok(even), by_free_memory].into_iter())
         }))?;
         if plan.fits() && self.task.caches_features {
@@ -85,13 +84,28 @@ impl<'a> Planner<'a> {
         Ok(plan)
     }
 
+    /// The ways to hold the weights that the settings allow, in the order in which they are tried.
+    fn placements(&self) -> impl Iterator<Item = Placement> {
+        let streaming: &[bool] = match self.settings.model.stream_experts {
+            _ if !self.base.model.is_moe() => &[false],
+            When::Auto => &[false, true],
+            When::Always => &[true],
+            When::Never => &[false],
+        };
+        streaming.iter().flat_map(|&streams_experts| {
+            let quantizations = self.settings.model.quantize.candidates().iter();
+            quantizations.map(move |&quantization| Placement { quantization, streams_experts })
+        })
+    }
+
     fn dims(&self, rank: usize) -> ParallelDims {
         ParallelDims::new(self.settings.train.parallel, rank, self.machines.len(), self.task.selection.has_vision())
     }
 
     /// The bytes of a stage's weights, without the vision tower's.
     pub(crate) fn decoder_bytes(&self, stage: &Stage, quantization: Quantization) -> usize {
-        self.weights(&Stage { has_tower: false, ..stage.clone() }, quantization).iter().map(|(_, bytes)| bytes).sum()
+        let resident = Placement { quantization, streams_experts: false };
+        total(&self.weights(&Stage { has_tower: false, ..stage.clone() }, resident))
     }
 
     /// For each stage, the bytes of the LM head if it holds that.
@@ -102,15 +116,17 @@ impl<'a> Planner<'a> {
 
     /// For each rank, by how much it would exceed its limit without its layers' weights: negative if it has room.
     fn excess_without_layers(&self, plan: &Plan) -> Vec<i128> {
-        let layers = |stage: &Stage| self.decoder_bytes(&Stage { has_head: false, ..stage.clone() }, plan.quantization);
+        let layers = |stage: &Stage| {
+            total(&self.weights(&Stage { has_tower: false, has_head: false, ..stage.clone() }, plan.placement))
+        };
         plan.ranks.iter().map(|rank| rank.excess() - layers(&rank.stage) as i128).collect()
     }
 
     /// Divides the layers among stages that each start with `other_bytes`, and finds how to run a step on them.
-    fn plan_stages(&self, stats: &BatchStats, quantization: Quantization, other_bytes: &[i128]) -> Result<Plan> {
+    fn plan_stages(&self, stats: &BatchStats, placement: Placement, other_bytes: &[i128]) -> Result<Plan> {
         let model = &self.base.model;
         let alone = |layer| Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
-        let layer_bytes = (0..model.layers()).map(|layer| self.decoder_bytes(&alone(layer), quantization));
+        let layer_bytes = (0..model.layers()).map(|layer| self.decoder_bytes(&alone(layer), placement.quantization));
         let ranges = partition::divide(&Vec::from_iter(layer_bytes), other_bytes);
         let loaded = self.machines.iter().enumerate().map(|(rank, machine)| {
             let dims = self.dims(rank);
@@ -119,14 +135,14 @@ impl<'a> Planner<'a> {
                 dims,
                 Stage { has_tower: dims.has_tower(), layers, has_head: dims.is_last() },
                 machine,
-                quantization,
+                placement,
             )
         });
         let loaded = loaded.collect::<Result<Vec<_>>>()?;
         let plan_for = |execution| {
             let ranks = loaded.iter().zip(&self.machines);
             let ranks = ranks.map(|(rank, machine)| self.with_activations(rank.clone(), machine, stats, execution));
-            Ok(Plan { quantization, execution, ranks: ranks.collect::<Result<_>>()? })
+            Ok(Plan { placement, execution, ranks: ranks.collect::<Result<_>>()? })
         };
         if let Some(earlier) = self.task.earlier.map(plan_for).transpose()?.filter(Plan::fits) {
             return Ok(earlier);
@@ -137,7 +153,12 @@ impl<'a> Planner<'a> {
             When::Never => 0..=0,
         };
         let is_gpu = self.machines[0].memory.has_gpu();
-        let hardware = Hardware { is_gpu, is_moe: model.is_moe(), pp_size: self.dims(0).pp_size };
+        let hardware = Hardware {
+            is_gpu,
+            is_moe: model.is_moe(),
+            streams_experts: placement.streams_experts,
+            pp_size: self.dims(0).pp_size,
+        };
         Search::new(stats, hardware, self.settings.train.packing, recomputed_layers).run(plan_for)
     }
 
@@ -147,14 +168,19 @@ impl<'a> Planner<'a> {
         dims: ParallelDims,
         stage: Stage,
         machine: &Machine,
-        quantization: Quantization,
+        placement: Placement,
     ) -> Result<RankPlan> {
         let program = machine.memory.overhead(&[("program", machine.resident + SPARE_BYTES)], 0, 0);
-        let in_nf4 = self.weights(&stage, Quantization::Nf4);
+        let in_nf4 = self.weights(&stage, Placement { quantization: Quantization::Nf4, ..placement });
         Ok(RankPlan {
             dims,
-            allocations: self.weights(&stage, quantization),
-            fixed_bytes: in_nf4.iter().map(|(_, bytes)| bytes).chain(program.iter().map(|(_, bytes)| bytes)).sum(),
+            allocations: self.weights(&stage, placement),
+            fixed_bytes: total(&in_nf4) + total(&program),
+            read_ahead_bytes: if placement.streams_experts && machine.memory.has_gpu() {
+                self.streamed_bytes(&stage, placement.quantization)
+            } else {
+                0
+            },
             cache_bytes: 0,
             kv_cache_cost: self.activations.of_generation(machine, &stage)?,
             generation_bytes: 0,
@@ -186,6 +212,7 @@ impl<'a> Planner<'a> {
         let on_host = [
             ("images being prepared", if rank.stage.has_tower { self.image_bytes(stats, machine) } else { 0 }),
             ("messages between ranks", self.message_bytes(rank.dims, step.message.max(validation.message))),
+            ("experts being read", rank.read_ahead_bytes),
             ("program", machine.resident + SPARE_BYTES),
         ];
         let host_peak = on_host.iter().chain([&saving]).map(|(_, bytes)| bytes).sum();
@@ -211,14 +238,31 @@ impl<'a> Planner<'a> {
     }
 
     /// A stage's weights in bytes, by part of the model and format.
-    fn weights(&self, stage: &Stage, quantization: Quantization) -> Vec<(String, usize)> {
+    fn weights(&self, stage: &Stage, Placement { quantization, streams_experts }: Placement) -> Vec<(String, usize)> {
         let mut parts = BTreeMap::new();
-        for (part, spec) in self.base.model.parts(stage) {
+        for (part, spec) in
+            self.base.model.parts(stage).filter(|(_, spec)| !(streams_experts && spec.role == Role::Experts))
+        {
             if let Some(storage) = self.base.storage(spec, quantization) {
                 *parts.entry((part, storage.format)).or_default() += storage.bytes;
             }
         }
-        parts.into_iter().map(|((part, format), bytes)| (format!("{part}, {format}"), bytes)).collect()
+        let streamed =
+            streams_experts.then(|| ("experts of two layers".into(), self.streamed_bytes(stage, quantization)));
+        parts.into_iter().map(|((part, format), bytes)| (format!("{part}, {format}"), bytes)).chain(streamed).collect()
+    }
+
+    /// The experts of the layer that is running, and of the one that is being read.
+    fn streamed_bytes(&self, stage: &Stage, quantization: Quantization) -> usize {
+        let of_layer = |layer: usize| {
+            let alone = Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
+            let experts = self.base.model.parts(&alone).filter(|(_, spec)| spec.role == Role::Experts);
+            experts
+                .filter_map(|(_, spec)| self.base.storage(spec, quantization))
+                .map(|storage| storage.bytes)
+                .sum::<usize>()
+        };
+        stage.layers.len().min(2) * stage.layers.clone().map(of_layer).max().unwrap_or(0)
     }
 
     /// The tiles of the current image and of the prefetched ones; and for each of those, the decoded and resized image.
@@ -233,6 +277,10 @@ impl<'a> Planner<'a> {
         let gradients = if ranks > 1 { ranks * self.task.adapter_parameters * size_of::<f32>() } else { 0 };
         gradients + if dims.pp_size > 1 { 2 * (dims.lookahead() + 1) * hidden_states } else { 0 }
     }
+}
+
+fn total<Name>(allocations: &[(Name, usize)]) -> usize {
+    allocations.iter().map(|(_, bytes)| bytes).sum()
 }
 
 /// The first plan that fits, or else the one that comes nearest.

@@ -10,6 +10,7 @@ use super::{BatchStats, Execution, Plan};
 pub(super) struct Hardware {
     pub(super) is_gpu: bool,
     pub(super) is_moe: bool,
+    pub(super) streams_experts: bool,
     pub(super) pp_size: usize,
 }
 
@@ -28,7 +29,7 @@ impl Search {
         packing: bool,
         recomputed_layers: RangeInclusive<usize>,
     ) -> Self {
-        let Hardware { is_gpu, is_moe, pp_size } = hardware;
+        let Hardware { is_gpu, is_moe, streams_experts, pp_size } = hardware;
         // Larger batches than these are no faster. Each expert takes only a few of a batch's tokens.
         let saturating_tokens = match (is_gpu, is_moe) {
             (false, false) => 512,
@@ -42,8 +43,8 @@ impl Search {
         let largest =
             if packing { stats.largest_step().div_ceil(micro_batches).min(saturating_tokens).max(longest) } else { 0 };
         let halved = |&tokens: &usize| (tokens > longest).then(|| (tokens / 2).max(longest));
-        // A GPU reads all experts again for each batch, which 3,000 tokens amortize.
-        let efficient_tokens = if is_gpu && is_moe { largest.min(3000) } else { 0 };
+        // Each batch reads all experts again, from a GPU's memory or from the disk, which 3,000 tokens amortize.
+        let efficient_tokens = if is_gpu && is_moe || streams_experts { largest.min(3000) } else { 0 };
         Self {
             batch_sizes: std::iter::successors(Some(largest), halved).collect(),
             efficient_tokens,

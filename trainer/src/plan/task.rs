@@ -39,8 +39,7 @@ impl Task {
         Self {
             selection: Selection::default(),
             adapter_parameters,
-            // A pass without gradients needs no more memory than one that recomputes every layer.
-            recompute: When::Always,
+            recompute: When::Never,
             answers: usize::MAX,
             caches_features: false,
             earlier: None,

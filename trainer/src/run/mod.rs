@@ -2,6 +2,7 @@
 
 pub(crate) mod adapter_files;
 mod checkpoint;
+pub(crate) mod drafts;
 mod folders;
 mod format;
 mod metrics;

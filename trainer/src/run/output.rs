@@ -10,7 +10,7 @@ use super::checkpoint::is_checkpoint_file;
 use super::folders::{PARTIAL, remove_files, remove_folder, rename, set_aside, write_atomically};
 use super::{
     CACHE, CHECKPOINTS, CLEARING, MERGED, METRICS, adapter_files, adapter_folder, checkpoint_folders, checkpoints,
-    has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
+    drafts, has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
 };
 use crate::inputs::metadata::digest;
 use crate::resolve::ResolvedConfig;
@@ -83,7 +83,7 @@ impl Output {
         if had_run {
             self.set_merge_aside()?;
         }
-        remove_files(&self.folder, |name| name == METRICS)?;
+        remove_files(&self.folder, |name| [METRICS, drafts::FILE].contains(&name))?;
         fs::remove_file(&mark).with_context(|| format!("cannot delete {}", mark.display()))
     }
 

@@ -19,6 +19,9 @@ pub(crate) struct Prediction {
     #[serde(skip)]
     pub(crate) logprobs: Vec<f32>,
     pub(crate) cut_off: bool,
+    /// The forward passes that the answer took.
+    #[serde(skip)]
+    pub(crate) passes: usize,
 }
 
 /// All floats are fractions. The optional ones are absent if no expected answer is JSON.

@@ -69,13 +69,13 @@ impl Runtime {
         let rank_plan = &plan.ranks[group.rank()];
         // GPU pages cannot be swapped out, so loading could freeze a machine whose memory has filled since the plan.
         let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
-        base.model.load(&rank_plan.stage, checkpoint, plan.quantization, &engine)?;
+        base.model.load(&rank_plan.stage, checkpoint, plan.placement, &engine)?;
         let processor = Arc::new(processor);
         let is_pipeline = plan.ranks[0].dims.pp_size > 1;
         Ok(Runner {
             pipeline: PipelineComm::new(group.clone(), engine.clone(), rank_plan.dims),
             engine,
-            meta_model: is_pipeline.then(|| MetaModel::new(&base.model, &Selection::default())).transpose()?,
+            meta_model: is_pipeline.then(|| MetaModel::new(&base.model, &Selection::default(), 0.0)).transpose()?,
             model: base.model,
             group,
             execution: plan.execution,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use vlft_data::{Example, MicroBatch, Processor, random};
 use vlft_models::{MetaModel, Model, Pass, Stage};
-use vlft_ops::{Engine, Tape, Var};
+use vlft_ops::{Engine, Scalar, Tape, Var};
 
 use crate::distributed::{ParallelDims, PipelineComm, ProcessGroup};
 use crate::inputs::features::Features;
@@ -40,9 +40,11 @@ pub(crate) struct Step<'a> {
 }
 
 /// Sums over the batches whose loss this rank computed. [`Totals::of_group`] adds up all ranks'.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) struct Totals {
     loss: f64,
+    /// The batches' losses that are still on the device.
+    unread: Vec<Scalar>,
     pub(crate) tokens: usize,
     pub(crate) supervised_tokens: usize,
     /// Among several ranks, the first whose loss is not finite.
@@ -50,8 +52,18 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
+    /// Call [`Totals::read`] first.
     pub(crate) fn mean_loss(&self) -> f64 {
+        assert!(self.unread.is_empty());
         self.loss / self.supervised_tokens as f64
+    }
+
+    /// Reads the losses from the device, and with the same wait the `others`, whose values it returns.
+    pub(crate) fn read<const N: usize>(&mut self, engine: &Engine, others: [&Scalar; N]) -> Result<[f64; N]> {
+        let values = engine.read(others.into_iter().chain(&self.unread))?;
+        self.unread.clear();
+        self.loss = values[N..].iter().fold(self.loss, |sum, loss| sum + loss);
+        Ok(std::array::from_fn(|index| values[index]))
     }
 
     /// " on rank N", for a message about a loss that is not finite. Empty for a single process.
@@ -59,19 +71,19 @@ impl Totals {
         self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
     }
 
-    fn add(&mut self, loss: f64, tokens: usize, supervised_tokens: usize) {
-        self.loss += loss;
-        self.tokens += tokens;
-        self.supervised_tokens += supervised_tokens;
-    }
-
-    pub(crate) fn of_group(self, group: &ProcessGroup) -> Result<Self> {
+    pub(crate) fn of_group(mut self, group: &ProcessGroup, engine: &Engine) -> Result<Self> {
+        if group.ranks() == 1 {
+            return Ok(self);
+        }
+        self.read(engine, [])?;
         let mut sum = Self::default();
         // As bits, since JSON has no NaN.
         let all = group.all_gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
-        sum.diverged_rank = all.iter().position(|total| !f64::from_bits(total.0).is_finite() && group.ranks() > 1);
+        sum.diverged_rank = all.iter().position(|total| !f64::from_bits(total.0).is_finite());
         for (loss, tokens, supervised) in all {
-            sum.add(f64::from_bits(loss), tokens, supervised);
+            sum.loss += f64::from_bits(loss);
+            sum.tokens += tokens;
+            sum.supervised_tokens += supervised;
         }
         Ok(sum)
     }
@@ -121,6 +133,7 @@ impl Runner {
             self.features.expect(self.to_encode(&batches)?.into_iter());
             let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
             self.run_1f1b(&batches, PassOptions { scale: None, recurs: true }, totals, progress)?;
+            totals.read(&self.engine, [])?;
         }
         Ok(())
     }
@@ -211,8 +224,9 @@ impl Runner {
         })?;
         let states = self.model.forward_layers(&pass, self.stage().layers.clone(), batch, states)?;
         let outputs = self.pipeline.leave(states, |states| {
-            let loss = self.model.loss(&tape, batch, states, options.scale.unwrap_or(1.0))?;
-            totals.add(loss, batch.tokens(), batch.supervised_tokens());
+            totals.unread.push(self.model.loss(&tape, batch, states, options.scale.unwrap_or(1.0))?);
+            totals.tokens += batch.tokens();
+            totals.supervised_tokens += batch.supervised_tokens();
             Ok(())
         })?;
         Ok(InFlightMicroBatch { tape, inputs, outputs })

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use vlft_ops::{AdamW, Engine, ParameterUpdate, Tensor, Var};
+use vlft_ops::{AdamW, Engine, ParameterUpdate, Scalar, Tensor, Var};
 use vlft_weights::{Array, TensorFile};
 
 use crate::config::TrainSettings;
@@ -42,34 +42,31 @@ impl Optimizer {
         self.states.iter().map(|state| state.parameter.take_gradient()).collect()
     }
 
-    /// Returns the gradients' norm before clipping. If that is not finite, nothing is updated.
-    pub(crate) fn update(&mut self, gradients: &[Option<Tensor>], learning_rate: f64) -> Result<f64> {
-        let norm = self.engine.norm(&gradients.iter().flatten().cloned().collect::<Vec<_>>())?;
-        if !norm.is_finite() {
-            return Ok(norm);
-        }
-        let clip = if self.max_grad_norm > 0.0 { (self.max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        let gradient_scale = clip as f32;
+    /// Returns the sum of the gradients' squares, before clipping. If that is not finite, no parameter changes.
+    pub(crate) fn update(&mut self, gradients: &[Option<Tensor>], learning_rate: f64) -> Result<Scalar> {
+        let squares = self.engine.sum_of_squares(&gradients.iter().flatten().cloned().collect::<Vec<_>>())?;
         let mut updates = Vec::new();
         for (ParameterState { parameter, moments, step, .. }, gradient) in self.states.iter_mut().zip(gradients) {
             let Some(gradient) = gradient else { continue };
             *step += 1;
-            let update = AdamW { learning_rate, weight_decay: self.weight_decay, step: *step, gradient_scale };
+            let update = AdamW { learning_rate, weight_decay: self.weight_decay, step: *step };
             updates.push(ParameterUpdate { update, gradient, weights: parameter.value(), moments });
         }
-        self.engine.adamw(&updates)?;
-        Ok(norm)
+        self.engine.adamw(&updates, &squares, self.max_grad_norm)?;
+        Ok(squares)
     }
 
     /// Whether any of the parameters with these names has had a gradient that is not zero.
     pub(crate) fn has_had_gradient(&self, names: &BTreeSet<String>) -> Result<bool> {
         let group_states = self.states.iter().filter(|state| names.contains(&state.name));
-        Ok(self.engine.norm(&group_states.map(|state| state.moments[0].clone()).collect::<Vec<_>>())? > 0.0)
+        let squares =
+            self.engine.sum_of_squares(&Vec::from_iter(group_states.map(|state| state.moments[0].clone())))?;
+        Ok(self.engine.read([&squares])?[0] > 0.0)
     }
 
-    pub(crate) fn parameters_are_finite(&self) -> Result<bool> {
-        let values: Vec<_> = self.states.iter().map(|state| state.parameter.value().clone()).collect();
-        Ok(self.engine.norm(&values)?.is_finite())
+    /// The sum of the parameters' squares, which is finite only if they all are.
+    pub(crate) fn parameter_squares(&self) -> Result<Scalar> {
+        self.engine.sum_of_squares(&Vec::from_iter(self.states.iter().map(|state| state.parameter.value().clone())))
     }
 
     pub(crate) fn state(&self) -> Result<TensorFile> {
@@ -142,7 +139,8 @@ mod tests {
             assert!(norms.iter().any(|&norm| norm > 1.0) && norms.iter().any(|&norm| norm < 1.0));
             for done in 0..50 {
                 let gradients: Vec<_> = tensors(&engine, &golden["gradients"][done]).into_iter().map(Some).collect();
-                let norm = optimizer.update(&gradients, train_schedule.learning_rate(done)).unwrap();
+                let squares = optimizer.update(&gradients, train_schedule.learning_rate(done)).unwrap();
+                let norm = engine.read([&squares]).unwrap()[0].sqrt();
                 assert!((train_schedule.learning_rate(done) - rates[done]).abs() <= 1e-12, "{schedule}, step {done}");
                 assert!((norm - norms[done]).abs() <= 1e-6 * norms[done], "{schedule}, step {done}");
             }

@@ -68,8 +68,14 @@ impl Trainer {
         let plan = runtime.plan(&settings, &task, &mut data)?;
         let rank_plan = &plan.ranks[group.rank()];
         let dtype = engine.dtype();
-        let config =
-            ResolvedConfig::new(settings, base.commit(), dtype, shape.settings, plan.quantization, &data.processor)?;
+        let config = ResolvedConfig::new(
+            settings,
+            base.commit(),
+            dtype,
+            shape.settings,
+            plan.placement.quantization,
+            &data.processor,
+        )?;
         let sampler = Sampler::new(&config, data.train.len());
         let schedule = TrainSchedule::new(&config.train, &sampler);
         let steps = schedule.steps;

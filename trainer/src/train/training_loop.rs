@@ -21,7 +21,8 @@ use crate::report::serving::{Names, Route};
 use crate::report::{self, Page, Status};
 use crate::run::score::Scores;
 use crate::run::{
-    self, Event, MERGED, Metrics, Output, RunCheckpoint, State, StepMetrics, Validation, adapter_files, predictions,
+    self, Event, MERGED, Metrics, Output, RunCheckpoint, State, StepMetrics, Validation, adapter_files, drafts,
+    predictions,
 };
 use crate::runtime::Totals;
 
@@ -129,6 +130,7 @@ impl Leader {
             let card = report::model_card(config, &self.metadata, folder, self.worker.train.len(), step, &validations)?;
             files::write(&folder.join(adapter_files::CARD), card.as_bytes())
         })?;
+        drafts::write(&config.train.output_dir, &self.worker.train, &self.worker.runner.processor)?;
         self.output.remove_caches()?;
         let names = Names { model: &config.model.id, adapter: &adapter, merged: &adapter.with_file_name(MERGED) };
         let serving = Route::new(&StoredLora::open(&adapter)?, names, None)?.to_string();
@@ -145,17 +147,20 @@ impl Leader {
         let started = Instant::now();
         let done = self.state.step;
         let step = done + 1;
-        let StepResult { totals, gradients, flops } = self.worker.forward_backward(done)?;
+        let StepResult { mut totals, gradients, flops } = self.worker.forward_backward(done)?;
 
         self.can_save = false;
+        let gradient_squares = self.worker.update(done, gradients)?;
+        let parameter_squares = self.worker.optimizer.parameter_squares()?;
+        // The only time that a step waits for a GPU.
+        let squares = totals.read(&self.worker.runner.engine, [&gradient_squares, &parameter_squares])?;
+        let [grad_norm, parameter_norm] = squares.map(f64::sqrt);
         let loss = totals.mean_loss();
         let rank = totals.diverged_rank_suffix();
         ensure!(loss.is_finite(), self.divergence(&format!("the loss of {} is {loss}{rank}", self.describe_step())));
-        let grad_norm = self.worker.update(done, gradients)?;
         let symptom = || format!("the gradient norm of {} is {grad_norm}", self.describe_step());
         ensure!(grad_norm.is_finite(), self.divergence(&symptom()));
-        let is_finite = self.worker.optimizer.parameters_are_finite()?;
-        ensure!(is_finite, self.divergence(&format!("step {step} overflowed the adapter's weights")));
+        ensure!(parameter_norm.is_finite(), self.divergence(&format!("step {step} overflowed the adapter's weights")));
         self.state.step = step;
         self.can_save = true;
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vlft_data::{Dataset, random};
 use vlft_kernels::Cpu;
-use vlft_ops::Tensor;
+use vlft_ops::{Scalar, Tensor};
 
 use super::TrainSchedule;
 use super::optimizer::Optimizer;
@@ -83,11 +83,11 @@ impl Worker {
             gradients = group.all_reduce(Arrays::of(gradients)?)?.into_tensors(&self.runner.engine)?;
         }
         let flops = group.all_gather(Cpu::flops_done() - flops_before)?.into_iter().sum();
-        Ok(StepResult { totals: totals.of_group(group)?, gradients, flops })
+        Ok(StepResult { totals: totals.of_group(group, &self.runner.engine)?, gradients, flops })
     }
 
-    /// Returns the gradients' norm.
-    pub(super) fn update(&mut self, done: usize, gradients: Vec<Option<Tensor>>) -> Result<f64> {
+    /// Returns the sum of the gradients' squares.
+    pub(super) fn update(&mut self, done: usize, gradients: Vec<Option<Tensor>>) -> Result<Scalar> {
         self.optimizer.update(&gradients, self.schedule.learning_rate(done))
     }
 
@@ -95,14 +95,20 @@ impl Worker {
         self.instruct(Instruction::ValidationLoss)?;
         let mut totals = Totals::default();
         self.runner.measure(&self.validation.examples, &mut totals, progress)?;
-        Ok(totals.of_group(&self.runner.group)?.mean_loss())
+        Ok(totals.of_group(&self.runner.group, &self.runner.engine)?.mean_loss())
     }
 
     /// Answers the first `train.generate_examples` held-out examples.
     pub(super) fn generate_answers(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
         self.instruct(Instruction::GenerateAnswers)?;
         let count = self.validation.len().min(self.config.train.generate_examples);
-        generate::answer(&mut self.runner, &self.validation.examples[..count], &self.config.generate, progress)
+        generate::answer(
+            &mut self.runner,
+            &self.validation.examples[..count],
+            &self.config.generate,
+            Default::default(),
+            progress,
+        )
     }
 
     /// In bytes, by rank.

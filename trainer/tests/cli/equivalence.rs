@@ -42,6 +42,23 @@ fn cached_features_change_no_bit() {
 }
 
 #[test]
+fn streamed_experts_change_no_bit() {
+    for (case, setting) in [
+        ("qwen3-vl-moe-fp8", "train.recompute=true"),
+        ("qwen3-vl-moe", "model.quantize=nf4"),
+        ("qwen3.5-moe", "train.packing=false"),
+    ] {
+        let [streamed, resident] = ["model.stream_experts=true", "model.stream_experts=false"].map(|streaming| {
+            Job::case(case).set(&[setting, streaming, "data.validation_split=0.25", "train.generate=true"]).trained()
+        });
+        assert!(streamed.succeeds("check")[0].contains("experts streamed"));
+        assert!(
+            streamed.adapter_bytes() == resident.adapter_bytes() && streamed.events("eval") == resident.events("eval")
+        );
+    }
+}
+
+#[test]
 fn the_number_of_threads_changes_no_bit() {
     let [one, three] = ["1", "3"].map(|threads| {
         let job = Job::case("qwen3-vl-moe");

@@ -106,6 +106,8 @@ fn what_was_learnt_is_scored_by_field() {
     assert_eq!([&result["exact_match"], &result["character_error_rate"]], [2.0 / 3.0, 1.0 / 29.0]);
     assert_eq!(lines(&job, "out/predictions/eval.jsonl"), lines(&job, "out/predictions/step-150.jsonl"));
     assert_eq!(job.succeeds("generate --prompt b")[0], "<b>\n");
+    let drafted = job.json("generate --prompt a");
+    assert!(2 * drafted["passes"].as_u64().unwrap() <= drafted["tokens"].as_array().unwrap().len() as u64, "{drafted}");
 
     let page = fs::read_to_string(job.path("out/report.html")).unwrap();
     assert_mentions(&page, &["finished", "0.0% → 75.0%", "<ins>3</ins>", "<del>2</del>", "&lt;b&gt;"]);
@@ -126,5 +128,33 @@ fn a_slot_that_is_used_again_gives_the_answer_of_a_new_one() {
             lines(&job, "out/predictions/step-0.jsonl")
         });
         assert_eq!(in_turns, together, "{case}");
+    }
+}
+
+#[test]
+fn a_draft_saves_passes_and_changes_no_token() {
+    for case in ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "smolvlm"] {
+        let job = job(case);
+        let right: Vec<u32> = serde_json::from_value(expected(case)[0].take()).unwrap();
+        let answer = |drafts: &[Vec<u32>], options: &str| {
+            job.write("out/drafts.json", json!(drafts).to_string());
+            job.json(&format!("generate --adapter init data/0.png{options}"))
+        };
+        let plain = answer(&[], "");
+        assert_eq!(plain["tokens"], json!(right), "{case}");
+        for wrong in [&[][..], &[2], &[5, 6, 13]] {
+            let draft = right.iter().enumerate().map(|(at, id)| if wrong.contains(&at) { id ^ 1 } else { *id });
+            let drafted = answer(&[draft.collect()], "");
+            assert_eq!(drafted["tokens"], plain["tokens"], "{case}, wrong at {wrong:?}");
+            let [ours, theirs] =
+                [&drafted, &plain].map(|answer| answer["logprobs"].as_array().unwrap().iter().flat_map(Value::as_f64));
+            assert!(ours.zip(theirs).all(|(a, b)| (a - b).abs() < 1e-4), "{case}, wrong at {wrong:?}");
+            let passes = |answer: &Value| answer["passes"].as_u64().unwrap();
+            assert!(!wrong.is_empty() || passes(&drafted) <= 5 && passes(&drafted) < passes(&plain), "{case}");
+        }
+
+        let sampled = answer(&[], " --temperature 1");
+        let draft = serde_json::from_value(sampled["tokens"].clone()).unwrap();
+        assert_eq!(answer(&[draft, vec![u32::MAX; 9]], " --temperature 1")["tokens"], sampled["tokens"], "{case}");
     }
 }

@@ -19,7 +19,7 @@ fn large() -> Job {
         (text["num_hidden_layers"], text["num_experts"]) = (12.into(), 1024.into());
         (text["moe_intermediate_size"], text["dtype"]) = (inner.into(), "bfloat16".into());
     });
-    job.set(&["lora.targets=[q_proj]", "train.memory_limit=8GiB", "model.device=cpu"])
+    job.set(&["lora.targets=[q_proj]", "train.memory_limit=8GiB", "model.device=cpu", "model.stream_experts=false"])
 }
 
 fn of_ranks(report: &Value, key: &str) -> Vec<u64> {

@@ -14,7 +14,7 @@ const STATE: &Keys = &[
     ("", "format_version blake3 step config execution ranks identity history compared_from seal"),
     ("/blake3", "adapter_config.json adapter_model.safetensors metrics.jsonl optimizer.safetensors vlft.json"),
     ("/config", "model data lora train generate"),
-    ("/config/model", "id revision quantize dtype device"),
+    ("/config/model", "id revision quantize dtype device stream_experts"),
     (
         "/config/data",
         "train validation validation_split prompt thinking image_column prompt_column answer_column messages_column \

@@ -91,15 +91,18 @@ fn each_gpu_is_offered_its_cubin_and_then_the_newest_ptx_that_it_can_run() {
 
 #[test]
 fn a_fault_lists_the_last_launches_and_a_switch_names_the_one() {
-    let fault = ("CUDA_SIM_FAULT", "rotate");
+    let fault = ("CUDA_SIM_FAULT", "prepare_heads_forward");
     let own_words = |variables: &[(&str, &str)]| {
         let (status, messages) = train(&job("cuda"), variables);
         assert_eq!(status, Some(1), "{messages}");
         assert!(!messages.contains("memory_limit") && !messages.contains("panicked"), "{messages}");
         messages.lines().find(|line| line.starts_with("error:")).unwrap().to_owned()
     };
-    assert_mentions(&own_words(&[fault]), &["The last launches were", "rotate", "VLFT_CUDA_SYNC=1"]);
-    assert_mentions(&own_words(&[fault, ("VLFT_CUDA_SYNC", "1")]), &["rotate failed with CUDA_ERROR_LAUNCH_FAILED"]);
+    assert_mentions(&own_words(&[fault]), &["The last launches were", "prepare_heads_forward", "VLFT_CUDA_SYNC=1"]);
+    assert_mentions(
+        &own_words(&[fault, ("VLFT_CUDA_SYNC", "1")]),
+        &["prepare_heads_forward failed with CUDA_ERROR_LAUNCH_FAILED"],
+    );
 }
 
 #[test]

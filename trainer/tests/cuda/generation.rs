@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Job, golden};
 use crate::models::{Format, MOE};
@@ -39,4 +39,20 @@ fn few_rows_in_bf16_give_the_tokens_that_the_cpu_does() {
     assert_eq!(gpu, cpu);
     let last_step = log.rsplit_once("launch cached_attention").unwrap().1;
     assert!(last_step.contains("launch few_rows_nf4_t") && !last_step.contains("launch matmul_"), "{last_step}");
+}
+
+#[test]
+fn a_draft_changes_no_token_in_f32() {
+    for case in ["qwen3-vl-moe-fp8", "qwen3.5"] {
+        let job = Job::case(case).set(&["model.device=cuda", "generate.max_new_tokens=24"]);
+        job.copy_in(&format!("cases/{case}/init"), "init");
+        job.copy_in("data", "data");
+        let expected: Vec<Vec<u32>> =
+            vlft_weights::files::read_json(&golden("cases").join(case).join("answers.json")).unwrap();
+        let mut draft = expected[0].clone();
+        draft[9] ^= 1;
+        job.write("out/drafts.json", json!([draft]).to_string());
+        let answer = job.json("generate --adapter init data/0.png");
+        assert!(answer["tokens"] == json!(expected[0]) && answer["passes"].as_u64().unwrap() < 16, "{case}: {answer}");
+    }
 }

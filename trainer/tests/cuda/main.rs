@@ -74,7 +74,7 @@ fn a_small_fault_shows_beside_bf16s_rounding() {
 }
 
 /// In `f32` against transformers on the producer's values. In bf16 these tiny models choose other experts, so there
-/// the tensor cores are held against the conservative path.
+/// they route to all, and the tensor cores are held against the conservative path.
 #[test]
 fn quantized_releases_train_on_both_paths() {
     for (fixture, layouts) in [
@@ -87,6 +87,12 @@ fn quantized_releases_train_on_both_paths() {
             let settings = ["model.device=cuda", &format!("model.dtype={dtype}"), "train.max_steps=1"];
             harness::quantized(fixture, "qwen3-vl-moe").set(&settings)
         });
+        for job in [&fast, &conservative] {
+            job.edit_json("model/config.json", |config| {
+                let text = &mut config["text_config"];
+                text["num_experts_per_tok"] = text.get("num_experts").unwrap_or(&text["num_local_experts"]).clone();
+            });
+        }
         let trace = Trace::of_training(&fast, &[]);
         let kernels = layouts.iter().flat_map(|layout| ['n', 't'].map(|side| format!("matmul_{layout}_{side}")));
         assert!(trace.fast_kernels().is_superset(&kernels.collect()), "{fixture}: {:?}", trace.fast_kernels());
@@ -119,6 +125,16 @@ fn a_run_repeats_bit_for_bit_whether_recomputed_or_resumed() {
 }
 
 #[test]
+fn streamed_experts_and_images_that_are_encoded_together_change_no_bit() {
+    let case = MOE.case(Fp8);
+    // The second epoch has the images in other company, and takes them from the cache or encodes them again.
+    let settings = ["lora.init_from=", "lora.vision_targets=", "train.max_steps=4", "data.shuffle=true"];
+    let [plain, other] = [&[][..], &["model.stream_experts=true", "train.cache_features=false"]]
+        .map(|changes| case.job("cuda", "bf16").set(&settings).set(changes).trained());
+    assert!(other.adapter_bytes() == plain.adapter_bytes());
+}
+
+#[test]
 fn the_host_never_waits_in_a_layer_and_experts_add_no_launches() {
     let [small, deep, wide] = [(2, 4), (4, 4), (2, 12)].map(|(layers, experts)| {
         let mut family = MOE;
@@ -135,8 +151,8 @@ fn the_host_never_waits_in_a_layer_and_experts_add_no_launches() {
         [both[0] - first[0], both[1] - first[1]]
     });
     assert!(deep[0] > small[0] && wide[0] == small[0], "launches: {small:?}, {deep:?}, {wide:?}");
-    // For the loss, the gradient's norm and the check that the adapter is finite: a copy and a wait for each.
-    assert!(small[1] <= 6 && [deep[1], wide[1]] == [small[1]; 2], "waits: {small:?}, {deep:?}, {wide:?}");
+    // A copy each for the loss, the gradient's norm and the check that the adapter is finite, and then one wait.
+    assert!(small[1] <= 4 && [deep[1], wide[1]] == [small[1]; 2], "waits: {small:?}, {deep:?}, {wide:?}");
 }
 
 #[test]
@@ -147,6 +163,8 @@ fn a_broken_fast_kernel_is_replaced_with_a_warning() {
     assert_mentions(&trace.messages, &["warning: THE CUDA KERNEL matmul_fp8_t", "attention_128_backward FAILS"]);
     let mut expected = MOE.fast_kernels(Fp8);
     expected.retain(|name| name != "matmul_fp8_t" && !name.starts_with("attention_128_backward"));
+    // Without the fused kernel, a LoRA update is a product of its own.
+    expected.insert("matmul_f32_n".into());
     assert_eq!(trace.fast_kernels(), expected);
     case.assert_agrees_in_bf16(&job, &case.job("cpu", "f32").trained());
 }

@@ -98,10 +98,13 @@ impl Family {
         for size in [decoder, if self.targets[1].is_empty() { decoder } else { tower }] {
             names.extend(["forward", "backward_q", "backward_kv"].map(|pass| format!("attention_{size}_{pass}")));
         }
-        // A single bf16 matrix is left to cuBLAS.
-        if format != Format::Bf16 || self.experts > 0 {
-            names.extend(['n', 't'].map(|side| format!("matmul_{format:?}_{side}").to_lowercase()));
-        }
+        names.extend(['n', 't'].map(|side| format!("matmul_{format:?}_{side}").to_lowercase()));
+        // The tower is stored in bf16.
+        names.insert("matmul_bf16_t".into());
+        names.extend((!self.targets[1].is_empty()).then(|| "matmul_bf16_n".into()));
+        let scans = ["scores", "forward", "backward_writes", "backward_reads", "backward_keys"]
+            .map(|scan| format!("delta_chunk_{scan}"));
+        names.extend(scans.into_iter().filter(|_| self.golden.starts_with("qwen3.5")));
         names.extend(["down", "outer"].map(|kind| format!("lora_{kind}")));
         names
     }
@@ -188,7 +191,9 @@ impl Trace {
 
     pub(crate) fn fast_kernels(&self) -> BTreeSet<String> {
         let is_fast = |name: &String| {
-            ["matmul_", "lora_down", "lora_outer", "attention_"].iter().any(|start| name.starts_with(start))
+            ["matmul_", "lora_down", "lora_outer", "attention_", "delta_chunk"]
+                .iter()
+                .any(|start| name.starts_with(start))
         };
         self.kernels().into_iter().filter(|name| is_fast(name) && name != "attention_means").collect()
     }

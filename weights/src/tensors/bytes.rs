@@ -11,6 +11,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use memmap2::{Advice, Mmap, UncheckedAdvice};
 
+/// A fast disk needs several reads at a time. Each takes at least this many bytes.
+const READS_IN_FLIGHT: usize = 8;
+const SMALLEST_READ: usize = 4 << 20;
+
 pub(crate) struct MappedFile {
     pub(super) map: Mmap,
     file: File,
@@ -50,7 +54,7 @@ impl Bytes {
         Ok(Self::Owned(words.into(), len))
     }
 
-    /// These bytes at an address that suits elements of `size` bytes, which safetensors does not promise.
+    /// These bytes aligned to `size`, copied if need be: safetensors does not guarantee alignment.
     pub(crate) fn aligned(&self, size: usize) -> Self {
         if self.as_ptr().addr().is_multiple_of(size) {
             return self.clone();
@@ -72,9 +76,18 @@ impl Bytes {
 
     /// Reads `part` ahead in one go, which is faster than a page fault for each page. Older kernels ignore this.
     pub(crate) fn populate(&self, part: Range<usize>) {
-        if let Self::Mapped(file, range) = self {
-            file.map.advise_range(Advice::PopulateRead, range.start + part.start, part.len()).ok();
-        }
+        let Self::Mapped(file, range) = self else { return };
+        let read = |piece: Range<usize>| {
+            _ = file.map.advise_range(Advice::PopulateRead, range.start + piece.start, piece.len())
+        };
+        let piece_len = part.len().div_ceil(READS_IN_FLIGHT).max(SMALLEST_READ);
+        let mut pieces = part.clone().step_by(piece_len).map(|start| start..part.end.min(start + piece_len));
+        // These threads only wait for the disk, so they stay out of the pool that computes.
+        std::thread::scope(|scope| {
+            let first = pieces.next();
+            pieces.for_each(|piece| _ = scope.spawn(move || read(piece)));
+            first.into_iter().for_each(read);
+        });
     }
 
     /// Takes `part` out of this process's resident memory. It is read from the file again if it is touched.

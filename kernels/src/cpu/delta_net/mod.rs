@@ -32,7 +32,8 @@ impl Cpu {
         let mut out = Block::new(out, heads.outputs());
         let mut tasks = Vec::new();
         let mut states: Vec<_> = Vec::new();
-        let carried_in = carried.as_mut().map(|Carried { slots, recent, states: all }| {
+        let advances = carried.as_ref().is_some_and(|carried| carried.advances);
+        let carried_in = carried.as_mut().map(|Carried { slots, recent, states: all, .. }| {
             states.extend(all.chunks_exact_mut(size).map(Some));
             (*slots, &**recent)
         });
@@ -51,12 +52,12 @@ impl Cpu {
             let values = stored.as_ref().map_or_else(|| vec![0.0; size], |stored| stored.to_vec());
             let mut state = Small { values, cols: key_dim };
             vectorized!(self, head.forward(&mut state, out));
-            if let Some(stored) = stored {
+            if let Some(stored) = stored.filter(|_| advances) {
                 stored.copy_from_slice(&state.values);
             }
         });
 
-        let Some(Carried { slots, recent, .. }) = carried else { return };
+        let Some(Carried { slots, recent, advances: true, .. }) = carried else { return };
         for (rows, &slot) in problem.sequences().zip(slots) {
             let recent = &mut recent[slot as usize * recent_len..][..recent_len];
             let new = recent_len.min(rows.len() * heads.channels());

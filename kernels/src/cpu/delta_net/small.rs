@@ -28,7 +28,7 @@ impl Small {
     pub(super) fn add_product(&mut self, cpu: Cpu, lhs: Matrix, rhs: Matrix) {
         Cpu::count_flops(2 * lhs.rows() * lhs.cols() * rhs.cols());
         let target = Target::add_to(Block::new(&mut self.values, self.cols));
-        Gemm { cpu, word: Word::new(cpu, Dtype::F32) }.multiply(lhs, rhs, target);
+        Gemm { cpu, word: Word::new(cpu, Dtype::F32) }.multiply(lhs, rhs, None, target);
     }
 
     pub(super) fn rows(&self) -> usize {

@@ -12,7 +12,7 @@ mod runs;
 mod tile;
 
 pub(super) use runs::Runs;
-pub(super) use tile::{TILE_ROWS, Tile};
+pub(super) use tile::{PREFETCH_SPACING, TILE_ROWS, Tile};
 
 use crate::format::{fp8, nf4};
 

@@ -6,8 +6,11 @@ use super::{SQUARE, prefetch};
 /// Six rows of four AVX-512 or NEON vectors of sums (two with AVX2) leave registers for a panel row and a broadcast.
 pub(crate) const TILE_ROWS: usize = 6;
 
+/// Prefetches that are spread out like this overlap with the arithmetic. In a burst they would stall it.
+pub(crate) const PREFETCH_SPACING: usize = 2;
+
 /// `out[i][j] (+)= sum over k of lhs[i][k * lhs_step] * panel[k][j]`, in 32-bit words: one `f32` or two bf16.
-pub(crate) struct Tile {
+pub(crate) struct Tile<'a> {
     /// Each row is readable at `depth` words, `lhs_step` apart. Unused rows repeat a used one.
     pub(crate) lhs: [*const f32; TILE_ROWS],
     pub(crate) lhs_step: usize,
@@ -19,6 +22,8 @@ pub(crate) struct Tile {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) accumulate: bool,
+    /// Cache lines to prefetch meanwhile: at most one for every [`PREFETCH_SPACING`] words of the depth.
+    pub(crate) ahead: &'a [*const u8],
 }
 
 /// A register of `LANES` words, at most [`SQUARE`].
@@ -77,17 +82,14 @@ pub(super) unsafe fn multiply<V: Vector, const WIDE: usize>(tile: &Tile, step: i
         }
     }
     let mut sums = [[V::splat(0.0); WIDE]; TILE_ROWS];
-    for k in 0..tile.depth {
-        let mut panel = [V::splat(0.0); WIDE];
-        for j in 0..WIDE {
-            panel[j] = V::load(tile.panel.add(k * V::PANEL_WIDTH + j * V::LANES));
+    for (index, &line) in tile.ahead.iter().enumerate() {
+        prefetch(line);
+        for k in 0..PREFETCH_SPACING {
+            add_products(&mut sums, tile, index * PREFETCH_SPACING + k, &step);
         }
-        for i in 0..TILE_ROWS {
-            let lhs = V::splat(*tile.lhs[i].add(k * tile.lhs_step));
-            for j in 0..WIDE {
-                sums[i][j] = step(sums[i][j], lhs, panel[j]);
-            }
-        }
+    }
+    for k in tile.ahead.len() * PREFETCH_SPACING..tile.depth {
+        add_products(&mut sums, tile, k, &step);
     }
     if tile.rows == TILE_ROWS && tile.cols == WIDE * V::LANES {
         for i in 0..TILE_ROWS {
@@ -105,8 +107,29 @@ pub(super) unsafe fn multiply<V: Vector, const WIDE: usize>(tile: &Tile, step: i
         }
     }
     for (&out, sums) in tile.out.iter().zip(&spilled).take(tile.rows) {
-        for (out, &sum) in std::slice::from_raw_parts_mut(out, tile.cols).iter_mut().zip(sums) {
-            *out = if tile.accumulate { *out + sum } else { sum };
+        for (col, &sum) in sums[..tile.cols].iter().enumerate() {
+            out.add(col).write(if tile.accumulate { out.add(col).read() + sum } else { sum });
+        }
+    }
+}
+
+/// Adds the `k`-th term of every sum.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn add_products<V: Vector, const WIDE: usize>(
+    sums: &mut [[V; WIDE]; TILE_ROWS],
+    tile: &Tile,
+    k: usize,
+    step: &impl Fn(V, V, V) -> V,
+) {
+    let mut panel = [V::splat(0.0); WIDE];
+    for j in 0..WIDE {
+        panel[j] = V::load(tile.panel.add(k * V::PANEL_WIDTH + j * V::LANES));
+    }
+    for i in 0..TILE_ROWS {
+        let lhs = V::splat(*tile.lhs[i].add(k * tile.lhs_step));
+        for j in 0..WIDE {
+            sums[i][j] = step(sums[i][j], lhs, panel[j]);
         }
     }
 }

@@ -1,20 +1,12 @@
 // The accumulators of a block's 128 x 128 outputs, to which the LoRA update, bias and residual are added in registers.
 #pragma once
 
-#include "dropout.cuh"
+#include "product.cuh"
 #include "tensor_core.cuh"
 
 constexpr int SIDE = 128;
 constexpr int WARP_ROWS = 64, WARP_COLS = 64;
 constexpr int BLOCK = SIDE / WARP_ROWS * (SIDE / WARP_COLS) * WARP;
-
-// residual + bias + dropout(narrow · factors[group]). Any of the three may be null.
-struct Addends {
-    // [rows, width], [width], [rows, rank] and [groups, rank, width]
-    const float *residual, *bias, *narrow, *factors;
-    FIELD int rank;
-    Dropout dropout;
-};
 
 // One warp's share of the outputs.
 struct Accumulator {
@@ -22,7 +14,7 @@ struct Accumulator {
     using WarpStrip = Strip<WARP_COLS>;
 
     Piece piece;
-    // The block's first column, and the length of an output row.
+    // The block's first column, and the product's number of columns.
     int first_output, width;
     WarpStrip strips[STRIPS];
 
@@ -30,26 +22,27 @@ struct Accumulator {
     static INLINE int first_row(int strip) { return (strip * DOWN + warp() / ACROSS) * 16; }
     static INLINE int first_col() { return warp() % ACROSS * WARP_COLS; }
 
-    // The LoRA update is added first, so that its dropout mask applies to no other term.
-    INLINE void start(const Addends& addends) {
+    // Adds the LoRA update, 16 ranks at a time.
+    INLINE void add_update(const Addends& addends) {
         if (!addends.narrow) return;
-        ROLLED for (int first = 0; first < addends.rank; first += 16) add_ranks(addends, first);
-        if (!addends.dropout.row_keys) return;
+        u32 kept[STRIPS];
         UNROLL for (int s = 0; s < STRIPS; ++s) {
-            if (first_row(s) < piece.rows) mask(addends.dropout, s);
+            kept[s] = addends.dropout.row_keys && first_row(s) < piece.rows ? mask(addends.dropout, s) : ~0u;
         }
+        ROLLED for (int first = 0; first < addends.rank; first += 16) add_ranks(addends, first, kept);
     }
 
-    // The residual is added last: it is large, and tensor cores would truncate the smaller terms beside it.
-    INLINE void finish(const Addends& addends, Output out) {
+    // Writes the columns before `end` to `out`, whose rows lie `stride` apart. The residual is added last: it is large,
+    // and tensor cores would truncate the smaller terms beside it.
+    INLINE void finish(const Addends& addends, Output out, int stride, int end) {
         int col = first_output + first_col();
         UNROLL for (int s = 0; s < STRIPS; ++s) {
             int rows = piece.rows - first_row(s);
             if (rows <= 0) break;
-            i64 corner = i64(piece.first + first_row(s)) * width + col;
-            if (addends.bias) strips[s].add(addends.bias + col, 0, rows, width - col);
-            if (addends.residual) strips[s].add(addends.residual + corner, width, rows, width - col);
-            strips[s].add_to(out, corner, width, rows, width - col);
+            i64 corner = i64(piece.first + first_row(s)) * stride + col;
+            if (addends.bias) strips[s].add(addends.bias + col, 0, rows, end - col);
+            if (addends.residual) strips[s].add(addends.residual + corner, stride, rows, end - col);
+            strips[s].add_to(out, corner, stride, rows, end - col);
         }
     }
 
@@ -59,7 +52,7 @@ private:
         return piece.first + min(first_row(strip) + WarpStrip::row(2 * half), piece.rows - 1);
     }
 
-    INLINE void add_ranks(const Addends& addends, int first) {
+    INLINE void add_ranks(const Addends& addends, int first, const u32 (&kept)[STRIPS]) {
         int rank = addends.rank, k = first + lane() % 4 * 2;
         auto pair = [&](const float* line, int stride, int k) {
             return bf16_pair(k < rank ? line[k * stride] : 0.0f, k + 1 < rank ? line[(k + 1) * stride] : 0.0f);
@@ -75,13 +68,21 @@ private:
                 right[n / 16].pairs[i] = pair(factor + col, width, k + i % 2 * 8);
             }
         }
+        float scale = addends.dropout.scale;
         UNROLL for (int s = 0; s < STRIPS; ++s) {
-            UNROLL for (int n = 0; n < WARP_COLS; n += 16) strips[s].add_product(n, left[s], right[n / 16]);
+            UNROLL for (int n = 0; n < WARP_COLS / 16; ++n) {
+                Strip<16> update;
+                update.add_product(0, left[s], right[n]);
+                FOR_LANE(update, f, i) {
+                    bool is_kept = kept[s] >> 4 * (2 * n + f) + i & 1;
+                    strips[s].values[2 * n + f][i] += is_kept ? update.values[f][i] * scale : 0.0f;
+                }
+            }
         }
     }
 
-    // Applies dropout. The mask's bits are collected in a word first, so that the hashing loop stays rolled and small.
-    INLINE void mask(const Dropout& dropout, int strip) {
+    // A bit for each of this lane's values in a strip, set if dropout keeps it. The loop stays rolled and small.
+    INLINE u32 mask(const Dropout& dropout, int strip) const {
         static_assert(WarpStrip::FRAGMENTS * 4 <= 32);
         u64 keys[] = {dropout.key(lane_row(strip, 0)), dropout.key(lane_row(strip, 1))};
         u32 kept = 0;
@@ -90,9 +91,6 @@ private:
                 kept |= u32(dropout.keeps(keys[i / 2], first_output + first_col() + WarpStrip::col(f, i))) << 4 * f + i;
             }
         }
-        FOR_LANE(strips[strip], f, i) {
-            float& value = strips[strip].values[f][i];
-            value = kept >> 4 * f + i & 1 ? value * dropout.scale : 0.0f;
-        }
+        return kept;
     }
 };

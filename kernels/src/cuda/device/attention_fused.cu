@@ -135,17 +135,29 @@ INLINE void forward(const Attention& problem, const u16* q, const u16* k, const 
         }
     }
     FOR_LANE(sums, f, i) sums.values[f][i] *= inverse_total[i / 2];
-    block.add_to({out.values, out.in_bf16, true}, sums);
+    block.add_to(out.overwritten(), sums);
 }
 
-// What both backward kernels read. `logsumexp` and `means` are [queries, heads].
+// What both backward kernels read. `logsumexp` and `means` are [queries, heads]. The kernel for dQ writes the means.
 struct Backward {
     const u16 *q, *k, *v, *d_out;
-    const float *logsumexp, *means;
+    const float* logsumexp;
+    float* means;
 };
 
+// dO · O for one vector, by the four lanes that share a row of a fragment.
+INLINE float output_dot(const Attention& problem, const Backward& in, Input out, i64 vector) {
+    int size = problem.head_dim;
+    Input d_out{in.d_out + vector * (pieces(size, 8) * 8), true};
+    float sum = 0.0f;
+    _Pragma("unroll 4") for (int col = lane() % 4 * QUAD; col < size; col += 4 * QUAD) {
+        sum += dot(out.quad(vector * size + col, size - col), d_out.quad(col, size - col));
+    }
+    return across_lanes<4>(sum, Plus());
+}
+
 template <int D>
-INLINE void query_gradient(const Attention& problem, const Backward& in, Output dq) {
+INLINE void query_gradient(const Attention& problem, const Backward& in, Input out, Output dq) {
     constexpr int STREAMED = BACKWARD_STREAMED;
     QueryBlock block(problem);
     Tile<KEPT, D> queries{shared_chunks}, d_outs{queries.end()};
@@ -160,7 +172,8 @@ INLINE void query_gradient(const Attention& problem, const Backward& in, Output 
     UNROLL for (int r = 0; r < 2; ++r) {
         int row = min(warp_row() + sums.row(2 * r), block.piece.rows - 1);
         row_lse[r] = in.logsumexp[block.vector(row)] * LOG2_E;
-        mean[r] = in.means[block.vector(row)];
+        mean[r] = output_dot(problem, in, out, block.vector(row));
+        if (lane() % 4 == 0 && row == warp_row() + sums.row(2 * r)) in.means[block.vector(row)] = mean[r];
         visible[r] = block.visible(row);
     }
     ROLLED for (int first = 0; first < block.keys; first += STREAMED) {
@@ -272,8 +285,9 @@ constexpr int SHARED_BYTES = sizeof(Chunk) * (KEPT_TILES * Tile<KEPT, D>::CHUNKS
                                                                const u16* v, Output out, float* logsumexp) {   \
         forward<D>(problem, q, k, v, out, logsumexp);                                                          \
     }                                                                                                          \
-    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_q(Attention problem, Backward in, Output dq) { \
-        query_gradient<D>(problem, in, dq);                                                                    \
+    KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_q(Attention problem, Backward in, Input out,   \
+                                                                  Output dq) {                                 \
+        query_gradient<D>(problem, in, out, dq);                                                               \
     }                                                                                                          \
     KERNEL __launch_bounds__(BLOCK, 2) attention_##D##_backward_kv(Attention problem, Backward in, Output dk,  \
                                                                    Output dv) {                                \

@@ -66,7 +66,7 @@ KERNEL plain_attention_forward(Attention problem, const float* q, const float* k
     if (lane() == 0) logsumexp[team_row()] = row_max + logf(total);
 }
 
-// Writes each query's dO · O. The fused kernels use this kernel too.
+// Writes each query's dO · O.
 KERNEL attention_means(Input out, Input d_out, i64 vectors, int size, float* means) {
     if (team_row() >= vectors) return;
     float sum = 0.0f;

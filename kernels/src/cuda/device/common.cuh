@@ -14,6 +14,8 @@ using i64 = long long;
 #define ROLLED _Pragma("unroll 1")
 // The host encodes each field of an argument in eight bytes.
 #define FIELD alignas(8)
+// A parameter that is indexed at run time. Without this, each thread would copy it to local memory.
+#define INDEXED const __grid_constant__
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -40,7 +42,7 @@ INLINE int lane() { return threadIdx.x % WARP; }
 INLINE int warp() { return threadIdx.x / WARP; }
 INLINE int pieces(int length, int piece) { return (length + piece - 1) / piece; }
 
-// Two values rounded to bf16, in the order of memory.
+// Rounds two floats to bf16 and packs them, with `first` in the low 16 bits.
 INLINE u32 bf16_pair(float first, float second) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -66,6 +68,9 @@ struct Quad {
 
 // A quad whose `i`-th value is `value`.
 #define QUAD_OF(i, value) Quad::of([&](int i) { return value; })
+
+INLINE Quad times(Quad a, Quad b) { return QUAD_OF(i, a[i] * b[i]); }
+INLINE float dot(Quad a, Quad b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]; }
 
 template <class Vector>
 INLINE bool is_aligned(const void* pointer) {
@@ -109,6 +114,7 @@ struct Output {
     FIELD int blank;
 
     INLINE u16* halves() const { return reinterpret_cast<u16*>(values); }
+    INLINE Output overwritten() const { return {values, in_bf16, true}; }
 
     INLINE void add(i64 at, float value) const {
         if (in_bf16) {
@@ -149,6 +155,18 @@ struct Index {
         if (row >= bound) __trap();
         return row;
     }
+};
+
+// Up to MOST jobs in one launch.
+template <class Job, int MOST>
+struct Batch {
+    Job jobs[MOST];
+    FIELD int count;
+
+    // The grid's blocks take the jobs in turn, so that jobs with the same input read it at the same time, through L2.
+    // Every job gets as many blocks as the largest needs.
+    INLINE const Job& job() const { return jobs[blockIdx.x % count]; }
+    INLINE u32 block() const { return blockIdx.x / count; }
 };
 
 // A grid-stride loop over 0..length.

@@ -4,32 +4,7 @@
 // few lanes keep one row or column, a *line*, in registers while they scan the sequence. Only generation's carried
 // states go to memory. In the backward pass, the scans of rows give dW, and the scans of columns give dQ and dK.
 #include "activation.cuh"
-
-struct DeltaNet {
-    Groups sequences;
-    FIELD int key_heads;
-    FIELD int value_heads;
-    FIELD int key_dim;
-    FIELD int value_dim;
-    FIELD int taps;
-    FIELD float query_length;
-    FIELD float epsilon;
-
-    INLINE int keys() const { return key_heads * key_dim; }
-    INLINE int channels() const { return 2 * keys() + value_heads * value_dim; }
-    INLINE int sharing() const { return value_heads / key_heads; }
-
-    // Where a value head's vectors start in a row of channels.
-    INLINE int query(int head) const { return head / sharing() * key_dim; }
-    INLINE int key(int head) const { return keys() + query(head); }
-    INLINE int value(int head) const { return 2 * keys() + head * value_dim; }
-};
-
-// `recent` and `states` are null where nothing is carried.
-struct Carried {
-    Index slots;
-    float *recent, *states;
-};
+#include "delta_net.cuh"
 
 // The convolution at the team's row, whose sequence has the rows first..end.
 struct Convolution {
@@ -207,15 +182,8 @@ KERNEL delta_forward(DeltaNet problem, const float* prepared, const float2* gate
         float result = wants_w ? w : state.dot(q);
         if (scan.writes) out.add(scan.vector(row) * problem.value_dim + scan.line, result);
     }
-    if (stored) state.store(stored);
+    if (carried.advances) state.store(stored);
 }
-
-// What the backward kernels read. `du` is the gradient of u = β w. `d_out`, `w` and `du` are shaped like the output.
-struct Backward {
-    const float* prepared;
-    const float2* gates;
-    const float *d_out, *w, *du;
-};
 
 // dS += d_out qᵀ;  du = dS k;  dS ← α (dS - β du kᵀ)
 KERNEL delta_backward_writes(DeltaNet problem, Backward in, float* du) {

@@ -2,7 +2,8 @@
 //
 // One dimension is only the rank, so each value of the wide operand is used once. These kernels therefore skip shared
 // memory, and load runs of values straight into registers. That permutes a sum's terms, but alike in both operands.
-#include "accumulator.cuh"
+#include "dropout.cuh"
+#include "tensor_core.cuh"
 
 // A block takes this much of the rank dimension.
 constexpr int RANKS = 16;
@@ -21,26 +22,43 @@ INLINE void sum_over_warps(const Strip<COLS>& strip, Write write) {
     }
 }
 
-// out[rows of g] += scale · dropout(x)[gather] · factors[g]ᵀ. Rows of x are a multiple of 8 long.
-//
+// A matrix of bf16, as the product's rows see it: dropout(x)[gather].
+struct Wide {
+    const u16* x;
+    Dropout dropout;
+    Index gather;
+    FIELD int width;
+};
+
+// out[rows of g] += scale · wide · factors[g]ᵀ. Rows of x are a multiple of 8 long.
+struct Down {
+    Wide wide;
+    const float* factors;
+    FIELD int rank;
+    FIELD float scale;
+    Output out;
+};
+
 // A block takes 16 rows, and its warps split the width. A lane reads runs of 8 from two rows of each operand.
 TILING(lora_down, MOST_WARPS * WARP, 16, RANKS)
-KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(const u16* x, Dropout dropout, const float* factors, int rank,
-                                                      int width, float scale, Groups groups, Index gather, Output out) {
+KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(INDEXED Batch<Down, 3> batch, Groups groups) {
     constexpr int RUN = 8, TURNS = 4, STRIDE = MOST_WARPS * 4 * RUN;
+    const Down& job = batch.job();
+    const Dropout& dropout = job.wide.dropout;
+    int rank = job.rank, width = job.wide.width;
     u32 across = pieces(rank, RANKS);
-    Piece piece = groups.find<16>(blockIdx.x / across);
+    Piece piece = groups.find<16>(batch.block() / across);
     if (piece.rows == 0) return;
-    int first_rank = blockIdx.x % across * RANKS;
+    int first_rank = batch.block() % across * RANKS;
     const u16* inputs[2];
     const float* lines[2];
     u64 keys[2];
     UNROLL for (int half = 0; half < 2; ++half) {
         int offset = half * 8 + lane() / 4;
-        i64 row = gather(piece.first + min(offset, piece.rows - 1));
-        inputs[half] = x + row * width;
+        i64 row = job.wide.gather(piece.first + min(offset, piece.rows - 1));
+        inputs[half] = job.wide.x + row * width;
         keys[half] = dropout.key(row);
-        lines[half] = factors + (i64(piece.group) * rank + min(first_rank + offset, rank - 1)) * width;
+        lines[half] = job.factors + (i64(piece.group) * rank + min(first_rank + offset, rank - 1)) * width;
     }
 
     Strip<RANKS> strip;
@@ -76,32 +94,32 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_down(const u16* x, Dropout drop
     }
     sum_over_warps(strip, [&](int row, int col, float sum) {
         if (row >= piece.rows || first_rank + col >= rank) return;
-        out.add(i64(piece.first + row) * rank + first_rank + col, scale * dropout.scale * sum);
+        job.out.add(i64(piece.first + row) * rank + first_rank + col, job.scale * dropout.scale * sum);
     });
 }
 
-// out += addends, for a product whose kernel cannot add them itself. The outputs' width is even.
-TILING(lora_up, BLOCK, SIDE, SIDE)
-KERNEL __launch_bounds__(BLOCK, 2) lora_up(Addends addends, int width, Groups groups, Output out) {
-    u32 across = pieces(width, SIDE);
-    Accumulator sums{groups.find<SIDE>(blockIdx.x / across), int(blockIdx.x % across * SIDE), width};
-    if (sums.piece.rows == 0) return;
-    sums.start(addends);
-    sums.finish(addends, out);
-}
+// A factor's gradient: out[g] += narrow[rows of g]ᵀ · wide. Rows of x are a multiple of 4 long.
+struct Outer {
+    Wide wide;
+    const float* narrow;
+    FIELD int rank;
+    Output out;
+};
 
-// A factor's gradient: out[g] += narrow[rows of g]ᵀ · dropout(wide)[gather]. Rows of `wide` are a multiple of 4 long.
-//
 // A block takes 32 columns, and its warps, which may be fewer than MOST_WARPS, split the rows. A lane reads runs of 4
 // from four rows. Each of a run's four values goes to a different fragment.
 constexpr int OUTER_COLS = 32;
 TILING(lora_outer, MOST_WARPS * WARP, RANKS, OUTER_COLS)
-KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int rank, const u16* wide, Dropout dropout,
-                                                       int width, Groups groups, Index gather, Output out) {
+KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(INDEXED Batch<Outer, 6> batch, Groups groups) {
     constexpr int RUN = 4, LANE_ROWS = 4;
+    const Outer& job = batch.job();
+    const Dropout& dropout = job.wide.dropout;
+    int rank = job.rank, width = job.wide.width;
     u32 down = pieces(rank, RANKS), across = pieces(width, OUTER_COLS);
-    int group = blockIdx.x / down / across, end = groups.start(group + 1);
-    int first_rank = blockIdx.x % down * RANKS, first_col = blockIdx.x / down % across * OUTER_COLS;
+    int group = batch.block() / down / across;
+    if (group >= groups.count) return;
+    int end = groups.start(group + 1);
+    int first_rank = batch.block() % down * RANKS, first_col = batch.block() / down % across * OUTER_COLS;
     int col = min(first_col + lane() / 4 * RUN, width - RUN);
     int ranks[] = {min(first_rank + lane() / 4, rank - 1), min(first_rank + lane() / 4 + 8, rank - 1)};
 
@@ -115,9 +133,9 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int 
             int row = first + r * 4 + lane() % 4;
             rows[r] = {};
             if (row >= end) continue;
-            i64 source = gather(row);
-            const float* weights = narrow + i64(row) * rank;
-            uint2 run = *reinterpret_cast<const uint2*>(wide + source * width + col);
+            i64 source = job.wide.gather(row);
+            const float* weights = job.narrow + i64(row) * rank;
+            uint2 run = *reinterpret_cast<const uint2*>(job.wide.x + source * width + col);
             rows[r] = {run, {weights[ranks[0]], weights[ranks[1]]}, dropout.row_keys ? dropout.row_keys[source] : 0};
         }
     };
@@ -151,6 +169,6 @@ KERNEL __launch_bounds__(MOST_WARPS * WARP) lora_outer(const float* narrow, int 
     sum_over_warps(strip, [&](int row, int place, float sum) {
         int col = first_col + place % 8 * RUN + place / 8;
         if (first_rank + row >= rank || col >= width) return;
-        out.add((i64(group) * rank + first_rank + row) * width + col, dropout.scale * sum);
+        job.out.add((i64(group) * rank + first_rank + row) * width + col, dropout.scale * sum);
     });
 }

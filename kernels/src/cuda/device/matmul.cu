@@ -2,6 +2,7 @@
 //
 // A block computes 128 x 128 outputs, 32 terms at a step. Its 4 warps lie 2 x 2 and have 64 x 64 outputs each. With
 // 48 KiB of shared memory, two blocks share an SM of a GB10, and one multiplies while the other unpacks or writes.
+#include "epilogue.cuh"
 #include "weight_stream.cuh"
 
 // Consecutive blocks cover this many row tiles for each column tile, so that they share both operands in L2.
@@ -9,16 +10,19 @@ constexpr int BAND = 8;
 
 using InputTile = Tile<SIDE, STEP>;
 
-// Loads the block's rows of x, which is bf16 and padded with zeros to whole steps.
+// Loads the block's rows of x, with zeros past their end.
 struct InputLoader {
     static constexpr int ROWS_AT_ONCE = BLOCK / InputTile::WIDTH, TURNS = SIDE / ROWS_AT_ONCE;
 
     const u16* from[TURNS];
-    int rows;
+    // The block's rows, and the steps for which this thread's chunk lies inside a row.
+    int rows, steps;
 
-    INLINE InputLoader(const u16* x, int steps, Index gather, Piece piece) : rows(piece.rows) {
+    INLINE InputLoader(const u16* x, int depth, Index gather, Piece piece)
+        : rows(piece.rows), steps(pieces(depth - chunk() * OCTET, STEP)) {
+        int stride = pieces(depth, OCTET) * OCTET;
         UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-            from[turn] = x + gather(piece.first + min(row(turn), rows - 1)) * steps * STEP + chunk() * 8;
+            from[turn] = x + gather(piece.first + min(row(turn), rows - 1)) * stride + chunk() * OCTET;
         }
     }
 
@@ -29,7 +33,7 @@ struct InputLoader {
     INLINE void fetch(u32 step, int stage) const {
         Chunk* to = tile(stage).at(row(0), chunk());
         UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-            copy_async(to + turn * BLOCK, from[turn] + u64(step) * STEP, row(turn) < rows);
+            copy_async(to + turn * BLOCK, from[turn] + u64(step) * STEP, row(turn) < rows && step < steps);
         }
     }
 };
@@ -57,21 +61,12 @@ INLINE void add_step(Accumulator& sums, InputTile x, StepTile<TRANSPOSED> weight
 }
 
 template <bool TRANSPOSED, class Source>
-INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index gather, const Addends& addends,
-                   Output out) {
-    int width = TRANSPOSED ? weights.rows : weights.cols;
-    int steps = pieces(TRANSPOSED ? weights.cols : weights.rows, STEP);
-    u32 band_blocks = BAND * pieces(width, SIDE);
-    Piece piece = groups.find<SIDE>(blockIdx.x / band_blocks * BAND + blockIdx.x % BAND);
-    if (piece.rows == 0) return;
-    int first_output = blockIdx.x % band_blocks / BAND * SIDE;
-
-    Accumulator sums{piece, first_output, width};
-    sums.start(addends);
-    Source source(weights, {piece.group, first_output}, shared_chunks + STAGES * InputTile::CHUNKS);
+INLINE void add_product(Accumulator& sums, const Part& part, Index gather) {
+    int steps = pieces(part.depth<TRANSPOSED>(), STEP);
+    Source source(part.weights, {sums.piece.group, sums.first_output}, shared_chunks + STAGES * InputTile::CHUNKS);
     if (Source::LEAD) source.fetch(0, 0);
     commit_copies();
-    InputLoader input(x, steps, gather, piece);
+    InputLoader input(part.x, part.depth<TRANSPOSED>(), gather, sums.piece);
     // The negative steps fill the pipeline. A step's barrier also frees the buffers of the step before.
     ROLLED for (int step = -2, stage = 1, ahead = 0; step < steps; ++step) {
         await_copies<1>();
@@ -83,7 +78,36 @@ INLINE void matmul(const u16* x, const Weights& weights, Groups groups, Index ga
         ahead = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
     await_copies<0>();
-    sums.finish(addends, out);
+}
+
+// Hides from the compiler that `value` is the same in each iteration of a loop. It would otherwise compute all that
+// depends on the value before the loop, and keep it in registers that the product needs.
+INLINE int recomputed(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Each block sums `terms` parts: one, or all of them into the first part's output.
+template <bool TRANSPOSED, class Source>
+INLINE void matmul(const Parts& parts, int terms, int column_tiles, Groups groups, Index gather,
+                   const Epilogue& epilogue) {
+    u32 band_blocks = BAND * column_tiles;
+    Piece piece = groups.find<SIDE>(blockIdx.x / band_blocks * BAND + blockIdx.x % BAND);
+    if (piece.rows == 0) return;
+    ColumnTile tile = ColumnTile::of<TRANSPOSED>(parts, blockIdx.x % band_blocks / BAND, SIDE);
+    auto part = [&](int term) -> const Part& { return parts.jobs[recomputed(tile.part) + term]; };
+    auto width = [&] { return part(0).template width<TRANSPOSED>(); };
+    // For SwiGLU the block computes a tile of the gate, and then the same tile of `up`.
+    int halves = epilogue.kind == Epilogue::SWIGLU ? 2 : 1;
+
+    ROLLED for (int half = 0; half < halves; ++half) {
+        Accumulator sums{piece, half * width() / 2 + tile.first_output, width()};
+        ROLLED for (int term = 0; term < terms; ++term) sums.add_update(part(term).addends);
+        ROLLED for (int term = 0; term < terms; ++term) add_product<TRANSPOSED, Source>(sums, part(term), gather);
+        int stride = epilogue.gate_up ? 2 * width() : width();
+        sums.finish(part(0).addends, part(0).out, stride, half + 1 < halves ? width() / 2 : width());
+    }
+    if (epilogue.kind != Epilogue::NONE) epilogue.run(part(0).out.halves(), width() / halves, piece, tile.first_output);
 }
 
 template <Format FORMAT, bool TRANSPOSED>
@@ -97,12 +121,13 @@ struct SourceOf<BF16, TRANSPOSED> {
 };
 
 // Stored rows are a whole number of runs long, and the outputs' width is even.
-#define MATMUL(name, FORMAT, TRANSPOSED)                                                                     \
-    TILING(name, BLOCK, SIDE, SIDE, STEP, BAND,                                                              \
-           sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS)) \
-    KERNEL __launch_bounds__(BLOCK, 2) name(const u16* x, Weights weights, Groups groups, Index gather,      \
-                                            Addends addends, Output out) {                                   \
-        matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(x, weights, groups, gather, addends, out);    \
+#define MATMUL(name, FORMAT, TRANSPOSED)                                                                       \
+    TILING(name, BLOCK, SIDE, SIDE, OCTET, BAND,                                                               \
+           sizeof(Chunk) * (STAGES * InputTile::CHUNKS + SourceOf<FORMAT, TRANSPOSED>::Type::SHARED_CHUNKS))   \
+    KERNEL __launch_bounds__(BLOCK, 2) name(INDEXED Parts parts, int terms, int column_tiles, Groups groups,   \
+                                            Index gather, Epilogue epilogue) {                                 \
+        matmul<TRANSPOSED, SourceOf<FORMAT, TRANSPOSED>::Type>(parts, terms, column_tiles, groups, gather,     \
+                                                               epilogue);                                      \
     }
 
 #define MATMULS(name, FORMAT) MATMUL(matmul_##name##_n, FORMAT, false) MATMUL(matmul_##name##_t, FORMAT, true)

@@ -1,5 +1,5 @@
 // A mixture of experts' routing: choosing experts, sorting the choices by expert, and summing each token's results.
-#include "common.cuh"
+#include "norm.cuh"
 
 // Maps floats to integers that sort as IEEE's totalOrder does, so that even NaN logits give exactly top_k choices.
 INLINE int total_order(float value) {
@@ -10,10 +10,8 @@ INLINE int total_order(float value) {
 // How many of the lanes that voted come before this one.
 INLINE int votes_before(u32 votes) { return __popc(votes & ((1u << lane()) - 1)); }
 
-// A warp takes one token. An expert is chosen if fewer than top_k others beat it, and a tie goes to the lower expert.
-KERNEL route_forward(const float* logits, int tokens, int experts, int top_k, u32* choices, float* weights) {
-    if (team_row() >= tokens) return;
-    logits += team_row() * experts, choices += team_row() * top_k, weights += team_row() * top_k;
+// A warp's choices for one token. An expert is chosen if fewer than top_k others beat it. A tie goes to the lower one.
+INLINE void choose(const float* logits, int experts, int top_k, u32* choices, float* weights) {
     int taken = 0;
     for (int base = 0; base < experts; base += WARP) {
         int expert = base + lane(), logit = total_order(logits[min(expert, experts - 1)]), better = 0;
@@ -36,20 +34,88 @@ KERNEL route_forward(const float* logits, int tokens, int experts, int top_k, u3
     FOR_COLS(i, top_k) weights[i] /= total;
 }
 
-// The softmax's backward, w ∘ (dw - w · dw), at the chosen logits. `d_sorted` is dw in the order of `rows`.
-KERNEL route_backward(const u32* choices, const float* weights, Index rows, const float* d_sorted, int tokens,
-                      int experts, int top_k, Output d_logits) {
-    if (team_row() >= tokens) return;
-    i64 first = team_row() * top_k;
-    float mean = 0.0f;
-    FOR_COLS(i, top_k) mean += weights[first + i] * d_sorted[rows(first + i)];
-    mean = across_team(mean, Plus());
-    FOR_COLS(expert, experts) {
-        int chosen = -1;
-        for (int i = 0; i < top_k; ++i) chosen = choices[first + i] == expert ? i : chosen;
-        float slope = chosen < 0 ? 0.0f : weights[first + chosen] * (d_sorted[rows(first + chosen)] - mean);
-        d_logits.add(team_row() * experts + expert, slope);
+// logits = norm(x) · matrixᵀ, all in f32, since rounding would flip choices.
+struct Router {
+    Norm norm;
+    Input x;
+    // [experts, norm.width]
+    const float* matrix;
+    FIELD int tokens;
+    FIELD int experts;
+    FIELD int top_k;
+
+    INLINE Quad quad(int expert, int col) const { return norm.quad(in_f32(matrix) + i64(expert) * norm.width, col); }
+};
+
+// A block takes a token for each warp. A warp normalizes its token, then computes some experts' logits for all of the
+// block's tokens, so that the block reads the matrix once. Last it chooses its token's experts.
+KERNEL route_forward(Router router, Output normalized, float* logits, u32* choices, float* weights) {
+    constexpr int TOKENS = THREADS / WARP, AT_ONCE = 4;
+    static_assert(TOKENS * AT_ONCE == WARP);
+    __shared__ float centres[TOKENS], scales[TOKENS];
+    const Norm& norm = router.norm;
+    i64 first_token = i64(blockIdx.x) * TOKENS, token = team_row();
+    int tokens = min(router.tokens - first_token, i64(TOKENS));
+    if (token < router.tokens) {
+        Normalized row(norm, router.x + token * norm.width);
+        row.write(normalized, token * norm.width);
+        if (lane() == 0) centres[threadIdx.y] = row.centre, scales[threadIdx.y] = row.scale;
     }
+    __syncthreads();
+
+    ROLLED for (int first = threadIdx.y * AT_ONCE; first < router.experts; first += TOKENS * AT_ONCE) {
+        float sums[TOKENS][AT_ONCE] = {};
+        FOR_QUADS(col, norm.width) {
+            Quad lines[AT_ONCE];
+            UNROLL for (int e = 0; e < AT_ONCE; ++e) lines[e] = router.quad(min(first + e, router.experts - 1), col);
+            UNROLL for (int t = 0; t < TOKENS; ++t) {
+                if (t >= tokens) break;
+                Quad values = norm.quad(router.x + (first_token + t) * norm.width, col);
+                Quad input = norm.affine(QUAD_OF(i, (values[i] - centres[t]) * scales[t]), col);
+                UNROLL for (int e = 0; e < AT_ONCE; ++e) sums[t][e] += dot(input, lines[e]);
+            }
+        }
+        float of_lane = 0.0f;
+        UNROLL for (int i = 0; i < WARP; ++i) {
+            float sum = across_lanes(sums[i / AT_ONCE][i % AT_ONCE], Plus());
+            if (lane() == i) of_lane = sum;
+        }
+        int t = lane() / AT_ONCE, expert = first + lane() % AT_ONCE;
+        if (t < tokens && expert < router.experts) logits[(first_token + t) * router.experts + expert] = of_lane;
+    }
+    __syncthreads();
+    if (token >= router.tokens) return;
+    i64 first = token * router.top_k;
+    choose(logits + token * router.experts, router.experts, router.top_k, choices + first, weights + first);
+}
+
+// The backward pass of the softmax, w ∘ (dw - w · dw), of the router, and of the norm. `d_sorted` is dw in the order of
+// `rows`. Only the chosen logits have a gradient, so only their experts' rows of the matrix are read.
+KERNEL route_backward(Router router, Index choices, const float* weights, Index rows, const float* d_sorted,
+                      Input d_normalized, Output dx, Output rounded) {
+    // Holds the whole gradient of each team's normalized row. A thread reads only what it has written.
+    extern __shared__ float4 gradients[];
+    if (team_row() >= router.tokens) return;
+    const Norm& norm = router.norm;
+    i64 first = team_row() * router.top_k, start = team_row() * norm.width;
+    float mean = 0.0f;
+    FOR_COLS(i, router.top_k) mean += weights[first + i] * d_sorted[rows(first + i)];
+    mean = across_team(mean, Plus());
+    float4* dy = gradients + threadIdx.y * pieces(norm.width, QUAD);
+    FOR_QUADS(col, norm.width) {
+        Quad sum = norm.quad(d_normalized + start, col);
+        _Pragma("unroll 4") for (int choice = 0; choice < router.top_k; ++choice) {
+            float slope = weights[first + choice] * (d_sorted[rows(first + choice)] - mean);
+            Quad line = router.quad(choices(first + choice), col);
+            sum = QUAD_OF(i, sum[i] + slope * line[i]);
+        }
+        dy[col / QUAD] = {sum[0], sum[1], sum[2], sum[3]};
+    }
+    auto stored = [&](int col) {
+        float4 four = dy[col / QUAD];
+        return Quad{four.x, four.y, four.z, four.w};
+    };
+    Normalized(norm, router.x + start).backward(stored, dx, rounded, start);
 }
 
 // A stable counting sort without atomics. A block takes one expert, and each of its warps a stretch of the choices.

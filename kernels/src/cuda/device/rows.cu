@@ -1,4 +1,4 @@
-// Adding, moving, masking and rotating rows.
+// Adding, moving and masking rows.
 #include "dropout.cuh"
 
 KERNEL add_scaled(Input x, float scale, i64 length, Output out) {
@@ -41,27 +41,4 @@ KERNEL dropout(Input x, Dropout dropout, i64 rows, int width, Output out) {
         Quad xs = x.quad(at, width - col);
         out.add(at, width - col, QUAD_OF(i, __fmul_rn(factor(col + i), xs[i])));
     }
-}
-
-// A team takes all heads of one row, and a thread four pairs at a time. `direction` is 1, or -1 for the inverse.
-KERNEL rotate(Input x, const float* cos, const float* sin, float direction, i64 rows, int heads, int head_dim,
-              int pairs, Output out) {
-    if (team_row() >= rows) return;
-    auto visit = [&](int length, auto visitor) {
-        u32 quads = pieces(length, QUAD);
-        ROLLED FOR_COLS(number, heads * quads) {
-            int col = number % quads * QUAD;
-            visitor((team_row() * heads + number / quads) * head_dim + col, col, length - col);
-        }
-    };
-    visit(pairs, [&](i64 at, int col, int count) {
-        i64 angle = team_row() * pairs + col;
-        Quad a = x.quad(at, count), b = x.quad(at + pairs, count);
-        Quad c = in_f32(cos).quad(angle, count), s = in_f32(sin).quad(angle, count);
-        out.add(at, count, QUAD_OF(i, a[i] * c[i] - b[i] * (s[i] * direction)));
-        out.add(at + pairs, count, QUAD_OF(i, b[i] * c[i] + a[i] * (s[i] * direction)));
-    });
-    visit(head_dim - 2 * pairs, [&](i64 at, int, int count) {
-        out.add(at + 2 * pairs, count, x.quad(at + 2 * pairs, count));
-    });
 }

@@ -1,25 +1,47 @@
-// The loss, the gradient's norm and the optimizer.
+// The loss, the greedy token, the gradient's norm and the optimizer.
 #include "common.cuh"
 
+// A row's largest logit, and the sum of its exponentials relative to that. A row is too long for the cache, so one pass
+// finds both (online softmax). `visit(col, logit)` sees each of the thread's logits.
+struct Softmax {
+    float row_max, total;
+
+    template <class Visit>
+    INLINE Softmax(const float* logits, int width, Visit visit) {
+        constexpr float LOWEST = -0x1.fffffep127f;
+        float thread_max = LOWEST, thread_total = 0.0f;
+        FOR_COLS(col, width) {
+            float logit = logits[col], new_max = fmaxf(thread_max, logit);
+            thread_total = thread_total * expf(thread_max - new_max) + expf(logit - new_max);
+            thread_max = new_max;
+            visit(col, logit);
+        }
+        row_max = across_team(thread_max, Larger());
+        total = across_team(thread_total * expf(thread_max - row_max), Plus());
+    }
+};
+
 // Writes a row's loss, and replaces its logits by their gradient, softmax - one_hot.
-// A row is too long for the cache, so one pass finds both its maximum and its sum of exponentials (online softmax).
 KERNEL cross_entropy(float* logits, Index labels, int rows, float* losses) {
     if (team_row() >= rows) return;
-    constexpr float LOWEST = -0x1.fffffep127f;
     int width = labels.bound, label = labels(team_row());
     logits += team_row() * width;
-    float thread_max = LOWEST, thread_total = 0.0f;
-    FOR_COLS(col, width) {
-        float new_max = fmaxf(thread_max, logits[col]);
-        thread_total = thread_total * expf(thread_max - new_max) + expf(logits[col] - new_max);
-        thread_max = new_max;
-    }
-    float row_max = across_team(thread_max, Larger());
-    float total = across_team(thread_total * expf(thread_max - row_max), Plus());
+    auto [row_max, total] = Softmax(logits, width, [](int, float) {});
     FOR_COLS(col, width) {
         if (col == label) losses[team_row()] = (row_max - logits[col]) + logf(total);
         logits[col] = expf(logits[col] - row_max) / total - (col == label ? 1.0f : 0.0f);
     }
+}
+
+// Writes the first column with the row's largest logit, as a float, and its log-probability.
+KERNEL most_likely(const float* logits, int rows, int width, float* columns, float* logprobs) {
+    if (team_row() >= rows) return;
+    float best = -INFINITE, best_col = 0.0f;
+    auto [row_max, total] = Softmax(logits + team_row() * width, width, [&](int col, float logit) {
+        if (logit > best) best = logit, best_col = col;
+    });
+    float first = -across_team(best == row_max ? -best_col : -float(width - 1), Larger());
+    if (threadIdx.x == 0) columns[team_row()] = first, logprobs[team_row()] = -logf(total);
 }
 
 // The values of one tensor that a block takes.
@@ -74,7 +96,6 @@ KERNEL add_to_total(const float* terms, i64 length, double* total, int blank) {
 
 // A rate is 1 - beta. The step size includes the first moment's bias correction.
 struct AdamW {
-    FIELD float gradient_scale;
     FIELD float first_rate;
     FIELD float second_beta;
     FIELD float second_rate;
@@ -90,12 +111,16 @@ struct Parameter {
     Output weights, first, second;
 };
 
+// Clips as the host's `Clipping::scale` does, from the gradients' sum of `squares`.
 TILING(adamw, THREADS, 1, BLOCK_VALUES)
-KERNEL adamw(Table<Parameter> parameters) {
-    parameters.for_each([](const Parameter& entry, i64 at) {
+KERNEL adamw(Table<Parameter> parameters, const double* squares, float max_norm) {
+    float norm = sqrt(*squares);
+    if (!(norm < INFINITE)) return;
+    float gradient_scale = max_norm > 0.0f ? fminf(max_norm / (norm + 1e-6f), 1.0f) : 1.0f;
+    parameters.for_each([&](const Parameter& entry, i64 at) {
         const AdamW& update = entry.update;
         float &weight = entry.weights.values[at], &first = entry.first.values[at], &second = entry.second.values[at];
-        float gradient = entry.gradients[at] * update.gradient_scale, decayed = weight * update.decay;
+        float gradient = entry.gradients[at] * gradient_scale, decayed = weight * update.decay;
         float m = first + update.first_rate * (gradient - first);
         float v = second * update.second_beta + update.second_rate * gradient * gradient;
         first = m;

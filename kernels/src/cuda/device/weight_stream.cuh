@@ -5,7 +5,6 @@
 #pragma once
 
 #include "accumulator.cuh"
-#include "weights.cuh"
 
 constexpr int STEP = 32;
 // The depth of the pipeline: one stage is multiplied while two are being loaded.
@@ -184,8 +183,8 @@ struct Run {
     }
 };
 
-// Formats other than bf16 are fetched one step earlier, still packed. Each thread unpacks the runs that it fetched, so
-// no barrier is needed in between. Both the packed runs and the unpacked tiles are double-buffered.
+// Quantized weights are prefetched one pipeline step earlier, still packed. Each thread dequantizes what it fetched, so
+// no barrier is needed between the two. The packed runs and the dequantized tiles are both double-buffered.
 template <Format FORMAT, bool TRANSPOSED>
 struct Unpacked {
     using ThreadRun = Run<FORMAT, TRANSPOSED>;

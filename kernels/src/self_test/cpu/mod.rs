@@ -14,7 +14,8 @@ use crate::cuda::{Gpu, Result, ViewMut};
 use crate::format::Format;
 use crate::format::affine::Coding;
 use crate::{
-    Attention, AttentionGradients, AttentionInputs, Cost, Cpu, Dtype, Grouping, Matrix, Speed, TestResult, reference,
+    Activation, Attention, AttentionGradients, AttentionInputs, Cost, Cpu, Dtype, Grouping, Matrix, Projection, Speed,
+    TestResult, reference,
 };
 
 /// The self-test repeats each kernel for this long.
@@ -31,13 +32,14 @@ impl Cpu {
                 test.matmul(format, &weights.matrices(transposed), Grouping::default(), [ROWS; 2]);
             }
         }
+        test.projections(ROWS, SIDE, SIDE);
         test.outer_products(16, SIDE, Grouping::default(), [ROWS; 2]);
         test.attention(&packed(2, 2, 72, true, &[[ROWS, ROWS]]), 1.0);
         let mut sample = DeltaSample::new(test, [1, 2], [20, 18], &[ROWS]);
         sample.inputs.log_rates = Sample::new(vec![-4.0, 0.0]);
         sample.check(test);
         rowwise::check_all(test, ROWS, 202);
-        rowwise::routing(test, [ROWS, 202, 8], 0.0);
+        test.routing([ROWS, 202, 8], 0.0);
         std::mem::take(&mut test.results)
     }
 }
@@ -135,6 +137,30 @@ impl CpuTest {
         }
     }
 
+    /// One projection with every addend and an activation, and a bare one by the same weights in the other orientation.
+    fn projections(&mut self, rows: usize, depth: usize, width: usize) {
+        let [x, residual, bias] = [rows * depth, rows * width, width].map(|len| self.sample(len, 1.0));
+        let weights = [[width, depth], [depth, width]]
+            .map(|[rows, cols]| SampleWeights::new(Format::Bf16, [1, rows, cols], [1, 1]));
+        let matrices = [weights[0].matrices(true), weights[1].matrices(false)];
+        let bare = Projection { matrices: &matrices[1], residual: None, bias: None, activation: None };
+        let activation = Some(Activation::GeluTanh);
+        let projections =
+            [Projection { matrices: &matrices[0], residual: Some(&residual), bias: Some(&bias), activation }, bare];
+        for dtype in [Dtype::F32, Dtype::Bf16] {
+            let name = format!("project in {}", Format::of(dtype).name());
+            let case = Case::writing(&name, &format!("{rows} x {depth} x {width}"));
+            self.compare(
+                case.on_cpu(&name, 2e-6, Cost::once(4 * x.len() * width, 0)),
+                [rows * width; 2],
+                |cpu, outs| {
+                    let results = on_host!(cpu, project(&x, &projections, Grouping::default(), dtype));
+                    outs.into_iter().zip(results).for_each(|(out, result)| out.copy_from_slice(&result));
+                },
+            );
+        }
+    }
+
     fn outer_products(&mut self, rank: usize, width: usize, grouping: Grouping, [rows, wide_rows]: [usize; 2]) {
         let narrow = self.sample(rows * rank, 1.0);
         let wide = self.sample(wide_rows * width, 1.0);
@@ -142,6 +168,28 @@ impl CpuTest {
         let case = case.on_cpu("outer_products", 2e-6, Cost::once(2 * narrow.len() * width, 0));
         self.compare(case, [grouping.ranges(rows).len() * rank * width], |cpu, [out]| {
             on_host!(cpu, outer_products(&narrow, rank, &wide, grouping, out));
+        });
+    }
+
+    /// The choice of experts and its backward, on logits around `mean`.
+    fn routing(&mut self, [tokens, experts, top_k]: [usize; 3], mean: f32) {
+        let shape = format!("{tokens} tokens, {top_k} of {experts} experts");
+        // The logits are coarse, so that some are equal.
+        let logits = self.random.values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0 + mean);
+        let logits = Vec::from_iter(logits);
+        let cost = Cost::once(0, size_of_val(&logits[..]));
+        let case = Case::writing("route", &shape).on_cpu("route", 1e-6, cost);
+        self.compare(case, [tokens * top_k; 2], |cpu, [choices, weights]| {
+            let routed = on_host!(cpu, route(&logits, experts, top_k));
+            choices.iter_mut().zip(routed.0).for_each(|(out, choice)| *out = choice as f32);
+            weights.copy_from_slice(&routed.1);
+        });
+
+        let (choices, weights) = reference::route(&logits, experts, top_k);
+        let d_weights = self.sample(tokens * top_k, 1.0);
+        let case = Case::adding("route_backward", &shape).on_cpu("route_backward", 1e-6, cost);
+        self.compare(case, [logits.len()], |cpu, [out]| {
+            on_host!(cpu, route_backward(&choices, &weights, &d_weights, top_k, out));
         });
     }
 

@@ -5,7 +5,7 @@ use crate::format::nf4;
 use crate::self_test::mixers;
 use crate::self_test::rowwise::{ACTIVATIONS, Rows};
 use crate::self_test::samples::rounded_to_bf16;
-use crate::{Activation, CachedAttention, Carried, DeltaInputs, DeltaNet, Dropout};
+use crate::{CachedAttention, Carried, DeltaInputs, DeltaNet, Dropout};
 
 #[track_caller]
 fn assert_no_fault(cpu: Cpu, results: &[TestResult]) {
@@ -78,6 +78,15 @@ fn grouped_products_gather_and_scatter() {
         }
         test.outer_products(5, 301, gathering, [29, 19]);
         test.outer_products(5, 301, Grouping::default(), [431; 2]);
+    });
+}
+
+#[test]
+fn projections_with_a_residual_a_bias_and_an_activation() {
+    on_every_cpu(|test| {
+        for (rows, depth, width) in [(1, 5, 3), (4, 64, 300), (13, 803, 277), (200, 32, 16)] {
+            test.projections(rows, depth, width);
+        }
     });
 }
 
@@ -168,7 +177,11 @@ fn a_value_midway_between_two_nf4_levels_takes_the_lower() {
 fn attention_forward_and_backward() {
     on_every_cpu(|test| {
         for (heads, kv_heads, head_dim) in [(6, 2, 9), (2, 2, 72)] {
-            mixers::cached_attention(test, CachedAttention { heads, kv_heads, head_dim }, &[40, 131, 0, 1, 3, 33]);
+            mixers::cached_attention(
+                test,
+                CachedAttention { heads, kv_heads, head_dim },
+                &[40, 131, 0, 1, 3, 33, 3, 34, 3, 35],
+            );
             for causal in [false, true] {
                 test.attention(&packed(heads, kv_heads, head_dim, causal, &[[1, 1], [101, 131], [7, 7]]), 4.0);
             }
@@ -235,7 +248,8 @@ fn a_delta_net_that_carries_its_state_equals_one_that_reads_all_at_once() {
             for rows in [0..2, 2..72, 72..73, 73..75] {
                 let part = |len: usize| rows.start * len / 75..rows.end * len / 75;
                 let [qkv, steps, strengths] = [all.qkv, all.steps, all.strengths].map(|all| &all[part(all.len())]);
-                let carried = Carried { slots: &[1][..], recent: &mut recent[..], states: &mut states[..] };
+                let carried =
+                    Carried { slots: &[1][..], recent: &mut recent[..], states: &mut states[..], advances: true };
                 let problem = DeltaNet { heads, lengths: vec![rows.len()] };
                 let out = &mut out[part(75 * heads.outputs())];
                 cpu.delta_net(&problem, DeltaInputs { qkv, steps, strengths, ..all }, Some(carried), out);
@@ -275,8 +289,8 @@ fn row_kernels() {
     on_every_cpu(|test| {
         Rows::new(test, 29, 37, 1.0).moves(test, token_of_each_row());
         Rows::new(test, 301, 333, 1.0).dropout(test);
-        for (head_dim, pairs, inverse) in [(72, 36, false), (10, 5, true), (17, 3, false)] {
-            Rows::new(test, 11, 3 * head_dim, 1.0).rotation(test, head_dim, pairs, inverse);
+        for (head_dim, pairs, has_norm) in [(72, 36, false), (10, 5, true), (17, 3, false)] {
+            Rows::new(test, 11, 3 * head_dim, 1.0).heads(test, head_dim, pairs, has_norm);
         }
     });
 }
@@ -296,7 +310,7 @@ fn dropout_drops_its_share_and_keeps_the_mean() {
 fn routing() {
     on_every_cpu(|test| {
         for (experts, top_k) in [(13, 3), (4, 4), (5, 1)] {
-            rowwise::routing(test, [131, experts, top_k], 9.0);
+            test.routing([131, experts, top_k], 9.0);
         }
     });
 }
@@ -322,7 +336,12 @@ fn a_nan_reaches_the_loss() {
             test.cpu.matmul(&x, &[Matrix::dense(&weights, 50)], Grouping::default(), dtype, &mut out);
             assert!(out.iter().all(|logit| logit.is_nan()));
         }
-        logits[7] = f32::NAN;
+        for wrong in [f32::INFINITY, f32::NAN] {
+            logits[7] = wrong;
+            let mut logprob = [0.0];
+            test.cpu.most_likely(&logits, &mut [0.0], &mut logprob);
+            assert!(logprob[0].is_nan());
+        }
         assert!(test.cpu.cross_entropy(&mut logits, &[0]).is_nan());
     });
 }

@@ -40,19 +40,19 @@ impl GpuTest<'_> {
             |gpu, [out, logsumexp]| gpu.attention(problem, on_gpu(gpu)?, dtype, out, logsumexp),
         );
 
-        // The backward pass reads what the GPU's own forward pass writes, on the path that has just passed.
+        // Both backward passes read the output as the GPU's forward pass stores it, on the path that has just passed.
         let forward = |gpu: &Gpu| {
             let mut out = gpu.allocate_in(q.storage, host_out.len())?;
             let mut logsumexp = gpu.allocate(host_logsumexp.len())?;
             gpu.attention(problem, on_gpu(gpu)?, dtype, out.blank(), logsumexp.blank())?;
-            Ok((out, logsumexp))
+            Ok((gpu.download_reals(out.view())?, out, logsumexp))
         };
-        let Some((out, logsumexp)) = self.or_fail(forward(self.gpu)) else { return };
+        let Some((stored_out, out, logsumexp)) = self.or_fail(forward(self.gpu)) else { return };
         self.check(
             Case { adds: true, has_slow_reference: true, ..case("backward") },
             [q.len(), k.len(), v.len()],
             |cpu, [q, k, v]| {
-                let saved = [&host_out[..], &host_logsumexp, &d_out];
+                let saved = [&stored_out[..], &host_logsumexp, &d_out];
                 on_host!(cpu, attention_backward(problem, on_host, Dtype::F32, saved, AttentionGradients { q, k, v }));
             },
             |gpu, gradients| {

@@ -2,7 +2,7 @@
 
 use super::gpu_test::GpuTest;
 use super::layout::{Layout, sum_tolerance};
-use crate::cuda::{self, Addends, Gpu, Masked, Matrices, Result, Update};
+use crate::cuda::{self, Addends, Gpu, LoraDown, LoraOuter, Masked, Matrices, Result, Update};
 use crate::format::Format;
 use crate::self_test::harness::{Case, KernelTest};
 use crate::self_test::samples::{Sample, rounded_to_bf16};
@@ -42,6 +42,10 @@ pub(super) struct SampleAddends {
 }
 
 impl SampleAddends {
+    pub(super) fn only_update(self) -> Self {
+        Self { residual: None, bias: None, ..self }
+    }
+
     pub(super) fn on(&self, gpu: &Gpu) -> Result<Addends<'_>> {
         let update = Update { narrow: self.narrow.on(gpu)?, factor: self.factor.on(gpu)?, dropout: self.mask.on(gpu)? };
         let [residual, bias] = [&self.residual, &self.bias].map(|term| term.as_ref().map(|term| term.on(gpu)));
@@ -72,6 +76,17 @@ impl GpuTest<'_> {
         }
     }
 
+    /// The bias and the residual as a pass of their own, as the conservative path adds them.
+    pub(super) fn bias_and_residual(&mut self, rows: usize, width: usize) {
+        let [bias, residual] = [width, rows * width].map(|len| self.sample(len, 1.0));
+        self.check(
+            Case::adding("add_bias", &format!("{rows} x {width}")),
+            [rows * width],
+            |_, [out]| [&bias, &residual].into_iter().for_each(|term| reference::add_bias(term, out)),
+            |gpu, [out]| gpu.add_bias(Some(bias.on(gpu)?), Some(residual.on(gpu)?), width, out),
+        );
+    }
+
     /// Experts have no dropout.
     fn mask(&mut self, layout: Layout) -> Mask {
         let Layout::Plain(rows @ 1..) = layout else { return Mask(None) };
@@ -79,55 +94,66 @@ impl GpuTest<'_> {
     }
 
     /// The down projection and a factor's gradient. They have a `fast` path only where activations are stored in bf16.
+    ///
+    /// Each call has a second job, with a narrower input and a mask of its own.
     pub(super) fn lora(&mut self, rank: usize, width: usize, layout: Layout, fast: bool) {
         let dtype = self.storage;
-        let x = self.activations(layout.input_rows() * width, 1.0);
-        let mask = self.mask(layout);
-        let on_host = mask.apply(&x);
-        let on_gpu = |gpu: &Gpu| Result::Ok(Masked { x: x.on(gpu)?, dropout: mask.on(gpu)? });
+        let widths = [width, width.min(24)];
+        let inputs = widths.map(|width| self.activations(layout.input_rows() * width, 1.0));
+        let masks = widths.map(|_| self.mask(layout));
+        let on_host = [0, 1].map(|job| masks[job].apply(&inputs[job]));
+        let on_gpu =
+            |gpu: &Gpu, job: usize| Result::Ok(Masked { x: inputs[job].on(gpu)?, dropout: masks[job].on(gpu)? });
         let case = |kernel: &str, terms: usize| {
             let kernel = if fast { kernel } else { &format!("cublas_{}", Format::of(dtype).name()) };
             let case = Case::adding(kernel, &layout.describe(width, rank));
-            Case { fast, tolerance: sum_tolerance(terms), f32_outputs: 1, ..case }
+            Case { fast, tolerance: sum_tolerance(terms), f32_outputs: 2, ..case }
         };
 
-        let factor = self.sample(layout.matrices() * rank * width, 1.0);
+        let factors = widths.map(|width| self.sample(layout.matrices() * rank * width, 1.0));
         self.check(
             case("lora_down", width),
-            [layout.product_rows() * rank],
-            |_, [out]| {
-                let factors =
-                    Vec::from_iter(factor.chunks(rank * width).map(|matrix| Matrix::dense(matrix, width).t()));
-                reference::matmul(&on_host, &factors, Grouping { scatter: None, ..layout.on_host() }, dtype, out);
-                out.iter_mut().for_each(|value| *value *= 0.3);
+            [layout.product_rows() * rank; 2],
+            |_, outs| {
+                for (job, out) in outs.into_iter().enumerate() {
+                    let matrices =
+                        factors[job].chunks(rank * widths[job]).map(|factor| Matrix::dense(factor, widths[job]).t());
+                    let grouping = Grouping { scatter: None, ..layout.on_host() };
+                    reference::matmul(&on_host[job], &Vec::from_iter(matrices), grouping, dtype, out);
+                    out.iter_mut().for_each(|value| *value *= 0.3);
+                }
             },
-            |gpu, [out]| {
-                let factors = Matrices::dense(factor.on(gpu)?, layout.matrices(), width);
-                gpu.lora_down(on_gpu(gpu)?, factors, 0.3, layout.on(gpu)?, dtype, out)
+            |gpu, outs| {
+                let jobs = outs.into_iter().enumerate().map(|(job, out)| {
+                    let factor = Matrices::dense(factors[job].on(gpu)?, layout.matrices(), widths[job]);
+                    Ok(LoraDown { wide: on_gpu(gpu, job)?, factor, scale: 0.3, out })
+                });
+                gpu.lora_down(jobs.collect::<Result<_>>()?, layout.on(gpu)?, dtype)
             },
         );
 
-        let narrow = Sample::new(rounded_to_bf16(self.random.values(layout.product_rows() * rank, 1.0)));
+        let narrow =
+            widths.map(|_| Sample::new(rounded_to_bf16(self.random.values(layout.product_rows() * rank, 1.0))));
         self.check(
             case("lora_outer", layout.input_rows()),
-            [factor.len()],
-            |_, [out]| reference::outer_products(&narrow, rank, &on_host, layout.on_host(), out),
-            |gpu, [out]| gpu.lora_outer(narrow.on(gpu)?, rank, on_gpu(gpu)?, layout.on(gpu)?, out),
-        );
-    }
-
-    /// The addends without a frozen product. The `layout` must not scatter.
-    pub(super) fn lora_up(&mut self, rank: usize, width: usize, layout: Layout) {
-        let addends = self.addends(rank, width, layout);
-        self.check(
-            Case {
-                fast: true,
-                tolerance: sum_tolerance(rank),
-                ..Case::adding("lora_up", &layout.describe(rank, width))
+            factors.each_ref().map(|factor| factor.len()),
+            |_, outs| {
+                for (job, out) in outs.into_iter().enumerate() {
+                    reference::outer_products(&narrow[job], rank, &on_host[job], layout.on_host(), out);
+                }
             },
-            [layout.product_rows() * width],
-            |_, [out]| addends.add_to(layout, Dtype::Bf16, out),
-            |gpu, [mut out]| gpu.add_addends(addends.on(gpu)?, layout.on(gpu)?, width, Dtype::Bf16, &mut out),
+            |gpu, outs| {
+                let jobs = outs.into_iter().enumerate().map(|(job, out)| {
+                    Ok(LoraOuter {
+                        narrow: narrow[job].on(gpu)?,
+                        rank,
+                        wide: on_gpu(gpu, job)?,
+                        grouping: layout.on(gpu)?,
+                        out,
+                    })
+                });
+                gpu.lora_outer(jobs.collect::<Result<_>>()?)
+            },
         );
     }
 }

@@ -1,12 +1,14 @@
 //! Checks every kernel on the user's own GPU, so that nobody trains with a wrong one.
 
 mod attention;
+mod download;
+mod fused;
 mod gpu_test;
 mod layout;
 mod lora;
 mod model;
 mod products;
-mod sort_and_download;
+mod routing;
 #[cfg(test)]
 mod tests;
 
@@ -37,7 +39,7 @@ impl Gpu {
             test.timed_calls = Some(if form == Form::Long { 10 } else { 1 });
             time(&mut test, form == Form::Long);
         }
-        test.finish();
+        test.finish()
     }
 }
 
@@ -46,9 +48,12 @@ fn verify(test: &mut GpuTest) {
     // Rows narrow enough for one warp, and rows that take a whole block.
     rowwise::check_all(test, 9, 70);
     rowwise::check_all(test, 2, 600);
+    test.bias_and_residual(9, 70);
+    test.bias_and_residual(2, 600);
     test.download(1 << 17);
+    test.routing([43, 70], 37, 3);
+    test.routing([3, 600], 5, 2);
     if test.storage == Dtype::F32 {
-        test.routing(40, 37, 3);
         rowwise::random_cross_entropy(test, 2, VOCABULARY);
     }
 
@@ -66,6 +71,9 @@ fn verify(test: &mut GpuTest) {
     mixers::cached_attention(test, CachedAttention { heads: 4, kv_heads: 2, head_dim: 34 }, &[9, 270, 2, 5]);
     // A sequence that is shorter than the convolution, and heads so small that some lanes hold none of the state.
     DeltaSample::new(test, [1, 2], [36, 8], &[7, 2]).check(test);
+    if test.storage == Dtype::Bf16 {
+        DeltaSample::remembering(test, [36, 24], &[37, 2]).check_path(test, true);
+    }
     test.lora(3, 20, Layout::Gathering(&small), false);
     test.lora(16, 2048, Layout::Plain(78), false);
 
@@ -79,7 +87,6 @@ fn verify(test: &mut GpuTest) {
         (16, 2088, Layout::Plain(19)),
         (4, 8, Layout::Plain(530)),
     ] {
-        test.lora_up(rank, width, layout);
         if test.storage == Dtype::Bf16 {
             test.lora(rank, width, layout, true);
         }
@@ -109,6 +116,11 @@ fn verify(test: &mut GpuTest) {
     // A dense projection with more than one band of tiles.
     test.fast_matmul(Format::Fp8, [32, 48], true, Layout::Plain(1100));
     test.fast_matmul(Format::Nf4, [32, 64], false, Layout::Plain(1100));
+    for format in [Format::Bf16, Format::Fp8, Format::Nf4] {
+        test.shared_launches(format, 20, false);
+        test.shared_launches(format, 5, true);
+        test.epilogues(format, [48, 144], &many_rows);
+    }
     for size in FUSED_SIZES {
         // The kernel for 80 exists for heads of 72, which it pads.
         let (head_dim, causal) = if size == 80 { (72, false) } else { (size, true) };
@@ -129,7 +141,7 @@ fn time(test: &mut GpuTest, real: bool) {
     let one_token = Routing::even(1, size(32, 2), size(8, 1));
     test.storage = Dtype::F32;
     rowwise::check_all(test, tokens, hidden);
-    test.routing(tokens, size(128, 4), size(8, 2));
+    test.routing([tokens, hidden], size(128, 4), size(8, 2));
     test.conservative_matmul(Format::F32, [128, hidden], true, Layout::Plain(tokens), Dtype::F32);
     test.storage = Dtype::Bf16;
     test.conservative_matmul(Format::Bf16, [2 * hidden, hidden], true, Layout::Plain(tokens), Dtype::Bf16);
@@ -140,14 +152,14 @@ fn time(test: &mut GpuTest, real: bool) {
             test.few_rows(format, expert, transposed, Layout::Gathering(&one_token));
         }
     }
-    test.lora_up(16, hidden, Layout::Plain(tokens));
     test.lora(16, hidden, Layout::Plain(tokens), true);
     let segments = [[tokens / 4; 2]; 4];
     let decoder = packed(size(32, 2), size(4, 1), 128, true, &segments);
     test.attention(&decoder, Dtype::Bf16, false);
     test.attention(&decoder, Dtype::Bf16, true);
     test.attention(&packed(size(16, 1), size(2, 1), 256, true, &segments), Dtype::Bf16, true);
-    DeltaSample::new(test, [size(16, 1), size(32, 1)], [size(128, 4); 2], &[tokens / 4; 4]).check(test);
+    let delta_net = DeltaSample::new(test, [size(16, 1), size(32, 1)], [size(128, 4); 2], &[size(1000, 5); 4]);
+    [false, true].into_iter().for_each(|chunked| delta_net.check_path(test, chunked));
     for head_dim in [64, 72] {
         test.attention(&packed(size(16, 1), size(16, 1), head_dim, false, &segments), Dtype::Bf16, true);
     }

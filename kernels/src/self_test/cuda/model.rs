@@ -39,6 +39,11 @@ impl Gpu {
         for (layout, tiles_only) in layouts.into_iter().zip([true, false]) {
             self.paths().tiles_only = tiles_only;
             test.sampled_matmul(on_device, on_host, layout, dtype);
+            if tiles_only && on_device.is_for_cublas(dtype) {
+                // With addends, the same matrix goes to the tensor-core kernel.
+                test.sampled_matmul(on_device.batch_invariant(true), on_host, layout, dtype);
+                test.sampled_matmul(on_device.batch_invariant(true).t(), &transposed, layout, dtype);
+            }
             test.sampled_matmul(on_device.t(), &transposed, layout, dtype);
         }
         test.finish()

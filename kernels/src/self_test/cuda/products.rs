@@ -4,7 +4,7 @@ use super::gpu_test::{GpuTest, mean_seconds};
 use super::layout::{Layout, sum_tolerance};
 use crate::Dtype;
 use crate::cuda::matmul::{few_rows_kernel, tensor_core_kernel};
-use crate::cuda::{Gpu, Grouping, Result};
+use crate::cuda::{Gpu, Grouping, Part, Result};
 use crate::format::Format;
 use crate::format::affine::Coding;
 use crate::self_test::SampleWeights;
@@ -12,10 +12,10 @@ use crate::self_test::harness::{Case, KernelTest, on_host};
 use crate::self_test::upload::{OnGpu, upload_as};
 
 /// The rank of the LoRA update that a case adds to its product.
-const RANK: usize = 5;
+pub(super) const RANK: usize = 5;
 
 /// Each matrix is stored as `[rows, cols]`. FP8 has the usual blocks of 128 where several fit, and otherwise of 32.
-fn sample_weights(format: Format, [rows, cols]: [usize; 2], layout: Layout) -> SampleWeights {
+pub(super) fn sample_weights(format: Format, [rows, cols]: [usize; 2], layout: Layout) -> SampleWeights {
     SampleWeights::new(format, [layout.matrices(), rows, cols], if rows > 256 { [128, 128] } else { [32, 32] })
 }
 
@@ -83,8 +83,8 @@ impl GpuTest<'_> {
         let on_gpu = if transposed { placed.matrices().t() } else { placed.matrices() };
         let [depth, width] = on_gpu.depth_and_width();
         let x = self.activations(layout.input_rows() * depth, 1.0);
-        // Only the tensor-core kernels take addends without rounding a bf16 output once more.
-        let has_addends = self.timed_calls.is_none() && (self.storage == Dtype::F32 || on_tensor_cores);
+        // Only the fast kernels take addends without rounding a bf16 output once more.
+        let has_addends = self.timed_calls.is_none() && (self.storage == Dtype::F32 || on_tensor_cores || has_few_rows);
         let addends = has_addends.then(|| self.addends(RANK, width, layout));
         let case = Case {
             fast: on_tensor_cores || has_few_rows,
@@ -102,7 +102,8 @@ impl GpuTest<'_> {
             },
             |gpu, [out]| {
                 let addends = addends.as_ref().map(|addends| addends.on(gpu)).transpose()?;
-                gpu.linear(x.on(gpu)?, on_gpu, layout.on(gpu)?, dtype, addends.unwrap_or_default(), out)
+                let part = Part { x: x.on(gpu)?, matrices: on_gpu, addends: addends.unwrap_or_default() };
+                gpu.linear(part, layout.on(gpu)?, dtype, out)
             },
         );
         self.gpu.paths().tiles_only = true;

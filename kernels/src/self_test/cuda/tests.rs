@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::cuda::matmul::tensor_core_kernel;
-use crate::cuda::{Dropout, Error, Grouping, Options, Sorted, Weights};
+use crate::cuda::{Dropout, Error, Grouping, Norm, Options, Router, Sorted, Weights};
 use crate::{Cost, Elements, Matrix, SampleWeights};
 
 const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
@@ -120,12 +120,23 @@ fn tensor_core_matmul_in_every_format_and_orientation() {
     run_cases(&DTYPES, |test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
             cases.iter().for_each(|&(stored, layout)| test.fast_matmul(format, stored, transposed, layout));
-            if format != Format::Bf16 {
-                test.fast_matmul(format, [18, 48], transposed, Layout::Plain(131));
-            }
+            test.fast_matmul(format, [18, 48], transposed, Layout::Plain(131));
         }
         // An odd depth, and more row tiles than a band has.
         test.fast_matmul(Format::Nf4, [33, 144], false, Layout::Plain(1100));
+    });
+}
+
+#[test]
+fn shared_launches_and_epilogues_in_every_format() {
+    let routing = Routing::lopsided(21, 4, 2);
+    run_cases(&DTYPES, |test| {
+        for format in Format::ALL {
+            test.shared_launches(format, 131, false);
+            test.shared_launches(format, 1, true);
+            test.epilogues(format, [16, 16], &routing);
+            test.epilogues(format, [32, 272], &routing);
+        }
     });
 }
 
@@ -227,9 +238,7 @@ fn few_rows_in_every_format_and_orientation() {
     let cases = [([9, 48], Layout::Gathering(&routing)), ([1, 16], Layout::Plain(1)), ([77, 272], Layout::Plain(14))];
     run_cases(&DTYPES, |test| {
         for (format, transposed) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
-            // A single bf16 matrix is left to cuBLAS.
-            let cases = cases.iter().take(if format == Format::Bf16 { 1 } else { cases.len() });
-            cases.for_each(|&(stored, layout)| test.few_rows(format, stored, transposed, layout));
+            cases.iter().for_each(|&(stored, layout)| test.few_rows(format, stored, transposed, layout));
         }
     });
 }
@@ -246,8 +255,6 @@ fn lora_products_at_any_rank() {
                     test.lora(rank, width, layout, true);
                 }
             }
-            test.lora_up(rank, width - 2, Layout::Gathering(routing));
-            test.lora_up(rank, width + 2, Layout::Plain(131));
         }
     });
 }
@@ -288,6 +295,15 @@ fn delta_net_at_the_published_head_size_and_others() {
 }
 
 #[test]
+fn the_chunked_delta_rule_across_chunks_and_sequences() {
+    run_cases(&[Dtype::Bf16], |test| {
+        DeltaSample::remembering(test, [128, 128], &[35]).check_path(test, true);
+        DeltaSample::remembering(test, [4, 20], &[16, 1, 313, 17, 32]).check_path(test, true);
+        DeltaSample::new(test, [2, 6], [20, 12], &[5; 35]).check_path(test, true);
+    });
+}
+
+#[test]
 fn rowwise_kernels() {
     let shapes = [(1, 3), (17, 33), (3, 512), (2, 8193)];
     run_cases(&DTYPES, |test| shapes.into_iter().for_each(|(rows, width)| rowwise::check_all(test, rows, width)));
@@ -297,7 +313,7 @@ fn rowwise_kernels() {
 fn routing_and_sorting() {
     let shapes = [(1, 2, 2), (70, 128, 8), (300, 5, 2), (3, 40, 35)];
     run_cases(&[Dtype::F32], |test| {
-        shapes.into_iter().for_each(|(tokens, experts, top_k)| test.routing(tokens, experts, top_k))
+        shapes.into_iter().for_each(|(tokens, experts, top_k)| test.routing([tokens, 33], experts, top_k))
     });
 }
 
@@ -350,25 +366,29 @@ fn expert_costs(gpu: &Gpu, experts: usize) -> Result<BTreeMap<String, Cost>> {
     let mut offsets = gpu.allocate(experts + 1)?;
     let mut sources = list()?;
     let mut rows = list()?;
-    let logits = gpu.allocate(tokens * experts)?;
+    let router = gpu.allocate(experts * 2048)?;
+    let norm_weight = gpu.allocate(2048)?;
+    let mut normalized = gpu.allocate_in(Dtype::Bf16, tokens * 2048)?;
     let mut shares = gpu.allocate(tokens * top_k)?;
     let x = gpu.allocate(tokens * 2048)?;
     let mut out = gpu.allocate(tokens * top_k * 1536)?;
     gpu.take_costs();
-    gpu.route(logits.view(), experts, top_k, choices.blank(), shares.blank())?;
+    let norm = Norm { weight: norm_weight.view(), bias: None, eps: 0.0 };
+    let router = Router { norm, x: x.view(), matrix: router.view(), top_k };
+    gpu.route(router, normalized.blank(), choices.blank(), shares.blank())?;
     let lists = [offsets.blank(), sources.blank(), rows.blank()];
     gpu.sort_choices(choices.view(), shares.view(), top_k, lists, gpu.allocate(tokens * top_k)?.blank())?;
     let sorted = Some(Sorted { offsets: offsets.view(), tokens: sources.view(), rows: rows.view() });
     let grouping = Grouping { sorted, gather: true, scatter: false };
-    gpu.matmul(x.view(), weights.matrices(), grouping, Dtype::Bf16, out.blank())?;
+    gpu.matmul(normalized.view(), weights.matrices(), grouping, Dtype::Bf16, out.blank())?;
     Ok(gpu.take_costs())
 }
 
 #[test]
-fn experts_cost_four_launches_and_no_wait_however_many_they_are() {
+fn experts_cost_three_launches_and_no_wait_however_many_they_are() {
     for experts in [8, 128] {
         let costs = expert_costs(&Gpu::dry_run(), experts).unwrap();
-        assert!(costs.keys().eq(["matmul_fp8_n", "round_rows", "route_forward", "sort_choices"]));
+        assert!(costs.keys().eq(["matmul_fp8_n", "route_forward", "sort_choices"]));
         assert!(costs.values().all(|cost| cost.launches == 1));
         let Cost { flops, bytes, .. } = costs["matmul_fp8_n"];
         let least = experts as u64 * 2048 * 1536 + 4000 * 2048 * 2 + 32_000 * 1536 * 4;

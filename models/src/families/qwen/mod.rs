@@ -63,6 +63,6 @@ impl TowerConfig {
     }
 }
 
-fn patch_positions(patches: Patches, grid: [usize; 2]) -> Vec<Position> {
-    patches.places(grid).map(|[row, col]| [0, row, col]).collect()
+fn patch_positions(patches: Patches, grids: &[[usize; 2]]) -> Vec<Position> {
+    grids.iter().flat_map(|&grid| patches.places(grid)).map(|[row, col]| [0, row, col]).collect()
 }

@@ -15,11 +15,11 @@ use crate::config::{Config, TextConfig};
 use crate::families::{ATTENTION, Network};
 use crate::language::Decoder;
 use crate::layers::{
-    AttentionOptions, Block, FeedForward, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Pass, PreNormBlock, Rope,
+    AttentionOptions, Block, FusedAttention, GatedMlp, Heads, Linear, Mlp, Norm, Pass, PreNormBlock, Rope,
     SelfAttention, Sequences,
 };
 use crate::registry::{Place, Registry, Scope};
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, patch_counts};
 
 /// The published files, and what transformers saves by default, use the names from before transformers 4.52.
 const RENAMED: &[(&str, &str)] = &[
@@ -112,19 +112,24 @@ impl VisionEncoder for WindowTower {
     }
 
     /// The tokens are sorted by window, so that each window is a sequence. The output has their original order.
-    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
+    fn forward(&self, pass: &Pass, patches: &Var, grids: &[[usize; 2]]) -> Result<Vec<Var>> {
         let tape = pass.tape;
         let engine = pass.tape.engine();
         let per_token = self.patches().merge.pow(2);
         let side = self.config.window_size / self.patches().token_side();
-        let window = |&token: &usize| (token / grid[1] / side, token % grid[1] / side);
-        let mut tokens: Vec<_> = (0..grid[0] * grid[1]).collect();
+        // Each token's window: its tile, and the window's row and column there.
+        let mut windows = Vec::new();
+        for (tile, &[rows, cols]) in grids.iter().enumerate() {
+            windows.extend((0..rows * cols).map(|token| [tile, token / cols / side, token % cols / side]));
+        }
+        let window = |&token: &usize| windows[token];
+        let mut tokens: Vec<_> = (0..windows.len()).collect();
         tokens.sort_by_key(window);
         let order: Vec<_> = tokens.iter().flat_map(|token| token * per_token..(token + 1) * per_token).collect();
 
-        let positions = patch_positions(self.patches(), grid);
-        let whole =
-            Rc::new(Sequences::bidirectional([order.len()], order.iter().map(|&patch| positions[patch]).collect()));
+        let positions = patch_positions(self.patches(), grids);
+        let positions = order.iter().map(|&patch| positions[patch]).collect();
+        let whole = Rc::new(Sequences::bidirectional(patch_counts(self.patches(), grids), positions));
         let lengths = tokens.chunk_by(|a, b| window(a) == window(b)).map(|window| window.len() * per_token);
         let windows = Rc::new(whole.with_lengths(lengths));
 

@@ -11,9 +11,9 @@ use vlft_ops::{Activation, Tape, Var};
 
 use super::{TOWER_EPS, TowerConfig, patch_positions};
 use crate::config::{Config, TextConfig, activation};
-use crate::layers::{Block, Embedding, FeedForward, FusedAttention, Linear, Mlp, Norm, Pass, PreNormBlock, Sequences};
+use crate::layers::{Block, Embedding, FusedAttention, Linear, Mlp, Norm, Pass, PreNormBlock, Sequences};
 use crate::registry::Scope;
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, patch_counts};
 
 #[derive(Deserialize)]
 struct DeepStackConfig {
@@ -88,16 +88,17 @@ impl DeepStackTower {
         })
     }
 
-    /// The position embeddings, interpolated bilinearly to the image's grid, with the corners aligned.
-    fn interpolated_positions(&self, tape: &Tape, grid: [usize; 2]) -> Result<Var> {
+    /// The position embeddings, interpolated bilinearly to each image's grid, with the corners aligned.
+    fn interpolated_positions(&self, tape: &Tape, grids: &[[usize; 2]]) -> Result<Var> {
         let side = self.position_embedding.spec.shape[0].isqrt();
         let neighbours = |at: usize, tokens: usize| {
             let source = (at * (side - 1)) as f32 / (tokens * self.patches.merge - 1).max(1) as f32;
             [(source as usize, 1.0 - source.fract()), ((source as usize + 1).min(side - 1), source.fract())]
         };
-        let positions = patch_positions(self.patches, grid);
+        let positions =
+            Vec::from_iter(grids.iter().flat_map(|&grid| self.patches.places(grid).map(move |place| (grid, place))));
         self.position_embedding.weighted_rows(tape.engine(), positions.len(), |patch| {
-            let [_, row, col] = positions[patch];
+            let (grid, [row, col]) = positions[patch];
             let rows = neighbours(row, grid[0]);
             let cols = neighbours(col, grid[1]);
             rows.into_iter().flat_map(move |(row, a)| cols.map(|(col, b)| (row * side + col, a * b)))
@@ -114,11 +115,12 @@ impl VisionEncoder for DeepStackTower {
         1 + self.deep_mergers.len()
     }
 
-    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
+    fn forward(&self, pass: &Pass, patches: &Var, grids: &[[usize; 2]]) -> Result<Vec<Var>> {
         let tape = pass.tape;
         let mut features = Vec::new();
-        let sequences = Rc::new(Sequences::bidirectional([patches.rows()], patch_positions(self.patches, grid)));
-        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.interpolated_positions(tape, grid)?))?;
+        let sequences =
+            Rc::new(Sequences::bidirectional(patch_counts(self.patches, grids), patch_positions(self.patches, grids)));
+        let mut x = self.patch_embedding.add_to(tape, patches, Some(&self.interpolated_positions(tape, grids)?))?;
         for (layer, block) in self.blocks.iter().enumerate() {
             x = pass.run_tower_block(block, &sequences, x)?;
             if let Some((_, merger)) = self.deep_mergers.iter().find(|(after, _)| *after == layer) {

@@ -20,7 +20,7 @@ use crate::layers::{
     Sequences,
 };
 use crate::registry::{Place, Registry, Scope};
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, patch_counts};
 
 pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Network> {
     let decoder_type = &config.0["text_config"]["model_type"];
@@ -117,16 +117,18 @@ impl VisionEncoder for Siglip {
     }
 
     /// Each token's patches are consecutive rows, so the pixel shuffle is only a reshape.
-    fn forward(&self, pass: &Pass, patches: &Var, grid: [usize; 2]) -> Result<Vec<Var>> {
+    fn forward(&self, pass: &Pass, patches: &Var, grids: &[[usize; 2]]) -> Result<Vec<Var>> {
         let tape = pass.tape;
-        let tile_side = grid[0] * self.patches.merge;
         // A tile may be smaller or larger than the tower's. Each patch takes the embedding under its top left corner.
-        let scaled = |at: usize| at * self.side / tile_side;
-        let cells = Vec::from_iter(self.patches.places(grid).map(|[row, col]| scaled(row) * self.side + scaled(col)));
+        let mut cells = Vec::new();
+        for &grid in grids {
+            let scaled = |at: usize| at * self.side / (grid[0] * self.patches.merge);
+            cells.extend(self.patches.places(grid).map(|[row, col]| scaled(row) * self.side + scaled(col)));
+        }
         let positions = self.positions.weighted_rows(tape.engine(), cells.len(), |patch| [(cells[patch], 1.0)])?;
         let mut x = self.patch_embedding.add_to(tape, patches, Some(&positions))?;
         drop(positions);
-        let sequences = Rc::new(Sequences::bidirectional([x.rows()], Vec::new()));
+        let sequences = Rc::new(Sequences::bidirectional(patch_counts(self.patches, grids), Vec::new()));
         for block in &self.blocks {
             x = pass.run_tower_block(block, &sequences, x)?;
         }

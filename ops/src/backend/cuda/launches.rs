@@ -1,33 +1,29 @@
-//! Hands tensors to the CUDA kernels. On the fast path only `sum_of_squares`, and the self-test of a shape that is
+//! Hands tensors to the CUDA kernels. On the fast path only `read_scalars`, and the self-test of a shape that is
 //! new, wait for the device.
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage};
-use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter, Rotation};
+use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter};
 use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use super::views::{self, add_to, change, grouping, read};
 use super::{Cuda, lock};
 use crate::backend::{
-    Accumulator, Addends, Backend, GpuMemory, Grouping, Masked, Norm, ParameterUpdate, Product, RotaryEmbedding,
-    Routes, Update, Weight, WeightStorage,
+    Accumulator, Addends, Backend, GpuMemory, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Norm, ParameterUpdate,
+    Part, Product, Router, Routes, Weight, WeightStorage,
 };
 use crate::{KernelTime, Profile, Tensor, tensor};
-
-/// The weight's matrices, each as [outputs, inputs].
-fn matrices(weight: &Weight) -> Result<Matrices<'_>> {
-    let WeightStorage::Cuda { weights, transposed } = &weight.storage else {
-        bail!("the weights were not loaded on the GPU")
-    };
-    Ok(if *transposed { weights.matrices().t() } else { weights.matrices() })
-}
 
 impl Backend for Cuda {
     fn name(&self) -> String {
         self.name.clone()
+    }
+
+    fn is_gpu(&self) -> bool {
+        true
     }
 
     fn gpu_memory(&self) -> Result<Option<GpuMemory>> {
@@ -74,7 +70,15 @@ impl Backend for Cuda {
             let as_stored = frozen.matrices().map(|matrix| if transposed { matrix.t() } else { matrix });
             self.gpu.test_weights(weights.matrices(), &Vec::from_iter(as_stored), dtype)
         })?;
-        Ok(Weight { shape, storage: WeightStorage::Cuda { weights: Arc::new(weights), transposed } })
+        Ok(Weight::new(shape, WeightStorage::Cuda { weights: Arc::new(weights), transposed }))
+    }
+
+    fn can_pack(&self, weight: &Weight, dtype: Dtype) -> bool {
+        views::matrices(weight).is_ok_and(|matrices| self.gpu.is_batch_invariant(matrices.t(), dtype))
+    }
+
+    fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>> {
+        Ok(self.gpu.download_all(&Vec::from_iter(scalars.iter().map(|scalar| read(scalar))))?)
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
@@ -99,37 +103,85 @@ impl Backend for Cuda {
         Ok(Tensor::new(tensor::Storage::Cuda(self.gpu.clone(), Arc::new(buffer)), shape, dtype))
     }
 
-    fn linear(&self, x: &Tensor, product: &Product, addends: Addends, stored_as: DType) -> Result<Tensor> {
-        let y = self.empty(product.output_shape(x), stored_as)?;
-        let Addends { residual, bias, update } = addends;
+    fn linear(&self, parts: &[Part], product: &Product, stored_as: DType) -> Result<Vec<Tensor>> {
         // The kernel adds only `f32` residuals, and a vision tower's first one may be a matmul's bf16 output.
-        let widened =
-            residual.filter(|residual| residual.dtype != DType::F32).map(|residual| self.copy(residual)).transpose()?;
-        let residual = widened.as_ref().or(residual);
-        let addends =
-            kernels::Addends { residual: residual.map(read), bias: bias.map(read), update: update.map(views::update) };
-        let matrices = matrices(&product.weight)?.t();
-        let rows = grouping(&product.rows);
-        self.gpu.linear(read(x), matrices, rows, product.dtype, addends, change(&y).blank())?;
+        if let [part @ Part { addends: addends @ Addends { residual: Some(residual), .. }, .. }] = *parts
+            && residual.dtype != DType::F32
+        {
+            let addends = Addends { residual: Some(&self.copy(residual)?), ..addends };
+            return self.linear(&[Part { addends, ..part }], product, stored_as);
+        }
+        let outputs = parts.iter().map(|part| self.empty(part.output_shape(&product.rows), stored_as));
+        let outputs = outputs.collect::<Result<Vec<_>>>()?;
+        let parts = parts.iter().copied().map(views::forward_part).collect::<Result<Vec<_>>>()?;
+        let blanks = outputs.iter().map(|y| change(y).blank()).collect();
+        self.gpu.linears(&parts, grouping(&product.rows), product.dtype, blanks)?;
+        Ok(outputs)
+    }
+
+    fn linear_backward(&self, parts: &[Part], product: &Product, dx: &Accumulator) -> Result<()> {
+        let parts = parts.iter().copied().map(views::backward_part).collect::<Result<Vec<_>>>()?;
+        Ok(self.gpu.sum_of_linears(&parts, grouping(&product.rows.reversed()), product.dtype, add_to(dx))?)
+    }
+
+    fn linear_activated(&self, part: Part, product: &Product, activation: Activation) -> Result<Tensor> {
+        let y = self.empty(part.output_shape(&product.rows), part.x.dtype)?;
+        self.gpu.linear_activated(views::forward_part(part)?, product.dtype, activation, change(&y))?;
         Ok(y)
     }
 
-    fn linear_backward(&self, dy: &Tensor, product: &Product, update: Option<Update>, dx: &Accumulator) -> Result<()> {
-        let addends = kernels::Addends { update: update.map(views::update), ..Default::default() };
-        let matrices = matrices(&product.weight)?;
+    fn linear_swiglu(&self, part: Part, product: &Product, weights: &Tensor) -> Result<[Tensor; 2]> {
+        let (rows, width) = part.output_shape(&product.rows).dims2()?;
+        let gate_up = self.empty((rows, width).into(), part.x.dtype)?;
+        let hidden = self.empty((rows, width / 2).into(), part.x.dtype)?;
+        let outputs = [&gate_up, &hidden].map(change);
+        self.gpu.linear_swiglu(
+            views::forward_part(part)?,
+            grouping(&product.rows),
+            product.dtype,
+            read(weights),
+            outputs,
+        )?;
+        Ok([gate_up, hidden])
+    }
+
+    fn linear_swiglu_backward(
+        &self,
+        part: Part,
+        product: &Product,
+        saved: [&Tensor; 2],
+        d_weights: &Accumulator,
+    ) -> Result<Tensor> {
+        let d_gate_up = self.empty(saved[0].shape().clone(), saved[0].dtype)?;
+        let part = views::backward_part(part)?;
         let rows = product.rows.reversed();
-        Ok(self.gpu.linear(read(dy), matrices, grouping(&rows), product.dtype, addends, add_to(dx))?)
+        let gradients = [change(&d_gate_up), add_to(d_weights)];
+        self.gpu.linear_swiglu_backward(part, grouping(&rows), product.dtype, saved.map(read), gradients)?;
+        Ok(d_gate_up)
     }
 
-    fn lora_down(&self, wide: &Masked, factor: &Tensor, scale: f32, rows: &Grouping, dtype: Dtype) -> Result<Tensor> {
-        let narrow = self.empty(rows.narrow_shape(&wide.x, factor), DType::F32)?;
-        let factors = Matrices::dense(read(factor), rows.matrices(), factor.width());
-        self.gpu.lora_down(views::masked(wide), factors, scale, grouping(rows), dtype, change(&narrow).blank())?;
-        Ok(narrow)
+    fn lora_down(&self, jobs: &[LoraDown], Product { rows, dtype }: &Product) -> Result<Vec<Tensor>> {
+        let results = jobs.iter().map(|job| self.empty(rows.narrow_shape(&job.wide.x, job.factor), DType::F32));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        let jobs = jobs.iter().zip(&results).map(|(&LoraDown { wide, factor, scale }, narrow)| kernels::LoraDown {
+            wide: views::masked(wide),
+            factor: Matrices::dense(read(factor), rows.matrices(), factor.width()),
+            scale,
+            out: change(narrow).blank(),
+        });
+        self.gpu.lora_down(jobs.collect(), grouping(rows), *dtype)?;
+        Ok(results)
     }
 
-    fn lora_outer(&self, narrow: &Tensor, wide: &Masked, rows: &Grouping, out: &Accumulator) -> Result<()> {
-        Ok(self.gpu.lora_outer(read(narrow), narrow.width(), views::masked(wide), grouping(rows), add_to(out))?)
+    fn lora_outer(&self, jobs: &[LoraOuter]) -> Result<()> {
+        let jobs = jobs.iter().map(|LoraOuter { narrow, wide, rows, out }| kernels::LoraOuter {
+            narrow: read(narrow),
+            rank: narrow.width(),
+            wide: views::masked(wide),
+            grouping: grouping(rows),
+            out: add_to(out),
+        });
+        Ok(self.gpu.lora_outer(jobs.collect())?)
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
@@ -174,6 +226,7 @@ impl Backend for Cuda {
             slots: read(carried.slots),
             recent: change(carried.recent),
             states: change(carried.states),
+            advances: carried.advances,
         });
         Ok(self.gpu.delta_net(problem, inputs.map(|tensor| read(tensor)), carried, add_to(out))?)
     }
@@ -193,11 +246,27 @@ impl Backend for Cuda {
         )?)
     }
 
-    fn rotate(&self, rotary: &RotaryEmbedding, inverse: bool, x: &Tensor, out: &Accumulator) -> Result<()> {
-        let cos = read(&rotary.cos);
-        let sin = read(&rotary.sin);
-        let pairs = rotary.cos.width();
-        Ok(self.gpu.rotate(Rotation { cos, sin, pairs, head_dim: rotary.head_dim, inverse }, read(x), add_to(out))?)
+    fn prepare_heads(&self, jobs: &[HeadsForward]) -> Result<()> {
+        let jobs = jobs.iter().map(|&HeadsForward { heads, x, to, out }| kernels::HeadsForward {
+            heads: heads.map(read),
+            x: read(x),
+            to: to.map(read),
+            out: change(out),
+        });
+        Ok(self.gpu.prepare_heads(jobs.collect())?)
+    }
+
+    fn prepare_heads_backward(&self, jobs: &[HeadsBackward]) -> Result<()> {
+        // A blank `dx` is blank for every job that shares it.
+        let arguments = jobs.iter().map(|&HeadsBackward { heads, x, dy, dx }| kernels::HeadsBackward {
+            heads: heads.map(read),
+            x: x.map(read),
+            dy: read(dy),
+            dx: if dx.blank.get() { change(dx).blank() } else { change(dx) },
+        });
+        self.gpu.prepare_heads_backward(arguments.collect())?;
+        jobs.iter().for_each(|job| job.dx.blank.set(false));
+        Ok(())
     }
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
@@ -205,7 +274,7 @@ impl Backend for Cuda {
     }
 
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
-        Ok(self.gpu.norm_backward(views::norm(norm), read(x), read(dy), add_to(dx))?)
+        Ok(self.gpu.norm_backward(views::norm(norm), read(x), read(dy), add_to(dx), dx.rounded.as_ref().map(change))?)
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, out: &Accumulator) -> Result<()> {
@@ -231,26 +300,31 @@ impl Backend for Cuda {
         Ok(self.gpu.glu_gate_backward(activation, read(gate), read(up), read(dy), add_to(d_gate))?)
     }
 
-    fn route(&self, logits: &Tensor, top_k: usize) -> Result<(Routes, Tensor)> {
-        let (routes, sorted_weights) = self.empty_routes(logits, top_k)?;
-        self.gpu.route(read(logits), logits.width(), top_k, change(&routes.choices), change(&routes.weights))?;
+    fn route(&self, router: &Router, normalized: &Accumulator) -> Result<(Routes, Tensor)> {
+        let (routes, sorted_weights) = self.empty_routes(router)?;
+        let top_k = router.top_k;
+        self.gpu.route(views::router(router), add_to(normalized), change(&routes.choices), change(&routes.weights))?;
         let sorted = [&routes.offsets, &routes.tokens, &routes.rows].map(change);
         self.gpu.sort_choices(read(&routes.choices), read(&routes.weights), top_k, sorted, change(&sorted_weights))?;
         lock(&self.profiled_offsets).iter_mut().for_each(|all| all.push(routes.offsets.clone()));
         Ok((routes, sorted_weights))
     }
 
-    fn route_backward(&self, routes: &Routes, d_sorted_weights: &Tensor, d_logits: &Accumulator) -> Result<()> {
-        let choices = read(&routes.choices);
-        let weights = read(&routes.weights);
-        let top_k = routes.choices.width();
+    fn route_backward(
+        &self,
+        router: &Router,
+        routes: &Routes,
+        [dy, d_sorted]: [&Tensor; 2],
+        dx: &Accumulator,
+    ) -> Result<()> {
+        let lists = [&routes.choices, &routes.rows].map(read);
+        let values = [&routes.weights, d_sorted, dy].map(read);
         Ok(self.gpu.route_backward(
-            choices,
-            weights,
-            read(&routes.rows),
-            read(d_sorted_weights),
-            top_k,
-            add_to(d_logits),
+            views::router(router),
+            lists,
+            values,
+            add_to(dx),
+            dx.rounded.as_ref().map(change),
         )?)
     }
 
@@ -277,6 +351,12 @@ impl Backend for Cuda {
         Ok(loss)
     }
 
+    fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {
+        let out = self.empty((2, logits.dims()[0]).into(), DType::F32)?;
+        self.gpu.most_likely(read(logits), change(&out.rows(0, 1)?), change(&out.rows(1, 1)?))?;
+        Ok(out)
+    }
+
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.add_scaled(read(x), scale, add_to(out))?)
     }
@@ -293,19 +373,19 @@ impl Backend for Cuda {
         Ok(self.gpu.clear::<f32>(change(tensor))?)
     }
 
-    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
-        let mut total = self.gpu.allocate(1)?;
-        self.gpu.sum_of_squares(&Vec::from_iter(tensors.iter().map(read)), total.blank())?;
-        Ok(self.gpu.download(total.view())?[0])
+    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Tensor> {
+        let total = self.empty(().into(), DType::F64)?;
+        self.gpu.sum_of_squares(&Vec::from_iter(tensors.iter().map(read)), change(&total).blank())?;
+        Ok(total)
     }
 
-    fn adamw(&self, updates: &[ParameterUpdate]) -> Result<()> {
+    fn adamw(&self, updates: &[ParameterUpdate], squares: &Tensor, max_norm: f64) -> Result<()> {
         let parameters = updates.iter().map(|parameter| Parameter {
             update: parameter.update,
             gradient: read(parameter.gradient),
             weights: change(parameter.weights),
             moments: parameter.moments.each_ref().map(change),
         });
-        Ok(self.gpu.adamw(parameters.collect())?)
+        Ok(self.gpu.adamw(parameters.collect(), read(squares), max_norm)?)
     }
 }

@@ -15,7 +15,7 @@ use crate::Tensor;
 
 /// The variable that names a folder of compiled kernels to load instead of the embedded ones.
 const KERNELS: &str = "VLFT_KERNELS";
-/// The variable that skips the self-test in a debug build. On the interpreter, the self-test takes seconds at each start.
+/// The variable that skips the self-test in a debug build. On the interpreter, it takes seconds at each start.
 const SKIP_SELF_TEST: &str = "VLFT_SKIP_SELF_TEST";
 
 pub struct Cuda {

@@ -1,10 +1,11 @@
 //! Tensors, as the CUDA kernels take them.
 
+use anyhow::{Result, bail};
 use candle_core::WithDType;
-use vlft_kernels::cuda::{self as kernels, Sorted, View, ViewMut};
+use vlft_kernels::cuda::{self as kernels, Matrices, Sorted, View, ViewMut};
 
 use crate::Tensor;
-use crate::backend::{Accumulator, Grouping, Mask, Masked, Norm, Update};
+use crate::backend::{Accumulator, Grouping, Mask, Masked, Norm, Part, Router, Update, Weight, WeightStorage};
 
 /// The tensor's values, to be changed in place.
 pub(super) fn change<T: WithDType>(tensor: &Tensor) -> ViewMut<'_, T> {
@@ -16,7 +17,7 @@ pub(super) fn read<T: WithDType>(tensor: &Tensor) -> View<'_, T> {
 }
 
 pub(super) fn add_to(sum: &Accumulator) -> ViewMut<'_> {
-    if sum.take_blank() { change(sum).blank() } else { change(sum) }
+    if sum.blank.take() { change(sum).blank() } else { change(sum) }
 }
 
 pub(super) fn grouping(grouping: &Grouping) -> kernels::Grouping<'_> {
@@ -41,6 +42,29 @@ pub(super) fn masked(masked: &Masked) -> kernels::Masked<'_> {
     kernels::Masked { x: read(&masked.x), dropout: masked.mask.as_ref().map(dropout) }
 }
 
-pub(super) fn update(update: Update<'_>) -> kernels::Update<'_> {
+fn update(update: Update<'_>) -> kernels::Update<'_> {
     kernels::Update { narrow: read(update.narrow), factor: read(update.factor), dropout: update.mask.map(dropout) }
+}
+
+/// The weight's matrices, each as [outputs, inputs].
+pub(super) fn matrices(weight: &Weight) -> Result<Matrices<'_>> {
+    let WeightStorage::Cuda { weights, transposed } = &weight.storage else {
+        bail!("the weights were not loaded on the GPU")
+    };
+    let matrices = weights.matrices().batch_invariant(weight.is_batch_invariant());
+    Ok(if *transposed { matrices.t() } else { matrices })
+}
+
+pub(super) fn backward_part(Part { x, weight, addends }: Part<'_>) -> Result<kernels::Part<'_>> {
+    let [residual, bias] = [addends.residual, addends.bias].map(|term| term.map(read));
+    let addends = kernels::Addends { residual, bias, update: addends.update.map(update) };
+    Ok(kernels::Part { x: read(x), matrices: matrices(weight)?, addends })
+}
+
+pub(super) fn forward_part(part: Part<'_>) -> Result<kernels::Part<'_>> {
+    backward_part(part).map(|part| kernels::Part { matrices: part.matrices.t(), ..part })
+}
+
+pub(super) fn router(router: &Router) -> kernels::Router<'_> {
+    kernels::Router { norm: norm(&router.norm), x: read(&router.x), matrix: read(&router.matrix), top_k: router.top_k }
 }

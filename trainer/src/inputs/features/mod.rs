@@ -6,8 +6,8 @@ mod prefetch;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{MicroBatch, Processor, Sequence, Tile, random};
-use vlft_models::{Model, Pass};
+use vlft_data::{MicroBatch, PlacedTile, Processor, Sequence, random};
+use vlft_models::{KeyedTile, Model, Pass};
 use vlft_ops::Var;
 
 pub(crate) use cache::FeatureCache;
@@ -18,6 +18,14 @@ pub(crate) struct Features {
     /// `None` if the vision tower is being trained, or each image is seen only once.
     cache: Option<FeatureCache>,
     prefetcher: Prefetcher,
+}
+
+/// An image whose features are not in the cache.
+struct Uncached<'a> {
+    /// Among the batch's images.
+    number: usize,
+    sequence: &'a Sequence,
+    tiles: &'a [PlacedTile],
 }
 
 impl Features {
@@ -39,27 +47,47 @@ impl Features {
 
     /// The feature matrices of each tile of the batch. `recurs` says whether these images will be needed again.
     pub(crate) fn of(&mut self, batch: &MicroBatch, model: &Model, pass: &Pass, recurs: bool) -> Result<Vec<Vec<Var>>> {
+        let engine = pass.tape.engine();
+        let packed_tokens = model.packed_image_tokens(engine);
+        // By image. Those that wait to be encoded together have no features yet.
         let mut features = Vec::new();
+        let mut waiting = Vec::new();
         for sequence in &batch.sequences {
             for tiles in sequence.images() {
-                let image = &tiles[0].image;
-                if let Some(cache) = &self.cache
-                    && let Some(cached) = cache.get(tiles, pass.tape.engine())?
+                let cached = self.cache.as_ref().map(|cache| cache.get(tiles, engine)).transpose()?.flatten();
+                waiting.extend(cached.is_none().then_some(Uncached { number: features.len(), sequence, tiles }));
+                features.push(cached.unwrap_or_default());
+                if waiting.iter().flat_map(|image| image.tiles).map(PlacedTile::tokens).sum::<usize>() >= packed_tokens
                 {
-                    features.extend(cached);
-                    continue;
+                    self.encode(std::mem::take(&mut waiting), model, pass, recurs, &mut features)?;
                 }
-                let encode = |(pixels, start): (Tile, usize)| {
-                    model.encode(pass, pixels, sequence.dropout_key.map(|key| random::hash(&[key, start as u64])))
-                };
-                let pixels = self.prefetcher.take(image)?.into_iter().zip(tiles.iter().map(|tile| tile.start));
-                let fresh = pixels.map(encode).collect::<Result<Vec<_>>>()?;
-                if let Some(cache) = &mut self.cache {
-                    cache.insert(image, &fresh, recurs)?;
-                }
-                features.extend(fresh);
             }
         }
-        Ok(features)
+        self.encode(waiting, model, pass, recurs, &mut features)?;
+        Ok(features.concat())
+    }
+
+    fn encode(
+        &mut self,
+        images: Vec<Uncached>,
+        model: &Model,
+        pass: &Pass,
+        recurs: bool,
+        features: &mut [Vec<Vec<Var>>],
+    ) -> Result<()> {
+        let mut pixels = Vec::new();
+        for Uncached { sequence, tiles, .. } in &images {
+            let keys = tiles.iter().map(|tile| sequence.dropout_key.map(|key| random::hash(&[key, tile.start as u64])));
+            let prepared = self.prefetcher.take(&tiles[0].image)?.into_iter().zip(keys);
+            pixels.extend(prepared.map(|(tile, dropout_key)| KeyedTile { tile, dropout_key }));
+        }
+        let mut fresh = model.encode(pass, pixels)?.into_iter();
+        for Uncached { number, tiles, .. } in images {
+            features[number] = fresh.by_ref().take(tiles.len()).collect();
+            if let Some(cache) = &mut self.cache {
+                cache.insert(&tiles[0].image, &features[number], recurs)?;
+            }
+        }
+        Ok(())
     }
 }
