@@ -14,6 +14,14 @@ pub(crate) struct Conversation {
     pub(crate) messages: Vec<Message>,
     /// In the order of the image parts.
     pub(crate) images: Vec<Source>,
+    /// The name of the record's layout.
+    pub(crate) layout: &'static str,
+    /// The record has no answer by name, so that its other columns were taken for the answer's fields.
+    pub(crate) has_inferred_fields: bool,
+    /// What the user's text seems to name as an image, and is not among `images`.
+    pub(crate) mentioned_images: Vec<Source>,
+    /// An image marker that places no image, and so reaches the model as text.
+    pub(crate) stray_marker: Option<String>,
     /// The record has no image, although its columns suggest that it should.
     pub(crate) may_lack_image: bool,
     /// The record's keys that were not used.
@@ -101,7 +109,11 @@ impl Message {
     }
 
     pub(crate) fn text_bytes(&self) -> usize {
-        self.content.iter().filter_map(Part::text).chain(self.reasoning_content.as_deref()).map(str::len).sum()
+        self.texts().map(str::len).sum()
+    }
+
+    pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
+        self.content.iter().filter_map(Part::text).chain(self.reasoning_content.as_deref())
     }
 
     pub(crate) fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::conversation::{IMAGE_MARKER, Message, Part, Role};
 use crate::spill_file::{SpillFile, Spilled};
-use crate::{ImageFile, Request};
+use crate::{ImageFile, Request, grounding};
 
 pub struct Example {
     /// `file:line`
@@ -62,6 +62,8 @@ pub(crate) struct Texts {
     pub(crate) opening: blake3::Hash,
     /// The hash of the last answer.
     pub(crate) answer: blake3::Hash,
+    /// The largest coordinate of the boxes and points in the answers, if they have any.
+    pub(crate) largest_coordinate: Option<u16>,
     spilled: Spilled,
 }
 
@@ -77,10 +79,12 @@ impl Texts {
         };
         let request = Request { prompt, system: system.map(|message| with_markers(&message.content)) };
         let answer = with_markers(&messages[last_answer].content);
+        let answers = messages.iter().filter(|message| message.is_answer());
         Ok(Self {
             question: blake3::hash(&serde_json::to_vec(&messages[..last_answer])?),
             opening: blake3::hash(&serde_json::to_vec(&messages[..first_answer])?),
             answer: blake3::hash(answer.trim().as_bytes()),
+            largest_coordinate: answers.flat_map(Message::texts).filter_map(grounding::largest_coordinate).max(),
             spilled: spill_file.put(&serde_json::to_vec(&(request, answer))?)?,
         })
     }

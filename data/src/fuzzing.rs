@@ -1,7 +1,5 @@
 //! Entry points for the targets in tests/fuzz. They parse their input, and open no file that it names.
 
-use std::io::Cursor;
-
 use crate::conversation::expand_pages;
 use crate::image::Document;
 use crate::{ReadOptions, layout, records};
@@ -9,9 +7,9 @@ use crate::{ReadOptions, layout, records};
 /// The number of good records in a text file whose name is `name`.
 pub fn records(name: &str, bytes: &[u8]) -> usize {
     let options = ReadOptions { prompt: Some("Read it.".into()), ..ReadOptions::default() };
-    let records = records::read_text(Cursor::new(bytes), name.as_ref(), &options).into_iter().flatten();
-    let values = records.map_while(Result::ok).flat_map(|record| record.value);
-    let conversations = values.flat_map(|value| layout::conversation(value, &options));
+    let Ok(file) = records::open_bytes(bytes, name.as_ref(), &options) else { return 0 };
+    let context = layout::Context { options: &options, markers: &Default::default(), is_sheet: file.is_sheet };
+    let conversations = file.values().into_iter().flatten().flat_map(|value| layout::conversation(value, &context));
     conversations
         .flat_map(|mut conversation| expand_pages(&mut conversation.messages, &vec![2; conversation.images.len()]))
         .count()

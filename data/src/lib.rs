@@ -8,7 +8,8 @@
 //! | `dataset` | A checked [`Dataset`] of examples, and its held-out split |
 //! | `batch` | [`MicroBatch`]es of packed sequences |
 //!
-//! This crate knows no model family and no device. A family gives it an [`ImageProcessor`] and a [`TokenizerSpec`].
+//! This crate knows no model family and no device. A family gives it an [`ImageProcessor`], a [`TokenizerSpec`]
+//! and its [`Grounding`].
 
 pub mod answer;
 mod batch;
@@ -18,6 +19,7 @@ mod dataset;
 mod example;
 #[doc(hidden)]
 pub mod fuzzing;
+mod grounding;
 pub mod image;
 mod isolation;
 mod layout;
@@ -35,8 +37,9 @@ mod value;
 
 pub use batch::{MicroBatch, PlacedTile, Sequence};
 pub use conversation::IMAGE_MARKER;
-pub use dataset::{Dataset, Digests, Faults};
+pub use dataset::{Dataset, Description, Digests, Faults};
 pub use example::Example;
+pub use grounding::{Coordinates, Grounding};
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};
 pub use options::{ReadOptions, Request};
 pub use processor::{Processor, Question};

@@ -15,12 +15,18 @@ pub(crate) const TEXT_BYTES: usize = 4 * MIB;
 pub(crate) const MESSAGES: usize = 1000;
 /// The number of bad records before the first good one.
 pub(crate) const LEADING_FAULTS: usize = 100_000;
+/// What a workbook's XML, and the text of its cells, may each unpack to: this, and so many times the file's size.
+pub(crate) const WORKBOOK_BYTES: u64 = 64 * MIB as u64;
+pub(crate) const WORKBOOK_EXPANSION: u64 = 100;
+/// The number of entries in a folder of label files with its subfolders, and how deep those lie.
+pub(crate) const FOLDER_ENTRIES: usize = 2_000_000;
+pub(crate) const FOLDER_DEPTH: usize = 8;
 
 pub(crate) const IMAGE_BYTES: usize = 512 * MIB;
 pub(crate) const PIXELS: u64 = 250_000_000;
 pub(crate) const PAGES: usize = 500;
 
-/// The memory for decoding a PDF, a Parquet file or a template. Four times the file's size is added.
+/// The memory for decoding a PDF, a binary data file or a template. Four times the file's size is added.
 pub(crate) const DECODING_BYTES: usize = 1024 * MIB;
 /// The CPU time for decoding one, and what each MiB and each PDF page adds. A debug build gets more, as it is slower.
 pub(crate) const DECODING_TIME: Duration = Duration::from_secs(if cfg!(debug_assertions) { 8 } else { 4 });

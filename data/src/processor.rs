@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::{Message, Role, expand_pages};
+use crate::conversation::{Message, Part, Role, expand_pages};
 use crate::example::{Texts, TokenizedSequence, Tokens};
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
-use crate::{Example, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
+use crate::{Coordinates, Example, Grounding, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
 
 const NOT_THINKING: &str =
     ", where it leaves no room for reasoning; take the reasoning out, or set data.thinking = true";
@@ -23,6 +23,7 @@ pub struct Processor {
     template: Template,
     images: Box<dyn ImageProcessor>,
     image_token: u32,
+    pub(crate) coordinates: Option<Coordinates>,
     pub stop_tokens: Vec<u32>,
     vocabulary: usize,
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
@@ -57,7 +58,27 @@ impl Processor {
         let named = tokenizer.named_tokens.get("eos_token").and_then(|token| tokenizer.id(token));
         stop_tokens.extend(named.filter(|id| !stop_tokens.contains(id)));
         let image_size = images.size_limit().default;
-        Ok(Self { tokenizer, template, images, image_token, stop_tokens, vocabulary, image_size })
+        Ok(Self { tokenizer, template, images, image_token, coordinates: None, stop_tokens, vocabulary, image_size })
+    }
+
+    pub fn with_grounding(mut self, grounding: Grounding) -> Self {
+        self.tokenizer.writable = grounding.tokens;
+        self.coordinates = grounding.coordinates;
+        self
+    }
+
+    /// What the template writes for an image: the image token, and the special tokens next to it.
+    pub(crate) fn image_marker(&self) -> Option<String> {
+        let letter = || Part::Text { text: "a".into() };
+        let text = self.template.render(&[Message::new(Role::User, [letter(), Part::Image, letter()])], true).ok()?;
+        let ids = self.tokenizer.encode(&text, &mut TokenCache::default()).ok()?;
+        let marker = ids.split(|&id| !self.tokenizer.is_special(id)).find(|run| run.contains(&self.image_token))?;
+        self.tokenizer.decode(marker).ok()
+    }
+
+    /// The first special token that the messages spell, and that stays text.
+    pub(crate) fn token_kept_as_text(&self, messages: &[Message]) -> Option<String> {
+        messages.iter().flat_map(Message::texts).find_map(|text| self.tokenizer.spelled_in(text)).map(str::to_owned)
     }
 
     pub fn size_limit(&self) -> SizeLimit {

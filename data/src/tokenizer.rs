@@ -1,4 +1,4 @@
-//! The model's tokenizer. Only the chat template can write a special token: in a user's text, its spelling stays text.
+//! The model's tokenizer. In a user's text the spelling of a special token stays text, unless it is `writable`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -47,6 +47,8 @@ pub(crate) struct Tokenizer {
     special_ids: HashMap<String, u32>,
     /// Matches any special token.
     special: Regex,
+    /// The special tokens that a user's text may have.
+    pub(crate) writable: &'static [&'static str],
     /// Special tokens by their role, such as `eos_token`.
     pub(crate) named_tokens: BTreeMap<String, String>,
 }
@@ -82,18 +84,28 @@ impl Tokenizer {
         let named_tokens = named
             .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
             .collect();
-        Ok(Self { plain, special_ids, special: Regex::new(&patterns.join("|"))?, named_tokens })
+        Ok(Self { plain, special_ids, special: Regex::new(&patterns.join("|"))?, writable: &[], named_tokens })
     }
 
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
         self.plain.token_to_id(token)
     }
 
-    /// Escapes a user's text, so that [`Tokenizer::encode`] reads all of it as text.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.special_ids.values().any(|&special| special == id)
+    }
+
+    /// The first special token that `text` spells, and that [`Tokenizer::escape`] keeps as text.
+    pub(crate) fn spelled_in<'a>(&self, text: &'a str) -> Option<&'a str> {
+        self.special.find_iter(text).map(|found| found.as_str()).find(|token| !self.writable.contains(token))
+    }
+
+    /// Escapes a user's text, so that [`Tokenizer::encode`] reads all of it but the `writable` tokens as text.
     pub(crate) fn escape(&self, text: &str) -> String {
         let hide = |found: &Captures| {
             let (first, rest) = found[0].split_at(found[0].ceil_char_boundary(1));
-            format!("{first}{GUARD}{rest}")
+            let guard = if self.writable.contains(&&found[0]) { "" } else { GUARD };
+            format!("{first}{guard}{rest}")
         };
         self.special.replace_all(&text.replace(GUARD, LITERAL_GUARD), hide).into_owned()
     }

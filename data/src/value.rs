@@ -96,6 +96,19 @@ impl Value {
         })
     }
 
+    pub(crate) fn object<const N: usize>(members: [(&str, Self); N]) -> Self {
+        Self::Object(members.into_iter().map(|(key, value)| (key.to_owned(), value)).collect())
+    }
+
+    /// The object or list that this text holds as JSON, as a table's cell may.
+    pub(crate) fn nested_json(&self) -> Option<Self> {
+        Self::parse(self.as_text().filter(|text| text.trim_start().starts_with(['{', '[']))?).ok()
+    }
+
+    pub(crate) fn is_nested(&self) -> bool {
+        matches!(self, Self::List(_) | Self::Object(_))
+    }
+
     /// Empty unless the value is an object.
     pub(crate) fn members(&self) -> &[(String, Self)] {
         if let Self::Object(members) = self { members } else { &[] }

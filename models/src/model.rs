@@ -82,15 +82,16 @@ impl Model {
     }
 
     pub fn processor(&self, template: &TemplateSettings) -> Result<Processor> {
-        let Network { decoder, tower, image_token, image_processor, tokenizer, .. } = &self.network;
-        Processor::read(
+        let Network { decoder, tower, image_token, image_processor, tokenizer, grounding, .. } = &self.network;
+        let processor = Processor::read(
             &self.folder,
             *tokenizer,
             image_processor(&self.folder, tower.as_ref())?,
             *image_token,
             decoder.vocab_size(),
             template,
-        )
+        )?;
+        Ok(processor.with_grounding(*grounding))
     }
 
     pub fn load(

@@ -10,9 +10,12 @@ from pathlib import Path
 import datasets
 import pandas
 import pyarrow
+import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet
 from PIL import Image
+
+from . import workbooks
 
 QUESTIONS = ["Who sent this?", "Total; in €?", 'Is it "paid"?']
 FIELDS = [
@@ -61,6 +64,18 @@ def write_parquet(folder: Path, images: list[dict]) -> None:
         )
 
 
+def write_arrow(folder: Path) -> None:
+    """The Parquet files' examples, as `save_to_disk` and Feather write them."""
+    flat = datasets.Dataset.from_parquet(str(folder / "flat.parquet"))
+    splits = datasets.DatasetDict(train=flat, test=flat.select([1]))
+    splits.save_to_disk(folder / "saved", num_shards={"train": 2, "test": 1})
+    for name in ["mixed-content", "typed"]:
+        datasets.Dataset.from_parquet(str(folder / f"{name}.parquet")).save_to_disk(folder / f"saved-{name}")
+    pyarrow.feather.write_feather(pyarrow.parquet.read_table(folder / "messages.parquet"), folder / "lz4.feather")
+    long_cell = pyarrow.table({"image": ["0.png"], "text": ["a" * (600 << 20)]})
+    pyarrow.feather.write_feather(long_cell, folder / "long-cell.feather", compression="zstd")
+
+
 def write_typed(folder: Path) -> None:
     """One row of answers that are not text."""
     dates = b'{"inferred": {"date": "2024-01-05", "at": "2024-01-05 10:30:00"}}'
@@ -101,6 +116,8 @@ def write(folder: Path) -> None:
     write_parquet(folder, [{"bytes": (folder / name).read_bytes(), "path": None} for name in NAMES])
     write_typed(folder)
     write_oversized(folder)
+    write_arrow(folder)
+    workbooks.write(folder)
 
     frame = pandas.DataFrame(rows, columns=["file_name", "question", "answer"])
     frame.to_json(folder / "imagefolder/train/metadata.jsonl", orient="records", lines=True)

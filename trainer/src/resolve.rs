@@ -49,8 +49,9 @@ impl ResolvedConfig {
         data.max_pixels = image_size("max_pixels");
         data.longest_edge = image_size("longest_edge");
         // Absolute paths let resolved-config.toml run from any working directory.
-        let optional_paths = data.validation.iter_mut().chain(&mut lora.init_from);
-        for path in optional_paths.chain([&mut data.train, &mut train.output_dir]) {
+        let validation = data.validation.iter_mut().flat_map(|files| files.all_mut());
+        let optional_paths = validation.chain(&mut data.image_root).chain(&mut lora.init_from);
+        for path in optional_paths.chain(data.train.all_mut()).chain([&mut train.output_dir]) {
             *path = std::path::absolute(&path)?;
         }
         Ok(Self(settings))

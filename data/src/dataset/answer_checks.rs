@@ -17,6 +17,8 @@ const RARE_ONE_IN: usize = 10;
 /// Among fewer answers no key is rare.
 const FEWEST_ANSWERS: usize = 5;
 const LISTED: usize = 10;
+/// Where the keys come from the documents, there is no end to them.
+const MOST_FIELDS: usize = 100;
 
 /// An example's last answer.
 struct Answer {
@@ -68,31 +70,43 @@ impl Dataset {
         Ok(())
     }
 
-    pub(crate) fn warn_of_rare_keys(&self) -> Result<()> {
+    /// Warns of rare keys, and returns the first top-level ones.
+    pub(crate) fn survey_keys(&self) -> Result<Vec<String>> {
         let mut answers = 0;
-        let mut places = BTreeMap::<String, Vec<&str>>::new();
+        let mut fields = Vec::<String>::new();
+        // For each key, how many answers have it, and the places of the first few.
+        let mut places = BTreeMap::<String, (usize, Vec<&str>)>::new();
         for example in &self.examples {
             let answer = Answer::of(example)?;
             let mut names = BTreeSet::new();
             let Some(json) = answer.fields() else { continue };
             answers += 1;
+            for key in json.as_object().into_iter().flat_map(serde_json::Map::keys) {
+                if fields.len() < MOST_FIELDS && !fields.contains(key) {
+                    fields.push(key.clone());
+                }
+            }
             compare_fields(json, None, &mut |name, _| _ = names.insert(name.to_owned()));
-            names.into_iter().for_each(|name| places.entry(name).or_default().push(&example.place));
+            for name in names {
+                let (count, first) = places.entry(name).or_default();
+                *count += 1;
+                first.extend((*count <= LISTED).then_some(example.place.as_str()));
+            }
         }
         // An empty or null `items` is a leaf, but is no rare key if other answers have `items[].price`.
         let has_children = |name: &str| {
             let has = |part: String| places.range(part.clone()..).next().is_some_and(|(key, _)| key.starts_with(&part));
             name.is_empty() || has(format!("{name}.")) || has(format!("{name}["))
         };
-        let rare = places.iter().filter(|(name, places_of_key)| {
-            places_of_key.len() <= (answers / RARE_ONE_IN).max(1) && !has_children(name)
-        });
-        let rare = rare.map(|(name, places_of_key)| format!("{:?}: {}", excerpt(name), first_few(places_of_key, ", ")));
+        let rare =
+            places.iter().filter(|(name, (count, _))| *count <= (answers / RARE_ONE_IN).max(1) && !has_children(name));
+        let rare =
+            rare.map(|(name, (count, first))| format!("{:?}: {}", excerpt(name), first_few(first, *count, ", ")));
         // If no key is in most answers, the keys come from the documents, and rare ones are expected.
-        if answers >= FEWEST_ANSWERS && places.values().any(|places_of_key| 2 * places_of_key.len() > answers) {
+        if answers >= FEWEST_ANSWERS && places.values().any(|(count, _)| 2 * count > answers) {
             warn(&format!("these keys are in few of the {answers} answers; check their spelling"), rare.collect());
         }
-        Ok(())
+        Ok(fields)
     }
 
     pub(crate) fn warn_of_contradictions(&self) -> Result<()> {
@@ -112,11 +126,12 @@ impl Dataset {
 
 fn warn(heading: &str, lines: Vec<String>) {
     if !lines.is_empty() {
-        log::warn!("{heading}:\n  {}", first_few(&lines, "\n  "));
+        log::warn!("{heading}:\n  {}", first_few(&lines, lines.len(), "\n  "));
     }
 }
 
-fn first_few(items: &[impl AsRef<str>], separator: &str) -> String {
-    let more = (items.len() > LISTED).then(|| format!("and {} more", items.len() - LISTED));
+/// `items` are the first of `count`.
+fn first_few(items: &[impl AsRef<str>], count: usize, separator: &str) -> String {
+    let more = (count > LISTED).then(|| format!("and {} more", count - LISTED));
     Vec::from_iter(items.iter().take(LISTED).map(AsRef::as_ref).chain(more.as_deref())).join(separator)
 }

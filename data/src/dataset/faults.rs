@@ -30,6 +30,10 @@ impl Faults {
         self.0.push(Fault { place, cause });
     }
 
+    pub(crate) fn append(&mut self, others: Self) {
+        self.0.extend(others.0);
+    }
+
     pub fn count(&self) -> usize {
         self.0.len()
     }

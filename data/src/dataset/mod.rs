@@ -1,13 +1,17 @@
 //! A list of checked examples.
 
 mod answer_checks;
+mod box_checks;
 mod faults;
+mod findings;
+mod image_paths;
 mod reading;
 mod split;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use crate::{Example, Request};
 pub use faults::Faults;
@@ -16,6 +20,35 @@ pub use split::Digests;
 #[derive(Clone, Default)]
 pub struct Dataset {
     pub examples: Vec<Arc<Example>>,
+    /// Empty unless the data set is as [`Dataset::read`] returned it.
+    pub description: Description,
+}
+
+/// What reading found out about a data set's files. Where those differ, each text has its alternatives between `;`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Description {
+    /// The file format and the records' layout, such as "CSV, with a column for each field".
+    pub layout: String,
+    /// The top-level keys of the answers that are JSON objects, in the order in which they first appear.
+    pub fields: Vec<String>,
+    /// The rule by which image files are found, such as "start at the data file". Empty if there are none.
+    pub image_paths: String,
+}
+
+impl Description {
+    fn add(&mut self, layout: String, image_paths: Option<String>) {
+        for (all, new) in [(&mut self.layout, Some(layout)), (&mut self.image_paths, image_paths)] {
+            if let Some(new) = new.filter(|new| !all.split("; ").any(|old| old == new)) {
+                *all = if all.is_empty() { new } else { format!("{all}; {new}") };
+            }
+        }
+    }
+}
+
+impl FromIterator<Arc<Example>> for Dataset {
+    fn from_iter<T: IntoIterator<Item = Arc<Example>>>(examples: T) -> Self {
+        Self { examples: examples.into_iter().collect(), description: Description::default() }
+    }
 }
 
 impl Dataset {
@@ -33,7 +66,7 @@ impl Dataset {
     }
 
     pub fn filtered(&self, keeps: impl Fn(&Example) -> bool) -> Self {
-        Self { examples: self.examples.iter().filter(|example| keeps(example)).cloned().collect() }
+        self.examples.iter().filter(|example| keeps(example)).cloned().collect()
     }
 
     /// A hash of all that training sees (tokens, labels, image bytes, order). File paths do not affect it.

@@ -130,8 +130,8 @@ impl Dataset {
 
     fn partition(&self, held_out: &BTreeSet<usize>) -> (Self, Self) {
         let side = |is_held_out: bool| {
-            let indexs = (0..self.len()).filter(|index| held_out.contains(index) == is_held_out);
-            Self { examples: indexs.map(|index| self.examples[index].clone()).collect() }
+            let indices = (0..self.len()).filter(|index| held_out.contains(index) == is_held_out);
+            indices.map(|index| self.examples[index].clone()).collect()
         };
         (side(false), side(true))
     }

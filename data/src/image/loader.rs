@@ -40,11 +40,7 @@ impl ImageLoader {
             Source::Bytes(bytes) => ImageFile::spill("the embedded image", bytes, &self.spill_file),
             Source::Path(written) => {
                 let path = locate(folder, &written);
-                self.cached(&path, || {
-                    let missing = || format!("cannot read {} (paths start at the data file)", path.display());
-                    path.metadata().with_context(missing)?;
-                    ImageFile::pages(&path)
-                })
+                self.cached(&path, || ImageFile::pages(&path))
             }
             Source::Remote(url) => self.cached(url.as_ref(), || {
                 // The query may be a signature, which does not belong in a log.

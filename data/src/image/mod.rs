@@ -17,8 +17,8 @@ pub(crate) use document::Document;
 pub use file::{ImageFile, Origin};
 pub(crate) use loader::ImageLoader;
 pub use pixels::{Patches, PixelSettings, read_settings};
-pub(crate) use source::Source;
 pub use source::locate;
+pub(crate) use source::{Source, UPLOADS, has_image_extension};
 
 /// One input of the vision tower: a whole image, or a crop of one.
 pub struct Tile {

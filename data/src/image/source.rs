@@ -15,8 +15,16 @@ use crate::value::{Value, excerpt};
 const PATH_BYTES: usize = 4096;
 /// How a JPEG and a PNG start in base64.
 const BASE64_STARTS: [&str; 2] = ["/9j/", "iVBORw0KGgo"];
+const EXTENSIONS: [&str; 13] =
+    ["jpg", "jpeg", "jfif", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "heif", "avif", "gif"];
+/// Where an object has its image. `datasets` writes {bytes, path}, OpenAI {url}, and Anthropic {source: {data}}.
+const BASE64_KEYS: [&str; 2] = ["bytes", "data"];
+const OBJECT_KEYS: [&str; 8] = ["bytes", "source", "path", "url", "src", "file_data", "file_uri", "fileUri"];
+/// The paths under which Label Studio serves a task's file.
+pub(crate) const UPLOADS: &str = "/data/upload/";
+const LOCAL_FILES: &str = "/data/local-files/";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Source {
     Path(String),
     Bytes(Vec<u8>),
@@ -41,10 +49,10 @@ impl Source {
         match value {
             Value::Text(text) => Self::parse(text),
             Value::Bytes(bytes) => Ok(Self::Bytes(bytes.clone())),
-            // `datasets` writes {bytes, path}, and OpenAI {url}.
-            Value::Object(_) => match value.get("bytes") {
-                Value::Text(text) => Ok(Self::Bytes(base64(text)?)),
-                _ => Self::new(value.first_of(&["bytes", "path", "url"])),
+            Value::Object(_) => match value.first_of(&BASE64_KEYS) {
+                Value::Text(text) if !text.starts_with("data:") => Ok(Self::Bytes(base64(text)?)),
+                Value::Null => Self::new(value.first_of(&OBJECT_KEYS)),
+                embedded => Self::new(embedded),
             },
             _ => bail!("an image must be a path, a URL, or an object with \"bytes\", \"path\" or \"url\""),
         }
@@ -52,14 +60,34 @@ impl Source {
 
     /// Whether the value alone shows that it is an image: bytes, base64, or a name with an image's extension.
     pub(crate) fn is_image(value: &Value) -> bool {
-        const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "gif"];
-        let Value::Text(text) = value else { return matches!(value, Value::Bytes(_)) };
-        let (_, extension) = text.trim_end_matches([' ', '"', '\'', ']']).rsplit_once('.').unwrap_or_default();
-        BASE64_STARTS.iter().chain(&["data:image"]).any(|start| text.starts_with(start))
-            || EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
+        match value {
+            Value::Text(text) => Self::names_image(text),
+            _ => matches!(value, Value::Bytes(_)),
+        }
     }
 
-    fn parse(text: &str) -> Result<Self> {
+    /// [`Source::is_image`] for a text. A URL's query does not count.
+    pub(crate) fn names_image(text: &str) -> bool {
+        let name = if text.starts_with("http") { text.split('?').next().unwrap_or(text) } else { text };
+        BASE64_STARTS.iter().chain(&["data:image"]).any(|start| text.starts_with(start))
+            || has_image_extension(name.trim_end_matches([' ', '"', '\'', ']']))
+            || text.contains(LOCAL_FILES)
+    }
+
+    /// Whether both are the same, or are paths to files of the same name.
+    pub(crate) fn has_name_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Path(ours), Self::Path(theirs)) => {
+                ours.trim().rsplit(['/', '\\']).next() == theirs.trim().rsplit(['/', '\\']).next()
+            }
+            _ => self == other,
+        }
+    }
+
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        if let Some(path) = label_studio_path(text) {
+            return Ok(Self::Path(path));
+        }
         let (scheme, rest) = text.trim().split_once(':').unwrap_or_default();
         let has_scheme = |name: &str| scheme.eq_ignore_ascii_case(name);
         if has_scheme("data") {
@@ -85,6 +113,20 @@ impl Source {
     }
 }
 
+pub(crate) fn has_image_extension(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, end)| EXTENSIONS.iter().any(|known| end.eq_ignore_ascii_case(known)))
+}
+
+/// The path in `/data/upload/1/a%20b.png`, or in `/data/local-files/?d=scans/a.png` on any server.
+fn label_studio_path(text: &str) -> Option<String> {
+    let text = Some(text).filter(|text| text.starts_with(['/', 'h']) && text.len() <= PATH_BYTES)?;
+    let decoded = |path| percent_decode_str(path).decode_utf8_lossy();
+    match text.split_once(LOCAL_FILES).and_then(|(_, query)| query.strip_prefix("?d=")) {
+        Some(path) => Some(format!("{LOCAL_FILES}{}", decoded(path).trim_start_matches('/'))),
+        None => text.starts_with(UPLOADS).then(|| decoded(text).into_owned()),
+    }
+}
+
 fn base64(text: &str) -> Result<Vec<u8>> {
     let digits = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
     let bytes = STANDARD_PAD_INDIFFERENT.decode(&digits).or_else(|_| URL_SAFE_PAD_INDIFFERENT.decode(&digits));
@@ -99,6 +141,9 @@ pub fn locate(folder: &Path, written: &str) -> PathBuf {
         return exact;
     }
     let plain = written.trim().replace('\\', "/");
+    if plain == written && plain.is_ascii() {
+        return exact;
+    }
     let mut accents = NormalizedString::from(plain.as_str());
     let spellings = [plain, accents.nfc().get().to_owned(), accents.nfd().get().to_owned()];
     spellings.iter().map(|spelling| folder.join(spelling)).find(|path| path.exists()).unwrap_or(exact)

@@ -1,125 +1,161 @@
-//! The data files in a folder that `datasets` laid out.
+//! What a folder holds for a split: the files that `datasets` laid out, label files, or one other data file.
 
-use std::collections::BTreeSet;
 use std::iter::once;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 
-use super::{Record, Records};
+use super::label_files::LabelFiles;
+use super::splits::{Split, split_in};
 use crate::ReadOptions;
-use crate::columns::is_image_column;
+use crate::limits::FOLDER_ENTRIES;
+use crate::value::excerpt;
 
-/// Which part of a folder is meant, where it has several.
-#[derive(Clone, Copy)]
-pub enum Split {
-    Train,
-    Validation,
+const METADATA: [&str; 3] = ["metadata.jsonl", "metadata.csv", "metadata.parquet"];
+const EXTENSIONS: [&str; 10] = ["jsonl", "ndjson", "json", "csv", "tsv", "xlsx", "xlsm", "xls", "ods", "arrow"];
+/// These describe a data set, and hold no records.
+const DESCRIPTIONS: [&str; 4] = ["dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"];
+
+pub(super) enum Contents {
+    /// At least one.
+    DataFiles(Vec<PathBuf>),
+    LabelFiles(LabelFiles),
 }
 
-impl Split {
-    /// The split's names in file and folder names, in order of preference.
-    fn names(self) -> &'static [&'static str] {
-        match self {
-            Self::Train => &["train", "training"],
-            Self::Validation => &["validation", "valid", "val", "dev", "eval", "test"],
+/// A folder's entries that are not hidden, in order. Office marks an open workbook with a `~$` file beside it.
+struct Listing {
+    folder: PathBuf,
+    /// Each with its name in lower case.
+    entries: Vec<(String, PathBuf)>,
+}
+
+pub(super) fn contents(path: &Path, split: Split, options: &ReadOptions) -> Result<Contents> {
+    let unreadable = || format!("cannot read the folder {}", path.display());
+    let roots = [path.to_owned(), path.join("data")].into_iter().filter(|root| root.is_dir());
+    let roots = roots.map(Listing::new).collect::<Result<Vec<_>>>().with_context(unreadable)?;
+    let own = roots.iter().map(|root| root.subfolder(split)).collect::<Result<Vec<_>>>().with_context(unreadable)?;
+    for listing in roots.iter().zip(&own).flat_map(|(root, own)| once(root).chain(own)) {
+        let files = listing.of_datasets(split).with_context(|| format!("cannot read {}", listing.folder.display()))?;
+        if !files.is_empty() {
+            return Ok(Contents::DataFiles(files));
         }
     }
-}
-
-/// The files that hold a folder's `split`. If `path` is a file, it is the only one.
-pub(crate) fn data_files(path: &Path, split: Split) -> Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let with_subfolders =
-        |root: PathBuf| once(root.clone()).chain(split.names().iter().map(move |name| root.join(name)));
-    let folders = [path.to_owned(), path.join("data")].into_iter().flat_map(with_subfolders);
-    for folder in folders.filter(|folder| folder.is_dir()) {
-        let files = files_in(&folder, split).with_context(|| format!("cannot read {}", folder.display()))?;
-        if let Some(first) = files.first() {
-            let more = if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
-            log::info!("reading {}{more}", first.display());
-            return Ok(files);
+    // From here on a split's own subfolder comes first: a file beside it may only list the classes.
+    let mut undecided = Vec::new();
+    let listings = Vec::from_iter(own.iter().flatten().chain(&roots));
+    for listing in &listings {
+        let files = listing.other_data_files(split);
+        let is_named_as_data = |file: &&PathBuf| {
+            let name = name_of(file);
+            !name.ends_with(".json")
+                && (split_in(&name).is_some() || name.contains("annotation") || name.contains("label"))
+        };
+        if let [file] = Vec::from_iter(files.iter().filter(is_named_as_data))[..] {
+            return Ok(Contents::DataFiles(vec![file.clone()]));
+        }
+        if let Some(labels) = LabelFiles::inside(&listing.folder, split, options)? {
+            let mut passed_over = files.iter().filter(|file| !name_of(file).ends_with(".json"));
+            if let Some(file) = passed_over.next() {
+                log::warn!("reading the label files, and not {}; to read that, name the file itself", file.display());
+            }
+            return Ok(Contents::LabelFiles(labels));
+        }
+        if !files.is_empty() {
+            undecided = files;
+            break;
         }
     }
-    bail!(
-        "{} is a folder with no metadata.jsonl, metadata.csv or Parquet files for {:?}; name the data file itself",
-        path.display(),
-        split.names()[0]
-    )
-}
-
-/// Reads one of [`data_files`]. If it lists images in several splits' subfolders, only the rows of `split` are kept.
-pub(crate) fn read_split(file: &Path, split: Split, options: &ReadOptions) -> Result<Records<'static>> {
-    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    if !name_of(file).starts_with("metadata.")
-        || file.parent().and_then(|folder| split_name(&name_of(folder))).is_some()
-    {
-        return super::read(file, options);
+    // A lone JSON file may be a label too.
+    let is_settled = matches!(&undecided[..], [file] if !name_of(file).ends_with(".json"));
+    if !is_settled && let Some(labels) = LabelFiles::with_siblings(path, split, options)? {
+        return Ok(Contents::LabelFiles(labels));
     }
-    let records = super::read(file, options)?.map_while(Result::ok);
-    let splits = Vec::from_iter(records.map(|record| split_of(&record, options)));
-    let present = BTreeSet::from_iter(splits.iter().flatten().copied());
-    // A lone `valid` or `dev` among other folders is more likely a class of images than a split.
-    let has_held_out_part = splits.contains(&None) && present.iter().any(|name| ["test", "validation"].contains(name));
-    if present.len() < 2 && !has_held_out_part {
-        return super::read(file, options);
+    let path = path.display();
+    let names = Vec::from_iter(undecided.iter().map(|file| file.file_name().unwrap_or_default()));
+    match names.len() {
+        1 => Ok(Contents::DataFiles(undecided)),
+        2.. => bail!(
+            "{path} has several data files, {}, and no images of their names; name those that are meant, or set \
+             data.image_root if they are label files",
+            excerpt(format_args!("{names:?}"))
+        ),
+        0 => bail!(
+            "{path} is a folder with no data file for {:?}, and no image that has a .json or .txt of its name; name \
+             the data file itself",
+            split.names()[0]
+        ),
     }
-    // Images in no split's subfolder are trained on.
-    let takes_rest = matches!(split, Split::Train);
-    let chosen = split.names().iter().copied().find(|name| present.contains(name));
-    if chosen.is_none() && !(takes_rest && splits.contains(&None)) {
-        bail!("its images are in {present:?}, and none in {:?}; name the file itself to read all", split.names()[0]);
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// The part of state.json that lists the shards of `save_to_disk`. Its folder may also hold cached ones.
+#[derive(Deserialize)]
+struct SavedState {
+    _data_files: Vec<SavedShard>,
+}
+
+#[derive(Deserialize)]
+struct SavedShard {
+    filename: String,
+}
+
+impl Listing {
+    fn new(folder: PathBuf) -> Result<Self> {
+        let mut entries = Vec::new();
+        for entry in folder.read_dir()?.take(FOLDER_ENTRIES + 1) {
+            let path = entry?.path();
+            entries.push((name_of(&path), path));
+        }
+        ensure!(
+            entries.len() <= FOLDER_ENTRIES,
+            "it has more than the limit of {FOLDER_ENTRIES} files; name the data file"
+        );
+        entries.retain(|(name, _)| !name.starts_with(['.', '~']));
+        entries.sort();
+        Ok(Self { folder, entries })
     }
-    let is_kept =
-        Vec::from_iter(splits.iter().map(|&split| if split.is_some() { split == chosen } else { takes_rest }));
-    let count = is_kept.iter().filter(|kept| **kept).count();
-    let name = chosen.unwrap_or("train");
-    log::info!("taking the {count} of its {} records that are for {name:?}", splits.len());
-    let mut is_kept = is_kept.into_iter();
-    Ok(Box::new(super::read(file, options)?.filter(move |_| is_kept.next().unwrap_or(true))))
-}
 
-/// The split whose subfolder holds the record's first image.
-fn split_of(record: &Record, options: &ReadOptions) -> Option<&'static str> {
-    let columns = record.value.as_ref().ok()?.members().iter().filter(|(name, _)| is_image_column(name, options));
-    let mut paths = columns.filter_map(|(_, value)| value.items().first().unwrap_or(value).as_text());
-    let path = paths.find(|path| path.contains(['/', '\\']) && !path.contains(':') && !path.starts_with('/'))?;
-    path.rsplit_once(['/', '\\'])?.0.split(['/', '\\']).find_map(split_name)
-}
+    fn pick(&self, test: impl Fn(&str) -> bool) -> Vec<PathBuf> {
+        self.entries.iter().filter(|(name, _)| test(name)).map(|(_, path)| path.clone()).collect()
+    }
 
-/// The split that a folder's name stands for, such as `train` for `Train2017`.
-fn split_name(folder: &str) -> Option<&'static str> {
-    let word = folder.trim_matches(|letter: char| !letter.is_alphabetic());
-    let names = [Split::Train, Split::Validation].into_iter().flat_map(Split::names);
-    names.copied().find(|name| word.eq_ignore_ascii_case(name))
-}
+    fn subfolder(&self, split: Split) -> Result<Option<Self>> {
+        let mut folders = split.names().iter().flat_map(|word| self.pick(|name| name == *word));
+        folders.find(|folder| folder.is_dir()).map(Self::new).transpose()
+    }
 
-fn files_in(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in folder.read_dir()? {
-        let entry = entry?;
-        let name = entry.file_name().to_string_lossy().to_lowercase();
-        if (name.starts_with("metadata.") || name.ends_with(".parquet")) && !name.starts_with('.') {
-            files.push((name, entry.path()));
+    /// The files among `files` whose names have the split's. If no name has any split's, they all count.
+    fn of_split(files: Vec<PathBuf>, split: Split) -> Vec<PathBuf> {
+        let words = Vec::from_iter(files.iter().map(|file| split_in(&name_of(file))));
+        let chosen = split.names().iter().copied().find(|name| words.contains(&Some(name)));
+        if chosen.is_none() && words.iter().any(Option::is_some) {
+            return Vec::new();
+        }
+        files.into_iter().zip(words).filter(|(_, word)| *word == chosen).map(|(file, _)| file).collect()
+    }
+
+    /// The shards of `save_to_disk`, an image folder's metadata file, or Parquet shards.
+    fn of_datasets(&self, split: Split) -> Result<Vec<PathBuf>> {
+        let state = self.folder.join("state.json");
+        if state.is_file() && !self.pick(|name| name.ends_with(".arrow")).is_empty() {
+            let SavedState { _data_files: shards } = vlft_weights::files::read_json(&state)?;
+            return Ok(shards.iter().map(|shard| self.folder.join(&shard.filename)).collect());
+        }
+        match self.pick(|name| METADATA.contains(&name)) {
+            files if files.is_empty() => Ok(Self::of_split(self.pick(|name| name.ends_with(".parquet")), split)),
+            files if files.len() == 1 => Ok(files),
+            _ => bail!("it has several metadata files; name one of them"),
         }
     }
-    files.sort();
-    let pick = |test: &dyn Fn(&str) -> bool| {
-        Vec::from_iter(files.iter().filter(|(name, _)| test(name)).map(|(_, path)| path.clone()))
-    };
-    match &pick(&|name| ["metadata.jsonl", "metadata.csv", "metadata.parquet"].contains(&name))[..] {
-        [] => {}
-        [only] => return Ok(vec![only.clone()]),
-        _ => bail!("it has several metadata files; name one of them"),
+
+    fn other_data_files(&self, split: Split) -> Vec<PathBuf> {
+        let files = self.pick(|name| {
+            name.rsplit_once('.').is_some_and(|(_, end)| EXTENSIONS.contains(&end)) && !DESCRIPTIONS.contains(&name)
+        });
+        Self::of_split(files, split)
     }
-    let shards_of = |word: &str| {
-        pick(&|name| name.ends_with(".parquet") && name.split(|c: char| !c.is_alphabetic()).any(|part| part == word))
-    };
-    let shards = |split: Split| split.names().iter().map(|name| shards_of(name)).find(|shards| !shards.is_empty());
-    Ok(match (shards(Split::Train), shards(Split::Validation)) {
-        (None, None) => pick(&|name| name.ends_with(".parquet")),
-        _ => shards(split).unwrap_or_default(),
-    })
 }

@@ -7,26 +7,44 @@ use std::io::Read;
 
 use anyhow::{Result, anyhow, bail};
 
+use super::data_file::{Record, Records, stream};
 use super::scanner::{RecordText, Scanner};
-use super::{Record, Records};
-use crate::value::{Nesting, Value};
+use super::wrapper::keyed_records;
+use crate::ReadOptions;
+use crate::columns::refuse_table;
+use crate::value::{Nesting, Value, excerpt};
 
-struct Reader<'a> {
-    scanner: Scanner<'a>,
+struct Reader {
+    scanner: Scanner,
+    options: ReadOptions,
     is_in_array: bool,
+    /// The array is inside an object, whose rest is not read.
+    is_wrapped: bool,
     record_count: usize,
     /// The line on which the previous record began.
     last_line: usize,
+    /// The records of a file that is one object, with a key for each.
+    keyed: std::vec::IntoIter<(String, Value)>,
 }
 
-pub(super) fn read<'a>(source: Box<dyn Read + 'a>) -> Result<Records<'a>> {
-    let mut reader = Reader { scanner: Scanner::new(source), is_in_array: false, record_count: 0, last_line: 0 };
+/// `list` is the offset of the records' array, if that is inside an object.
+pub(super) fn read(source: Box<dyn Read>, list: Option<u64>, options: &ReadOptions) -> Result<Records> {
+    let mut reader = Reader {
+        scanner: Scanner::new(source),
+        options: options.clone(),
+        is_in_array: false,
+        is_wrapped: list.is_some(),
+        record_count: 0,
+        last_line: 0,
+        keyed: Default::default(),
+    };
+    while reader.scanner.offset < list.unwrap_or(0) && reader.scanner.take()?.is_some() {}
     reader.skip_gap()?;
     reader.is_in_array = reader.scanner.take_if(|byte| byte == b'[')?;
-    Ok(super::stream(move || reader.next_record()))
+    Ok(stream(move || reader.next_record()))
 }
 
-impl Reader<'_> {
+impl Reader {
     /// Skips white space, commas, and the byte order marks that concatenated files have between records.
     fn skip_gap(&mut self) -> Result<()> {
         let is_gap = |byte: u8| byte.is_ascii_whitespace() || ",\u{feff}".as_bytes().contains(&byte);
@@ -35,13 +53,16 @@ impl Reader<'_> {
     }
 
     fn next_record(&mut self) -> Result<Option<Record>> {
+        if let Some((key, value)) = self.keyed.next() {
+            return Ok(Some(Record { place: format!(", key {:?}", excerpt(key)), value: Ok(value) }));
+        }
         self.skip_gap()?;
         if self.is_in_array && self.scanner.take_if(|byte| byte == b']')? {
             self.is_in_array = false;
             self.skip_gap()?;
         }
         let line = self.scanner.line;
-        if self.scanner.peek()?.is_none() {
+        if self.scanner.peek()?.is_none() || (self.is_wrapped && !self.is_in_array) {
             return if self.is_in_array { bail!("the array has no end; the file is cut short") } else { Ok(None) };
         }
         let (text, nesting) = self.cut()?;
@@ -53,9 +74,22 @@ impl Reader<'_> {
         let shares_line = std::mem::replace(&mut self.last_line, line) == line;
         let place = if shares_line { format!(":{line}, record {}", self.record_count) } else { format!(":{line}") };
         let mut value = parse(text, line);
-        if self.record_count == 1 && !self.is_in_array && nesting.check_limits().is_err() {
-            value =
-                value.map_err(|cause| anyhow!("{cause:#}. If it wraps the records, save their list alone as the file"));
+        if self.record_count == 1 && !self.is_in_array {
+            self.skip_gap()?;
+            match value {
+                Err(cause) if nesting.check_limits().is_err() => {
+                    value =
+                        Err(anyhow!("{cause:#}. If it holds many records, save them as a list, or one on each line"));
+                }
+                Ok(ref whole) if self.scanner.peek()?.is_none() => {
+                    refuse_table(whole.members(), true, &self.options)?;
+                    if let Some(records) = keyed_records(whole, &self.options) {
+                        self.keyed = records.into_iter();
+                        return self.next_record();
+                    }
+                }
+                _ => {}
+            }
         }
         Ok(Some(Record { place, value }))
     }

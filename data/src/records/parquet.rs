@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +12,8 @@ use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
-use super::{Record, Records};
-use crate::columns::is_answer_column;
+use super::data_file::{DataFile, Record, Records, stream};
+use crate::columns::{is_answer_column, is_messages_column};
 use crate::conversation::is_list_of_messages;
 use crate::limits::{MIB, NESTING, RECORD_BYTES, RECORD_VALUES};
 use crate::value::{Value, excerpt};
@@ -39,17 +39,25 @@ enum ColumnType {
 /// Keyed by the column's path, as [`joined`] builds it.
 type ColumnTypes = HashMap<String, ColumnType>;
 
-fn open(path: &Path) -> Result<SerializedFileReader<File>> {
-    let file = File::open(path)?;
+/// `path` and `format` are those of the file that the user named, of which `file` may be a conversion.
+pub(super) fn open(file: File, path: &Path, format: &'static str, options: &ReadOptions) -> Result<DataFile> {
+    check_sizes(&file)?;
+    let own_path = path.to_owned();
+    let options = options.clone();
+    Ok(DataFile::new(path, format, move || read(&file, own_path.clone(), options.clone())))
+}
+
+fn reader(file: &File) -> Result<SerializedFileReader<File>> {
+    let file = file.try_clone()?;
     panics::catch(|| Ok(SerializedFileReader::new(file)?))
         .context("this Parquet file is cut short or damaged; copy or write it again")
 }
 
 /// Decodes all rows in a child process, and checks their sizes. A damaged row is left for [`read`] to report.
-fn check_sizes(path: &Path) -> Result<()> {
+fn check_sizes(file: &File) -> Result<()> {
     let remedy = "write the file again with smaller rows and row groups, and keep large images in files";
-    isolation::run(path.metadata()?.len() as usize, remedy, |_| {
-        let mut rows = open(path)?.into_iter().with_batch_size(ROWS_AHEAD);
+    isolation::run(file.metadata()?.len() as usize, remedy, |_| {
+        let mut rows = reader(file)?.into_iter().with_batch_size(ROWS_AHEAD);
         let rows = std::iter::from_fn(|| panics::catch(|| Ok(rows.next().transpose()?)).ok()?);
         for (row, number) in rows.zip(1..) {
             let mut size = RowSize::default();
@@ -106,30 +114,30 @@ fn column_types(metadata: &FileMetaData) -> Result<ColumnTypes> {
     Ok(types)
 }
 
-pub(super) fn read(file: &Path, options: &ReadOptions) -> Result<Records<'static>> {
-    check_sizes(file)?;
-    let reader = open(file)?;
+fn read(file: &File, path: PathBuf, options: ReadOptions) -> Result<Records> {
+    let reader = reader(file)?;
     let types = column_types(reader.metadata().file_metadata())?;
-    let file = file.to_owned();
-    let options = options.clone();
+    let mut columns = reader.metadata().file_metadata().schema().get_fields().iter().map(|column| column.name());
+    // Without such a column, each plain one may be a field of the answer.
+    let has_answer = columns.any(|name| is_answer_column(name, &options) || is_messages_column(name, &options));
     let mut rows = reader.into_iter().with_batch_size(ROWS_AHEAD);
     let mut number = 0;
-    Ok(super::stream(move || {
+    Ok(stream(move || {
         number += 1;
-        let row = panics::catch(|| Ok(rows.next().transpose()?)).with_context(|| {
-            format!(
-                "cannot read row {number}; write the file again, with Snappy, gzip, LZ4, Zstandard or no compression"
-            )
-        })?;
+        let row = panics::catch(|| Ok(rows.next().transpose()?))
+            .with_context(|| format!("cannot read row {number}; copy or write the file again"))?;
         let Some(row) = row else { return Ok(None) };
-        let answers = row.get_column_iter().filter(|(column, _)| is_answer_column(column, &options));
+        let answers = row.get_column_iter().filter(|(column, field)| {
+            is_answer_column(column, &options)
+                || !(has_answer || matches!(field, Field::Group(_) | Field::ListInternal(_)))
+        });
         let respelled = answers.filter(|(column, field)| may_be_respelled(field, &joined("", column), &types));
         let respelled = Vec::from_iter(respelled.map(|(column, _)| column.clone()));
         let value = value(&Field::Group(row), "", &types);
         if let Ok(record) = &value
             && let Some(column) = respelled.iter().find(|column| is_plain_answer(record.get(column)))
         {
-            warn_of_respelling(&file, column, record.get(column));
+            warn_of_respelling(&path, column, record.get(column));
         }
         Ok(Some(Record { place: format!(", row {number}"), value }))
     }))
@@ -143,10 +151,11 @@ fn nanos_per(unit: &TimeUnit) -> i128 {
     }
 }
 
-/// Collects the `ClassLabel`s in `datasets`' features. A list is `[feature]` or `{"feature": …, "_type": …}`.
+/// Collects the `ClassLabel`s and `Json`s in `datasets`' features. A list is `[feature]` or `{"feature": …, "_type": …}`.
 fn find_labels(feature: &Value, path: &str, types: &mut ColumnTypes) {
     match (feature, feature.get("_type").as_text(), feature.get("names")) {
         (_, Some("ClassLabel"), Value::List(names)) => _ = types.insert(path.into(), ColumnType::Labels(names.clone())),
+        (_, Some("Json"), _) => _ = types.insert(path.into(), ColumnType::Json),
         (_, Some(_), _) => find_labels(feature.get("feature"), path, types),
         (Value::List(items), ..) => items.iter().for_each(|item| find_labels(item, path, types)),
         _ => feature.members().iter().for_each(|(name, member)| find_labels(member, &joined(path, name), types)),

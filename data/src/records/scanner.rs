@@ -7,14 +7,21 @@ use anyhow::{Result, anyhow, ensure};
 use crate::limits::{MIB, RECORD_BYTES};
 
 /// Returns `\n` for each of the line ends `\n`, `\r\n` and `\r`.
-pub(super) struct Scanner<'a> {
-    reader: BufReader<Box<dyn Read + 'a>>,
+pub(super) struct Scanner {
+    reader: BufReader<Box<dyn Read>>,
     pub(super) line: usize,
+    /// The number of bytes that have been taken.
+    pub(super) offset: u64,
 }
 
-impl<'a> Scanner<'a> {
-    pub(super) fn new(source: Box<dyn Read + 'a>) -> Self {
-        Self { reader: BufReader::new(source), line: 1 }
+impl Scanner {
+    pub(super) fn new(source: Box<dyn Read>) -> Self {
+        Self { reader: BufReader::new(source), line: 1, offset: 0 }
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.reader.consume(bytes);
+        self.offset += bytes as u64;
     }
 
     pub(super) fn peek(&mut self) -> io::Result<Option<u8>> {
@@ -23,9 +30,9 @@ impl<'a> Scanner<'a> {
 
     pub(super) fn take(&mut self) -> io::Result<Option<u8>> {
         let Some(&byte) = self.reader.fill_buf()?.first() else { return Ok(None) };
-        self.reader.consume(1);
+        self.consume(1);
         if byte == b'\r' && self.reader.fill_buf()?.starts_with(b"\n") {
-            self.reader.consume(1);
+            self.consume(1);
         }
         let is_line_end = matches!(byte, b'\r' | b'\n');
         self.line += usize::from(is_line_end);
@@ -37,7 +44,7 @@ impl<'a> Scanner<'a> {
         let bytes = self.reader.buffer();
         let length = bytes.iter().position(|byte| matches!(byte, b'"' | b'\\' | b'\r' | b'\n')).unwrap_or(bytes.len());
         text.extend(&bytes[..length]);
-        self.reader.consume(length);
+        self.consume(length);
     }
 
     pub(super) fn take_if(&mut self, test: impl Fn(u8) -> bool) -> io::Result<bool> {

@@ -1,23 +1,20 @@
 //! CSV and TSV. The `csv` crate accepts a stray or missing quote without an error, which would join or cut answers.
 
-use std::cmp::Reverse;
 use std::io::{Cursor, Read};
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::data_file::{Record, Records, stream};
+use super::header;
 use super::scanner::{RecordText, Scanner};
-use super::{Record, Records};
 use crate::ReadOptions;
-use crate::columns::{is_known_column, is_messages_column};
-use crate::image::Source;
 use crate::limits::RECORD_VALUES;
-use crate::value::{Value, excerpt};
+use crate::value::Value;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// The header must lie within this many bytes and rows of the file's start.
+/// The header must lie within this many bytes of the file's start.
 const START_BYTES: u64 = 1 << 16;
-const START_ROWS: usize = 50;
 
 struct Cell {
     text: String,
@@ -29,8 +26,8 @@ struct Row {
     cells: Result<Vec<Cell>>,
 }
 
-struct Rows<'a> {
-    scanner: Scanner<'a>,
+struct Rows {
+    scanner: Scanner,
     separator: u8,
 }
 
@@ -42,7 +39,7 @@ struct Header {
     is_padded: bool,
 }
 
-pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) -> Result<Records<'a>> {
+pub(super) fn read(mut source: Box<dyn Read>, options: &ReadOptions) -> Result<Records> {
     let mut start = Vec::new();
     source.by_ref().take(START_BYTES).read_to_end(&mut start)?;
     let header = find_header(&start, options)?;
@@ -51,7 +48,7 @@ pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) ->
     for _ in 0..=header.rows_above {
         rows.next_row()?;
     }
-    Ok(super::stream(move || {
+    Ok(stream(move || {
         while let Some(Row { line, cells }) = rows.next_row()? {
             if !cells.as_ref().is_ok_and(|cells| cells.iter().all(Cell::is_blank)) {
                 let value = cells.and_then(|cells| header.record(cells));
@@ -62,36 +59,21 @@ pub(super) fn read<'a>(mut source: Box<dyn Read + 'a>, options: &ReadOptions) ->
     }))
 }
 
-/// The header is the first row that names two known columns, or else the first that names one, under any separator.
-/// A row that names an image is a record, whatever its other cells say.
+/// The likeliest header under any separator.
 fn find_header(start: &[u8], options: &ReadOptions) -> Result<Header> {
-    let mut candidates = Vec::new();
-    for separator in SEPARATORS {
-        let mut rows = Rows { scanner: Scanner::new(Box::new(start)), separator };
-        let mut widest = 0;
-        for (above, row) in std::iter::from_fn(|| rows.next_row().ok()?).take(START_ROWS).enumerate() {
-            let cells = row.cells.unwrap_or_default();
-            let known = cells.iter().filter(|cell| is_known_column(&cell.text, options)).count();
-            let width = cells.iter().filter(|cell| !cell.is_blank()).count();
-            // One known name in a row that is no wider than an earlier row is a cell's text, such as the answer "Text".
-            // A messages column is the exception, as a sheet needs no other.
-            let is_lone = known == 1 && !cells.iter().any(|cell| is_messages_column(&cell.text, options));
-            let is_record = (is_lone && width > 1 && width <= widest)
-                || cells.iter().any(|cell| Source::is_image(&Value::Text(cell.text.clone())));
-            widest = widest.max(width);
-            if known > 0 && !is_record {
-                let rank = (Reverse(known.min(2)), above, Reverse(cells.len()));
-                candidates.push((rank, Header::new(&cells, separator, above)));
-            }
-        }
-    }
-    candidates.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, header)| header).with_context(|| {
-        format!(
-            "no row names the columns (the first is {:?}); add a header such as image_path,text, or set \
-             data.image_column and data.answer_column",
-            excerpt(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default())
-        )
-    })
+    let candidates = SEPARATORS.into_iter().filter_map(|separator| {
+        let mut rows = Rows { scanner: Scanner::new(Box::new(Cursor::new(start.to_vec()))), separator };
+        let rows = std::iter::from_fn(|| rows.next_row().ok()?).take(header::START_ROWS);
+        let rows = Vec::from_iter(rows.map(|row| row.cells.unwrap_or_default()));
+        let texts =
+            Vec::from_iter(rows.iter().map(|cells| Vec::from_iter(cells.iter().map(|cell| cell.text.as_str()))));
+        let rank = header::find(&texts, options)?;
+        let rows_above = rank.index;
+        let is_padded = rows[rows_above].iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
+        Some((rank, Header { names: header::names(&texts[rows_above]), separator, rows_above, is_padded }))
+    });
+    let best = candidates.min_by(|(a, _), (b, _)| a.cmp(b)).map(|(_, header)| header);
+    best.ok_or_else(|| header::missing(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default()))
 }
 
 impl Cell {
@@ -101,13 +83,6 @@ impl Cell {
 }
 
 impl Header {
-    fn new(cells: &[Cell], separator: u8, rows_above: usize) -> Self {
-        let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
-        let is_padded = cells.iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
-        let names = cells[..named].iter().map(|cell| cell.text.trim().to_owned()).collect();
-        Self { names, separator, rows_above, is_padded }
-    }
-
     fn record(&self, cells: Vec<Cell>) -> Result<Value> {
         ensure!(
             cells.iter().skip(self.names.len()).all(Cell::is_blank),
@@ -116,12 +91,11 @@ impl Header {
             self.names.len()
         );
         let text = |cell: Cell| if self.is_padded && !cell.is_quoted { cell.text.trim().to_owned() } else { cell.text };
-        let texts = cells.into_iter().map(text).chain(std::iter::repeat(String::new()));
-        Ok(Value::Object(self.names.iter().cloned().zip(texts.map(Value::Text)).collect()))
+        Ok(header::record(&self.names, cells.into_iter().map(text)))
     }
 }
 
-impl Rows<'_> {
+impl Rows {
     fn next_row(&mut self) -> Result<Option<Row>> {
         if self.scanner.peek()?.is_none() {
             return Ok(None);

@@ -84,6 +84,22 @@ impl DataFolder {
         path
     }
 
+    /// Copies one of the folder's three images.
+    pub(crate) fn copy(&self, image: &str, to: &str) {
+        self.write(to, fs::read(self.path(image)).unwrap());
+    }
+
+    /// The digest of a JSONL file of these images and answers.
+    pub(crate) fn twin(&self, examples: &[(&str, &str)]) -> String {
+        let records = examples.iter().map(|(image, text)| json!({"image_path": self.path(image), "text": text}));
+        let path = self.write("twin/twin.jsonl", lines(records));
+        let options = ReadOptions { prompt: self.options.prompt.clone(), ..ReadOptions::default() };
+        let (dataset, faults) = Dataset::read(&path, Split::Train, &options, &PROCESSOR).unwrap();
+        assert_eq!((dataset.len(), faults.count()), (examples.len(), 0));
+        fs::remove_file(path).unwrap();
+        dataset.digest()
+    }
+
     pub(crate) fn try_read(&self, path: &Path, split: Split) -> Result<(Dataset, Faults)> {
         Dataset::read(path, split, &self.options, &PROCESSOR)
     }
@@ -118,6 +134,13 @@ impl DataFolder {
         shorter.iter().fold(text, |text, (long, short)| text.replace(long, short))
     }
 
+    /// The last answer of each example.
+    #[track_caller]
+    pub(crate) fn answers(&self, path: &Path) -> Vec<String> {
+        let examples = self.read(path, Split::Train).examples;
+        examples.iter().map(|example| PROCESSOR.text(&PROCESSOR.question(example).unwrap().answer).unwrap()).collect()
+    }
+
     /// The bad records, or what is wrong with the whole file.
     pub(crate) fn faults(&self, path: &Path) -> String {
         match self.try_read(path, Split::Train) {
@@ -134,6 +157,10 @@ impl DataFolder {
 
 pub(crate) fn chat(question: impl Into<Value>, answer: impl Into<Value>) -> Value {
     json!([{"role": "user", "content": question.into()}, {"role": "assistant", "content": answer.into()}])
+}
+
+pub(crate) fn lines(records: impl IntoIterator<Item = Value>) -> String {
+    records.into_iter().map(|record| format!("{record}\n")).collect()
 }
 
 pub(crate) fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {

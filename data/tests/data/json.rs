@@ -146,10 +146,10 @@ fn a_record_past_a_limit_is_refused() {
 #[test]
 fn other_kinds_of_file_are_named() {
     let data = DataFolder::new();
-    data.refuses("a.xlsx", b"PK\x03\x04\x14\0", &["a.xlsx", "save the sheet as CSV"]);
+    data.refuses("a.xlsx", b"PK\x03\x04\x14\0", &["a.xlsx", "damaged", "save the sheet as CSV"]);
     data.refuses("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", &["save the sheet as CSV"]);
     data.refuses("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x24", &["compressed"]);
-    data.refuses("a.arrow", b"ARROW1\0\0", &["to_parquet"]);
+    data.refuses("a.arrow", b"ARROW1\0\0", &["Arrow file is cut short"]);
     data.refuses("a.jsonl.gz", b"\x1f\x8b\x08\0", &["compressed"]);
     data.refuses("a.jsonl", b"\xff\xfe\0\0{\0\0\0", &["UTF-32"]);
     data.refuses("a.parquet", "version https://git-lfs.github.com/spec/v1\n", &["git lfs pull"]);
@@ -166,10 +166,47 @@ fn pythons_nan_is_a_missing_value() {
 }
 
 #[test]
-fn records_inside_an_object_are_told_to_come_out() {
+fn records_inside_an_object_are_read() {
     let data = DataFolder::new();
-    let wrapped = |count| format!("{{\"version\": 1, \"data\": [{}]}}", vec![SECOND; count].join(","));
-    data.refuses("a.json", wrapped(2), &["inside \"data\"", "save their list alone"]);
-    data.refuses("a.json", wrapped(60_000), &["save their list alone"]);
-    data.refuses("a.json", r#"{"scan": "0.png", "lines": [{"text": "a"}]}"#, &["data.answer_column"]);
+    let twin = data.digest("twin.jsonl", format!("{FIRST}\n{SECOND}"));
+    for wrapper in [
+        r#"{"data": [@]}"#,
+        "{\n\"version\": \"[1\", \"info\": {\"path\": \"x\"},\n\"items\": [\n@\n],\n\"classes\": [\"a\"]\n}\n",
+        r#"{"dataset": {"name": "a", "rows": [@]}, "count": 2}"#,
+        r#"{"test": [{"image": "2.png", "text": "a"}], "train": [@]}"#,
+    ] {
+        assert_eq!(data.digest("a.json", wrapper.replace('@', &format!("{FIRST},\n{SECOND}"))), twin, "{wrapper}");
+    }
+    assert_eq!(data.digest("a.json", format!(r#"{{"17": {FIRST}, "18": {SECOND}}}"#)), twin);
+    assert_eq!(
+        data.digest("a.json", r#"{"0.png": {"total":1.50}, "1.png": "b"}"#),
+        data.twin(&[("0.png", r#"{"total": 1.50}"#), ("1.png", "b")])
+    );
+    // The list is not held to a record's limits.
+    let long = format!(r#"{{"image": "0.png", "text": "a", "boxes": [{}1]}}"#, "1,".repeat(60_000));
+    assert_eq!(data.read(&data.write("a.json", format!(r#"{{"data": [{long}, {long}]}}"#)), Split::Train).len(), 2);
+    data.refuses("a.json", format!("{{\"data\": [\n{FIRST},\n7]}}"), &["a.json:3: this is not a JSON object"]);
+}
+
+#[test]
+fn an_object_that_is_no_plain_wrapper_is_refused() {
+    let data = DataFolder::new();
+    for (file, cause) in [
+        (r#"{"a": [@], "b": [@]}"#, "records under [\"a\", \"b\"]"),
+        (r#"{"test": [@]}"#, "none or several of those are \"train\""),
+        (r#"{"data": [@, "#, "cut short"),
+        ("{\"data\": [@]}\n{\"data\": [@]}", "the records are inside \"data\""),
+        (r#"{"prompt": "Who?", "data": [@]}"#, "data.answer_column"),
+        (r#"{"scan": "0.png", "lines": [{"text": "a"}]}"#, "data.answer_column"),
+        (r#"{"scan": "0.png", "qa": [{"question": "a", "answer": "b"}]}"#, "\"scan\""),
+        (r#"{"images": [{"id": 1, "file_name": "0.png"}], "annotations": [{"bbox": [1]}, {}]}"#, "a record needs"),
+        (r#"{"images": ["0.png", "1.png"], "text": [{"a": 1}, {"a": 2}]}"#, "table of columns"),
+        (r#"{"image": {"0": "0.png", "1": "1.png"}, "text": {"0": "a", "1": "b"}}"#, "table of columns"),
+        (r#"{"file_name": ["0.png", "1.png"], "shop": ["a", "b"]}"#, "table of columns"),
+        ("@\n{\"image\": [\"0.png\", \"1.png\"], \"text\": [1, 2]}", "a.json:2: this is a table of columns"),
+    ] {
+        data.refuses("a.json", file.replace('@', SECOND), &[cause]);
+    }
+    let pages = r#"{"images": ["0.png", "1.png"], "text": [{"a": 1}, {"a": 2}]}"#;
+    assert!(data.shown(format!("{pages}\n{pages}")).ends_with("▣▣Read.\nassistant\n⟦[{\"a\": 1}, {\"a\": 2}]⟧"));
 }

@@ -20,11 +20,12 @@ fn each_layout_gives_the_twins_example() {
     let base64 = BASE64_STANDARD.encode(&bytes);
     let open_ai =
         |url: &str| json!({"messages": chat(json!([{"type": "image_url", "image_url": {"url": url}}, text]), "Yes")});
+    let parts = |image: Value| json!({"messages": chat(json!([image, text]), "Yes")});
     let turns = chat("Read.", "Yes");
     let yes = json!([{"type": "text", "text": "Yes"}]);
     let records = [
         json!({"messages": turns, "image": "0.png"}),
-        json!({"messages": chat(json!([{"type": "image"}, text]), yes), "images": ["0.png"]}),
+        json!({"messages": chat(json!([{"type": "image"}, text]), yes.clone()), "images": ["0.png"]}),
         json!({"messages": chat(json!([{"image": "0.png"}, {"text": "Read."}]), json!([{"text": "Yes"}]))}),
         json!({"messages": chat(json!([{"type": "input_image", "image_url": "0.png"}, text]), "Yes")}),
         open_ai("0.png"),
@@ -39,6 +40,29 @@ fn each_layout_gives_the_twins_example() {
         json!({"file_name": "scans\\caf\u{e9} 1.png", "caption": "Yes"}),
         json!({"image": " scans/cafe\u{301} 1.png", "text": "Yes"}),
         json!({"image": base64, "text": "Yes"}),
+        parts(json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64}})),
+        parts(json!({"type": "image", "source": {"type": "url", "url": "0.png"}})),
+        parts(json!({"image": {"format": "png", "source": {"bytes": base64}}})),
+        parts(json!({"type": "file", "file": {"filename": "a", "file_data": format!("data:;base64,{base64}")}})),
+        json!({"contents": [
+            {"role": "user", "parts": [{"inline_data": {"mime_type": "image/png", "data": base64}}, {"text": "Read."}]},
+            {"role": "model", "parts": [{"text": "Yes"}]}]}),
+        json!({"messages": chat(json!([{"type": "image"}, text]).to_string(), yes.to_string()), "image": "0.png"}),
+        json!({"messages": chat("Read.", yes.to_string()), "image": "0.png"}),
+        json!({"question": json!([{"image": "0.png"}, {"text": "Read."}]).to_string(), "answer": "Yes"}),
+        json!({"image": "0.png", "conversation": [{"human": "Read.", "assistant": "Yes"}]}),
+        json!({"image": "0.png", "conversation": [{"system": "", "input": "<image>Read.", "output": "Yes"}]}),
+        json!({"image": "0.png", "conversations": [["Read.", "Yes"]]}),
+        json!({"qa": json!([{"question": "Read.", "answer": "Yes", "image": "0.png"}]).to_string()}),
+        json!({"image": "0.png", "prefix": "Read.", "suffix": "Yes"}),
+        json!({"image": "0.png", "text": ["Yes"]}),
+        json!({"image": "0.png", "human": "Read.", "assistant": "Yes"}),
+        json!({"texts": [{"image": "0.png", "user": "Read.", "assistant": "Yes"}]}),
+        json!({"image": "0.png", "answers": ["Yes", "Yes"]}),
+        json!({"image": "0.png", "answers": "[\"Yes\"]"}),
+        json!({"image": "0.png", "answers": [{"answer": "Yes", "answer_id": 1}]}),
+        json!({"image": "0.png", "answer": "Yes", "answers": ["No"]}),
+        json!({"image": "0.png", "ground_truth": r#"{"gt_parses": [{"question": "Read.", "answer": "Yes"}]}"#}),
         json!({"image_path": "0.png", "images": ["1.png"], "text": "Yes", "answer": "No", "question": "Date?"}),
     ];
     let twin = json!({"image_path": "0.png", "text": "Yes"});
@@ -57,6 +81,15 @@ fn system_history_and_a_prompts_turns_take_their_places() {
         data.shown(json!({"conversations": share_gpt("a"), "system": "S"})),
         "system\nS\nuser\na\nassistant\n⟦Yes⟧"
     );
+    for history in [json!([["a", "b"]]), json!("[[\"a\", \"b\"]]"), chat("a", "b"), json!([{"user": "a", "bot": "b"}])]
+    {
+        let record = json!({"System Prompt": "S", "history": history, "query": "c", "response": "d", "image": "0.png"});
+        assert_eq!(data.shown(record), "system\nS\nuser\n▣a\nassistant\n⟦b⟧\nuser\nc\nassistant\n⟦d⟧");
+    }
+    let native = json!({"system": "S", "image_path": "0.png", "text": "a", "history": "A smoker"});
+    assert_eq!(data.shown(native), "system\nS\nuser\n▣Read.\nassistant\n⟦a⟧");
+    let pairs = json!({"texts": [{"system": "S", "user": "a", "assistant": "b"}, {"user": "c", "assistant": "d"}]});
+    assert_eq!(data.shown(pairs), "system\nS\nuser\na\nassistant\n⟦b⟧\nuser\nc\nassistant\n⟦d⟧");
     let earlier = chat("a", "b");
     let last = chat("c", "d");
     let completion = json!({"prompt": [earlier[0], earlier[1], last[0]], "completion": [last[1]]});
@@ -132,6 +165,20 @@ fn what_cannot_be_trained_as_it_is_meant_is_refused() {
         (json!({"prompt": "a", "completion": "b", "label": false}), "marked as a bad one"),
         (json!({"prompt": "a", "chosen": "b", "rejected": "c"}), "a record needs"),
         (json!({"image": "0.png", "answer": ["a", "b"]}), "one answer or several"),
+        (json!({"image": "0.png", "answers": ["a", "b"]}), "answers that differ"),
+        (json!({"image": "0.png", "answers": {"text": ["a"], "answer_start": [1]}}), "not a list of strings"),
+        (json!({"image": "0.png", "chosen": "b", "rejected": "c"}), "a record needs"),
+        (json!({"image": "0.png", "question": "a", "id": 1, "solution": "c"}), "a record needs"),
+        (json!({"image": "0.png", "text": {"gt_parses": [{"a": 1}, {"a": 2}]}}), "several answers"),
+        (json!({"image": "0.png", "text": "{'a': None}"}), "json.dumps"),
+        (json!({"image": "0.png", "answers": "['a']"}), "json.dumps"),
+        (json!({"image": "0.png", "messages": chat("a", "[{'a': 1}]")}), "json.dumps"),
+        (json!({"messages": chat("[{'type': 'image', 'image': '0.png'}]", "b")}), "json.dumps"),
+        (json!({"image": "0.png", "query": "Find <ref-object>", "response": "b", "objects": "[1]"}), "\"objects\""),
+        (json!({"messages": turns, "history": [["a", "b"]]}), "\"history\" stands beside"),
+        (json!({"texts": [{"user": "a", "assistant": "b", "loss": false}]}), "remove \"loss\""),
+        (json!({"image": "0.png", "image_back": "1.png", "text": "a"}), "\"image_back\" names another image"),
+        (json!({"messages": chat("<img>0.png</img>", "b"), "image": "1.png"}), "\"image\" names another image"),
         (json!({"image": "0.png", "answer": null}), "is empty"),
         (json!({"text": "a"}), "no image"),
         (json!({"image": "data:image/png;base64,a", "text": "a"}), "base64"),
@@ -172,7 +219,7 @@ fn what_a_message_says_beside_its_content_is_not_passed_over() {
         (0, "attachment", json!(["0.png"]), "\"messages.attachment\" looks like an image"),
         (0, "photo", json!(17), "\"messages.photo\" looks like an image"),
         (0, "videos", json!(["a.mp4"]), "does not train on \"videos\""),
-        (0, "content", json!([{"text": "<img>0.png</img>"}]), "make it an image part"),
+        (0, "content", json!([{"type": "text", "text": "a", "image": "0.png"}]), "\"content.image\" looks like"),
         (1, "images", json!(["0.png"]), "only the user's messages"),
         (1, "loss", json!(false), "remove \"loss\": false"),
         (1, "loss_scale", json!(0.5), "remove \"loss_scale\": 0.5"),
@@ -216,4 +263,21 @@ fn a_marker_in_the_configs_prompt_places_the_image_in_training_and_in_a_question
     assert!(refusal("<image><image>", "0.png").contains("places for 2 images"));
     assert!(refusal("a", "gone.png").contains("gone.png: "));
     data.refuses("a.jsonl", r#"{"image": "gone.png", "text": "a"}"#, &["gone.png (paths start at the data file)"]);
+}
+
+#[test]
+fn donuts_wrapper_is_taken_off_wherever_it_stands() {
+    let data = DataFolder::new();
+    let wrapper = json!({"gt_parse": {"total": "4.20"}, "meta": {"image_id": 0}, "valid_line": []});
+    let twin = data.twin(&[("0.png", r#"{"total": "4.20"}"#)]);
+    for record in [
+        json!({"image": "0.png", "ground_truth": wrapper}),
+        json!({"image_path": "0.png", "text": wrapper.to_string()}),
+        json!({"image": "0.png", "gt_parse": wrapper["gt_parse"]}),
+        json!({"image": "0.png", "ground_truth": {"gt_parses": [wrapper["gt_parse"]]}}),
+        json!({"image": "0.png", "messages": chat("Read.", wrapper.to_string())}),
+        json!({"image": "0.png", "messages": chat("Read.", json!([{"type": "text", "text": wrapper.to_string()}]))}),
+    ] {
+        assert_eq!(data.digest("a.jsonl", record.to_string()), twin, "{record}");
+    }
 }

@@ -12,7 +12,8 @@ use crate::harness::{DataFolder, assert_mentions, chat, shared};
 fn what_datasets_pyarrow_and_pandas_write_gives_the_twins_examples() {
     let read = |name: &str, split| DataFolder::new().read(&shared("fixtures/tables").join(name), split);
     let twin = read("twin.jsonl", Split::Train);
-    let names = "flat.parquet messages.parquet mixed-content.parquet zstd.parquet gzip.parquet hub hub/data \
+    let names = "flat.parquet messages.parquet mixed-content.parquet zstd.parquet gzip.parquet brotli.parquet \
+                 hub hub/data saved saved/train saved-mixed-content lz4.feather \
                  imagefolder imagefolder/train imagefolder/train/metadata.jsonl \
                  pandas.json pandas.csv utf-16.txt";
     for name in names.split(' ') {
@@ -25,6 +26,7 @@ fn what_datasets_pyarrow_and_pandas_write_gives_the_twins_examples() {
     }
     let held_out = read("hub", Split::Validation);
     assert!(held_out.len() == 1 && held_out.examples[0].place.ends_with("test-00000-of-00001.parquet, row 1"));
+    assert_eq!(read("saved", Split::Validation).digest(), held_out.digest());
 }
 
 #[test]
@@ -37,8 +39,10 @@ fn a_damaged_parquet_file_or_a_bare_folder_is_refused() {
         damaged[at..at + 36].fill(0xee);
         data.refuses("a.parquet", damaged, &["a.parquet"]);
     }
-    assert_mentions(&data.faults(&shared("fixtures/tables/brotli.parquet")), &["brotli.parquet", "Snappy"]);
-    assert_mentions(&data.faults(&shared("goldens/resize")), &["no metadata.jsonl"]);
+    let arrow = fs::read(shared("fixtures/tables/saved/train/data-00000-of-00002.arrow")).unwrap();
+    data.refuses("a.arrow", &arrow[..arrow.len() - 99], &["a.arrow", "cut short"]);
+    fs::create_dir(data.path("bare")).unwrap();
+    assert_mentions(&data.faults(&data.path("bare")), &["no data file"]);
 }
 
 #[test]
@@ -107,8 +111,8 @@ fn an_encoding_is_never_guessed() {
 }
 
 #[test]
-fn a_small_parquet_file_that_unpacks_to_too_much_is_refused() {
-    for name in ["long-list.parquet", "long-cell.parquet"] {
+fn a_small_parquet_or_arrow_file_that_unpacks_to_too_much_is_refused() {
+    for name in ["long-list.parquet", "long-cell.parquet", "long-cell.feather"] {
         assert_mentions(
             &DataFolder::new().faults(&shared("fixtures/tables").join(name)),
             &[name, "limit of", "smaller rows"],
@@ -156,8 +160,10 @@ fn parquets_dates_decimals_and_labels_are_spelled_as_people_spell_them() {
         ("labels", r#"{"kinds": ["receipt", null]}"#),
     ] {
         data.options.answer_column = Some(column.into());
-        let shown = data.first_shown(&shared("fixtures/tables/typed.parquet"));
-        assert!(shown.ends_with(&format!("⟦{answer}⟧")), "{shown}");
+        for name in ["typed.parquet", "saved-typed"] {
+            let shown = data.first_shown(&shared("fixtures/tables").join(name));
+            assert!(shown.ends_with(&format!("⟦{answer}⟧")), "{name}: {shown}");
+        }
     }
 }
 

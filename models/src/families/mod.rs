@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use vlft_data::{ImageProcessor, TokenizerSpec};
+use vlft_data::{Grounding, ImageProcessor, TokenizerSpec};
 
 use crate::config::Config;
 use crate::language::LanguageModel;
@@ -21,6 +21,7 @@ pub(crate) struct Network {
     pub(crate) image_token: u32,
     pub(crate) image_processor: ReadImageProcessor,
     pub(crate) tokenizer: TokenizerSpec,
+    pub(crate) grounding: Grounding,
     /// `lora.targets`, where it is not set.
     pub(crate) default_targets: &'static [&'static str],
     /// See [`vlft_weights::Schema`].

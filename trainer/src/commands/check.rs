@@ -5,6 +5,7 @@ use std::num::NonZero;
 
 use anyhow::Result;
 use serde::Serialize;
+use vlft_data::Description;
 
 use crate::config::{Config, Precision};
 use crate::distributed::ProcessGroup;
@@ -27,6 +28,9 @@ pub struct Report {
     ranks: Vec<Rank>,
     /// The size of each example of the training file, in the file's order.
     examples: Vec<Size>,
+    /// What the training file was found to hold.
+    #[serde(flatten)]
+    description: Option<Description>,
     #[serde(flatten)]
     split: Option<Split>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -108,6 +112,7 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     if let Some(data) = data {
         if plan.fits() {
             data.warn_of_image_size();
+            data.warn_of_boxes()?;
         }
         report.split = Some(Split {
             train_examples: data.train.len(),
@@ -116,6 +121,7 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
             steps: TrainSchedule::new(&settings.train, &Sampler::new(settings, data.train.len())).steps,
         });
         report.examples = data.file.examples.iter().map(|example| data.size(example)).collect::<Result<_>>()?;
+        report.description = Some(data.file.description.clone());
         report.shown = decode_examples(&data, show)?;
     }
     if !plan.fits() {
@@ -140,6 +146,13 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         for Shown { place, text } in &self.shown {
             writeln!(out, "--- {place} (⟦supervised⟧)\n{}\n", vlft_data::text::for_terminal(text, &['\n', '\t']))?;
+        }
+        if let Some(Description { layout, fields, image_paths }) = &self.description {
+            for (name, text) in [("layout", layout), ("fields", &fields.join(", ")), ("image paths", image_paths)] {
+                if !text.is_empty() {
+                    writeln!(out, "{name}: {}", vlft_data::text::for_terminal(text, &[]))?;
+                }
+            }
         }
         let [trainable, all] =
             [self.trainable_parameters, self.parameters].map(|count| indicatif::HumanCount(count as u64));

@@ -40,6 +40,7 @@ const KEYS: [(&str, Kind, Scope); 30] = [
     ("data.validation", Kind::InputPath, Scope::Machine),
     ("data.prompt", Kind::Text, Scope::Launch),
     ("data.thinking", Kind::Toml, Scope::Run),
+    ("data.image_root", Kind::InputPath, Scope::Machine),
     ("data.image_column", Kind::Text, Scope::Launch),
     ("data.prompt_column", Kind::Text, Scope::Launch),
     ("data.answer_column", Kind::Text, Scope::Launch),
@@ -61,6 +62,9 @@ const KEYS: [(&str, Kind, Scope); 30] = [
     ("train.parallel", Kind::Keyword, Scope::Launch),
     ("train.recompute", Kind::Keyword, Scope::Launch),
 ];
+
+/// The keys of a path or a text that may also be a list of those.
+pub(super) const MAY_BE_LISTS: [&str; 3] = ["data.train", "data.validation", "data.answer_column"];
 
 impl Kind {
     pub(crate) fn of(key: &str) -> Self {

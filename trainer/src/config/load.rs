@@ -10,6 +10,7 @@ use vlft_data::image::locate;
 use vlft_data::text;
 use vlft_weights::{Source, files};
 
+use super::keys::MAY_BE_LISTS;
 use super::{Kind, Settings, rules};
 
 const OUTPUT_PATH: &str = "train.output_dir";
@@ -131,11 +132,12 @@ fn parse_value(key: &str, text: &str) -> Value {
     let kind = Kind::of(key);
     let is_text = kind.is_path() || kind == Kind::Text;
     let parsed = text.parse::<Value>().ok();
-    if kind == Kind::Names && parsed.is_none() {
+    let is_list = MAY_BE_LISTS.contains(&key) && text.starts_with('[') && text.ends_with(']');
+    if (kind == Kind::Names || is_list) && parsed.is_none() {
         // A shell takes the quotes out of ["q_proj", "v_proj"].
         return text.trim_matches(['[', ']']).split(',').map(str::trim).collect::<Vec<_>>().into();
     }
-    parsed.filter(|value| value.is_str() || !is_text).unwrap_or_else(|| text.into())
+    parsed.filter(|value| value.is_str() || is_list || !is_text).unwrap_or_else(|| text.into())
 }
 
 fn in_plain_words(message: &str) -> String {
@@ -156,9 +158,16 @@ impl Entry {
         if let Some(word) = self.value.as_str().filter(|_| Kind::of(key) == Kind::Keyword) {
             return Ok(word.trim().to_lowercase().into());
         }
-        let Some(text) = self.value.as_str().filter(|_| Kind::of(key).is_path()) else {
-            return Ok(self.value.clone());
-        };
+        match &self.value {
+            Value::Array(items) if Kind::of(key).is_path() => {
+                Ok(items.iter().map(|item| self.with_path(key, item)).collect::<Result<Vec<_>>>()?.into())
+            }
+            value => self.with_path(key, value),
+        }
+    }
+
+    fn with_path(&self, key: &str, value: &Value) -> Result<Value> {
+        let Some(text) = value.as_str().filter(|_| Kind::of(key).is_path()) else { return Ok(value.clone()) };
         ensure!(!text.is_empty(), "the path is empty");
         let path = match text.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => home.join(rest),

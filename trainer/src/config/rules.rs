@@ -9,6 +9,7 @@ use super::values::{Select, When};
 type Rule = (&'static str, bool, &'static str);
 const COUNT: &str = "at least 1";
 const FINITE: &str = "a finite number, 0 or more";
+const NO_EMPTY_LIST: &str = "left out, rather than be an empty list";
 const SHARE: &str = "at least 0 and below 1";
 
 pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Settings) -> Option<Rule> {
@@ -19,6 +20,7 @@ pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Set
     let lacks_scores = train.generate == When::Never && train.select == Some(Select::Accuracy);
     let has_two_layouts =
         data.messages_column.is_some() && (data.prompt_column.is_some() || data.answer_column.is_some());
+    let has_train = data.train.all().first().is_some_and(|path| !path.as_os_str().is_empty());
     let knows_encoding = data.encoding.as_deref().is_none_or(text::is_encoding);
     let rules = [
         ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
@@ -37,7 +39,9 @@ pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Set
         ("train.generate", !lacks_scores, "true or \"auto\" to select by accuracy"),
         ("train.select", can_select, "\"last\" without validation data"),
         ("train.patience", has_validation || train.patience.is_none(), "left out without validation data"),
-        ("data.train", !data.train.as_os_str().is_empty(), "set, to a data file or folder"),
+        ("data.train", has_train, "set, to a data file or folder, or to a list of them"),
+        ("data.validation", data.validation.as_ref().is_none_or(|files| !files.all().is_empty()), NO_EMPTY_LIST),
+        ("data.answer_column", data.answer_column.as_ref().is_none_or(|names| !names.all().is_empty()), NO_EMPTY_LIST),
         ("data.messages_column", !has_two_layouts, "left out where a prompt or answer column is named"),
         ("data.encoding", knows_encoding, "a name such as \"windows-1251\" or \"shift_jis\""),
         ("data.validation_split", (0.0..1.0).contains(&data.validation_split), SHARE),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use vlft_data::ReadOptions;
 
-use super::values::{ByteSize, Device, Parallel, Precision, Quantize, Schedule, Select, When};
+use super::values::{ByteSize, Device, OneOrMany, Parallel, Precision, Quantize, Schedule, Select, When};
 
 /// A value for every key. `resolve` fills in those that a [`Config`] leaves open.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -50,15 +50,17 @@ pub(crate) struct ModelSettings {
 #[derive(Clone, Debug, SmartDefault, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct DataSettings {
-    pub(crate) train: PathBuf,
-    pub(crate) validation: Option<PathBuf>,
+    #[default(OneOrMany::One(PathBuf::new()))]
+    pub(crate) train: OneOrMany<PathBuf>,
+    pub(crate) validation: Option<OneOrMany<PathBuf>>,
     #[default(0.1)]
     pub(crate) validation_split: f64,
     pub(crate) prompt: Option<String>,
     pub(crate) thinking: Option<bool>,
+    pub(crate) image_root: Option<PathBuf>,
     pub(crate) image_column: Option<String>,
     pub(crate) prompt_column: Option<String>,
-    pub(crate) answer_column: Option<String>,
+    pub(crate) answer_column: Option<OneOrMany<String>>,
     pub(crate) messages_column: Option<String>,
     pub(crate) encoding: Option<String>,
     pub(crate) allow_remote_images: bool,
@@ -73,17 +75,29 @@ pub(crate) struct DataSettings {
 
 impl DataSettings {
     pub(crate) fn read_options(&self) -> ReadOptions {
-        let Self { prompt, image_column, prompt_column, answer_column, messages_column, encoding, .. } = self.clone();
+        let Self { prompt, image_root, image_column, prompt_column, messages_column, encoding, .. } = self.clone();
+        let (answer_column, field_columns) = match self.answer_column.clone() {
+            Some(OneOrMany::One(column)) => (Some(column), Vec::new()),
+            Some(OneOrMany::Many(columns)) => (None, columns),
+            None => (None, Vec::new()),
+        };
         ReadOptions {
             prompt,
+            image_root,
             image_column,
             prompt_column,
             answer_column,
+            field_columns,
             messages_column,
             encoding,
             allow_remote_images: self.allow_remote_images,
             ..ReadOptions::default()
         }
+    }
+
+    /// Empty if there are none.
+    pub(crate) fn validation_files(&self) -> &[PathBuf] {
+        self.validation.as_ref().map_or(&[], OneOrMany::all)
     }
 
     /// The keys for the image size. Each model family uses one of them.

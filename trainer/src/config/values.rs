@@ -1,5 +1,6 @@
 //! The config's values that are not plain numbers or strings.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vlft_ops::Dtype;
@@ -130,6 +131,39 @@ impl TryFrom<Value> for When {
 impl From<When> for Value {
     fn from(when: When) -> Self {
         if when == When::Auto { "auto".into() } else { (when == When::Always).into() }
+    }
+}
+
+/// A string, or a list of strings. It is stored in the form in which it was written.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, try_from = "Value", bound(deserialize = "T: DeserializeOwned"))]
+pub(crate) enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    pub(crate) fn all(&self) -> &[T] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+
+    pub(crate) fn all_mut(&mut self) -> &mut [T] {
+        match self {
+            Self::One(one) => std::slice::from_mut(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+impl<T: DeserializeOwned> TryFrom<Value> for OneOrMany<T> {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let parsed = T::deserialize(&value).map(Self::One).or_else(|_| Vec::deserialize(&value).map(Self::Many));
+        parsed.map_err(|_| format!("{value} is not a string, or a list of strings"))
     }
 }
 

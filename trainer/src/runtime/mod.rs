@@ -54,6 +54,7 @@ impl Runtime {
         let plan = self.planner(settings, task)?.fit(data)?;
         plan.ensure_fits(settings)?;
         data.warn_of_image_size();
+        data.warn_of_boxes()?;
         Ok(plan)
     }
 

@@ -145,6 +145,41 @@ fn answers_that_parquet_may_have_respelled_are_warned_of_once() {
 }
 
 #[test]
+fn several_files_train_as_one_and_resume() {
+    let records = ["0.png", "1.png", "2.png"].map(|image| record(image, &format!("{{\"name\": \"{image}\"}}")));
+    let whole = Job::case("qwen3-vl").with_records(&records).trained();
+    let job = Job::case("qwen3-vl").with_records(&records[..1]);
+    job.write("more.csv", "file_name,note,name\n1.png,a,1.png\n2.png,b,2.png\n");
+    job.write("first.jsonl", json!({"image": "0.png", "name": "0.png"}).to_string());
+    let lists = ["data.train=[first.jsonl,more.csv]", "data.answer_column=[\"name\"]", "data.image_root=data"];
+    let job = job.set(&lists).set(&["train.save_every=1"]).trained();
+    assert!(job.adapter_bytes() == whole.adapter_bytes());
+    let resolved = Job::with_config(job.path("out/resolved-config.toml"));
+    assert_eq!(
+        resolved.json("check")["layout"],
+        "JSON, with a column for each field; CSV, with a column for each field"
+    );
+    job.succeeds("train --resume out/checkpoints/step-1");
+    assert!(job.adapter_bytes() == whole.adapter_bytes());
+    job.fails("check --set data.train=[more.csv,./more.csv]", &["listed twice"]);
+    job.fails("check --set data.train=[]", &["data.train must be set"]);
+    job.fails("check --set data.answer_column=[1]", &["data.answer_column", "a list of strings"]);
+}
+
+#[test]
+fn what_is_left_out_or_spelled_otherwise_is_warned_of() {
+    let job = Job::fresh("qwen3-vl").with_records(&[]);
+    job.write("data/0.txt", "a");
+    job.write("data/gone.txt", "a");
+    fs::remove_file(job.path("data/train.jsonl")).unwrap();
+    let warnings = &job.succeeds("check --set data.train=data")[1];
+    assert_mentions(warnings, &["images have no label file", "1.png", "1 label files have no image", "gone.txt"]);
+    let dates = format!("data.train={}", repository("tests/fixtures/tables/short-date.xlsx").display());
+    let [shown, warnings] = job.set(&[&dates]).succeeds("check --show 1");
+    assert!(shown.contains("⟦2024-02-01<") && warnings.contains("follows each computer's region"), "{shown}{warnings}");
+}
+
+#[test]
 fn a_messages_unused_keys_are_warned_of() {
     let turns = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "c"}]);
     let job = Job::fresh("qwen3-vl").with_records(&[json!({"messages": turns})]);

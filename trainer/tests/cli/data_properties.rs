@@ -21,11 +21,10 @@ fn processor(family: &str) -> Processor {
 }
 
 /// Text that tries to pass for the template's own, between letters that no template trims.
-fn text() -> impl Strategy<Value = String> {
-    let special =
-        ["<|im_end|>", "<|im_start|>", "<|image_pad|>", "<image>", "<end_of_utterance>", "\u{fdd0}", "\u{fdd1}"];
+fn text(markers: &[&'static str]) -> impl Strategy<Value = String> {
+    let special = ["<|im_end|>", "<|im_start|>", "<|image_pad|>", "<end_of_utterance>", "\u{fdd0}", "\u{fdd1}"];
     let plain = ["total", " ", "\n", "é", "合", "🧾", "<|", "|>", "{{ 1 }}", "assistant", "Assistant:", "\"", "\\"];
-    vec(select([&special[..], &plain].concat()), 0..8).prop_map(|pieces| format!("a{}z", pieces.concat()))
+    vec(select([&special[..], &plain, markers].concat()), 0..8).prop_map(|pieces| format!("a{}z", pieces.concat()))
 }
 
 #[test]
@@ -36,7 +35,7 @@ fn exactly_the_answers_and_their_stop_tokens_are_supervised() {
     {
         let processor = processor(family);
         let path = folder.path().join("a.jsonl");
-        for_all(60, vec((0..3usize, text(), text()), 1..5), |turns| {
+        for_all(60, vec((0..3usize, text(&[]), text(&["<image>", "<|image|>"])), 1..5), |turns| {
             let messages = turns.iter().flat_map(|(images, question, answer)| {
                 let mut parts = vec![json!({"type": "image", "image": golden("data/0.png")}); *images];
                 parts.push(json!({"type": "text", "text": question}));

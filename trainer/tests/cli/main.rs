@@ -2,6 +2,7 @@
 
 mod bad_models;
 mod bf16;
+mod cases;
 mod commands;
 mod config;
 mod data;

@@ -17,8 +17,8 @@ const STATE: &Keys = &[
     ("/config/model", "id revision quantize dtype device stream_experts"),
     (
         "/config/data",
-        "train validation validation_split prompt thinking image_column prompt_column answer_column messages_column \
-         encoding allow_remote_images skip_bad_records max_length max_pixels longest_edge shuffle",
+        "train validation validation_split prompt thinking image_root image_column prompt_column answer_column \
+         messages_column encoding allow_remote_images skip_bad_records max_length max_pixels longest_edge shuffle",
     ),
     ("/config/lora", "rank alpha rslora dropout targets vision_targets init_from"),
     (

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
+use vlft_data::Coordinates;
 use vlft_data::image::Patches;
 use vlft_ops::{Activation, RowIndex, Var};
 
@@ -43,12 +44,14 @@ pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) 
         let mlp = GatedMlp::new(&scope.at("mlp"), text.hidden_size, text.intermediate_size()?, false);
         Ok(PreNormBlock::of_decoder(scope, &text, Norm::rms, Box::new(attention), Box::new(mlp)))
     })?;
+    let token_side = tower.patches().token_side();
     Ok(Network {
         decoder: Box::new(decoder),
         tower: Box::new(tower),
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: super::tokenizer::FROM_CONFIG,
+        grounding: super::tokenizer::grounding(Coordinates::ResizedPixels { token_side }),
         default_targets: ATTENTION,
         renamed_prefixes: RENAMED,
         ignored_modules: &[],

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
+use vlft_data::Coordinates;
 
 use super::tower::DeepStackTower;
 use super::{LANGUAGE, VISION, processor};
@@ -104,6 +105,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, moe: Option<MoeConfig>) 
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: super::tokenizer::ALWAYS_QWEN3_5,
+        grounding: super::tokenizer::grounding(Coordinates::Thousandths),
         default_targets: &["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"],
         renamed_prefixes: &[],
         // The draft layer for speculative decoding.

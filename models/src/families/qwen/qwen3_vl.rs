@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
+use vlft_data::Coordinates;
 
 use super::tower::DeepStackTower;
 use super::{LANGUAGE, VISION, processor};
@@ -82,6 +83,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, moe: Option<MoeConfig>) 
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: super::tokenizer::FROM_CONFIG,
+        grounding: super::tokenizer::grounding(Coordinates::Thousandths),
         default_targets: ATTENTION,
         renamed_prefixes: &[],
         ignored_modules: &[],

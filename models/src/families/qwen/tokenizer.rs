@@ -1,6 +1,6 @@
-//! The tokenizer classes of the Qwen families.
+//! The tokenizer classes of the Qwen families, and the tokens around their boxes.
 
-use vlft_data::{TokenizerClass, TokenizerSpec};
+use vlft_data::{Coordinates, Grounding, TokenizerClass, TokenizerSpec};
 
 const QWEN2: TokenizerClass = TokenizerClass {
     name: "Qwen2Tokenizer",
@@ -20,3 +20,10 @@ const QWEN3_5: TokenizerClass = TokenizerClass {
 
 pub(super) const FROM_CONFIG: TokenizerSpec = TokenizerSpec::OneOf(&[QWEN2, QWEN3_5]);
 pub(super) const ALWAYS_QWEN3_5: TokenizerSpec = TokenizerSpec::Always(&QWEN3_5);
+
+const BOX_TOKENS: &[&str] =
+    &["<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"];
+
+pub(super) fn grounding(coordinates: Coordinates) -> Grounding {
+    Grounding { tokens: BOX_TOKENS, coordinates: Some(coordinates) }
+}

@@ -42,6 +42,7 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: Default::default(),
+        grounding: Default::default(),
         default_targets: ATTENTION,
         renamed_prefixes: &[],
         ignored_modules: &[],

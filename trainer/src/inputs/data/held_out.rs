@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use vlft_data::{Dataset, Digests, Example, TemplateSettings};
 use vlft_weights::Adapter;
 
-use super::Data;
+use super::{Data, listed};
 use crate::config::{DataSettings, Settings};
 use crate::inputs::metadata::{self, AdapterMetadata, SplitMethod};
 
@@ -107,7 +107,7 @@ impl Data {
             !self.train.is_empty() && (validation.is_some() || wanted < self.file.len()),
             "{}: data.validation_split = {validation_split} leaves none of its {} records to train on; lower it, or \
              set it to 0",
-            train.display(),
+            listed(train.all()),
             self.file.len()
         );
         self.warn_of_shared_images();
@@ -163,7 +163,7 @@ impl Data {
     fn recover_inherited(&self, settings: &Settings, history: &mut History) {
         for held_out in std::mem::take(&mut history.inherited_splits) {
             let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
-            let prefixes = lengths.map(|length| Dataset { examples: self.file.examples[..length].to_vec() });
+            let prefixes = lengths.map(|length| Dataset::from_iter(self.file.examples[..length].to_vec()));
             let splits =
                 prefixes.map(|prefix| prefix.split_by_line(settings.data.validation_split, settings.train.seed));
             let found =

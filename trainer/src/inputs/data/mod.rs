@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_data::{Dataset, Example, Faults, Processor, ReadOptions, SizeLimit, Split};
 
@@ -41,6 +41,11 @@ pub(crate) struct Size {
     pub(crate) longest_sequence: usize,
 }
 
+/// The files' names, for a message.
+fn listed(paths: &[PathBuf]) -> String {
+    Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ")
+}
+
 impl Data {
     /// Reads and splits a run's data. Records the chat template, and what earlier adapters have seen, in `history`.
     pub(crate) fn for_training(base: &Base, settings: &Settings, history: &mut History) -> Result<Self> {
@@ -48,8 +53,8 @@ impl Data {
         history.chat_template = Some(processor.chat_template().to_owned());
         let options =
             ReadOptions { keeps_broken_json: history.split == SplitMethod::ByLine, ..settings.data.read_options() };
-        let DataSettings { train, validation, .. } = &settings.data;
-        let mut data = Self::read(processor, &settings.data, &options, Some(train), validation.as_deref())?;
+        let train = settings.data.train.all();
+        let mut data = Self::read(processor, &settings.data, &options, train, settings.data.validation_files())?;
         data.hold_out(settings, history)?;
         Ok(data)
     }
@@ -62,11 +67,11 @@ impl Data {
         run: Option<&AdapterMetadata>,
         is_trained: bool,
     ) -> Result<Self> {
-        let train = settings.data.validation.is_none().then_some(settings.data.train.as_path());
-        let mut data = Self::read(processor, &settings.data, options, train, settings.data.validation.as_deref())?;
+        let train = if settings.data.validation.is_none() { settings.data.train.all() } else { &[] };
+        let mut data = Self::read(processor, &settings.data, options, train, settings.data.validation_files())?;
         match run {
             Some(run) => data.hold_out_again(settings, run, is_trained)?,
-            None if train.is_some() => data.hold_out(settings, &mut History::new(settings)?)?,
+            None if !train.is_empty() => data.hold_out(settings, &mut History::new(settings)?)?,
             None => {}
         }
         Ok(data)
@@ -79,7 +84,7 @@ impl Data {
         options: &ReadOptions,
         path: &Path,
     ) -> Result<Self> {
-        Self::read(processor, settings, options, None, Some(path))
+        Self::read(processor, settings, options, &[], &[path.to_owned()])
     }
 
     /// One question, as an example that is held out.
@@ -120,16 +125,18 @@ impl Data {
         processor: Processor,
         settings: &DataSettings,
         options: &ReadOptions,
-        train: Option<&Path>,
-        validation: Option<&Path>,
+        train: &[PathBuf],
+        validation: &[PathBuf],
     ) -> Result<Self> {
         let mut data = Self::empty(processor, settings)?;
         let mut list = String::new();
-        for (dataset, path, split) in
+        for (dataset, paths, split) in
             [(&mut data.train, train, Split::Train), (&mut data.validation, validation, Split::Validation)]
         {
-            let Some(path) = path else { continue };
-            let (examples, faults) = Dataset::read(path, split, options, &data.processor)?;
+            if paths.is_empty() {
+                continue;
+            }
+            let (examples, faults) = Dataset::read_all(paths, split, options, &data.processor)?;
             *dataset = examples;
             data.skipped += faults.count();
             list += &Dataset::list(&faults.lines());
@@ -149,11 +156,9 @@ impl Data {
         log::warn!("skipping {share}, which cannot be used:{list}");
 
         let dropped = HashSet::<_>::from_iter(too_long.iter().map(|(example, _)| Arc::as_ptr(example)));
-        for (dataset, path) in [(&mut data.train, train), (&mut data.validation, validation)] {
+        for (dataset, paths) in [(&mut data.train, train), (&mut data.validation, validation)] {
             dataset.examples.retain(|example| !dropped.contains(&Arc::as_ptr(example)));
-            if let Some(path) = path.filter(|_| dataset.is_empty()) {
-                bail!("no record of {} can be used", path.display());
-            }
+            ensure!(paths.is_empty() || !dataset.is_empty(), "no record of {} can be used", listed(paths));
         }
         // Images may have been shrunk for a record that is skipped, so fit the rest again from the first size.
         data.processor.image_size = first_size;
@@ -192,6 +197,11 @@ impl Data {
 
     fn examples(&self) -> impl Iterator<Item = &Arc<Example>> {
         self.train.examples.iter().chain(&self.validation.examples)
+    }
+
+    /// Warns of boxes that do not suit the model at the image size that has been settled.
+    pub(crate) fn warn_of_boxes(&self) -> Result<()> {
+        Dataset::from_iter(self.examples().cloned()).warn_of_boxes(&self.processor)
     }
 
     /// Lowers the image size by a step, if that is allowed and possible.

@@ -1,0 +1,42 @@
+//! Boxes and points in answers: how a family writes them, and how they are recognized.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// How a family was trained to point at things. By default it was not.
+#[derive(Clone, Copy, Default)]
+pub struct Grounding {
+    /// The special tokens around a box or its label. In a record's text each is one token, unlike other special tokens.
+    pub tokens: &'static [&'static str],
+    pub coordinates: Option<Coordinates>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Coordinates {
+    /// Pixels of the resized image, in which a token is a square of this side.
+    ResizedPixels { token_side: usize },
+    /// From 0 to 1000 along each side, at any image size.
+    Thousandths,
+}
+
+/// Matches what opens a box or a point, then its numbers: after a key such as `"bbox_2d":`, after a tag such as
+/// `<|box_start|>`, or as the whole answer.
+static COORDINATES: LazyLock<Regex> = LazyLock::new(|| {
+    let key = r#"(?:box|boxes|quad|polygon|points?|coordinates?)(?:_2d)?["']?\s*[:=]\s*["']?[\[(]"#;
+    let tag = r"<\|?(?:b?box|quad|point)(?:_start)?\|?>";
+    let four_numbers = r"\s*[\[(]+(?:\d[\d.]*[\s,()]+){3}\d[\d.]*[\])]+\s*";
+    Regex::new(&format!(r"(?-u)(?:{key}|{tag})([\s\[(]*\d[\d\s.,()\[\]-]*)|^({four_numbers})$"))
+        .expect("the pattern is valid")
+});
+
+/// The largest coordinate in an answer, or `None` if it has no box and no point.
+pub(crate) fn largest_coordinate(answer: &str) -> Option<u16> {
+    if !COORDINATES.is_match(answer) {
+        return None;
+    }
+    let lists = COORDINATES.captures_iter(answer).filter_map(|found| found.get(1).or(found.get(2)));
+    let numbers = lists.flat_map(|list| list.as_str().split(|letter: char| !letter.is_ascii_digit() && letter != '.'));
+    // The cast saturates.
+    numbers.filter_map(|number| number.parse::<f64>().ok()).map(|number| number as u16).max()
+}
