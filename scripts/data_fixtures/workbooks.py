@@ -22,6 +22,7 @@ CELLS = [
     (-1234.5, "#,##0.00;(#,##0.00)"),
     (-3, "0.00;[Red]-0.00"),
     (0, "0.00"),
+    (-0.004, "0.00"),
     (12.4, '"RM"0.00'),
     (1234.5, "#,##0.00\\ [$€-407]"),
     (1234.5, "[$$-409]#,##0.00"),
@@ -92,7 +93,9 @@ def write_fields(folder: Path) -> None:
     workbook.active["B2"].number_format = "mm-dd-yy"  # openpyxl's name for the built-in short date
     workbook.save(folder / "short-date.xlsx")
     bad = [["0.png", "Alder", "#N/A"], ["0.png", "Alder", 1234567890123456789], ["0.png", "Alder", "1", "note"]]
-    book([rows[0], *bad, rows[1]]).save(folder / "bad-cells.xlsx")
+    workbook = book([rows[0], *bad, ["0.png", "Alder", date(2024, 2, 1)], rows[1]])
+    workbook.active["C5"].number_format = "[$-407]d mmmm yyyy"
+    workbook.save(folder / "bad-cells.xlsx")
 
 
 def write_expanding(folder: Path) -> None:

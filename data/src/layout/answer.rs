@@ -7,12 +7,14 @@ use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
 use crate::ReadOptions;
-use crate::value::Value;
+use crate::value::{Value, excerpt};
 
 /// Matches a dict or a list of strings as Python prints it.
 static PRINTED_BY_PYTHON: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?s)^(?:\[?\{(?:'[^'\n]*'|[0-9]+): .*\}\]?|\['.*'\])$").expect("the pattern is valid")
 });
+
+const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#SPILL!"];
 
 pub(super) fn text(answer: &Value, options: &ReadOptions) -> Result<String> {
     if let Some(wrapper) = donut_wrapper(answer) {
@@ -59,4 +61,12 @@ pub(super) fn refuse_python(text: &str, options: &ReadOptions) -> Result<()> {
         "the answer is not JSON; write it with `json.dumps`, not as Python prints it"
     );
     Ok(())
+}
+
+/// A sheet's export has a failed formula's error as the cell's text.
+pub(super) fn refuse_spreadsheet_error(cell: &Value, name: &str) -> Result<()> {
+    match cell.as_text().filter(|text| SPREADSHEET_ERRORS.contains(text)) {
+        Some(error) => bail!("{:?} shows the error {error}; correct it", excerpt(name)),
+        None => Ok(()),
+    }
 }

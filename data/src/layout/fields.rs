@@ -104,9 +104,10 @@ pub(super) fn push(mut fields: Vec<(String, Value)>, columns: &mut Columns, turn
         ensure!(names.insert(name.clone()), "{:?} stands twice in the record; keep one", excerpt(name));
         answer::refuse_python(value.as_text().unwrap_or_default(), options)
             .with_context(|| format!("{:?}", excerpt(&name)))?;
-        // A sheet has no other way to hold a list, such as an invoice's lines.
-        if let Some(nested) = value.nested_json().filter(|_| turns.context.is_sheet) {
-            *value = nested;
+        if turns.context.is_sheet {
+            answer::refuse_spreadsheet_error(value, name)?;
+            // A sheet has no other way to hold a list, such as an invoice's lines.
+            *value = value.nested_json().unwrap_or(std::mem::take(value));
         }
     }
     ensure!(

@@ -3,6 +3,7 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use super::answer::refuse_spreadsheet_error;
 use super::question::{ask, messages_in_cell};
 use super::turns::{Context, Turns};
 use crate::columns::{ALTERNATIVES, ANSWERS, Columns, QUESTIONS, is_one_of};
@@ -39,6 +40,9 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
         )
     })?;
     let mut answer = columns.take(name)?;
+    if turns.context.is_sheet && !options.keeps_broken_json {
+        refuse_spreadsheet_error(&answer, name)?;
+    }
     if is_one_of(name, ALTERNATIVES) {
         answer = only_alternative(answer, name, options.answer_column.is_some())?;
     }

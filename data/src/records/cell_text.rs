@@ -16,6 +16,8 @@ enum Format {
     Code(String),
     /// The file does not say how it is shown, as that follows each computer's region. This ISO 8601 code stands in.
     Regional(&'static str),
+    /// It names months or days in a language other than English, which is the only one that ssfmt has.
+    Foreign,
 }
 
 pub(super) struct CellFormats {
@@ -36,10 +38,19 @@ impl Format {
             Some(22) => Self::Regional("yyyy-mm-dd hh:mm"),
             Some(32 | 33) => Self::Regional("hh:mm:ss"),
             _ if code.starts_with("[$-F800]") || code.starts_with("[$-x-sysdate]") => Self::Regional("yyyy-mm-dd"),
+            _ if has_foreign_names(code) => Self::Foreign,
             _ if code.eq_ignore_ascii_case("general") || code == "@" => Self::General,
             _ => Self::Code(code.to_owned()),
         }
     }
+}
+
+/// A code starts with its language, as `[$-407]` or `[$-de-DE]`. The numbers of English end in 09.
+fn has_foreign_names(code: &str) -> bool {
+    let code = code.to_lowercase();
+    code.strip_prefix("[$-").and_then(|rest| rest.split_once(']')).is_some_and(|(language, rest)| {
+        (rest.contains("mmm") || rest.contains("ddd")) && !language.ends_with("09") && !language.starts_with("en")
+    })
 }
 
 impl CellFormats {
@@ -83,6 +94,9 @@ impl CellFormats {
                 self.has_regional_date = true;
                 (*code, parsed)
             }
+            Some((Format::Foreign, _)) => {
+                bail!("vlft has only the English names of months and days; give the date a format in digits")
+            }
             // General shows what the column's width allows, so here it has all 15 digits.
             _ => return Ok(number.to_string()),
         };
@@ -94,6 +108,9 @@ impl CellFormats {
         // A spreadsheet rounds the decimal 1.005 up, although the nearest float lies just below it.
         let nudged = if number.fract() == 0.0 { number } else { number * (1.0 + 2.0 * f64::EPSILON) };
         let text = format.try_format(nudged, &self.options).with_context(unknown)?;
+        // What rounds to zero has no sign, unless the code has a section for negative numbers.
+        let is_zero = number < 0.0 && !code.contains(';') && !text.contains(|letter| matches!(letter, '1'..='9'));
+        let text = text.strip_prefix('-').filter(|_| is_zero).unwrap_or(&text);
         // Accounting formats pad a number to align it.
         Ok(Vec::from_iter(text.split(' ').filter(|word| !word.is_empty())).join(" "))
     }

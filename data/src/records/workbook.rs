@@ -62,7 +62,7 @@ pub(super) fn open(path: &Path, split: Split, options: &ReadOptions) -> Result<D
     if summary.other_sheets > 0 {
         log::info!(
             "{name}: reading the sheet {:?}, and not the other {}",
-            excerpt(summary.sheet),
+            excerpt(&summary.sheet),
             summary.other_sheets
         );
     }
@@ -73,7 +73,16 @@ pub(super) fn open(path: &Path, split: Split, options: &ReadOptions) -> Result<D
         );
     }
     let options = options.clone();
-    Ok(DataFile { is_sheet: true, ..DataFile::new(path, "a workbook", move || records(rows.try_clone()?, &options)) })
+    let read = move || {
+        records(rows.try_clone()?, &options).map_err(|error| match summary.other_sheets {
+            0 => error,
+            _ => anyhow!(
+                "{error:#}. If the labels are not in {:?}, move their sheet to the front",
+                excerpt(&summary.sheet)
+            ),
+        })
+    };
+    Ok(DataFile { is_sheet: true, ..DataFile::new(path, "a workbook", read) })
 }
 
 fn records(mut file: File, options: &ReadOptions) -> Result<Records> {

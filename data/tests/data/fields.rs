@@ -56,6 +56,8 @@ fn fields_that_could_be_misread_are_refused() {
     for (sheet, cause) in [
         ("image,shop,total\n0.png,,\n", "every field is empty"),
         ("image,shop,total\n,a,b\n", "no image"),
+        ("image,shop,total\n0.png,a,#DIV/0!\n", "\"total\" shows the error #DIV/0!"),
+        ("image,text\n0.png,#N/A\n", "\"text\" shows the error #N/A"),
         ("image,total,total\n0.png,a,b\n", "\"total\" stands twice"),
         ("front,back,total\n0.png,1.png,b\n", "both name images"),
         ("image,shop,items\n0.png,a,[{'n': 1}]\n", "json.dumps"),

@@ -17,7 +17,7 @@ fn each_cell_is_what_libreoffice_shows() {
     // The export keeps the padding of an accounting format.
     let export = fs::read_to_string(fixture("formats.csv")).unwrap().replace(", 12.40 \n", ",12.40\n");
     let expected = data.answers(&data.write("export.csv", export));
-    assert_eq!(expected.len(), 30);
+    assert_eq!(expected.len(), 31);
     for name in ["formats.xlsx", "formats-1904.xlsx", "formats-iso.xlsx"] {
         assert_eq!(data.answers(&fixture(name)), expected, "{name}");
     }
@@ -39,9 +39,13 @@ fn each_kind_of_workbook_gives_the_twins_examples() {
 fn a_cell_that_cannot_be_read_as_it_is_meant_is_named() {
     let data = DataFolder::new();
     let (dataset, faults) = data.try_read(&fixture("bad-cells.xlsx"), Split::Train).unwrap();
-    assert_eq!((dataset.len(), faults.count()), (1, 3));
-    let causes =
-        [", row 2: C2: it shows the error #N/A", ", row 3: C3: a spreadsheet keeps only 15", "row 4: D4 is in"];
+    assert_eq!((dataset.len(), faults.count()), (1, 4));
+    let causes = [
+        ", row 2: C2: it shows the error #N/A",
+        ", row 3: C3: a spreadsheet keeps only 15",
+        "row 4: D4 is in",
+        "C5: vlft has only the English",
+    ];
     assert_mentions(&faults.lines().join("\n"), &causes);
     assert_mentions(&data.faults(&fixture("formula.xlsx")), &["formula in C2 has no stored result"]);
     assert_mentions(&data.faults(&fixture("formats.ods")), &["C4 is not text", "save the workbook as .xlsx"]);

@@ -85,7 +85,7 @@ fn boxes_are_held_against_the_familys_coordinates() {
     assert_mentions(&warnings(scaled("qwen2.5-vl")), &["warning: the boxes", "data.jsonl:1", "is scaled from"]);
     assert_mentions(&warnings(scaled("qwen3-vl")), &["warning: the boxes", "1492", "0 to 1000"]);
     assert!(!warnings(scaled("smolvlm")).contains("boxes in"));
-    let unscaled = scaled("qwen2.5-vl").set(&["data.max_pixels=9000000", "data.max_length=20000"]);
+    let unscaled = scaled("qwen2.5-vl").set(&["data.max_pixels=9000000", "data.max_length=40000"]);
     assert!(!warnings(unscaled).contains("boxes in"));
 
     for (answer, is_box) in [
