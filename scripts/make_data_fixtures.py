@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/fixtures/images and tests/fixtures/tables: files as their usual producers save them.
 
-Needs scripts/data_fixtures/requirements.txt, LibreOffice Calc, and libtiff's `tiffcp`.
+Needs scripts/data_fixtures/requirements.txt, LibreOffice Calc, libtiff's `tiffcp`, and libjpeg's `cjpeg`.
 """
 
 import shutil

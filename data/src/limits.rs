@@ -26,12 +26,13 @@ pub(crate) const IMAGE_BYTES: usize = 512 * MIB;
 pub(crate) const PIXELS: u64 = 250_000_000;
 pub(crate) const PAGES: usize = 500;
 
-/// The memory for decoding a PDF, a binary data file or a template. Four times the file's size is added.
+/// The memory for decoding a PDF, a HEIC, a binary data file or a template. Four times the file's size is added.
 pub(crate) const DECODING_BYTES: usize = 1024 * MIB;
-/// The CPU time for decoding one, and what each MiB and each PDF page adds. A debug build gets more, as it is slower.
+/// The CPU time for decoding one, and what each MiB, PDF page or megapixel of a HEIC adds. A debug build gets more.
 pub(crate) const DECODING_TIME: Duration = Duration::from_secs(if cfg!(debug_assertions) { 8 } else { 4 });
 pub(crate) const TIME_PER_MIB: Duration = Duration::from_secs(if cfg!(debug_assertions) { 8 } else { 1 });
 pub(crate) const TIME_PER_PAGE: Duration = Duration::from_millis(if cfg!(debug_assertions) { 2000 } else { 250 });
+pub(crate) const TIME_PER_MEGAPIXEL: Duration = TIME_PER_PAGE;
 
 /// The size of a chat template. Its output may be this much longer than twice the conversation's text.
 pub(crate) const TEMPLATE_BYTES: usize = MIB;

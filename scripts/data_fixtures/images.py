@@ -1,16 +1,23 @@
 """Images in every supported format, their pages as Pillow or PDFium decodes them, and files that vlft must refuse."""
 
 import hashlib
+import io
 import json
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pillow_heif
 import pypdfium2
-from PIL import Image, ImageDraw, ImageOps, ImageSequence
+import tifffile
+from PIL import Image, ImageCms, ImageDraw, ImageOps, ImageSequence, PngImagePlugin
 from reportlab.pdfgen.canvas import Canvas
+
+from . import old_jpeg
+
+pillow_heif.register_heif_opener()
 
 # Neither side fills whole bytes or JPEG blocks.
 SIZE = (37, 21)
@@ -36,6 +43,19 @@ def transparent_picture() -> Image.Image:
     return image
 
 
+def receipt(size: tuple[int, int] = (100, 70)) -> Image.Image:
+    """Black and faint print on white."""
+    image = Image.new("RGB", size, "white")
+    for row in range(0, size[1], 12):
+        ImageDraw.Draw(image).text((3, row), f"TOTAL {row}.40 EUR", fill=[(0, 0, 0), (240, 240, 240)][row % 24 // 12])
+    return image
+
+
+def tinted_receipt(size: tuple[int, int] = (100, 70)) -> Image.Image:
+    """Its colours change slowly, so that it matters little how a decoder fills in subsampled chroma."""
+    return Image.blend(receipt(size), picture().resize(size), 0.2)
+
+
 def write_rasters(folder: Path) -> None:
     colour = picture()
     sideways = Image.Exif()
@@ -59,6 +79,53 @@ def write_rasters(folder: Path) -> None:
         transparent_picture().convert("LA").save(folder / f"transparent-grey.{ending}")
     for ending in ["jpg", "png", "webp", "tif"]:
         colour.save(folder / f"sideways.{ending}", exif=sideways, lossless=True)
+    colour.save(folder / "colour.ppm")
+    scan().save(folder / "scan.pbm")
+
+
+def xmp(orientation: str) -> bytes:
+    return f'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description {orientation}</x:xmpmeta>'.encode()
+
+
+def png_with(path: Path, kind: bytes, data: bytes, after_pixels: bool) -> None:
+    picture().save(path)
+    plain = path.read_bytes()
+    at = plain.index(b"IEND" if after_pixels else b"IDAT") - 4
+    chunk = io.BytesIO()
+    PngImagePlugin.putchunk(chunk, kind, data)
+    path.write_bytes(plain[:at] + chunk.getvalue() + plain[at:])
+
+
+def write_orientations(folder: Path) -> None:
+    """An orientation in each place where Pillow looks for one."""
+    attribute = xmp('tiff:Orientation="6"/>')
+    element = xmp("><tiff:Orientation>8</tiff:Orientation></rdf:Description>")
+    exif = Image.Exif()
+    exif[0x010F] = "A maker, and no orientation"
+    picture().save(folder / "xmp.jpg", xmp=attribute, exif=exif)
+    picture().save(folder / "xmp.webp", xmp=element, lossless=True)
+    picture().save(folder / "xmp.tif", tiffinfo={700: element}, compression="tiff_lzw")
+    exif[ORIENTATION] = 1
+    picture().save(folder / "exif-over-xmp.webp", xmp=attribute, exif=exif, lossless=True)
+    png_with(folder / "xmp-late.png", b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + element, after_pixels=True)
+    png_with(folder / "xmp-in-text.png", b"tEXt", b"XML:com.adobe.xmp\0" + attribute, after_pixels=False)
+    exif[ORIENTATION] = 5
+    png_with(folder / "exif-late.png", b"eXIf", exif.tobytes()[6:], after_pixels=True)
+    profile = f"Raw profile type exif\0\nexif\n{len(exif.tobytes()):8}\n{exif.tobytes().hex(chr(10), -36)}\n"
+    png_with(folder / "exif-in-text.png", b"tEXt", profile.encode(), after_pixels=False)
+
+
+def write_heics(folder: Path) -> None:
+    sideways = Image.Exif()
+    sideways[ORIENTATION] = 6
+    photo = tinted_receipt((67, 41))
+    photo.save(folder / "sideways.heic", quality=30, exif=sideways.tobytes())
+    photo.putalpha(Image.linear_gradient("L").resize(photo.size))
+    photo.save(folder / "transparent.heic", quality=30)
+    # As an iPhone saves it: in tiles, and with a colour profile in place of the coding of its colours.
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    undated = profile[:24] + bytes(12) + profile[36:]
+    receipt((128, 96)).save(folder / "phone.heic", tile_size=64, icc_profile=undated, save_nclx_profile=False)
 
 
 def write_tiffs(folder: Path, scratch: Path) -> None:
@@ -71,6 +138,14 @@ def write_tiffs(folder: Path, scratch: Path) -> None:
     scan().save(scratch / "scan.tif", tiffinfo={262: 0})
     scan().save(folder / "pages.tif", save_all=True, append_images=[picture(), scan(9)])
     scan().save(scratch / "scans.tif", save_all=True, append_images=[scan(5), scan(9)], tiffinfo={262: 0})
+    receipt().convert("L").save(scratch / "receipt.tif")
+    picture().convert("CMYK").save(scratch / "cmyk.tif")
+    transparent_picture().save(scratch / "transparent.tif")
+    picture().convert("RGBX").save(folder / "unused-channel.tif", compression="tiff_lzw", tiffinfo={317: 2})
+    deep = np.asarray(picture()).transpose(2, 0, 1).astype(np.uint16) * 257
+    tifffile.imwrite(
+        folder / "planes-16-bit-tiles.tif", deep, photometric="rgb", tile=(16, 16), compression="zlib", byteorder=">"
+    )
     for name, source, options in [
         ("fax-3", "scan.tif", "-c g3"),
         ("fax-3-2d", "scan.tif", "-c g3:2d:fill -r 8"),
@@ -81,6 +156,17 @@ def write_tiffs(folder: Path, scratch: Path) -> None:
         ("jpeg", "colour.tif", "-c jpeg:95 -r 16"),
         ("planes", "colour.tif", "-c zip -p separate"),
         ("tiles", "colour.tif", "-c lzw:2 -t -w 16 -l 16"),
+        ("tiles-lzw", "receipt.tif", "-c lzw -t -w 32 -l 32"),
+        ("tiles-bigtiff", "receipt.tif", "-c packbits -t -w 48 -l 16 -8"),
+        ("tiles-fax-3", "scan.tif", "-c g3:2d -t -w 16 -l 16"),
+        ("tiles-fax-4-pages", "scans.tif", "-c g4 -f lsb2msb -t -w 32 -l 16"),
+        ("tiles-jpeg", "colour.tif", "-c jpeg:r:95 -t -w 16 -l 16"),
+        ("tiles-palette", "palette.tif", "-c lzw -t -w 16 -l 16"),
+        ("planes-tiles", "colour.tif", "-c lzw:2 -p separate -t -w 16 -l 16"),
+        ("planes-cmyk", "cmyk.tif", "-c zip -p separate -r 8"),
+        ("planes-transparent", "transparent.tif", "-c zip -p separate -t -w 32 -l 16"),
+        ("zstd", "colour.tif", "-c zstd:2 -r 8"),
+        ("zstd-tiles", "receipt.tif", "-c zstd -t -w 32 -l 32"),
         ("palette-big-endian", "palette.tif", "-B"),
         ("palette-bigtiff", "palette.tif", "-8"),
     ]:
@@ -128,7 +214,13 @@ def write_twins(folder: Path) -> None:
 
 
 def write_refused(folder: Path) -> None:
-    pillow_heif.from_pillow(picture()).save(folder / "heic.jpg", quality=20)
+    picture().save(folder / "picture.jp2")
+    picture().save(folder / "full-chroma.heic", quality=20, chroma=444)
+    picture().save(folder / "lzma.tif", compression="lzma")
+    Image.new("LAB", SIZE).save(folder / "lab.tif", compression="tiff_lzw")
+    pixels = io.BytesIO()
+    picture().save(pixels, "PPM")
+    subprocess.run(["cjpeg", "-arithmetic", "-outfile", folder / "arithmetic.jpg"], input=pixels.getvalue(), check=True)
     picture().save(folder / "picture.avif", quality=20)
     scan().save(folder / "picture.gif")
     write_invoice(folder / "locked.pdf", "secret")
@@ -144,6 +236,11 @@ def write(folder: Path) -> None:
     read.mkdir(parents=True)
     refused.mkdir()
     write_rasters(read)
+    write_orientations(read)
+    write_heics(read)
+    old_jpeg.write(read, tinted_receipt())
+    (read / "restarts.jpg").write_bytes(old_jpeg.jpeg(tinted_receipt(), restart_marker_rows=1))
+    receipt().save(read / "optimized.jpg", optimize=True, quality=30)
     with tempfile.TemporaryDirectory() as scratch:
         write_tiffs(read, Path(scratch))
     write_invoice(read / "invoice.pdf")

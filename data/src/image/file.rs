@@ -17,7 +17,7 @@ use crate::spill_file::{SpillFile, Spilled};
 pub struct ImageFile {
     /// For an embedded or remote image, this is only a name for messages.
     pub path: Arc<Path>,
-    /// Width and height, after EXIF rotation.
+    /// Width and height, once it is upright.
     pub size: [u32; 2],
     /// The hash of the file's bytes and, after the first page, of the page's index.
     pub digest: [u8; 32],

@@ -2,10 +2,14 @@
 
 mod document;
 mod file;
+mod heic;
+mod jpeg;
 mod loader;
+mod orientation;
 mod pdf;
 mod pdf_losses;
 mod pixels;
+mod png;
 mod raster;
 mod source;
 mod tiff;

@@ -1,6 +1,6 @@
 //! A PDF's pages, drawn by hayro.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
@@ -10,6 +10,7 @@ use hayro::hayro_syntax::{self, LoadPdfError};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache, RenderSettings};
 use image::RgbImage;
+use regex::bytes::Regex;
 
 use super::pdf_losses::{FallbackFonts, check_annotations};
 use super::raster::{DAMAGED, PixelPermit, check_pages, check_pixels};
@@ -24,10 +25,11 @@ const PAGE_SIDE: f32 = 16384.0;
 pub(crate) struct Pdf(hayro_syntax::Pdf);
 
 impl Pdf {
-    pub(super) fn open(bytes: Arc<Vec<u8>>) -> Result<Self> {
-        // hayro would draw a truncated file without an error, so look for the end marker.
-        let mut end = bytes.windows(5).rev().skip_while(|window| window[4] == 0).take(2048);
-        ensure!(end.any(|window| window == b"%%EOF"), DAMAGED);
+    pub(super) fn open(bytes: Vec<u8>) -> Result<Self> {
+        Self::parse(without_tail(bytes)?)
+    }
+
+    fn parse(bytes: Arc<Vec<u8>>) -> Result<Self> {
         let pdf = hayro_syntax::Pdf::new(bytes).map_err(|error| match error {
             LoadPdfError::Decryption(_) => anyhow!("the PDF needs a password; save a copy without one"),
             LoadPdfError::Invalid => anyhow!(DAMAGED),
@@ -43,9 +45,9 @@ impl Pdf {
 
     /// Draws each page in a child process, under its limits on memory and time, and returns the pages' sizes.
     pub(super) fn check(bytes: Vec<u8>) -> Result<Vec<[u32; 2]>> {
-        let bytes = Arc::new(bytes);
+        let bytes = without_tail(bytes)?;
         isolation::run(bytes.len(), "print the PDF to a new one, or save its pages as images", |cpu_limit| {
-            let pdf = Self::open(bytes.clone())?;
+            let pdf = Self::parse(bytes.clone())?;
             pdf.check_images()?;
             let size = |(page, number): (&Page, usize)| {
                 cpu_limit.extend(TIME_PER_PAGE);
@@ -108,4 +110,19 @@ impl Pdf {
         let pixels = pixmap.data().iter().flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect();
         RgbImage::from_raw(pixmap.width().into(), pixmap.height().into(), pixels).context(DAMAGED)
     }
+}
+
+/// Drops what follows the last end marker, such as padding, or the web page that a server sent after the file.
+///
+/// hayro would draw a truncated file without an error. So there must be a marker, and no part of a PDF after it: that
+/// would be a later revision or, in a linearized file, all but its first page.
+fn without_tail(mut bytes: Vec<u8>) -> Result<Arc<Vec<u8>>> {
+    const END: &[u8] = b"%%EOF";
+    static PDF_SYNTAX: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?-u)\d\s+\d+\s+obj\b|\bend(obj|stream)\b|^\s*xref\b").expect("the pattern is valid")
+    });
+    let end = bytes.windows(END.len()).rposition(|window| window == END).context(DAMAGED)? + END.len();
+    ensure!(!PDF_SYNTAX.is_match(&bytes[end..]), DAMAGED);
+    bytes.truncate(end);
+    Ok(Arc::new(bytes))
 }

@@ -1,4 +1,4 @@
-//! Finds content that hayro would silently leave out of a page: glyphs that its fonts lack, and filled form fields.
+//! Finds content that hayro would silently leave out of a page: glyphs that its fonts lack, and annotations.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -99,13 +99,13 @@ impl<'a> Device<'a> for GlyphChecker<'_> {
     fn pop_transparency_group(&mut self) {}
 }
 
-/// Fails if a filled form field or a note has no appearance stream. A PDF viewer generates one, but hayro does not.
+/// Fails if a filled form field, a note or a drawn mark has no appearance stream, which hayro does not generate.
 pub(super) fn check_annotations(page: &Page) -> Result<()> {
     let Some(annotations) = page.raw().get::<Array>("Annots") else { return Ok(()) };
     ensure!(
         !annotations.iter::<Dict>().any(|annotation| is_visible(&annotation) && is_undrawn(&annotation)),
-        "a filled form field or a note in the PDF has no appearance, and would be drawn blank; print the PDF to a new \
-         one, or save its pages as images"
+        "a filled form field, a note, a box or another mark in the PDF has no appearance, and would be drawn blank; \
+         print the PDF to a new one, or save its pages as images, such as with `pdftoppm -r 200 -png FILE page`"
     );
     Ok(())
 }
@@ -117,6 +117,11 @@ fn is_visible(annotation: &Dict) -> bool {
 
 fn is_undrawn(annotation: &Dict) -> bool {
     let appearances = annotation.get::<Dict>("AP").filter(|appearances| appearances.contains_key("N"));
+    // Of several appearances, the annotation's state picks one.
+    let has_appearance = || match appearances.as_ref().and_then(|appearances| appearances.get::<Object>("N")) {
+        Some(Object::Dict(states)) => annotation.get::<Name>("AS").is_some_and(|state| states.contains_key(state)),
+        normal => matches!(normal, Some(Object::Stream(_))),
+    };
     // Some programs fill a field and leave it the appearance that it had when it was empty.
     let shows_text = || {
         let Some(stream) = appearances.as_ref().and_then(|states| states.get::<Stream>("N")) else { return false };
@@ -136,7 +141,26 @@ fn is_undrawn(annotation: &Dict) -> bool {
             Some(Object::String(_) | Object::Stream(_)) => appearances.is_none(),
             _ => false,
         },
-        Some("FreeText" | "Ink" | "Stamp") => appearances.is_none(),
+        Some("Square" | "Circle" | "Line" | "Polygon" | "PolyLine") => !has_appearance() && has_paint(annotation),
+        Some("Highlight" | "Underline" | "StrikeOut" | "Squiggly" | "Caret") => {
+            !has_appearance() && is_opaque(annotation)
+        }
+        Some("FreeText" | "Ink" | "Stamp" | "Redact" | "Watermark") => !has_appearance(),
         _ => false,
     }
+}
+
+/// Whether any of it covers the page.
+fn is_opaque(annotation: &Dict) -> bool {
+    annotation.get::<f32>("CA") != Some(0.0)
+}
+
+/// Whether a shape has a fill or an outline. CAD programs mark their text with boxes that have neither.
+fn has_paint(shape: &Dict) -> bool {
+    // An empty colour is transparent. Without any, a fill is left out, but an outline is black.
+    let is_colored = |key: &str| shape.get::<Array>(key).map(|color| color.iter::<Object>().next().is_some());
+    let in_style = shape.get::<Dict>("BS").and_then(|style| style.get::<f32>("W"));
+    let width = in_style.or_else(|| shape.get::<Array>("Border")?.iter::<f32>().nth(2));
+    let has_outline = width != Some(0.0) && is_colored("C") != Some(false);
+    is_opaque(shape) && (has_outline || is_colored("IC") == Some(true))
 }

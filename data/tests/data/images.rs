@@ -94,9 +94,9 @@ fn every_kind_of_file_has_the_pages_that_pillow_or_pdfium_finds() {
         // Lossy formats leave their decoders some freedom, and each renderer has its own fonts and smoothing.
         let allowed = match name.as_str() {
             "invoice.pdf" => 4.0,
-            "cmyk.jpg" | "grey.jpg" | "progressive.jpg" | "sideways.jpg" | "lossy.webp" | "jpeg.tif" | "photo.pdf" => {
-                1.0
-            }
+            "png-by-content.jpg" => 0.0,
+            "lossy.webp" | "photo.pdf" => 1.0,
+            name if name.ends_with(".jpg") || name.ends_with(".heic") || name.contains("jpeg") => 1.0,
             _ => 0.0,
         };
         let pages = ImageFile::pages(&fixture("read").join(&name)).unwrap();
@@ -114,32 +114,103 @@ fn every_kind_of_file_has_the_pages_that_pillow_or_pdfium_finds() {
     assert_eq!(wrong, []);
 }
 
+fn read(name: &str) -> Vec<u8> {
+    fs::read(fixture("read").join(name)).unwrap()
+}
+
+/// `None` if the file is refused.
+fn pixels(bytes: &[u8]) -> Option<Vec<RgbImage>> {
+    let folder = tempfile::tempdir().unwrap();
+    Some(ImageFile::pages(&saved(folder.path(), bytes)).ok()?.iter().map(|page| page.decode().unwrap()).collect())
+}
+
 #[test]
 fn a_cut_file_of_any_kind_is_refused_unless_all_its_pixels_are_there() {
-    let folder = tempfile::tempdir().unwrap();
-    let pixels =
-        |path: &Path| Some(Vec::from_iter(ImageFile::pages(path).ok()?.iter().map(|page| page.decode().unwrap())));
-    for name in twins().into_keys() {
-        let path = fixture("read").join(&name);
-        let bytes = fs::read(&path).unwrap();
-        let whole = pixels(&path).unwrap();
+    // These end in their orientation. Without it they are whole files that lie on their side.
+    for name in twins().into_keys().filter(|name| !name.ends_with("-late.png")) {
+        let bytes = read(&name);
+        let whole = pixels(&bytes).unwrap();
         for length in (1..20).map(|part| bytes.len() * part / 20) {
-            assert!(pixels(&saved(folder.path(), &bytes[..length])).is_none_or(|cut| cut == whole), "{name}: {length}");
+            assert!(pixels(&bytes[..length]).is_none_or(|cut| cut == whole), "{name}: {length}");
         }
     }
 }
 
 #[test]
+fn an_odd_scan_has_exactly_the_pixels_of_its_twin() {
+    for (case, page, twin) in [
+        ("xmp-orientation", "page.png", "twin.png"),
+        ("tiff-lzw-tiles", "page.tif", "twin.png"),
+        ("tiff-planar-tiles", "page.tif", "twin.png"),
+        ("tiff-old-jpeg", "page.tif", "twin.jpg"),
+        ("jpeg-without-end", "page.jpg", "twin.jpg"),
+        ("pdf-with-tail", "page.pdf", "twin.pdf"),
+    ] {
+        let [page, twin] = [page, twin].map(|name| fs::read(shared("cases").join(case).join(name)).unwrap());
+        assert!(pixels(&page) == Some(pixels(&twin).unwrap()), "{case}: {}", refusal(&page));
+    }
+    for layout in ["in-strip", "without-strips", "without-samples", "header-apart", "tables-in-tags"] {
+        assert!(pixels(&read(&format!("old-jpeg-{layout}.tif"))) == pixels(&read("restarts.jpg")), "{layout}");
+    }
+}
+
+fn tails() -> [Vec<u8>; 5] {
+    [Vec::new(), vec![0; 4096], vec![0xff; 64], vec![b' '; 64], b"<p>Thank you for your order.</p>\n".repeat(100)]
+}
+
+#[test]
+fn a_file_needs_no_end_marker_and_may_have_a_tail() {
+    let jpegs = ["cmyk.jpg", "grey.jpg", "progressive.jpg", "sideways.jpg", "restarts.jpg", "optimized.jpg"];
+    let others = [("palette.png", 12), ("exif-late.png", 12), ("invoice.pdf", 0), ("lossy.webp", 0), ("zstd.tif", 0)];
+    for (name, marker_bytes) in jpegs.map(|name| (name, 2)).into_iter().chain(others) {
+        let bytes = read(name);
+        let whole = pixels(&bytes);
+        for tail in tails() {
+            let file = [&bytes[..bytes.len() - marker_bytes], &tail].concat();
+            assert!(pixels(&file) == whole, "{name} with {:?}: {}", tail.first(), refusal(&file));
+        }
+    }
+}
+
+#[test]
+fn a_tail_does_not_stand_in_for_missing_pixels() {
+    for name in ["grey.jpg", "progressive.jpg", "restarts.jpg", "optimized.jpg", "palette.png"] {
+        let bytes = read(name);
+        let whole = pixels(&bytes).unwrap();
+        // A file may well end between two scans, or before a restart. Its very last bytes cannot be told from a tail.
+        let is_tried = |length: &usize| length.is_multiple_of(29) || bytes[*length] == 0xff;
+        for length in (0..bytes.len() - 20).filter(is_tried) {
+            for tail in tails() {
+                let file = [&bytes[..length], &tail].concat();
+                assert!(pixels(&file).is_none_or(|cut| cut == whole), "{name}: {length} and {:?}", tail.first());
+            }
+        }
+    }
+    let revised = [&read("invoice.pdf"), &b"\n9 0 obj <</Type/Annot/Subtype/Squ"[..]].concat();
+    assert_mentions(&refusal(&revised), &["cut short"]);
+}
+
+#[test]
 fn what_is_not_read_is_named() {
     for (name, cause) in [
-        ("heic.jpg", "it is HEIC"),
-        ("picture.avif", "it is AVIF"),
-        ("picture.gif", "it is GIF"),
         ("locked.pdf", "password"),
         ("vast.tif", "20000 x 20000 it is over the limit of 250 million pixels"),
         ("vast.pdf", "250 million pixels"),
     ] {
         assert_mentions(&refusal(&fs::read(fixture("refused").join(name)).unwrap()), &["cannot decode", cause]);
+    }
+    for (name, cause) in [
+        ("picture.avif", "it is AVIF"),
+        ("picture.gif", "it is GIF"),
+        ("picture.jp2", "it is JPEG 2000"),
+        ("arithmetic.jpg", "arithmetic-coded"),
+        ("full-chroma.heic", "4:4:4"),
+        ("lzma.tif", "compressed with LZMA"),
+        ("lab.tif", "its colours are CIELab"),
+    ] {
+        let refusal = refusal(&fs::read(fixture("refused").join(name)).unwrap());
+        assert_mentions(&refusal, &[cause, "`mogrify "]);
+        assert!(!refusal.contains("damaged"), "{refusal}");
     }
     for start in [&b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom"[..], b"\x1a\x45\xdf\xa3\x9f", b"RIFF\0\0\0\0AVI LIST"] {
         assert_mentions(&refusal(start), &["it is a video"]);
@@ -253,6 +324,23 @@ fn a_pdf_whose_filled_field_would_be_blank_is_refused() {
     {
         assert_eq!(with(keys, "BT /F 4 Tf (a) Tj ET"), "", "{keys}");
     }
+}
+
+#[test]
+fn a_pdf_whose_box_or_mark_would_be_left_out_is_refused() {
+    let case = fs::read(shared("cases/pdf-box-annotation/page.pdf")).unwrap();
+    assert_mentions(&refusal(&case), &["a box", "no appearance", "`pdftoppm "]);
+    let page = |keys: &str| page_with(HELVETICA, "", &format!("<</Rect[0 0 9 9]/Subtype{keys}>>"), "0 0 9 9 re f");
+    let shapes = ["/Circle", "/Line/C[1 0 0]", "/Polygon/IC[1]/C[]", "/PolyLine", "/Square/IC[0]/Border[0 0 0]"];
+    let marks = ["/Highlight", "/StrikeOut", "/Underline", "/Squiggly", "/Redact", "/Square/AP<</N<</On 5 0 R>>>>"];
+    for keys in shapes.into_iter().chain(marks) {
+        assert_mentions(&refusal(&page(keys)), &["would be drawn blank"]);
+    }
+    let has_level = |keys, level| pixels(&page(keys)).unwrap()[0][(12, 12)] == Rgb([level; 3]);
+    for keys in ["/Square/Border[0 0 0]", "/Square/BS<</W 0>>", "/Square/C[]", "/Square/IC[0]/CA 0", "/Square/F 2"] {
+        assert!(has_level(keys, 255), "{keys}");
+    }
+    assert!(has_level("/Square/AP<</N 5 0 R>>", 0) && has_level("/Square/AS/On/AP<</N<</On 5 0 R>>>>", 0));
 }
 
 /// A PDF whose catalog and page tree are objects 1 and 2, so `objects` must be numbered from 3.
