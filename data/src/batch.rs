@@ -23,6 +23,8 @@ pub struct PlacedTile {
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
     pub image: ImageFile,
+    /// The value of the family's size key that the image is shown at.
+    pub image_size: u32,
     pub index: usize,
 }
 
@@ -47,6 +49,11 @@ impl Sequence {
 impl PlacedTile {
     pub fn tokens(&self) -> usize {
         self.grid[0] * self.grid[1]
+    }
+
+    /// The hash of the image and its size. One image may be in a long example and in a short one, at two sizes.
+    pub fn image_key(&self) -> [u8; 32] {
+        blake3::keyed_hash(&self.image.digest, &self.image_size.to_le_bytes()).into()
     }
 }
 

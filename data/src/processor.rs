@@ -12,7 +12,10 @@ use crate::example::{Texts, TokenizedSequence, Tokens};
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
-use crate::{Coordinates, Example, Grounding, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit, Tile};
+use crate::{
+    Coordinates, Example, Grounding, ImageBudget, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit,
+    Tile, images_key,
+};
 
 const NOT_THINKING: &str =
     ", where it leaves no room for reasoning; take the reasoning out, or set data.thinking = true";
@@ -28,6 +31,7 @@ pub struct Processor {
     vocabulary: usize,
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
     pub image_size: u32,
+    pub image_budget: ImageBudget,
 }
 
 /// An example's last turn, for generation. Earlier answers are part of the prompt.
@@ -58,7 +62,17 @@ impl Processor {
         let named = tokenizer.named_tokens.get("eos_token").and_then(|token| tokenizer.id(token));
         stop_tokens.extend(named.filter(|id| !stop_tokens.contains(id)));
         let image_size = images.size_limit().default;
-        Ok(Self { tokenizer, template, images, image_token, coordinates: None, stop_tokens, vocabulary, image_size })
+        Ok(Self {
+            tokenizer,
+            template,
+            images,
+            image_token,
+            coordinates: None,
+            stop_tokens,
+            vocabulary,
+            image_size,
+            image_budget: ImageBudget::default(),
+        })
     }
 
     pub fn with_grounding(mut self, grounding: Grounding) -> Self {
@@ -85,9 +99,32 @@ impl Processor {
         self.images.size_limit()
     }
 
-    /// Lowers the image size by one step, and returns false if there is no lower size.
-    pub fn shrink_images(&mut self) -> bool {
-        self.images.smaller(self.image_size).inspect(|&smaller| self.image_size = smaller).is_some()
+    /// `size`, and each lower one that is worth trying.
+    pub fn image_sizes_from(&self, size: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(size), |&size| self.images.smaller(size))
+    }
+
+    /// The largest size, up to [`Processor::image_size`], that is within the budget; or else the smallest.
+    pub fn image_size_of(&self, example: &Example) -> Result<u32> {
+        let ImageBudget { max_tokens, own_sizes } = &self.image_budget;
+        let Some(max_tokens) = *max_tokens else { return Ok(self.image_size) };
+        let mut size = own_sizes.get(&images_key(example)).map_or(self.image_size, |&own| own.min(self.image_size));
+        while self.image_tokens(example, size)? > max_tokens
+            && let Some(smaller) = self.images.smaller(size)
+        {
+            size = smaller;
+        }
+        Ok(size)
+    }
+
+    /// The tokens of all the example's images at `size`, without the text between their tiles.
+    pub fn image_tokens(&self, example: &Example, size: u32) -> Result<usize> {
+        let tokens = |piece: &Piece| if let Piece::Tile([rows, cols]) = piece { rows * cols } else { 0 };
+        example.images.iter().map(|image| Ok(self.layout(image, size)?.iter().map(tokens).sum::<usize>())).sum()
+    }
+
+    fn layout(&self, image: &ImageFile, size: u32) -> Result<Vec<Piece>> {
+        self.images.layout(image.size, size).with_context(|| image.path.display().to_string())
     }
 
     /// Tokenizes a conversation. `files` has the pages of each of its image files.
@@ -163,18 +200,22 @@ impl Processor {
         &self.template.source
     }
 
-    /// The example's sequences at the current image size.
+    /// The example's sequences at its own image size.
     pub fn sequences(&self, example: &Example) -> Result<Vec<Sequence>> {
-        example.tokens.read()?.iter().map(|tokenized| self.expand(tokenized, &example.images)).collect()
+        self.sequences_at(example, self.image_size_of(example)?)
+    }
+
+    pub fn sequences_at(&self, example: &Example, image_size: u32) -> Result<Vec<Sequence>> {
+        example.tokens.read()?.iter().map(|tokenized| self.expand(tokenized, &example.images, image_size)).collect()
     }
 
     /// Replaces each image's one token with the image processor's layout for that image.
-    fn expand(&self, tokenized: &TokenizedSequence, images: &[ImageFile]) -> Result<Sequence> {
+    fn expand(&self, tokenized: &TokenizedSequence, images: &[ImageFile], image_size: u32) -> Result<Sequence> {
         let mut sequence = Sequence::default();
         let mut images = images.iter();
         for (at, &id) in tokenized.ids.iter().enumerate() {
             if let Some(image) = (id == self.image_token).then(|| images.next()).flatten() {
-                self.append_image(image, &mut sequence).with_context(|| image.path.display().to_string())?;
+                self.append_image(image, image_size, &mut sequence)?;
                 continue;
             }
             if tokenized.answers.iter().any(|answer| answer.contains(&at)) {
@@ -185,13 +226,14 @@ impl Processor {
         Ok(sequence)
     }
 
-    fn append_image(&self, image: &ImageFile, sequence: &mut Sequence) -> Result<()> {
+    fn append_image(&self, image: &ImageFile, image_size: u32, sequence: &mut Sequence) -> Result<()> {
         let mut index = 0;
-        for piece in self.images.layout(image.size, self.image_size)? {
+        for piece in self.layout(image, image_size)? {
             match piece {
                 Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut TokenCache::default())?),
                 Piece::Tile(grid) => {
-                    sequence.tiles.push(PlacedTile { start: sequence.ids.len(), grid, image: image.clone(), index });
+                    let start = sequence.ids.len();
+                    sequence.tiles.push(PlacedTile { start, grid, image: image.clone(), image_size, index });
                     sequence.ids.extend(std::iter::repeat_n(self.image_token, grid[0] * grid[1]));
                     index += 1;
                 }
@@ -214,8 +256,8 @@ impl Processor {
     }
 
     /// Decodes an image, and cuts it into what the vision tower takes.
-    pub fn tiles(&self, image: &ImageFile) -> Result<Vec<Tile>> {
-        self.images.tiles(&image.decode()?, self.image_size)
+    pub fn tiles(&self, image: &ImageFile, image_size: u32) -> Result<Vec<Tile>> {
+        self.images.tiles(&image.decode()?, image_size)
     }
 
     /// The sequence as runs of text, each with whether it is supervised. Image tokens are shown as `token×count`.

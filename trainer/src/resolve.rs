@@ -12,11 +12,11 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use vlft_data::Processor;
+use vlft_data::{OwnImageSizes, Processor};
 use vlft_ops::Dtype;
 use vlft_weights::{AdapterSettings, Quantization};
 
-use crate::config::{Config, LoraSettings, Quantize, Settings, TrainSettings};
+use crate::config::{Config, DataSettings, LoraSettings, Quantize, Settings, TrainSettings};
 use crate::inputs::adapter;
 use crate::inputs::metadata::AdapterMetadata;
 
@@ -48,6 +48,7 @@ impl ResolvedConfig {
         let image_size = |key| (processor.size_limit().key == key).then_some(processor.image_size);
         data.max_pixels = image_size("max_pixels");
         data.longest_edge = image_size("longest_edge");
+        data.max_image_tokens = processor.image_budget.max_tokens;
         // Absolute paths let resolved-config.toml run from any working directory.
         let validation = data.validation.iter_mut().flat_map(|files| files.all_mut());
         let optional_paths = validation.chain(&mut data.image_root).chain(&mut lora.init_from);
@@ -77,11 +78,17 @@ impl Deref for ResolvedConfig {
     }
 }
 
-/// A resumed run keeps its quantization and image size, which depended on the free memory, and its model's commit.
+/// A resumed run keeps its quantization and image sizes, which depended on the free memory, and its model's commit.
 /// `branch` is the `model.revision` that led to that commit.
-pub(crate) fn for_resume(config: &Config, earlier: &ResolvedConfig, branch: Option<&str>) -> Result<Settings> {
+pub(crate) fn for_resume(
+    config: &Config,
+    earlier: &ResolvedConfig,
+    own_sizes: &OwnImageSizes,
+    branch: Option<&str>,
+) -> Result<Settings> {
     let Settings { model, data, .. } = &earlier.0;
-    let mut settings = with_recorded(config, model.quantize, data.max_pixels, data.longest_edge);
+    let sizes = DataSettings { recorded_image_sizes: Some(own_sizes.clone()), ..data.clone() };
+    let mut settings = with_recorded(config, model.quantize, sizes);
     if let Some(commit) = model.revision.as_ref().filter(|_| model.id == settings.model.id) {
         settings.model.revision = pinned_revision(config, commit, branch)?;
     }
@@ -90,7 +97,14 @@ pub(crate) fn for_resume(config: &Config, earlier: &ResolvedConfig, branch: Opti
 
 /// Runs the base model with the settings of the adapter in `folder`, so that their results can be compared.
 pub(crate) fn for_baseline(config: &Config, recorded: &AdapterMetadata, folder: &Path) -> Result<Settings> {
-    let mut settings = with_recorded(config, recorded.quantize, recorded.max_pixels, recorded.longest_edge);
+    let sizes = DataSettings {
+        max_pixels: recorded.max_pixels,
+        longest_edge: recorded.longest_edge,
+        max_image_tokens: recorded.max_image_tokens,
+        recorded_image_sizes: recorded.image_size().map(|_| recorded.own_image_sizes.clone()),
+        ..DataSettings::default()
+    };
+    let mut settings = with_recorded(config, recorded.quantize, sizes);
     settings.data.prompt = settings.data.prompt.or(recorded.data_prompt.clone());
     settings.data.thinking = settings.data.thinking.or(recorded.thinking);
     let is_same_model = adapter::base_id(folder).as_ref() == Some(&settings.model.id);
@@ -112,6 +126,7 @@ pub(crate) fn for_adapter(config: &Config, recorded: &AdapterMetadata, folder: &
         ("model.quantize", json!(quantize), json!(recorded.quantize.or(quantize))),
         ("data.max_pixels", json!(data.max_pixels), json!(recorded.max_pixels.or(data.max_pixels))),
         ("data.longest_edge", json!(data.longest_edge), json!(recorded.longest_edge.or(data.longest_edge))),
+        ("data.max_image_tokens", json!(data.max_image_tokens), json!(recorded.max_image_tokens)),
         ("data.prompt", json!(data.prompt), json!(prompt.or(data.prompt.as_ref()))),
         ("data.thinking", json!(data.thinking), json!(recorded.thinking)),
     ];
@@ -135,14 +150,16 @@ pub(crate) fn for_question(mut settings: Settings) -> Settings {
     settings
 }
 
-/// The config's settings, with a recorded quantization and image size where the config has none.
-fn with_recorded(config: &Config, quantize: Quantize, max_pixels: Option<u32>, longest_edge: Option<u32>) -> Settings {
+/// The config's settings, with a recorded quantization and image sizes where the config has none.
+fn with_recorded(config: &Config, quantize: Quantize, sizes: DataSettings) -> Settings {
     let mut settings = config.settings().clone();
     settings.model.quantize = settings.model.quantize.or(quantize);
     if settings.data.max_pixels.or(settings.data.longest_edge).is_none() {
-        settings.data.max_pixels = max_pixels;
-        settings.data.longest_edge = longest_edge;
+        settings.data.max_pixels = sizes.max_pixels;
+        settings.data.longest_edge = sizes.longest_edge;
     }
+    settings.data.max_image_tokens = settings.data.max_image_tokens.or(sizes.max_image_tokens);
+    settings.data.recorded_image_sizes = sizes.recorded_image_sizes;
     settings
 }
 

@@ -29,7 +29,7 @@ pub(crate) enum Scope {
 }
 
 /// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
-const KEYS: [(&str, Kind, Scope); 30] = [
+const KEYS: [(&str, Kind, Scope); 31] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),
     ("model.quantize", Kind::Keyword, Scope::Run),
@@ -48,6 +48,7 @@ const KEYS: [(&str, Kind, Scope); 30] = [
     ("data.encoding", Kind::Text, Scope::Launch),
     ("data.max_pixels", Kind::Toml, Scope::Run),
     ("data.longest_edge", Kind::Toml, Scope::Run),
+    ("data.max_image_tokens", Kind::Toml, Scope::Run),
     ("data.shuffle", Kind::Toml, Scope::Run),
     ("lora.rank", Kind::Toml, Scope::Run),
     ("lora.alpha", Kind::Toml, Scope::Run),

@@ -48,6 +48,7 @@ pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Set
         ("data.max_length", data.max_length > 0, COUNT),
         ("data.max_pixels", data.max_pixels != Some(0), COUNT),
         ("data.longest_edge", data.longest_edge != Some(0), COUNT),
+        ("data.max_image_tokens", data.max_image_tokens != Some(0), COUNT),
         ("generate.max_new_tokens", generate.max_new_tokens.is_none_or(is_length), "from 1 to 1048576"),
         ("generate.batch_size", generate.batch_size > 0, COUNT),
         ("generate.temperature", is_finite(generate.temperature), FINITE),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
-use vlft_data::ReadOptions;
+use vlft_data::{OwnImageSizes, ReadOptions};
 
 use super::values::{ByteSize, Device, OneOrMany, Parallel, Precision, Quantize, Schedule, Select, When};
 
@@ -69,6 +69,10 @@ pub(crate) struct DataSettings {
     pub(crate) max_length: usize,
     pub(crate) max_pixels: Option<u32>,
     pub(crate) longest_edge: Option<u32>,
+    pub(crate) max_image_tokens: Option<usize>,
+    /// No key, but what an earlier run recorded. Where there is one, no image size is chosen anew.
+    #[serde(skip)]
+    pub(crate) recorded_image_sizes: Option<OwnImageSizes>,
     #[default(true)]
     pub(crate) shuffle: bool,
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vlft_data::{Digests, Request, TemplateSettings};
+use vlft_data::{Digests, OwnImageSizes, Request, TemplateSettings};
 use vlft_models::Model;
 use vlft_weights::export::ImageSize;
 use vlft_weights::{Packaging, files};
@@ -40,6 +40,12 @@ pub(crate) struct AdapterMetadata {
     /// The digest of all the examples that were held out.
     pub(crate) held_out: String,
 
+    /// The most tokens that the images of one example take together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) max_image_tokens: Option<usize>,
+    /// The image sizes of the examples that needed still smaller ones, by a digest of their images.
+    #[serde(skip_serializing_if = "OwnImageSizes::is_empty")]
+    pub(crate) own_image_sizes: OwnImageSizes,
     /// The commit of a model from the hub.
     pub(crate) revision: Option<String>,
     /// The branch or tag that `model.revision` named, if it was set.

@@ -1,7 +1,7 @@
 //! The memory plan: what each rank will hold, and the choices that make it fit.
 //!
 //! In order of what it gives up, the planner shrinks micro-batches, recomputes layers, rounds the weights to NF4,
-//! streams the experts from the disk and lowers the image size.
+//! streams the experts from the disk and shrinks the images of the longest examples.
 
 mod activations;
 mod batch_stats;
@@ -60,7 +60,7 @@ impl<'a> Planner<'a> {
     pub(crate) fn fit(&self, data: &mut Data) -> Result<Plan> {
         loop {
             let plan = self.plan(&BatchStats::of(data, self.settings, self.task.answers, self.dims(0))?)?;
-            if plan.fits() || !data.shrink_images("the run fits in memory".into()) {
+            if plan.fits() || !data.shrink_images()? {
                 return Ok(plan);
             }
         }

@@ -19,10 +19,11 @@ use crate::run::adapter_files::CARD_MARK;
 /// The merged model's folder, relative to the adapter's.
 const MERGED: &str = "../merged";
 /// The settings that the card lists, beside those of `[lora]`.
-const SHOWN_KEYS: [&str; 8] = [
+const SHOWN_KEYS: [&str; 9] = [
     "model.quantize",
     "data.max_pixels",
     "data.longest_edge",
+    "data.max_image_tokens",
     "train.batch_size",
     "train.gradient_accumulation",
     "train.learning_rate",

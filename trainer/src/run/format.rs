@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use vlft_data::OwnImageSizes;
 
 use super::score::Scores;
 use crate::inputs::data::History;
@@ -37,6 +38,9 @@ pub(crate) struct State {
     pub(crate) history: History,
     /// Validations before this step used other held-out examples, so they do not count in choosing the best.
     pub(crate) compared_from: usize,
+    /// As in vlft.json.
+    #[serde(default, skip_serializing_if = "OwnImageSizes::is_empty")]
+    pub(crate) own_image_sizes: OwnImageSizes,
 }
 
 fn one() -> usize {

@@ -42,7 +42,9 @@ impl Trainer {
         let saved = group.broadcast(is_leader.then(|| resumed.as_ref().map(|checkpoint| checkpoint.state.clone())))?;
         let saved = saved.as_ref();
         let settings = match saved {
-            Some(saved) => resolve::for_resume(config, &saved.config, saved.history.branch.as_deref())?,
+            Some(saved) => {
+                resolve::for_resume(config, &saved.config, &saved.own_image_sizes, saved.history.branch.as_deref())?
+            }
             None => config.settings().clone(),
         };
 
@@ -94,7 +96,9 @@ impl Trainer {
             Some(saved) => (saved.step, saved.step + 1),
             None => (0, 0),
         };
-        let state = State { step, config, execution: plan.execution, ranks, identity, history, compared_from };
+        let own_image_sizes = data.processor.image_budget.own_sizes.clone();
+        let execution = plan.execution;
+        let state = State { step, config, execution, ranks, identity, history, compared_from, own_image_sizes };
         let metadata = adapter_metadata(&state, base, &weights, &data)?;
         if let Some(checkpoint) = &resumed {
             resume::check_changes(checkpoint, &state, steps)?;
@@ -154,6 +158,8 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         base: Some(checkpoint.packaging()),
         max_pixels: data_settings.max_pixels,
         longest_edge: data_settings.longest_edge,
+        max_image_tokens: data_settings.max_image_tokens,
+        own_image_sizes: state.own_image_sizes.clone(),
         held_out: identity.validation.clone(),
         revision: model.revision.clone(),
         branch: history.branch.clone(),
@@ -177,10 +183,10 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
 
 fn open_cache(group: &ProcessGroup, state: &State, runtime: &Runtime, memory_bytes: usize) -> FeatureCache {
     let Runtime { engine, base, .. } = runtime;
-    let Settings { data, train, .. } = &*state.config;
+    let train = &state.config.train;
     let version = env!("CARGO_PKG_VERSION");
-    // All that features depend on, apart from the image. The model's digest covers its image processor's settings.
-    let key = (&state.identity.model, data.max_pixels, data.longest_edge, engine.dtype(), engine.name(), version);
+    // All that features depend on, apart from the image and its size. The model's digest covers its image processor.
+    let key = (&state.identity.model, engine.dtype(), engine.name(), version);
     // A rank on another machine has no output folder yet. If it cannot create one, its cache stays in memory.
     files::create_folder(&train.output_dir).ok();
     let folder = run::cache_folder(&train.output_dir, group.rank());

@@ -15,6 +15,7 @@ mod generate;
 mod goldens;
 mod harness;
 mod held_out;
+mod image_sizes;
 mod inspect;
 mod machine;
 mod metadata;

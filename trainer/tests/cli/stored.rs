@@ -18,7 +18,8 @@ const STATE: &Keys = &[
     (
         "/config/data",
         "train validation validation_split prompt thinking image_root image_column prompt_column answer_column \
-         messages_column encoding allow_remote_images skip_bad_records max_length max_pixels longest_edge shuffle",
+         messages_column encoding allow_remote_images skip_bad_records max_length max_pixels longest_edge \
+         max_image_tokens shuffle",
     ),
     ("/config/lora", "rank alpha rslora dropout targets vision_targets init_from"),
     (

@@ -1,5 +1,6 @@
-//! A run's examples, at an image size at which they fit.
+//! A run's examples, at image sizes at which they fit.
 
+mod fit;
 mod held_out;
 
 use std::collections::HashSet;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use vlft_data::{Dataset, Example, Faults, Processor, ReadOptions, SizeLimit, Split};
+use vlft_data::{Dataset, Example, Faults, ImageBudget, Processor, ReadOptions, Split};
 
 use crate::config::{DataSettings, Settings};
 use crate::inputs::base::Base;
@@ -23,10 +24,17 @@ pub(crate) struct Data {
     pub(crate) validation: Dataset,
     /// The number of bad records that were left out.
     pub(crate) skipped: usize,
-    /// The config sets the image size, so it must not be lowered.
-    is_size_fixed: bool,
-    /// Why the image size was last lowered, such as "the run fits in memory".
+    freedom: SizeFreedom,
+    /// Why images were last made smaller, such as "the run fits in memory".
     lowered_for: Option<String>,
+}
+
+/// What neither the config nor an earlier run has settled about the image sizes.
+struct SizeFreedom {
+    /// An example that is too long may get smaller images.
+    may_shrink: bool,
+    chooses_size: bool,
+    chooses_max_tokens: bool,
 }
 
 /// An example's counts, summed over its sequences.
@@ -116,8 +124,16 @@ impl Data {
             processor.image_size = size;
             is_size_fixed = true;
         }
+        let DataSettings { max_image_tokens, recorded_image_sizes, .. } = settings;
+        let own_sizes = recorded_image_sizes.clone().unwrap_or_default();
+        processor.image_budget = ImageBudget { max_tokens: *max_image_tokens, own_sizes };
+        let freedom = SizeFreedom {
+            may_shrink: recorded_image_sizes.is_none() && (!is_size_fixed || max_image_tokens.is_some()),
+            chooses_size: !is_size_fixed,
+            chooses_max_tokens: max_image_tokens.is_none(),
+        };
         let [file, train, validation] = <[Dataset; 3]>::default();
-        Ok(Self { processor, file, train, validation, skipped: 0, is_size_fixed, lowered_for: None })
+        Ok(Self { processor, file, train, validation, skipped: 0, freedom, lowered_for: None })
     }
 
     /// Fails with the bad records of both files at once, unless they are to be skipped.
@@ -142,7 +158,6 @@ impl Data {
             list += &Dataset::list(&faults.lines());
         }
         let total = data.skipped + data.examples().count();
-        let first_size = data.processor.image_size;
         let too_long = data.fit(settings.max_length)?;
         data.skipped += too_long.len();
         if data.skipped == 0 {
@@ -160,10 +175,6 @@ impl Data {
             dataset.examples.retain(|example| !dropped.contains(&Arc::as_ptr(example)));
             ensure!(paths.is_empty() || !dataset.is_empty(), "no record of {} can be used", listed(paths));
         }
-        // Images may have been shrunk for a record that is skipped, so fit the rest again from the first size.
-        data.processor.image_size = first_size;
-        data.lowered_for = None;
-        data.fit(settings.max_length)?;
         data.file = data.train.clone();
         Ok(data)
     }
@@ -179,11 +190,23 @@ impl Data {
         let key = self.processor.size_limit().key;
         let size = self.processor.image_size;
         let lines = Dataset::list(&faults.lines());
-        format!("{lines}\nRaise data.max_length to {longest}, or lower data.{key} from {size}")
+        let other_remedies = match self.processor.image_budget.max_tokens {
+            _ if too_long.iter().all(|(_, size)| size.images == 0) => String::new(),
+            _ if self.freedom.may_shrink => "; the images are already as small as the model takes them".into(),
+            Some(tokens) => format!(", or lower data.max_image_tokens from {tokens}"),
+            None => {
+                format!(", or lower data.{key} from {size}, or set data.max_image_tokens to shrink only long examples")
+            }
+        };
+        format!("{lines}\nRaise data.max_length to {longest}{other_remedies}")
     }
 
     pub(crate) fn size(&self, example: &Example) -> Result<Size> {
-        let sequences = self.processor.sequences(example)?;
+        self.size_at(example, self.processor.image_size_of(example)?)
+    }
+
+    fn size_at(&self, example: &Example, image_size: u32) -> Result<Size> {
+        let sequences = self.processor.sequences_at(example, image_size)?;
         let lengths = sequences.iter().map(|sequence| sequence.ids.len());
         let tiles = sequences.iter().flat_map(|sequence| &sequence.tiles).map(|tile| tile.tokens());
         Ok(Size {
@@ -204,44 +227,12 @@ impl Data {
         Dataset::from_iter(self.examples().cloned()).warn_of_boxes(&self.processor)
     }
 
-    /// Lowers the image size by a step, if that is allowed and possible.
-    pub(crate) fn shrink_images(&mut self, purpose: String) -> bool {
-        let is_lowered = !self.is_size_fixed && self.processor.shrink_images();
-        if is_lowered {
-            self.lowered_for = Some(purpose);
-        }
-        is_lowered
-    }
-
-    /// Shrinks the images, if that is allowed, until all examples fit. Returns those that are still too long.
+    /// Shrinks the images of the examples that are too long, if that is allowed. Returns those that still are.
     fn fit(&mut self, max_length: usize) -> Result<Vec<(Arc<Example>, Size)>> {
-        let mut too_long: Vec<_> = self.examples().map(|example| (example.clone(), Size::default())).collect();
-        loop {
-            for (example, size) in &mut too_long {
-                *size = self.size(example)?;
-            }
-            too_long.retain(|(_, size)| size.longest_sequence > max_length);
-            let with_images = too_long.iter().find(|(_, size)| size.images > 0);
-            let purpose = |example: &Example| format!("{} fits data.max_length = {max_length}", example.place);
-            if !with_images.is_some_and(|(example, _)| self.shrink_images(purpose(example))) {
-                return Ok(too_long);
-            }
-        }
-    }
-
-    /// Warns if the image size had to be lowered, or is below the model's least.
-    pub(crate) fn warn_of_image_size(&self) {
-        let size = self.processor.image_size;
-        let SizeLimit { key, default, least, unit } = self.processor.size_limit();
-        if let Some(purpose) = &self.lowered_for {
-            log::warn!(
-                "lowered data.{key} from the model's {default} to {size}, for all images, so that {purpose}; serve the \
-                 model at the same size"
-            );
-        } else if size < least {
-            log::warn!(
-                "data.{key} = {size} is below the model's least, {least}, and leaves little to see; it is {unit}"
-            );
-        }
+        let mut fits = self.fit_each(max_length)?;
+        let too_long = fits.extract_if(.., |fit| fit.counts.longest_sequence > max_length);
+        let too_long = too_long.map(|fit| (fit.example, fit.counts)).collect();
+        self.adopt(fits, max_length, |place| format!("{place} fits data.max_length = {max_length}"))?;
+        Ok(too_long)
     }
 }

@@ -6,14 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use vlft_data::{ImageFile, PlacedTile};
+use vlft_data::PlacedTile;
 use vlft_ops::{Engine, Var};
 use vlft_weights::files;
 
 pub(crate) struct FeatureCache {
     /// The number of feature matrices for each tile, and their width. A matrix is [the tile's tokens, width].
     shape: [usize; 2],
-    /// Each image's matrices, tile by tile, under the image's digest.
+    /// Each image's matrices, tile by tile, under [`PlacedTile::image_key`].
     memory: HashMap<[u8; 32], Vec<f32>>,
     free_memory: usize,
     disk: Option<Disk>,
@@ -23,7 +23,7 @@ pub(crate) struct FeatureCache {
 
 struct Disk {
     folder: PathBuf,
-    /// A hash of all that features depend on, apart from the image. It is part of each file's name.
+    /// A hash of all that features depend on, apart from the image and its size. It is part of each file's name.
     context: blake3::Hash,
 }
 
@@ -50,21 +50,21 @@ impl FeatureCache {
         self.free_memory += self.memory.drain().map(|(_, values)| size_of_val(&values[..])).sum::<usize>();
     }
 
-    fn path(&self, image: &ImageFile) -> Option<PathBuf> {
+    fn path(&self, tile: &PlacedTile) -> Option<PathBuf> {
         let Disk { folder, context } = self.disk.as_ref()?;
-        Some(folder.join(blake3::keyed_hash(context.as_bytes(), &image.digest).to_hex().as_str()))
+        Some(folder.join(blake3::keyed_hash(context.as_bytes(), &tile.image_key()).to_hex().as_str()))
     }
 
-    pub(super) fn contains(&self, image: &ImageFile) -> bool {
-        self.memory.contains_key(&image.digest) || self.path(image).is_some_and(|path| path.exists())
+    pub(super) fn contains(&self, tile: &PlacedTile) -> bool {
+        self.memory.contains_key(&tile.image_key()) || self.path(tile).is_some_and(|path| path.exists())
     }
 
     /// The features of all of one image's `tiles`.
     pub(super) fn get(&self, tiles: &[PlacedTile], engine: &Engine) -> Result<Option<Vec<Vec<Var>>>> {
-        let image = &tiles[0].image;
+        let tile = &tiles[0];
         let [levels, width] = self.shape;
         let expected = tiles.iter().map(PlacedTile::tokens).sum::<usize>() * levels * width;
-        let values = self.memory.get(&image.digest).map(Cow::from).or_else(|| self.read(image).map(Cow::from));
+        let values = self.memory.get(&tile.image_key()).map(Cow::from).or_else(|| self.read(tile).map(Cow::from));
         let Some(values) = values.filter(|values| values.len() == expected) else { return Ok(None) };
         let mut rest = &values[..];
         let mut matrix = |tile: &PlacedTile| {
@@ -75,14 +75,14 @@ impl FeatureCache {
     }
 
     /// A file is a checksum and the values. One that a crash left incomplete counts as absent.
-    fn read(&self, image: &ImageFile) -> Option<Vec<f32>> {
-        let bytes = fs::read(self.path(image)?).ok()?;
+    fn read(&self, tile: &PlacedTile) -> Option<Vec<f32>> {
+        let bytes = fs::read(self.path(tile)?).ok()?;
         let (checksum, values) = bytes.split_first_chunk::<32>()?;
         (blake3::hash(values) == *checksum).then(|| bytemuck::pod_collect_to_vec(values))
     }
 
     /// Features that do not fit in memory go to the disk, but only if the image `recurs` later in the run.
-    pub(super) fn insert(&mut self, image: &ImageFile, features: &[Vec<Var>], recurs: bool) -> Result<()> {
+    pub(super) fn insert(&mut self, tile: &PlacedTile, features: &[Vec<Var>], recurs: bool) -> Result<()> {
         let bytes = features.iter().flatten().map(|var| var.value().elem_count() * size_of::<f32>()).sum();
         let values = || {
             let matrices = features.iter().flatten().map(Var::to_vec);
@@ -90,8 +90,8 @@ impl FeatureCache {
         };
         if let Some(memory) = self.free_memory.checked_sub(bytes) {
             self.free_memory = memory;
-            self.memory.insert(image.digest, values()?);
-        } else if let Some((free, path)) = self.free_disk.filter(|_| recurs).zip(self.path(image)) {
+            self.memory.insert(tile.image_key(), values()?);
+        } else if let Some((free, path)) = self.free_disk.filter(|_| recurs).zip(self.path(tile)) {
             let values = values()?;
             self.free_disk = free.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.free_disk.is_none() {
@@ -114,6 +114,8 @@ fn write(path: &Path, values: &[f32]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use vlft_data::ImageFile;
+
     use super::*;
 
     #[test]
@@ -135,9 +137,10 @@ mod tests {
             digest: [number; 32],
             origin: Default::default(),
         };
+        let tile = |number, index| PlacedTile { start: 0, grid: [1, 2], image: image(number), image_size: 64, index };
         let values = |number: u8| Vec::from_iter((0..24).map(|index| f32::from(number * 24 + index)));
         let found = |cache: &FeatureCache, number| {
-            let tiles = [0, 1].map(|index| PlacedTile { start: 0, grid: [1, 2], image: image(number), index });
+            let tiles = [0, 1].map(|index| tile(number, index));
             let features = cache.get(&tiles, &engine).unwrap()?;
             Some(features.iter().flatten().flat_map(|var| var.to_vec().unwrap()).collect())
         };
@@ -146,14 +149,15 @@ mod tests {
             let matrices = Vec::from_iter(
                 values(number).chunks(6).map(|matrix| Var::constant(engine.tensor(matrix.to_vec(), (2, 3)).unwrap())),
             );
-            cache.insert(&image(number), &Vec::from_iter(matrices.chunks(2).map(<[Var]>::to_vec)), recurs).unwrap();
+            cache.insert(&tile(number, 0), &Vec::from_iter(matrices.chunks(2).map(<[Var]>::to_vec)), recurs).unwrap();
         }
         assert_eq!([0, 1, 2].map(|number| found(&cache, number)), [Some(values(0)), Some(values(1)), None]);
         assert_eq!([0, 1].map(|number| found(&open("bf16"), number)), [None, Some(values(1))]);
         assert_eq!(found(&open("f32"), 1), None);
-        let mut bytes = fs::read(cache.path(&image(1)).unwrap()).unwrap();
+        assert!((0..2).all(|number| !cache.contains(&PlacedTile { image_size: 32, ..tile(number, 0) })));
+        let mut bytes = fs::read(cache.path(&tile(1, 0)).unwrap()).unwrap();
         bytes[40] ^= 1;
-        fs::write(cache.path(&image(1)).unwrap(), bytes).unwrap();
+        fs::write(cache.path(&tile(1, 0)).unwrap(), bytes).unwrap();
         assert_eq!(found(&cache, 1), None);
     }
 }

@@ -35,7 +35,7 @@ impl Features {
 
     /// Starts to prepare the images of the batches that come next.
     pub(crate) fn expect<'a>(&mut self, batches: impl Iterator<Item = &'a MicroBatch>) {
-        let images = batches.flat_map(|batch| &batch.sequences).flat_map(Sequence::images).map(|tiles| &tiles[0].image);
+        let images = batches.flat_map(|batch| &batch.sequences).flat_map(Sequence::images).map(|tiles| &tiles[0]);
         let is_cached = |image: &&_| self.cache.as_ref().is_some_and(|cache| cache.contains(image));
         self.prefetcher.expect(images.filter(|image| !is_cached(image)).cloned().collect());
     }
@@ -78,14 +78,14 @@ impl Features {
         let mut pixels = Vec::new();
         for Uncached { sequence, tiles, .. } in &images {
             let keys = tiles.iter().map(|tile| sequence.dropout_key.map(|key| random::hash(&[key, tile.start as u64])));
-            let prepared = self.prefetcher.take(&tiles[0].image)?.into_iter().zip(keys);
+            let prepared = self.prefetcher.take(&tiles[0])?.into_iter().zip(keys);
             pixels.extend(prepared.map(|(tile, dropout_key)| KeyedTile { tile, dropout_key }));
         }
         let mut fresh = model.encode(pass, pixels)?.into_iter();
         for Uncached { number, tiles, .. } in images {
             features[number] = fresh.by_ref().take(tiles.len()).collect();
             if let Some(cache) = &mut self.cache {
-                cache.insert(&tiles[0].image, &features[number], recurs)?;
+                cache.insert(&tiles[0], &features[number], recurs)?;
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
-use vlft_data::{ImageFile, Processor, Tile};
+use vlft_data::{PlacedTile, Processor, Tile};
 
 /// How many images are prepared at a time.
 pub(crate) fn images_ahead() -> usize {
@@ -14,8 +14,9 @@ pub(crate) fn images_ahead() -> usize {
 
 pub(super) struct Prefetcher {
     processor: Arc<Processor>,
-    waiting: VecDeque<ImageFile>,
-    /// A thread for each image, by its digest. In rayon's pool, a decode would hold up the kernels that share the pool.
+    /// The first tile of each image.
+    waiting: VecDeque<PlacedTile>,
+    /// A thread for each image, by its key. In rayon's pool, a decode would hold up the kernels that share the pool.
     started: HashMap<[u8; 32], JoinHandle<Result<Vec<Tile>>>>,
 }
 
@@ -25,29 +26,31 @@ impl Prefetcher {
     }
 
     /// Sets the images that are needed next, in order, and drops the work on any others.
-    pub(super) fn expect(&mut self, images: VecDeque<ImageFile>) {
-        self.started.retain(|digest, _| images.iter().any(|image| image.digest == *digest));
+    pub(super) fn expect(&mut self, images: VecDeque<PlacedTile>) {
+        self.started.retain(|key, _| images.iter().any(|tile| tile.image_key() == *key));
         self.waiting = images;
-        self.waiting.retain(|image| !self.started.contains_key(&image.digest));
+        self.waiting.retain(|tile| !self.started.contains_key(&tile.image_key()));
         self.start_more();
     }
 
-    pub(super) fn take(&mut self, image: &ImageFile) -> Result<Vec<Tile>> {
-        let tiles = match self.started.remove(&image.digest) {
+    pub(super) fn take(&mut self, tile: &PlacedTile) -> Result<Vec<Tile>> {
+        let tiles = match self.started.remove(&tile.image_key()) {
             Some(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            None => self.processor.tiles(image),
+            None => self.processor.tiles(&tile.image, tile.image_size),
         };
-        self.waiting.retain(|other| other.digest != image.digest);
+        self.waiting.retain(|other| other.image_key() != tile.image_key());
         self.start_more();
         tiles
     }
 
     fn start_more(&mut self) {
         while self.started.len() < images_ahead()
-            && let Some(image) = self.waiting.pop_front()
+            && let Some(tile) = self.waiting.pop_front()
         {
             let processor = self.processor.clone();
-            self.started.entry(image.digest).or_insert_with(|| thread::spawn(move || processor.tiles(&image)));
+            self.started
+                .entry(tile.image_key())
+                .or_insert_with(|| thread::spawn(move || processor.tiles(&tile.image, tile.image_size)));
         }
     }
 }
