@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::conversation::{IMAGE_MARKER, Message, Part, Role};
+use crate::conversation::{IMAGE_MARKER, Message, Part, Role, expand_pages};
 use crate::spill_file::{SpillFile, Spilled};
 use crate::{ImageFile, Request, grounding};
 
@@ -15,6 +15,22 @@ pub struct Example {
     pub images: Vec<ImageFile>,
     pub(crate) tokens: Tokens,
     pub(crate) texts: Texts,
+}
+
+impl Example {
+    /// `files` has the pages of each of the messages' image files. `tokenize` gets an image part for each page.
+    pub(crate) fn new(
+        place: &str,
+        mut messages: Vec<Message>,
+        files: &[Vec<ImageFile>],
+        spill_file: &Arc<SpillFile>,
+        tokenize: impl FnOnce(Vec<Message>) -> Result<Vec<TokenizedSequence>>,
+    ) -> Result<Self> {
+        let texts = Texts::spill(&messages, spill_file)?;
+        expand_pages(&mut messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
+        let tokens = Tokens::spill(&tokenize(messages)?, spill_file)?;
+        Ok(Self { place: place.to_owned(), images: files.concat(), tokens, texts })
+    }
 }
 
 /// A sequence in which each image is still one token, which makes it independent of the image size.

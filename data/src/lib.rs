@@ -38,7 +38,7 @@ mod value;
 
 pub use batch::{MicroBatch, PlacedTile, Sequence};
 pub use conversation::IMAGE_MARKER;
-pub use dataset::{Dataset, Description, Digests, Faults};
+pub use dataset::{Dataset, Description, Digests, Faults, Survey};
 pub use example::Example;
 pub use grounding::{Coordinates, Grounding};
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use vlft_weights::files;
 
-use crate::conversation::{Message, Part, Role, expand_pages};
-use crate::example::{Texts, TokenizedSequence, Tokens};
+use crate::conversation::{Message, Part, Role};
+use crate::example::TokenizedSequence;
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
@@ -131,14 +131,11 @@ impl Processor {
     pub(crate) fn example(
         &self,
         place: &str,
-        mut messages: Vec<Message>,
+        messages: Vec<Message>,
         files: &[Vec<ImageFile>],
         spill_file: &Arc<SpillFile>,
     ) -> Result<Example> {
-        let texts = Texts::spill(&messages, spill_file)?;
-        expand_pages(&mut messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
-        let tokens = Tokens::spill(&self.tokenize(messages)?, spill_file)?;
-        Ok(Example { place: place.to_owned(), images: files.concat(), tokens, texts })
+        Example::new(place, messages, files, spill_file, |messages| self.tokenize(messages))
     }
 
     /// Each answer is trained after exactly the tokens that precede it at inference. Turns share a sequence as long as

@@ -45,7 +45,7 @@ pub use commands::export::{
     AdapterLayout, ConvertOptions, Converted, MergeBase, MergeFormat, MergeOptions, Merged, Merger, convert,
 };
 pub use commands::generate::{Answer, generate};
-pub use commands::init::init;
+pub use commands::init::{Project, init, init_for_data};
 pub use commands::inspect::{Fault, Inspection, inspect, repair};
 pub use config::Config;
 pub use distributed::{Launch, ProcessGroup};

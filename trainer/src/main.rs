@@ -34,7 +34,8 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
         launch.ranks
     );
     match command {
-        Command::Init { dir } => {
+        Command::Init { dir, data: Some(data), overrides } => print(vlft::init_for_data(&dir, &data, &overrides)?)?,
+        Command::Init { dir, data: None, .. } => {
             let config = vlft::init(&dir)?;
             let next = shell::command(["vlft", "train", &shell::argument(&config)]);
             print(format_args!("wrote {} and its sample invoices; next: {next}", config.display()))?;

@@ -7,6 +7,7 @@ mod findings;
 mod image_paths;
 mod reading;
 mod split;
+mod survey;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use serde::Serialize;
 use crate::{Example, Request};
 pub use faults::Faults;
 pub use split::Digests;
+pub use survey::Survey;
 
 #[derive(Clone, Default)]
 pub struct Dataset {

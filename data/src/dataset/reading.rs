@@ -21,7 +21,7 @@ use crate::limits::{Fatal, LEADING_FAULTS, MIB};
 use crate::records::{self, DataFile, Record, SplitColumn};
 use crate::spill_file::SpillFile;
 use crate::value::{Value, excerpt};
-use crate::{ImageFile, Processor, ReadOptions, Split, layout};
+use crate::{Example, ImageFile, Processor, ReadOptions, Split, layout};
 
 /// Records are read in chunks of at most this size, and each chunk is checked in parallel.
 const CHUNK_RECORDS: usize = 256;
@@ -30,7 +30,8 @@ const CHUNK_BYTES: usize = 32 * MIB;
 /// What all files of a data set are read with.
 struct Tools<'a> {
     options: &'a ReadOptions,
-    processor: &'a Processor,
+    /// Without one, the examples get no tokens.
+    processor: Option<&'a Processor>,
     markers: Markers,
     spill_file: Arc<SpillFile>,
     loader: ImageLoader,
@@ -71,9 +72,19 @@ impl Dataset {
         options: &ReadOptions,
         processor: &Processor,
     ) -> Result<(Self, Faults)> {
+        Self::read_with(paths, split, options, Some(processor))
+    }
+
+    pub(super) fn read_with(
+        paths: &[impl AsRef<Path>],
+        split: Split,
+        options: &ReadOptions,
+        processor: Option<&Processor>,
+    ) -> Result<(Self, Faults)> {
         let spill_file = SpillFile::new()?;
         let loader = ImageLoader::new(spill_file.clone(), options.allow_remote_images);
-        let tools = Tools { options, processor, markers: Markers::new(processor.image_marker()), spill_file, loader };
+        let markers = Markers::new(processor.and_then(Processor::image_marker));
+        let tools = Tools { options, processor, markers, spill_file, loader };
         let mut dataset = Self::default();
         let mut faults = Faults::default();
         let mut seen = HashSet::new();
@@ -257,10 +268,13 @@ impl Reader<'_> {
         mentioned_images.iter().try_for_each(|image| self.refuse_mention(image))?;
         let has_image_file = images.iter().any(|image| matches!(image, Source::Path(_)));
         let files = images.into_iter().map(|source| self.open(source)).collect::<Result<Vec<_>>>()?;
-        let kept_as_text = stray_marker.or_else(|| processor.token_kept_as_text(&messages));
-        let example = processor.example(place, messages, &files, spill_file)?;
+        let kept_as_text = stray_marker.or_else(|| processor.as_ref()?.token_kept_as_text(&messages));
+        let example = match processor {
+            Some(processor) => processor.example(place, messages, &files, spill_file)?,
+            None => Example::new(place, messages, &files, spill_file, |_| Ok(Vec::new()))?,
+        };
         // The image processor may refuse an image's shape.
-        processor.sequences(&example)?;
+        processor.map(|processor| processor.sequences(&example)).transpose()?;
         Ok(Some(CheckedRecord {
             example,
             layout,

@@ -17,8 +17,16 @@ pub(crate) use process::{set_up_process, stop_signals};
 #[derive(Parser)]
 #[command(name = "vlft", version)]
 pub(crate) enum Command {
-    /// Write a config and the sample invoices that it trains on
-    Init { dir: PathBuf },
+    /// Write a config: for your own labels, or with the sample invoices that it trains on
+    Init {
+        dir: PathBuf,
+        /// Your data file or folder. The prompt, the image size and the model are chosen to suit it and this machine
+        #[arg(long, value_name = "PATH")]
+        data: Option<PathBuf>,
+        /// Give a key yourself, such as model.id or data.encoding
+        #[arg(long = "set", value_name = "SECTION.KEY=VALUE", requires = "data")]
+        overrides: Vec<String>,
+    },
     /// Check a config and its data, and plan the memory, without loading weights
     Check {
         #[command(flatten)]

@@ -34,7 +34,15 @@ struct Entry {
 impl Config {
     /// `overrides` are `section.key=value`. A value is TOML, or else a string; an empty one restores the default.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let mut entries = read_file(path)?;
+        Self::of_entries(read_file(path)?, path, overrides)
+    }
+
+    /// A config that has no file yet.
+    pub(crate) fn of_overrides(overrides: &[String]) -> Result<Self> {
+        Self::of_entries(BTreeMap::new(), "--set".as_ref(), overrides)
+    }
+
+    fn of_entries(mut entries: BTreeMap<String, Entry>, path: &Path, overrides: &[String]) -> Result<Self> {
         let mut command_line = BTreeSet::new();
         for text in overrides {
             let origin = format!("--set {text}");

@@ -16,6 +16,7 @@ mod goldens;
 mod harness;
 mod held_out;
 mod image_sizes;
+mod init;
 mod inspect;
 mod machine;
 mod metadata;

@@ -22,5 +22,5 @@ pub fn init(folder: &Path) -> Result<PathBuf> {
         files::create_folder(path.parent().unwrap_or(folder))?;
         std::fs::write(&path, file.contents()).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    Ok(folder.join("invoice.toml"))
+    Ok(folder.join(super::CONFIG))
 }

@@ -1,0 +1,162 @@
+//! Writes a config for the user's own labels. It reads them without a model, so it downloads nothing.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use toml::{Table, Value};
+use vlft_data::{Dataset, Description, Survey};
+use vlft_weights::{Source, files, human_bytes};
+
+use super::CONFIG;
+use super::recipes::Recipe;
+use crate::config::{Config, Kind, Settings};
+use crate::hardware::device;
+use crate::hardware::memory::MemoryBudget;
+use crate::shell;
+
+/// A prompt names the fields, unless there are more than this.
+const NAMED_FIELDS: usize = 20;
+const SECTIONS: [&str; 5] = ["model", "data", "lora", "train", "generate"];
+
+/// What `vlft init --data` found and chose.
+#[derive(Debug)]
+pub struct Project {
+    pub config: PathBuf,
+    /// Each is a name and what is to be said of it.
+    facts: Vec<(&'static str, String)>,
+}
+
+/// Writes `invoice.toml` into `folder`. `overrides` are as for [`Config::load`], and are kept in the file.
+pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result<Project> {
+    let path = folder.join(CONFIG);
+    ensure!(!path.exists(), "{} exists; choose another folder, or remove it", path.display());
+    let data = data.to_str().context("the path of --data is not UTF-8")?;
+    let given =
+        Config::of_overrides(&[&["model.id=any/model".into(), format!("data.train={data}")], overrides].concat())?;
+    let settings = given.settings();
+    let survey = Survey::of(settings.data.train.all(), &settings.data.read_options())?;
+    let faults = Dataset::list(&survey.faults.lines());
+    ensure!(survey.examples > 0, "no record of {data} can be used:{faults}\nGive a key to init with --set KEY=VALUE");
+    if survey.faults.count() > 0 {
+        log::warn!("correct these records before you train, or set data.skip_bad_records = true:{faults}");
+    }
+
+    let names_model = overrides.iter().any(|text| text.split('=').next().is_some_and(|key| key.trim() == "model.id"));
+    let (recipe, model) = match names_model {
+        true => (Recipe::all().into_iter().find(|recipe| recipe.id == settings.model.id), settings.model.id.clone()),
+        false => largest_recipe(settings).map(|(recipe, reason)| (Some(recipe), reason))?,
+    };
+    let mut keys = chosen_keys(&survey, recipe, settings);
+    for (key, value) in settings.flattened() {
+        if given.is_on_command_line(&key) && (names_model || key != "model.id") {
+            let value = in_file(&key, Value::try_from(value)?, folder)?;
+            keys.insert(key, value);
+        }
+    }
+    files::create_folder(folder)?;
+    files::write(&path, as_toml(&keys).as_bytes())?;
+
+    let Description { layout, fields, image_paths } = survey.description;
+    let prompt = keys.get("data.prompt").map_or("each record has its own".into(), Value::to_string);
+    let size = ["data.max_pixels", "data.longest_edge"].into_iter().find_map(|key| Some((key, keys.get(key)?)));
+    let facts = vec![
+        ("layout", layout),
+        ("fields", fields.join(", ")),
+        ("image paths", image_paths),
+        ("examples", format!("{}, with {} images", survey.examples, survey.image_sizes.len())),
+        ("prompt", prompt),
+        ("image size", size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"))),
+        ("model", model),
+    ];
+    Ok(Project { config: path, facts })
+}
+
+/// The largest known model that fits, or else the smallest, with the words that say so.
+fn largest_recipe(settings: &Settings) -> Result<(Recipe, String)> {
+    let memory = MemoryBudget::of(&device::open(&settings.model, 0)?)?;
+    let limit = settings.train.memory_limit.as_ref().map_or_else(|| memory.limit(None), |limit| limit.bytes);
+    let mut recipes = Recipe::all();
+    let chosen = recipes.iter().position(|recipe| recipe.memory() <= limit).unwrap_or(recipes.len() - 1);
+    let smaller = Vec::from_iter(recipes.drain(chosen + 1..).map(|recipe| recipe.id));
+    let recipe = recipes.remove(chosen);
+    let verdict =
+        if recipe.memory() <= limit { "the largest known one for" } else { "the smallest known one; it may not fit" };
+    let mut words = format!("{}, {verdict} {}", recipe.id, human_bytes(limit as u64));
+    if !smaller.is_empty() {
+        let pace = if memory.has_gpu() { "" } else { "Without a GPU it is slow. " };
+        words += &format!("\n  {pace}Quicker ones, for init's --set model.id=ID: {}", smaller.join(", "));
+    }
+    Ok((recipe, words))
+}
+
+/// By `section.key`. A model without a recipe keeps the defaults, and its own image size.
+fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, given: &Settings) -> Table {
+    let mut keys = Table::new();
+    if survey.needs_prompt {
+        keys.insert("data.prompt".into(), prompt_for(&survey.description.fields).into());
+    }
+    let Some(Recipe { id, image_size, lora, train, .. }) = recipe else { return keys };
+    keys.insert("model.id".into(), id.into());
+    let is_size_open = given.data.image_sizes().iter().all(|(_, size)| size.is_none());
+    if let Some((key, size)) = image_size.suited_to(&survey.image_sizes).filter(|_| is_size_open) {
+        keys.insert(format!("data.{key}"), size.into());
+        // Beside a fixed size, this key makes a long document shrink, which would otherwise be refused.
+        let max_image_tokens = (given.data.max_length / 4 * 3).max(1) as i64;
+        keys.insert("data.max_image_tokens".into(), max_image_tokens.into());
+    }
+    for (section, table) in [("lora", lora), ("train", train)] {
+        keys.extend(table.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)));
+    }
+    keys
+}
+
+fn prompt_for(fields: &[String]) -> String {
+    match fields {
+        [] => "Read this document.".into(),
+        [field] => format!("Read this document. Answer in JSON, with {field}."),
+        [first @ .., last] if fields.len() <= NAMED_FIELDS => {
+            format!("Read this document. Answer in JSON, with {} and {last}.", first.join(", "))
+        }
+        _ => "Read this document. Answer in JSON.".into(),
+    }
+}
+
+/// An input's path starts at the working directory on the command line, but at `folder` in its config.
+fn in_file(key: &str, value: Value, folder: &Path) -> Result<Value> {
+    match value {
+        _ if Kind::of(key) != Kind::InputPath => Ok(value),
+        Value::Array(paths) => {
+            paths.into_iter().map(|path| in_file(key, path, folder)).collect::<Result<Vec<_>>>().map(Value::from)
+        }
+        Value::String(path) if !(key == "model.id" && Source::is_hub_id(&path)) => {
+            let path = std::path::absolute(path)?;
+            let path = path.strip_prefix(std::path::absolute(folder)?).unwrap_or(&path);
+            Ok(if path.as_os_str().is_empty() { "." } else { path.to_str().context("the path is not UTF-8")? }.into())
+        }
+        other => Ok(other),
+    }
+}
+
+fn as_toml(keys: &Table) -> String {
+    let mut text =
+        "# Written by `vlft init`. `vlft check` shows what the model will see, and plans the memory.\n".to_owned();
+    for section in SECTIONS {
+        let own = keys.iter().filter_map(|(key, value)| Some((key.strip_prefix(section)?.strip_prefix('.')?, value)));
+        let lines = String::from_iter(own.map(|(key, value)| format!("{key} = {value}\n")));
+        if !lines.is_empty() {
+            text += &format!("\n[{section}]\n{lines}");
+        }
+    }
+    text
+}
+
+impl fmt::Display for Project {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for (name, text) in self.facts.iter().filter(|(_, text)| !text.is_empty()) {
+            writeln!(out, "{name}: {text}")?;
+        }
+        let next = shell::command(["vlft", "check", &shell::argument(&self.config), "--show", "1"]);
+        write!(out, "wrote {}; next: {next}", self.config.display())
+    }
+}
