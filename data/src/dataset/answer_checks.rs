@@ -104,7 +104,8 @@ impl Dataset {
             rare.map(|(name, (count, first))| format!("{:?}: {}", excerpt(name), first_few(first, *count, ", ")));
         // If no key is in most answers, the keys come from the documents, and rare ones are expected.
         if answers >= FEWEST_ANSWERS && places.values().any(|(count, _)| 2 * count > answers) {
-            warn(&format!("these keys are in few of the {answers} answers; check their spelling"), rare.collect());
+            let rare = Vec::from_iter(rare);
+            warn(&format!("these keys are in few of the {answers} answers; check their spelling"), &rare, rare.len());
         }
         Ok(fields)
     }
@@ -112,21 +113,29 @@ impl Dataset {
     pub(crate) fn warn_of_contradictions(&self) -> Result<()> {
         let mut firsts = HashMap::new();
         let mut pairs = Vec::new();
+        let mut count = 0;
         for example in &self.examples {
             match firsts.entry(example.question_digest()) {
                 Entry::Vacant(entry) => _ = entry.insert(example),
                 Entry::Occupied(first) if Answer::of(first.get())?.equals(&Answer::of(example)?) => {}
-                Entry::Occupied(first) => pairs.push(format!("{} and {}", first.get().place, example.place)),
+                Entry::Occupied(first) => {
+                    count += 1;
+                    pairs.extend((count <= LISTED).then(|| format!("{} and {}", first.get().place, example.place)));
+                }
             }
         }
-        warn("these records give different answers to the same question on the same images; keep the right one", pairs);
+        warn(
+            "these records give different answers to the same question on the same images; keep the right one",
+            &pairs,
+            count,
+        );
         Ok(())
     }
 }
 
-fn warn(heading: &str, lines: Vec<String>) {
+fn warn(heading: &str, lines: &[String], count: usize) {
     if !lines.is_empty() {
-        log::warn!("{heading}:\n  {}", first_few(&lines, lines.len(), "\n  "));
+        log::warn!("{heading}:\n  {}", first_few(lines, count, "\n  "));
     }
 }
 

@@ -231,7 +231,7 @@ impl Reader<'_> {
         let context = self.context(file);
         let name = file.path.display().to_string();
         let outcomes = chunk.into_par_iter().map(|Record { place, value }| {
-            let place = name.clone() + &place;
+            let place = [name.as_str(), &place].concat();
             match value.and_then(|value| self.check(&place, value, &context)) {
                 Err(error) if error.is::<Fatal>() || error.is::<NeedsSurvey>() => Err(error.context(place)),
                 outcome => Ok((place, outcome)),
@@ -294,7 +294,7 @@ impl Reader<'_> {
             Source::Bytes(_) => "an embedded image",
         };
         bail!(
-            "its text names {:?}, which the model would not see; add that to the record's images, or put it in backticks",
+            "its text names {:?}, which the model would not see; add that to its images, or put it in backticks",
             excerpt(name)
         )
     }

@@ -39,7 +39,7 @@ fn is_field(name: &str, value: &Value, options: &ReadOptions) -> bool {
     !is_unnamed && !holds_image(name, value, options) && !is_question_column(name, options) && !is_one_of(name, SYSTEM)
 }
 
-/// Unless `data.answer_column` lists the fields, the record must have an image and nothing else that could be an answer.
+/// Unless `data.answer_column` lists the fields, the record must have an image, and no answer by name.
 pub(super) fn fits(columns: &Columns, context: &Context) -> bool {
     let options = context.options;
     let has = |test: &dyn Fn(&str, &Value) -> bool| columns.unused.iter().any(|(name, value)| test(name, value));

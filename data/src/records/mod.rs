@@ -6,6 +6,7 @@ mod data_file;
 mod folder;
 mod header;
 mod json;
+mod label;
 mod label_files;
 mod parquet;
 mod scanner;

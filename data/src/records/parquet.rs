@@ -151,7 +151,8 @@ fn nanos_per(unit: &TimeUnit) -> i128 {
     }
 }
 
-/// Collects the `ClassLabel`s and `Json`s in `datasets`' features. A list is `[feature]` or `{"feature": …, "_type": …}`.
+/// Collects the `ClassLabel`s and `Json`s in `datasets`' features.
+/// A list is `[feature]` or `{"feature": …, "_type": …}`.
 fn find_labels(feature: &Value, path: &str, types: &mut ColumnTypes) {
     match (feature, feature.get("_type").as_text(), feature.get("names")) {
         (_, Some("ClassLabel"), Value::List(names)) => _ = types.insert(path.into(), ColumnType::Labels(names.clone())),

@@ -1,11 +1,11 @@
-//! Finds the records in a file that is one object, such as `{"version": 2, "data": [...]}`, without holding it in memory.
+//! Finds the records in a file that is one object, such as `{"version": 2, "data": [...]}`, as a stream.
 
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::label_files;
+use super::label;
 use super::scanner::{RecordText, Scanner};
 use super::splits::{Split, split_name};
 use crate::ReadOptions;
@@ -86,7 +86,7 @@ pub(super) fn keyed_records(object: &Value, options: &ReadOptions) -> Option<Vec
         let record = if is_record(value, options) && !is_known_column(key, options) && !Source::names_image(key) {
             value.clone()
         } else {
-            label_files::record(Source::names_image(key).then(|| key.clone())?, value.clone(), options)
+            label::record(Source::names_image(key).then(|| key.clone())?, value.clone(), options)
         };
         Some((key.clone(), record))
     };

@@ -43,8 +43,8 @@ fn a_path_in_the_text_is_the_image() {
 fn other_trainers_markers_place_the_image() {
     let data = DataFolder::new();
     let twin = data.digest("twin.jsonl", record("See <image> now", &["1.png"]));
-    let markers = "<image> <|image|> <|image_1|> <image_1> <image_00> <IMAGE> <start_of_image> <image_placeholder> [IMG] \
-                   <|vision_start|><|image_pad|><|vision_end|> (<image>./</image>) <Img><ImageHere></Img> \
+    let markers = "<image> <|image|> <|image_1|> <image_1> <image_00> <IMAGE> <start_of_image> <image_placeholder> \
+                   [IMG] <|vision_start|><|image_pad|><|vision_end|> (<image>./</image>) <Img><ImageHere></Img> \
                    <|begin_of_image|><|image|><|end_of_image|> <|image_pad|>";
     for marker in markers.split(' ') {
         let question = format!("See {marker} now");

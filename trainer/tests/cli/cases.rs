@@ -28,7 +28,8 @@ fn assert_is_as_twin(name: &str) -> [String; 2] {
 #[test]
 fn other_trainers_records_give_their_twins_loss() {
     let names = "path-in-vision-tags parts-as-json-text gt-parse query-history system-prompt-column \
-                 marker-in-text-part other-image-marker turn-pairs answer-in-list image-source-part records-on-one-line";
+                 marker-in-text-part other-image-marker turn-pairs answer-in-list image-source-part \
+                 records-on-one-line";
     names.split(' ').for_each(|name| _ = assert_is_as_twin(name));
 }
 
