@@ -15,8 +15,10 @@ use crate::value::{Value, excerpt};
 const PATH_BYTES: usize = 4096;
 /// How a JPEG and a PNG start in base64.
 const BASE64_STARTS: [&str; 2] = ["/9j/", "iVBORw0KGgo"];
-const EXTENSIONS: [&str; 13] =
-    ["jpg", "jpeg", "jfif", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "heif", "avif", "gif"];
+const EXTENSIONS: [&str; 17] = [
+    "jpg", "jpeg", "jfif", "png", "webp", "bmp", "tif", "tiff", "pdf", "heic", "heif", "avif", "gif", "pnm", "ppm",
+    "pgm", "pbm",
+];
 /// Where an object has its image. `datasets` writes {bytes, path}, OpenAI {url}, and Anthropic {source: {data}}.
 const BASE64_KEYS: [&str; 2] = ["bytes", "data"];
 const OBJECT_KEYS: [&str; 8] = ["bytes", "source", "path", "url", "src", "file_data", "file_uri", "fileUri"];
@@ -109,7 +111,9 @@ impl Source {
             return Ok(Self::Path(percent_decode_str(path).decode_utf8().unwrap_or(Cow::from(path)).into_owned()));
         }
         ensure!(scheme.len() < 2 || !rest.starts_with("//"), "vlft cannot fetch {:?}; download it", excerpt(text));
-        Ok(Self::Path(text.to_owned()))
+        // Windows' "Copy as path" puts quotes around it.
+        let unquoted = text.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+        Ok(Self::Path(unquoted.filter(|path| has_image_extension(path)).unwrap_or(text).to_owned()))
     }
 }
 

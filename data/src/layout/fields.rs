@@ -21,6 +21,8 @@ use crate::value::{Value, excerpt};
 
 /// With one of these, the other columns are not what is to be read from the image.
 const OF_OTHER_TASKS: &[&str] = &["chosen", "rejected", "annotations", "assistant"];
+/// These are a question and its answer more often than two fields, so the config must say which.
+const QUESTIONS_AND_ANSWERS: [[&str; 2]; 3] = [["problem", "solution"], ["input", "target"], ["input", "label"]];
 
 fn holds_image(name: &str, value: &Value, options: &ReadOptions) -> bool {
     match &options.image_column {
@@ -65,6 +67,7 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
         let fields = take_named(columns, options)?;
         return push(fields, columns, turns);
     }
+    refuse_ambiguous(columns, options)?;
     // A column like `file_name` is the image if no other is, even where its cell is empty or has no extension.
     let has_image = columns.unused.iter().any(|(name, value)| holds_image(name, value, options));
     let is_taken = |(name, value): &mut (String, Value)| {
@@ -81,6 +84,24 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
         }
         _ => push(fields, columns, turns),
     }
+}
+
+/// Refuses columns that could be fields, or else part of the question.
+fn refuse_ambiguous(columns: &Columns, options: &ReadOptions) -> Result<()> {
+    for [question, answer] in QUESTIONS_AND_ANSWERS {
+        ensure!(
+            columns.get(question).is_none() || columns.get(answer).is_none() || is_question_column(question, options),
+            "{question:?} and {answer:?} may be a question and its answer; set data.prompt_column and \
+             data.answer_column to them, or list the fields in data.answer_column"
+        );
+    }
+    let system = columns.get("system").and_then(Value::as_text).unwrap_or_default();
+    let is_sentence = system.split_whitespace().count() > 3 || system.trim_end().ends_with(['.', '!', '。']);
+    ensure!(
+        system.trim().is_empty() || is_sentence,
+        "\"system\" may be a field or the system message; list the fields in data.answer_column, or call it system_prompt"
+    );
+    Ok(())
 }
 
 /// Takes the columns that `data.answer_column` lists. The fields have the config's spelling.

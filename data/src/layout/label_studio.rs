@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 use super::turns::{Context, Turns};
 use super::{fields, question_answer};
-use crate::columns::{Columns, SYSTEM, is_one_of, is_question_column, is_task};
+use crate::columns::{Columns, MESSAGES, SYSTEM, is_answer_column, is_one_of, is_question_column, is_task};
 use crate::image::Source;
 use crate::value::{Value, excerpt};
 
@@ -17,14 +17,16 @@ const BOOKKEEPING: [&str; 7] =
 /// The keys of a result's `value` that hold what was entered.
 const ENTRIES: [&str; 5] = ["text", "choices", "number", "datetime", "rating"];
 
-pub(super) fn fits(columns: &Columns, _: &Context) -> bool {
+pub(super) fn fits(columns: &Columns, context: &Context) -> bool {
     let has = |key: &str| columns.unused.iter().any(|(name, _)| name == key);
-    is_task(&columns.unused) || (has("annotation_id") && has("annotator"))
+    let has_messages = context.options.messages_column.is_some() || columns.has_any(MESSAGES);
+    is_task(&columns.unused) || (has("annotation_id") && has("annotator") && !has_messages)
 }
 
 pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
     let options = turns.context.options;
-    let mut entered = if is_task(&columns.unused) {
+    let is_flat = !is_task(&columns.unused);
+    let mut entered = if !is_flat {
         let task = Value::Object(std::mem::take(&mut columns.unused));
         columns.unused = task.get("data").members().to_vec();
         fields_of_task(&task)?
@@ -35,13 +37,17 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
         };
         columns.unused.extract_if(.., is_entered).map(flat_field).collect::<Result<_>>()?
     };
-    if !options.names_answer() {
+    // As in any other table, a usual name marks the answer, if it stands alone or beside a question.
+    let has_answer = is_flat
+        && entered.iter().any(|(name, _)| is_answer_column(name, options))
+        && (entered.len() == 1 || columns.unused.iter().any(|(name, _)| is_question_column(name, options)));
+    if !options.names_answer() && !has_answer {
         return fields::push(entered, columns, turns);
     }
     // What was entered replaces what the task was imported with. A control that was left empty has no result.
     columns.unused.retain(|(name, _)| !entered.iter().any(|(field, _)| field == name));
     columns.unused.append(&mut entered);
-    if options.answer_column.is_some() {
+    if options.field_columns.is_empty() {
         fields::name_image_column(columns, options)?;
         return question_answer::read(columns, turns);
     }

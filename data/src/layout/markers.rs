@@ -15,13 +15,16 @@ const PATH_TAGS: [[&str; 2]; 3] =
     [["<img>", "</img>"], ["<image>", "</image>"], ["<|vision_start|>", "<|vision_end|>"]];
 
 /// Other trainers' and models' markers. Where one contains another, the longer comes first.
-const PLACES: [&str; 19] = [
+const PLACES: [&str; 23] = [
     "<|vision_start|><|image_pad|><|vision_end|>",
     "<|vision_start|><image><|vision_end|>",
     "<|vision_start|><|vision_end|>",
     "<|vision_bos|><|IMAGE|><|vision_eos|>",
     "<|begin_of_image|><|image|><|end_of_image|>",
     "<|media_start|>image<|media_content|><|media_pad|><|media_end|>",
+    "<|image_start|><|image|><|image_end|>",
+    "<im_start><image><im_end>",
+    "<fake_token_around_image><image><fake_token_around_image>",
     "<|img|><|imgpad|><|endofimg|>",
     "<Img><ImageHere></Img>",
     "(<image>./</image>)",
@@ -30,6 +33,7 @@ const PLACES: [&str; 19] = [
     "<img><image></img>",
     "<img><IMG_CONTEXT></img>",
     "<img></img>",
+    "<image/>",
     "<start_of_image>",
     "<IMG_CONTEXT>",
     "<__media__>",
@@ -96,6 +100,9 @@ impl Markers {
         let mut pieces = Vec::new();
         let mut start = 0;
         for found in may_have_marker(text).then(|| self.pattern().find_iter(text)).into_iter().flatten() {
+            if is_spoken_of(found.as_str(), &text[found.end()..]) {
+                continue;
+            }
             let Some(piece) = piece_of(found.as_str())? else { continue };
             pieces.extend((start < found.start()).then(|| Piece::Text(text[start..found.start()].to_owned())));
             pieces.push(piece);
@@ -108,6 +115,15 @@ impl Markers {
 
 fn may_have_marker(text: &str) -> bool {
     text.contains('<') || text.contains('[')
+}
+
+/// A prompt for OCR may ask for a description "inside the <img></img> tag".
+fn is_spoken_of(found: &str, after: &str) -> bool {
+    let after = after.trim_start_matches(['"', '\'']).strip_prefix(' ').unwrap_or_default();
+    let word = after.split(|letter: char| !letter.is_alphabetic()).next().unwrap_or_default();
+    let inside = found.strip_prefix("<img>").and_then(|rest| rest.strip_suffix("</img>"));
+    ["tag", "tags", "element", "elements"].contains(&word)
+        && inside.is_some_and(|inside| !inside.contains('<') && !Source::names_image(inside.trim()))
 }
 
 /// What a match of [`Markers::pattern`] is, or `None` if it is only text.

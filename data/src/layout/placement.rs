@@ -33,7 +33,7 @@ pub(super) fn place(
         if !options.is_text_only() {
             mentioned_images = follow_links(&mut turns, &listed)?;
         }
-        turns.iter_mut().for_each(move_images_to_markers);
+        turns.iter_mut().for_each(|turn| move_images_to_markers(turn, has_parts));
         stray_marker = accept_markers(&mut turns, listed.len(), options)?;
     }
     let places = pieces(&mut turns).filter_map(|piece| match piece {
@@ -50,7 +50,7 @@ pub(super) fn place(
         open_with_images(&mut messages, images.len());
     }
     if images.is_empty() && !options.is_text_only() {
-        let texts = messages.iter().filter(|message| message.role == Role::User).flat_map(Message::texts);
+        let texts = messages.iter().filter(|message| message.role != Role::Assistant).flat_map(Message::texts);
         mentioned_images.extend(texts.flat_map(mentions).flat_map(Source::parse));
     }
     Ok(Placed { messages, images, mentioned_images, stray_marker })
@@ -96,8 +96,14 @@ fn is_place_marker(piece: &Piece) -> bool {
 }
 
 /// Converters add an image part and leave the marker in the text. The image then goes where the marker is, and the line
-/// break with which LLaVA's layout sets a marker off is dropped.
-fn move_images_to_markers(turn: &mut Turn) {
+/// break with which LLaVA's layout sets a marker off is dropped. An `<image>` in a string stays where it is, unless the
+/// marker is a model's token: `[IMG]` or a link beside it is more likely part of the question.
+fn move_images_to_markers(turn: &mut Turn, has_parts: bool) {
+    let is_placed = !has_parts && turn.pieces.iter().any(|piece| matches!(piece, Piece::Image(Which::Next)));
+    let is_token = |piece: &Piece| matches!(piece, Piece::Marker(Marker { text, .. }) if text.starts_with("<|"));
+    if is_placed && !turn.pieces.iter().any(is_token) {
+        return;
+    }
     let count = turn.pieces.iter().filter(|piece| is_place_marker(piece)).count();
     if count == 0 || count != turn.pieces.iter().filter(|piece| piece.is_image()).count() {
         return;

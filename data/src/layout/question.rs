@@ -39,7 +39,10 @@ pub(super) fn ask(columns: &mut Columns, turns: &mut Turns, usual: &[&str]) -> R
     let question = messages_in_cell(&question, name)?.unwrap_or(question);
 
     // A "history" of prose, such as a patient's, is no list of turns.
-    let is_list = |list: &Value| list.is_nested() || list.as_text().is_some_and(|text| text.starts_with('['));
+    let opens_turns = |rest: &str| rest.trim_start().starts_with(['[', '{', '(', ']']);
+    let is_list = |list: &Value| {
+        list.is_nested() || list.as_text().and_then(|text| text.strip_prefix('[')).is_some_and(opens_turns)
+    };
     if let Some(history) = HISTORY.into_iter().find(|history| columns.get(history).is_some_and(is_list)) {
         push_pairs(&columns.take(history)?, history, turns)?;
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::data_file::{DataFile, Record};
 use super::label::{read, record};
-use super::splits::{Split, split_in};
+use super::splits::{Split, is_only_split, split_in};
 use crate::ReadOptions;
 use crate::image::has_image_extension;
 use crate::limits::{FOLDER_DEPTH, FOLDER_ENTRIES};
@@ -147,7 +147,17 @@ impl Tree {
             folder.images.append(&mut images);
             folder.labels.append(&mut labels);
         }
-        for name in subfolders.iter().filter(|name| split_in(name).map_or(takes_rest, |word| Some(word) == chosen)) {
+        for name in &subfolders {
+            if !split_in(name).map_or(takes_rest, |word| Some(word) == chosen) {
+                if split == Split::Train && !is_only_split(name) {
+                    let folder = path.join(name);
+                    log::warn!(
+                        "{} is left out, as its name has a split's; to train on it, rename it",
+                        folder.display()
+                    );
+                }
+                continue;
+            }
             // A link that leads back up would list the same files again.
             let target = path.join(name).canonicalize()?;
             if path.canonicalize()?.starts_with(target) {

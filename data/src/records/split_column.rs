@@ -10,9 +10,10 @@ use crate::ReadOptions;
 use crate::columns::{is_answer_column, is_one_of, is_task};
 use crate::value::{Value, excerpt};
 
-const NAMES: &[&str] = &["split", "data_split", "dataset_split", "split_name"];
+const NAMES: &[&str] =
+    &["split", "data_split", "dataset_split", "split_name", "train_test", "train_test_split", "train_val_test"];
 /// These hold other things too, so only a split's whole name counts in them.
-const LOOSE_NAMES: &[&str] = &["set", "subset", "partition", "fold", "usage"];
+const LOOSE_NAMES: &[&str] = &["set", "subset", "partition", "fold", "usage", "dataset", "phase"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
@@ -100,7 +101,7 @@ impl SplitColumn {
         match taken.filter(|(_, value)| !value.is_blank()) {
             None => Ok(Part::Train),
             Some((name, value)) => value.as_text().and_then(Part::of).with_context(|| {
-                format!("{:?} is {}; it must be \"train\", \"validation\" or \"test\"", excerpt(name), excerpt(&value))
+                format!("{:?} is {}; it must be \"train\", \"validation\" or \"test\", or the column must have another name", excerpt(name), excerpt(&value))
             }),
         }
     }

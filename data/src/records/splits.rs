@@ -8,7 +8,10 @@ use anyhow::{Result, bail};
 
 use super::data_file::{DataFile, Record};
 use crate::ReadOptions;
-use crate::columns::is_image_column;
+use crate::columns::{is_image_column, is_one_of};
+
+/// Words that go with a split's name, and say nothing of the documents.
+const PLAIN_WORDS: &[&str] = &["data", "dataset", "set", "split", "sheet", "labels", "images", "examples", "samples"];
 
 /// Which part of a data set is meant, where it has several.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +45,22 @@ pub(super) fn split_name(name: &str) -> Option<&'static str> {
 /// The split that one of a name's words stands for, such as `train` for `_annotations.train.jsonl`.
 pub(super) fn split_in(name: &str) -> Option<&'static str> {
     name.split(|letter: char| !letter.is_alphabetic()).find_map(split_name)
+}
+
+/// Whether a name has no words but a split's and those of [`PLAIN_WORDS`]: `test_data`, and not `Blood test`.
+pub(super) fn is_only_split(name: &str) -> bool {
+    let mut words = name.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty());
+    words.all(|word| split_name(word).is_some() || is_one_of(word, PLAIN_WORDS))
+}
+
+/// The split's sheet, or else the first that is no other split's. A name such as `Train tickets` is a split's only if
+/// another sheet is named for the other split.
+pub(super) fn sheet_of(names: &[String], split: Split) -> Option<&String> {
+    let has_both = [Split::Train, Split::Validation].iter().all(|split| names.iter().any(|name| split.excludes(name)));
+    let is_split = |name: &str| has_both || is_only_split(name);
+    let own =
+        split.names().iter().find_map(|word| names.iter().find(|name| split_in(name) == Some(word) && is_split(name)));
+    own.or(names.iter().find(|name| !(split.excludes(name) && is_split(name)))).or(names.first())
 }
 
 /// If a folder's one data file lists images in several splits' subfolders, keeps only the rows of `split`.
@@ -84,4 +103,24 @@ fn split_of(record: &Record, options: &ReadOptions) -> Option<&'static str> {
     let mut paths = columns.filter_map(|(_, value)| value.items().first().unwrap_or(value).as_text());
     let path = paths.find(|path| path.contains(['/', '\\']) && !path.contains(':') && !path.starts_with('/'))?;
     path.rsplit_once(['/', '\\'])?.0.split(['/', '\\']).find_map(split_name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sheet_that_is_named_for_its_documents_is_no_split() {
+        for (names, training, validation) in [
+            (["Hotels", "Train tickets"], "Hotels", "Hotels"),
+            (["Test results", "Old"], "Test results", "Test results"),
+            (["Test set", "Invoices"], "Invoices", "Test set"),
+            (["Notes", "training_data"], "training_data", "Notes"),
+            (["Invoices (test)", "Invoices (train)"], "Invoices (train)", "Invoices (test)"),
+        ] {
+            let names = names.map(String::from);
+            assert_eq!(sheet_of(&names, Split::Train).unwrap(), training);
+            assert_eq!(sheet_of(&names, Split::Validation).unwrap(), validation);
+        }
+    }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::cell_text::CellFormats;
 use super::data_file::{DataFile, Record, Records};
 use super::header;
-use super::splits::{Split, split_in};
+use super::splits::{Split, sheet_of};
 use crate::limits::{MIB, RECORD_BYTES, RECORD_VALUES, WORKBOOK_BYTES, WORKBOOK_EXPANSION};
 use crate::value::excerpt;
 use crate::{ReadOptions, isolation};
@@ -131,9 +131,7 @@ fn decode(path: &Path, split: Split, mut writer: RowWriter) -> Result<Summary> {
     let sheets = workbook.sheets_metadata().iter();
     let shown = sheets.filter(|sheet| sheet.typ == SheetType::WorkSheet && sheet.visible == SheetVisible::Visible);
     let names = Vec::from_iter(shown.map(|sheet| sheet.name.clone()));
-    let of_split = split.names().iter().find_map(|word| names.iter().find(|name| split_in(name) == Some(word)));
-    let sheet = of_split.or(names.iter().find(|name| !split.excludes(name))).or(names.first());
-    let sheet = sheet.context("it has no sheet that is not hidden")?.clone();
+    let sheet = sheet_of(&names, split).context("it has no sheet that is not hidden")?.clone();
     let damaged = || format!("cannot read the sheet {:?}", excerpt(&sheet));
     let has_regional_date = match &mut workbook {
         Sheets::Xlsx(workbook) => write_shown(workbook, &sheet, &mut writer).with_context(damaged)?,

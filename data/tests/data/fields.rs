@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use vlft_data::Split;
 
-use crate::harness::{DataFolder, lines};
+use crate::harness::{DataFolder, chat, lines};
 
 const FIRST: &str = r#"{"shop": "Café \"A\"", "total": "12.40"}"#;
 const SECOND: &str = r#"{"shop": "", "total": "007"}"#;
@@ -61,6 +61,8 @@ fn fields_that_could_be_misread_are_refused() {
         ("image,total,total\n0.png,a,b\n", "\"total\" stands twice"),
         ("front,back,total\n0.png,1.png,b\n", "both name images"),
         ("image,shop,items\n0.png,a,[{'n': 1}]\n", "json.dumps"),
+        ("image,System,total\n0.png,Linux,b\n", "\"system\" may be a field or the system message"),
+        ("image,problem,solution\n0.png,Who?,b\n", "may be a question and its answer"),
         ("0.png,a,b\n1.png,c,d\n", "no row names the columns"),
     ] {
         data.refuses("a.csv", sheet, &[cause]);
@@ -117,4 +119,20 @@ fn label_studios_exports_give_a_field_for_each_result() {
     }
     data.options.answer_column = Some("total".into());
     assert_eq!(data.digest("a.json", task("0.png", json!([{"result": result}]))), data.twin(&[("0.png", "12.40")]));
+}
+
+#[test]
+fn an_annotators_columns_do_not_turn_an_answer_into_a_field() {
+    let data = DataFolder::new();
+    for mut record in [
+        json!({"caption": "Alder"}),
+        json!({"question": "Read.", "answer": "Alder", "batch": "7"}),
+        json!({"messages": chat("Read.", "Alder")}),
+        json!({"question": "Read.", "answer": "Alder", "history": "[none]"}),
+    ] {
+        record["image"] = "0.png".into();
+        record["annotator"] = 1.into();
+        record["annotation_id"] = 1.into();
+        assert_eq!(data.shown(&record), "user\n▣Read.\nassistant\n⟦Alder⟧", "{record}");
+    }
 }

@@ -1,8 +1,9 @@
 //! A label file for each image, and folders whose data file has a name of its own.
 
+use serde_json::json;
 use vlft_data::Split;
 
-use crate::harness::{DataFolder, assert_mentions, chat, utf16};
+use crate::harness::{DataFolder, assert_mentions, chat, shared, utf16};
 
 const FIRST: &str = r#"{"total": 1.50, "shop": "é"}"#;
 
@@ -106,4 +107,41 @@ fn a_splits_only_data_file_is_found() {
     }
     let data = folder("a.csv=2 b.jsonl=2");
     assert_mentions(&data.faults(&data.path("set")), &["several data files", "a.csv", "b.jsonl"]);
+}
+
+#[test]
+fn a_label_that_is_a_record_is_not_taken_for_the_answer() {
+    let data = folder("a.png=0");
+    let result = json!([{"from_name": "shop", "type": "textarea", "value": {"text": ["Alder"]}}]);
+    let upload = json!({"ocr": "/data/upload/1/8f3a2b1c-scan.png"});
+    let field = r#"{"shop": "Alder"}"#;
+    for (label, question, answer) in [
+        (json!({"image": "scans/a.png", "text": "Alder"}), "Read.", "Alder"),
+        (json!({"prefix": "Who?", "suffix": "Alder"}), "Who?", "Alder"),
+        (json!({"user": "Who?", "assistant": "Alder"}), "Who?", "Alder"),
+        (json!([{"user": "Who?", "assistant": "Alder"}]), "Who?", "Alder"),
+        (json!({"ground_truth": r#"{"gt_parse":{"shop":"Alder"},"meta":{}}"#}), "Read.", field),
+        (json!({"data": upload, "annotations": [{"result": result}]}), "Read.", field),
+        (json!({"id": 1, "result": result, "task": {"data": upload}}), "Read.", field),
+    ] {
+        data.write("set/a.json", label.to_string());
+        assert_eq!(data.first_shown(&data.path("set")), format!("user\n▣{question}\nassistant\n⟦{answer}⟧"), "{label}");
+    }
+}
+
+#[test]
+fn a_labels_split_is_no_field() {
+    let data = folder("a.png=0 b.png=1");
+    data.write("set/a.json", r#"{"total": 1, "split": "train"}"#);
+    data.write("set/b.json", r#"{"total": 2, "split": "test"}"#);
+    assert_eq!(data.read(&data.path("set"), Split::Train).digest(), data.twin(&[("0.png", r#"{"total": 1}"#)]));
+}
+
+#[test]
+fn a_scanners_pnm_files_have_labels_too() {
+    let data = folder("a.txt=2 b.txt=2 c.txt=2 d.txt=2");
+    for name in ["a.pnm", "b.ppm", "c.pgm", "d.pbm"] {
+        data.write(&format!("set/{name}"), std::fs::read(shared("fixtures/images/read/scan.pbm")).unwrap());
+    }
+    assert_eq!(data.read(&data.path("set"), Split::Train).len(), 4);
 }

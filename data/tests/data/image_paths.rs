@@ -33,6 +33,7 @@ fn images_are_found_as_they_are_published() {
         ("/no/x/a.png /no/y/a.png", "set/x/a.png=0 set/y/a.png=1 set/a.png=2", "without \"/no/\""),
         ("C:\\Users\\me\\x\\a.png /no/you/x/b.png", "set/x/a.png=0 set/x/b.png=1", "longest end"),
         ("/no/set/images/a.png file:///no/set/images/b.png", "set/images/a.png=0 set/images/b.png=1", "longest end"),
+        ("\"C:\\x\\a.png\" \"C:\\x\\b.png\"", "set/x/a.png=0 set/x/b.png=1", "longest end"),
         ("/no/a.png /no/b.png", "set/images/a.png=0 set/images/b.png=1", "start at images/"),
     ] {
         assert_finds_both(&set(written, files), rule);

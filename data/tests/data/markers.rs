@@ -45,7 +45,9 @@ fn other_trainers_markers_place_the_image() {
     let twin = data.digest("twin.jsonl", record("See <image> now", &["1.png"]));
     let markers = "<image> <|image|> <|image_1|> <image_1> <image_00> <IMAGE> <start_of_image> <image_placeholder> \
                    [IMG] <|vision_start|><|image_pad|><|vision_end|> (<image>./</image>) <Img><ImageHere></Img> \
-                   <|begin_of_image|><|image|><|end_of_image|> <|image_pad|>";
+                   <|begin_of_image|><|image|><|end_of_image|> <|image_pad|> <image/> <im_start><image><im_end> \
+                   <|image_start|><|image|><|image_end|> <img></img> \
+                   <fake_token_around_image><image><fake_token_around_image>";
     for marker in markers.split(' ') {
         let question = format!("See {marker} now");
         assert_eq!(data.digest("a.jsonl", record(&*question, &["1.png"])), twin, "{marker}");
@@ -91,6 +93,10 @@ fn a_marker_or_a_link_that_is_only_spoken_of_stays_text() {
             "What is `<|image|>`, or ```\n<img src=\"0.png\">```",
         ),
         ("Rename logo.png", &[], "Rename logo.png"),
+        ("<image>Mark figures as [IMG].", &["0.png"], "▣Mark figures as [IMG]."),
+        ("<image>Write <img src=\"0.png\">", &["0.png"], "▣Write <img src=\"0.png\">"),
+        ("Describe it inside the <img></img> tag", &["0.png"], "▣Describe it inside the <img></img> tag"),
+        ("Use <img>description</img> tags", &["0.png"], "▣Use <img>description</img> tags"),
     ] {
         assert_eq!(data.shown(record(question, images)), format!("user\n{shown}\nassistant\n⟦Yes⟧"));
     }
@@ -111,4 +117,10 @@ fn a_record_that_seems_to_name_an_image_is_not_trained_without_it() {
     ] {
         data.refuses("a.jsonl", record(question, images), &["a.jsonl:1: ", cause]);
     }
+}
+
+#[test]
+fn an_image_in_the_system_message_is_not_lost() {
+    let record = json!({"system": "The form is <img>0.png</img>", "messages": chat("Who?", "Alder")});
+    DataFolder::new().refuses("a.jsonl", record.to_string(), &["names \"0.png\", which the model would not see"]);
 }

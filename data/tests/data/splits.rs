@@ -11,6 +11,8 @@ fn only_the_splits_own_rows_are_read() {
     for (column, parts, held_out) in [
         ("split", ["train", "test", "validation"], "2.png"),
         ("Split", ["", "Test ", "testB"], "1.png 2.png"),
+        ("Train/Test", ["train", "test", "test"], "1.png 2.png"),
+        ("dataset", ["train", "test", "val"], "2.png"),
         ("subset", ["TRAINING", "val", "test"], "1.png"),
     ] {
         let rows = (0..).zip(parts).map(|(number, part)| format!("{number}.png,Yes,{part}\n"));
