@@ -60,7 +60,8 @@ def book(rows: list[list]) -> openpyxl.Workbook:
 
 
 def write_formats(folder: Path) -> None:
-    workbook = book([["Images"], [], [None, "image", "text"]] + [[None, "0.png", value] for value, _ in CELLS])
+    rows = [[None, "0.png", value] for value, _ in CELLS]
+    workbook = book([["Images"], [], [None, "image", "text"], *rows])
     for row, (_, code) in enumerate(CELLS, 4):
         workbook.active.cell(row, 3).number_format = code
     workbook.save(folder / "formats.xlsx")
@@ -92,7 +93,8 @@ def write_fields(folder: Path) -> None:
     workbook = book([["image", "text"], ["0.png", date(2024, 2, 1)]])
     workbook.active["B2"].number_format = "mm-dd-yy"  # openpyxl's name for the built-in short date
     workbook.save(folder / "short-date.xlsx")
-    bad = [["0.png", "Alder", "#N/A"], ["0.png", "Alder", 1234567890123456789], ["0.png", "Alder", "1", "note"]]
+    endings: list[list] = [["#N/A"], [1234567890123456789], ["1", "note"]]
+    bad = [["0.png", "Alder", *cells] for cells in endings]
     workbook = book([rows[0], *bad, ["0.png", "Alder", date(2024, 2, 1)], rows[1]])
     workbook.active["C5"].number_format = "[$-407]d mmmm yyyy"
     workbook.save(folder / "bad-cells.xlsx")
