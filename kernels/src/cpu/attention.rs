@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::block::Block;
 use super::gemm::{Gemm, Target};
-use super::math::{exponentiate, probability, sum_of};
+use super::math::{exponentiate, exponentiate_for_bf16, probability, sum_of};
 use super::pack::{Buffer, Panels, Word, f32_row, left_words};
 use super::{Cpu, row};
 use crate::{Attention, AttentionGradients, AttentionInputs, Dtype, Matrix, Segment};
@@ -158,17 +158,25 @@ impl Head<'_> {
             self.multiply(self.q.slice_rows(queries.clone()), &scratch.keys_t, &mut scratch.words, target);
 
             let mut sums = [0.0; STRIP_QUERIES];
+            let mut encoded = vec![0.0; word.count(keys)];
             vectorized!(cpu, {
                 for ((query, scores), sum) in queries.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut sums) {
                     let (seen, masked) = scores[..keys].split_at_mut(self.problem.visible(self.segment, query));
                     masked.fill(0.0);
                     let max_score;
-                    (max_score, *sum) = exponentiate(seen, scale);
+                    if word == Word::F32 {
+                        (max_score, *sum) = exponentiate(seen, scale);
+                    } else {
+                        (max_score, *sum) = exponentiate_for_bf16(seen, scale);
+                        // The row's words replace its scores while it is still in L1.
+                        word.encode_along(cpu, &scores[..keys], &mut encoded);
+                        scores[..encoded.len()].copy_from_slice(&encoded);
+                    }
                     logsumexp.row(query)[0] = max_score + sum.ln();
                 }
             });
-            let weights = Matrix::dense(scores, stride).slice_cols(0..keys);
-            self.multiply(weights, &scratch.values, &mut scratch.words, Target::overwrite(out.reborrow()));
+            let weights = Matrix::dense(scores, stride).slice_cols(0..word.count(keys));
+            self.gemm.multiply_packed(weights, &scratch.values, Target::overwrite(out.reborrow()));
             for (i, sum) in sums[..queries.len()].iter().enumerate() {
                 let inverse_sum = sum.recip();
                 out.row(i).iter_mut().for_each(|value| *value *= inverse_sum);

@@ -117,3 +117,46 @@ pub(super) fn exponentiate(scores: &mut [f32], scale: f32) -> (f32, f32) {
     }
     (max_score, sum(scores))
 }
+
+/// [`exponentiate`] to about 4e-6, in half the instructions, for numerators that are then rounded to bf16.
+#[inline(always)]
+pub(super) fn exponentiate_for_bf16(scores: &mut [f32], scale: f32) -> (f32, f32) {
+    let largest = max(scores);
+    let numerator = |score: f32| coarse_exp2((score - largest) * (scale * LOG2_E));
+    let (chunks, rest) = scores.as_chunks_mut::<LANES>();
+    let mut sums = [0.0; LANES];
+    for chunk in chunks {
+        for i in 0..LANES {
+            chunk[i] = numerator(chunk[i]);
+            sums[i] += chunk[i];
+        }
+    }
+    rest.iter_mut().for_each(|score| *score = numerator(*score));
+    (largest * scale, sum(&std::hint::black_box(sums)) + sum(rest))
+}
+
+/// `2^x` to about 4e-6, for `x` up to 127. It is at least 2^-86, which avoids subnormal products. NaN stays NaN.
+#[inline(always)]
+fn coarse_exp2(x: f32) -> f32 {
+    // As in `exp`, but the low bits also hold the exponent's bias.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let bounded = if x < -86.0 { -86.0 } else { x };
+    let shifted = bounded + ROUNDER;
+    let fraction = bounded - (shifted - ROUNDER);
+    // The polynomial with the least relative error on [-1/2, 1/2], among those that are exact at zero.
+    polynomial(fraction, [0.009_582_866, 0.055_906_46, 0.240_240_99, 0.693_124_2, 1.0])
+        * f32::from_bits(shifted.to_bits() << 23)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_coarse_power_is_within_its_stated_error() {
+        for x in (-86_000..100).map(|thousandths| thousandths as f32 / 1000.0) {
+            assert!((f64::from(coarse_exp2(x)) / f64::from(x).exp2() - 1.0).abs() < 4e-6, "{x}");
+        }
+        assert!(coarse_exp2(f32::NAN).is_nan() && coarse_exp2(f32::NEG_INFINITY) < 1e-25);
+    }
+}
