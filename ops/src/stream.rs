@@ -1,15 +1,22 @@
 //! Experts that stay on the disk. One layer's are on the device at a time, while a thread reads the next layer's.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use vlft_weights::Frozen;
 
 use crate::backend::WeightStorage;
 use crate::{Engine, Weight};
 
 type ReadStack = Arc<dyn Fn() -> Result<Frozen> + Send + Sync>;
+
+/// Repacks the experts that are being read. The global pool cannot: its only thread may be the one that waits for them.
+static READERS: LazyLock<ThreadPool> = LazyLock::new(|| {
+    let threads = rayon::current_num_threads();
+    ThreadPoolBuilder::new().num_threads(threads).build().expect("the system starts threads")
+});
 
 /// The streamed stacks of a model's layers.
 #[derive(Clone, Default)]
@@ -124,7 +131,7 @@ impl State {
             }
             Ok(Mapped(Arc::new(frozen)))
         };
-        Reading { layer, thread: thread::spawn(move || stacks.into_iter().map(read).collect()) }
+        Reading { layer, thread: thread::spawn(move || READERS.install(|| stacks.into_iter().map(read).collect())) }
     }
 
     fn finish_reading(&mut self, layer: usize, reads_whole: bool) -> Result<Vec<Mapped>> {

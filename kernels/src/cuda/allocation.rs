@@ -1,7 +1,7 @@
 //! Where device memory comes from: the stream-ordered pool for activations, and `cuMemAlloc` for weights.
 //!
 //! On a GPU that shares the CPU's memory, the pool may be limited to a third of that memory. Weights take most of a
-//! run's memory and are never freed in a step, so they stay out of the pool.
+//! run's memory, so they stay out of the pool.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;

@@ -24,6 +24,7 @@ pub(crate) struct Plan {
     pub(crate) placement: Placement,
     pub(crate) execution: Execution,
     pub(crate) ranks: Vec<RankPlan>,
+    pub(super) has_experts: bool,
 }
 
 /// One rank's share of the model, and its memory in bytes.
@@ -35,7 +36,7 @@ pub(crate) struct RankPlan {
     pub(super) allocations: Vec<(String, usize)>,
     /// The part that no setting can reduce: the program, and the weights in NF4.
     pub(super) fixed_bytes: usize,
-    /// Beside a GPU, the streamed experts that are in the host's memory.
+    /// The streamed experts that the host holds beside the layer that runs.
     pub(super) read_ahead_bytes: usize,
     /// For cached vision features, which are always in the host's memory.
     pub(crate) cache_bytes: usize,
@@ -167,7 +168,7 @@ impl Plan {
             (rank.dims.dp_size > 1, "set train.parallel = \"pipeline\""),
             (rank.dims.pp_size > 1, "add a machine"),
             (self.placement.quantization == Quantization::None, "set model.quantize = \"nf4\""),
-            (settings.model.stream_experts == When::Never, "set model.stream_experts = \"auto\""),
+            (self.has_experts && settings.model.stream_experts == When::Never, "set model.stream_experts = \"auto\""),
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),
             (step_could_shrink, "use smaller images, shorter examples or a lower lora.rank"),

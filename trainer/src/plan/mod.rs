@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use vlft_models::{MetaModel, Placement, Stage};
 use vlft_ops::Dtype;
-use vlft_weights::{Quantization, Role};
+use vlft_weights::{Layout, Quantization, Role, Storage};
 
 use crate::config::{Settings, When};
 use crate::distributed::ParallelDims;
@@ -33,6 +33,8 @@ pub(crate) use task::Task;
 
 /// The matmul's panels, the threads' stacks, and the allocator's free lists.
 const SPARE_BYTES: usize = 32 << 20;
+
+const READING: &str = "experts being read";
 
 /// Every rank has the same inputs, and so makes the same plan.
 pub(crate) struct Planner<'a> {
@@ -142,7 +144,7 @@ impl<'a> Planner<'a> {
         let plan_for = |execution| {
             let ranks = loaded.iter().zip(&self.machines);
             let ranks = ranks.map(|(rank, machine)| self.with_activations(rank.clone(), machine, stats, execution));
-            Ok(Plan { placement, execution, ranks: ranks.collect::<Result<_>>()? })
+            Ok(Plan { placement, execution, ranks: ranks.collect::<Result<_>>()?, has_experts: model.is_moe() })
         };
         if let Some(earlier) = self.task.earlier.map(plan_for).transpose()?.filter(Plan::fits) {
             return Ok(earlier);
@@ -170,17 +172,17 @@ impl<'a> Planner<'a> {
         machine: &Machine,
         placement: Placement,
     ) -> Result<RankPlan> {
-        let program = machine.memory.overhead(&[("program", machine.resident + SPARE_BYTES)], 0, 0);
+        let reading = |quantization| {
+            if placement.streams_experts { self.reading_bytes(&stage, machine, quantization) } else { 0 }
+        };
+        let on_host = [("program", machine.resident + SPARE_BYTES), (READING, reading(Quantization::Nf4))];
+        let program = machine.memory.overhead(&on_host, 0, 0);
         let in_nf4 = self.weights(&stage, Placement { quantization: Quantization::Nf4, ..placement });
         Ok(RankPlan {
             dims,
             allocations: self.weights(&stage, placement),
             fixed_bytes: total(&in_nf4) + total(&program),
-            read_ahead_bytes: if placement.streams_experts && machine.memory.has_gpu() {
-                self.streamed_bytes(&stage, placement.quantization)
-            } else {
-                0
-            },
+            read_ahead_bytes: reading(placement.quantization),
             cache_bytes: 0,
             kv_cache_cost: self.activations.of_generation(machine, &stage)?,
             generation_bytes: 0,
@@ -212,7 +214,7 @@ impl<'a> Planner<'a> {
         let on_host = [
             ("images being prepared", if rank.stage.has_tower { self.image_bytes(stats, machine) } else { 0 }),
             ("messages between ranks", self.message_bytes(rank.dims, step.message.max(validation.message))),
-            ("experts being read", rank.read_ahead_bytes),
+            (READING, rank.read_ahead_bytes),
             ("program", machine.resident + SPARE_BYTES),
         ];
         let host_peak = on_host.iter().chain([&saving]).map(|(_, bytes)| bytes).sum();
@@ -248,21 +250,32 @@ impl<'a> Planner<'a> {
             }
         }
         let streamed =
-            streams_experts.then(|| ("experts of two layers".into(), self.streamed_bytes(stage, quantization)));
+            streams_experts.then(|| ("experts of one layer".into(), self.layer_expert_bytes(stage, quantization)));
         parts.into_iter().map(|((part, format), bytes)| (format!("{part}, {format}"), bytes)).chain(streamed).collect()
     }
 
-    /// The experts of the layer that is running, and of the one that is being read.
-    fn streamed_bytes(&self, stage: &Stage, quantization: Quantization) -> usize {
+    /// The most that the experts of one of the stage's layers take.
+    fn layer_expert_bytes(&self, stage: &Stage, quantization: Quantization) -> usize {
         let of_layer = |layer: usize| {
             let alone = Stage { has_tower: false, layers: layer..layer + 1, has_head: false };
-            let experts = self.base.model.parts(&alone).filter(|(_, spec)| spec.role == Role::Experts);
-            experts
-                .filter_map(|(_, spec)| self.base.storage(spec, quantization))
-                .map(|storage| storage.bytes)
-                .sum::<usize>()
+            self.expert_stacks(&alone, quantization).iter().map(|storage| storage.bytes).sum()
         };
-        stage.layers.len().min(2) * stage.layers.clone().map(of_layer).max().unwrap_or(0)
+        stage.layers.clone().map(of_layer).max().unwrap_or(0)
+    }
+
+    /// What the host holds of streamed experts beside the layer that runs: the next layer, and the source of the stack
+    /// that is being brought into NF4. Beside a GPU, it also keeps the running layer.
+    fn reading_bytes(&self, stage: &Stage, machine: &Machine, quantization: Quantization) -> usize {
+        let [stored, used] = [Quantization::None, quantization].map(|rounding| self.expert_stacks(stage, rounding));
+        let nf4 = Layout::Nf4.storage([0; 3]).format;
+        let sources = stored.iter().zip(used).filter(|(_, used)| used.format == nf4).map(|(stored, _)| stored.bytes);
+        let layers = usize::from(stage.layers.len() > 1) + usize::from(machine.memory.has_gpu());
+        layers * self.layer_expert_bytes(stage, quantization) + sources.max().unwrap_or(0)
+    }
+
+    fn expert_stacks(&self, stage: &Stage, quantization: Quantization) -> Vec<Storage> {
+        let experts = self.base.model.parts(stage).filter(|(_, spec)| spec.role == Role::Experts);
+        experts.filter_map(|(_, spec)| self.base.storage(spec, quantization)).collect()
     }
 
     /// The tiles of the current image and of the prefetched ones; and for each of those, the decoded and resized image.

@@ -130,8 +130,10 @@ impl Leader {
             let card = report::model_card(config, &self.metadata, folder, self.worker.train.len(), step, &validations)?;
             files::write(&folder.join(adapter_files::CARD), card.as_bytes())
         })?;
-        drafts::write(&config.train.output_dir, &self.worker.train, &self.worker.runner.processor)?;
         self.output.remove_caches()?;
+        if let Err(error) = drafts::write(&config.train.output_dir, &self.worker.train, &self.worker.runner.processor) {
+            log::warn!("answers will take longer without drafts: {error:#}");
+        }
         let names = Names { model: &config.model.id, adapter: &adapter, merged: &adapter.with_file_name(MERGED) };
         let serving = Route::new(&StoredLora::open(&adapter)?, names, None)?.to_string();
         // Writing the adapter may have raised rank 0's peak.

@@ -61,7 +61,8 @@ fn streamed_experts_change_no_bit() {
 #[test]
 fn the_number_of_threads_changes_no_bit() {
     let [one, three] = ["1", "3"].map(|threads| {
-        let job = Job::case("qwen3-vl-moe");
+        // Streamed experts are rounded beside the step, which one thread must not wait for in vain.
+        let job = Job::case("qwen3-vl-moe").set(&["model.quantize=nf4", "model.stream_experts=true"]);
         assert!(job.command("train").env("RAYON_NUM_THREADS", threads).output().unwrap().status.success());
         job.adapter_bytes()
     });

@@ -71,6 +71,18 @@ fn experts_are_streamed_only_where_nothing_else_fits() {
     let [_, warning] =
         published_moe().set(&["train.memory_limit=10GiB", "model.stream_experts=false"]).succeeds("check");
     assert_mentions(&warning, &["needs at least", "model.stream_experts"]);
+    let [_, warning] =
+        Job::case("qwen3-vl").set(&["train.memory_limit=8MiB", "model.stream_experts=false"]).succeeds("check");
+    assert!(warning.contains("needs at least") && !warning.contains("stream_experts"));
+}
+
+#[test]
+fn the_plan_counts_the_source_of_streamed_experts_that_are_rounded() {
+    let job = published_moe().set(&["model.stream_experts=true", "model.quantize=nf4"]);
+    // A layer's experts in NF4 take 324 MiB, and its gate and up projections in bf16 another 768 MiB.
+    let [plan, _] = job.succeeds("check");
+    let line = plan.lines().find(|line| line.contains("experts being read")).unwrap();
+    assert!(line.contains("1.07 GiB"), "{line}");
 }
 
 #[test]

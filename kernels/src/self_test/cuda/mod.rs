@@ -73,6 +73,7 @@ fn verify(test: &mut GpuTest) {
     DeltaSample::new(test, [1, 2], [36, 8], &[7, 2]).check(test);
     if test.storage == Dtype::Bf16 {
         DeltaSample::remembering(test, [36, 24], &[37, 2]).check_path(test, true);
+        DeltaSample::remembering(test, [128, 128], &[20]).check_path(test, true);
     }
     test.lora(3, 20, Layout::Gathering(&small), false);
     test.lora(16, 2048, Layout::Plain(78), false);

@@ -11,8 +11,8 @@ use crate::self_test::SampleWeights;
 use crate::self_test::harness::{Case, KernelTest, on_host};
 use crate::self_test::upload::{OnGpu, upload_as};
 
-/// The rank of the LoRA update that a case adds to its product.
-pub(super) const RANK: usize = 5;
+/// The rank of the LoRA update that a case adds to its product: more than the 16 that a kernel takes at a time.
+pub(super) const RANK: usize = 19;
 
 /// Each matrix is stored as `[rows, cols]`. FP8 has the usual blocks of 128 where several fit, and otherwise of 32.
 pub(super) fn sample_weights(format: Format, [rows, cols]: [usize; 2], layout: Layout) -> SampleWeights {
