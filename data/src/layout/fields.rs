@@ -23,6 +23,9 @@ use crate::value::{Value, excerpt};
 const OF_OTHER_TASKS: &[&str] = &["chosen", "rejected", "annotations", "assistant"];
 /// These are a question and its answer more often than two fields, so the config must say which.
 const QUESTIONS_AND_ANSWERS: [[&str; 2]; 3] = [["problem", "solution"], ["input", "target"], ["input", "label"]];
+/// Beside the image's column, one with such a word in its name says where the image came from.
+const FILE_WORDS: [&str; 12] =
+    ["file", "path", "pdf", "url", "link", "source", "original", "doc", "scan", "page", "image", "photo"];
 
 fn holds_image(name: &str, value: &Value, options: &ReadOptions) -> bool {
     match &options.image_column {
@@ -86,7 +89,7 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
     }
 }
 
-/// Refuses columns that could be fields, or else part of the question.
+/// Refuses columns that could be fields, or else part of the question or of its images.
 fn refuse_ambiguous(columns: &Columns, options: &ReadOptions) -> Result<()> {
     for [question, answer] in QUESTIONS_AND_ANSWERS {
         ensure!(
@@ -94,6 +97,18 @@ fn refuse_ambiguous(columns: &Columns, options: &ReadOptions) -> Result<()> {
             "{question:?} and {answer:?} may be a question and its answer; set data.prompt_column and \
              data.answer_column to them, or list the fields in data.answer_column"
         );
+    }
+    let names_image =
+        |(name, value): &(String, Value)| is_image_column(name, options) && value.holds(&Source::is_image);
+    if options.image_column.is_none() && columns.unused.iter().any(names_image) {
+        for (name, value) in columns.unused.iter().filter(|(name, _)| !is_image_column(name, options)) {
+            let is_about_files = FILE_WORDS.iter().any(|word| name.to_lowercase().contains(word));
+            ensure!(
+                is_about_files || number_of(name).is_some() || !value.holds(&Source::is_image),
+                "{:?} may be a field or another image; list the fields in data.answer_column, or call it image_2",
+                excerpt(name)
+            );
+        }
     }
     let system = columns.get("system").and_then(Value::as_text).unwrap_or_default();
     let is_sentence = system.split_whitespace().count() > 3 || system.trim_end().ends_with(['.', '!', '。']);

@@ -14,6 +14,12 @@ const NAMES: &[&str] =
     &["split", "data_split", "dataset_split", "split_name", "train_test", "train_test_split", "train_val_test"];
 /// These hold other things too, so only a split's whole name counts in them.
 const LOOSE_NAMES: &[&str] = &["set", "subset", "partition", "fold", "usage", "dataset", "phase"];
+/// Columns of true and false, with the part that each of the two means. `is_valid` is as often a field.
+const FLAGS: [(&[&str], [Part; 2]); 3] = [
+    (&["is_train", "is_training"], [Part::Train, Part::Test]),
+    (&["is_val", "is_validation", "is_eval"], [Part::Validation, Part::Train]),
+    (&["is_test", "is_testing", "is_holdout"], [Part::Test, Part::Train]),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
@@ -32,6 +38,16 @@ impl Part {
             (&["test", "hold", "held"], Self::Test),
         ];
         starts.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start))).map(|(_, part)| *part)
+    }
+
+    fn of_flag(column: &str, value: &Value) -> Option<Self> {
+        let (_, [if_true, if_false]) = FLAGS.iter().find(|(names, _)| is_one_of(column, names))?;
+        let (Value::Text(text) | Value::Literal(text)) = value else { return None };
+        match text.trim().to_lowercase().as_str() {
+            "true" | "yes" | "y" | "x" | "1" | "1.0" => Some(*if_true),
+            "false" | "no" | "n" | "0" | "0.0" => Some(*if_false),
+            _ => None,
+        }
     }
 }
 
@@ -56,7 +72,8 @@ impl SplitColumn {
         let (name, _) = columns(record)?.iter().find(|(name, value)| {
             let text = value.as_text().unwrap_or_default();
             let names_split = (is_one_of(name, NAMES) && Part::of(text).is_some())
-                || (is_one_of(name, LOOSE_NAMES) && split_name(text).is_some());
+                || (is_one_of(name, LOOSE_NAMES) && split_name(text).is_some())
+                || Part::of_flag(name, value).is_some();
             names_split && !is_answer_column(name, options)
         })?;
         Some(name.clone())
@@ -100,7 +117,7 @@ impl SplitColumn {
         let taken = columns(record).and_then(|columns| columns.extract_if(.., |(name, _)| *name == self.name).last());
         match taken.filter(|(_, value)| !value.is_blank()) {
             None => Ok(Part::Train),
-            Some((name, value)) => value.as_text().and_then(Part::of).with_context(|| {
+            Some((name, value)) => Part::of_flag(&name, &value).or(value.as_text().and_then(Part::of)).with_context(|| {
                 format!("{:?} is {}; it must be \"train\", \"validation\" or \"test\", or the column must have another name", excerpt(name), excerpt(&value))
             }),
         }

@@ -91,8 +91,14 @@ impl Header {
             self.names.len()
         );
         let text = |cell: Cell| if self.is_padded && !cell.is_quoted { cell.text.trim().to_owned() } else { cell.text };
-        Ok(header::record(&self.names, cells.into_iter().map(text)))
+        Ok(header::record(&self.names, cells.into_iter().map(text).map(without_text_formula)))
     }
+}
+
+/// Programs write `="007"` to keep a spreadsheet from reading a number. The sheet shows `007`.
+fn without_text_formula(cell: String) -> String {
+    let inner = cell.strip_prefix("=\"").and_then(|rest| rest.strip_suffix('"'));
+    inner.filter(|inner| !inner.contains('"')).map(str::to_owned).unwrap_or(cell)
 }
 
 impl Rows {

@@ -136,3 +136,18 @@ fn an_annotators_columns_do_not_turn_an_answer_into_a_field() {
         assert_eq!(data.shown(&record), "user\n▣Read.\nassistant\n⟦Alder⟧", "{record}");
     }
 }
+
+#[test]
+fn a_field_that_names_a_file_is_not_dropped() {
+    let data = DataFolder::new();
+    data.refuses("a.csv", "image,item,total\n0.png,logo.png,5\n", &["\"item\" may be a field", "data.answer_column"]);
+    let digest = data.digest("b.csv", "image,source_pdf,total\n0.png,march.pdf,5\n");
+    assert_eq!(digest, data.twin(&[("0.png", r#"{"total": "5"}"#)]));
+}
+
+#[test]
+fn a_formula_that_is_only_text_gives_that_text() {
+    let data = DataFolder::new();
+    let digest = data.digest("a.csv", "image,a,b,c\n0.png,=\"007\",\"=\"\"08\"\"\",=1+1\n");
+    assert_eq!(digest, data.twin(&[("0.png", r#"{"a": "007", "b": "08", "c": "=1+1"}"#)]));
+}

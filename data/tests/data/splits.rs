@@ -13,6 +13,8 @@ fn only_the_splits_own_rows_are_read() {
         ("Split", ["", "Test ", "testB"], "1.png 2.png"),
         ("Train/Test", ["train", "test", "test"], "1.png 2.png"),
         ("dataset", ["train", "test", "val"], "2.png"),
+        ("is_test", ["FALSE", "1", "True"], "1.png 2.png"),
+        ("Is train", ["yes", "no", "0"], "1.png 2.png"),
         ("subset", ["TRAINING", "val", "test"], "1.png"),
     ] {
         let rows = (0..).zip(parts).map(|(number, part)| format!("{number}.png,Yes,{part}\n"));
