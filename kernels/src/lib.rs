@@ -19,10 +19,11 @@ mod test_result;
 pub use cost::Cost;
 pub use cpu::Cpu;
 pub use delta_net::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
+pub use format::Dtype;
 pub use matrix::{Elements, Matrix};
 pub use problem::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Clipping, Dropout, Dtype,
-    Grouping, Heads, Norm, Projection, Segment,
+    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Clipping, Dropout, Grouping,
+    Heads, Norm, Projection, Segment,
 };
 pub use self_test::SampleWeights;
 pub use test_result::{Speed, TestResult};

@@ -4,13 +4,6 @@ use std::ops::Range;
 
 use crate::Matrix;
 
-/// The type that a matmul's inputs are rounded to. A matmul always sums in `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
-    F32,
-    Bf16,
-}
-
 /// Assigns a product's rows to several matrices (the experts). The default is a plain product with one matrix.
 #[derive(Clone, Copy, Default)]
 pub struct Grouping<'a> {

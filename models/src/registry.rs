@@ -108,7 +108,7 @@ impl Declared {
                         let read = move || {
                             checkpoint.read(&spec, quantization).with_context(|| format!("reading {}", spec.name))
                         };
-                        stream.add(layer, self.spec.stack(), read)
+                        stream.add(engine, layer, self.spec.stack(), read)
                     }
                     None => place(&self.spec)?,
                 })

@@ -4,8 +4,7 @@ use anyhow::Result;
 use candle_core::DType;
 use vlft_kernels::{Activation, Dtype};
 
-use crate::backend::{Addends, Grouping, LoraDown, LoraOuter, Mask, Masked, Part, Product, Update};
-use crate::stream::Direction;
+use crate::backend::{Addends, Direction, Grouping, LoraDown, LoraOuter, Mask, Masked, Part, Product, Update};
 use crate::var::Gradient;
 use crate::{Engine, Tape, Tensor, Var, Weight};
 
@@ -138,7 +137,7 @@ impl Matmuls {
         kernel: impl FnOnce(&[Part], &Product) -> Result<T>,
     ) -> Result<T> {
         let direction = if tape.is_recording() { Direction::BothWays } else { Direction::Forward };
-        let weights = self.resident_weights(tape.engine(), x, direction)?;
+        let weights = self.resident_weights(x, direction)?;
         let parts = linears.iter().zip(&weights).zip(&self.loras).map(|((linear, weight), lora)| {
             let update =
                 lora.as_ref().map(|lora| Update { narrow: &lora.narrow, factor: &lora.factors.b.value, mask: None });
@@ -206,7 +205,7 @@ impl Matmuls {
         }
 
         let Some(kernel) = kernel else { return Ok(None) };
-        let weights = self.resident_weights(engine, &reached[0].1.x, Direction::BothWays)?;
+        let weights = self.resident_weights(&reached[0].1.x, Direction::BothWays)?;
         let parts = adapted().map(|(index, dy, lora)| {
             let update = lora.map(|(lora, g)| Update {
                 narrow: g,
@@ -218,9 +217,9 @@ impl Matmuls {
         kernel(&Vec::from_iter(parts), &self.product).map(Some)
     }
 
-    fn resident_weights(&self, engine: &Engine, x: &Tensor, direction: Direction) -> Result<Vec<Weight>> {
+    fn resident_weights(&self, x: &Tensor, direction: Direction) -> Result<Vec<Weight>> {
         let rows = self.product.rows.multiplied_rows(x);
-        self.weights.iter().map(|weight| weight.resident(engine, rows, direction)).collect()
+        self.weights.iter().map(|weight| weight.resident(rows, direction)).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use vlft_weights::Frozen;
 
-use crate::backend::WeightStorage;
+use crate::backend::{Direction, WeightStorage};
 use crate::{Engine, Weight};
 
 type ReadStack = Arc<dyn Fn() -> Result<Frozen> + Send + Sync>;
@@ -21,21 +21,6 @@ static READERS: LazyLock<ThreadPool> = LazyLock::new(|| {
 /// The streamed stacks of a model's layers.
 #[derive(Clone, Default)]
 pub struct WeightStream(Arc<Mutex<State>>);
-
-#[derive(Clone)]
-pub(crate) struct StreamedStack {
-    stream: WeightStream,
-    /// Indices into [`State::layers`].
-    layer: usize,
-    stack: usize,
-}
-
-/// Where a pass goes after the last layer: back to the first, or through the layers in reverse.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Forward,
-    BothWays,
-}
 
 #[derive(Default)]
 struct State {
@@ -70,6 +55,7 @@ impl WeightStream {
     /// A stack of this `shape` that `read` gives each time it is needed. Layers must be added in their order.
     pub fn add(
         &self,
+        engine: &Engine,
         layer: usize,
         shape: [usize; 3],
         read: impl Fn() -> Result<Frozen> + Send + Sync + 'static,
@@ -81,35 +67,39 @@ impl WeightStream {
         let layer = layers.len() - 1;
         let stacks = &mut layers[layer].1;
         stacks.push(Arc::new(read));
-        Weight::new(
-            shape,
-            WeightStorage::Streamed(StreamedStack { stream: self.clone(), layer, stack: stacks.len() - 1 }),
-        )
+        let stack = stacks.len() - 1;
+        let stream = self.clone();
+        let engine = engine.clone();
+        let resident = move |rows, direction| {
+            // With fewer rows than experts, as in generation, a CPU reads only the pages of the experts that are chosen.
+            stream.resident(&engine, layer, stack, rows >= shape[0] || engine.is_gpu(), direction)
+        };
+        Weight::new(shape, WeightStorage::Streamed(Arc::new(resident)))
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
 
-impl Weight {
-    /// The weight on the device, for a matmul of this many `rows`.
-    pub(crate) fn resident(&self, engine: &Engine, rows: usize, direction: Direction) -> Result<Self> {
-        let WeightStorage::Streamed(StreamedStack { stream, layer, stack }) = &self.storage else {
-            return Ok(self.clone());
-        };
-        let mut state = stream.lock();
-        if let Some(current) = state.current.as_ref().filter(|current| current.layer == *layer) {
-            return Ok(current.weights[*stack].clone());
+    /// `layer` and `stack` are indices into [`State::layers`].
+    fn resident(
+        &self,
+        engine: &Engine,
+        layer: usize,
+        stack: usize,
+        reads_whole: bool,
+        direction: Direction,
+    ) -> Result<Weight> {
+        let mut state = self.lock();
+        if let Some(current) = state.current.as_ref().filter(|current| current.layer == layer) {
+            return Ok(current.weights[stack].clone());
         }
-        // With fewer rows than experts, as in generation, a CPU reads only the pages of the experts that are chosen.
-        let reads_whole = rows >= self.shape[0] || engine.is_gpu();
         let previous = state.current.take().map(|current| current.layer);
-        let stacks = state.finish_reading(*layer, reads_whole)?;
-        let following = state.following(*layer, previous, direction);
-        state.next = (following != *layer).then(|| state.start_reading(following, reads_whole));
+        let stacks = state.finish_reading(layer, reads_whole)?;
+        let following = state.following(layer, previous, direction);
+        state.next = (following != layer).then(|| state.start_reading(following, reads_whole));
         let weights = stacks.iter().map(|Mapped(frozen)| engine.place(frozen.clone())).collect::<Result<Vec<_>>>()?;
-        Ok(state.current.insert(Resident { layer: *layer, weights, _stacks: stacks }).weights[*stack].clone())
+        Ok(state.current.insert(Resident { layer, weights, _stacks: stacks }).weights[stack].clone())
     }
 }
 
@@ -161,13 +151,13 @@ mod tests {
             let reads = Arc::new(Mutex::new(Vec::new()));
             let weights = [0, 1, 2, 3].map(|layer| {
                 let reads = reads.clone();
-                stream.add(2 * layer, [1; 3], move || {
+                stream.add(&Engine::cpu(), 2 * layer, [1; 3], move || {
                     reads.lock().unwrap().push(layer);
                     Ok(Frozen::from_values(vec![layer as f32], [1; 3]))
                 })
             });
             for &layer in order {
-                let resident = weights[layer].resident(&Engine::cpu(), 1, direction).unwrap();
+                let resident = weights[layer].resident(1, direction).unwrap();
                 assert!(matches!(resident.storage, WeightStorage::Host(frozen) if frozen.values() == [layer as f32]));
             }
             stream.lock().next.take().unwrap().thread.join().unwrap().unwrap();

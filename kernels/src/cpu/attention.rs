@@ -7,9 +7,10 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::block::Block;
-use super::gemm::{Gemm, Target};
+use super::gemm::Gemm;
 use super::math::{exponentiate, exponentiate_for_bf16, probability, sum_of};
 use super::pack::{Buffer, Panels, Word, f32_row, left_words};
+use super::target::Target;
 use super::{Cpu, row};
 use crate::{Attention, AttentionGradients, AttentionInputs, Dtype, Matrix, Segment};
 

@@ -5,9 +5,10 @@ use std::cell::RefCell;
 use rayon::prelude::*;
 
 use super::block::Block;
-use super::gemm::{Gemm, Target};
+use super::gemm::Gemm;
 use super::math::exponentiate;
 use super::pack::{Buffer, Panels, Word};
+use super::target::Target;
 use super::{Cpu, row};
 use crate::{AttentionInputs, CachedAttention, Matrix};
 

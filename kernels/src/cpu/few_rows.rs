@@ -5,10 +5,10 @@
 use std::cell::RefCell;
 
 use super::Cpu;
-use super::gemm::Target;
 use super::math::{dot, sum_of};
 use super::pack::{Buffer, PREFETCH_ROWS, Word, f32_row};
 use super::rows::add;
+use super::target::Target;
 use super::unpack::prefetch_row;
 use crate::Matrix;
 

@@ -5,11 +5,10 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::Cpu;
-use super::block::Block;
-use super::epilogue::Epilogue;
 use super::few_rows::{self, FEW_ROWS};
 use super::pack::{Panels, Word, f32_row, f32_values};
 use super::simd::{PREFETCH_SPACING, TILE_ROWS, Tile};
+use super::target::Target;
 use super::unpack::for_each_cache_line;
 use crate::Matrix;
 
@@ -21,25 +20,6 @@ pub(super) const BLOCK_COLS: usize = 256;
 type Scratch = (Panels, Vec<*const u8>);
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-
-/// Where a product goes.
-pub(super) struct Target<'a> {
-    pub(super) block: Block<'a>,
-    /// The row of `block` that each row of the product goes to, unless they go in order.
-    pub(super) scatter: Option<&'a [u32]>,
-    pub(super) accumulate: bool,
-    pub(super) epilogue: Epilogue<'a>,
-}
-
-impl<'a> Target<'a> {
-    pub(super) fn overwrite(block: Block<'a>) -> Self {
-        Self { block, scatter: None, accumulate: false, epilogue: Epilogue::default() }
-    }
-
-    pub(super) fn add_to(block: Block<'a>) -> Self {
-        Self { accumulate: true, ..Self::overwrite(block) }
-    }
-}
 
 /// `0..total` in `parts` or fewer nearly equal pieces, cut at multiples of `unit`.
 pub(super) fn even_pieces(total: usize, parts: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {

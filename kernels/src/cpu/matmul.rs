@@ -7,9 +7,10 @@ use rayon::prelude::*;
 
 use super::block::Block;
 use super::epilogue::Epilogue;
-use super::gemm::{BLOCK_COLS, Gemm, Target, even_pieces};
+use super::gemm::{BLOCK_COLS, Gemm, even_pieces};
 use super::pack::Word;
 use super::simd::TILE_ROWS;
+use super::target::Target;
 use super::{Cpu, TASK_VALUES, row};
 use crate::{Dtype, Grouping, Matrix, Projection};
 

@@ -45,6 +45,7 @@ mod quantize;
 mod routing;
 mod rows;
 mod simd;
+mod target;
 mod unpack;
 
 use std::sync::atomic::{AtomicU64, Ordering};

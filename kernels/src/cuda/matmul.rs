@@ -1,6 +1,6 @@
 //! Matrix products, plain or grouped over experts, and the choice of a kernel for each.
 
-use super::fused::Epilogue;
+use super::epilogue::Epilogue;
 use super::launch::{Batch, Either, Launch, Partly};
 use super::{Addends, Gpu, Grouping, Matrices, Result, View, ViewMut};
 use crate::Dtype;

@@ -16,6 +16,7 @@ mod convert;
 mod cublas_library;
 mod delta_net;
 mod driver;
+mod epilogue;
 mod error;
 mod fused;
 mod heads;

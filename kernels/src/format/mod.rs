@@ -8,7 +8,12 @@ pub mod nf4;
 pub use affine::Affine;
 pub use fp4::Fp4;
 
-use crate::Dtype;
+/// The type that a matmul's inputs are rounded to. A matmul always sums in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    F32,
+    Bf16,
+}
 
 /// How a matrix's values are stored. The order is that of `Format` in `weights.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,8 +21,8 @@ use crate::{Profile, Tensor};
 
 pub(crate) use accumulator::Accumulator;
 pub(crate) use operands::{
-    Addends, Grouping, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Mask, Masked, Part, Product, Router, Routes,
-    Update, WeightStorage,
+    Addends, Direction, Grouping, HeadsBackward, HeadsForward, LoraDown, LoraOuter, Mask, Masked, Part, Product,
+    Router, Routes, Update, WeightStorage,
 };
 pub use operands::{Norm, ParameterUpdate, RotaryEmbedding, Weight};
 

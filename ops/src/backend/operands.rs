@@ -8,7 +8,6 @@ use vlft_weights::Frozen;
 
 use super::Accumulator;
 use crate::Tensor;
-use crate::stream::StreamedStack;
 
 /// A frozen matrix, or one for each expert, in its stored format and on the device that multiplies by it.
 #[derive(Clone)]
@@ -29,8 +28,15 @@ pub(crate) enum WeightStorage {
         transposed: bool,
     },
     /// Not on the device until [`Weight::resident`] reads it.
-    Streamed(StreamedStack),
+    Streamed(Arc<dyn Fn(usize, Direction) -> anyhow::Result<Weight> + Send + Sync>),
     Meta,
+}
+
+/// Where a pass goes after the last layer: back to the first, or through the layers in reverse.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Forward,
+    BothWays,
 }
 
 /// Normalizes each group of as many values as `weight` has: LayerNorm if there is a bias, and RMSNorm if not.
@@ -176,6 +182,14 @@ pub struct ParameterUpdate<'a> {
 impl Weight {
     pub(crate) fn new(shape: [usize; 3], storage: WeightStorage) -> Self {
         Self { shape, storage, is_batch_invariant: false }
+    }
+
+    /// The weight on the device, for a matmul of this many `rows`.
+    pub(crate) fn resident(&self, rows: usize, direction: Direction) -> anyhow::Result<Self> {
+        match &self.storage {
+            WeightStorage::Streamed(read) => read(rows, direction),
+            _ => Ok(self.clone()),
+        }
     }
 
     /// Only a shape, [matrices, outputs, inputs], for [`crate::Engine::meta`].

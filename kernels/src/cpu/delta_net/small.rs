@@ -3,8 +3,9 @@
 use std::ops::{Index, IndexMut, Range};
 
 use crate::cpu::block::Block;
-use crate::cpu::gemm::{Gemm, Target};
+use crate::cpu::gemm::Gemm;
 use crate::cpu::pack::Word;
+use crate::cpu::target::Target;
 use crate::{Cpu, Dtype, Matrix};
 
 #[derive(Clone)]
