@@ -8,6 +8,13 @@ constexpr int SIDE = 128;
 constexpr int WARP_ROWS = 64, WARP_COLS = 64;
 constexpr int BLOCK = SIDE / WARP_ROWS * (SIDE / WARP_COLS) * WARP;
 
+// Hides from the compiler that `value` is the same in each iteration of a loop. It would otherwise compute all that
+// depends on the value before the loop, and keep it in registers that the product needs.
+INLINE int recomputed(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // One warp's share of the outputs.
 struct Accumulator {
     static constexpr int STRIPS = WARP_ROWS / 16, ACROSS = SIDE / WARP_COLS, DOWN = SIDE / WARP_ROWS;
@@ -29,7 +36,11 @@ struct Accumulator {
         UNROLL for (int s = 0; s < STRIPS; ++s) {
             kept[s] = addends.dropout.row_keys && first_row(s) < piece.rows ? mask(addends.dropout, s) : ~0u;
         }
-        ROLLED for (int first = 0; first < addends.rank; first += 16) add_ranks(addends, first, kept);
+        ROLLED for (int first = 0; first < addends.rank; first += 16) {
+            piece = {piece.group, recomputed(piece.first), recomputed(piece.rows)};
+            first_output = recomputed(first_output), width = recomputed(width);
+            add_ranks(addends, first, kept);
+        }
     }
 
     // Writes the columns before `end` to `out`, whose rows lie `stride` apart. The residual is added last: it is large,
@@ -58,11 +69,8 @@ private:
             return bf16_pair(k < rank ? line[k * stride] : 0.0f, k + 1 < rank ? line[(k + 1) * stride] : 0.0f);
         };
         const float* factor = addends.factors + i64(piece.group) * rank * width;
-        Square left[STRIPS], right[WARP_COLS / 16];
+        Square right[WARP_COLS / 16];
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int s = 0; s < STRIPS; ++s) {
-                left[s].pairs[i] = pair(addends.narrow + lane_row(s, i % 2) * rank, 1, k + i / 2 * 8);
-            }
             UNROLL for (int n = 0; n < WARP_COLS; n += 16) {
                 int col = min(first_output + first_col() + n + i / 2 * 8 + lane() / 4, width - 1);
                 right[n / 16].pairs[i] = pair(factor + col, width, k + i % 2 * 8);
@@ -70,9 +78,14 @@ private:
         }
         float scale = addends.dropout.scale;
         UNROLL for (int s = 0; s < STRIPS; ++s) {
+            if (first_row(s) >= piece.rows) break;
+            Square left;
+            UNROLL for (int i = 0; i < 4; ++i) {
+                left.pairs[i] = pair(addends.narrow + lane_row(s, i % 2) * rank, 1, k + i / 2 * 8);
+            }
             UNROLL for (int n = 0; n < WARP_COLS / 16; ++n) {
                 Strip<16> update;
-                update.add_product(0, left[s], right[n]);
+                update.add_product(0, left, right[n]);
                 FOR_LANE(update, f, i) {
                     bool is_kept = kept[s] >> 4 * (2 * n + f) + i & 1;
                     strips[s].values[2 * n + f][i] += is_kept ? update.values[f][i] * scale : 0.0f;

@@ -80,13 +80,6 @@ INLINE void add_product(Accumulator& sums, const Part& part, Index gather) {
     await_copies<0>();
 }
 
-// Hides from the compiler that `value` is the same in each iteration of a loop. It would otherwise compute all that
-// depends on the value before the loop, and keep it in registers that the product needs.
-INLINE int recomputed(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
-
 // Each block sums `terms` parts: one, or all of them into the first part's output.
 template <bool TRANSPOSED, class Source>
 INLINE void matmul(const Parts& parts, int terms, int column_tiles, Groups groups, Index gather,
