@@ -51,6 +51,7 @@ fn dot_with_rows(
     sums: &mut [f32],
 ) {
     for col in 0..rhs.cols() {
+        prefetch_row(rhs, col + PREFETCH_ROWS);
         word.encode_stored_row(cpu, rhs, col, values, words);
         for row in 0..lhs.rows() {
             let x = f32_row(lhs, row);
