@@ -24,11 +24,13 @@ pub(crate) struct Conversation {
     pub(crate) stray_marker: Option<String>,
     /// The record has no image, although its columns suggest that it should.
     pub(crate) may_lack_image: bool,
+    /// `vlft predict` has marked the answer as unfinished.
+    pub(crate) is_cut_off: bool,
     /// The record's keys that were not used.
     pub(crate) ignored_keys: Vec<String>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, PartialEq, Eq, Serialize)]
 pub(crate) struct Message {
     pub(crate) role: Role,
     pub(crate) content: Vec<Part>,
@@ -41,7 +43,7 @@ pub(crate) struct Message {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Role {
+pub enum Role {
     System,
     User,
     Assistant,
@@ -100,6 +102,11 @@ impl Message {
         Self::new(role, [Part::Text { text: text.to_owned() }])
     }
 
+    /// Stands for an answer that is to be generated. With it, a question is tokenized like any example.
+    pub(crate) fn placeholder() -> Self {
+        Self::of_text(Role::Assistant, "?")
+    }
+
     pub(crate) fn images(&self) -> usize {
         self.content.iter().filter(|part| **part == Part::Image).count()
     }
@@ -135,23 +142,22 @@ impl Message {
     }
 }
 
-impl Conversation {
-    pub(crate) fn check(&self) -> Result<()> {
-        for (number, message) in (1..).zip(&self.messages) {
-            let has_stray_image = message.role != Role::User && message.images() > 0;
-            ensure!(!has_stray_image, "message {number} has an image; only the user's messages can");
-            if message.role == Role::Assistant {
-                ensure!(number > 1, "the assistant speaks first; put the user's message before the answer");
-                ensure!(!message.is_blank(), "the answer in message {number} is empty; write it, or remove the record");
-            }
+/// `image_count` is the number of image files.
+pub(crate) fn check(messages: &[Message], image_count: usize) -> Result<()> {
+    for (number, message) in (1..).zip(messages) {
+        let has_stray_image = message.role != Role::User && message.images() > 0;
+        ensure!(!has_stray_image, "message {number} has an image; only the user's messages can");
+        if message.role == Role::Assistant {
+            ensure!(number > 1, "the assistant speaks first; put the user's message before the answer");
+            ensure!(!message.is_blank(), "the answer in message {number} is empty; write it, or remove the record");
         }
-        let has_answer = self.messages.iter().any(Message::is_answer);
-        ensure!(has_answer, "there is no assistant message to learn from; add the answer, or remove the record");
-        let is_short = self.messages.iter().map(Message::text_bytes).sum::<usize>() <= TEXT_BYTES;
-        ensure!(is_short, "the text is longer than the limit of {} MiB; split the record", TEXT_BYTES / MIB);
-        ensure!(self.images.len() <= PAGES, "the record has more than the limit of {PAGES} images; split it");
-        Ok(())
     }
+    let has_answer = messages.iter().any(Message::is_answer);
+    ensure!(has_answer, "there is no assistant message to learn from; add the answer, or remove the record");
+    let is_short = messages.iter().map(Message::text_bytes).sum::<usize>() <= TEXT_BYTES;
+    ensure!(is_short, "the text is longer than the limit of {} MiB; split the record", TEXT_BYTES / MIB);
+    ensure!(image_count <= PAGES, "the record has more than the limit of {PAGES} images; split it");
+    Ok(())
 }
 
 /// Repeats each file's image part for each of its pages, unless the messages already have a part for each page.

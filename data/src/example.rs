@@ -31,6 +31,16 @@ impl Example {
         let tokens = Tokens::spill(&tokenize(messages)?, spill_file)?;
         Ok(Self { place: place.to_owned(), images: files.concat(), tokens, texts })
     }
+
+    /// The prompt and the system message, where the example has only one question.
+    pub fn request(&self) -> Result<Request> {
+        Ok(self.texts.read()?.0)
+    }
+
+    /// The last answer, as the record has it.
+    pub fn answer(&self) -> Result<String> {
+        Ok(self.texts.read()?.1)
+    }
 }
 
 /// A sequence in which each image is still one token, which makes it independent of the image size.

@@ -8,6 +8,8 @@
 //! | `dataset` | A checked [`Dataset`] of examples, and its held-out split |
 //! | `batch` | [`MicroBatch`]es of packed sequences |
 //!
+//! A [`Document`] is a question without its answer, and a [`SheetLayout`] turns answers back into records.
+//!
 //! This crate knows no model family and no device. A family gives it an [`ImageProcessor`], a [`TokenizerSpec`]
 //! and its [`Grounding`].
 
@@ -16,6 +18,7 @@ mod batch;
 mod columns;
 mod conversation;
 mod dataset;
+mod document;
 mod example;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -30,15 +33,18 @@ mod panics;
 mod processor;
 pub mod random;
 mod records;
+mod sheet;
 mod spill_file;
 mod template;
 pub mod text;
+pub mod text_formula;
 mod tokenizer;
 mod value;
 
 pub use batch::{MicroBatch, PlacedTile, Sequence};
-pub use conversation::IMAGE_MARKER;
-pub use dataset::{Dataset, Description, Digests, Faults, Survey};
+pub use conversation::{IMAGE_MARKER, Role};
+pub use dataset::{Dataset, Description, Digests, Documents, Faults, Survey};
+pub use document::{ChatMessage, ChatPart, Document};
 pub use example::Example;
 pub use grounding::{Coordinates, Grounding};
 pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};
@@ -46,5 +52,6 @@ pub use image_budget::{ImageBudget, OwnImageSizes, images_key};
 pub use options::{ReadOptions, Request};
 pub use processor::{Processor, Question};
 pub use records::Split;
+pub use sheet::SheetLayout;
 pub use template::{TemplateSettings, chat_templates};
 pub use tokenizer::{TokenizerClass, TokenizerSpec};

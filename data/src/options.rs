@@ -21,6 +21,8 @@ pub struct ReadOptions {
     pub recorded: Request,
     /// Keeps an answer that should be JSON and is not, as runs of format version 1 did.
     pub keeps_broken_json: bool,
+    /// Reads only the questions, so that a record's last answer may be missing or wrong.
+    pub ignores_answers: bool,
 }
 
 impl ReadOptions {
@@ -35,7 +37,7 @@ impl ReadOptions {
 }
 
 /// The text with which a model is asked about an image.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// In the syntax of `data.prompt`: with `<image>` for each image, unless all images come first.
     #[serde(default, skip_serializing_if = "Option::is_none")]

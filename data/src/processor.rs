@@ -9,6 +9,7 @@ use vlft_weights::files;
 
 use crate::conversation::{Message, Part, Role};
 use crate::example::TokenizedSequence;
+use crate::limits::PIXELS;
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
@@ -240,7 +241,11 @@ impl Processor {
     }
 
     pub fn question(&self, example: &Example) -> Result<Question> {
-        let mut prompt = self.sequences(example)?.pop().context("the example has no answer")?;
+        self.question_at(example, self.image_size_of(example)?)
+    }
+
+    pub fn question_at(&self, example: &Example, image_size: u32) -> Result<Question> {
+        let mut prompt = self.sequences_at(example, image_size)?.pop().context("the example has no answer")?;
         let last_answer = prompt.supervised.chunk_by(|at, next| at + 1 == *next).last().unwrap_or_default();
         let mut answer = prompt.ids.split_off(prompt.ids.len() - last_answer.len());
         answer.pop();
@@ -250,6 +255,17 @@ impl Processor {
 
     pub fn text(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids)
+    }
+
+    /// The tokenizer, in the format of tokenizer.json.
+    pub fn tokenizer_json(&self) -> Result<Value> {
+        self.tokenizer.to_json()
+    }
+
+    /// The tokens of each tile of the largest square image, at the common size.
+    pub fn largest_tiles(&self) -> Result<Vec<usize>> {
+        let tokens = |piece| if let Piece::Tile([rows, cols]) = piece { Some(rows * cols) } else { None };
+        Ok(self.images.layout([PIXELS.isqrt() as u32; 2], self.image_size)?.into_iter().filter_map(tokens).collect())
     }
 
     /// Decodes an image, and cuts it into what the vision tower takes.

@@ -131,6 +131,10 @@ impl Tokenizer {
         Ok(())
     }
 
+    pub(crate) fn to_json(&self) -> Result<Value> {
+        Ok(serde_json::to_value(&self.plain)?)
+    }
+
     pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
         unboxed(self.plain.decode(ids, false))
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use vlft_data::{MicroBatch, Tile, random};
-use vlft_ops::{Engine, RowIndex, Scalar, Tape, Var};
+use vlft_ops::{Engine, RowIndex, Tape, TokenLosses, Var};
 
 use crate::language::ImageFeatures;
 use crate::layers::{Cache, Context, HiddenStates, Pass, Sequences};
@@ -123,9 +123,9 @@ impl Model {
         Ok(states)
     }
 
-    /// The cross-entropy of the last layer's output, summed over the batch's supervised tokens. The tape's backward
-    /// pass starts from `scale` times this sum.
-    pub fn loss(&self, tape: &Tape, batch: &MicroBatch, states: HiddenStates, scale: f32) -> Result<Scalar> {
+    /// The cross-entropy of the last layer's output, for each of the batch's supervised tokens. The tape's backward
+    /// pass starts from `scale` times their sum.
+    pub fn loss(&self, tape: &Tape, batch: &MicroBatch, states: HiddenStates, scale: f32) -> Result<TokenLosses> {
         let mut rows = Vec::new();
         let mut labels = Vec::new();
         let mut tail_start = 0;

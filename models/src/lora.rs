@@ -1,6 +1,7 @@
 //! Chooses the weights that get an adapter, and attaches it. Any family's layers are reached by their names.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 
 use anyhow::{Result, bail, ensure};
 use vlft_data::random;
@@ -149,7 +150,7 @@ impl Model {
     /// Makes the model compute with the adapter.
     pub fn attach(&self, engine: &Engine, Adapter { settings, mut factors }: Adapter) -> Result<Lora> {
         let mut updates = BTreeMap::new();
-        for Adaptable { target, update: slot, .. } in &self.registry.adaptable {
+        for Adaptable { target, slot, .. } in &self.registry.adaptable {
             let Some(Factors { a, b }) = factors.remove(&target.name) else { continue };
             let rows = target.matrices() * settings.rank;
             let update = LowRank {
@@ -160,11 +161,18 @@ impl Model {
                 dropout: if target.experts.is_some() { 0.0 } else { settings.dropout as f32 },
                 dropout_key: random::key(0, &target.name),
             };
-            slot.fill(update.clone())?;
+            slot.update.fill(update.clone())?;
             updates.insert(target.name.clone(), update);
         }
         ensure!(factors.is_empty(), "the adapter was read for another model");
         Ok(Lora { settings, updates })
+    }
+
+    /// While the adapter is disabled, the model computes as its base does.
+    pub fn disable_adapter(&self, is_disabled: bool) {
+        for Adaptable { slot, .. } in &self.registry.adaptable {
+            slot.is_disabled.store(is_disabled, Ordering::Relaxed);
+        }
     }
 }
 

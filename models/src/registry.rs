@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
@@ -34,6 +35,19 @@ impl<T> Slot<T> {
 
     pub(crate) fn fill(&self, value: T) -> Result<()> {
         self.0.set(value).ok().context("a model is loaded, and takes an adapter, only once")
+    }
+}
+
+/// A weight's LoRA update, which can be switched off to run the base model.
+#[derive(Clone, Default)]
+pub(crate) struct UpdateSlot {
+    pub(crate) update: Slot<LowRank>,
+    pub(crate) is_disabled: Arc<AtomicBool>,
+}
+
+impl UpdateSlot {
+    pub(crate) fn get(&self) -> Option<&LowRank> {
+        self.update.get().filter(|_| !self.is_disabled.load(Ordering::Relaxed))
     }
 }
 
@@ -71,7 +85,7 @@ pub(crate) struct Declared {
 pub(crate) struct Adaptable {
     pub(crate) target: Target,
     pub(crate) place: Place,
-    pub(crate) update: Slot<LowRank>,
+    pub(crate) slot: UpdateSlot,
 }
 
 #[derive(Default)]
@@ -192,10 +206,10 @@ impl<'a> Scope<'a> {
         self.declare(&[len], Role::Plain, Destination::Vector)
     }
 
-    pub(crate) fn adaptable(&self, target: Target) -> Slot<LowRank> {
-        let update = Slot::default();
-        let adaptable = Adaptable { target, place: self.place, update: update.clone() };
+    pub(crate) fn adaptable(&self, target: Target) -> UpdateSlot {
+        let slot = UpdateSlot::default();
+        let adaptable = Adaptable { target, place: self.place, slot: slot.clone() };
         self.registry.borrow_mut().adaptable.push(adaptable);
-        update
+        slot
     }
 }

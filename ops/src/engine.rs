@@ -12,7 +12,7 @@ use vlft_weights::Frozen;
 use crate::backend::cuda::Cuda;
 use crate::backend::meta::Meta;
 use crate::backend::{Accumulator, Backend};
-use crate::{GpuMemory, ParameterUpdate, Profile, Scalar, Tensor, Usage, Weight};
+use crate::{GpuMemory, ParameterUpdate, Profile, Scalar, Tensor, TokenLosses, Usage, Weight};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -167,9 +167,10 @@ impl Engine {
         self.backend.sum_of_squares(tensors).map(Scalar)
     }
 
-    /// The scalars' values. This waits for a GPU, once.
-    pub fn read<'a>(&self, scalars: impl IntoIterator<Item = &'a Scalar>) -> Result<Vec<f64>> {
-        self.backend.read_scalars(&Vec::from_iter(scalars.into_iter().map(|Scalar(tensor)| tensor)))
+    /// The scalars' values, followed by the tokens' losses. This waits for a GPU, once.
+    pub fn read(&self, scalars: &[&Scalar], losses: &[TokenLosses]) -> Result<Vec<f64>> {
+        let chunks = losses.iter().flat_map(|TokenLosses(chunks)| chunks);
+        self.backend.read_scalars(&Vec::from_iter(scalars.iter().map(|Scalar(tensor)| tensor).chain(chunks)))
     }
 
     /// Updates each parameter and its two moments in place, with the gradients clipped to `max_norm` unless that is

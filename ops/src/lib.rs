@@ -41,7 +41,7 @@ pub use profile::{KernelTime, Profile};
 pub use row_index::RowIndex;
 pub use stream::WeightStream;
 pub use tape::Tape;
-pub use tensor::{Scalar, Tensor};
+pub use tensor::{Scalar, Tensor, TokenLosses};
 pub use usage::Usage;
 pub use var::Var;
 pub use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, DeltaHeads, DeltaNet, Dtype, Segment};

@@ -5,7 +5,7 @@ use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Accumulator, Addends, Grouping, Part, Product};
-use crate::{Scalar, Tape, Tensor, Var, Weight};
+use crate::{Tape, Tensor, TokenLosses, Var, Weight};
 
 /// The most rows of logits at a time: enough to amortize reading the head, and 117 MB for a vocabulary of 152,000.
 pub(crate) const LOGIT_ROWS: usize = 192;
@@ -46,8 +46,8 @@ impl Tape {
         Ok(Logits { tape: self, values: self.head_forward(&x.value, head)? })
     }
 
-    /// The loss, summed over the rows of `x`. The backward pass starts from `scale` times this sum.
-    pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<Scalar> {
+    /// The loss of each row of `x`. The backward pass starts from `scale` times their sum.
+    pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<TokenLosses> {
         let engine = self.engine();
         let backend = self.backend();
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
@@ -56,12 +56,12 @@ impl Tape {
         // Chunks of equal size.
         let most_rows = if engine.is_gpu() { LOGIT_ROWS_ON_GPU } else { LOGIT_ROWS };
         let rows = labels.len().div_ceil(labels.len().div_ceil(most_rows).max(1)).max(1);
-        let mut loss = None;
+        let mut losses = Vec::new();
         for (chunk, labels) in labels.chunks(rows).enumerate() {
             engine.check_stop()?;
             let input = x.value.rows(chunk * rows, labels.len())?;
             let logits = self.head_forward(&input, head)?;
-            loss = Some(backend.cross_entropy(&logits, labels, loss)?);
+            losses.push(backend.cross_entropy(&logits, labels)?);
             if let Some(dx) = &dx {
                 let dx = Accumulator::onto(dx.rows(chunk * rows, labels.len())?);
                 let part = Part { x: &logits, weight: head, addends: Addends::default() };
@@ -71,7 +71,7 @@ impl Tape {
         if let Some((gradient, dx)) = gradient.zip(dx) {
             self.push(move |engine| engine.backend.add_scaled(&dx, scale, &gradient.sum(engine)?));
         }
-        loss.map_or_else(|| engine.sum_of_squares(&[]), |loss| Ok(Scalar(loss)))
+        Ok(TokenLosses(losses))
     }
 
     fn head_forward(&self, x: &Tensor, weight: &Weight) -> Result<Tensor> {

@@ -22,6 +22,9 @@ pub struct Tensor {
 /// An `f64` that stays on the device until [`crate::Engine::read`] asks for it, so that nothing waits for a GPU sooner.
 pub struct Scalar(pub(crate) Tensor);
 
+/// The loss of each supervised token, in chunks. Like a [`Scalar`], they stay on the device until they are read.
+pub struct TokenLosses(pub(crate) Vec<Tensor>);
+
 #[derive(Clone)]
 pub(crate) enum Storage {
     /// One-dimensional.

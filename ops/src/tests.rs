@@ -219,7 +219,7 @@ fn cross_entropy_over_several_chunks() {
     let rows = loss::LOGIT_ROWS + 5;
     let labels: Vec<_> = (0..rows as u32).map(|row| row * 7 % 13).collect();
     check_loss(&[(rows, 3)], |tape, x| {
-        Ok(0.25 * engine().read([&tape.cross_entropy(&x[0], &head, &labels, 0.25)?])?[0])
+        Ok(0.25 * engine().read(&[], &[tape.cross_entropy(&x[0], &head, &labels, 0.25)?])?.iter().sum::<f64>())
     });
 }
 

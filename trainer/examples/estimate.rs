@@ -99,7 +99,7 @@ impl DryRun {
         });
         engine.adamw(&Vec::from_iter(updates), &squares, 1.0)?;
         let values = Vec::from_iter(parameters.iter().map(|(parameter, _)| parameter.value().clone()));
-        engine.read([&loss, &squares, &engine.sum_of_squares(&values)?])?;
+        engine.read(&[&squares, &engine.sum_of_squares(&values)?], &[loss])?;
         Ok((self.take_costs)())
     }
 

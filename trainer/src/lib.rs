@@ -30,6 +30,8 @@ mod plan;
 
 mod inputs;
 
+mod scoring;
+
 mod distributed;
 
 mod hardware;
@@ -39,6 +41,7 @@ mod config;
 pub mod shell;
 
 pub use commands::check::{Report, check};
+pub use commands::compare::{Comparison, compare};
 pub use commands::doctor::{Diagnosis, doctor};
 pub use commands::eval::{EvalOptions, Evaluation, evaluate};
 pub use commands::export::{
@@ -47,10 +50,12 @@ pub use commands::export::{
 pub use commands::generate::{Answer, generate};
 pub use commands::init::{Project, init, init_for_data};
 pub use commands::inspect::{Fault, Inspection, inspect, repair};
+pub use commands::predict::{Predicted, predict};
+pub use commands::serve::{ServeOptions, Server};
 pub use config::Config;
 pub use distributed::{Launch, ProcessGroup};
 pub use inputs::adapter::AdapterSource;
 pub use run::Validation;
 pub use run::resume::Start;
-pub use run::score::Scores;
+pub use scoring::Scores;
 pub use train::{Outcome, Trainer};

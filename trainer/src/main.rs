@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
-use vlft::{EvalOptions, Launch, Outcome, ProcessGroup, Start, Trainer, shell};
+use vlft::{EvalOptions, Launch, Outcome, ProcessGroup, Server, Start, Trainer, shell};
 use vlft_data::text::for_terminal;
 
 use cli::Command;
@@ -61,11 +61,29 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
             options.data = data;
             options.generate = generate;
             options.predictions = predictions;
-            report(&vlft::evaluate(&config.with(sampling).load()?, options)?, json)?;
+            report(&vlft::evaluate(&config.load_for_inference(sampling)?, options)?, json)?;
         }
         Command::Generate { config, images, source, prompt, sampling, json } => {
-            report(&vlft::generate(&config.with(sampling).load()?, source.into(), prompt.as_deref(), &images)?, json)?;
+            report(
+                &vlft::generate(&config.load_for_inference(sampling)?, source.into(), prompt.as_deref(), &images)?,
+                json,
+            )?;
         }
+        Command::Predict { config, inputs, out, source, sampling, json } => {
+            let predicted = vlft::predict(&config.load_for_inference(sampling)?, source.into(), &inputs, &out)?;
+            report(&predicted, json)?;
+            let failed = predicted.failed;
+            ensure!(
+                failed == 0,
+                "documents without an answer: {failed}; mend the causes above, and the same command adds them"
+            );
+        }
+        Command::Serve { config, source, options, sampling } => {
+            let server = Server::new(&config.load_for_inference(sampling)?, source.into(), &options)?;
+            print(format_args!("serving {} at http://{}/v1", server.models().join(" and "), server.address()?))?;
+            server.run()?;
+        }
+        Command::Compare { a, b, json } => report(&vlft::compare(&a, &b)?, json)?,
         Command::Export(command) => return command.run(),
         Command::Inspect(command) => return command.run(),
         Command::Doctor { json } => {

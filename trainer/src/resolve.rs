@@ -16,11 +16,11 @@ use vlft_data::{OwnImageSizes, Processor};
 use vlft_ops::Dtype;
 use vlft_weights::{AdapterSettings, Quantization};
 
-use crate::config::{Config, DataSettings, LoraSettings, Quantize, Settings, TrainSettings};
+use crate::config::{Config, DataSettings, LoraSettings, Quantize, SchemaSource, Settings, TrainSettings};
 use crate::inputs::adapter;
 use crate::inputs::metadata::AdapterMetadata;
 
-/// The default of `generate.max_new_tokens` where there is no expected answer to derive a limit from.
+/// The least default of `generate.max_new_tokens` where there is no expected answer to derive a limit from.
 const OPEN_ENDED_TOKENS: usize = 1024;
 
 /// A training run's final settings, which the loop reads and the report, the checkpoints and resolved-config.toml show.
@@ -38,7 +38,7 @@ impl ResolvedConfig {
         quantization: Quantization,
         processor: &Processor,
     ) -> Result<Self> {
-        let Settings { model, data, lora, train, .. } = &mut settings;
+        let Settings { model, data, lora, train, generate } = &mut settings;
         model.revision = commit;
         model.dtype = dtype.into();
         model.quantize = quantization.into();
@@ -51,7 +51,8 @@ impl ResolvedConfig {
         data.max_image_tokens = processor.image_budget.max_tokens;
         // Absolute paths let resolved-config.toml run from any working directory.
         let validation = data.validation.iter_mut().flat_map(|files| files.all_mut());
-        let optional_paths = validation.chain(&mut data.image_root).chain(&mut lora.init_from);
+        let schema = if let Some(SchemaSource::File(path)) = &mut generate.schema { Some(path) } else { None };
+        let optional_paths = validation.chain(&mut data.image_root).chain(&mut lora.init_from).chain(schema);
         for path in optional_paths.chain(data.train.all_mut()).chain([&mut train.output_dir]) {
             *path = std::path::absolute(&path)?;
         }
@@ -144,9 +145,10 @@ pub(crate) fn for_adapter(config: &Config, recorded: &AdapterMetadata, folder: &
     Ok(settings)
 }
 
-/// For `vlft generate`, whose question has no expected answer.
-pub(crate) fn for_question(mut settings: Settings) -> Settings {
-    settings.generate.max_new_tokens.get_or_insert(OPEN_ENDED_TOKENS);
+/// For questions that have no expected answer. `longest_answer` is that of the training, in tokens.
+pub(crate) fn for_questions(mut settings: Settings, longest_answer: usize) -> Settings {
+    let as_in_scoring = settings.generate.new_tokens(longest_answer);
+    settings.generate.max_new_tokens.get_or_insert(as_in_scoring.max(OPEN_ENDED_TOKENS));
     settings
 }
 

@@ -15,6 +15,7 @@ pub(super) struct CheckedRecord {
     pub(super) has_image_file: bool,
     pub(super) ignored_keys: Vec<String>,
     pub(super) may_lack_image: bool,
+    pub(super) is_cut_off: bool,
     /// A special token or an image marker that reaches the model as ordinary text.
     pub(super) kept_as_text: Option<String>,
 }
@@ -37,6 +38,7 @@ pub(super) struct Findings {
     has_inferred_fields: Vec<bool>,
     ignored_keys: BTreeSet<String>,
     imageless: Tally,
+    cut_off: Tally,
     kept_as_text: Tally,
 }
 
@@ -54,6 +56,9 @@ impl Findings {
         let place = &record.example.place;
         if record.may_lack_image {
             self.imageless.add(|| place.clone());
+        }
+        if record.is_cut_off {
+            self.cut_off.add(|| place.clone());
         }
         if let Some(text) = record.kept_as_text {
             self.kept_as_text.add(|| format!("{:?} in {place}", excerpt(text)));
@@ -89,6 +94,11 @@ impl Findings {
         }
         if let Tally { count: count @ 1.., first } = &self.imageless {
             log::warn!("{count} records, from {first} on, name no image, and are trained as text alone");
+        }
+        if let Tally { count: count @ 1.., first } = &self.cut_off {
+            log::warn!(
+                "{count} records, from {first} on, have \"cut_off\": true; complete their answers, or remove them"
+            );
         }
         if let Tally { count: count @ 1.., first } = &self.kept_as_text {
             log::warn!(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::image::{UPLOADS, locate};
+use crate::image::{Source, UPLOADS, locate};
 use crate::value::excerpt;
 
 /// Where else published data sets keep their images, from the data file's folder.
@@ -154,6 +154,19 @@ impl Rules {
     /// The folder, in words, from which some rule finds the image.
     pub(super) fn finder_of(&self, written: &str) -> Option<&str> {
         self.0.iter().find(|rule| rule.could_find(written)).map(|rule| rule.name.as_str())
+    }
+
+    /// A file name in a question is only text, unless there is such a file.
+    pub(super) fn refuse_mention(&self, image: &Source) -> Result<()> {
+        let name = match image {
+            Source::Path(path) if self.finder_of(path).is_none() => return Ok(()),
+            Source::Path(name) | Source::Remote(name) => name.split('?').next().unwrap_or(name),
+            Source::Bytes(_) => "an embedded image",
+        };
+        bail!(
+            "its text names {:?}, which the model would not see; add that to its images, or put it in backticks",
+            excerpt(name)
+        )
     }
 
     /// The rule that finds the most of a data file's distinct `paths`, and then keeps the most of them.

@@ -2,6 +2,7 @@
 
 mod answer_checks;
 mod box_checks;
+mod documents;
 mod faults;
 mod findings;
 mod image_paths;
@@ -15,6 +16,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::{Example, Request};
+pub use documents::Documents;
 pub use faults::Faults;
 pub use split::Digests;
 pub use survey::Survey;
@@ -85,7 +87,7 @@ impl Dataset {
 
     /// The prompt and the system message. Each is `None` unless all examples have the same.
     pub fn shared_request(&self) -> Result<Request> {
-        let mut requests = self.examples.iter().map(|example| example.texts.read().map(|(request, _)| request));
+        let mut requests = self.examples.iter().map(|example| example.request());
         let mut shared = requests.next().transpose()?.unwrap_or_default();
         for request in requests {
             let Request { prompt, system } = request?;

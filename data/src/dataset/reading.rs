@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::findings::{CheckedRecord, Findings};
 use super::image_paths::{Rule, Rules};
 use super::{Dataset, Description, Faults};
-use crate::conversation::{Conversation, Message, Role};
+use crate::conversation::Conversation;
 use crate::image::{ImageLoader, Source, locate};
 use crate::layout::{Context, Markers};
 use crate::limits::{Fatal, LEADING_FAULTS, MIB};
@@ -113,17 +113,6 @@ impl Dataset {
         dataset.warn_of_contradictions()?;
         Ok((dataset, faults))
     }
-
-    /// One example that asks `prompt` about `images`, as training asks `data.prompt`. Its answer is a placeholder,
-    /// which lets the length check, the memory plan and generation treat a question like any held-out example.
-    pub fn of_question(system: Option<&str>, prompt: &str, images: &[PathBuf], processor: &Processor) -> Result<Self> {
-        let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
-        let mut messages = layout::question(system, prompt, files.len());
-        messages.push(Message::of_text(Role::Assistant, "?"));
-        let place = "the question";
-        let example = processor.example(place, messages, &files, &SpillFile::new()?).context(place)?;
-        Ok(Self::from_iter([Arc::new(example)]))
-    }
 }
 
 impl Tools<'_> {
@@ -183,6 +172,7 @@ impl Reader<'_> {
     fn keeps(&self, record: &mut Value) -> Result<bool> {
         match &self.split_column {
             Some(column) => column.keeps(record),
+            None if layout::predictions::has_field_types(record) => Ok(true),
             None => match SplitColumn::name_in(record, self.tools.options) {
                 Some(name) => Err(anyhow!(NeedsSurvey::SplitColumn(name))),
                 None => Ok(true),
@@ -263,9 +253,10 @@ impl Reader<'_> {
             mentioned_images,
             stray_marker,
             may_lack_image,
+            is_cut_off,
             ignored_keys,
         } = layout::conversation(record, context)?;
-        mentioned_images.iter().try_for_each(|image| self.refuse_mention(image))?;
+        mentioned_images.iter().try_for_each(|image| self.rules.refuse_mention(image))?;
         let has_image_file = images.iter().any(|image| matches!(image, Source::Path(_)));
         let files = images.into_iter().map(|source| self.open(source)).collect::<Result<Vec<_>>>()?;
         let kept_as_text = stray_marker.or_else(|| processor.as_ref()?.token_kept_as_text(&messages));
@@ -282,21 +273,9 @@ impl Reader<'_> {
             has_image_file,
             ignored_keys,
             may_lack_image,
+            is_cut_off,
             kept_as_text,
         }))
-    }
-
-    /// A file name in a question is only text, unless there is such a file.
-    fn refuse_mention(&self, image: &Source) -> Result<()> {
-        let name = match image {
-            Source::Path(path) if self.rules.finder_of(path).is_none() => return Ok(()),
-            Source::Path(name) | Source::Remote(name) => name.split('?').next().unwrap_or(name),
-            Source::Bytes(_) => "an embedded image",
-        };
-        bail!(
-            "its text names {:?}, which the model would not see; add that to its images, or put it in backticks",
-            excerpt(name)
-        )
     }
 
     fn open(&self, source: Source) -> Result<Vec<ImageFile>> {

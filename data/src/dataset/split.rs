@@ -43,6 +43,11 @@ impl Example {
         }
     }
 
+    /// Names what the example is about, wherever its files lie. Questions about the same images share it.
+    pub fn document_digest(&self) -> String {
+        in_hex(random::hash(&self.subjects()))
+    }
+
     fn content_digests(&self) -> Vec<u64> {
         [self.question_digest()].into_iter().chain(self.answer_digest()).collect()
     }

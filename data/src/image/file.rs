@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use image::RgbImage;
 
 use super::document::{Document, Format, SIGNATURE_BYTES};
+use super::source::has_image_extension;
 use crate::limits::{IMAGE_BYTES, MIB};
 use crate::spill_file::{SpillFile, Spilled};
 
@@ -51,6 +52,16 @@ impl ImageFile {
             Self { path: shared_path.clone(), size, digest: digest(hash, page), origin }
         };
         Ok(sizes.into_iter().enumerate().map(page).collect())
+    }
+
+    /// False for an image that was embedded or fetched.
+    pub fn is_file(&self) -> bool {
+        self.origin.spilled.is_none()
+    }
+
+    /// The file's bytes, if it was embedded or fetched and so has no path.
+    pub fn embedded_bytes(&self) -> Result<Option<Vec<u8>>> {
+        self.origin.spilled.as_ref().map(Spilled::read).transpose()
     }
 
     pub fn decode(&self) -> Result<RgbImage> {
@@ -116,6 +127,20 @@ fn undecodable(path: &Path) -> String {
 
 pub(super) fn too_large() -> String {
     format!("it is larger than the limit of {} MiB; save it compressed or smaller", IMAGE_BYTES / MIB)
+}
+
+/// By its extension, or else by its content. A text file may start as an image does, with `BM` or `P1`.
+pub fn is_image_file(path: &Path) -> bool {
+    let name = path.to_string_lossy().to_lowercase();
+    let start = || {
+        let mut bytes = Vec::new();
+        File::open(path).ok()?.take(SIGNATURE_BYTES as u64).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
+    };
+    let is_text =
+        [".csv", ".tsv", ".txt", ".json", ".jsonl", ".toml"].iter().any(|extension| name.ends_with(extension));
+    has_image_extension(&name)
+        || (!is_text && path.is_file() && start().is_some_and(|bytes| Format::of(&bytes).is_ok()))
 }
 
 /// Reads an image file. If the file is no image, such as a long video, reads only enough to name its format.

@@ -18,7 +18,7 @@ use anyhow::Result;
 pub use image::RgbImage;
 
 pub(crate) use document::Document;
-pub use file::{ImageFile, Origin};
+pub use file::{ImageFile, Origin, is_image_file};
 pub(crate) use loader::ImageLoader;
 pub use pixels::{Patches, PixelSettings, read_settings};
 pub use source::locate;

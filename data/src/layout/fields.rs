@@ -123,7 +123,7 @@ fn refuse_ambiguous(columns: &Columns, options: &ReadOptions) -> Result<()> {
 fn take_named(columns: &mut Columns, options: &ReadOptions) -> Result<Vec<(String, Value)>> {
     let fields = options.field_columns.iter().map(|name| {
         ensure!(
-            columns.get(name).is_some(),
+            columns.get(name).is_some() || options.ignores_answers,
             "data.answer_column lists {name:?}, but the record has {}",
             columns.names()
         );
@@ -135,6 +135,10 @@ fn take_named(columns: &mut Columns, options: &ReadOptions) -> Result<Vec<(Strin
 /// Adds the question, and the `fields` as its answer.
 pub(super) fn push(mut fields: Vec<(String, Value)>, columns: &mut Columns, turns: &mut Turns) -> Result<()> {
     let options = turns.context.options;
+    if options.ignores_answers {
+        name_image_column(columns, options)?;
+        return ask(columns, turns, QUESTIONS).map(drop);
+    }
     let mut names = HashSet::new();
     for (name, value) in &mut fields {
         ensure!(names.insert(name.clone()), "{:?} stands twice in the record; keep one", excerpt(name));

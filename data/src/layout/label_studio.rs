@@ -29,7 +29,7 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
     let mut entered = if !is_flat {
         let task = Value::Object(std::mem::take(&mut columns.unused));
         columns.unused = task.get("data").members().to_vec();
-        fields_of_task(&task)?
+        if options.ignores_answers { Vec::new() } else { fields_of_task(&task)? }
     } else {
         columns.unused.retain(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
         let is_entered = |(name, value): &mut (String, Value)| {

@@ -14,6 +14,7 @@ mod messages;
 mod parts;
 mod piece;
 mod placement;
+pub(crate) mod predictions;
 mod question;
 mod question_answer;
 mod refusals;
@@ -23,7 +24,7 @@ mod turns;
 use anyhow::{Result, ensure};
 
 use crate::columns::Columns;
-use crate::conversation::{Conversation, Message, Role};
+use crate::conversation::{self, Conversation, Message, Role};
 use crate::value::{Value, excerpt};
 pub(crate) use markers::Markers;
 pub(crate) use turns::Context;
@@ -49,6 +50,8 @@ const LAST_LAYOUT: Layout = Layout { name: "an answer column", fits: |_, _| true
 
 pub(crate) fn conversation(record: Value, context: &Context) -> Result<Conversation> {
     let mut columns = Columns::new(record)?;
+    let predictions::Unwrapped { options, is_cut_off } = predictions::unwrap(&mut columns, context)?;
+    let context = &Context { options: options.as_ref().unwrap_or(context.options), ..*context };
     refusals::of_columns(&columns, context)?;
     let layout = LAYOUTS.iter().find(|layout| (layout.fits)(&columns, context)).unwrap_or(&LAST_LAYOUT);
     let mut turns = Turns::new(context);
@@ -57,15 +60,21 @@ pub(crate) fn conversation(record: Value, context: &Context) -> Result<Conversat
 
     let expects_image = image_columns::are_expected(&columns, &turns);
     let listed = image_columns::take(&mut columns, &turns)?;
-    let placed = placement::place(std::mem::take(&mut turns.turns), listed, turns.has_parts, context.options)?;
+    let mut placed = placement::place(std::mem::take(&mut turns.turns), listed, turns.has_parts, context.options)?;
     columns.unused.retain(|(_, value)| !value.is_blank());
     image_columns::refuse_unused(&columns, &turns, &placed.images)?;
     ensure!(
         !(turns.needs_image && placed.images.is_empty()),
         "the record has no image for data.prompt to ask about; add it, or set data.image_column"
     );
-    let conversation = Conversation {
+    if context.options.ignores_answers {
+        placed.messages.pop_if(|last| last.role == Role::Assistant);
+        placed.messages.push(Message::placeholder());
+    }
+    conversation::check(&placed.messages, placed.images.len())?;
+    Ok(Conversation {
         layout: layout.name,
+        is_cut_off,
         has_inferred_fields: turns.has_inferred_fields,
         ignored_keys: columns.unused.iter().chain(&turns.unused).map(|(name, _)| excerpt(name)).collect(),
         may_lack_image: placed.images.is_empty() && expects_image,
@@ -73,9 +82,7 @@ pub(crate) fn conversation(record: Value, context: &Context) -> Result<Conversat
         images: placed.images,
         mentioned_images: placed.mentioned_images,
         stray_marker: placed.stray_marker,
-    };
-    conversation.check()?;
-    Ok(conversation)
+    })
 }
 
 /// The messages that ask `prompt`, in the syntax of `data.prompt`, about `image_count` image files.

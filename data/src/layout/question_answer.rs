@@ -6,8 +6,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use super::answer::refuse_spreadsheet_error;
 use super::question::{ask, messages_in_cell};
 use super::turns::{Context, Turns};
-use crate::columns::{ALTERNATIVES, ANSWERS, Columns, QUESTIONS, is_one_of};
-use crate::conversation::Role;
+use crate::columns::{ALTERNATIVES, ANSWERS, Columns, QUESTIONS, is_answer_column, is_one_of, is_question_column};
+use crate::conversation::{Role, is_list_of_messages};
 use crate::value::Value;
 
 /// In a wider sheet, these two are more likely fields of a person's name.
@@ -32,6 +32,13 @@ pub(super) fn read(columns: &mut Columns, turns: &mut Turns) -> Result<()> {
     };
     let is_not_question = |name: &&str| Some(*name) != options.prompt_column.as_deref();
     let answers = Vec::from_iter(answers.iter().copied().filter(is_not_question));
+    let is_turns = |name: &&str| columns.get(name).is_some_and(is_list_of_messages);
+    if options.ignores_answers
+        && !answers.iter().copied().chain(options.answer_column.as_deref()).any(|name| is_turns(&name))
+    {
+        columns.unused.retain(|(name, _)| !is_answer_column(name, options) || is_question_column(name, options));
+        return ask(columns, turns, questions).map(drop);
+    }
     let name = columns.choose("answer_column", options.answer_column.as_deref(), &answers)?.with_context(|| {
         format!(
             "a record needs \"messages\", or an answer such as \"text\", but this one has {}; set \

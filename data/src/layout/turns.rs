@@ -21,6 +21,7 @@ const LOSS_KEYS: [&str; 6] = ["loss", "loss_scale", "loss_mask", "step_loss_mask
 const UNTRAINABLE_KEYS: [&str; 6] = ["tool_calls", "function_call", "video", "videos", "audio", "audios"];
 
 /// What a layout knows beyond the record.
+#[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub(crate) options: &'a ReadOptions,
     pub(crate) markers: &'a Markers,

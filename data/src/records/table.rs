@@ -10,6 +10,7 @@ use super::header;
 use super::scanner::{RecordText, Scanner};
 use crate::ReadOptions;
 use crate::limits::RECORD_VALUES;
+use crate::text_formula::unprotect;
 use crate::value::Value;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -70,7 +71,8 @@ fn find_header(start: &[u8], options: &ReadOptions) -> Result<Header> {
         let rank = header::find(&texts, options)?;
         let rows_above = rank.index;
         let is_padded = rows[rows_above].iter().any(|cell| !cell.is_quoted && cell.text.trim() != cell.text);
-        Some((rank, Header { names: header::names(&texts[rows_above]), separator, rows_above, is_padded }))
+        let names = header::names(&texts[rows_above]).into_iter().map(unprotect).collect();
+        Some((rank, Header { names, separator, rows_above, is_padded }))
     });
     let best = candidates.min_by(|(a, _), (b, _)| a.cmp(b)).map(|(_, header)| header);
     best.ok_or_else(|| header::missing(String::from_utf8_lossy(start).trim_start().lines().next().unwrap_or_default()))
@@ -91,14 +93,8 @@ impl Header {
             self.names.len()
         );
         let text = |cell: Cell| if self.is_padded && !cell.is_quoted { cell.text.trim().to_owned() } else { cell.text };
-        Ok(header::record(&self.names, cells.into_iter().map(text).map(without_text_formula)))
+        Ok(header::record(&self.names, cells.into_iter().map(text).map(unprotect)))
     }
-}
-
-/// Programs write `="007"` to keep a spreadsheet from reading a number. The sheet shows `007`.
-fn without_text_formula(cell: String) -> String {
-    let inner = cell.strip_prefix("=\"").and_then(|rest| rest.strip_suffix('"'));
-    inner.filter(|inner| !inner.contains('"')).map(str::to_owned).unwrap_or(cell)
 }
 
 impl Rows {

@@ -54,7 +54,14 @@ pub(crate) fn processor(model: &Path) -> Result<Processor> {
 }
 
 pub(crate) fn question(prompt: &str, images: &[PathBuf]) -> Result<Dataset> {
-    Dataset::of_question(None, prompt, images, &PROCESSOR)
+    question_for(&PROCESSOR, prompt, images)
+}
+
+pub(crate) fn question_for(processor: &Processor, prompt: &str, images: &[PathBuf]) -> Result<Dataset> {
+    let request = vlft_data::Request { prompt: Some(prompt.into()), system: None };
+    Ok(Dataset::from_iter([vlft_data::Document::of_images("the question", images, &request, processor)?
+        .example
+        .into()]))
 }
 
 /// A folder with 0.png, 1.png and 2.png, and how its data files are read.

@@ -25,7 +25,7 @@ fn a_template_gets_what_transformers_gives_it() {
         let question = format!("{{% with messages = messages[:1] %}}{{{{ {expression} }}}}{{% endwith %}}");
         data.write("model/chat_template.jinja", question + "{{ '<|im_end|>' if not add_generation_prompt else '' }}");
         let model = processor(&data.path("model")).unwrap();
-        let asked = Dataset::of_question(None, "a", &[], &model).unwrap();
+        let asked = crate::harness::question_for(&model, "a", &[]).unwrap();
         assert_eq!(model.describe(&model.sequences(&asked.examples[0]).unwrap()[0]).unwrap()[0].0, text);
     }
 }

@@ -6,8 +6,8 @@ use super::Cpu;
 use super::math::{exponentiate, max, probability, sum_of};
 
 impl Cpu {
-    /// Returns the summed loss, and replaces `logits`, [labels, vocabulary], by its gradient: `softmax - one_hot`.
-    pub fn cross_entropy(self, logits: &mut [f32], labels: &[u32]) -> f64 {
+    /// Returns each row's loss, and replaces `logits`, [labels, vocabulary], by its gradient: `softmax - one_hot`.
+    pub fn cross_entropy(self, logits: &mut [f32], labels: &[u32]) -> Vec<f64> {
         let rows = logits.par_chunks_mut(logits.len() / labels.len()).zip(labels);
         let losses = rows.map(|(logits, &label)| {
             vectorized!(self, {
@@ -19,7 +19,7 @@ impl Cpu {
                 f64::from(max_logit - label_logit) + f64::from(sum).ln()
             })
         });
-        losses.collect::<Vec<_>>().iter().sum()
+        losses.collect()
     }
 
     /// Writes each row's first column with the largest logit, and that column's log-probability. The column is exact

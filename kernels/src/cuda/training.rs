@@ -51,14 +51,13 @@ impl Argument for AdamW {
 }
 
 impl Gpu {
-    /// Adds the summed loss to `loss`, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
-    pub fn cross_entropy(&self, logits: ViewMut, labels: View<u32>, loss: ViewMut<f64>) -> Result<()> {
+    /// Writes each row's loss, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
+    pub fn cross_entropy(&self, logits: ViewMut, labels: View<u32>, losses: ViewMut<f64>) -> Result<()> {
+        assert_eq!(labels.len, losses.len);
         let rows = labels.len;
         let vocabulary = logits.view().width(rows);
-        let mut losses = self.allocate(rows)?;
         let launch = Launch::per_row("cross_entropy", rows, vocabulary);
-        self.launch(launch, &[&logits, &(labels, vocabulary), &rows, &losses.blank()])?;
-        self.add_to_total(losses.view(), loss)
+        self.launch(launch, &[&logits, &(labels, vocabulary), &rows, &losses])
     }
 
     /// Writes each row's first column with the largest logit, and that column's log-probability.

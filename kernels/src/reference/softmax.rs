@@ -5,15 +5,15 @@ pub(super) fn softmax(logits: &[f64]) -> (Vec<f64>, f64) {
     (logits.iter().map(|logit| (logit - logsumexp).exp()).collect(), logsumexp)
 }
 
-pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> f64 {
-    let mut loss = 0.0;
+pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> Vec<f64> {
+    let mut losses = Vec::new();
     for (logits, &label) in logits.chunks_mut(logits.len() / labels.len()).zip(labels) {
         let (mut gradient, logsumexp) = softmax(&logits.iter().map(|&logit| f64::from(logit)).collect::<Vec<_>>());
-        loss += logsumexp - f64::from(logits[label as usize]);
+        losses.push(logsumexp - f64::from(logits[label as usize]));
         gradient[label as usize] -= 1.0;
         logits.iter_mut().zip(gradient).for_each(|(logit, gradient)| *logit = gradient as f32);
     }
-    loss
+    losses
 }
 
 pub fn most_likely(logits: &[f32], columns: &mut [f32], logprobs: &mut [f32]) {

@@ -267,15 +267,19 @@ pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels:
     let shape = format!("{} x {}", labels.len(), logits.len() / labels.len());
     test.check(
         Case::writing("cross_entropy", &shape).on_cpu("cross_entropy", 1e-6, traffic(2, logits.len())),
-        [logits.len(), 1],
-        |cpu, [gradient, loss]| {
+        [logits.len(), labels.len()],
+        |cpu, [gradient, losses]| {
             gradient.copy_from_slice(logits);
-            loss[0] = on_host!(cpu, cross_entropy(gradient, labels)) as f32;
+            let exact = on_host!(cpu, cross_entropy(gradient, labels));
+            losses.iter_mut().zip(exact).for_each(|(loss, exact)| *loss = exact as f32);
         },
         #[cfg(feature = "cuda")]
-        |gpu, [mut gradient, loss]| {
+        |gpu, [mut gradient, losses]| {
             gpu.copy(logits.on(gpu)?, gradient.reborrow())?;
-            added_to_total(gpu, loss, |loss| gpu.cross_entropy(gradient, labels.on(gpu)?, loss))
+            let mut exact = gpu.upload(&vec![f64::NAN; labels.len()])?;
+            gpu.cross_entropy(gradient, labels.on(gpu)?, exact.view_mut().blank())?;
+            let rounded = Vec::from_iter(gpu.download(exact.view())?.into_iter().map(|loss| loss as f32));
+            gpu.copy(gpu.upload(&rounded)?.view(), losses)
         },
     );
 }

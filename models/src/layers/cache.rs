@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use vlft_ops::{RowIndex, Spans};
 
 /// The size of the cache.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Capacity {
     /// In all sequences together.
     pub tokens: usize,

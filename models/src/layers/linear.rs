@@ -1,15 +1,15 @@
 //! A frozen matrix, or a stack of them, that can take a LoRA update.
 
 use anyhow::Result;
-use vlft_ops::{self as ops, LowRank, Tape, Tensor, Var, Weight};
+use vlft_ops::{self as ops, Tape, Tensor, Var, Weight};
 use vlft_weights::{Role, Target};
 
-use crate::registry::{Destination, Place, Scope, Slot};
+use crate::registry::{Destination, Place, Scope, Slot, UpdateSlot};
 
 pub(crate) struct Linear {
     weight: Slot<Weight>,
     bias: Option<Slot<Tensor>>,
-    update: Slot<LowRank>,
+    update: UpdateSlot,
     in_f32: bool,
 }
 

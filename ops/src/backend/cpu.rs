@@ -176,7 +176,7 @@ impl Backend for Cpu {
     }
 
     fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>> {
-        Ok(scalars.iter().map(|scalar| read(scalar)[0]).collect())
+        Ok(scalars.iter().flat_map(|scalar| read::<f64>(scalar).to_vec()).collect())
     }
 
     fn empty(&self, shape: Shape, _: DType) -> Result<Tensor> {
@@ -429,9 +429,8 @@ impl Backend for Cpu {
         })?
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
-        let earlier = earlier.map_or(0.0, |loss| read::<f64>(&loss)[0]);
-        Tensor::on_host(vec![earlier + write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?], ())
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
+        Tensor::on_host(write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?, labels.len())
     }
 
     fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {

@@ -83,7 +83,7 @@ impl Backend for Meta {
     }
 
     fn read_scalars(&self, scalars: &[&Tensor]) -> Result<Vec<f64>> {
-        Ok(vec![0.0; scalars.len()])
+        Ok(vec![0.0; scalars.iter().map(|scalar| scalar.elem_count()).sum()])
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {
@@ -192,8 +192,8 @@ impl Backend for Meta {
         self.empty((2, logits.dims()[0]).into(), DType::F32)
     }
 
-    fn cross_entropy(&self, _: &Tensor, _: &[u32], _: Option<Tensor>) -> Result<Tensor> {
-        self.empty(().into(), DType::F64)
+    fn cross_entropy(&self, _: &Tensor, labels: &[u32]) -> Result<Tensor> {
+        self.empty(labels.len().into(), DType::F64)
     }
 
     fn sum_of_squares(&self, _: &[Tensor]) -> Result<Tensor> {

@@ -197,9 +197,8 @@ pub(crate) trait Backend: Send + Sync {
         d_weights: &Accumulator,
     ) -> Result<()>;
 
-    /// Replaces the logits by their gradient. Returns the summed loss added to `earlier`, as an `f64` scalar that stays
-    /// on the device until it is read.
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor>;
+    /// Replaces the logits by their gradient. Returns each row's loss in `f64`.
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor>;
     /// [2, rows]: each row's first column with the largest logit, and that column's log-probability.
     fn most_likely(&self, logits: &Tensor) -> Result<Tensor>;
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;

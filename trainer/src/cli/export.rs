@@ -26,7 +26,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Convert an adapter: PEFT to and from MLX, or a ComfyUI or kohya file to PEFT
+    /// Convert an adapter: PEFT to and from MLX, PEFT to GGUF, or a ComfyUI or kohya file to PEFT
     Convert {
         /// An adapter's folder, or its safetensors file
         adapter: PathBuf,

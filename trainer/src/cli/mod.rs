@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use vlft::{AdapterSource, Config};
+use vlft::{AdapterSource, Config, ServeOptions};
 
 pub(crate) use process::{set_up_process, stop_signals};
 
@@ -93,6 +93,45 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Answer each of many documents, with a confidence for each field. After a kill, the same command goes on
+    Predict {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// An image, a PDF, a folder of them, or a data file whose answers may be missing
+        #[arg(value_name = "INPUT", required = true)]
+        inputs: Vec<PathBuf>,
+        /// A .jsonl, .csv or .xlsx file. One that has been edited is never overwritten
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        #[command(flatten)]
+        source: AdapterArgs,
+        #[command(flatten)]
+        sampling: SamplingArgs,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Serve OpenAI's chat completions, with the answers that were scored
+    Serve {
+        #[command(flatten)]
+        config: ConfigArgs,
+        #[command(flatten)]
+        source: AdapterArgs,
+        #[command(flatten)]
+        options: ServeOptions,
+        #[command(flatten)]
+        sampling: SamplingArgs,
+    },
+    /// Compare two runs field by field, on the examples that they share, and say what is within noise
+    Compare {
+        /// A run's folder or config, or a file of answers that `vlft eval --generate` wrote
+        a: PathBuf,
+        /// The same for the other
+        b: PathBuf,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     #[command(flatten)]
     Export(export::Command),
     #[command(flatten)]
@@ -109,7 +148,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct ConfigArgs {
-    /// A TOML file, such as the one that `vlft init` writes
+    /// A TOML file, such as the one that `vlft init` writes. To answer, also the folder of an adapter or a merged model
     #[arg(required = true)]
     config: Option<PathBuf>,
     /// Override a key. The value is TOML, or else a string; an empty one restores the default
@@ -149,10 +188,13 @@ impl From<AdapterArgs> for AdapterSource {
 }
 
 impl ConfigArgs {
-    pub(crate) fn with(mut self, SamplingArgs { max_new_tokens, temperature }: SamplingArgs) -> Self {
+    pub(crate) fn load_for_inference(
+        mut self,
+        SamplingArgs { max_new_tokens, temperature }: SamplingArgs,
+    ) -> Result<Config> {
         self.overrides.extend(max_new_tokens.map(|tokens| format!("generate.max_new_tokens={tokens}")));
         self.overrides.extend(temperature.map(|temperature| format!("generate.temperature={temperature:?}")));
-        self
+        Config::load_for_inference(&self.config.unwrap_or_default(), &self.overrides)
     }
 
     /// In `train --resume CONFIG`, clap parses the config as the flag's optional checkpoint. This takes it back.

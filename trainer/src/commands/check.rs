@@ -9,9 +9,11 @@ use vlft_data::Description;
 
 use crate::config::{Config, Precision};
 use crate::distributed::ProcessGroup;
+use crate::generate::Answerer;
 use crate::inputs::adapter::LoraSpec;
 use crate::inputs::data::{Data, History, Size};
 use crate::inputs::sampler::Sampler;
+use crate::inputs::schema;
 use crate::plan::{BatchStats, RankPlan, Task};
 use crate::runtime::Runtime;
 use crate::train::TrainSchedule;
@@ -75,6 +77,9 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     let selection = LoraSpec::new(&base.model, &settings.lora, None)?.selection;
     let read_data = || Data::for_training(base, settings, &mut History::new(settings)?);
     let mut data = base.has_tokenizer().then(read_data).transpose()?;
+    if let Some((data, source)) = data.as_ref().zip(settings.generate.schema.as_ref()) {
+        Answerer::for_training(data, base.model.vocab_size(), &settings.generate, schema::read(Some(source))?)?;
+    }
     let task = Task::train(&settings.train, &selection, None);
     let mut planner = runtime.planner(settings, &task)?;
     let mut machine = planner.machines[0];

@@ -7,14 +7,15 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::config::Config;
-use crate::generate;
+use crate::generate::{self, Answerer};
 use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
+use crate::report::answers::AnswersReport;
 use crate::report::progress;
 use crate::run::predictions;
-use crate::run::score::Scores;
-use crate::runtime::Inference;
+use crate::runtime::{Inference, Loaded};
+use crate::scoring::Scores;
 
 /// By default: the loss of the run's adapter on the config's held-out examples.
 #[derive(Clone, Debug, Default)]
@@ -42,10 +43,12 @@ pub struct Evaluation {
     /// The file with each generated answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predictions: Option<PathBuf>,
+    /// The page that shows them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report: Option<PathBuf>,
 }
 
 pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
-    let default_path = predictions::of_evaluation(config.settings(), &options.source);
     let inference = Inference::open(config, options.source)?;
     let settings = inference.settings.clone();
     let processor = inference.processor()?;
@@ -61,13 +64,15 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
         "there are no held-out examples that the adapter was not trained on; name a file with --data"
     );
     let trained_on = inference.trained_on(&data.validation);
-    let path = options.predictions.unwrap_or(default_path);
+    let path = options.predictions.unwrap_or(inference.predictions.clone());
     if options.generate {
         predictions::prepare(&path)?;
     }
 
+    let answerer = options.generate.then(|| Answerer::for_scoring(&inference, &data.processor)).transpose()?;
+    let calibration = inference.calibration();
     let task = Task::evaluate(&settings.train, inference.adapter_parameters(), options.generate);
-    let (mut runner, dataset) = inference.load(&task, data)?;
+    let Loaded { mut runner, held_out: dataset, .. } = inference.load(&task, data)?;
     let bar = progress::bar("evaluating {wide_bar} {percent}%", 100);
     let mut totals = Default::default();
     let mut answers = Vec::new();
@@ -79,10 +84,8 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
             bar.set_position((100.0 * (done as f64 + share * examples.len() as f64)) as u64 / dataset.len() as u64)
         };
         runner.measure(examples, &mut totals, |share| show(if options.generate { share / 2.0 } else { share }))?;
-        if options.generate {
-            answers.extend(generate::answer(&mut runner, examples, &settings.generate, Default::default(), |share| {
-                show(0.5 + share / 2.0)
-            })?);
+        if let Some(answerer) = &answerer {
+            answers.extend(generate::answer(&mut runner, answerer, examples, |share| show(0.5 + share / 2.0))?);
             runner.features.forget();
         }
     }
@@ -91,8 +94,22 @@ pub fn evaluate(config: &Config, options: EvalOptions) -> Result<Evaluation> {
     if options.generate {
         predictions::write(&path, &answers)?;
     }
-    let (scores, predictions) = options.generate.then(|| (Scores::of(&answers), path)).unzip();
-    Ok(Evaluation { examples: dataset.len(), loss, trained_on, scores, predictions })
+    let scores = options.generate.then(|| Scores::of(&answers));
+    let page = AnswersReport {
+        path: path.with_extension("html"),
+        answers: &path,
+        model: &settings.model.id,
+        calibration: &calibration,
+    };
+    let report = scores.as_ref().and_then(|scores| page.of_scored(&dataset.examples, &answers, scores, loss));
+    Ok(Evaluation {
+        examples: dataset.len(),
+        loss,
+        trained_on,
+        scores,
+        predictions: options.generate.then_some(path),
+        report,
+    })
 }
 
 impl fmt::Display for Evaluation {
@@ -101,9 +118,9 @@ impl fmt::Display for Evaluation {
         if let Some(count @ 1..) = self.trained_on {
             write!(out, ", of which {count} were trained on")?;
         }
-        match self.scores.as_ref().zip(self.predictions.as_ref()) {
-            Some((scores, path)) => write!(out, "\n{scores}answers: {}", path.display()),
-            None => Ok(()),
+        if let Some((scores, path)) = self.scores.as_ref().zip(self.predictions.as_ref()) {
+            write!(out, "\n{scores}answers: {}", path.display())?;
         }
+        self.report.iter().try_for_each(|path| write!(out, "\nreport: {}", path.display()))
     }
 }

@@ -3,17 +3,17 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use vlft_data::{Request, answer};
+use vlft_data::answer;
 
 use crate::config::Config;
+use crate::generate::{Answerer, complete};
 use crate::inputs::adapter::AdapterSource;
 use crate::inputs::data::Data;
 use crate::plan::Task;
 use crate::report::progress;
-use crate::run::drafts;
-use crate::runtime::Inference;
+use crate::runtime::{Inference, Loaded};
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -35,39 +35,32 @@ pub struct Answer {
 
 /// Asks `prompt`, or else the prompt of the training, about all of `images`, which are placed as in training.
 pub fn generate(config: &Config, source: AdapterSource, prompt: Option<&str>, images: &[PathBuf]) -> Result<Answer> {
-    let inference = Inference::open(config, source)?.for_question();
-    let Request { prompt: shared, system } = inference.read_options().recorded;
-    let shared = shared.filter(|_| !config.is_on_command_line("data.prompt"));
-    let prompt = prompt.map(str::to_owned).or(shared).or_else(|| inference.settings.data.prompt.clone());
-    let prompt = prompt.context("there is no question to ask; give one with --prompt, or set data.prompt")?;
-    let most = inference.settings.generate.new_tokens(0);
-    let data =
-        Data::for_question(inference.processor()?, &inference.settings.data, system.as_deref(), &prompt, images)?;
-    let settings = inference.settings.generate.clone();
+    let inference = Inference::open(config, source)?.for_questions();
+    let mut request = inference.request();
+    request.prompt = prompt.map(str::to_owned).or(request.prompt);
+    ensure!(request.prompt.is_some(), "there is no question to ask; give one with --prompt, or set data.prompt");
+    let data = Data::for_question(inference.processor()?, &inference.settings.data, &request, images)?;
+    let answerer = Answerer::for_questions(&inference, &data)?;
     let task = Task::generate(inference.adapter_parameters());
-    let (mut runner, question) = inference.load(&task, data)?;
-    let known = drafts::read(&config.settings().train.output_dir, runner.model.vocab_size());
+    let Loaded { mut runner, held_out: question, .. } = inference.load(&task, data)?;
     let bar = progress::bar("answering {spinner}", 1);
-    let answer = crate::generate::answer(&mut runner, &question.examples, &settings, known.into(), |_| bar.tick())?
-        .pop()
-        .context("there is no answer")?;
+    let completion = complete(&mut runner, &answerer, &[&question.examples[0]], |_| bar.tick())?.remove(0);
     bar.finish_and_clear();
-    if answer.cut_off {
-        log::warn!("the answer is cut off at {most} tokens; raise --max-new-tokens");
+    if completion.is_cut_off() {
+        log::warn!("the answer is cut off at {} tokens; raise --max-new-tokens", completion.tokens.len());
     }
-    let (reasoning, text) = match answer::split_reasoning(&answer.generated) {
-        parts if answer.generated.contains("</think>") => parts,
-        _ => ("", answer.generated.as_str()),
+    let generated = runner.processor.text(&completion.ids())?;
+    let (reasoning, text) = match answer::split_reasoning(&generated) {
+        parts if generated.contains("</think>") => parts,
+        _ => ("", generated.as_str()),
     };
-    let reasoning = reasoning.to_owned();
-    let text = text.to_owned();
     Ok(Answer {
-        text,
-        reasoning,
-        tokens: answer.tokens,
-        logprobs: answer.logprobs,
-        cut_off: answer.cut_off,
-        passes: answer.passes,
+        text: text.to_owned(),
+        reasoning: reasoning.to_owned(),
+        tokens: completion.ids(),
+        logprobs: completion.tokens.iter().map(|token| token.logprob).collect(),
+        cut_off: completion.is_cut_off(),
+        passes: completion.passes,
     })
 }
 

@@ -1,5 +1,7 @@
 //! How each config key is treated, beyond its type.
 
+use super::values::SchemaSource;
+
 /// How a key's value is parsed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -29,7 +31,7 @@ pub(crate) enum Scope {
 }
 
 /// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
-const KEYS: [(&str, Kind, Scope); 32] = [
+const KEYS: [(&str, Kind, Scope); 33] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),
     ("model.quantize", Kind::Keyword, Scope::Run),
@@ -62,10 +64,16 @@ const KEYS: [(&str, Kind, Scope); 32] = [
     ("train.memory_limit", Kind::Text, Scope::Machine),
     ("train.parallel", Kind::Keyword, Scope::Launch),
     ("train.recompute", Kind::Keyword, Scope::Launch),
+    ("generate.schema", Kind::InputPath, Scope::Machine),
 ];
 
 /// The keys of a path or a text that may also be a list of those.
 pub(super) const MAY_BE_LISTS: [&str; 3] = ["data.train", "data.validation", "data.answer_column"];
+
+/// Whether `text` is a word that the key takes in place of a path.
+pub(crate) fn is_keyword(key: &str, text: &str) -> bool {
+    key == "generate.schema" && !matches!(text.to_owned().into(), SchemaSource::File(_))
+}
 
 impl Kind {
     pub(crate) fn of(key: &str) -> Self {

@@ -10,7 +10,7 @@ use vlft_data::image::locate;
 use vlft_data::text;
 use vlft_weights::{Source, files};
 
-use super::keys::MAY_BE_LISTS;
+use super::keys::{MAY_BE_LISTS, is_keyword};
 use super::{Kind, Settings, rules};
 
 const OUTPUT_PATH: &str = "train.output_dir";
@@ -21,6 +21,8 @@ pub struct Config {
     settings: Settings,
     /// The keys that `--set` has given a value.
     command_line: BTreeSet<String>,
+    /// The folder of the adapter or the model that stands for a config file.
+    folder: Option<PathBuf>,
 }
 
 struct Entry {
@@ -34,15 +36,27 @@ struct Entry {
 impl Config {
     /// `overrides` are `section.key=value`. A value is TOML, or else a string; an empty one restores the default.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::of_entries(read_file(path)?, path, overrides)
+        Self::of_entries(read_file(path)?, path, overrides, None)
+    }
+
+    /// The config that an adapter's or a model's `folder` stands for. It has only the `keys`, and no data.
+    pub(crate) fn of_folder(folder: &Path, keys: Vec<(&str, Value)>, overrides: &[String]) -> Result<Self> {
+        let entry = |value| Entry { value, origin: folder.display().to_string(), folder: PathBuf::new() };
+        let entries = keys.into_iter().map(|(key, value)| (key.to_owned(), entry(value))).collect();
+        Self::of_entries(entries, folder, overrides, Some(folder.to_owned()))
     }
 
     /// A config that has no file yet.
     pub(crate) fn of_overrides(overrides: &[String]) -> Result<Self> {
-        Self::of_entries(BTreeMap::new(), "--set".as_ref(), overrides)
+        Self::of_entries(BTreeMap::new(), "--set".as_ref(), overrides, None)
     }
 
-    fn of_entries(mut entries: BTreeMap<String, Entry>, path: &Path, overrides: &[String]) -> Result<Self> {
+    fn of_entries(
+        mut entries: BTreeMap<String, Entry>,
+        path: &Path,
+        overrides: &[String],
+        folder: Option<PathBuf>,
+    ) -> Result<Self> {
         let mut command_line = BTreeSet::new();
         for text in overrides {
             let origin = format!("--set {text}");
@@ -74,18 +88,22 @@ impl Config {
             let origin = origin(key.split('[').next().unwrap_or(&key));
             anyhow!("{origin}: {key}: {}", in_plain_words(error.inner().message()))
         })?;
-        if let Some((key, _, rule)) = rules::first_broken(&settings) {
+        if let Some((key, _, rule)) = rules::first_broken(&settings, folder.is_none()) {
             bail!("{}: {key} must be {rule}", origin(key));
         }
         // The file's `model.revision` belongs to the file's model, and not to a local folder that `--set` names.
         if command_line.contains("model.id") && !command_line.contains("model.revision") {
             settings.model.revision.take_if(|_| Path::new(&settings.model.id).is_dir());
         }
-        Ok(Self { settings, command_line })
+        Ok(Self { settings, command_line, folder })
     }
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
     }
 
     pub(crate) fn is_on_command_line(&self, key: &str) -> bool {
@@ -175,7 +193,9 @@ impl Entry {
     }
 
     fn with_path(&self, key: &str, value: &Value) -> Result<Value> {
-        let Some(text) = value.as_str().filter(|_| Kind::of(key).is_path()) else { return Ok(value.clone()) };
+        let Some(text) = value.as_str().filter(|text| Kind::of(key).is_path() && !is_keyword(key, text)) else {
+            return Ok(value.clone());
+        };
         ensure!(!text.is_empty(), "the path is empty");
         let path = match text.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => home.join(rest),

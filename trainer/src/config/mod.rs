@@ -6,7 +6,7 @@ mod rules;
 mod sections;
 mod values;
 
-pub(crate) use keys::{Kind, Scope};
+pub(crate) use keys::{Kind, Scope, is_keyword};
 pub use load::Config;
 pub(crate) use sections::{DataSettings, GenerateSettings, LoraSettings, ModelSettings, Settings, TrainSettings};
-pub(crate) use values::{Device, Parallel, Precision, Quantize, Schedule, Select, When};
+pub(crate) use values::{Device, OneOrMany, Parallel, Precision, Quantize, Schedule, SchemaSource, Select, When};

@@ -12,7 +12,10 @@ const FINITE: &str = "a finite number, 0 or more";
 const NO_EMPTY_LIST: &str = "left out, rather than be an empty list";
 const SHARE: &str = "at least 0 and below 1";
 
-pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Settings) -> Option<Rule> {
+pub(super) fn first_broken(
+    Settings { model, data, lora, train, generate }: &Settings,
+    needs_data: bool,
+) -> Option<Rule> {
     let is_finite = |value: f64| (0.0..f64::INFINITY).contains(&value);
     let is_length = |tokens| (1..=1 << 20).contains(&tokens);
     let has_validation = data.validation.is_some() || data.validation_split > 0.0;
@@ -20,7 +23,6 @@ pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Set
     let lacks_scores = train.generate == When::Never && train.select == Some(Select::Accuracy);
     let has_two_layouts =
         data.messages_column.is_some() && (data.prompt_column.is_some() || data.answer_column.is_some());
-    let has_train = data.train.all().first().is_some_and(|path| !path.as_os_str().is_empty());
     let knows_encoding = data.encoding.as_deref().is_none_or(text::is_encoding);
     let rules = [
         ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
@@ -39,7 +41,7 @@ pub(super) fn first_broken(Settings { model, data, lora, train, generate }: &Set
         ("train.generate", !lacks_scores, "true or \"auto\" to select by accuracy"),
         ("train.select", can_select, "\"last\" without validation data"),
         ("train.patience", has_validation || train.patience.is_none(), "left out without validation data"),
-        ("data.train", has_train, "set, to a data file or folder, or to a list of them"),
+        ("data.train", data.has_train() || !needs_data, "set, to a data file or folder, or to a list of them"),
         ("data.validation", data.validation.as_ref().is_none_or(|files| !files.all().is_empty()), NO_EMPTY_LIST),
         ("data.answer_column", data.answer_column.as_ref().is_none_or(|names| !names.all().is_empty()), NO_EMPTY_LIST),
         ("data.messages_column", !has_two_layouts, "left out where a prompt or answer column is named"),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use vlft_data::{OwnImageSizes, ReadOptions};
 
-use super::values::{ByteSize, Device, OneOrMany, Parallel, Precision, Quantize, Schedule, Select, When};
+use super::values::{ByteSize, Device, OneOrMany, Parallel, Precision, Quantize, Schedule, SchemaSource, Select, When};
 
 /// A value for every key. `resolve` fills in those that a [`Config`] leaves open.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -99,6 +99,10 @@ impl DataSettings {
         }
     }
 
+    pub(crate) fn has_train(&self) -> bool {
+        self.train.all().first().is_some_and(|path| !path.as_os_str().is_empty())
+    }
+
     /// Empty if there are none.
     pub(crate) fn validation_files(&self) -> &[PathBuf] {
         self.validation.as_ref().map_or(&[], OneOrMany::all)
@@ -183,6 +187,8 @@ pub(crate) struct GenerateSettings {
     #[default(1.0)]
     pub(crate) top_p: f64,
     pub(crate) seed: u64,
+    /// If it is not set, that which the adapter has recorded applies.
+    pub(crate) schema: Option<SchemaSource>,
 }
 
 impl GenerateSettings {

@@ -1,5 +1,7 @@
 //! The config's values that are not plain numbers or strings.
 
+use std::path::PathBuf;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -105,6 +107,35 @@ impl From<Device> for String {
             Device::Auto => "auto".into(),
             Device::Cpu => "cpu".into(),
             Device::Cuda(number) => format!("cuda:{number}"),
+        }
+    }
+}
+
+/// Written as "none", "auto" or a file's path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub(crate) enum SchemaSource {
+    None,
+    Auto,
+    File(PathBuf),
+}
+
+impl From<String> for SchemaSource {
+    fn from(text: String) -> Self {
+        match text.trim().to_lowercase().as_str() {
+            "none" => Self::None,
+            "auto" => Self::Auto,
+            _ => Self::File(text.into()),
+        }
+    }
+}
+
+impl From<SchemaSource> for String {
+    fn from(source: SchemaSource) -> Self {
+        match source {
+            SchemaSource::None => "none".into(),
+            SchemaSource::Auto => "auto".into(),
+            SchemaSource::File(path) => path.to_string_lossy().into_owned(),
         }
     }
 }

@@ -7,38 +7,44 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use vlft_data::{MicroBatch, Processor, Sequence};
 use vlft_models::{Capacity, Continuation, Generation, HiddenStates, Model, Pass};
-use vlft_ops::{Engine, Tape, Token};
+use vlft_ops::{Engine, Tape};
 
 use super::draft::DraftSources;
-use super::sampling::TokenSampler;
+use super::sampling::{Choice, TokenSampler};
 use crate::distributed::PipelineComm;
 use crate::inputs::features::{Features, images_ahead};
 use crate::runtime::Runner;
 
-pub(super) struct Request {
-    pub(super) prompt: Sequence,
-    pub(super) max_new_tokens: usize,
+pub(crate) struct Request {
+    pub(crate) prompt: Sequence,
+    pub(crate) max_new_tokens: usize,
+    /// The model answers without its adapter.
+    pub(crate) is_for_base: bool,
     pub(super) sampler: TokenSampler,
     pub(super) drafts: DraftSources,
 }
 
 /// Requests are numbered from 0, as they are submitted.
-pub(super) type RequestId = usize;
+pub(crate) type RequestId = usize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum FinishReason {
+pub(crate) enum FinishReason {
     /// The event's last token is a stop token, which is not part of the answer.
     Stop,
-    Length,
+    /// The answer has reached its limit, or cannot go on within its schema.
+    CutOff,
 }
 
 /// What one forward pass has added to an answer.
-pub(super) struct TokenEvent {
-    pub(super) request: RequestId,
+pub(crate) struct TokenEvent {
+    pub(crate) request: RequestId,
     /// The accepted tokens of a draft, and then one more.
-    pub(super) tokens: Vec<Token>,
-    pub(super) finish: Option<FinishReason>,
+    pub(crate) choices: Vec<Choice>,
+    pub(crate) finish: Option<FinishReason>,
 }
+
+/// A request's new tokens, and whether its schema has ended it.
+type Chosen = (Vec<Choice>, bool);
 
 struct Running {
     id: RequestId,
@@ -51,7 +57,7 @@ struct Running {
     drafts: DraftSources,
 }
 
-pub(super) struct Generator<'a> {
+pub(crate) struct Generator<'a> {
     engine: &'a Engine,
     model: &'a Model,
     processor: &'a Processor,
@@ -61,6 +67,10 @@ pub(super) struct Generator<'a> {
     features: &'a mut Features,
     /// Prompts are packed up to this many tokens.
     batch_tokens: usize,
+    /// A step starts no more requests once their prompts have this many tokens, so that the others' answers go on.
+    pub(crate) prefill_tokens: usize,
+    /// All running requests are for the same model.
+    is_base: bool,
     draft_tokens: usize,
     generation: Generation<'a>,
     waiting: VecDeque<(RequestId, Request)>,
@@ -69,7 +79,8 @@ pub(super) struct Generator<'a> {
 }
 
 impl<'a> Generator<'a> {
-    pub(super) fn new(runner: &'a mut Runner, capacity: Capacity) -> Self {
+    pub(crate) fn new(runner: &'a mut Runner, capacity: Capacity) -> Self {
+        runner.model.disable_adapter(false);
         Self {
             generation: runner.model.generation(&runner.engine, &runner.ranks[runner.group.rank()].stage, capacity),
             is_first_stage: runner.dims().is_first(),
@@ -79,6 +90,8 @@ impl<'a> Generator<'a> {
             pipeline: &runner.pipeline,
             features: &mut runner.features,
             batch_tokens: runner.execution.batch_tokens,
+            prefill_tokens: usize::MAX,
+            is_base: false,
             draft_tokens: runner.ranks.iter().map(|rank| rank.kv_cache_cost.draft_tokens).min().unwrap_or(0),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -86,19 +99,27 @@ impl<'a> Generator<'a> {
         }
     }
 
-    pub(super) fn submit(&mut self, request: Request) -> RequestId {
+    pub(crate) fn submit(&mut self, request: Request) -> RequestId {
         self.waiting.push_back((self.submitted, request));
         self.submitted += 1;
         self.submitted - 1
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    /// Drops a request, and frees its slot.
+    pub(crate) fn cancel(&mut self, request: RequestId) {
+        self.waiting.retain(|(id, _)| *id != request);
+        for Running { slot, .. } in self.running.extract_if(.., |running| running.id == request) {
+            self.generation.release(slot);
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
     /// Gives each running request its next tokens, and starts the waiting requests that fit in the KV cache.
     /// `on_prefill` is called after each prefill batch, with its number of prompts.
-    pub(super) fn step(&mut self, on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
+    pub(crate) fn step(&mut self, on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
         let mut events = self.decode()?;
         events.extend(self.prefill(on_prefill)?);
         let is_stuck = events.is_empty() && !self.waiting.is_empty();
@@ -124,22 +145,27 @@ impl<'a> Generator<'a> {
 
     /// Each request's new tokens, if this is the last stage: the model's own choices, as far as they equal the draft,
     /// and its first one that does not.
-    fn choose(&self, requests: &mut [Running], states: HiddenStates) -> Result<Vec<Vec<Token>>> {
+    fn choose(&self, requests: &mut [Running], states: HiddenStates) -> Result<Vec<Chosen>> {
         let mut chosen = Vec::new();
         self.pipeline.leave(states, |states| {
             let logits = self.generation.logits(states)?;
             let most_likely = logits.most_likely()?;
             let mut first_row = 0;
             for Running { draft, sampler, .. } in requests {
-                let mut tokens = Vec::new();
+                let mut choices = Vec::new();
+                let mut is_stuck = false;
                 for at in 0..=draft.len() {
-                    let token = sampler.choose(&logits, first_row + at, most_likely[first_row + at])?;
-                    tokens.push(token);
-                    if draft.get(at) != Some(&token.id) || self.processor.stop_tokens.contains(&token.id) {
+                    let Some(choice) = sampler.choose(&logits, first_row + at, most_likely[first_row + at])? else {
+                        is_stuck = true;
+                        break;
+                    };
+                    let id = choice.token.id;
+                    choices.push(choice);
+                    if draft.get(at) != Some(&id) || self.processor.stop_tokens.contains(&id) {
                         break;
                     }
                 }
-                chosen.push(tokens);
+                chosen.push((choices, is_stuck));
                 first_row += 1 + draft.len();
             }
             Ok(())
@@ -148,15 +174,16 @@ impl<'a> Generator<'a> {
     }
 
     /// Adds the tokens that the last stage has `chosen` to the answers, and frees the slots of those that have ended.
-    fn advance(&mut self, requests: Vec<Running>, chosen: Vec<Vec<Token>>) -> Result<Vec<TokenEvent>> {
+    fn advance(&mut self, requests: Vec<Running>, chosen: Vec<Chosen>) -> Result<Vec<TokenEvent>> {
         let mut events = Vec::new();
-        for (mut request, tokens) in requests.into_iter().zip(self.pipeline.broadcast_from_last(chosen)?) {
-            self.generation.reject(request.slot, 1 + request.draft.len() - tokens.len());
-            request.answer.extend(tokens.iter().map(|token| token.id));
+        for (mut request, (choices, is_stuck)) in requests.into_iter().zip(self.pipeline.broadcast_from_last(chosen)?) {
+            self.generation.reject(request.slot, 1 + request.draft.len() - choices.len());
+            request.answer.extend(choices.iter().map(|choice| choice.token.id));
             let stop =
                 request.answer.last().filter(|id| self.processor.stop_tokens.contains(id)).map(|_| FinishReason::Stop);
-            let finish = stop.or((request.answer.len() == request.max_new_tokens).then_some(FinishReason::Length));
-            events.push(TokenEvent { request: request.id, tokens, finish });
+            let is_cut_off = is_stuck || request.answer.len() == request.max_new_tokens;
+            let finish = stop.or(is_cut_off.then_some(FinishReason::CutOff));
+            events.push(TokenEvent { request: request.id, choices, finish });
             match finish {
                 Some(_) => self.generation.release(request.slot),
                 None => self.running.push(request),
@@ -167,11 +194,16 @@ impl<'a> Generator<'a> {
 
     /// Starts waiting requests in their order, as long as there is room.
     fn prefill(&mut self, mut on_prefill: impl FnMut(usize)) -> Result<Vec<TokenEvent>> {
-        let mut prompts = Vec::new();
+        if let Some((_, next)) = self.waiting.front().filter(|_| self.running.is_empty()) {
+            self.is_base = next.is_for_base;
+            self.model.disable_adapter(self.is_base);
+        }
+        let mut prompts = Vec::<Sequence>::new();
         let mut requests = Vec::new();
-        while let Some((_, request)) = self.waiting.front()
+        while let Some((_, request)) = self.waiting.front().filter(|(_, next)| next.is_for_base == self.is_base)
+            && prompts.iter().map(|prompt| prompt.ids.len()).sum::<usize>() < self.prefill_tokens
             && let Some(slot) = self.generation.reserve(&request.prompt, request.max_new_tokens)
-            && let Some((id, Request { prompt, max_new_tokens, sampler, drafts })) = self.waiting.pop_front()
+            && let Some((id, Request { prompt, max_new_tokens, sampler, drafts, .. })) = self.waiting.pop_front()
         {
             requests.push(Running { id, slot, answer: Vec::new(), draft: Vec::new(), max_new_tokens, sampler, drafts });
             prompts.push(prompt);

@@ -1,68 +1,70 @@
-//! Generates a loaded model's answers to examples.
+//! Generates a loaded model's answers.
 
+mod answerer;
+mod completion;
+mod constraint;
 mod draft;
 mod generator;
 mod sampling;
+mod vocabulary;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Example, Question, random};
+use vlft_data::Example;
 use vlft_models::Capacity;
 
-use crate::config::GenerateSettings;
 use crate::distributed::ParallelDims;
-use crate::run::score::Prediction;
 use crate::runtime::Runner;
-use draft::DraftSources;
-use generator::{FinishReason, Generator, Request, TokenEvent};
-use sampling::TokenSampler;
+use crate::scoring::Prediction;
+pub(crate) use answerer::{Answerer, Overrides};
+pub(crate) use completion::Completion;
+pub(crate) use generator::{Generator, Request, RequestId, TokenEvent};
+pub(crate) use sampling::Choice;
 
 /// Answers each example's last turn, together with the other ranks. `progress` gets the fraction that is done.
-///
-/// The examples' own answers and the `known_answers` serve as drafts, which save passes and change no token.
 pub(crate) fn answer(
     runner: &mut Runner,
+    answerer: &Answerer,
     examples: &[Arc<Example>],
-    settings: &GenerateSettings,
-    known_answers: Arc<[Vec<u32>]>,
     progress: impl Fn(f64),
 ) -> Result<Vec<Prediction>> {
     let ParallelDims { dp_rank, dp_size, pp_size, .. } = runner.dims();
     let share: Vec<_> = examples.iter().skip(dp_rank).step_by(dp_size).map(Arc::as_ref).collect();
-    let answers = answer_share(runner, &share, settings, known_answers, progress)?;
+    let answers = complete(runner, answerer, &share, progress)?.into_iter().zip(share).map(|(completion, example)| {
+        let likelihood = answerer.likelihood(&completion, answerer.is_as_trained(example)?);
+        Ok((completion.ids(), completion.is_cut_off(), likelihood))
+    });
+    let answers = answers.collect::<Result<Vec<_>>>()?;
     let by_replica: Vec<_> = runner.group.all_gather(answers)?.into_iter().step_by(pp_size).collect();
-    // Paths may differ between machines, so each rank takes them from its own examples.
-    let named = |(number, example): (usize, &Arc<Example>)| Prediction {
-        place: example.place.clone(),
-        images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
-        ..by_replica[number % dp_size][number / dp_size].clone()
-    };
-    Ok(examples.iter().enumerate().map(named).collect())
+    let processor = &runner.processor;
+    let predictions = examples.iter().enumerate().map(|(number, example)| {
+        let (tokens, cut_off, likelihood) = by_replica[number % dp_size][number / dp_size].clone();
+        Ok(Prediction {
+            place: example.place.clone(),
+            images: example.images.iter().map(|image| image.path.display().to_string()).collect(),
+            document: example.document_digest(),
+            expected: processor.text(&processor.question(example)?.answer)?,
+            generated: processor.text(&tokens)?,
+            tokens,
+            cut_off,
+            likelihood,
+        })
+    });
+    predictions.collect()
 }
 
-/// Answers this replica's examples. The caller fills in each prediction's `place` and `images`.
-fn answer_share(
+/// Answers this replica's examples.
+pub(crate) fn complete(
     runner: &mut Runner,
+    answerer: &Answerer,
     examples: &[&Example],
-    settings: &GenerateSettings,
-    known_answers: Arc<[Vec<u32>]>,
     progress: impl Fn(f64),
-) -> Result<Vec<Prediction>> {
-    let mut predictions = Vec::new();
-    let mut requests = Vec::new();
-    for example in examples {
-        let Question { prompt, answer } = runner.processor.question(example)?;
-        predictions.push(Prediction { expected: runner.processor.text(&answer)?, ..Prediction::default() });
-        // The sampler's seed is a hash of the question, so an answer does not depend on its batch.
-        let images = example.images.iter().flat_map(|image| image.digest.map(u32::from));
-        let question = images.chain(prompt.ids.iter().copied());
-        let key = question.fold(random::key(settings.seed, "sampling"), |key, part| random::hash(&[key, part.into()]));
-        let max_new_tokens = settings.new_tokens(answer.len());
-        let drafts = DraftSources { expected: answer, known: known_answers.clone() };
-        requests.push(Request { prompt, max_new_tokens, sampler: TokenSampler::new(settings, key), drafts });
-    }
-    let capacity = largest_capacity(runner, &requests, settings.batch_size);
+) -> Result<Vec<Completion>> {
+    let requests = examples.iter().map(|example| answerer.request(example, &runner.processor));
+    let requests = requests.collect::<Result<Vec<_>>>()?;
+    let mut completions = Vec::from_iter(requests.iter().map(|_| Completion::default()));
+    let capacity = largest_capacity(runner, &requests, answerer.settings.batch_size);
     let mut generator = Generator::new(runner, capacity);
     requests.into_iter().for_each(|request| _ = generator.submit(request));
 
@@ -73,20 +75,12 @@ fn answer_share(
         progress(halves_done as f64 / (2 * examples.len()) as f64);
     };
     while !generator.is_idle() {
-        for TokenEvent { request, mut tokens, finish } in generator.step(&mut advance)? {
-            let prediction = &mut predictions[request];
-            tokens.pop_if(|_| finish == Some(FinishReason::Stop));
-            prediction.tokens.extend(tokens.iter().map(|token| token.id));
-            prediction.logprobs.extend(tokens.iter().map(|token| token.logprob));
-            prediction.passes += 1;
-            prediction.cut_off = finish == Some(FinishReason::Length);
-            advance(usize::from(finish.is_some()));
+        for event in generator.step(&mut advance)? {
+            completions[event.request].extend(&event);
+            advance(usize::from(event.finish.is_some()));
         }
     }
-    for prediction in &mut predictions {
-        prediction.generated = runner.processor.text(&prediction.tokens)?;
-    }
-    Ok(predictions)
+    Ok(completions)
 }
 
 /// The KV cache for the largest batch that fits every rank's memory budget, or else for one request.

@@ -3,8 +3,10 @@
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_transformers::generation::LogitsProcessor;
+use serde::{Deserialize, Serialize};
 use vlft_ops::{Logits, Token};
 
+use super::constraint::Constraint;
 use crate::config::GenerateSettings;
 
 /// Chooses one answer's tokens: greedily at temperature 0, and otherwise by seeded sampling.
@@ -12,6 +14,28 @@ pub(super) struct TokenSampler {
     processor: LogitsProcessor,
     is_greedy: bool,
     top_k: usize,
+    pub(super) constraint: Option<Constraint>,
+    /// How many of the likeliest tokens are reported beside each chosen one.
+    pub(super) alternatives: usize,
+}
+
+/// Every log-probability is the model's own, before any temperature or schema.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Choice {
+    pub(crate) token: Token,
+    pub(crate) alternatives: Vec<Token>,
+}
+
+/// The ids of the `count` largest logits, largest first, and of equals the first.
+fn largest(logits: &[f32], count: usize) -> Vec<usize> {
+    let order = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
+    let mut ids = Vec::from_iter(0..logits.len());
+    if count < ids.len() {
+        ids.select_nth_unstable_by(count, order);
+        ids.truncate(count);
+    }
+    ids.sort_by(order);
+    ids
 }
 
 impl TokenSampler {
@@ -20,27 +44,48 @@ impl TokenSampler {
         let temperature = settings.temperature.min(1e30);
         let top_p = settings.top_p.max(1e-30);
         let processor = LogitsProcessor::new(seed, Some(temperature), Some(top_p));
-        Self { processor, is_greedy: temperature == 0.0, top_k: settings.top_k }
+        Self { processor, is_greedy: temperature == 0.0, top_k: settings.top_k, constraint: None, alternatives: 0 }
     }
 
-    /// The token for one `row` of the logits. Its log-probability is the model's, before any temperature.
-    pub(super) fn choose(&mut self, logits: &Logits, row: usize, most_likely: Token) -> Result<Token> {
+    /// The token for one `row` of the logits. `None` if the schema has proved too hard to follow.
+    pub(super) fn choose(&mut self, logits: &Logits, row: usize, most_likely: Token) -> Result<Option<Choice>> {
         let is_finite = most_likely.logprob.is_finite();
         ensure!(is_finite, "the logits are not finite; the adapter has diverged, or the model's weights are damaged");
-        if self.is_greedy { Ok(most_likely) } else { self.sample(logits.row(row)?) }
+        // Nearly always the likeliest token is allowed, and the row stays on the device.
+        if self.is_greedy && self.alternatives == 0 && self.accepts(most_likely.id) {
+            return Ok(Some(Choice { token: most_likely, alternatives: Vec::new() }));
+        }
+        let logits = logits.row(row)?;
+        let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?.to_vec1::<f32>()?;
+        let token = |id: usize| Token { id: id as u32, logprob: logprobs[id] };
+        let alternatives = if self.alternatives > 0 { largest(&logits, self.alternatives) } else { Vec::new() };
+        let mut allowed = logits;
+        if let Some(Err(error)) = self.constraint.as_mut().map(|constraint| constraint.mask(&mut allowed)) {
+            log::warn!("an answer cannot go on within its schema: {error:#}");
+            return Ok(None);
+        }
+        let id = self.sample(allowed)?;
+        let choice = Choice { token: token(id as usize), alternatives: alternatives.into_iter().map(token).collect() };
+        Ok(self.accepts(id).then_some(choice))
+    }
+
+    /// A matcher that has failed stays so, and the mask reports why.
+    fn accepts(&mut self, id: u32) -> bool {
+        self.constraint.as_mut().is_none_or(|constraint| constraint.accepts(id).unwrap_or(false))
     }
 
     /// As in transformers, the temperature comes first, then top-k, then top-p of what remains.
-    fn sample(&mut self, mut logits: Vec<f32>) -> Result<Token> {
-        let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?;
+    fn sample(&mut self, mut logits: Vec<f32>) -> Result<u32> {
+        if self.is_greedy {
+            return Ok(largest(&logits, 1)[0] as u32);
+        }
         // candle's own top-k does not renormalize before top-p, so the other tokens are masked here.
         if (1..logits.len()).contains(&self.top_k) {
-            let mut ids: Vec<_> = (0..logits.len()).collect();
-            ids.select_nth_unstable_by(self.top_k, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
-            ids[self.top_k..].iter().for_each(|&id| logits[id] = f32::NEG_INFINITY);
+            let mut kept = vec![f32::NEG_INFINITY; logits.len()];
+            largest(&logits, self.top_k).into_iter().for_each(|id| kept[id] = logits[id]);
+            logits = kept;
         }
-        let id = self.processor.sample(&Tensor::new(logits, &Device::Cpu)?)?;
-        Ok(Token { id, logprob: logprobs.get(id as usize)?.to_scalar()? })
+        Ok(self.processor.sample(&Tensor::new(logits, &Device::Cpu)?)?)
     }
 }
 
@@ -72,9 +117,7 @@ mod tests {
             let mut sampler = TokenSampler::new(&settings, 0);
             let mut shares = [0.0; 4];
             for _ in 0..10_000 {
-                let Token { id, logprob } = sampler.sample(logits()).unwrap();
-                assert!((logprob.exp() - PROBABILITIES[id as usize]).abs() < 1e-6);
-                shares[id as usize] += 1e-4;
+                shares[sampler.sample(logits()).unwrap() as usize] += 1e-4;
             }
             for (share, expected) in shares.into_iter().zip::<[f64; 4]>(expected) {
                 assert!((expected - share).abs() <= 0.04 * expected.sqrt(), "{settings:?}: {shares:?}");

@@ -12,6 +12,7 @@ use vlft_weights::export::ImageSize;
 use vlft_weights::{Packaging, files};
 
 use crate::config::{Precision, Quantize};
+use crate::scoring::Calibration;
 
 pub(crate) const FILE: &str = "vlft.json";
 /// The format version of vlft.json and of a checkpoint's state.json.
@@ -78,6 +79,21 @@ pub(crate) struct AdapterMetadata {
     pub(crate) trained_on: Option<Digests>,
     /// An earlier run did not record its examples, so `trained_on` may lack some.
     pub(crate) has_incomplete_history: bool,
+    /// `data.max_length` and `generate.max_new_tokens`
+    pub(crate) max_length: Option<usize>,
+    pub(crate) max_new_tokens: Option<usize>,
+    /// `data.image_root` was set, so a relative path in a data file does not start at that file.
+    pub(crate) has_image_root: bool,
+    /// The tokens of the longest training answer.
+    pub(crate) longest_answer: Option<usize>,
+    /// The JSON Schema that the training answers follow, if all of them are JSON.
+    pub(crate) answer_schema: Option<Value>,
+    /// Decoding with that schema allows the training answers as they are spelled.
+    pub(crate) follows_answer_schema: bool,
+    /// The JSON Schema that `generate.schema` held the scored answers to.
+    pub(crate) schema: Option<Value>,
+    /// Only a finished run's adapter has one.
+    pub(crate) calibration: Option<Calibration>,
 }
 
 impl AdapterMetadata {

@@ -6,3 +6,4 @@ pub(crate) mod data;
 pub(crate) mod features;
 pub(crate) mod metadata;
 pub(crate) mod sampler;
+pub(crate) mod schema;

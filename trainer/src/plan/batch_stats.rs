@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Dataset, Example, Question};
+use vlft_data::{Dataset, Example, Processor, Question};
 use vlft_models::{Capacity, Workload};
 
 use crate::config::Settings;
@@ -13,6 +13,11 @@ use crate::inputs::sampler::{EVALUATION_CHUNK, Sampler};
 
 /// After one epoch, and this many examples, a later shuffle is unlikely to bring a larger batch.
 const ENOUGH_EXAMPLES: usize = 20_000;
+
+/// What is planned for a question that is not known: its text, and a phone's photo before it is resized.
+const USUAL_TEXT_TOKENS: usize = 128;
+const USUAL_IMAGE_PIXELS: usize = 12_000_000;
+const LARGEST_BATCH: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct BatchStats {
@@ -61,6 +66,32 @@ impl BatchStats {
             stats.steps = (0..sampler.steps.min(enough)).map(sequences).flat_map(balance).collect();
         }
         Ok(stats)
+    }
+
+    /// Any one question within `data.max_length`, and batches of questions about one page.
+    pub(super) fn of_any_questions(processor: &Processor, settings: &Settings) -> Result<Self> {
+        let tokens = settings.data.max_length.clamp(2, 1 << 20);
+        let image_tokens = processor.image_budget.max_tokens.map_or(tokens - 1, |most| most.min(tokens - 1));
+        let tiles = processor.largest_tiles()?;
+        let tile_tokens = tiles.iter().copied().max().unwrap_or(0).min(image_tokens);
+        let page_tokens = tiles.iter().sum::<usize>().min(image_tokens);
+        let [longest, usual] = [tokens, tokens.min(page_tokens + USUAL_TEXT_TOKENS)]
+            .map(|prompt| prompt + settings.generate.new_tokens(0));
+        let sequences = settings.generate.batch_size.min(LARGEST_BATCH);
+        Ok(Self {
+            validation: vec![vec![Workload {
+                tokens,
+                supervised_tokens: 1,
+                tail_tokens: 2,
+                image_tokens,
+                tile_tokens,
+            }]],
+            largest_image_tokens: page_tokens,
+            largest_image_pixels: USUAL_IMAGE_PIXELS,
+            longest_answer: Capacity { tokens: longest, sequences: 1 },
+            largest_answer_batch: Capacity { tokens: usual.saturating_mul(sequences).max(longest), sequences },
+            ..Self::default()
+        })
     }
 
     /// One step of one sequence without images, for a model whose tokenizer is missing.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use vlft_models::{CacheCost, Placement, Stage};
+use vlft_models::{CacheCost, Capacity, Placement, Stage};
 use vlft_weights::{Quantization, human_bytes};
 
 use crate::config::{Quantize, Settings, When};
@@ -25,6 +25,8 @@ pub(crate) struct Plan {
     pub(crate) execution: Execution,
     pub(crate) ranks: Vec<RankPlan>,
     pub(super) has_experts: bool,
+    /// It is for any question within `data.max_length`.
+    pub(super) is_open_ended: bool,
 }
 
 /// One rank's share of the model, and its memory in bytes.
@@ -43,6 +45,8 @@ pub(crate) struct RankPlan {
     pub(crate) kv_cache_cost: CacheCost,
     /// For the KV caches and recurrent states of generation.
     pub(crate) generation_bytes: usize,
+    /// The largest that fits in those bytes, for questions that are not known in advance.
+    pub(crate) kv_cache: Capacity,
     pub(super) limit: usize,
     /// Present beside a discrete GPU. `allocations` and `limit` are then the GPU's, and this is the host's.
     pub(super) host: Option<HostBudget>,
@@ -56,11 +60,19 @@ pub(super) struct HostBudget {
 }
 
 impl RankPlan {
-    /// Generation needs the bytes for `one` answer, and can use those for a whole `batch`. It takes the activations'
+    /// Generation needs the cache for `one` answer, and can use that for a whole `batch`. It takes the activations'
     /// memory that is `idle` between steps, which does not raise the peak. Without any, it takes half of what is free.
-    pub(super) fn add_generation(&mut self, [one, batch]: [usize; 2], idle: usize) {
+    pub(super) fn add_generation(&mut self, one: Capacity, batch: Capacity, idle: usize) {
+        let cost = self.kv_cache_cost;
+        let bytes = |capacity| cost.bytes(capacity);
         let free = if idle > 0 { 0 } else { self.limit.saturating_sub(self.peak()) / 2 };
-        self.generation_bytes = (idle + free).min(batch).max(one);
+        self.generation_bytes = (idle + free).min(bytes(batch)).max(bytes(one));
+        let with = |sequences: usize| Capacity {
+            tokens: (batch.tokens / batch.sequences * sequences).max(one.tokens),
+            sequences,
+        };
+        let mut candidates = (2..=batch.sequences).rev().map(with);
+        self.kv_cache = candidates.find(|&capacity| bytes(capacity) <= self.generation_bytes).unwrap_or(one);
         self.allocations.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
     }
 
@@ -172,6 +184,7 @@ impl Plan {
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),
             (step_could_shrink, "use smaller images, shorter examples or a lower lora.rank"),
+            (step_could_shrink && self.is_open_ended, "lower data.max_length"),
             (true, "use a smaller model"),
             (true, &more_memory),
         ];

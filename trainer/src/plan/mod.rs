@@ -60,6 +60,9 @@ impl<'a> Planner<'a> {
 
     /// The first plan that fits, with smaller images if none does; or else the smallest plan.
     pub(crate) fn fit(&self, data: &mut Data) -> Result<Plan> {
+        if self.task.is_open_ended {
+            return self.plan(&BatchStats::of_any_questions(&data.processor, self.settings)?);
+        }
         loop {
             let plan = self.plan(&BatchStats::of(data, self.settings, self.task.answers, self.dims(0))?)?;
             if plan.fits() || !data.shrink_images()? {
@@ -144,7 +147,13 @@ impl<'a> Planner<'a> {
         let plan_for = |execution| {
             let ranks = loaded.iter().zip(&self.machines);
             let ranks = ranks.map(|(rank, machine)| self.with_activations(rank.clone(), machine, stats, execution));
-            Ok(Plan { placement, execution, ranks: ranks.collect::<Result<_>>()?, has_experts: model.is_moe() })
+            Ok(Plan {
+                placement,
+                execution,
+                ranks: ranks.collect::<Result<_>>()?,
+                has_experts: model.is_moe(),
+                is_open_ended: self.task.is_open_ended,
+            })
         };
         if let Some(earlier) = self.task.earlier.map(plan_for).transpose()?.filter(Plan::fits) {
             return Ok(earlier);
@@ -186,6 +195,7 @@ impl<'a> Planner<'a> {
             cache_bytes: 0,
             kv_cache_cost: self.activations.of_generation(machine, &stage)?,
             generation_bytes: 0,
+            kv_cache: Default::default(),
             limit: machine.limit,
             host: None,
             stage,
@@ -224,8 +234,7 @@ impl<'a> Planner<'a> {
         let overhead = machine.memory.overhead(&on_host, activations, trained);
         let allocations = [adapter, ("activations", activations)].into_iter().chain(overhead);
         rank.allocations.extend(allocations.map(|(name, bytes)| (name.into(), bytes)));
-        let kv_cache = [stats.longest_answer, stats.largest_answer_batch].map(|size| rank.kv_cache_cost.bytes(size));
-        rank.add_generation(kv_cache, activations - validation.peak);
+        rank.add_generation(stats.longest_answer, stats.largest_answer_batch, activations - validation.peak);
         Ok(rank)
     }
 

@@ -12,6 +12,8 @@ pub(crate) struct Task {
     pub(super) recompute: When,
     /// How many of the held-out examples get a generated answer.
     pub(super) answers: usize,
+    /// The questions are not known in advance.
+    pub(super) is_open_ended: bool,
     pub(crate) caches_features: bool,
     /// A resumed run's saved execution. It is tried first, so that the resume is exact.
     pub(super) earlier: Option<Execution>,
@@ -24,6 +26,7 @@ impl Task {
             adapter_parameters: selection.parameters(),
             recompute: train.recompute,
             answers: if train.generate == When::Never { 0 } else { train.generate_examples },
+            is_open_ended: false,
             caches_features: train.cache_features && !selection.has_vision(),
             earlier,
         }
@@ -41,9 +44,14 @@ impl Task {
             adapter_parameters,
             recompute: When::Never,
             answers: usize::MAX,
+            is_open_ended: false,
             caches_features: false,
             earlier: None,
         }
+    }
+
+    pub(crate) fn open_ended(adapter_parameters: usize) -> Self {
+        Self { is_open_ended: true, ..Self::generate(adapter_parameters) }
     }
 
     pub(super) fn trains(&self) -> bool {

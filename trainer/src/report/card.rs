@@ -9,8 +9,9 @@ use minijinja::{Environment, Value, context};
 use vlft_data::IMAGE_MARKER;
 use vlft_weights::export::Lora;
 
+use super::page::list;
+use super::score_table::score_rows;
 use super::serving::{Names, Route, SERVED_NAME};
-use super::{list, score_rows};
 use crate::inputs::metadata::AdapterMetadata;
 use crate::resolve::ResolvedConfig;
 use crate::run::Validation;
@@ -61,12 +62,13 @@ pub(crate) fn model_card(
         step,
         examples,
         losses => list(compared.iter().map(|validation| format!("{:.4}", validation.loss))),
-        scores => list(if has_scores { score_rows(&compared) } else { Vec::new() }),
+        scores => list(if has_scores { score_rows(&Vec::from_iter(compared.iter().flat_map(|validation| &validation.scores))) } else { Vec::new() }),
         settings => list(settings.map(|(key, value)| (key, value.to_string()))),
         prompt => prompt.is_some(),
         images => vec!["image"; question.matches(IMAGE_MARKER).count()].join(", "),
         parts => Value::from_function(move |image: &str| content_parts(&question, image)),
         recorded => Value::from(Serde(recorded)),
+        confidence => recorded.calibration.clone().unwrap_or_default().describe(),
         needs_merge => !route.obstacles.is_empty(),
         obstacles => route.obstacles,
         merge => route.merge,
@@ -77,7 +79,7 @@ pub(crate) fn model_card(
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).build()?);
     environment.add_filter("literal", literal);
-    Ok(environment.render_str(include_str!("card.md"), variables)?)
+    Ok(environment.render_str(include_str!("templates/card.md"), variables)?)
 }
 
 /// The question as the Python list items of a message's content, with `image` in the place of each image marker.

@@ -1,14 +1,15 @@
-//! Training progress: a bar on a terminal, and otherwise a log line for each step.
+//! Progress: a bar on a terminal, and otherwise log lines.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::run::score::{Scores, percent};
 use crate::run::{StepMetrics, Validation};
+use crate::scoring::{Scores, percent};
 
 /// The newest step's weight in the moving average of step times. The feature cache makes later epochs faster.
 const SMOOTHING: f64 = 0.2;
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Progress {
     bar: ProgressBar,
@@ -55,5 +56,32 @@ impl Progress {
     /// Hides the bar while `work` runs, so that its log lines do not mix with it.
     pub(crate) fn suspend<R>(&self, work: impl FnOnce() -> R) -> R {
         self.bar.suspend(work)
+    }
+}
+
+/// A bar on a terminal, and otherwise a log line now and then.
+pub(crate) struct Counter {
+    bar: ProgressBar,
+    unit: &'static str,
+    last_line: Instant,
+}
+
+impl Counter {
+    pub(crate) fn new(unit: &'static str, count: usize) -> Self {
+        let bar = bar("{pos}/{len} {msg} {wide_bar} {eta} left", count).with_message(unit);
+        bar.tick();
+        Self { bar, unit, last_line: Instant::now() }
+    }
+
+    pub(crate) fn advance(&mut self) {
+        self.bar.inc(1);
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
+            log::info!("{}/{} {}", self.bar.position(), self.bar.length().unwrap_or(0), self.unit);
+            self.last_line = Instant::now();
+        }
+    }
+
+    pub(crate) fn suspend(&self, work: impl FnOnce()) {
+        self.bar.suspend(work);
     }
 }

@@ -34,6 +34,8 @@ pub(crate) struct Route {
     pub(crate) merge: String,
     /// Absent for weights that only mlx-vlm loads.
     pub(crate) serve: Option<String>,
+    /// The scored answers were held to a JSON Schema.
+    has_schema: bool,
 }
 
 impl Route {
@@ -80,7 +82,12 @@ impl Route {
             serve.extend(["--reasoning-parser", ModelLayout::of(&config).reasoning_parser].map(String::from));
         }
         serve.extend(AS_PARTS.into_iter().chain(GREEDY).map(String::from));
-        Ok(Self { obstacles, merge: command(merge), serve: (!base.for_mlx).then(|| command(serve)) })
+        Ok(Self {
+            obstacles,
+            merge: command(merge),
+            serve: (!base.for_mlx).then(|| command(serve)),
+            has_schema: recorded.schema.is_some(),
+        })
     }
 
     /// The commands to run, in order.
@@ -115,7 +122,9 @@ impl fmt::Display for Route {
             (true, _) => write!(out, "Serve it with vLLM, and ask for the model {SERVED_NAME:?}:")?,
             (false, _) => write!(out, "Merge it, serve the merge with vLLM, and ask for the model {SERVED_NAME:?}:")?,
         }
-        self.commands().try_for_each(|command| write!(out, "\n  {command}"))
+        self.commands().try_for_each(|command| write!(out, "\n  {command}"))?;
+        let schema = "\nSend the `schema` of vlft.json as the response_format, as the adapter's README.md shows.";
+        out.write_str(if self.has_schema { schema } else { "" })
     }
 }
 

@@ -58,3 +58,15 @@ pub(crate) fn write_atomically(folder: &Path, fill: impl FnOnce(&Path) -> Result
     };
     publish().with_context(|| format!("cannot write {}", folder.display()))
 }
+
+/// Replaces `path` atomically by what `fill` writes, once that is on the disk.
+pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let partial = path.with_added_extension(&PARTIAL[1..]);
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(&partial)?;
+    if let Ok(replaced) = path.metadata() {
+        file.set_permissions(replaced.permissions())?;
+    }
+    let written = fill(&file).and_then(|()| Ok(file.sync_all()?)).and_then(|()| rename(&partial, path));
+    // The first error is the one to report.
+    written.inspect_err(|_| drop(fs::remove_file(&partial)))
+}

@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use vlft_data::OwnImageSizes;
 
-use super::score::Scores;
 use crate::inputs::data::History;
 use crate::plan::Execution;
 use crate::resolve::ResolvedConfig;
+use crate::scoring::Scores;
 
 /// state.json, but for its `seal`.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +68,9 @@ pub(crate) enum Event {
     Step(StepMetrics),
     Eval(Validation),
     End {
+        /// The step that the adapter is from.
+        #[serde(default)]
+        adapter_step: Option<usize>,
         /// The largest of any rank.
         peak_memory_bytes: usize,
         /// By rank. Absent for a single process.
@@ -88,6 +91,9 @@ pub(crate) struct StepMetrics {
     /// Counted on a CPU only.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) flops: Option<u64>,
+    /// The mean loss of each of the step's examples, before the update.
+    #[serde(default)]
+    pub(crate) example_losses: Vec<f32>,
 }
 
 impl StepMetrics {

@@ -9,7 +9,6 @@ mod metrics;
 mod output;
 pub(crate) mod predictions;
 pub(crate) mod resume;
-pub(crate) mod score;
 mod tensorboard;
 
 use std::fs;
@@ -20,7 +19,7 @@ use anyhow::Result;
 use crate::inputs::features::FeatureCache;
 pub(crate) use checkpoint::RunCheckpoint;
 use folders::remove_files;
-pub(crate) use folders::write_atomically;
+pub(crate) use folders::{replace_file, write_atomically};
 pub use format::Validation;
 pub(crate) use format::{Event, Identity, State, StepMetrics};
 pub(crate) use metrics::Metrics;
@@ -31,7 +30,9 @@ const CACHE: &str = "feature-cache";
 const CHECKPOINTS: &str = "checkpoints";
 /// Where the `vlft merge` command that a finished run prints puts the merged model.
 pub(crate) const MERGED: &str = "merged";
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
+/// Tells a report from a user's own page.
+pub(crate) const REPORT_MARK: &str = r#"<meta name="generator" content="vlft">"#;
 /// A marker file that exists while `--overwrite` deletes a run, so that the remains after a kill are not resumed.
 const CLEARING: &str = ".vlft-clearing";
 

@@ -9,8 +9,8 @@ use vlft_weights::{Adapter, files};
 use super::checkpoint::is_checkpoint_file;
 use super::folders::{PARTIAL, remove_files, remove_folder, rename, set_aside, write_atomically};
 use super::{
-    CACHE, CHECKPOINTS, CLEARING, MERGED, METRICS, adapter_files, adapter_folder, checkpoint_folders, checkpoints,
-    drafts, has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
+    CACHE, CHECKPOINTS, CLEARING, MERGED, METRICS, REPORT_MARK, adapter_files, adapter_folder, checkpoint_folders,
+    checkpoints, drafts, has_adapter, holds_a_run, is_being_cleared, predictions, remove_cache,
 };
 use crate::inputs::metadata::digest;
 use crate::resolve::ResolvedConfig;
@@ -131,10 +131,12 @@ impl Output {
         later.try_for_each(|(_, path)| set_aside(&path).map(drop))
     }
 
-    /// Renames a finished adapter, so that `vlft eval` does not take it for the result of the run that continues.
+    /// Renames a finished adapter and its answers, so that nothing takes them for the result of the run that continues.
     pub(crate) fn set_adapter_aside(&self) -> Result<()> {
         if has_adapter(&self.folder) {
             self.set_merge_aside()?;
+            let answers = predictions::of_eval(&self.folder);
+            answers.exists().then(|| set_aside(&answers)).transpose()?;
             set_aside(&adapter_folder(&self.folder))?;
         }
         Ok(())
@@ -142,7 +144,7 @@ impl Output {
 
     /// Deletes what a kill has left half written, and sets aside a report.html that vlft did not write.
     pub(crate) fn clean_up(&self) -> Result<()> {
-        let is_from_vlft = |page: String| page.contains(r#"<meta name="generator" content="vlft">"#);
+        let is_from_vlft = |page: String| page.contains(REPORT_MARK);
         if self.report().exists() && !fs::read_to_string(self.report()).is_ok_and(is_from_vlft) {
             set_aside(&self.report())?;
         }

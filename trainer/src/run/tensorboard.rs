@@ -8,8 +8,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use vlft_weights::files;
 
-use super::score::Scores;
 use super::{Event, Validation};
+use crate::scoring::Scores;
 
 const FOLDER: &str = "tensorboard";
 const PREFIX: &str = "events.out.tfevents.";
@@ -55,13 +55,16 @@ fn now() -> f64 {
 
 /// `Event.summary` is field 5. It repeats `Value` as field 1, whose tag and number are fields 1 and 2.
 fn summary(time: f64, event: &Event) -> Vec<u8> {
+    let mut totals = Vec::new();
     let (section, step, scalars) = match event {
         Event::Step(step) => {
             let scalars = [("loss", step.loss), ("grad_norm", step.grad_norm), ("learning_rate", step.learning_rate)];
             ("train", step.step, [&scalars[..], &[("tokens_per_second", step.tokens_per_second())]].concat())
         }
         Event::Eval(Validation { step, loss, scores }) => {
-            ("eval", *step, [("loss", *loss)].into_iter().chain(scores.iter().flat_map(Scores::totals)).collect())
+            totals.extend(scores.iter().flat_map(Scores::all).filter(|(metric, _)| !metric.is_field()));
+            let totals = totals.iter().map(|(metric, score)| (metric.names().1, *score));
+            ("eval", *step, [("loss", *loss)].into_iter().chain(totals).collect())
         }
         Event::Start { .. } | Event::End { .. } => return Vec::new(),
     };

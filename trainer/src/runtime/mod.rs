@@ -1,7 +1,9 @@
 //! The one way from a config to a loaded model: [`Runtime::open`], [`Runtime::plan`] and [`Runtime::load`].
 
+mod folder_config;
 mod inference;
 mod runner;
+mod totals;
 
 use std::sync::Arc;
 
@@ -20,8 +22,9 @@ use crate::inputs::base::Base;
 use crate::inputs::data::Data;
 use crate::inputs::features::{FeatureCache, Features};
 use crate::plan::{Machine, Plan, Planner, Task};
-pub(crate) use inference::Inference;
-pub(crate) use runner::{Runner, Step, Totals};
+pub(crate) use inference::{Inference, Loaded};
+pub(crate) use runner::{Runner, Step};
+pub(crate) use totals::Totals;
 
 /// A device, and a model whose weights have not been read yet.
 pub(crate) struct Runtime {

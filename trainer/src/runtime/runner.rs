@@ -7,8 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use vlft_data::{Example, MicroBatch, Processor, random};
 use vlft_models::{MetaModel, Model, Pass, Stage};
-use vlft_ops::{Engine, Scalar, Tape, Var};
+use vlft_ops::{Engine, Tape, Var};
 
+use super::totals::Totals;
 use crate::distributed::{ParallelDims, PipelineComm, ProcessGroup};
 use crate::inputs::features::Features;
 use crate::inputs::sampler::EVALUATION_CHUNK;
@@ -39,54 +40,13 @@ pub(crate) struct Step<'a> {
     pub(crate) dropout_key: Option<u64>,
 }
 
-/// Sums over the batches whose loss this rank computed. [`Totals::of_group`] adds up all ranks'.
-#[derive(Default)]
-pub(crate) struct Totals {
-    loss: f64,
-    /// The batches' losses that are still on the device.
-    unread: Vec<Scalar>,
-    pub(crate) tokens: usize,
-    pub(crate) supervised_tokens: usize,
-    /// Among several ranks, the first whose loss is not finite.
-    diverged_rank: Option<usize>,
-}
-
-impl Totals {
-    /// Call [`Totals::read`] first.
-    pub(crate) fn mean_loss(&self) -> f64 {
-        assert!(self.unread.is_empty());
-        self.loss / self.supervised_tokens as f64
-    }
-
-    /// Reads the losses from the device, and with the same wait the `others`, whose values it returns.
-    pub(crate) fn read<const N: usize>(&mut self, engine: &Engine, others: [&Scalar; N]) -> Result<[f64; N]> {
-        let values = engine.read(others.into_iter().chain(&self.unread))?;
-        self.unread.clear();
-        self.loss = values[N..].iter().fold(self.loss, |sum, loss| sum + loss);
-        Ok(std::array::from_fn(|index| values[index]))
-    }
-
-    /// " on rank N", for a message about a loss that is not finite. Empty for a single process.
-    pub(crate) fn diverged_rank_suffix(&self) -> String {
-        self.diverged_rank.map_or_else(String::new, |rank| format!(" on rank {rank}"))
-    }
-
-    pub(crate) fn of_group(mut self, group: &ProcessGroup, engine: &Engine) -> Result<Self> {
-        if group.ranks() == 1 {
-            return Ok(self);
-        }
-        self.read(engine, [])?;
-        let mut sum = Self::default();
-        // As bits, since JSON has no NaN.
-        let all = group.all_gather((self.loss.to_bits(), self.tokens, self.supervised_tokens))?;
-        sum.diverged_rank = all.iter().position(|total| !f64::from_bits(total.0).is_finite());
-        for (loss, tokens, supervised) in all {
-            sum.loss += f64::from_bits(loss);
-            sum.tokens += tokens;
-            sum.supervised_tokens += supervised;
-        }
-        Ok(sum)
-    }
+/// A replica's share of some examples.
+struct Share {
+    batches: Vec<MicroBatch>,
+    /// For each supervised token of those, the number of its example.
+    owners: Vec<usize>,
+    /// In all replicas.
+    supervised_tokens: usize,
 }
 
 /// How some micro-batches are run.
@@ -117,11 +77,13 @@ impl Runner {
 
     /// Adds this rank's share of the gradient of the step's mean loss to the adapter's.
     pub(crate) fn accumulate(&mut self, step: &Step) -> Result<Totals> {
-        let (batches, supervised_tokens) = self.batches(step.examples.iter().copied(), step.dropout_key)?;
-        let (upcoming, _) = self.batches(step.upcoming.iter().copied(), None)?;
+        let Share { batches, owners, supervised_tokens } =
+            self.share(step.examples.iter().copied(), step.dropout_key)?;
+        let upcoming = self.share(step.upcoming.iter().copied(), None)?.batches;
         self.features.expect(self.to_encode(&batches)?.into_iter().chain(self.to_encode(&upcoming)?));
         let options = PassOptions { scale: Some((supervised_tokens as f32).recip()), recurs: step.recurs };
         let mut totals = Totals::default();
+        totals.owners = owners;
         self.run_1f1b(&batches, options, &mut totals, |_| ())?;
         Ok(totals)
     }
@@ -129,7 +91,8 @@ impl Runner {
     /// Adds this rank's share of the examples' loss to `totals`. `progress` gets the fraction that is done.
     pub(crate) fn measure(&mut self, all: &[Arc<Example>], totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
         for (examples, done) in all.chunks(EVALUATION_CHUNK).zip((0..).step_by(EVALUATION_CHUNK)) {
-            let (batches, _) = self.batches(examples.iter().map(Arc::as_ref), None)?;
+            let Share { batches, owners, .. } = self.share(examples.iter().map(Arc::as_ref), None)?;
+            totals.owners = owners.iter().map(|example| done + example).collect();
             self.features.expect(self.to_encode(&batches)?.into_iter());
             let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
             self.run_1f1b(&batches, PassOptions { scale: None, recurs: true }, totals, progress)?;
@@ -138,23 +101,20 @@ impl Runner {
         Ok(())
     }
 
-    /// This replica's micro-batches, and the supervised tokens of all replicas.
-    fn batches<'a>(
-        &self,
-        examples: impl Iterator<Item = &'a Example>,
-        dropout_key: Option<u64>,
-    ) -> Result<(Vec<MicroBatch>, usize)> {
+    fn share<'a>(&self, examples: impl Iterator<Item = &'a Example>, dropout_key: Option<u64>) -> Result<Share> {
         let mut sequences = Vec::new();
-        for example in examples {
-            sequences.extend(self.processor.sequences(example)?);
+        for (number, example) in examples.enumerate() {
+            sequences.extend(self.processor.sequences(example)?.into_iter().map(|sequence| (number, sequence)));
         }
         // Keys are given before the sequences are divided, so that the masks are the same on any number of ranks.
-        for (sequence, number) in sequences.iter_mut().zip(0..) {
+        for ((_, sequence), number) in sequences.iter_mut().zip(0..) {
             sequence.dropout_key = dropout_key.map(|key| random::hash(&[key, number]));
         }
-        let supervised_tokens = sequences.iter().map(|sequence| sequence.supervised.len()).sum();
-        let share = self.dims().balance(sequences, |sequence| sequence.ids.len()).swap_remove(self.dims().dp_rank);
-        Ok((MicroBatch::pack(share, self.execution.batch_tokens), supervised_tokens))
+        let supervised_tokens = sequences.iter().map(|(_, sequence)| sequence.supervised.len()).sum();
+        let own = self.dims().balance(sequences, |(_, sequence)| sequence.ids.len()).swap_remove(self.dims().dp_rank);
+        let owners = own.iter().flat_map(|(example, sequence)| vec![*example; sequence.supervised.len()]).collect();
+        let batches = MicroBatch::pack(own.into_iter().map(|(_, sequence)| sequence), self.execution.batch_tokens);
+        Ok(Share { batches, owners, supervised_tokens })
     }
 
     /// The batches whose images this stage encodes.
@@ -226,7 +186,6 @@ impl Runner {
         let outputs = self.pipeline.leave(states, |states| {
             totals.unread.push(self.model.loss(&tape, batch, states, options.scale.unwrap_or(1.0))?);
             totals.tokens += batch.tokens();
-            totals.supervised_tokens += batch.supervised_tokens();
             Ok(())
         })?;
         Ok(InFlightMicroBatch { tape, inputs, outputs })

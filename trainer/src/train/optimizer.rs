@@ -61,7 +61,7 @@ impl Optimizer {
         let group_states = self.states.iter().filter(|state| names.contains(&state.name));
         let squares =
             self.engine.sum_of_squares(&Vec::from_iter(group_states.map(|state| state.moments[0].clone())))?;
-        Ok(self.engine.read([&squares])?[0] > 0.0)
+        Ok(self.engine.read(&[&squares], &[])?[0] > 0.0)
     }
 
     /// The sum of the parameters' squares, which is finite only if they all are.
@@ -140,7 +140,7 @@ mod tests {
             for done in 0..50 {
                 let gradients: Vec<_> = tensors(&engine, &golden["gradients"][done]).into_iter().map(Some).collect();
                 let squares = optimizer.update(&gradients, train_schedule.learning_rate(done)).unwrap();
-                let norm = engine.read([&squares]).unwrap()[0].sqrt();
+                let norm = engine.read(&[&squares], &[]).unwrap()[0].sqrt();
                 assert!((train_schedule.learning_rate(done) - rates[done]).abs() <= 1e-12, "{schedule}, step {done}");
                 assert!((norm - norms[done]).abs() <= 1e-6 * norms[done], "{schedule}, step {done}");
             }

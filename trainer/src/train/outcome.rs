@@ -4,7 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use crate::run::Validation;
-use crate::run::score::percent;
+use crate::scoring::percent;
+use crate::shell;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -16,6 +17,8 @@ pub enum Outcome {
         step: usize,
         validations: Vec<Validation>,
         report: PathBuf,
+        /// What the adapter's confidences are calibrated on.
+        confidence: String,
         /// The commands that serve the adapter with vLLM.
         serving: String,
     },
@@ -29,19 +32,31 @@ impl fmt::Display for Outcome {
             Self::Stopped { checkpoint } => {
                 write!(out, "stopped; saved {}; continue with --resume", checkpoint.display())
             }
-            Self::Finished { adapter, step, validations, report, serving } => {
+            Self::Finished { adapter, step, validations, report, confidence, serving } => {
                 let at = |step: usize| validations.iter().find(|validation| validation.step == step);
                 if let Some((before, after)) = at(0).zip(at(*step)) {
                     writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;
                     if let Some((before, after)) = before.scores.as_ref().zip(after.scores.as_ref()) {
                         let (name, last) = after.headline();
-                        writeln!(out, "{name}: {} before, {} after", percent(before.headline().1), percent(last))?;
+                        write!(out, "{name}: {} before, {} after", percent(before.headline().1), percent(last))?;
+                        match after.details(&after.main_metric()) {
+                            [count, _] if count.is_empty() => writeln!(out)?,
+                            [count, interval] => writeln!(out, " ({count}; 95% interval {interval})")?,
+                        }
                         if let Some((first, last)) = before.field_precision.zip(after.field_precision) {
                             writeln!(out, "field precision: {} before, {} after", percent(first), percent(last))?;
                         }
                     }
                 }
-                write!(out, "report: {}\nadapter: {}\n{}", report.display(), adapter.display(), serving.trim_end())
+                writeln!(
+                    out,
+                    "confidence: {confidence}\nreport: {}\nadapter: {}",
+                    report.display(),
+                    adapter.display()
+                )?;
+                let predict =
+                    shell::command(["vlft", "predict", &shell::argument(adapter), "SCANS", "--out", "answers.xlsx"]);
+                write!(out, "Answer new documents: {predict}\n{}", serving.trim_end())
             }
         }
     }

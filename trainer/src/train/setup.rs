@@ -12,14 +12,16 @@ use super::worker::Worker;
 use super::{Role, TrainSchedule, Trainer, consistency};
 use crate::config::{Config, Precision, Settings};
 use crate::distributed::ProcessGroup;
+use crate::generate::Answerer;
 use crate::inputs::adapter::LoraSpec;
 use crate::inputs::base::{self, Base};
 use crate::inputs::data::{Data, History};
 use crate::inputs::features::FeatureCache;
 use crate::inputs::metadata::{self, AdapterMetadata};
 use crate::inputs::sampler::Sampler;
+use crate::inputs::schema;
 use crate::plan::Task;
-use crate::report::Page;
+use crate::report::RunReport;
 use crate::resolve::{self, ResolvedConfig};
 use crate::run::resume::{self, Start};
 use crate::run::{self, Identity, Output, RunCheckpoint, State};
@@ -62,6 +64,9 @@ impl Trainer {
         let mut history = group.broadcast(is_leader.then(history).transpose()?)?;
         let mut data = Data::for_training(base, &settings, &mut history)?;
         consistency::check_data(group, &data)?;
+        let file_schema = is_leader.then(|| schema::read(settings.generate.schema.as_ref())).transpose()?;
+        let (answerer, follows_answer_schema) =
+            Answerer::for_training(&data, base.model.vocab_size(), &settings.generate, group.broadcast(file_schema)?)?;
 
         // Plan the memory, which makes the last choices that the config leaves open.
         let ranks = group.ranks();
@@ -99,7 +104,12 @@ impl Trainer {
         let own_image_sizes = data.processor.image_budget.own_sizes.clone();
         let execution = plan.execution;
         let state = State { step, config, execution, ranks, identity, history, compared_from, own_image_sizes };
-        let metadata = adapter_metadata(&state, base, &weights, &data)?;
+        let metadata = AdapterMetadata {
+            answer_schema: answerer.answer_schema.clone(),
+            follows_answer_schema,
+            schema: answerer.schema.clone(),
+            ..adapter_metadata(&state, base, &weights, &data)?
+        };
         if let Some(checkpoint) = &resumed {
             resume::check_changes(checkpoint, &state, steps)?;
         }
@@ -121,14 +131,16 @@ impl Trainer {
             let tensors = resumed.as_ref().map(RunCheckpoint::optimizer).transpose()?;
             optimizer.restore(consistency::broadcast_tensors(group, tensors)?)?;
         }
-        let worker = Worker { config: state.config.clone(), sampler, schedule, train, validation, runner, optimizer };
+        let worker =
+            Worker { config: state.config.clone(), sampler, schedule, train, validation, runner, answerer, optimizer };
 
         // Rank 0 changes nothing in the output folder until all ranks are ready.
         group.barrier()?;
         let Some(output) = output else {
             return Ok(Self { group: group.clone(), role: Role::Follower(worker.into()) });
         };
-        let page = Page::new(output.report(), steps, rank_plan.breakdown(), &worker.validation);
+        let page =
+            RunReport::new(output.report(), &worker.config, rank_plan.breakdown(), &worker.train, &worker.validation);
         let leader = Leader {
             worker,
             state,
@@ -172,12 +184,16 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         chat_template: history.chat_template.clone(),
         opens_reasoning: data.processor.opens_reasoning(),
         stop_tokens: data.processor.stop_tokens.clone(),
-        merged_adapters: Vec::new(),
         ancestors: history.ancestors.clone(),
         has_incomplete_history: history.is_incomplete,
         split: history.split,
         held_out_examples: Digests::default().with(&data.validation),
         trained_on: Some(history.inherited.clone().with(&data.train)),
+        max_length: Some(data_settings.max_length),
+        max_new_tokens: state.config.generate.max_new_tokens,
+        has_image_root: data_settings.image_root.is_some(),
+        longest_answer: Some(data.longest_answer()?),
+        ..AdapterMetadata::default()
     })
 }
 

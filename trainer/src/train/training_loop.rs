@@ -18,13 +18,12 @@ use crate::inputs::adapter;
 use crate::inputs::metadata::AdapterMetadata;
 use crate::report::progress::Progress;
 use crate::report::serving::{Names, Route};
-use crate::report::{self, Page, Status};
-use crate::run::score::Scores;
+use crate::report::{self, RunReport, Status};
 use crate::run::{
     self, Event, MERGED, Metrics, Output, RunCheckpoint, State, StepMetrics, Validation, adapter_files, drafts,
     predictions,
 };
-use crate::runtime::Totals;
+use crate::scoring::{Calibration, Scores};
 
 pub(super) struct Leader {
     pub(super) worker: Worker,
@@ -32,7 +31,7 @@ pub(super) struct Leader {
     pub(super) resumed: Option<RunCheckpoint>,
     pub(super) output: Output,
     pub(super) metadata: AdapterMetadata,
-    pub(super) page: Page,
+    pub(super) page: RunReport,
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
     pub(super) profiler: Option<Profiler>,
@@ -123,6 +122,9 @@ impl Leader {
         let config = &self.state.config;
         let step = best.as_ref().map_or(self.state.step, |best| best.state.step);
         let validations: Vec<_> = metrics.validations().cloned().collect();
+        let is_scored = validations.iter().any(|validation| validation.step == step && validation.scores.is_some());
+        let held_out = if is_scored { predictions::read_step(&config.train.output_dir, step) } else { Vec::new() };
+        let confidence = self.metadata.calibration.insert(Calibration::fit(&held_out)).describe();
         let adapter = self.output.write_adapter(|folder| {
             let model = &self.worker.runner.model;
             let weights = best.map_or_else(|| self.lora.adapter(), |best| adapter::read(model, &best.folder))?;
@@ -139,9 +141,13 @@ impl Leader {
         // Writing the adapter may have raised rank 0's peak.
         peaks[0] = memory::peak(&self.worker.runner.engine)?;
         let peak_memory_bytes = peaks.iter().copied().max().unwrap_or(0);
-        metrics.log(Event::End { peak_memory_bytes, rank_peak_memory_bytes: (peaks.len() > 1).then_some(peaks) })?;
+        metrics.log(Event::End {
+            adapter_step: Some(step),
+            peak_memory_bytes,
+            rank_peak_memory_bytes: (peaks.len() > 1).then_some(peaks),
+        })?;
         self.page.update(config, metrics, Status::Finished(step));
-        Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, serving })
+        Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, confidence, serving })
     }
 
     fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
@@ -166,11 +172,18 @@ impl Leader {
         self.state.step = step;
         self.can_save = true;
 
-        let Totals { tokens, supervised_tokens, .. } = totals;
-        let learning_rate = self.worker.schedule.learning_rate(done);
         let seconds = started.elapsed().as_secs_f64();
-        let flops = (flops > 0).then_some(flops);
-        let measured = StepMetrics { step, loss, grad_norm, learning_rate, tokens, supervised_tokens, seconds, flops };
+        let measured = StepMetrics {
+            step,
+            loss,
+            grad_norm,
+            learning_rate: self.worker.schedule.learning_rate(done),
+            tokens: totals.tokens,
+            supervised_tokens: totals.supervised_tokens(),
+            seconds,
+            flops: (flops > 0).then_some(flops),
+            example_losses: totals.example_losses(),
+        };
         progress.step(&measured);
         metrics.log(Event::Step(measured))?;
         self.profiler.as_mut().map_or(Ok(()), |profiler| profiler.finish_step(step, seconds))
@@ -201,7 +214,7 @@ impl Leader {
 
     fn score(&mut self, progress: &Progress) -> Result<Scores> {
         let answers = self.worker.generate_answers(|share| progress.show_task("answering", share))?;
-        predictions::write(&predictions::of_step(&self.state.config.train.output_dir, self.state.step), &answers)?;
+        predictions::write_step(&self.state.config.train.output_dir, self.state.step, &answers)?;
         Ok(Scores::of(&answers))
     }
 

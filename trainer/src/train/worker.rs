@@ -11,12 +11,12 @@ use vlft_ops::{Scalar, Tensor};
 use super::TrainSchedule;
 use super::optimizer::Optimizer;
 use crate::distributed::{Arrays, Tag};
-use crate::generate;
+use crate::generate::{self, Answerer};
 use crate::hardware::memory;
 use crate::inputs::sampler::Sampler;
 use crate::resolve::ResolvedConfig;
-use crate::run::score::Prediction;
 use crate::runtime::{Runner, Step, Totals};
+use crate::scoring::Prediction;
 
 pub(super) struct Worker {
     pub(super) config: ResolvedConfig,
@@ -25,6 +25,7 @@ pub(super) struct Worker {
     pub(super) train: Dataset,
     pub(super) validation: Dataset,
     pub(super) runner: Runner,
+    pub(super) answerer: Answerer,
     /// Every rank has the state of the whole adapter, and applies the same update.
     pub(super) optimizer: Optimizer,
 }
@@ -102,13 +103,7 @@ impl Worker {
     pub(super) fn generate_answers(&mut self, progress: impl Fn(f64)) -> Result<Vec<Prediction>> {
         self.instruct(Instruction::GenerateAnswers)?;
         let count = self.validation.len().min(self.config.train.generate_examples);
-        generate::answer(
-            &mut self.runner,
-            &self.validation.examples[..count],
-            &self.config.generate,
-            Default::default(),
-            progress,
-        )
+        generate::answer(&mut self.runner, &self.answerer, &self.validation.examples[..count], progress)
     }
 
     /// In bytes, by rank.

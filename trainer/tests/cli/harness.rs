@@ -36,6 +36,14 @@ impl Job {
         Self::case(name).set(&["lora.init_from="])
     }
 
+    /// A case with its first adapter in `init`, the golden data in `data`, and short answers.
+    pub(crate) fn with_adapter(case: &str) -> Self {
+        let job = Self::case(case).set(&["generate.max_new_tokens=24"]);
+        job.copy_in(&format!("cases/{case}/init"), "init");
+        job.copy_in("data", "data");
+        job
+    }
+
     pub(crate) fn set(mut self, overrides: &[&str]) -> Self {
         self.overrides.extend(overrides.iter().map(|&text| text.to_owned()));
         self
@@ -125,6 +133,10 @@ impl Job {
 
     pub(crate) fn read_json(&self, name: &str) -> Value {
         vlft_weights::files::read_json(&self.path(name)).unwrap()
+    }
+
+    pub(crate) fn lines(&self, name: &str) -> Vec<Value> {
+        fs::read_to_string(self.path(name)).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     pub(crate) fn json(&self, words: &str) -> Value {

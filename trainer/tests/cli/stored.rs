@@ -28,7 +28,7 @@ const STATE: &Keys = &[
          max_grad_norm seed memory_limit parallel packing recompute cache_features save_every eval_every \
          keep_checkpoints generate generate_examples select patience",
     ),
-    ("/config/generate", "max_new_tokens batch_size temperature top_k top_p seed"),
+    ("/config/generate", "max_new_tokens batch_size temperature top_k top_p seed schema"),
     ("/execution", "batch_tokens recomputed_layers"),
     ("/identity", "model targets train validation"),
     ("/history", "split inherited is_incomplete ancestors branch chat_template started"),
@@ -39,21 +39,24 @@ const METADATA: &Keys = &[
         "",
         "format_version quantize base max_pixels longest_edge held_out revision branch dtype fingerprint base_config \
          prompt system data_prompt thinking chat_template has_other_template opens_reasoning stop_tokens ancestors \
-         split held_out_examples trained_on has_incomplete_history",
+         split held_out_examples trained_on has_incomplete_history max_length max_new_tokens has_image_root \
+         longest_answer answer_schema follows_answer_schema schema calibration",
     ),
+    ("/calibration", "fields answers"),
     ("/base", "formats for_mlx"),
     ("/base_config", "model_type quantization_config"),
 ];
 
 const EVENTS: &Keys = &[
     ("/start", "event parameters trainable_parameters device"),
-    ("/step", "event step loss grad_norm learning_rate tokens supervised_tokens seconds flops"),
+    ("/step", "event step loss grad_norm learning_rate tokens supervised_tokens seconds flops example_losses"),
     ("/eval", "event step loss scores"),
     (
         "/eval/scores",
-        "answers valid_json field_accuracy field_precision fields exact_match character_error_rate cut_off",
+        "answers valid_json field_accuracy field_precision fields exact_match character_error_rate cut_off \
+         field_accuracy_interval estimates field_estimates",
     ),
-    ("/end", "event peak_memory_bytes"),
+    ("/end", "event adapter_step peak_memory_bytes"),
 ];
 
 #[track_caller]
@@ -80,7 +83,7 @@ fn the_stored_files_keep_their_keys() {
     );
     assert_keys(
         &job.read_json("out/predictions/step-3.jsonl"),
-        &[("", "place images expected generated tokens cut_off")],
+        &[("", "place images document expected generated tokens cut_off")],
     );
 
     let optimizer = TensorFile::read(&job.path("out/checkpoints/step-3/optimizer.safetensors")).unwrap();

@@ -16,17 +16,35 @@ pub struct ModelLayout {
     pub(super) vllm_ignores_vision_qkv: bool,
     /// The `--reasoning-parser` of vLLM for a model whose prompt ends in `<think>`.
     pub reasoning_parser: &'static str,
+    /// llama.cpp's name for the decoder.
+    pub gguf_architecture: Option<&'static str>,
+    /// llama.cpp's RoPE pairs neighbouring channels, so its converter interleaves the halves of each q and k head.
+    pub(super) gguf_interleaves_heads: bool,
+    /// How llama.cpp's images differ from transformers'.
+    pub llama_cpp_images: &'static str,
 }
 
 impl ModelLayout {
     /// `config` is a model's config.json, or null if the model is unknown.
     pub fn of(config: &Value) -> Self {
         let usual = Self { reasoning_parser: "qwen3", ..Self::default() };
-        let qwen3 = Self { vllm_ignores_old_prefix: true, ..usual };
+        let resized = Self { llama_cpp_images: "resizes pages with another filter", ..usual };
+        let qwen3 = |name| Self { vllm_ignores_old_prefix: true, gguf_architecture: Some(name), ..resized };
         match config["model_type"].as_str().unwrap_or_default() {
-            "qwen3_vl" | "qwen3_vl_text" | "qwen3_vl_moe_text" | "qwen3_5" => qwen3,
-            "qwen3_vl_moe" => Self { needs_stacked_experts: true, vllm_ignores_vision_qkv: true, ..qwen3 },
-            "qwen3_5_moe" => Self { has_unstacked_fp8_experts: true, ..qwen3 },
+            "qwen2_5_vl" => Self { gguf_architecture: Some("qwen2vl"), ..resized },
+            "qwen3_vl" | "qwen3_vl_text" => qwen3("qwen3vl"),
+            "qwen3_vl_moe_text" => qwen3("qwen3vlmoe"),
+            "qwen3_vl_moe" => {
+                Self { needs_stacked_experts: true, vllm_ignores_vision_qkv: true, ..qwen3("qwen3vlmoe") }
+            }
+            "qwen3_5" => qwen3("qwen35"),
+            "qwen3_5_moe" => Self { has_unstacked_fp8_experts: true, ..qwen3("qwen35moe") },
+            "idefics3" => Self {
+                gguf_architecture: Some("llama"),
+                gguf_interleaves_heads: true,
+                llama_cpp_images: "pads a page with black where training stretched it, and adds white space to the prompt",
+                ..usual
+            },
             _ => usual,
         }
     }

@@ -22,7 +22,7 @@ struct Softmax {
 };
 
 // Writes a row's loss, and replaces its logits by their gradient, softmax - one_hot.
-KERNEL cross_entropy(float* logits, Index labels, int rows, float* losses) {
+KERNEL cross_entropy(float* logits, Index labels, int rows, double* losses) {
     if (team_row() >= rows) return;
     int width = labels.bound, label = labels(team_row());
     logits += team_row() * width;

@@ -342,6 +342,6 @@ fn a_nan_reaches_the_loss() {
             test.cpu.most_likely(&logits, &mut [0.0], &mut logprob);
             assert!(logprob[0].is_nan());
         }
-        assert!(test.cpu.cross_entropy(&mut logits, &[0]).is_nan());
+        assert!(test.cpu.cross_entropy(&mut logits, &[0])[0].is_nan());
     });
 }

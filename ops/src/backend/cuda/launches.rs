@@ -342,13 +342,10 @@ impl Backend for Cuda {
         Ok(self.gpu.weighted_swiglu_backward(gate_up, weights, dy, add_to(d_gate_up), add_to(d_weights))?)
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], earlier: Option<Tensor>) -> Result<Tensor> {
-        let labels = self.gpu.upload(labels)?;
-        let is_first = earlier.is_none();
-        let loss = earlier.map_or_else(|| self.empty(().into(), DType::F64), Ok)?;
-        let total = if is_first { change(&loss).blank() } else { change(&loss) };
-        self.gpu.cross_entropy(change(logits), labels.view(), total)?;
-        Ok(loss)
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
+        let losses = self.empty(labels.len().into(), DType::F64)?;
+        self.gpu.cross_entropy(change(logits), self.gpu.upload(labels)?.view(), change(&losses).blank())?;
+        Ok(losses)
     }
 
     fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {

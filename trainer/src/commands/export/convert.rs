@@ -3,13 +3,16 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use vlft_weights::export::{self, AdapterLayout, Conversion};
-use vlft_weights::files;
+use vlft_weights::export::{self, AdapterLayout, Conversion, GGUF_ADAPTER, Lora};
+use vlft_weights::{Source, files};
 
 use super::open_adapter;
+use crate::config::Quantize;
+use crate::inputs::adapter;
 use crate::inputs::metadata::{self, AdapterMetadata};
+use crate::report::llama_cpp;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[non_exhaustive]
@@ -17,6 +20,9 @@ pub struct ConvertOptions {
     /// By default MLX for a PEFT adapter, and PEFT for any other
     #[arg(long, value_name = "LAYOUT")]
     pub to: Option<AdapterLayout>,
+    /// For GGUF, the base model's folder or Hugging Face id: by default the one that the adapter names
+    #[arg(long)]
+    pub model: Option<String>,
     /// From a ComfyUI or kohya file, keep the modules outside attention too
     #[arg(long)]
     pub include_mlp: bool,
@@ -32,6 +38,9 @@ pub struct Converted {
     pub layout: AdapterLayout,
     #[serde(flatten)]
     pub summary: export::Converted,
+    /// For GGUF, how to run it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<String>,
 }
 
 /// Writes the adapter at `adapter`, a folder or a safetensors file, to the new folder `out` in another layout.
@@ -46,12 +55,33 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     let other = if adapter.layout == AdapterLayout::Peft { AdapterLayout::Mlx } else { AdapterLayout::Peft };
     let layout = options.to.unwrap_or(other);
     let recorded = AdapterMetadata::read(adapter.folder())?;
+    if layout == AdapterLayout::Gguf {
+        return to_gguf(adapter, out, options.model.as_deref(), &recorded.unwrap_or_default());
+    }
+    ensure!(options.model.is_none(), "--model is for --to gguf; remove it");
     let summary = Conversion { adapter, out, to: layout, include_mlp, companions: &[metadata::FILE] }.run()?;
     if let Some(mut recorded) = recorded {
         recorded.ancestors = metadata::lineage(adapter.path())?;
         files::write_json(&out.join(metadata::FILE), &recorded)?;
     }
-    Ok(Converted { folder: out.to_owned(), layout, summary })
+    Ok(Converted { folder: out.to_owned(), layout, summary, route: None })
+}
+
+/// Only the model's config.json is read.
+fn to_gguf(adapter: &Lora, out: &Path, model: Option<&str>, recorded: &AdapterMetadata) -> Result<Converted> {
+    let path = adapter.path().display();
+    ensure!(adapter.layout == AdapterLayout::Peft, "{path} is not PEFT's; convert it with --to peft first");
+    let named = adapter::base_id(adapter.folder());
+    let id = model.or(named.as_deref()).with_context(|| format!("{path} names no model; give it with --model"))?;
+    let source = Source::open(id, recorded.revision.as_deref().filter(|_| named.as_deref() == Some(id)));
+    let source = source.context("GGUF's layout follows the model's config.json; name the model with --model")?;
+    let config = files::read_json(&source.folder().join("config.json"))?;
+    let summary = export::to_gguf(adapter, &config, out)?;
+    if recorded.quantize == Quantize::Nf4 {
+        log::warn!("the adapter was trained on weights rounded to NF4, which only `vlft merge` puts under it");
+    }
+    let route = llama_cpp::route(source.folder(), Some(&out.join(GGUF_ADAPTER)), &config, recorded);
+    Ok(Converted { folder: out.to_owned(), layout: AdapterLayout::Gguf, summary, route })
 }
 
 impl fmt::Display for Converted {
@@ -61,8 +91,13 @@ impl fmt::Display for Converted {
             writeln!(f, "left out ({}):", group[0].reason)?;
             group.iter().try_for_each(|left_out| writeln!(f, "  {}", left_out.key))?;
         }
-        let layout = if self.layout == AdapterLayout::Mlx { "MLX" } else { "PEFT" };
+        let layout = match self.layout {
+            AdapterLayout::Mlx => "MLX",
+            AdapterLayout::Gguf => "llama.cpp",
+            _ => "PEFT",
+        };
         write!(f, "wrote {}: {modules} modules in {layout}'s layout, ", self.folder.display())?;
-        write!(f, "of rank {rank} at most; {} keys left out", left_out.len())
+        write!(f, "of rank {rank} at most; {} keys left out", left_out.len())?;
+        self.route.iter().try_for_each(|route| write!(f, "\n{route}"))
     }
 }

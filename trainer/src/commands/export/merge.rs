@@ -9,12 +9,13 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use vlft_models::Model;
 use vlft_weights::export::{self, InferenceFiles, Merge, MergeFormat};
-use vlft_weights::{Catalog, Checkpoint, Quantization, Source, human_bytes};
+use vlft_weights::{Catalog, Checkpoint, Quantization, Source, files, human_bytes};
 
 use super::open_adapter;
 use crate::config::Quantize;
 use crate::inputs::metadata::{self, AdapterMetadata, SplitMethod};
 use crate::inputs::{adapter, base};
+use crate::report::llama_cpp;
 
 /// A merge warns if a smaller share of the update survives rounding.
 const MIN_SURVIVED: f64 = 0.8;
@@ -63,6 +64,9 @@ pub struct Merged {
     pub folder: PathBuf,
     #[serde(flatten)]
     pub summary: export::Merged,
+    /// How to run it in llama.cpp, where that takes its weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub llama_cpp: Option<String>,
 }
 
 impl Merger {
@@ -122,7 +126,11 @@ impl Merger {
     pub fn run(self, out: &Path) -> Result<Merged> {
         let Self { ref adapter, ref catalog, format, rounding, ref inference, ref stop } = self;
         let summary = Merge { model: catalog, adapter, out, format, rounding, inference, stop }.run()?;
-        let merged = Merged { folder: out.to_owned(), summary };
+        let config: serde_json::Value = files::read_json(&out.join("config.json"))?;
+        let is_plain = config["quantization_config"].is_null() && !catalog.packaging().for_mlx;
+        let recorded = AdapterMetadata::read(out)?.filter(|_| is_plain);
+        let llama_cpp = recorded.and_then(|recorded| llama_cpp::route(out, None, &config, &recorded));
+        let merged = Merged { folder: out.to_owned(), summary, llama_cpp };
         merged.warn_of_rounding();
         Ok(merged)
     }
@@ -212,6 +220,6 @@ impl fmt::Display for Merged {
             write!(f, "\nthe update was added to {base}")?;
             write!(f, "\n{survived:.1}% of it survived rounding, and the rounding error is {noise:.1}% of its size")?;
         }
-        Ok(())
+        self.llama_cpp.iter().try_for_each(|route| write!(f, "\n{route}"))
     }
 }

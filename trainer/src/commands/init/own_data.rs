@@ -10,7 +10,7 @@ use vlft_weights::{Source, files, human_bytes};
 
 use super::CONFIG;
 use super::recipes::Recipe;
-use crate::config::{Config, Kind, Settings};
+use crate::config::{Config, Kind, Settings, is_keyword};
 use crate::hardware::device;
 use crate::hardware::memory::MemoryBudget;
 use crate::shell;
@@ -129,7 +129,7 @@ fn in_file(key: &str, value: Value, folder: &Path) -> Result<Value> {
         Value::Array(paths) => {
             paths.into_iter().map(|path| in_file(key, path, folder)).collect::<Result<Vec<_>>>().map(Value::from)
         }
-        Value::String(path) if !(key == "model.id" && Source::is_hub_id(&path)) => {
+        Value::String(path) if !((key == "model.id" && Source::is_hub_id(&path)) || is_keyword(key, &path)) => {
             let path = std::path::absolute(path)?;
             let path = path.strip_prefix(std::path::absolute(folder)?).unwrap_or(&path);
             Ok(if path.as_os_str().is_empty() { "." } else { path.to_str().context("the path is not UTF-8")? }.into())

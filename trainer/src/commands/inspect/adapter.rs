@@ -107,7 +107,7 @@ impl fmt::Display for AdapterSummary {
         let layout = match self.layout {
             AdapterLayout::Peft => "PEFT's layout",
             AdapterLayout::Mlx => "MLX's layout",
-            AdapterLayout::SingleFile => "a single file",
+            _ => "a single file",
         };
         let parameters = HumanCount(self.parameters as u64);
         field(f, "adapter", format_args!("LoRA in {layout}: {} modules, {parameters} parameters", self.modules))?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use vlft_data::{Dataset, Example, Faults, ImageBudget, Processor, ReadOptions, Split};
+use vlft_data::{Dataset, Document, Example, Faults, ImageBudget, Processor, ReadOptions, Request, Split};
 
 use crate::config::{DataSettings, Settings};
 use crate::inputs::base::Base;
@@ -75,6 +75,8 @@ impl Data {
         run: Option<&AdapterMetadata>,
         is_trained: bool,
     ) -> Result<Self> {
+        let has_data = settings.data.has_train() || settings.data.validation.is_some();
+        ensure!(has_data, "an adapter does not have its data; name a file with --data, or give the run's config");
         let train = if settings.data.validation.is_none() { settings.data.train.all() } else { &[] };
         let mut data = Self::read(processor, &settings.data, options, train, settings.data.validation_files())?;
         match run {
@@ -99,12 +101,12 @@ impl Data {
     pub(crate) fn for_question(
         processor: Processor,
         settings: &DataSettings,
-        system: Option<&str>,
-        prompt: &str,
+        request: &Request,
         images: &[PathBuf],
     ) -> Result<Self> {
         let mut data = Self::empty(processor, settings)?;
-        data.validation = Dataset::of_question(system, prompt, images, &data.processor)?;
+        let Document { example, .. } = Document::of_images("the question", images, request, &data.processor)?;
+        data.validation = Dataset::from_iter([Arc::new(example)]);
         let too_long = data.fit(settings.max_length)?;
         ensure!(
             too_long.is_empty(),
@@ -114,7 +116,13 @@ impl Data {
         Ok(data)
     }
 
-    fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
+    /// Whether an example that is too long may get smaller images.
+    pub(crate) fn may_shrink(&self) -> bool {
+        self.freedom.may_shrink
+    }
+
+    /// No examples, for questions that come one by one.
+    pub(crate) fn empty(mut processor: Processor, settings: &DataSettings) -> Result<Self> {
         let family_key = processor.size_limit().key;
         let mut is_size_fixed = false;
         for (key, value) in settings.image_sizes() {
@@ -216,6 +224,13 @@ impl Data {
             image_tokens: tiles.sum(),
             longest_sequence: lengths.max().unwrap_or(0),
         })
+    }
+
+    /// The tokens of the training answer with the longest text.
+    pub(crate) fn longest_answer(&self) -> Result<usize> {
+        let lengths = self.train.examples.iter().map(|example| Ok((example.answer()?.len(), example)));
+        let longest = lengths.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(|(bytes, _)| *bytes);
+        longest.map_or(Ok(0), |(_, example)| Ok(self.processor.question(example)?.answer.len()))
     }
 
     fn examples(&self) -> impl Iterator<Item = &Arc<Example>> {

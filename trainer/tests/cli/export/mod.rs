@@ -1,6 +1,7 @@
 //! `merge` and `convert`. scripts/serving makes the goldens, with PEFT and with MLX.
 
 mod convert;
+mod gguf;
 mod merge;
 mod merge_faults;
 mod merge_formats;

@@ -25,6 +25,8 @@ pub enum AdapterLayout {
     Peft,
     /// For mlx-vlm and mlx-lm
     Mlx,
+    /// For llama.cpp's --lora. vlft writes it, and does not read it
+    Gguf,
     /// ComfyUI's, kohya's or diffusers', with no config beside it.
     #[value(skip)]
     SingleFile,
@@ -93,7 +95,7 @@ impl Lora {
         let contents = match layout {
             AdapterLayout::Peft => peft::read(&file, &config),
             AdapterLayout::Mlx => mlx::read(&file, &config),
-            AdapterLayout::SingleFile => single_file::read(&file),
+            _ => single_file::read(&file),
         };
         let contents = contents.with_context(|| format!("cannot use the adapter {}", path.display()))?;
         if contents.updates.is_empty()

@@ -1,0 +1,140 @@
+//! The paired differences between two sets of scored answers.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::run::{self, predictions};
+use crate::scoring::{Difference, Metric, Prediction, Tally, percent};
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    /// The files of answers.
+    a: PathBuf,
+    b: PathBuf,
+    /// Those that both have, with the same expected answer.
+    examples: usize,
+    only_in_a: usize,
+    only_in_b: usize,
+    /// By the keys of `eval --json`.
+    #[serde(flatten)]
+    totals: BTreeMap<String, Difference>,
+    fields: BTreeMap<String, Difference>,
+    #[serde(skip)]
+    rows: Vec<(Metric, Difference)>,
+}
+
+/// A file with its answers.
+type Answers = (PathBuf, Vec<Prediction>);
+
+/// Each is a run's folder, adapter or config, or a file of `vlft eval --generate`. A run may have the answers of its
+/// validation and those of `vlft eval`, and of these the files that share the most examples are compared.
+pub fn compare(a: &Path, b: &Path) -> Result<Comparison> {
+    let [of_a, of_b] = [answers_of(a)?, answers_of(b)?];
+    let candidates = of_a.iter().flat_map(|a| of_b.iter().map(move |b| (a, b, shared(&a.1, &b.1))));
+    let ((a, all_a), (b, all_b), pairs) =
+        candidates.max_by_key(|(.., pairs)| pairs.len()).context("there are no answers")?;
+    ensure!(
+        !pairs.is_empty(),
+        "{} and {} share no example; score both on one file, with `vlft eval CONFIG --generate --data FILE`",
+        a.display(),
+        b.display()
+    );
+    let mut by_document = BTreeMap::<Metric, BTreeMap<&str, [Tally; 2]>>::new();
+    for pair in &pairs {
+        for (side, prediction) in pair.iter().enumerate() {
+            for (metric, tally) in prediction.tallies() {
+                by_document.entry(metric).or_default().entry(pair[0].document_key()).or_default()[side] += tally;
+            }
+        }
+    }
+    let differences =
+        by_document.into_iter().map(|(metric, documents)| (metric, Difference::of(documents.into_values().collect())));
+    let rows = Vec::from_iter(differences);
+    let named = |is_field| {
+        let rows = rows.iter().filter(|(metric, _)| metric.is_field() == is_field);
+        rows.map(|(metric, difference)| (metric.names().0.to_owned(), *difference)).collect()
+    };
+    Ok(Comparison {
+        a: a.clone(),
+        b: b.clone(),
+        examples: pairs.len(),
+        only_in_a: all_a.len() - pairs.len(),
+        only_in_b: all_b.len() - pairs.len(),
+        totals: named(false),
+        fields: named(true),
+        rows,
+    })
+}
+
+fn answers_of(path: &Path) -> Result<Vec<Answers>> {
+    let name = path.display();
+    let output = match path {
+        _ if path.extension().is_some_and(|extension| extension == "toml") => {
+            Config::load(path, &[])?.settings().train.output_dir.clone()
+        }
+        _ if !path.is_dir() => {
+            path.metadata().with_context(|| format!("cannot read {name}"))?;
+            let remedy =
+                || format!("{name} has no scored answers; name a run, or a file that `vlft eval --generate` wrote");
+            return Ok(vec![(path.to_owned(), predictions::read(path).with_context(remedy)?)]);
+        }
+        _ => {
+            let parent = path.canonicalize()?.parent().map(Path::to_owned).unwrap_or_default();
+            if run::adapter_folder(&parent) == path.canonicalize()? && !run::holds_a_run(path) {
+                parent
+            } else {
+                path.to_owned()
+            }
+        }
+    };
+    let files = predictions::of_adapter(&output);
+    ensure!(!files.is_empty(), "{name} has no scored answers; write them with `vlft eval CONFIG --generate`");
+    files.into_iter().map(|file| Ok((file.clone(), predictions::read(&file)?))).collect()
+}
+
+/// Pairs the answers about the same images that have the same expected answer, in any order.
+fn shared<'a>(a: &'a [Prediction], b: &'a [Prediction]) -> Vec<[&'a Prediction; 2]> {
+    let has_digests = a.iter().chain(b).all(|prediction| !prediction.document.is_empty());
+    let key = |prediction: &'a Prediction| {
+        let name = |path: &'a String| path.rsplit('/').next().unwrap_or(path);
+        let subject = match &prediction.images[..] {
+            _ if has_digests => vec![prediction.document.as_str()],
+            [] => vec![name(&prediction.place)],
+            images => images.iter().map(name).collect(),
+        };
+        (subject, prediction.texts()[0])
+    };
+    let mut unpaired = HashMap::<_, VecDeque<_>>::new();
+    b.iter().for_each(|prediction| unpaired.entry(key(prediction)).or_default().push_back(prediction));
+    a.iter().filter_map(|prediction| Some([prediction, unpaired.get_mut(&key(prediction))?.pop_front()?])).collect()
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "A: {}\nB: {}\nexamples that both have: {}", self.a.display(), self.b.display(), self.examples)?;
+        if self.only_in_a + self.only_in_b > 0 {
+            write!(out, "; {} of A's and {} of B's are left out", self.only_in_a, self.only_in_b)?;
+        }
+        write!(out, "\n{:>7} {:>7} {:>7}  {:>16}", "A", "B", "B - A", "95% interval")?;
+        for (metric, Difference { a, b, difference, interval: [low, high], is_within_noise }) in &self.rows {
+            let [difference_text, low, high] = [difference, low, high].map(|share| format!("{:+.1}", 100.0 * share));
+            let verdict = match (*difference > 0.0) != (*metric == Metric::CharacterErrorRate) {
+                _ if *is_within_noise => "within noise",
+                true => "B is better",
+                false => "A is better",
+            };
+            let [a, b] = [*a, *b].map(percent);
+            let interval = format!("{low} to {high}");
+            write!(out, "\n{a:>7} {b:>7} {difference_text:>7}  {interval:>16}  {verdict:<12}  {}", metric.label())?;
+        }
+        let is_surprising =
+            |(_, row): &(Metric, Difference)| row.is_within_noise && row.interval[0] * row.interval[1] > 0.0;
+        let note = "\nWhere few documents differ, an interval is too narrow, so a permutation test must agree with it.";
+        out.write_str(if self.rows.iter().any(is_surprising) { note } else { "" })
+    }
+}
