@@ -194,6 +194,14 @@ impl Processor {
         self.template.render(&question, true).is_ok_and(|prompt| prompt.trim_end().ends_with("<think>"))
     }
 
+    /// Whether the template puts a space between the prompt and the answer, which the model must then write.
+    pub fn spaces_answer(&self) -> bool {
+        let messages = [Message::of_text(Role::User, "?"), Message::placeholder()];
+        let [prompt, whole] =
+            [1, 2].map(|count| self.template.render(&messages[..count], count == 1).unwrap_or_default());
+        whole.strip_prefix(&prompt).is_some_and(|answer| answer.starts_with(' '))
+    }
+
     pub fn chat_template(&self) -> &str {
         &self.template.source
     }

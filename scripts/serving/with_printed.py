@@ -163,6 +163,17 @@ def check(case: str, base: Path, quantize: str, work: Path, verdicts: Verdicts) 
         require("vLLM with the printed command", count_equal(list(ask_server(run.adapter)), scored))
 
 
+def check_schema(case: str, base: Path, work: Path, verdicts: Verdicts) -> None:
+    """On answers that the model knows by heart, since vLLM's grammar allows other white space than vlft's."""
+    data = write_data(work / "train.jsonl", ANSWERS)
+    settings = [f"model.id={base}", f"data.train={data}", "lora.init_from=", "lora.vision_targets=[]", "lora.rank=8"]
+    run = Run(case, work / f"run-{case}-schema", *settings, "train.max_steps=300", "generate.schema=auto", *CASES[case])
+    [serve] = (shlex.split(line) for line in run.printed.splitlines() if line.startswith("  v"))
+    with serving(serve[1:], run.folder / "vllm.log"):
+        texts = [text for text, _ in run_card(run.adapter, 1)]
+    verdicts.require(f"{case}: vLLM with the card's schema", texts[: len(ANSWERS)] == ANSWERS, str(texts))
+
+
 def main() -> None:
     work = Path(sys.argv[1])
     verdicts = Verdicts()
@@ -171,6 +182,7 @@ def main() -> None:
         check(case, base, "nf4", work, verdicts)
         convert_to_f32(base)
         check(case, base, "none", work, verdicts)
+    check_schema("smolvlm", base, work, verdicts)
     verdicts.finish()
 
 

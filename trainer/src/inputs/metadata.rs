@@ -90,6 +90,8 @@ pub(crate) struct AdapterMetadata {
     pub(crate) answer_schema: Option<Value>,
     /// Decoding with that schema allows the training answers as they are spelled.
     pub(crate) follows_answer_schema: bool,
+    /// The template starts every answer with a space, which a server's schema must allow.
+    pub(crate) spaces_answer: bool,
     /// The JSON Schema that `generate.schema` held the scored answers to.
     pub(crate) schema: Option<Value>,
     /// Only a finished run's adapter has one.

@@ -191,6 +191,7 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         trained_on: Some(history.inherited.clone().with(&data.train)),
         max_length: Some(data_settings.max_length),
         max_new_tokens: state.config.generate.max_new_tokens,
+        spaces_answer: data.processor.spaces_answer(),
         has_image_root: data_settings.image_root.is_some(),
         longest_answer: Some(data.longest_answer()?),
         ..AdapterMetadata::default()

@@ -86,3 +86,13 @@ fn no_schema_is_inferred_that_would_forbid_the_spelling_of_the_labels() {
         assert_eq!(!warnings.contains("train.jsonl:1"), applies, "{answer}: {warnings}");
     }
 }
+
+#[test]
+fn the_card_s_request_allows_the_space_that_a_template_puts_before_the_answer() {
+    for (case, is_spaced) in [("smolvlm", true), ("qwen3-vl", false)] {
+        let job = Job::case(case).with_records(&[json!({"image": "0.png", "text": {"a": 1}})]);
+        job.succeeds("train --set generate.schema=auto");
+        let card = std::fs::read_to_string(job.path("out/adapter/README.md")).unwrap();
+        assert!(card.contains("response_format=schema") && card.contains("const_string") == is_spaced, "{card}");
+    }
+}

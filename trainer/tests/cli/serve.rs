@@ -127,6 +127,10 @@ fn a_stream_has_the_same_text_and_the_log_probabilities_of_transformers() {
 
     let format = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes"]}}});
     assert_eq!(server.content(&chat(json!("?"), json!({"response_format": format}))), "\"yes\"");
+    let elements =
+        json!([{"type": "const_string", "value": " "}, {"type": "json_schema", "json_schema": {"enum": ["no"]}}]);
+    let spaced = json!({"type": "structural_tag", "format": {"type": "sequence", "elements": elements}});
+    assert_eq!(server.content(&chat(json!("?"), json!({"response_format": spaced}))), "\"no\"");
     assert_eq!(server.content(&chat(json!("?"), json!({"response_format": format, "stop": "s"}))), "\"ye");
 }
 

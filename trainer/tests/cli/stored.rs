@@ -40,7 +40,7 @@ const METADATA: &Keys = &[
         "format_version quantize base max_pixels longest_edge held_out revision branch dtype fingerprint base_config \
          prompt system data_prompt thinking chat_template has_other_template opens_reasoning stop_tokens ancestors \
          split held_out_examples trained_on has_incomplete_history max_length max_new_tokens has_image_root \
-         longest_answer answer_schema follows_answer_schema schema calibration",
+         longest_answer answer_schema follows_answer_schema spaces_answer schema calibration",
     ),
     ("/calibration", "fields answers"),
     ("/base", "formats for_mlx"),

@@ -58,7 +58,13 @@ struct Message {
 enum ResponseFormat {
     Text,
     JsonObject,
-    JsonSchema { json_schema: NamedSchema },
+    JsonSchema {
+        json_schema: NamedSchema,
+    },
+    /// vLLM's. Only the model card's form is taken: a space, and then a schema.
+    StructuralTag {
+        format: Value,
+    },
 }
 
 #[derive(Deserialize)]
@@ -90,6 +96,7 @@ pub(super) fn prepare(bytes: &[u8], shared: &Shared) -> Result<(Request, ReplyOp
         Some(ResponseFormat::Text) => Some(None),
         Some(ResponseFormat::JsonObject) => (!has_own_object).then_some(Some(&any_object)),
         Some(ResponseFormat::JsonSchema { json_schema }) => Some(Some(&json_schema.schema)),
+        Some(ResponseFormat::StructuralTag { format }) => Some(Some(schema_after_space(format)?)),
     };
     if schema.flatten().is_some_and(|schema| schema.to_string().len() > MOST_SCHEMA_BYTES) {
         return Err(anyhow!("the schema is larger than the limit of 1 MiB").into());
@@ -106,6 +113,14 @@ pub(super) fn prepare(bytes: &[u8], shared: &Shared) -> Result<(Request, ReplyOp
         request.max_new_tokens.min(shared.answerer.settings.new_tokens(0).max(shared.max_length - prompt_tokens));
     request.is_for_base = model == BASE_NAME;
     Ok((request, ReplyOptions { prompt_tokens, is_as_trained: is_as_trained && has_usual_schema, ..options }))
+}
+
+fn schema_after_space(format: &Value) -> Result<&Value> {
+    let schema = &format["elements"][1]["json_schema"];
+    let elements = json!([{"type": "const_string", "value": " "}, {"type": "json_schema", "json_schema": schema}]);
+    let is_known = are_equal(format, &json!({"type": "sequence", "elements": elements}));
+    ensure!(is_known, "vlft does not support this structural_tag; use json_schema");
+    Ok(schema)
 }
 
 fn parse(bytes: &[u8]) -> Result<Body> {
