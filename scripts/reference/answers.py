@@ -25,6 +25,11 @@ def stop_tokens(model: PeftModel, encode: peft_train.Encoder) -> list[int]:
     return [*(listed if isinstance(listed, list) else [listed]), encode.processor.tokenizer.eos_token_id]
 
 
+def greedy_settings(model: PeftModel, encode: peft_train.Encoder) -> dict[str, Any]:
+    stops = stop_tokens(model, encode)
+    return {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
+
+
 @torch.no_grad()
 def generate(model: PeftModel, encode: peft_train.Encoder, conversation: tuple, limit: int, **options: bool) -> Any:
     """transformers' greedy output. Nothing but the stop tokens is taken from the model's generation_config.json."""
@@ -33,8 +38,7 @@ def generate(model: PeftModel, encode: peft_train.Encoder, conversation: tuple, 
     supervised = positions.tolist()
     start = max(at for at in supervised if at - 1 not in supervised)
     prompt = {key: value[:, :start] if key in PER_TOKEN else value for key, value in inputs.items()}
-    stops = stop_tokens(model, encode)
-    settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
+    settings = greedy_settings(model, encode)
     output = model.generate(**prompt, **settings, **options, max_new_tokens=limit, return_dict_in_generate=True)
     output.sequences = output.sequences[:, start:]
     return output
@@ -52,18 +56,27 @@ def greedy_logprobs(model: PeftModel, encode: peft_train.Encoder, conversation: 
     return torch.cat(logits).log_softmax(-1).amax(-1).tolist()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("config", type=Path)
     parser.add_argument("--adapter", required=True)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    args = parser.parse_args()
+    return parser
+
+
+def load(args: argparse.Namespace) -> tuple[PeftModel, peft_train.Encoder, list]:
+    """The model with its adapter, the encoder, and the conversations to answer."""
     config = peft_train.read_config(args.config, [*args.set, f"lora.init_from={args.adapter}"])
     model = peft_train.load_model(config)
     encode = peft_train.Encoder(config["model"]["id"], config["data"])
-    conversations = peft_train.read_conversations(args.data, config["data"].get("prompt", ""))
+    return model, encode, peft_train.read_conversations(args.data, config["data"].get("prompt", ""))
+
+
+def main() -> None:
+    args = argument_parser(__doc__).parse_args()
+    model, encode, conversations = load(args)
     started = time.perf_counter()
     for tokens in greedy_tokens(model, encode, conversations, args.max_new_tokens):
         print(json.dumps({"tokens": tokens, "generated": encode.processor.decode(tokens)}), flush=True)

@@ -5,37 +5,26 @@ The adapter is merged first, which is the fastest way. Prints one line of JSON f
 first image to the last answer to standard error.
 """
 
-import argparse
 import json
 import sys
 import time
-from pathlib import Path
 
 import torch
 from PIL import Image, ImageOps
 
 import answers
-import peft_train
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--adapter", required=True)
-    parser.add_argument("--data", type=Path, required=True)
+    parser = answers.argument_parser(__doc__)
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
-    config = peft_train.read_config(args.config, [*args.set, f"lora.init_from={args.adapter}"])
-    adapted = peft_train.load_model(config)
-    encode = peft_train.Encoder(config["model"]["id"], config["data"])
-    stops = answers.stop_tokens(adapted, encode)
+    adapted, encode, conversations = answers.load(args)
+    settings = answers.greedy_settings(adapted, encode)
     model = adapted.merge_and_unload().eval()
     processor = encode.processor
     processor.tokenizer.padding_side = "left"
-    conversations = peft_train.read_conversations(args.data, config["data"].get("prompt", ""))
 
     started = time.perf_counter()
     for start in range(0, len(conversations), args.batch_size):
@@ -43,7 +32,6 @@ def main() -> None:
         prompts = [processor.apply_chat_template(messages[:-1], add_generation_prompt=True) for messages, _ in batch]
         images = [[ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths] for _, paths in batch]
         inputs = processor(text=prompts, images=images, padding=True, add_special_tokens=False, return_tensors="pt")
-        settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stops, "pad_token_id": stops[0]}
         output = model.generate(**inputs, **settings, max_new_tokens=args.max_new_tokens)
         for text in processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True):
             print(json.dumps({"text": text.strip()}), flush=True)

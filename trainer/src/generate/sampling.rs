@@ -55,7 +55,11 @@ impl TokenSampler {
         if self.is_greedy && self.alternatives == 0 && self.accepts(most_likely.id) {
             return Ok(Some(Choice { token: most_likely, alternatives: Vec::new() }));
         }
-        let logits = logits.row(row)?;
+        self.choose_from(logits.row(row)?)
+    }
+
+    /// The same, from a row that is on the host.
+    fn choose_from(&mut self, logits: Vec<f32>) -> Result<Option<Choice>> {
         let logprobs = candle_nn::ops::log_softmax(&Tensor::new(&logits[..], &Device::Cpu)?, 0)?.to_vec1::<f32>()?;
         let token = |id: usize| Token { id: id as u32, logprob: logprobs[id] };
         let alternatives = if self.alternatives > 0 { largest(&logits, self.alternatives) } else { Vec::new() };
@@ -117,7 +121,9 @@ mod tests {
             let mut sampler = TokenSampler::new(&settings, 0);
             let mut shares = [0.0; 4];
             for _ in 0..10_000 {
-                shares[sampler.sample(logits()).unwrap() as usize] += 1e-4;
+                let Token { id, logprob } = sampler.choose_from(logits()).unwrap().unwrap().token;
+                assert!((logprob.exp() - PROBABILITIES[id as usize]).abs() < 1e-6);
+                shares[id as usize] += 1e-4;
             }
             for (share, expected) in shares.into_iter().zip::<[f64; 4]>(expected) {
                 assert!((expected - share).abs() <= 0.04 * expected.sqrt(), "{settings:?}: {shares:?}");

@@ -194,7 +194,12 @@ fn the_report_names_the_training_example_with_the_wrong_label() {
 fn the_calibration_is_stored_with_the_adapter_and_survives_a_resume() {
     let record = |number| json!({"prompt": format!("q{number}"), "completion": {"a": true, "b": false, "c": true}});
     let boolean = json!({"type": "boolean"});
-    let schema = json!({"type": "object", "properties": {"a": boolean, "b": boolean, "c": boolean}, "required": ["a", "b", "c"], "additionalProperties": false});
+    let schema = json!({
+        "type": "object",
+        "properties": {"a": boolean, "b": boolean, "c": boolean},
+        "required": ["a", "b", "c"],
+        "additionalProperties": false,
+    });
     let job = Job::fresh("qwen3-vl").with_records(&Vec::from_iter((0..24).map(record)));
     job.write("schema.json", schema.to_string());
     let job = job.set(&["data.validation_split=0.5", "generate.schema=schema.json", "generate.max_new_tokens=400"]);

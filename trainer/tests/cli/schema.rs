@@ -6,7 +6,12 @@ use crate::harness::{Job, assert_mentions};
 
 #[test]
 fn answers_follow_a_schema_file_greedily_and_sampled() {
-    let schema = json!({"type": "object", "properties": {"paid": {"type": "boolean"}, "in": {"enum": ["€", "USD"]}}, "required": ["paid", "in"], "additionalProperties": false});
+    let schema = json!({
+        "type": "object",
+        "properties": {"paid": {"type": "boolean"}, "in": {"enum": ["€", "USD"]}},
+        "required": ["paid", "in"],
+        "additionalProperties": false,
+    });
     for (case, options) in
         [("qwen3-vl", ""), ("qwen2.5-vl", " --temperature 1 --set generate.top_k=9"), ("smolvlm", " --temperature 1")]
     {
@@ -40,7 +45,12 @@ fn the_adapter_records_the_inferred_schema_for_its_own_prompt() {
     let record = |number: usize| json!({"image": format!("{number}.png"), "text": {"secret": number == 1}});
     let job = Job::case("qwen3-vl").with_records(&[0, 1].map(record)).set(&["generate.max_new_tokens=300"]);
     assert_mentions(&job.succeeds("train --set generate.schema=AUTO")[0], &["response_format"]);
-    let schema = json!({"type": "object", "properties": {"secret": {"type": "boolean"}}, "required": ["secret"], "additionalProperties": false});
+    let schema = json!({
+        "type": "object",
+        "properties": {"secret": {"type": "boolean"}},
+        "required": ["secret"],
+        "additionalProperties": false,
+    });
     assert_eq!(job.read_json("out/adapter/vlft.json")["schema"], schema);
     assert_mentions(&std::fs::read_to_string(job.path("out/adapter/README.md")).unwrap(), &["response_format=schema"]);
     let is_held = |options: &str| {

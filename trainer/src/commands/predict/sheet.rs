@@ -85,7 +85,7 @@ impl Sheet<'_> {
         }
         // Without this mark, Excel reads the file in the computer's legacy encoding.
         file.write_all(if is_ascii { b"" } else { "\u{feff}".as_bytes() })?;
-        // With every cell in quotes, a spreadsheet that also splits at `;` or tabs starts no cell inside a value.
+        // With all text in quotes, a spreadsheet that also splits at `;` or tabs starts no cell inside a value.
         let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(file);
         writer.write_record(self.layout.header().into_iter().map(|name| protect_name(name).into_owned()))?;
         for row in self.rows.iter() {
