@@ -25,6 +25,8 @@ pub struct PlacedTile {
     pub image: ImageFile,
     /// The value of the family's size key that the image is shown at.
     pub image_size: u32,
+    /// 0 for the image itself, or else which of its augmented copies is shown.
+    pub copy: u32,
     pub index: usize,
 }
 
@@ -51,9 +53,11 @@ impl PlacedTile {
         self.grid[0] * self.grid[1]
     }
 
-    /// The hash of the image and its size. One image may be in a long example and in a short one, at two sizes.
+    /// The hash of the image, its size and its copy. One image may be in a long example and in a short one, at two sizes.
     pub fn image_key(&self) -> [u8; 32] {
-        blake3::keyed_hash(&self.image.digest, &self.image_size.to_le_bytes()).into()
+        let version = [self.image_size, self.copy].map(u32::to_le_bytes);
+        // `predict`'s stored journals have the key of an image itself.
+        blake3::keyed_hash(&self.image.digest, version[..if self.copy == 0 { 1 } else { 2 }].as_flattened()).into()
     }
 }
 

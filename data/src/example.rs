@@ -41,6 +41,11 @@ impl Example {
     pub fn answer(&self) -> Result<String> {
         Ok(self.texts.read()?.1)
     }
+
+    /// Whether a question or an answer may give a place in an image.
+    pub fn may_have_coordinates(&self) -> bool {
+        self.texts.may_have_coordinates && !self.images.is_empty()
+    }
 }
 
 /// A sequence in which each image is still one token, which makes it independent of the image size.
@@ -90,6 +95,7 @@ pub(crate) struct Texts {
     pub(crate) answer: blake3::Hash,
     /// The largest coordinate of the boxes and points in the answers, if they have any.
     pub(crate) largest_coordinate: Option<u16>,
+    may_have_coordinates: bool,
     spilled: Spilled,
 }
 
@@ -111,6 +117,7 @@ impl Texts {
             opening: blake3::hash(&serde_json::to_vec(&messages[..first_answer])?),
             answer: blake3::hash(answer.trim().as_bytes()),
             largest_coordinate: answers.flat_map(Message::texts).filter_map(grounding::largest_coordinate).max(),
+            may_have_coordinates: messages.iter().flat_map(Message::texts).any(grounding::may_have_coordinates),
             spilled: spill_file.put(&serde_json::to_vec(&(request, answer))?)?,
         })
     }

@@ -9,13 +9,14 @@ use vlft_weights::files;
 
 use crate::conversation::{Message, Part, Role};
 use crate::example::TokenizedSequence;
+use crate::image::varied;
 use crate::limits::PIXELS;
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
 use crate::{
     Coordinates, Example, Grounding, ImageBudget, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit,
-    Tile, images_key,
+    Tile, images_key, random,
 };
 
 const NOT_THINKING: &str =
@@ -239,7 +240,7 @@ impl Processor {
                 Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut TokenCache::default())?),
                 Piece::Tile(grid) => {
                     let start = sequence.ids.len();
-                    sequence.tiles.push(PlacedTile { start, grid, image: image.clone(), image_size, index });
+                    sequence.tiles.push(PlacedTile { start, grid, image: image.clone(), image_size, copy: 0, index });
                     sequence.ids.extend(std::iter::repeat_n(self.image_token, grid[0] * grid[1]));
                     index += 1;
                 }
@@ -276,9 +277,15 @@ impl Processor {
         Ok(self.images.layout([PIXELS.isqrt() as u32; 2], self.image_size)?.into_iter().filter_map(tokens).collect())
     }
 
-    /// Decodes an image, and cuts it into what the vision tower takes.
-    pub fn tiles(&self, image: &ImageFile, image_size: u32) -> Result<Vec<Tile>> {
-        self.images.tiles(&image.decode()?, image_size)
+    /// Decodes an image, and cuts it into what the vision tower takes. See [`PlacedTile::copy`].
+    pub fn tiles(&self, image: &ImageFile, image_size: u32, copy: u32) -> Result<Vec<Tile>> {
+        let mut resized = self.images.resize(&image.decode()?, image_size)?;
+        if copy > 0 {
+            // Without the run's seed, so that runs can share the copies' features.
+            let key = image.digest.iter().fold(copy.into(), |key, &byte| random::hash(&[key, byte.into()]));
+            resized = varied(&resized, key)?;
+        }
+        self.images.tiles(&resized)
     }
 
     /// The sequence as runs of text, each with whether it is supervised. Image tokens are shown as `token×count`.

@@ -14,6 +14,9 @@ use crate::registry::{Adaptable, Place};
 /// The target name for the routed experts' `gate_up_proj` and `down_proj` together. No other name selects them.
 const EXPERTS: &str = "experts";
 
+/// The target name for every linear layer but routers. The head takes no adapter, and a patch embedding is a convolution.
+pub const ALL_LINEAR: &str = "all-linear";
+
 /// The weights that are adapted, and at which rank.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Selection {
@@ -83,6 +86,7 @@ impl Adaptable {
     fn matches(&self, end: &str) -> bool {
         match self.target.experts {
             Some(_) => end == EXPERTS,
+            None if end == ALL_LINEAR => !self.is_router && self.target.input_shape.len() == 1,
             None => self.target.name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
         }
     }

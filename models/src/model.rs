@@ -28,6 +28,9 @@ pub struct Placement {
     pub streams_experts: bool,
 }
 
+/// A loaded model's frozen weights, without its adapter. They stay in memory as long as this does.
+pub struct LoadedWeights(Vec<Destination>);
+
 impl Model {
     /// Builds the model from its config.json alone. It has no weights until [`Model::load`].
     pub fn describe(folder: &Path) -> Result<Self> {
@@ -120,6 +123,15 @@ impl Model {
             bar.inc(bytes(declared));
         }
         Ok(())
+    }
+
+    pub fn loaded_weights(&self) -> LoadedWeights {
+        LoadedWeights(self.registry.tensors.iter().map(|declared| declared.destination.clone()).collect())
+    }
+
+    /// In place of [`Model::load`]: uses the weights of a model with the same config, without a copy.
+    pub fn share_weights(&self, LoadedWeights(loaded): &LoadedWeights) -> Result<()> {
+        self.registry.tensors.iter().zip(loaded).try_for_each(|(declared, loaded)| declared.destination.share(loaded))
     }
 
     /// The number of matrices that [`Model::encode`] gives for a tile, and their width.

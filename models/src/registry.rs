@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use vlft_ops::{Engine, LowRank, Tensor, Weight, WeightStream};
 use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
@@ -64,6 +64,7 @@ pub(crate) enum Place {
 }
 
 /// Where a tensor goes once it is read.
+#[derive(Clone)]
 pub(crate) enum Destination {
     Matrix(Slot<Weight>),
     /// A matrix that the checkpoint may omit, in which case the given tensor is loaded for it.
@@ -76,6 +77,25 @@ pub(crate) enum Destination {
     Embedding(Slot<LogicalWeight>),
 }
 
+impl Destination {
+    /// Takes what has been loaded into the same tensor of another model, if anything has.
+    pub(crate) fn share(&self, loaded: &Self) -> Result<()> {
+        fn share<T: Clone>(slot: &Slot<T>, loaded: &Slot<T>) -> Result<()> {
+            loaded.get().cloned().map_or(Ok(()), |value| slot.fill(value))
+        }
+        match (self, loaded) {
+            (Self::Matrix(slot), Self::Matrix(loaded)) | (Self::Tied(slot, _), Self::Tied(loaded, _)) => {
+                share(slot, loaded)
+            }
+            (Self::Vector(slot), Self::Vector(loaded)) | (Self::OnePlusVector(slot), Self::OnePlusVector(loaded)) => {
+                share(slot, loaded)
+            }
+            (Self::Embedding(slot), Self::Embedding(loaded)) => share(slot, loaded),
+            _ => bail!("the loaded weights are another model's"),
+        }
+    }
+}
+
 pub(crate) struct Declared {
     pub(crate) spec: TensorSpec,
     pub(crate) place: Place,
@@ -85,6 +105,8 @@ pub(crate) struct Declared {
 pub(crate) struct Adaptable {
     pub(crate) target: Target,
     pub(crate) place: Place,
+    /// It weighs an expert.
+    pub(crate) is_router: bool,
     pub(crate) slot: UpdateSlot,
 }
 
@@ -206,9 +228,9 @@ impl<'a> Scope<'a> {
         self.declare(&[len], Role::Plain, Destination::Vector)
     }
 
-    pub(crate) fn adaptable(&self, target: Target) -> UpdateSlot {
+    pub(crate) fn adaptable(&self, target: Target, is_router: bool) -> UpdateSlot {
         let slot = UpdateSlot::default();
-        let adaptable = Adaptable { target, place: self.place, slot: slot.clone() };
+        let adaptable = Adaptable { target, place: self.place, is_router, slot: slot.clone() };
         self.registry.borrow_mut().adaptable.push(adaptable);
         slot
     }

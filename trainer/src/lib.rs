@@ -52,6 +52,7 @@ pub use commands::init::{Project, init, init_for_data};
 pub use commands::inspect::{Fault, Inspection, inspect, repair};
 pub use commands::predict::{Predicted, predict};
 pub use commands::serve::{ServeOptions, Server};
+pub use commands::sweep::{Ranking, Sweep};
 pub use config::Config;
 pub use distributed::{Launch, ProcessGroup};
 pub use inputs::adapter::AdapterSource;

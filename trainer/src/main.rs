@@ -7,12 +7,12 @@ use std::io::{ErrorKind, Write};
 use std::num::NonZero;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
-use vlft::{EvalOptions, Launch, Outcome, ProcessGroup, Server, Start, Trainer, shell};
+use vlft::{EvalOptions, Launch, Outcome, ProcessGroup, Server, Start, Sweep, Trainer, shell};
 use vlft_data::text::for_terminal;
 
 use cli::Command;
@@ -55,6 +55,7 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
             let status = ProcessGroup::run(|group| train(Trainer::in_group(group, &config.load()?, start)?))?;
             return Ok(status.unwrap_or(ExitCode::SUCCESS));
         }
+        Command::Sweep { config, tries, overwrite, json, .. } => return sweep(config.sweep(&tries, overwrite)?, json),
         Command::Eval { config, source, data, generate, predictions, sampling, json } => {
             let mut options = EvalOptions::default();
             options.source = source.into();
@@ -102,15 +103,30 @@ fn run(command: Command, launch: Launch) -> Result<ExitCode> {
 
 /// Installs the signal handlers, and trains. Before this a signal just ends the process, as there is nothing to save.
 fn train(trainer: Trainer) -> Result<ExitCode> {
+    let stopped_status = stop_on_signals(&trainer.stop_flag())?;
+    let outcome = trainer.run()?;
+    print(&outcome)?;
+    Ok(if matches!(outcome, Outcome::Finished { .. }) { ExitCode::SUCCESS } else { stopped_status() })
+}
+
+fn sweep(sweep: Sweep, json: bool) -> Result<ExitCode> {
+    for signal in cli::stop_signals() {
+        signal_hook::flag::register_conditional_default(signal, sweep.is_between_runs())?;
+    }
+    let stopped_status = stop_on_signals(&sweep.stop_flag())?;
+    let ranking = sweep.run()?;
+    report(&ranking, json)?;
+    if ranking.is_complete() { ranking.ensure_success().map(|()| ExitCode::SUCCESS) } else { Ok(stopped_status()) }
+}
+
+/// Makes the stop signals set `flag`. Returns what gives the exit status after a stop.
+fn stop_on_signals(flag: &Arc<AtomicBool>) -> Result<impl Fn() -> ExitCode + use<>> {
     let status = Arc::new(AtomicUsize::new(1));
     for signal in cli::stop_signals() {
         signal_hook::flag::register_usize(signal, status.clone(), 128 + signal as usize)?;
-        signal_hook::flag::register(signal, trainer.stop_flag())?;
+        signal_hook::flag::register(signal, flag.clone())?;
     }
-    let outcome = trainer.run()?;
-    print(&outcome)?;
-    let is_finished = matches!(outcome, Outcome::Finished { .. });
-    Ok(ExitCode::from(if is_finished { 0 } else { status.load(Ordering::SeqCst) as u8 }))
+    Ok(move || ExitCode::from(status.load(Ordering::SeqCst) as u8))
 }
 
 fn report(result: &(impl Display + Serialize), json: bool) -> Result<()> {

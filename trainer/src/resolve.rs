@@ -53,6 +53,7 @@ impl ResolvedConfig {
         let validation = data.validation.iter_mut().flat_map(|files| files.all_mut());
         let schema = if let Some(SchemaSource::File(path)) = &mut generate.schema { Some(path) } else { None };
         let optional_paths = validation.chain(&mut data.image_root).chain(&mut lora.init_from).chain(schema);
+        let optional_paths = optional_paths.chain(&mut train.feature_cache);
         for path in optional_paths.chain(data.train.all_mut()).chain([&mut train.output_dir]) {
             *path = std::path::absolute(&path)?;
         }

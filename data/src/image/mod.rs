@@ -1,5 +1,6 @@
 //! Decoding images, and the trait and the building blocks of a family's image processor.
 
+mod augment;
 mod document;
 mod file;
 mod heic;
@@ -17,6 +18,7 @@ mod tiff;
 use anyhow::Result;
 pub use image::RgbImage;
 
+pub(crate) use augment::varied;
 pub(crate) use document::Document;
 pub use file::{ImageFile, Origin, is_image_file};
 pub(crate) use loader::ImageLoader;
@@ -58,6 +60,8 @@ pub trait ImageProcessor: Send + Sync {
     fn smaller(&self, limit: u32) -> Option<u32>;
     /// The pieces that an image of this width and height expands to, under the size `limit`.
     fn layout(&self, size: [u32; 2], limit: u32) -> Result<Vec<Piece>>;
+    /// The image at the size at which the model sees it.
+    fn resize(&self, image: &RgbImage, limit: u32) -> Result<RgbImage>;
     /// The pixels of each [`Piece::Tile`] of the layout, in order.
-    fn tiles(&self, image: &RgbImage, limit: u32) -> Result<Vec<Tile>>;
+    fn tiles(&self, resized: &RgbImage) -> Result<Vec<Tile>>;
 }

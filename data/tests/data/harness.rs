@@ -34,7 +34,11 @@ impl ImageProcessor for OneToken {
         Ok(vec![Piece::Tile([1, 1])])
     }
 
-    fn tiles(&self, _: &RgbImage, _: u32) -> Result<Vec<Tile>> {
+    fn resize(&self, image: &RgbImage, _: u32) -> Result<RgbImage> {
+        Ok(image.clone())
+    }
+
+    fn tiles(&self, _: &RgbImage) -> Result<Vec<Tile>> {
         Ok(vec![Tile { grid: [1, 1], patches: Vec::new() }])
     }
 }

@@ -45,7 +45,7 @@ impl Experts {
 
     pub(crate) fn with_shared_expert(self, scope: &Scope, hidden_size: usize, intermediate_size: usize) -> Self {
         let expert = GatedMlp::new(&scope.at("shared_expert"), hidden_size, intermediate_size, false);
-        Self { shared: Some((expert, Linear::in_f32(&scope.at("shared_expert_gate"), hidden_size, 1))), ..self }
+        Self { shared: Some((expert, Linear::router(&scope.at("shared_expert_gate"), hidden_size))), ..self }
     }
 }
 

@@ -21,20 +21,25 @@ impl Linear {
     /// A convolution whose stride is its kernel: a matmul on rows that are patches of `input_shape`.
     pub(crate) fn over_patches(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool) -> Self {
         let role = if scope.place != Place::Vision { Role::Projection } else { Role::Plain };
-        Self::in_role(scope, input_shape, outputs, bias, role)
+        Self::in_role(scope, input_shape, outputs, bias, role, false)
     }
 
     /// For a gate with few outputs, which are sensitive to rounding. It is never quantized, and multiplies in `f32`.
     pub(crate) fn in_f32(scope: &Scope, inputs: usize, outputs: usize) -> Self {
-        Self { in_f32: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain) }
+        Self { in_f32: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain, false) }
     }
 
-    fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role) -> Self {
+    /// The logit of an expert's weight, as [`Linear::in_f32`].
+    pub(crate) fn router(scope: &Scope, inputs: usize) -> Self {
+        Self { in_f32: true, ..Self::in_role(scope, &[inputs], 1, false, Role::Plain, true) }
+    }
+
+    fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role, is_router: bool) -> Self {
         let target = Target { name: scope.name.clone(), experts: None, outputs, input_shape: input_shape.to_vec() };
         Self {
             weight: scope.at("weight").declare(&[&[outputs], input_shape].concat(), role, Destination::Matrix),
             bias: bias.then(|| scope.at("bias").vector(outputs)),
-            update: scope.adaptable(target),
+            update: scope.adaptable(target, is_router),
             in_f32: false,
         }
     }
@@ -43,7 +48,7 @@ impl Linear {
     pub(crate) fn stack(scope: &Scope, experts: usize, inputs: usize, outputs: usize) -> Self {
         let target = Target { name: scope.name.clone(), experts: Some(experts), outputs, input_shape: vec![inputs] };
         let weight = scope.declare(&[experts, outputs, inputs], Role::Experts, Destination::Matrix);
-        Self { weight, bias: None, update: scope.adaptable(target), in_f32: false }
+        Self { weight, bias: None, update: scope.adaptable(target, false), in_f32: false }
     }
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {

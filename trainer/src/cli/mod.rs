@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use vlft::{AdapterSource, Config, ServeOptions};
+use vlft::{AdapterSource, Config, ServeOptions, Sweep};
 
 pub(crate) use process::{set_up_process, stop_signals};
 
@@ -52,6 +52,23 @@ pub(crate) enum Command {
         /// Replace the run in the output folder
         #[arg(long)]
         overwrite: bool,
+    },
+    /// Train every combination of some keys' values, with one load of the model, and rank the runs
+    Sweep {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// A key and its values, such as 'train.learning_rate=[5e-4,1e-3]'
+        #[arg(long = "try", value_name = "SECTION.KEY=[A,B,...]", required = true)]
+        tries: Vec<String>,
+        /// Keep the runs that have finished, and continue those that have begun. This is the default
+        #[arg(long, conflicts_with = "overwrite")]
+        resume: bool,
+        /// Train all runs again
+        #[arg(long)]
+        overwrite: bool,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
     },
     /// Measure the loss and score answers: by default of the run's adapter, on its held-out examples
     #[command(mut_arg("max_new_tokens", only_with_generate), mut_arg("temperature", only_with_generate))]
@@ -201,6 +218,10 @@ impl ConfigArgs {
     pub(crate) fn or_resume_value(mut self, resume: &mut Option<Option<PathBuf>>) -> Self {
         self.config = self.config.or_else(|| resume.as_mut()?.take());
         self
+    }
+
+    pub(crate) fn sweep(self, tries: &[String], overwrites: bool) -> Result<Sweep> {
+        Sweep::new(&self.config.unwrap_or_default(), &self.overrides, tries, overwrites)
     }
 
     pub(crate) fn load(&self) -> Result<Config> {

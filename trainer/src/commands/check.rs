@@ -80,6 +80,9 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     if let Some((data, source)) = data.as_ref().zip(settings.generate.schema.as_ref()) {
         Answerer::for_training(data, base.model.vocab_size(), &settings.generate, schema::read(Some(source))?)?;
     }
+    let mut settings = settings.clone();
+    settings.data.augment = data.as_ref().map_or(0, |data| data.augmented_copies(&settings.data));
+    let settings = &settings;
     let task = Task::train(&settings.train, &selection, None);
     let mut planner = runtime.planner(settings, &task)?;
     let mut machine = planner.machines[0];

@@ -1,6 +1,6 @@
 //! The paired differences between two sets of scored answers.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::run::{self, predictions};
-use crate::scoring::{Difference, Metric, Prediction, Tally, percent};
+use crate::scoring::{Difference, Metric, Prediction, differences, percent, shared};
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -25,7 +25,7 @@ pub struct Comparison {
     totals: BTreeMap<String, Difference>,
     fields: BTreeMap<String, Difference>,
     #[serde(skip)]
-    rows: Vec<(Metric, Difference)>,
+    rows: BTreeMap<Metric, Difference>,
 }
 
 /// A file with its answers.
@@ -44,17 +44,7 @@ pub fn compare(a: &Path, b: &Path) -> Result<Comparison> {
         a.display(),
         b.display()
     );
-    let mut by_document = BTreeMap::<Metric, BTreeMap<&str, [Tally; 2]>>::new();
-    for pair in &pairs {
-        for (side, prediction) in pair.iter().enumerate() {
-            for (metric, tally) in prediction.tallies() {
-                by_document.entry(metric).or_default().entry(pair[0].document_key()).or_default()[side] += tally;
-            }
-        }
-    }
-    let differences =
-        by_document.into_iter().map(|(metric, documents)| (metric, Difference::of(documents.into_values().collect())));
-    let rows = Vec::from_iter(differences);
+    let rows = differences(&pairs);
     let named = |is_field| {
         let rows = rows.iter().filter(|(metric, _)| metric.is_field() == is_field);
         rows.map(|(metric, difference)| (metric.names().0.to_owned(), *difference)).collect()
@@ -97,23 +87,6 @@ fn answers_of(path: &Path) -> Result<Vec<Answers>> {
     files.into_iter().map(|file| Ok((file.clone(), predictions::read(&file)?))).collect()
 }
 
-/// Pairs the answers about the same images that have the same expected answer, in any order.
-fn shared<'a>(a: &'a [Prediction], b: &'a [Prediction]) -> Vec<[&'a Prediction; 2]> {
-    let has_digests = a.iter().chain(b).all(|prediction| !prediction.document.is_empty());
-    let key = |prediction: &'a Prediction| {
-        let name = |path: &'a String| path.rsplit('/').next().unwrap_or(path);
-        let subject = match &prediction.images[..] {
-            _ if has_digests => vec![prediction.document.as_str()],
-            [] => vec![name(&prediction.place)],
-            images => images.iter().map(name).collect(),
-        };
-        (subject, prediction.texts()[0])
-    };
-    let mut unpaired = HashMap::<_, VecDeque<_>>::new();
-    b.iter().for_each(|prediction| unpaired.entry(key(prediction)).or_default().push_back(prediction));
-    a.iter().filter_map(|prediction| Some([prediction, unpaired.get_mut(&key(prediction))?.pop_front()?])).collect()
-}
-
 impl fmt::Display for Comparison {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "A: {}\nB: {}\nexamples that both have: {}", self.a.display(), self.b.display(), self.examples)?;
@@ -121,20 +94,18 @@ impl fmt::Display for Comparison {
             write!(out, "; {} of A's and {} of B's are left out", self.only_in_a, self.only_in_b)?;
         }
         write!(out, "\n{:>7} {:>7} {:>7}  {:>16}", "A", "B", "B - A", "95% interval")?;
-        for (metric, Difference { a, b, difference, interval: [low, high], is_within_noise }) in &self.rows {
-            let [difference_text, low, high] = [difference, low, high].map(|share| format!("{:+.1}", 100.0 * share));
+        for (metric, row @ Difference { a, b, difference, is_within_noise, .. }) in &self.rows {
+            let [difference_text, interval] = row.in_points();
             let verdict = match (*difference > 0.0) != (*metric == Metric::CharacterErrorRate) {
                 _ if *is_within_noise => "within noise",
                 true => "B is better",
                 false => "A is better",
             };
             let [a, b] = [*a, *b].map(percent);
-            let interval = format!("{low} to {high}");
             write!(out, "\n{a:>7} {b:>7} {difference_text:>7}  {interval:>16}  {verdict:<12}  {}", metric.label())?;
         }
-        let is_surprising =
-            |(_, row): &(Metric, Difference)| row.is_within_noise && row.interval[0] * row.interval[1] > 0.0;
+        let is_surprising = |row: &Difference| row.is_within_noise && row.interval[0] * row.interval[1] > 0.0;
         let note = "\nWhere few documents differ, an interval is too narrow, so a permutation test must agree with it.";
-        out.write_str(if self.rows.iter().any(is_surprising) { note } else { "" })
+        out.write_str(if self.rows.values().any(is_surprising) { note } else { "" })
     }
 }

@@ -10,3 +10,4 @@ pub(crate) mod init;
 pub(crate) mod inspect;
 pub(crate) mod predict;
 pub(crate) mod serve;
+pub(crate) mod sweep;

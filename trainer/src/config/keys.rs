@@ -31,7 +31,7 @@ pub(crate) enum Scope {
 }
 
 /// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
-const KEYS: [(&str, Kind, Scope); 33] = [
+const KEYS: [(&str, Kind, Scope); 35] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),
     ("model.quantize", Kind::Keyword, Scope::Run),
@@ -52,6 +52,7 @@ const KEYS: [(&str, Kind, Scope); 33] = [
     ("data.longest_edge", Kind::Toml, Scope::Run),
     ("data.max_image_tokens", Kind::Toml, Scope::Run),
     ("data.shuffle", Kind::Toml, Scope::Run),
+    ("data.augment", Kind::Toml, Scope::Run),
     ("lora.rank", Kind::Toml, Scope::Run),
     ("lora.alpha", Kind::Toml, Scope::Run),
     ("lora.rslora", Kind::Toml, Scope::Run),
@@ -59,6 +60,7 @@ const KEYS: [(&str, Kind, Scope); 33] = [
     ("lora.vision_targets", Kind::Names, Scope::Launch),
     ("lora.init_from", Kind::InputPath, Scope::Machine),
     ("train.output_dir", Kind::OutputPath, Scope::Machine),
+    ("train.feature_cache", Kind::OutputPath, Scope::Machine),
     ("train.schedule", Kind::Keyword, Scope::Launch),
     ("train.seed", Kind::Toml, Scope::Run),
     ("train.memory_limit", Kind::Text, Scope::Machine),
@@ -71,7 +73,7 @@ const KEYS: [(&str, Kind, Scope); 33] = [
 pub(super) const MAY_BE_LISTS: [&str; 3] = ["data.train", "data.validation", "data.answer_column"];
 
 /// Whether `text` is a word that the key takes in place of a path.
-pub(crate) fn is_keyword(key: &str, text: &str) -> bool {
+pub(super) fn is_keyword(key: &str, text: &str) -> bool {
     key == "generate.schema" && !matches!(text.to_owned().into(), SchemaSource::File(_))
 }
 

@@ -8,6 +8,7 @@ use toml::de::DeTable;
 use toml::{Table, Value};
 use vlft_data::image::locate;
 use vlft_data::text;
+use vlft_models::ALL_LINEAR;
 use vlft_weights::{Source, files};
 
 use super::keys::{MAY_BE_LISTS, is_keyword};
@@ -19,6 +20,8 @@ const OUTPUT_PATH: &str = "train.output_dir";
 #[derive(Clone, Debug)]
 pub struct Config {
     settings: Settings,
+    /// The keys that the file or the command line has given a value.
+    given: BTreeSet<String>,
     /// The keys that `--set` has given a value.
     command_line: BTreeSet<String>,
     /// The folder of the adapter or the model that stands for a config file.
@@ -36,30 +39,34 @@ struct Entry {
 impl Config {
     /// `overrides` are `section.key=value`. A value is TOML, or else a string; an empty one restores the default.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::of_entries(read_file(path)?, path, overrides, None)
+        Self::load_trying(path, overrides, &[])
+    }
+
+    /// [`Config::load`] for a run of a sweep. `tried` are further overrides, which come from `--try`.
+    pub(crate) fn load_trying(path: &Path, overrides: &[String], tried: &[String]) -> Result<Self> {
+        Self::of_entries(read_file(path)?, path, of_option("--set", overrides).chain(of_option("--try", tried)), None)
     }
 
     /// The config that an adapter's or a model's `folder` stands for. It has only the `keys`, and no data.
     pub(crate) fn of_folder(folder: &Path, keys: Vec<(&str, Value)>, overrides: &[String]) -> Result<Self> {
         let entry = |value| Entry { value, origin: folder.display().to_string(), folder: PathBuf::new() };
         let entries = keys.into_iter().map(|(key, value)| (key.to_owned(), entry(value))).collect();
-        Self::of_entries(entries, folder, overrides, Some(folder.to_owned()))
+        Self::of_entries(entries, folder, of_option("--set", overrides), Some(folder.to_owned()))
     }
 
     /// A config that has no file yet.
     pub(crate) fn of_overrides(overrides: &[String]) -> Result<Self> {
-        Self::of_entries(BTreeMap::new(), "--set".as_ref(), overrides, None)
+        Self::of_entries(BTreeMap::new(), "--set".as_ref(), of_option("--set", overrides), None)
     }
 
-    fn of_entries(
+    fn of_entries<'a>(
         mut entries: BTreeMap<String, Entry>,
         path: &Path,
-        overrides: &[String],
+        overrides: impl Iterator<Item = (String, &'a String)>,
         folder: Option<PathBuf>,
     ) -> Result<Self> {
         let mut command_line = BTreeSet::new();
-        for text in overrides {
-            let origin = format!("--set {text}");
+        for (origin, text) in overrides {
             let (key, value) = text.split_once('=').with_context(|| format!("{origin}: write section.key=value"))?;
             let key = key.trim();
             check_known(key, &origin)?;
@@ -71,6 +78,7 @@ impl Config {
                 entries.insert(key.to_owned(), entry);
             }
         }
+        let given = entries.keys().cloned().collect();
         entries.entry(OUTPUT_PATH.to_owned()).or_insert_with(|| {
             let folder = Path::new("runs").join(path.file_stem().unwrap_or_default());
             Entry { value: folder.to_string_lossy().as_ref().into(), origin: String::new(), folder: PathBuf::new() }
@@ -95,7 +103,15 @@ impl Config {
         if command_line.contains("model.id") && !command_line.contains("model.revision") {
             settings.model.revision.take_if(|_| Path::new(&settings.model.id).is_dir());
         }
-        Ok(Self { settings, command_line, folder })
+        Ok(Self { settings, given, command_line, folder })
+    }
+
+    /// The config of a sweep's run, with its own output folder, and the sweep's feature cache if that is given.
+    pub(crate) fn with_folders(mut self, output: PathBuf, feature_cache: Option<PathBuf>) -> Self {
+        let train = &mut self.settings.train;
+        train.output_dir = output;
+        train.feature_cache = feature_cache.or(train.feature_cache.take());
+        self
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -106,9 +122,18 @@ impl Config {
         self.folder.as_deref()
     }
 
+    pub(super) fn is_given(&self, key: &str) -> bool {
+        self.given.contains(key)
+    }
+
     pub(crate) fn is_on_command_line(&self, key: &str) -> bool {
         self.command_line.contains(key)
     }
+}
+
+/// Each override after its origin.
+fn of_option<'a>(option: &'a str, overrides: &'a [String]) -> impl Iterator<Item = (String, &'a String)> {
+    overrides.iter().map(move |text| (format!("{option} {text}"), text))
 }
 
 fn read_file(path: &Path) -> Result<BTreeMap<String, Entry>> {
@@ -185,6 +210,9 @@ impl Entry {
             return Ok(word.trim().to_lowercase().into());
         }
         match &self.value {
+            Value::String(word) if Kind::of(key) == Kind::Names && word.trim().eq_ignore_ascii_case(ALL_LINEAR) => {
+                Ok(vec![ALL_LINEAR].into())
+            }
             Value::Array(items) if Kind::of(key).is_path() => {
                 Ok(items.iter().map(|item| self.with_path(key, item)).collect::<Result<Vec<_>>>()?.into())
             }
@@ -199,7 +227,7 @@ impl Entry {
         ensure!(!text.is_empty(), "the path is empty");
         let path = match text.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => home.join(rest),
-            None if key == OUTPUT_PATH => text.into(),
+            None if Kind::of(key) == Kind::OutputPath => text.into(),
             None => locate(&self.folder, text),
         };
         let path = match key {

@@ -5,8 +5,10 @@ mod load;
 mod rules;
 mod sections;
 mod values;
+mod write;
 
-pub(crate) use keys::{Kind, Scope, is_keyword};
+pub(crate) use keys::{Kind, Scope};
 pub use load::Config;
 pub(crate) use sections::{DataSettings, GenerateSettings, LoraSettings, ModelSettings, Settings, TrainSettings};
 pub(crate) use values::{Device, OneOrMany, Parallel, Precision, Quantize, Schedule, SchemaSource, Select, When};
+pub(crate) use write::as_toml;

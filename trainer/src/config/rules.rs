@@ -24,6 +24,7 @@ pub(super) fn first_broken(
     let has_two_layouts =
         data.messages_column.is_some() && (data.prompt_column.is_some() || data.answer_column.is_some());
     let knows_encoding = data.encoding.as_deref().is_none_or(text::is_encoding);
+    let is_switch = train.feature_cache.as_ref().is_some_and(|path| matches!(path.to_str(), Some("true" | "false")));
     let rules = [
         ("model.id", !model.id.is_empty(), "set, to a Hugging Face id or a folder"),
         ("lora.rank", lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "from 1 to 4096"),
@@ -36,6 +37,7 @@ pub(super) fn first_broken(
         ("train.learning_rate", is_finite(train.learning_rate), FINITE),
         ("train.weight_decay", is_finite(train.weight_decay), FINITE),
         ("train.max_grad_norm", is_finite(train.max_grad_norm), "a finite number, or 0 for no clipping"),
+        ("train.feature_cache", !is_switch, "a folder; the key for true or false is train.cache_features"),
         ("train.generate_examples", train.generate_examples > 0, COUNT),
         ("train.patience", train.patience != Some(0), COUNT),
         ("train.generate", !lacks_scores, "true or \"auto\" to select by accuracy"),
@@ -48,6 +50,7 @@ pub(super) fn first_broken(
         ("data.encoding", knows_encoding, "a name such as \"windows-1251\" or \"shift_jis\""),
         ("data.validation_split", (0.0..1.0).contains(&data.validation_split), SHARE),
         ("data.max_length", data.max_length > 0, COUNT),
+        ("data.augment", data.augment <= 1000, "from 0 to 1000"),
         ("data.max_pixels", data.max_pixels != Some(0), COUNT),
         ("data.longest_edge", data.longest_edge != Some(0), COUNT),
         ("data.max_image_tokens", data.max_image_tokens != Some(0), COUNT),

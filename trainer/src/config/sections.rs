@@ -29,6 +29,10 @@ impl Settings {
         keys.collect()
     }
 
+    pub(crate) fn split_seed(&self) -> u64 {
+        self.data.split_seed.unwrap_or(self.train.seed)
+    }
+
     /// Every key with its value as a message shows it.
     pub(crate) fn as_text(&self) -> impl Iterator<Item = (String, String)> {
         let text = |value: serde_json::Value| if value.is_null() { "not set".into() } else { value.to_string() };
@@ -55,6 +59,7 @@ pub(crate) struct DataSettings {
     pub(crate) validation: Option<OneOrMany<PathBuf>>,
     #[default(0.1)]
     pub(crate) validation_split: f64,
+    pub(crate) split_seed: Option<u64>,
     pub(crate) prompt: Option<String>,
     pub(crate) thinking: Option<bool>,
     pub(crate) image_root: Option<PathBuf>,
@@ -75,6 +80,7 @@ pub(crate) struct DataSettings {
     pub(crate) recorded_image_sizes: Option<OwnImageSizes>,
     #[default(true)]
     pub(crate) shuffle: bool,
+    pub(crate) augment: u32,
 }
 
 impl DataSettings {
@@ -154,6 +160,7 @@ pub(crate) struct TrainSettings {
     pub(crate) recompute: When,
     #[default(true)]
     pub(crate) cache_features: bool,
+    pub(crate) feature_cache: Option<PathBuf>,
     pub(crate) save_every: Option<usize>,
     pub(crate) eval_every: Option<usize>,
     #[default(5)]

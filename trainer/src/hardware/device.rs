@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use vlft_kernels::Cpu;
 use vlft_ops::Engine;
 
-use crate::config::{Device, ModelSettings};
+use crate::config::Device;
 
 /// `local_rank` is this rank's number on its machine. With "auto", the ranks of a machine take its GPUs in turn.
-pub(crate) fn open(settings: &ModelSettings, local_rank: usize) -> Result<Engine> {
-    let gpu_number = match settings.device {
+pub(crate) fn open(device: Device, local_rank: usize) -> Result<Engine> {
+    let gpu_number = match device {
         Device::Cpu => None,
         Device::Cuda(number) => Some(number),
         Device::Auto => gpu::choose("/".as_ref(), local_rank).unwrap_or_else(|reason| {
@@ -19,11 +19,7 @@ pub(crate) fn open(settings: &ModelSettings, local_rank: usize) -> Result<Engine
             None
         }),
     };
-    let engine = gpu_number.map_or_else(cpu, |number| gpu::open(number).context("model.device"))?;
-    Ok(match settings.dtype.dtype() {
-        Some(dtype) => engine.with_dtype(dtype),
-        None => engine,
-    })
+    gpu_number.map_or_else(cpu, |number| gpu::open(number).context("model.device"))
 }
 
 /// Uses the fastest instruction set, unless `VLFT_CPU` names another.

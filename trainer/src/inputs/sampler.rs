@@ -14,6 +14,9 @@ pub(crate) struct Sampler {
     step_examples: usize,
     /// The random key of the shuffle. None if `data.shuffle` is off.
     shuffle_key: Option<u64>,
+    /// The versions of each image: itself, and its augmented copies.
+    versions: u64,
+    copy_key: u64,
     pub(crate) epoch_steps: usize,
     pub(crate) steps: usize,
     /// Caches the latest epoch's permutation, so that it is not computed for each step.
@@ -33,6 +36,8 @@ impl Sampler {
             examples,
             step_examples: train.step_examples(),
             shuffle_key: settings.data.shuffle.then(|| random::key(train.seed, "shuffle")),
+            versions: u64::from(settings.data.augment) + 1,
+            copy_key: random::key(train.seed, "augment"),
             epoch_steps,
             steps: train.max_steps.unwrap_or(epoch_steps.saturating_mul(train.epochs)),
             order: RefCell::default(),
@@ -52,15 +57,37 @@ impl Sampler {
         rest.iter().copied().take(if done < self.steps { self.step_examples } else { 0 }).collect()
     }
 
-    /// Whether the examples of the step that follows `done` steps can come again in a later epoch.
-    pub(crate) fn has_later_epoch(&self, done: usize) -> bool {
-        (done + 1).next_multiple_of(self.epoch_steps) < self.steps
+    /// Which copy of its images an example has in the step that follows `done` steps: 0 is the images themselves. It
+    /// takes the next in each epoch, from a start of its own, so that every epoch mixes them.
+    pub(crate) fn copy(&self, example: usize, done: usize) -> u32 {
+        let start = random::hash(&[self.copy_key, example as u64]) % self.versions;
+        ((start + (done / self.epoch_steps) as u64) % self.versions) as u32
+    }
+
+    /// Whether the images of the step that follows `done` steps can come again, as the same copies, in a later epoch.
+    pub(crate) fn recurs(&self, done: usize) -> bool {
+        (done / self.epoch_steps + self.versions as usize) * self.epoch_steps < self.steps
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_example_takes_every_copy_before_it_repeats_one() {
+        let mut settings = Settings::default();
+        (settings.data.augment, settings.train.epochs) = (2, 4);
+        let sampler = Sampler::new(&settings, 40);
+        for example in 0..40 {
+            let mut copies = [0, 10, 20].map(|done| sampler.copy(example, done));
+            assert_eq!(sampler.copy(example, 30), copies[0]);
+            copies.sort_unstable();
+            assert_eq!(copies, [0, 1, 2]);
+        }
+        assert!((0..3).all(|copy| (0..40).any(|example| sampler.copy(example, 0) == copy)));
+        assert!(sampler.recurs(9) && !sampler.recurs(10));
+    }
 
     #[test]
     fn each_epoch_has_every_example_once_in_an_order_of_its_own() {

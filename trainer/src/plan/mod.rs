@@ -242,7 +242,8 @@ impl<'a> Planner<'a> {
     fn feature_cache_bytes(&self, stats: &BatchStats, memory: MemoryBudget, spare: usize) -> usize {
         let feature_bytes = self.base.model.feature_bytes();
         if self.task.trains() {
-            return memory.cache_bytes(spare).min(stats.image_tokens * feature_bytes);
+            let versions = 1 + self.settings.data.augment as usize;
+            return memory.cache_bytes(spare).min(versions * stats.image_tokens * feature_bytes);
         }
         let batch_tokens = stats.largest_image_tokens.saturating_mul(self.settings.generate.batch_size);
         (spare / 2).min(stats.image_tokens.min(batch_tokens) * feature_bytes)

@@ -1,5 +1,7 @@
 //! What the memory is planned for: training, evaluation or generation.
 
+use std::path::PathBuf;
+
 use vlft_models::Selection;
 
 use super::Execution;
@@ -15,6 +17,8 @@ pub(crate) struct Task {
     /// The questions are not known in advance.
     pub(super) is_open_ended: bool,
     pub(crate) caches_features: bool,
+    /// `train.feature_cache`, where it applies.
+    pub(crate) shared_features: Option<PathBuf>,
     /// A resumed run's saved execution. It is tried first, so that the resume is exact.
     pub(super) earlier: Option<Execution>,
 }
@@ -28,6 +32,7 @@ impl Task {
             answers: if train.generate == When::Never { 0 } else { train.generate_examples },
             is_open_ended: false,
             caches_features: train.cache_features && !selection.has_vision(),
+            shared_features: shared_features(train),
             earlier,
         }
     }
@@ -35,7 +40,12 @@ impl Task {
     /// Caching features helps only with generation, when each image is used for both the loss and an answer.
     pub(crate) fn evaluate(train: &TrainSettings, adapter_parameters: usize, generates: bool) -> Self {
         let answers = if generates { usize::MAX } else { 0 };
-        Self { answers, caches_features: train.cache_features && generates, ..Self::generate(adapter_parameters) }
+        Self {
+            answers,
+            caches_features: train.cache_features && generates,
+            shared_features: shared_features(train),
+            ..Self::generate(adapter_parameters)
+        }
     }
 
     pub(crate) fn generate(adapter_parameters: usize) -> Self {
@@ -46,6 +56,7 @@ impl Task {
             answers: usize::MAX,
             is_open_ended: false,
             caches_features: false,
+            shared_features: None,
             earlier: None,
         }
     }
@@ -57,4 +68,8 @@ impl Task {
     pub(super) fn trains(&self) -> bool {
         !self.selection.is_empty()
     }
+}
+
+fn shared_features(train: &TrainSettings) -> Option<PathBuf> {
+    train.feature_cache.clone().filter(|_| train.cache_features)
 }

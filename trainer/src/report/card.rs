@@ -20,11 +20,12 @@ use crate::run::adapter_files::CARD_MARK;
 /// The merged model's folder, relative to the adapter's.
 const MERGED: &str = "../merged";
 /// The settings that the card lists, beside those of `[lora]`.
-const SHOWN_KEYS: [&str; 9] = [
+const SHOWN_KEYS: [&str; 10] = [
     "model.quantize",
     "data.max_pixels",
     "data.longest_edge",
     "data.max_image_tokens",
+    "data.augment",
     "train.batch_size",
     "train.gradient_accumulation",
     "train.learning_rate",
@@ -61,6 +62,7 @@ pub(crate) fn model_card(
         version => env!("CARGO_PKG_VERSION"),
         step,
         examples,
+        is_validated => compared.iter().any(|validation| validation.step == step),
         losses => list(compared.iter().map(|validation| format!("{:.4}", validation.loss))),
         scores => list(if has_scores { score_rows(&Vec::from_iter(compared.iter().flat_map(|validation| &validation.scores))) } else { Vec::new() }),
         settings => list(settings.map(|(key, value)| (key, value.to_string()))),

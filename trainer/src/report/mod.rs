@@ -12,7 +12,9 @@ pub(crate) mod progress;
 mod run;
 mod score_table;
 pub(crate) mod serving;
+pub(crate) mod sweep;
 
 pub(crate) use card::model_card;
 pub(crate) use examples::Card;
+pub(crate) use page::shareable;
 pub(crate) use run::{RunReport, Status};

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::examples::Card;
 use super::pictures::Pictures;
+use crate::config::Kind;
 use crate::run::{REPORT_MARK, replace_file};
 
 /// Only this many examples of a list have their pictures, so that the page stays small enough to open.
@@ -39,6 +40,7 @@ pub(super) fn write(path: &Path, pictures: &mut Pictures, fill: impl FnOnce(&mut
     environment.add_template("parts.html", include_str!("templates/parts.html"))?;
     environment.add_template("run.html", include_str!("templates/run.html"))?;
     environment.add_template("answers.html", include_str!("templates/answers.html"))?;
+    environment.add_template("sweep.html", include_str!("templates/sweep.html"))?;
     environment.add_template("list.html", include_str!("templates/list.html"))?;
     environment.add_template("example.html", include_str!("templates/example.html"))?;
     let written = replace_file(path, |file| {
@@ -90,4 +92,13 @@ pub(super) fn list(items: impl IntoIterator<Item = impl Serialize>) -> Value {
 /// A report is meant to be shared, so it shows only the last part of an absolute path. A hub id stays whole.
 pub(super) fn without_folders(path: &str) -> &str {
     if Path::new(path).is_absolute() { super::examples::file_name(path) } else { path }
+}
+
+/// A key's value, [`without_folders`] if it is a path or a list of paths.
+pub(crate) fn shareable(key: &str, value: serde_json::Value) -> serde_json::Value {
+    match value {
+        serde_json::Value::String(path) if Kind::of(key).is_path() => without_folders(&path).into(),
+        serde_json::Value::Array(items) => items.into_iter().map(|item| shareable(key, item)).collect(),
+        other => other,
+    }
 }

@@ -14,10 +14,9 @@ use vlft_weights::human_bytes;
 use super::acceptance::Acceptance;
 use super::chart::Chart;
 use super::examples::Card;
-use super::page::{self, list, without_folders};
+use super::page::{self, list, shareable, without_folders};
 use super::pictures::Pictures;
 use super::score_table::score_rows;
-use crate::config::Kind;
 use crate::inputs::sampler::Sampler;
 use crate::resolve::ResolvedConfig;
 use crate::run::{Event, Metrics, StepMetrics, Validation, predictions};
@@ -118,14 +117,10 @@ impl RunReport {
         let validations = || metrics.validations().filter(|validation| validation.step <= last_step);
         let scored = first_and_last(validations().filter(|validation| validation.scores.is_some()));
         let headlines = scored.iter().flat_map(|validation| &validation.scores).map(|scores| scores.headline());
-        let seconds = steps.iter().fold(0.0, |sum, step| sum + step.seconds);
         let planned = self.memory.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let memory = self.memory.iter().map(|(name, bytes)| (name, human_bytes(*bytes as u64), 100 * bytes / planned));
         let settings = config.flattened().into_iter().filter(|(_, value)| !value.is_null());
-        let settings = settings.map(|(key, value)| match value.as_str().filter(|_| Kind::of(&key).is_path()) {
-            Some(path) => (key, without_folders(path).into()),
-            None => (key, value),
-        });
+        let settings = settings.map(|(key, value)| (key.clone(), shareable(&key, value)));
         let mut answers =
             scored.iter().rev().map(|scored| predictions::read_step(&config.train.output_dir, scored.step));
         let [last, first] = [(); 2].map(|()| answers.next().unwrap_or_default());
@@ -139,7 +134,7 @@ impl RunReport {
             status,
             step => steps.len(),
             steps => self.sampler.steps,
-            time => indicatif::FormattedDuration(Duration::from_secs_f64(seconds)).to_string(),
+            time => indicatif::FormattedDuration(Duration::from_secs_f64(metrics.step_seconds())).to_string(),
             losses => list(first_and_last(validations()).iter().map(|validation| format!("{:.3}", validation.loss))),
             headlines => list(headlines.map(|(name, score)| (name, percent(score)))),
             columns => list(&columns),

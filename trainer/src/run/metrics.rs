@@ -58,6 +58,11 @@ impl Metrics {
         })
     }
 
+    /// The time in all steps so far.
+    pub(crate) fn step_seconds(&self) -> f64 {
+        self.events.iter().fold(0.0, |sum, event| if let Event::Step(step) = event { sum + step.seconds } else { sum })
+    }
+
     pub(crate) fn has_validated(&self, step: usize) -> bool {
         self.events.iter().rev().any(|event| matches!(event, Event::Eval(validation) if validation.step == step))
     }

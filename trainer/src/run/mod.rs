@@ -49,6 +49,15 @@ pub(crate) fn remove_cache(output: &Path, rank: usize) -> Result<()> {
     remove_files(&cache_folder(output, rank), FeatureCache::owns)
 }
 
+/// The folder that a sweep's runs lie in, beside the config's own run.
+pub(crate) fn sweep_folder(output: &Path) -> PathBuf {
+    output.join("sweep")
+}
+
+pub(crate) fn remove_shared_cache(folder: &Path) -> Result<()> {
+    remove_files(folder, FeatureCache::owns_shared)
+}
+
 fn is_being_cleared(output: &Path) -> bool {
     output.join(CLEARING).exists()
 }

@@ -88,7 +88,8 @@ pub(crate) fn saved_execution(saved: &State, settings: &Settings, ranks: usize) 
 }
 
 /// Lists what has changed since the checkpoint: as an error if the run cannot continue, and otherwise as a warning.
-pub(crate) fn check_changes(checkpoint: &RunCheckpoint, new: &State, steps: usize) -> Result<()> {
+/// A sweep's run is ranked by its validations, so there the held-out examples must not change either.
+pub(crate) fn check_changes(checkpoint: &RunCheckpoint, new: &State, steps: usize, is_in_sweep: bool) -> Result<()> {
     let old = &checkpoint.state;
     let contents = [
         (old.identity.model != new.identity.model, "model.id: the model's weights or settings differ"),
@@ -107,7 +108,8 @@ pub(crate) fn check_changes(checkpoint: &RunCheckpoint, new: &State, steps: usiz
         list.push(format!("{key} was {before} and is now {now}"));
     }
     if old.identity.validation != new.identity.validation {
-        harmless.push("the validation data differs, so earlier validation losses are not comparable".into());
+        let list = if is_in_sweep { &mut fatal } else { &mut harmless };
+        list.push("the validation data differs, so earlier validation losses are not comparable".into());
     }
     if old.ranks != new.ranks {
         let change = format!("the number of ranks was {} and is now {}", old.ranks, new.ranks);
@@ -116,10 +118,11 @@ pub(crate) fn check_changes(checkpoint: &RunCheckpoint, new: &State, steps: usiz
         harmless.push("packing or recomputation differs, which changes the rounding".into());
     }
     let folder = checkpoint.folder.display();
+    let starting_point = if is_in_sweep { "" } else { ", and lora.init_from to this checkpoint" };
     ensure!(
         fatal.is_empty(),
         "cannot resume from {folder}, since the run has changed:{}\nUndo that; or start again with --overwrite; or set \
-         a new train.output_dir, and lora.init_from to this checkpoint",
+         a new train.output_dir{starting_point}",
         Dataset::list(&[fatal, harmless].concat())
     );
     if !harmless.is_empty() {

@@ -12,7 +12,7 @@ use crate::config::{Config, SchemaSource, Settings};
 use crate::distributed::ProcessGroup;
 use crate::inputs::adapter::{self, AdapterSource};
 use crate::inputs::data::{self, Data};
-use crate::inputs::features::FeatureCache;
+use crate::inputs::features::{FeatureCache, Folder};
 use crate::inputs::metadata::{AdapterMetadata, SplitMethod};
 use crate::inputs::{base, schema};
 use crate::plan::Task;
@@ -221,12 +221,18 @@ impl Inference {
         let mut identity = blake3::Hasher::new();
         let scale = adapter.as_ref().map(|adapter| adapter.settings.scale());
         let rounding = (plan.placement.quantization, runtime.engine.dtype());
-        identity.update(format!("{:?}", (fingerprint, merged_adapters, scale, rounding)).as_bytes());
+        identity.update(format!("{:?}", (&fingerprint, merged_adapters, scale, rounding)).as_bytes());
         for (name, Factors { a, b }) in adapter.iter().flat_map(|adapter| &adapter.factors) {
             identity.update(name.as_bytes()).update(bytemuck::cast_slice(a)).update(bytemuck::cast_slice(b));
         }
-        let cache_bytes = Some(plan.ranks[0].cache_bytes).filter(|&bytes| bytes > 0);
-        let cache = cache_bytes.map(|bytes| FeatureCache::in_memory(runtime.base.model.feature_shape(), bytes));
+        let model = &runtime.base.model;
+        let cache_bytes = plan.ranks[0].cache_bytes;
+        // An adapted tower's features are not those of the model, which other runs expect.
+        let adapts_tower = adapter.as_ref().is_some_and(|adapter| model.selection_of(adapter).has_vision());
+        let cache = match task.shared_features.clone().filter(|_| !adapts_tower) {
+            Some(folder) => Some(runtime.feature_cache(&fingerprint, cache_bytes, Folder::Shared(folder))?),
+            None => (cache_bytes > 0).then(|| FeatureCache::in_memory(model.feature_shape(), cache_bytes)),
+        };
         let runner = runtime.load(&plan, &checkpoint, data.processor, cache)?;
         if let Some(adapter) = adapter {
             runner.model.attach(&runner.engine, adapter)?;

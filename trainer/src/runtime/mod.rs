@@ -2,6 +2,7 @@
 
 mod folder_config;
 mod inference;
+mod model_cache;
 mod runner;
 mod totals;
 
@@ -20,9 +21,10 @@ use crate::hardware::memory::MemoryBudget;
 use crate::hardware::monitor::MemoryMonitor;
 use crate::inputs::base::Base;
 use crate::inputs::data::Data;
-use crate::inputs::features::{FeatureCache, Features};
+use crate::inputs::features::{FeatureCache, Features, Folder};
 use crate::plan::{Machine, Plan, Planner, Task};
 pub(crate) use inference::{Inference, Loaded};
+pub(crate) use model_cache::ModelCache;
 pub(crate) use runner::{Runner, Step};
 pub(crate) use totals::Totals;
 
@@ -30,6 +32,7 @@ pub(crate) use totals::Totals;
 pub(crate) struct Runtime {
     group: ProcessGroup,
     memory: MemoryBudget,
+    model_cache: ModelCache,
     pub(crate) engine: Engine,
     pub(crate) base: Base,
 }
@@ -37,18 +40,39 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// `saved` is the precision of a resumed run, and otherwise "auto".
     pub(crate) fn open(group: &ProcessGroup, settings: &ModelSettings, saved: Precision) -> Result<Self> {
-        let mut engine = device::open(settings, Launch::detect().local_rank)?.with_stop_flag(group.stop_flag());
-        let memory = MemoryBudget::of(&engine)?;
+        Self::open_with(ModelCache::default(), group, settings, saved)
+    }
+
+    /// [`Runtime::open`] with what earlier runs have left in `model_cache`.
+    pub(crate) fn open_with(
+        model_cache: ModelCache,
+        group: &ProcessGroup,
+        settings: &ModelSettings,
+        saved: Precision,
+    ) -> Result<Self> {
+        let (mut engine, memory) = model_cache.device(|| {
+            let engine = device::open(settings.device, Launch::detect().local_rank)?.with_stop_flag(group.stop_flag());
+            MemoryBudget::of(&engine).map(|memory| (engine, memory))
+        })?;
         // Only a CPU keeps the saved precision. On a GPU, an f32 that a CPU chose would leave the tensor cores unused.
-        if let Some(dtype) = saved.dtype().filter(|_| settings.dtype == Precision::Auto && !memory.has_gpu()) {
+        if let Some(dtype) = settings.dtype.dtype().or(saved.dtype().filter(|_| !memory.has_gpu())) {
             engine = engine.with_dtype(dtype);
         }
-        Ok(Self { group: group.clone(), memory, engine, base: Base::open(settings)? })
+        Ok(Self { group: group.clone(), memory, model_cache, engine, base: Base::open(settings)? })
+    }
+
+    /// A cache that takes `memory_bytes`, and then the `disk`. `fingerprint` is the model's.
+    pub(crate) fn feature_cache(&self, fingerprint: &str, memory_bytes: usize, disk: Folder) -> Result<FeatureCache> {
+        // All that features depend on, apart from the image. The model's fingerprint covers its image processor.
+        let context = (fingerprint, self.engine.dtype(), self.engine.name(), env!("CARGO_PKG_VERSION"));
+        let shape = self.base.model.feature_shape();
+        FeatureCache::new(&format!("{context:?}"), shape, memory_bytes, disk, self.group.ranks())
     }
 
     /// Every rank must call this, as the ranks exchange their memory limits.
     pub(crate) fn planner<'a>(&'a self, settings: &'a Settings, task: &'a Task) -> Result<Planner<'a>> {
-        let machines = Machine::of_group(&self.group, self.memory, &self.engine.name(), settings)?;
+        let machines =
+            self.model_cache.machines(|| Machine::of_group(&self.group, self.memory, &self.engine.name(), settings))?;
         Planner::new(&self.base, settings, task, machines, self.engine.dtype())
     }
 
@@ -69,11 +93,12 @@ impl Runtime {
         processor: Processor,
         cache: Option<FeatureCache>,
     ) -> Result<Runner> {
-        let Self { group, memory, engine, base } = self;
+        let Self { group, memory, model_cache, engine, base } = self;
         let rank_plan = &plan.ranks[group.rank()];
         // GPU pages cannot be swapped out, so loading could freeze a machine whose memory has filled since the plan.
         let _monitor = memory.has_gpu().then(|| MemoryMonitor::start(&engine, group.stop_flag())).transpose()?;
-        base.model.load(&rank_plan.stage, checkpoint, plan.placement, &engine)?;
+        let load = || base.model.load(&rank_plan.stage, checkpoint, plan.placement, &engine);
+        model_cache.load(&base, plan.placement, &engine, load)?;
         let processor = Arc::new(processor);
         let is_pipeline = plan.ranks[0].dims.pp_size > 1;
         Ok(Runner {

@@ -31,10 +31,11 @@ pub(crate) struct Runner {
 
 /// An optimizer step's work, for all ranks.
 pub(crate) struct Step<'a> {
-    pub(crate) examples: Vec<&'a Example>,
+    /// Each with the copy of its images that is shown.
+    pub(crate) examples: Vec<(&'a Example, u32)>,
     /// The next step's examples, whose images are prefetched.
-    pub(crate) upcoming: Vec<&'a Example>,
-    /// Whether a later epoch will see the examples again.
+    pub(crate) upcoming: Vec<(&'a Example, u32)>,
+    /// Whether a later epoch will see the same images again.
     pub(crate) recurs: bool,
     /// Dropout is on if there is a key for it.
     pub(crate) dropout_key: Option<u64>,
@@ -91,7 +92,7 @@ impl Runner {
     /// Adds this rank's share of the examples' loss to `totals`. `progress` gets the fraction that is done.
     pub(crate) fn measure(&mut self, all: &[Arc<Example>], totals: &mut Totals, progress: impl Fn(f64)) -> Result<()> {
         for (examples, done) in all.chunks(EVALUATION_CHUNK).zip((0..).step_by(EVALUATION_CHUNK)) {
-            let Share { batches, owners, .. } = self.share(examples.iter().map(Arc::as_ref), None)?;
+            let Share { batches, owners, .. } = self.share(examples.iter().map(|example| (&**example, 0)), None)?;
             totals.owners = owners.iter().map(|example| done + example).collect();
             self.features.expect(self.to_encode(&batches)?.into_iter());
             let progress = |share: f64| progress((done as f64 + share * examples.len() as f64) / all.len() as f64);
@@ -101,10 +102,13 @@ impl Runner {
         Ok(())
     }
 
-    fn share<'a>(&self, examples: impl Iterator<Item = &'a Example>, dropout_key: Option<u64>) -> Result<Share> {
+    fn share<'a>(&self, examples: impl Iterator<Item = (&'a Example, u32)>, dropout_key: Option<u64>) -> Result<Share> {
         let mut sequences = Vec::new();
-        for (number, example) in examples.enumerate() {
-            sequences.extend(self.processor.sequences(example)?.into_iter().map(|sequence| (number, sequence)));
+        for (number, (example, copy)) in examples.enumerate() {
+            for mut sequence in self.processor.sequences(example)? {
+                sequence.tiles.iter_mut().for_each(|tile| tile.copy = copy);
+                sequences.push((number, sequence));
+            }
         }
         // Keys are given before the sequences are divided, so that the masks are the same on any number of ranks.
         for ((_, sequence), number) in sequences.iter_mut().zip(0..) {

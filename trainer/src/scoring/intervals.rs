@@ -87,6 +87,12 @@ impl Estimate {
 }
 
 impl Difference {
+    /// The difference and its interval as text, in percentage points.
+    pub(crate) fn in_points(self) -> [String; 2] {
+        let [low, high] = self.interval.map(|share| 100.0 * share);
+        [format!("{:+.1}", 100.0 * self.difference), format!("{low:+.1} to {high:+.1}")]
+    }
+
     /// There must be a document.
     pub(crate) fn of(mut documents: Vec<[Tally; 2]>) -> Self {
         documents.sort();

@@ -3,12 +3,14 @@
 mod calibration;
 mod intervals;
 mod likelihood;
+mod pairs;
 mod prediction;
 mod scores;
 
 pub(crate) use calibration::{Calibration, Confidence, Doubt, Judged};
 pub(crate) use intervals::{Difference, Tally};
 pub(crate) use likelihood::Likelihood;
+pub(crate) use pairs::{differences, shared};
 pub(crate) use prediction::{Metric, Prediction};
 pub use scores::Scores;
 

@@ -91,10 +91,17 @@ impl Scores {
         totals.into_iter().filter_map(|(metric, score)| Some((metric, score?))).chain(fields).collect()
     }
 
+    fn estimate(&self, metric: &Metric) -> Option<&Estimate> {
+        if metric.is_field() { &self.field_estimates } else { &self.estimates }.get(metric.names().0)
+    }
+
+    pub(crate) fn interval(&self, metric: &Metric) -> Option<[f64; 2]> {
+        self.estimate(metric).map(|estimate| estimate.interval)
+    }
+
     /// A score's count and its interval, in words. Both are empty if it has none.
     pub(crate) fn details(&self, metric: &Metric) -> [String; 2] {
-        let estimates = if metric.is_field() { &self.field_estimates } else { &self.estimates };
-        estimates.get(metric.names().0).map_or_else(Default::default, |&Estimate { tally, interval: [low, high] }| {
+        self.estimate(metric).map_or_else(Default::default, |&Estimate { tally, interval: [low, high] }| {
             [format!("{} of {}", tally.part, tally.whole), format!("{} to {}", percent(low), percent(high))]
         })
     }

@@ -17,6 +17,7 @@ use anyhow::Result;
 use crate::distributed::ProcessGroup;
 use crate::hardware::monitor::MemoryMonitor;
 use crate::run;
+pub(crate) use outcome::Diverged;
 pub use outcome::Outcome;
 pub(crate) use schedule::TrainSchedule;
 use training_loop::Leader;
@@ -37,6 +38,20 @@ impl Trainer {
     /// Setting this flag, on any rank, makes [`Trainer::run`] abandon the current step, save a checkpoint and return.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.group.stop_flag()
+    }
+
+    /// A digest of the held-out images and answers, which is the same for every model and prompt.
+    pub(crate) fn held_out_digest(&self) -> Result<blake3::Hash> {
+        let worker = match &self.role {
+            Role::Leader(leader) => &leader.worker,
+            Role::Follower(worker) => worker,
+        };
+        let mut hasher = blake3::Hasher::new();
+        for example in &worker.validation.examples {
+            example.images.iter().for_each(|image| _ = hasher.update(&image.digest));
+            hasher.update(example.answer()?.as_bytes());
+        }
+        Ok(hasher.finalize())
     }
 
     /// Only rank 0 returns an outcome. The other ranks end with an error, which [`ProcessGroup::run`] handles.

@@ -15,6 +15,8 @@ pub enum Outcome {
         adapter: PathBuf,
         /// The step that the adapter is from.
         step: usize,
+        /// The time in all steps.
+        seconds: f64,
         validations: Vec<Validation>,
         report: PathBuf,
         /// What the adapter's confidences are calibrated on.
@@ -26,13 +28,25 @@ pub enum Outcome {
     Stopped { checkpoint: PathBuf },
 }
 
+/// The error of a run that has met a non-finite value.
+#[derive(Debug)]
+pub(crate) struct Diverged(pub(super) String);
+
+impl fmt::Display for Diverged {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Diverged {}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Stopped { checkpoint } => {
                 write!(out, "stopped; saved {}; continue with --resume", checkpoint.display())
             }
-            Self::Finished { adapter, step, validations, report, confidence, serving } => {
+            Self::Finished { adapter, step, validations, report, confidence, serving, .. } => {
                 let at = |step: usize| validations.iter().find(|validation| validation.step == step);
                 if let Some((before, after)) = at(0).zip(at(*step)) {
                     writeln!(out, "validation loss: {:.4} before, {:.4} after", before.loss, after.loss)?;

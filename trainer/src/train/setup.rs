@@ -1,5 +1,7 @@
 //! From a config to a run that is ready for its first step. All ranks run this together.
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use vlft_data::Digests;
@@ -16,7 +18,7 @@ use crate::generate::Answerer;
 use crate::inputs::adapter::LoraSpec;
 use crate::inputs::base::{self, Base};
 use crate::inputs::data::{Data, History};
-use crate::inputs::features::FeatureCache;
+use crate::inputs::features::Folder;
 use crate::inputs::metadata::{self, AdapterMetadata};
 use crate::inputs::sampler::Sampler;
 use crate::inputs::schema;
@@ -25,7 +27,7 @@ use crate::report::RunReport;
 use crate::resolve::{self, ResolvedConfig};
 use crate::run::resume::{self, Start};
 use crate::run::{self, Identity, Output, RunCheckpoint, State};
-use crate::runtime::Runtime;
+use crate::runtime::{ModelCache, Runtime};
 
 impl Trainer {
     /// Everything that can be checked is checked before the weights are downloaded or read.
@@ -35,6 +37,16 @@ impl Trainer {
 
     /// [`Trainer::new`] for several ranks. Each must call this and then [`Trainer::run`]. Only rank 0's `start` counts.
     pub fn in_group(group: &ProcessGroup, config: &Config, start: Start) -> Result<Self> {
+        Self::set_up(group, config, start, None)
+    }
+
+    /// A run of a sweep. It does not validate before its first step.
+    pub(crate) fn in_sweep(group: &ProcessGroup, config: &Config, start: Start, cache: &ModelCache) -> Result<Self> {
+        Self::set_up(group, config, start, Some(cache.clone()))
+    }
+
+    fn set_up(group: &ProcessGroup, config: &Config, start: Start, sweep_cache: Option<ModelCache>) -> Result<Self> {
+        let is_in_sweep = sweep_cache.is_some();
         let is_leader = group.is_leader();
         consistency::check_settings(group, config.settings())?;
 
@@ -43,7 +55,7 @@ impl Trainer {
         let resumed = if is_leader { resume::find_checkpoint(config.settings(), start)? } else { None };
         let saved = group.broadcast(is_leader.then(|| resumed.as_ref().map(|checkpoint| checkpoint.state.clone())))?;
         let saved = saved.as_ref();
-        let settings = match saved {
+        let mut settings = match saved {
             Some(saved) => {
                 resolve::for_resume(config, &saved.config, &saved.own_image_sizes, saved.history.branch.as_deref())?
             }
@@ -52,7 +64,7 @@ impl Trainer {
 
         // Open the device, the model's description, the adapter's shape and the data.
         let saved_precision = saved.map_or(Precision::Auto, |saved| saved.config.model.dtype);
-        let runtime = Runtime::open(group, &settings.model, saved_precision)?;
+        let runtime = Runtime::open_with(sweep_cache.unwrap_or_default(), group, &settings.model, saved_precision)?;
         let Runtime { engine, base, .. } = &runtime;
         let profiler = if is_leader { Profiler::from_environment(engine)? } else { None };
         consistency::check_model(group, base, engine)?;
@@ -64,6 +76,7 @@ impl Trainer {
         let mut history = group.broadcast(is_leader.then(history).transpose()?)?;
         let mut data = Data::for_training(base, &settings, &mut history)?;
         consistency::check_data(group, &data)?;
+        settings.data.augment = data.augmented_copies(&settings.data);
         let file_schema = is_leader.then(|| schema::read(settings.generate.schema.as_ref())).transpose()?;
         let (answerer, follows_answer_schema) =
             Answerer::for_training(&data, base.model.vocab_size(), &settings.generate, group.broadcast(file_schema)?)?;
@@ -111,7 +124,7 @@ impl Trainer {
             ..adapter_metadata(&state, base, &weights, &data)?
         };
         if let Some(checkpoint) = &resumed {
-            resume::check_changes(checkpoint, &state, steps)?;
+            resume::check_changes(checkpoint, &state, steps, is_in_sweep)?;
         }
         let adapter = spec.map(|spec| spec.into_adapter(&base.model, resumed_folder, state.config.train.seed));
         let adapter = consistency::broadcast_adapter(group, adapter.transpose()?, &shape)?;
@@ -123,8 +136,11 @@ impl Trainer {
         log::info!("{} examples to train on and {} held out; {steps} steps on {device}", train.len(), validation.len());
         log::info!("{trainable_parameters} trainable parameters; planned memory {}", human_bytes(plan.peak() as u64));
         consistency::log_ranks(group, &device, rank_plan)?;
-        let cache = task.caches_features.then(|| open_cache(group, &state, &runtime, rank_plan.cache_bytes));
-        let runner = runtime.load(&plan, &weights, processor, cache)?;
+        let cache = task.caches_features.then(|| {
+            let folder = cache_folder(&task, &state.config.train.output_dir, group.rank());
+            runtime.feature_cache(&state.identity.model, rank_plan.cache_bytes, folder)
+        });
+        let runner = runtime.load(&plan, &weights, processor, cache.transpose()?)?;
         let lora = runner.model.attach(&runner.engine, adapter)?;
         let mut optimizer = Optimizer::new(&runner.engine, lora.parameters(), &state.config.train)?;
         if saved.is_some() {
@@ -151,6 +167,7 @@ impl Trainer {
             lora,
             trainable_parameters,
             profiler,
+            validates_start: !is_in_sweep,
             can_save: true,
         };
         Ok(Self { group: group.clone(), role: Role::Leader(leader.into()) })
@@ -198,14 +215,8 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
     })
 }
 
-fn open_cache(group: &ProcessGroup, state: &State, runtime: &Runtime, memory_bytes: usize) -> FeatureCache {
-    let Runtime { engine, base, .. } = runtime;
-    let train = &state.config.train;
-    let version = env!("CARGO_PKG_VERSION");
-    // All that features depend on, apart from the image and its size. The model's digest covers its image processor.
-    let key = (&state.identity.model, engine.dtype(), engine.name(), version);
+fn cache_folder(task: &Task, output: &Path, rank: usize) -> Folder {
     // A rank on another machine has no output folder yet. If it cannot create one, its cache stays in memory.
-    files::create_folder(&train.output_dir).ok();
-    let folder = run::cache_folder(&train.output_dir, group.rank());
-    FeatureCache::new(&format!("{key:?}"), base.model.feature_shape(), memory_bytes, folder, group.ranks())
+    files::create_folder(output).ok();
+    task.shared_features.clone().map_or_else(|| Folder::Own(run::cache_folder(output, rank)), Folder::Shared)
 }

@@ -9,9 +9,9 @@ use vlft_ops::Stopped;
 use vlft_weights::export::Lora as StoredLora;
 use vlft_weights::files;
 
-use super::Outcome;
 use super::profile::Profiler;
 use super::worker::{StepResult, Worker};
+use super::{Diverged, Outcome};
 use crate::config::Select;
 use crate::hardware::memory;
 use crate::inputs::adapter;
@@ -35,6 +35,8 @@ pub(super) struct Leader {
     pub(super) lora: Lora,
     pub(super) trainable_parameters: usize,
     pub(super) profiler: Option<Profiler>,
+    /// False in a sweep, whose runs all start from the same model.
+    pub(super) validates_start: bool,
     /// False in the middle of an update, and after a non-finite loss or gradient: that state is not worth a checkpoint.
     pub(super) can_save: bool,
 }
@@ -147,7 +149,8 @@ impl Leader {
             rank_peak_memory_bytes: (peaks.len() > 1).then_some(peaks),
         })?;
         self.page.update(config, metrics, Status::Finished(step));
-        Ok(Outcome::Finished { report: self.output.report(), adapter, step, validations, confidence, serving })
+        let seconds = metrics.step_seconds();
+        Ok(Outcome::Finished { report: self.output.report(), adapter, step, seconds, validations, confidence, serving })
     }
 
     fn step(&mut self, metrics: &mut Metrics, progress: &mut Progress) -> Result<()> {
@@ -193,7 +196,7 @@ impl Leader {
     fn validate_if_due(&mut self, metrics: &mut Metrics, progress: &Progress) -> Result<()> {
         let step = self.state.step;
         let is_due = !self.worker.validation.is_empty() && self.worker.schedule.evaluates_after(step);
-        if !is_due || metrics.has_validated(step) {
+        if !is_due || (step == 0 && !self.validates_start) || metrics.has_validated(step) {
             return Ok(());
         }
         let loss = self.worker.validation_loss(|share| progress.show_task("validating", share))?;
@@ -285,14 +288,13 @@ impl Leader {
         }
     }
 
-    /// The error message for a non-finite value.
-    fn divergence(&self, symptom: &str) -> String {
+    fn divergence(&self, symptom: &str) -> Diverged {
         let remedy = if self.state.step == 0 {
             "the model's weights may be damaged, or train.learning_rate far too high"
         } else {
             "lower train.learning_rate"
         };
-        format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.last_checkpoint_note())
+        Diverged(format!("stopped at a non-finite value: {symptom}; {remedy}. {}", self.last_checkpoint_note()))
     }
 
     /// Releases the abandoned step's GPU memory first: with unified memory, saving might otherwise run out.

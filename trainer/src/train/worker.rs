@@ -70,12 +70,15 @@ impl Worker {
     pub(super) fn forward_backward(&mut self, done: usize) -> Result<StepResult> {
         self.instruct(Instruction::Step { done })?;
         let flops_before = Cpu::flops_done();
-        let examples = |done| self.sampler.examples(done).iter().map(|&index| &*self.train.examples[index]).collect();
+        let examples = |done| {
+            let shown = |index: usize| (&*self.train.examples[index], self.sampler.copy(index, done));
+            self.sampler.examples(done).into_iter().map(shown).collect()
+        };
         let dropout_key = random::hash(&[random::key(self.config.train.seed, "dropout"), done as u64]);
         let totals = self.runner.accumulate(&Step {
             examples: examples(done),
             upcoming: examples(done + 1),
-            recurs: self.sampler.has_later_epoch(done),
+            recurs: self.sampler.recurs(done),
             dropout_key: (self.config.lora.dropout > 0.0).then_some(dropout_key),
         })?;
         let group = &self.runner.group;

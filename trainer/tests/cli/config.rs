@@ -141,3 +141,22 @@ fn a_config_as_windows_saves_it_is_its_clean_twin() {
         &["run.toml: line 2", "UTF-8"],
     );
 }
+
+/// PEFT's "all-linear" takes every `nn.Linear` but the head: these, the shared expert's gate and the tower's.
+#[test]
+fn all_linear_is_every_projection_of_the_language_model() {
+    let parameters = |case, targets: &str| {
+        let job = Job::fresh(case).set(&["lora.vision_targets=", &format!("lora.targets={targets}")]).in_config();
+        job.json("check")["trainable_parameters"].clone()
+    };
+    let attention = "'q_proj', 'k_proj', 'v_proj', 'o_proj'";
+    let dense = format!("{attention}, 'gate_proj', 'up_proj', 'down_proj'");
+    let hybrid = format!("{dense}, 'in_proj_qkv', 'in_proj_z', 'in_proj_a', 'in_proj_b', 'out_proj'");
+    for (case, names) in [("smolvlm", &dense), ("qwen3.5-moe", &hybrid)] {
+        assert_eq!(parameters(case, "all-linear"), parameters(case, &format!("[{names}]")), "{case}");
+    }
+    assert_eq!(
+        parameters("qwen3.5-moe", "['all-linear', 'experts']"),
+        parameters("qwen3.5-moe", &format!("[{hybrid}, 'experts']"))
+    );
+}

@@ -1,6 +1,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -174,6 +174,10 @@ pub(crate) fn assert_mentions(message: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(message.contains(phrase), "{phrase:?} is not in: {message}");
     }
+}
+
+pub(crate) fn signal(child: &Child, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -s {name} {}", child.id())]).status().unwrap().success());
 }
 
 /// The whole lines of one kind. A run may be writing the last.

@@ -1,5 +1,6 @@
 //! Runs the program as a user does, on the tiny models in tests/goldens.
 
+mod augment;
 mod bad_models;
 mod bf16;
 mod cases;
@@ -11,6 +12,7 @@ mod data_files;
 mod data_properties;
 mod equivalence;
 mod export;
+mod feature_cache;
 mod formats;
 mod generate;
 mod goldens;
@@ -31,3 +33,4 @@ mod schema;
 mod selection;
 mod serve;
 mod stored;
+mod sweep;

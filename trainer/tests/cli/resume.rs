@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Job, ROUNDING, assert_mentions, events, repository};
+use crate::harness::{Job, ROUNDING, assert_mentions, events, repository, signal};
 
 /// Dropout, shuffling, validation, a short last step in each epoch, and the feature cache are all on.
 fn job(steps: usize) -> Job {
@@ -44,13 +44,9 @@ fn running(job: &Job) -> Child {
     child
 }
 
-fn signal(child: &Child, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -s {name} {}", child.id())]).status().unwrap().success());
-}
-
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
-    let job = || job(100).set(&["train.select=loss", "train.keep_checkpoints=2"]);
+    let job = || job(100).set(&["data.augment=2", "train.select=loss", "train.keep_checkpoints=2"]);
     let unbroken = job().trained();
     let mut killed = job();
     let mut kills = 0;

@@ -17,15 +17,15 @@ const STATE: &Keys = &[
     ("/config/model", "id revision quantize dtype device stream_experts"),
     (
         "/config/data",
-        "train validation validation_split prompt thinking image_root image_column prompt_column answer_column \
-         messages_column encoding allow_remote_images skip_bad_records max_length max_pixels longest_edge \
-         max_image_tokens shuffle",
+        "train validation validation_split split_seed prompt thinking image_root image_column prompt_column \
+         answer_column messages_column encoding allow_remote_images skip_bad_records max_length max_pixels \
+         longest_edge max_image_tokens shuffle augment",
     ),
     ("/config/lora", "rank alpha rslora dropout targets vision_targets init_from"),
     (
         "/config/train",
         "output_dir epochs max_steps batch_size gradient_accumulation learning_rate schedule warmup_steps weight_decay \
-         max_grad_norm seed memory_limit parallel packing recompute cache_features save_every eval_every \
+         max_grad_norm seed memory_limit parallel packing recompute cache_features feature_cache save_every eval_every \
          keep_checkpoints generate generate_examples select patience",
     ),
     ("/config/generate", "max_new_tokens batch_size temperature top_k top_p seed schema"),

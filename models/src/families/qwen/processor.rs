@@ -101,9 +101,13 @@ impl ImageProcessor for AreaProcessor {
         Ok(vec![Piece::Tile(self.grid(size, limit)?)])
     }
 
-    fn tiles(&self, image: &RgbImage, limit: u32) -> Result<Vec<Tile>> {
-        let grid = self.grid(image.dimensions().into(), limit)?;
-        let size = [grid[1], grid[0]].map(|tokens| (tokens * self.patches.token_side()) as u32);
-        Ok(vec![self.pixels.tile(&self.pixels.resize(image, size)?, [0, 0], grid, self.patches)])
+    fn resize(&self, image: &RgbImage, limit: u32) -> Result<RgbImage> {
+        let [rows, cols] = self.grid(image.dimensions().into(), limit)?;
+        self.pixels.resize(image, [cols, rows].map(|tokens| (tokens * self.patches.token_side()) as u32))
+    }
+
+    fn tiles(&self, resized: &RgbImage) -> Result<Vec<Tile>> {
+        let grid = [resized.height(), resized.width()].map(|length| length as usize / self.patches.token_side());
+        Ok(vec![self.pixels.tile(resized, [0, 0], grid, self.patches)])
     }
 }

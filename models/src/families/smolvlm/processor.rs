@@ -119,15 +119,19 @@ impl ImageProcessor for TileProcessor {
         Ok(pieces)
     }
 
-    fn tiles(&self, image: &RgbImage, limit: u32) -> Result<Vec<Tile>> {
+    fn resize(&self, image: &RgbImage, limit: u32) -> Result<RgbImage> {
         let pixels = &self.settings.pixels;
         let [limited, tiled] = self.sizes(image.dimensions().into(), limit);
-        let image = pixels.resize(&pixels.resize(image, limited)?, tiled)?;
-        let [rows, cols] = self.splits(tiled);
+        pixels.resize(&pixels.resize(image, limited)?, tiled)
+    }
+
+    fn tiles(&self, resized: &RgbImage) -> Result<Vec<Tile>> {
+        let pixels = &self.settings.pixels;
+        let [rows, cols] = self.splits(resized.dimensions().into());
         let side = self.side as usize;
         let corners = (0..rows * cols).map(|tile| [tile % cols * side, tile / cols * side]);
-        let mut tiles: Vec<_> = corners.map(|corner| pixels.tile(&image, corner, self.grid, self.patches)).collect();
-        tiles.push(pixels.tile(&pixels.resize(&image, [self.side; 2])?, [0, 0], self.grid, self.patches));
+        let mut tiles: Vec<_> = corners.map(|corner| pixels.tile(resized, corner, self.grid, self.patches)).collect();
+        tiles.push(pixels.tile(&pixels.resize(resized, [self.side; 2])?, [0, 0], self.grid, self.patches));
         Ok(tiles)
     }
 }

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use toml::{Table, Value};
 use vlft_data::{Dataset, Description, Survey};
-use vlft_weights::{Source, files, human_bytes};
+use vlft_weights::{files, human_bytes};
 
 use super::CONFIG;
 use super::recipes::Recipe;
-use crate::config::{Config, Kind, Settings, is_keyword};
+use crate::config::{Config, Settings, as_toml};
 use crate::hardware::device;
 use crate::hardware::memory::MemoryBudget;
 use crate::shell;
 
 /// A prompt names the fields, unless there are more than this.
 const NAMED_FIELDS: usize = 20;
-const SECTIONS: [&str; 5] = ["model", "data", "lora", "train", "generate"];
+const HEADING: &str = "Written by `vlft init`. `vlft check` shows what the model will see, and plans the memory.";
 
 /// What `vlft init --data` found and chose.
 #[derive(Debug)]
@@ -48,14 +48,9 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         false => largest_recipe(settings).map(|(recipe, reason)| (Some(recipe), reason))?,
     };
     let mut keys = chosen_keys(&survey, recipe, settings);
-    for (key, value) in settings.flattened() {
-        if given.is_on_command_line(&key) && (names_model || key != "model.id") {
-            let value = in_file(&key, Value::try_from(value)?, folder)?;
-            keys.insert(key, value);
-        }
-    }
+    keys.extend(given.given_keys(Some(folder))?.into_iter().filter(|(key, _)| names_model || key != "model.id"));
     files::create_folder(folder)?;
-    files::write(&path, as_toml(&keys).as_bytes())?;
+    files::write(&path, as_toml(HEADING, &keys).as_bytes())?;
 
     let Description { layout, fields, image_paths } = survey.description;
     let prompt = keys.get("data.prompt").map_or("each record has its own".into(), Value::to_string);
@@ -74,7 +69,7 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
 
 /// The largest known model that fits, or else the smallest, with the words that say so.
 fn largest_recipe(settings: &Settings) -> Result<(Recipe, String)> {
-    let memory = MemoryBudget::of(&device::open(&settings.model, 0)?)?;
+    let memory = MemoryBudget::of(&device::open(settings.model.device, 0)?)?;
     let limit = settings.train.memory_limit.as_ref().map_or_else(|| memory.limit(None), |limit| limit.bytes);
     let mut recipes = Recipe::all();
     let chosen = recipes.iter().position(|recipe| recipe.memory() <= limit).unwrap_or(recipes.len() - 1);
@@ -120,35 +115,6 @@ fn prompt_for(fields: &[String]) -> String {
         }
         _ => "Read this document. Answer in JSON.".into(),
     }
-}
-
-/// An input's path starts at the working directory on the command line, but at `folder` in its config.
-fn in_file(key: &str, value: Value, folder: &Path) -> Result<Value> {
-    match value {
-        _ if Kind::of(key) != Kind::InputPath => Ok(value),
-        Value::Array(paths) => {
-            paths.into_iter().map(|path| in_file(key, path, folder)).collect::<Result<Vec<_>>>().map(Value::from)
-        }
-        Value::String(path) if !((key == "model.id" && Source::is_hub_id(&path)) || is_keyword(key, &path)) => {
-            let path = std::path::absolute(path)?;
-            let path = path.strip_prefix(std::path::absolute(folder)?).unwrap_or(&path);
-            Ok(if path.as_os_str().is_empty() { "." } else { path.to_str().context("the path is not UTF-8")? }.into())
-        }
-        other => Ok(other),
-    }
-}
-
-fn as_toml(keys: &Table) -> String {
-    let mut text =
-        "# Written by `vlft init`. `vlft check` shows what the model will see, and plans the memory.\n".to_owned();
-    for section in SECTIONS {
-        let own = keys.iter().filter_map(|(key, value)| Some((key.strip_prefix(section)?.strip_prefix('.')?, value)));
-        let lines = String::from_iter(own.map(|(key, value)| format!("{key} = {value}\n")));
-        if !lines.is_empty() {
-            text += &format!("\n[{section}]\n{lines}");
-        }
-    }
-    text
 }
 
 impl fmt::Display for Project {

@@ -148,13 +148,13 @@ impl Data {
 
     fn split_by_content(&mut self, settings: &Settings, trained_on: &Digests) {
         (self.train, self.validation) =
-            self.file.split(settings.data.validation_split, settings.train.seed, trained_on);
+            self.file.split(settings.data.validation_split, settings.split_seed(), trained_on);
     }
 
     fn split_by_line(&mut self, settings: &Settings) {
         if settings.data.validation.is_none() {
             (self.train, self.validation) =
-                self.file.split_by_line(settings.data.validation_split, settings.train.seed);
+                self.file.split_by_line(settings.data.validation_split, settings.split_seed());
         }
     }
 
@@ -165,7 +165,7 @@ impl Data {
             let lengths = (1..=self.file.len()).rev().take(MOST_ADDED);
             let prefixes = lengths.map(|length| Dataset::from_iter(self.file.examples[..length].to_vec()));
             let splits =
-                prefixes.map(|prefix| prefix.split_by_line(settings.data.validation_split, settings.train.seed));
+                prefixes.map(|prefix| prefix.split_by_line(settings.data.validation_split, settings.split_seed()));
             let found =
                 splits.filter(|_| settings.data.validation.is_none()).find(|(_, rest)| rest.digest() == held_out);
             let has_same_validation = settings.data.validation.is_some() && self.validation.digest() == held_out;

@@ -242,6 +242,17 @@ impl Data {
         Dataset::from_iter(self.examples().cloned()).warn_of_boxes(&self.processor)
     }
 
+    /// `data.augment`, or 0 with a warning where moving the images would make the labels wrong. One example decides for
+    /// all, as the others may write their coordinates in a way that is not recognized.
+    pub(crate) fn augmented_copies(&self, settings: &DataSettings) -> u32 {
+        let with_coordinates = self.train.examples.iter().find(|example| example.may_have_coordinates());
+        let Some(Example { place, .. }) = with_coordinates.filter(|_| settings.augment > 0).map(Arc::as_ref) else {
+            return settings.augment;
+        };
+        log::warn!("data.augment is off, as {place} seems to have coordinates, which a moved image would not match");
+        0
+    }
+
     /// Shrinks the images of the examples that are too long, if that is allowed. Returns those that still are.
     fn fit(&mut self, max_length: usize) -> Result<Vec<(Arc<Example>, Size)>> {
         let mut fits = self.fit_each(max_length)?;

@@ -5,10 +5,21 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vlft_data::PlacedTile;
 use vlft_ops::{Engine, Var};
 use vlft_weights::files;
+
+/// Of the files in a shared folder. A run deletes only those without it.
+const SHARED_EXTENSION: &str = ".features";
+
+/// Where a cache has its files.
+pub(crate) enum Folder {
+    /// The run's own, for what does not fit in memory.
+    Own(PathBuf),
+    /// `train.feature_cache`, which gets all features, for later runs.
+    Shared(PathBuf),
+}
 
 pub(crate) struct FeatureCache {
     /// The number of feature matrices for each tile, and their width. A matrix is [the tile's tokens, width].
@@ -23,27 +34,48 @@ pub(crate) struct FeatureCache {
 
 struct Disk {
     folder: PathBuf,
+    is_shared: bool,
     /// A hash of all that features depend on, apart from the image and its size. It is part of each file's name.
     context: blake3::Hash,
 }
 
 impl FeatureCache {
     /// `context` names the weights, the preprocessing and the arithmetic. Files from another context are never read.
-    pub(crate) fn new(context: &str, shape: [usize; 2], memory_bytes: usize, folder: PathBuf, ranks: usize) -> Self {
-        // Half of the free space, which leaves room for checkpoints. All ranks may be on one disk.
-        let free = folder.parent().and_then(|output| rustix::fs::statvfs(output).ok());
-        let free_disk = free.map(|free| (free.f_bavail * free.f_frsize / 2) as usize / ranks);
-        let disk = Some(Disk { folder, context: blake3::hash(context.as_bytes()) });
-        Self { disk, free_disk, ..Self::in_memory(shape, memory_bytes) }
+    pub(crate) fn new(
+        context: &str,
+        shape: [usize; 2],
+        memory_bytes: usize,
+        folder: Folder,
+        ranks: usize,
+    ) -> Result<Self> {
+        let (folder, is_shared) = match folder {
+            Folder::Own(folder) => (folder, false),
+            Folder::Shared(folder) => (folder, true),
+        };
+        if is_shared {
+            files::create_folder(&folder).context("train.feature_cache")?;
+        }
+        // Half of the space that is free without the cache, which leaves room for checkpoints. Ranks may share a disk.
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        let used: u64 = entries.flat_map(|entry| entry.metadata()).map(|file| file.len()).sum();
+        let free = folder.ancestors().take(2).find_map(|place| rustix::fs::statvfs(place).ok());
+        let free_disk = free.map(|free| ((free.f_bavail * free.f_frsize).saturating_sub(used) / 2) as usize / ranks);
+        let disk = Some(Disk { folder, is_shared, context: blake3::hash(context.as_bytes()) });
+        Ok(Self { disk, free_disk, ..Self::in_memory(shape, memory_bytes) })
     }
 
     pub(crate) fn in_memory(shape: [usize; 2], bytes: usize) -> Self {
         Self { shape, memory: HashMap::new(), free_memory: bytes, disk: None, free_disk: None }
     }
 
-    /// Whether `name` is the name of a cache file.
+    /// Whether `name` is that of a file in a run's own folder.
     pub(crate) fn owns(name: &str) -> bool {
         blake3::Hash::from_hex(name).is_ok()
+    }
+
+    /// Whether `name` is that of a file in a shared folder.
+    pub(crate) fn owns_shared(name: &str) -> bool {
+        name.strip_suffix(SHARED_EXTENSION).is_some_and(Self::owns)
     }
 
     pub(super) fn clear_memory(&mut self) {
@@ -51,8 +83,9 @@ impl FeatureCache {
     }
 
     fn path(&self, tile: &PlacedTile) -> Option<PathBuf> {
-        let Disk { folder, context } = self.disk.as_ref()?;
-        Some(folder.join(blake3::keyed_hash(context.as_bytes(), &tile.image_key()).to_hex().as_str()))
+        let Disk { folder, is_shared, context } = self.disk.as_ref()?;
+        let extension = if *is_shared { SHARED_EXTENSION } else { "" };
+        Some(folder.join(format!("{}{extension}", blake3::keyed_hash(context.as_bytes(), &tile.image_key()))))
     }
 
     pub(super) fn contains(&self, tile: &PlacedTile) -> bool {
@@ -74,24 +107,28 @@ impl FeatureCache {
         tiles.iter().map(|tile| (0..levels).map(|_| matrix(tile)).collect()).collect::<Result<_>>().map(Some)
     }
 
-    /// A file is a checksum and the values. One that a crash left incomplete counts as absent.
+    /// A file is a checksum and the values. One that a crash left incomplete, or that another run is writing, counts as
+    /// absent.
     fn read(&self, tile: &PlacedTile) -> Option<Vec<f32>> {
         let bytes = fs::read(self.path(tile)?).ok()?;
         let (checksum, values) = bytes.split_first_chunk::<32>()?;
         (blake3::hash(values) == *checksum).then(|| bytemuck::pod_collect_to_vec(values))
     }
 
-    /// Features that do not fit in memory go to the disk, but only if the image `recurs` later in the run.
+    /// A shared folder gets all features. The run's own gets those that do not fit in memory, if the image `recurs`.
     pub(super) fn insert(&mut self, tile: &PlacedTile, features: &[Vec<Var>], recurs: bool) -> Result<()> {
         let bytes = features.iter().flatten().map(|var| var.value().elem_count() * size_of::<f32>()).sum();
         let values = || {
             let matrices = features.iter().flatten().map(Var::to_vec);
             anyhow::Ok(matrices.collect::<Result<Vec<_>, _>>()?.concat())
         };
-        if let Some(memory) = self.free_memory.checked_sub(bytes) {
-            self.free_memory = memory;
+        let fits = bytes <= self.free_memory;
+        if fits {
+            self.free_memory -= bytes;
             self.memory.insert(tile.image_key(), values()?);
-        } else if let Some((free, path)) = self.free_disk.filter(|_| recurs).zip(self.path(tile)) {
+        }
+        let is_wanted = (recurs && !fits) || self.disk.as_ref().is_some_and(|disk| disk.is_shared);
+        if let Some((free, path)) = self.free_disk.filter(|_| is_wanted).zip(self.path(tile)) {
             let values = values()?;
             self.free_disk = free.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.free_disk.is_none() {
@@ -121,8 +158,9 @@ mod tests {
     #[test]
     fn all_ranks_together_leave_half_of_the_disk() {
         let output = tempfile::tempdir().unwrap();
-        let [alone, among_four] =
-            [1, 4].map(|ranks| FeatureCache::new("", [1, 1], 0, output.path().join("a"), ranks).free_disk.unwrap());
+        let [alone, among_four] = [1, 4].map(|ranks| {
+            FeatureCache::new("", [1, 1], 0, Folder::Own(output.path().join("a")), ranks).unwrap().free_disk.unwrap()
+        });
         assert!(among_four < alone / 3);
     }
 
@@ -130,14 +168,17 @@ mod tests {
     fn what_does_not_fit_in_memory_is_read_back_from_the_disk_if_it_is_whole_and_of_this_context() {
         let output = tempfile::tempdir().unwrap();
         let engine = Engine::cpu();
-        let open = |context| FeatureCache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, output.path().join("cache"), 1);
+        let open = |context| {
+            FeatureCache::new(context, [2, 3], 2 * 2 * 2 * 3 * 4, Folder::Own(output.path().join("cache")), 1).unwrap()
+        };
         let image = |number| ImageFile {
             path: Path::new("a.png").into(),
             size: [1, 1],
             digest: [number; 32],
             origin: Default::default(),
         };
-        let tile = |number, index| PlacedTile { start: 0, grid: [1, 2], image: image(number), image_size: 64, index };
+        let tile =
+            |number, index| PlacedTile { start: 0, grid: [1, 2], image: image(number), image_size: 64, copy: 0, index };
         let values = |number: u8| Vec::from_iter((0..24).map(|index| f32::from(number * 24 + index)));
         let found = |cache: &FeatureCache, number| {
             let tiles = [0, 1].map(|index| tile(number, index));

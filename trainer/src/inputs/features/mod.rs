@@ -10,7 +10,7 @@ use vlft_data::{MicroBatch, PlacedTile, Processor, Sequence, random};
 use vlft_models::{KeyedTile, Model, Pass};
 use vlft_ops::Var;
 
-pub(crate) use cache::FeatureCache;
+pub(crate) use cache::{FeatureCache, Folder};
 use prefetch::Prefetcher;
 pub(crate) use prefetch::images_ahead;
 
