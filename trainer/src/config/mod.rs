@@ -9,6 +9,8 @@ mod write;
 
 pub(crate) use keys::{Kind, Scope};
 pub use load::Config;
-pub(crate) use sections::{DataSettings, GenerateSettings, LoraSettings, ModelSettings, Settings, TrainSettings};
+pub(crate) use sections::{
+    DataSettings, GenerateSettings, LoraSettings, ModelSettings, Settings, TrainSettings, in_message,
+};
 pub(crate) use values::{Device, OneOrMany, Parallel, Precision, Quantize, Schedule, SchemaSource, Select, When};
 pub(crate) use write::as_toml;

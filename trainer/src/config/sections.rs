@@ -35,9 +35,13 @@ impl Settings {
 
     /// Every key with its value as a message shows it.
     pub(crate) fn as_text(&self) -> impl Iterator<Item = (String, String)> {
-        let text = |value: serde_json::Value| if value.is_null() { "not set".into() } else { value.to_string() };
-        self.flattened().into_iter().map(move |(key, value)| (key, text(value)))
+        self.flattened().into_iter().map(|(key, value)| (key, in_message(&value)))
     }
+}
+
+/// A key's value as a message shows it.
+pub(crate) fn in_message(value: &serde_json::Value) -> String {
+    if value.is_null() { "not set".into() } else { value.to_string() }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

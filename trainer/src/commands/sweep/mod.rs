@@ -109,7 +109,7 @@ impl Sweep {
                     ranking.add_failure(trial, &error);
                 }
             }
-            ranking.write_page(ranking.is_complete());
+            ranking.write_page(false);
         }
         if ranking.is_complete() {
             self.own_cache.iter().try_for_each(|folder| run::remove_shared_cache(folder))?;

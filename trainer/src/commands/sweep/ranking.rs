@@ -127,7 +127,7 @@ impl Ranking {
     }
 
     /// A failure to write the page is only a warning, as it is no reason to end a sweep.
-    pub(super) fn write_page(&self, has_ended: bool) {
+    pub(super) fn write_page(&self, is_stopped: bool) {
         let shown = |values: &Map<String, Value>| {
             Map::from_iter(values.iter().map(|(key, value)| (key.clone(), shareable(key, value.clone()))))
         };
@@ -144,7 +144,7 @@ impl Ranking {
         let page = SweepPage {
             status: if self.is_complete() {
                 "finished"
-            } else if has_ended {
+            } else if is_stopped {
                 "stopped"
             } else {
                 "running"
@@ -167,8 +167,9 @@ impl fmt::Display for Ranking {
         let cells = |run: &Ranked| Vec::from_iter(run.values.values().map(as_text).chain(run.score_cells()));
         let table = Vec::from_iter([header].into_iter().chain(self.runs.iter().map(cells)));
         let width = |column: usize| table.iter().flat_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+        let widths = Vec::from_iter((0..table.iter().map(Vec::len).max().unwrap_or(0)).flat_map(width));
         for row in table.iter().filter(|_| !self.runs.is_empty()) {
-            let padded = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0)));
+            let padded = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}"));
             writeln!(out, "{}", Vec::from_iter(padded).join("  ").trim_end())?;
         }
         for Failed { values, error, .. } in &self.failed {

@@ -10,7 +10,7 @@ use vlft_data::Dataset;
 use vlft_weights::files;
 
 use super::grid;
-use crate::config::{Config, Scope};
+use crate::config::{Config, Scope, in_message};
 use crate::run::resume::{self, Start};
 use crate::run::{self, Output};
 
@@ -56,10 +56,9 @@ impl Trial {
         let now = serde_json::to_value(&self.keys)?;
         let keys = BTreeSet::from_iter([&earlier, &now].into_iter().flat_map(Value::as_object).flat_map(Map::keys));
         let matters = |key: &&String| Scope::of(key) != Scope::Machine || COMPARED_PATHS.contains(&key.as_str());
-        let shown = |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
         let changed = keys.into_iter().filter(matters).filter(|&key| earlier[key] != now[key]);
         let changes = Vec::from_iter(
-            changed.map(|key| format!("{key} was {} and is now {}", shown(&earlier[key]), shown(&now[key]))),
+            changed.map(|key| format!("{key} was {} and is now {}", in_message(&earlier[key]), in_message(&now[key]))),
         );
         ensure!(
             changes.is_empty(),

@@ -118,18 +118,14 @@ impl FeatureCache {
     /// A shared folder gets all features. The run's own gets those that do not fit in memory, if the image `recurs`.
     pub(super) fn insert(&mut self, tile: &PlacedTile, features: &[Vec<Var>], recurs: bool) -> Result<()> {
         let bytes = features.iter().flatten().map(|var| var.value().elem_count() * size_of::<f32>()).sum();
-        let values = || {
-            let matrices = features.iter().flatten().map(Var::to_vec);
-            anyhow::Ok(matrices.collect::<Result<Vec<_>, _>>()?.concat())
-        };
         let fits = bytes <= self.free_memory;
-        if fits {
-            self.free_memory -= bytes;
-            self.memory.insert(tile.image_key(), values()?);
-        }
         let is_wanted = (recurs && !fits) || self.disk.as_ref().is_some_and(|disk| disk.is_shared);
-        if let Some((free, path)) = self.free_disk.filter(|_| is_wanted).zip(self.path(tile)) {
-            let values = values()?;
+        let file = self.free_disk.filter(|_| is_wanted).zip(self.path(tile));
+        if !fits && file.is_none() {
+            return Ok(());
+        }
+        let values = features.iter().flatten().map(Var::to_vec).collect::<Result<Vec<_>, _>>()?.concat();
+        if let Some((free, path)) = file {
             self.free_disk = free.checked_sub(bytes).filter(|_| write(&path, &values));
             if self.free_disk.is_none() {
                 let folder = path.parent().unwrap_or(&path).display();
@@ -138,6 +134,10 @@ impl FeatureCache {
                     "{folder} can take no more vision features; the rest are computed again in each epoch"
                 );
             }
+        }
+        if fits {
+            self.free_memory -= bytes;
+            self.memory.insert(tile.image_key(), values);
         }
         Ok(())
     }
