@@ -122,7 +122,7 @@ impl Config {
         self.folder.as_deref()
     }
 
-    pub(super) fn is_given(&self, key: &str) -> bool {
+    pub(crate) fn is_given(&self, key: &str) -> bool {
         self.given.contains(key)
     }
 

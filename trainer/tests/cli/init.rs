@@ -36,22 +36,23 @@ fn with_sheet() -> Job {
 #[test]
 fn the_config_has_a_prompt_an_image_size_and_the_largest_model_that_fits() {
     let job = with_sheet();
-    for (memory, model, key, size) in [
-        ("1GiB", "SmolVLM-256M", "longest_edge", 1536),
-        ("4GiB", "SmolVLM-256M", "longest_edge", 1536),
-        ("16GiB", "Qwen3-VL-8B", "max_pixels", 1 << 20),
-        ("115GiB", "Qwen3.5-35B", "max_pixels", 1 << 20),
+    for (memory, model, family, key, size) in [
+        ("1GiB", "SmolVLM-256M", "smolvlm", "longest_edge", 1536),
+        ("4GiB", "SmolVLM-256M", "smolvlm", "longest_edge", 1536),
+        ("16GiB", "Qwen3-VL-8B", "qwen3-vl", "max_pixels", 1 << 20),
+        ("115GiB", "Qwen3.5-35B", "qwen3.5-moe", "max_pixels", 1 << 20),
     ] {
         let (shown, config) = init(&job, "labels/sheet.csv", &[&format!("train.memory_limit={memory}")]);
         assert_mentions(&shown, &["layout: CSV", "fields: vendor, date, total", "examples: 2, with 2 images", model]);
         assert_eq!(shown.contains("may not fit"), memory == "1GiB");
+        assert_eq!(shown.contains("untuned"), model != "SmolVLM-256M");
         assert_mentions(config["model"]["id"].as_str().unwrap(), &[model]);
         assert_eq!(config["data"][key].as_integer(), Some(size));
         let prompt = "Read this document. Answer in JSON, with vendor, date and total.";
         assert_eq!(config["data"]["prompt"].as_str(), Some(prompt));
 
         // All its keys are valid, and its path leads to the data from anywhere.
-        let tiny = golden(if key == "max_pixels" { "models/qwen3-vl" } else { "models/smolvlm" });
+        let tiny = golden(&format!("models/{family}"));
         let overrides = [&format!("model.id={}", tiny.display()), &format!("data.{key}=64"), "data.validation_split=0"];
         let report = Job::with_config(job.path("new/invoice.toml")).set(&overrides).json("check");
         assert_eq!(report["train_examples"], 2);

@@ -1,5 +1,6 @@
 //! Starts a project: on the sample invoices, or on the user's own labels.
 
+mod image_size;
 mod own_data;
 mod recipes;
 mod sample;

@@ -9,6 +9,7 @@ use vlft_data::{Dataset, Description, Survey};
 use vlft_weights::{files, human_bytes};
 
 use super::CONFIG;
+use super::image_size::ImageSize;
 use super::recipes::Recipe;
 use crate::config::{Config, Settings, as_toml};
 use crate::hardware::device;
@@ -27,6 +28,22 @@ pub struct Project {
     facts: Vec<(&'static str, String)>,
 }
 
+/// What the config will be trained on.
+#[derive(Clone, Copy)]
+struct Machine {
+    /// In bytes.
+    limit: usize,
+    has_gpu: bool,
+}
+
+impl Machine {
+    fn of(settings: &Settings) -> Result<Self> {
+        let memory = MemoryBudget::of(&device::open(settings.model.device, 0)?)?;
+        let limit = settings.train.memory_limit.as_ref().map_or_else(|| memory.limit(None), |limit| limit.bytes);
+        Ok(Self { limit, has_gpu: memory.has_gpu() })
+    }
+}
+
 /// Writes `invoice.toml` into `folder`. `overrides` are as for [`Config::load`], and are kept in the file.
 pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result<Project> {
     let path = folder.join(CONFIG);
@@ -42,35 +59,47 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         log::warn!("correct these records before you train, or set data.skip_bad_records = true:{faults}");
     }
 
+    let machine = Machine::of(settings)?;
     let names_model = overrides.iter().any(|text| text.split('=').next().is_some_and(|key| key.trim() == "model.id"));
     let (recipe, model) = match names_model {
         true => (Recipe::all().into_iter().find(|recipe| recipe.id == settings.model.id), settings.model.id.clone()),
-        false => largest_recipe(settings).map(|(recipe, reason)| (Some(recipe), reason))?,
+        false => {
+            let (recipe, reason) = largest_recipe(machine);
+            (Some(recipe), reason)
+        }
     };
-    let mut keys = chosen_keys(&survey, recipe, settings);
+    let is_size_open = settings.data.image_sizes().iter().all(|(_, size)| size.is_none());
+    let size = recipe.as_ref().filter(|_| is_size_open).and_then(|recipe| {
+        // Activations grow no faster than the tokens, so twice the memory holds twice the length. A CPU is too slow.
+        recipe.image_size.suited_to(&survey.image_sizes, machine.has_gpu && machine.limit >= 2 * recipe.memory())
+    });
+    let is_tuned = recipe.as_ref().is_some_and(|recipe| recipe.is_tuned);
+    let mut keys = chosen_keys(&survey, recipe, size.as_ref(), &given);
     keys.extend(given.given_keys(Some(folder))?.into_iter().filter(|(key, _)| names_model || key != "model.id"));
     files::create_folder(folder)?;
     files::write(&path, as_toml(HEADING, &keys).as_bytes())?;
 
     let Description { layout, fields, image_paths } = survey.description;
     let prompt = keys.get("data.prompt").map_or("each record has its own".into(), Value::to_string);
+    let shrunk =
+        size.filter(|size| size.shrunk > 0).map(|size| format!(", which shrinks {} of the images", size.shrunk));
     let size = ["data.max_pixels", "data.longest_edge"].into_iter().find_map(|key| Some((key, keys.get(key)?)));
+    let size = size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"));
     let facts = vec![
         ("layout", layout),
         ("fields", fields.join(", ")),
         ("image paths", image_paths),
         ("examples", format!("{}, with {} images", survey.examples, survey.image_sizes.len())),
         ("prompt", prompt),
-        ("image size", size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"))),
+        ("image size", size + &shrunk.unwrap_or_default()),
         ("model", model),
+        ("recipe", if is_tuned { "" } else { "untuned for this model; `vlft sweep` compares other values" }.into()),
     ];
     Ok(Project { config: path, facts })
 }
 
 /// The largest known model that fits, or else the smallest, with the words that say so.
-fn largest_recipe(settings: &Settings) -> Result<(Recipe, String)> {
-    let memory = MemoryBudget::of(&device::open(settings.model.device, 0)?)?;
-    let limit = settings.train.memory_limit.as_ref().map_or_else(|| memory.limit(None), |limit| limit.bytes);
+fn largest_recipe(Machine { limit, has_gpu }: Machine) -> (Recipe, String) {
     let mut recipes = Recipe::all();
     let chosen = recipes.iter().position(|recipe| recipe.memory() <= limit).unwrap_or(recipes.len() - 1);
     let smaller = Vec::from_iter(recipes.drain(chosen + 1..).map(|recipe| recipe.id));
@@ -79,26 +108,29 @@ fn largest_recipe(settings: &Settings) -> Result<(Recipe, String)> {
         if recipe.memory() <= limit { "the largest known one for" } else { "the smallest known one; it may not fit" };
     let mut words = format!("{}, {verdict} {}", recipe.id, human_bytes(limit as u64));
     if !smaller.is_empty() {
-        let pace = if memory.has_gpu() { "" } else { "Without a GPU it is slow. " };
+        let pace = if has_gpu { "" } else { "Without a GPU it is slow. " };
         words += &format!("\n  {pace}Quicker ones, for init's --set model.id=ID: {}", smaller.join(", "));
     }
-    Ok((recipe, words))
+    (recipe, words)
 }
 
 /// By `section.key`. A model without a recipe keeps the defaults, and its own image size.
-fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, given: &Settings) -> Table {
+fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, size: Option<&ImageSize>, given: &Config) -> Table {
     let mut keys = Table::new();
     if survey.needs_prompt {
         keys.insert("data.prompt".into(), prompt_for(&survey.description.fields).into());
     }
-    let Some(Recipe { id, image_size, lora, train, .. }) = recipe else { return keys };
+    let Some(Recipe { id, lora, train, .. }) = recipe else { return keys };
     keys.insert("model.id".into(), id.into());
-    let is_size_open = given.data.image_sizes().iter().all(|(_, size)| size.is_none());
-    if let Some((key, size)) = image_size.suited_to(&survey.image_sizes).filter(|_| is_size_open) {
-        keys.insert(format!("data.{key}"), size.into());
+    if let Some(size) = size {
+        keys.insert(format!("data.{}", size.key), size.value.into());
+        let mut max_length = given.settings().data.max_length as i64;
+        if size.doubles_length && !given.is_given("data.max_length") {
+            max_length *= 2;
+            keys.insert("data.max_length".into(), max_length.into());
+        }
         // Beside a fixed size, this key makes a long document shrink, which would otherwise be refused.
-        let max_image_tokens = (given.data.max_length / 4 * 3).max(1) as i64;
-        keys.insert("data.max_image_tokens".into(), max_image_tokens.into());
+        keys.insert("data.max_image_tokens".into(), (max_length / 4 * 3).max(1).into());
     }
     for (section, table) in [("lora", lora), ("train", train)] {
         keys.extend(table.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)));
