@@ -60,6 +60,19 @@ fn the_config_has_a_prompt_an_image_size_and_the_largest_model_that_fits() {
 }
 
 #[test]
+fn a_named_model_needs_its_device_only_for_large_scans() {
+    let job = with_sheet();
+    let model = "model.id=Qwen/Qwen3-VL-2B-Instruct";
+    let (_, config) = init(&job, "labels/sheet.csv", &[model, "model.device=cuda:99"]);
+    assert_eq!(config["data"]["max_pixels"].as_integer(), Some(1 << 20));
+
+    RgbImage::new(1654, 2339).save(job.path("labels/b.png")).unwrap();
+    let (shown, config) = init(&job, "labels/sheet.csv", &[model, "model.device=cpu"]);
+    assert_mentions(&shown, &["max_pixels = 2097152, which shrinks 1 of"]);
+    assert!(config["data"].get("max_length").is_none());
+}
+
+#[test]
 fn every_layout_gives_a_config_that_check_accepts() {
     let job = Job::case("qwen3-vl").with_model_copy("qwen3-vl");
     for case in ["workbook", "label-file-per-image", "label-studio-export", "arrow-folder", "turn-pairs"] {

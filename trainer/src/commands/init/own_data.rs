@@ -59,20 +59,13 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         log::warn!("correct these records before you train, or set data.skip_bad_records = true:{faults}");
     }
 
-    let machine = Machine::of(settings)?;
     let names_model = overrides.iter().any(|text| text.split('=').next().is_some_and(|key| key.trim() == "model.id"));
-    let (recipe, model) = match names_model {
-        true => (Recipe::all().into_iter().find(|recipe| recipe.id == settings.model.id), settings.model.id.clone()),
-        false => {
-            let (recipe, reason) = largest_recipe(machine);
-            (Some(recipe), reason)
-        }
+    let machine = (!names_model).then(|| Machine::of(settings)).transpose()?;
+    let (recipe, model) = match machine.map(largest_recipe) {
+        Some((recipe, reason)) => (Some(recipe), reason),
+        None => (Recipe::all().into_iter().find(|recipe| recipe.id == settings.model.id), settings.model.id.clone()),
     };
-    let is_size_open = settings.data.image_sizes().iter().all(|(_, size)| size.is_none());
-    let size = recipe.as_ref().filter(|_| is_size_open).and_then(|recipe| {
-        // Activations grow no faster than the tokens, so twice the memory holds twice the length. A CPU is too slow.
-        recipe.image_size.suited_to(&survey.image_sizes, machine.has_gpu && machine.limit >= 2 * recipe.memory())
-    });
+    let size = recipe.as_ref().map_or(Ok(None), |recipe| image_size(&survey, recipe, settings, machine))?;
     let is_tuned = recipe.as_ref().is_some_and(|recipe| recipe.is_tuned);
     let mut keys = chosen_keys(&survey, recipe, size.as_ref(), &given);
     keys.extend(given.given_keys(Some(folder))?.into_iter().filter(|(key, _)| names_model || key != "model.id"));
@@ -112,6 +105,25 @@ fn largest_recipe(Machine { limit, has_gpu }: Machine) -> (Recipe, String) {
         words += &format!("\n  {pace}Quicker ones, for init's --set model.id=ID: {}", smaller.join(", "));
     }
     (recipe, words)
+}
+
+/// `None` if the user gave a size. Without `machine`, it opens the device only if the size depends on that.
+fn image_size(
+    survey: &Survey,
+    recipe: &Recipe,
+    given: &Settings,
+    machine: Option<Machine>,
+) -> Result<Option<ImageSize>> {
+    let is_open = given.data.image_sizes().iter().all(|(_, size)| size.is_none());
+    let suited = |can_double_length| recipe.image_size.suited_to(&survey.image_sizes, can_double_length);
+    match suited(true).filter(|_| is_open) {
+        Some(size) if size.doubles_length => {
+            let Machine { limit, has_gpu } = machine.map_or_else(|| Machine::of(given), Ok)?;
+            // Activations grow no faster than the tokens, so twice the memory holds twice the length. A CPU is too slow.
+            Ok(if has_gpu && limit >= 2 * recipe.memory() { Some(size) } else { suited(false) })
+        }
+        size => Ok(size),
+    }
 }
 
 /// By `section.key`. A model without a recipe keeps the defaults, and its own image size.
