@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::ImageFile;
+use crate::image::Crop;
+use crate::{ImageFile, Variant};
 
 /// Tokens that attend to each other.
 #[derive(Clone, Default)]
@@ -25,8 +26,7 @@ pub struct PlacedTile {
     pub image: ImageFile,
     /// The value of the family's size key that the image is shown at.
     pub image_size: u32,
-    /// 0 for the image itself, or else which of its augmented copies is shown.
-    pub copy: u32,
+    pub variant: Variant,
     pub index: usize,
 }
 
@@ -42,6 +42,11 @@ impl Sequence {
         self.tiles.chunk_by(|_, next| next.index > 0)
     }
 
+    pub fn with_variant(mut self, variant: Variant) -> Self {
+        self.tiles.iter_mut().for_each(|tile| tile.variant = variant);
+        self
+    }
+
     /// The positions from the one that predicts the first supervised token to the end. The loss needs no others.
     pub fn tail(&self) -> Range<usize> {
         self.supervised[0] - 1..self.ids.len()
@@ -53,11 +58,17 @@ impl PlacedTile {
         self.grid[0] * self.grid[1]
     }
 
-    /// The hash of the image, its size and its copy. One image may be in a long example and in a short one, at two sizes.
+    /// The hash of the image, its size, variant and crop. One image may be in a long example and in a short one, at two
+    /// sizes. `predict`'s stored journals have the key of a whole original.
     pub fn image_key(&self) -> [u8; 32] {
-        let version = [self.image_size, self.copy].map(u32::to_le_bytes);
-        // `predict`'s stored journals have the key of an image itself.
-        blake3::keyed_hash(&self.image.digest, version[..if self.copy == 0 { 1 } else { 2 }].as_flattened()).into()
+        let mut words = vec![self.image_size];
+        match self.variant {
+            Variant::Original => {}
+            Variant::Copy(copy) => words.push(copy),
+            Variant::View(view) => words.extend([0, view]),
+        }
+        words.extend(self.image.crop.into_iter().flat_map(|Crop { corner, size }| [corner, size]).flatten());
+        blake3::keyed_hash(&self.image.digest, bytemuck::cast_slice(&words)).into()
     }
 }
 

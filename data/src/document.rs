@@ -59,7 +59,8 @@ impl Document {
     /// Asks about all of `images` at once, as training asks `data.prompt`.
     pub fn of_images(place: &str, images: &[PathBuf], request: &Request, processor: &Processor) -> Result<Self> {
         let prompt = request.prompt.as_ref().context("there is no question to ask; set data.prompt")?;
-        let files = images.iter().map(|path| ImageFile::pages(path)).collect::<Result<Vec<_>>>()?;
+        let open = |path: &PathBuf| ImageFile::trimmed(ImageFile::pages(path)?, processor.trims_margins);
+        let files = images.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut messages = layout::question(request.system.as_deref(), prompt, files.len());
         messages.push(Message::placeholder());
         Self::new(place, messages, &files, &SpillFile::new()?, processor).with_context(|| place.to_owned())
@@ -89,7 +90,12 @@ impl Document {
         messages.push(Message::placeholder());
         conversation::check(&messages, images.len())?;
         let spill_file = SpillFile::new()?;
-        let open = |(bytes, number)| ImageFile::spill(&format!("image {number}"), bytes, &spill_file);
+        let open = |(bytes, number)| {
+            ImageFile::trimmed(
+                ImageFile::spill(&format!("image {number}"), bytes, &spill_file)?,
+                processor.trims_margins,
+            )
+        };
         let files = images.into_iter().zip(1..).map(open).collect::<Result<Vec<_>>>()?;
         Self::new("the request", messages, &files, &spill_file, processor)
     }

@@ -29,7 +29,11 @@ impl Example {
         let texts = Texts::spill(&messages, spill_file)?;
         expand_pages(&mut messages, &Vec::from_iter(files.iter().map(Vec::len)))?;
         let tokens = Tokens::spill(&tokenize(messages)?, spill_file)?;
-        Ok(Self { place: place.to_owned(), images: files.concat(), tokens, texts })
+        let mut images = files.concat();
+        if texts.may_have_coordinates {
+            images.iter_mut().for_each(|image| image.crop = None);
+        }
+        Ok(Self { place: place.to_owned(), images, tokens, texts })
     }
 
     /// The prompt and the system message, where the example has only one question.

@@ -47,7 +47,7 @@ pub use dataset::{Dataset, Description, Digests, Documents, Faults, Survey};
 pub use document::{ChatMessage, ChatPart, Document};
 pub use example::Example;
 pub use grounding::{Coordinates, Grounding};
-pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile};
+pub use image::{ImageFile, ImageProcessor, Piece, SizeLimit, Tile, Variant};
 pub use image_budget::{ImageBudget, OwnImageSizes, images_key};
 pub use options::{ReadOptions, Request};
 pub use processor::{Processor, Question};

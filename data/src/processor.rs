@@ -9,14 +9,13 @@ use vlft_weights::files;
 
 use crate::conversation::{Message, Part, Role};
 use crate::example::TokenizedSequence;
-use crate::image::varied;
 use crate::limits::PIXELS;
 use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
 use crate::{
     Coordinates, Example, Grounding, ImageBudget, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit,
-    Tile, images_key, random,
+    Tile, Variant, images_key,
 };
 
 const NOT_THINKING: &str =
@@ -34,6 +33,8 @@ pub struct Processor {
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
     pub image_size: u32,
     pub image_budget: ImageBudget,
+    /// `data.trim_margins`. It must be set before images are opened, and can be turned off at any time.
+    pub trims_margins: bool,
 }
 
 /// An example's last turn, for generation. Earlier answers are part of the prompt.
@@ -74,6 +75,7 @@ impl Processor {
             vocabulary,
             image_size,
             image_budget: ImageBudget::default(),
+            trims_margins: false,
         })
     }
 
@@ -126,7 +128,11 @@ impl Processor {
     }
 
     fn layout(&self, image: &ImageFile, size: u32) -> Result<Vec<Piece>> {
-        self.images.layout(image.size, size).with_context(|| image.path.display().to_string())
+        self.images.layout(self.as_shown(image).cropped_size(), size).with_context(|| image.path.display().to_string())
+    }
+
+    fn as_shown(&self, image: &ImageFile) -> ImageFile {
+        ImageFile { crop: image.crop.filter(|_| self.trims_margins), ..image.clone() }
     }
 
     /// Tokenizes a conversation. `files` has the pages of each of its image files.
@@ -240,7 +246,14 @@ impl Processor {
                 Piece::Text(text) => sequence.ids.extend(self.tokenizer.encode(&text, &mut TokenCache::default())?),
                 Piece::Tile(grid) => {
                     let start = sequence.ids.len();
-                    sequence.tiles.push(PlacedTile { start, grid, image: image.clone(), image_size, copy: 0, index });
+                    sequence.tiles.push(PlacedTile {
+                        start,
+                        grid,
+                        image: self.as_shown(image),
+                        image_size,
+                        variant: Variant::Original,
+                        index,
+                    });
                     sequence.ids.extend(std::iter::repeat_n(self.image_token, grid[0] * grid[1]));
                     index += 1;
                 }
@@ -277,15 +290,10 @@ impl Processor {
         Ok(self.images.layout([PIXELS.isqrt() as u32; 2], self.image_size)?.into_iter().filter_map(tokens).collect())
     }
 
-    /// Decodes an image, and cuts it into what the vision tower takes. See [`PlacedTile::copy`].
-    pub fn tiles(&self, image: &ImageFile, image_size: u32, copy: u32) -> Result<Vec<Tile>> {
-        let mut resized = self.images.resize(&image.decode()?, image_size)?;
-        if copy > 0 {
-            // Without the run's seed, so that runs can share the copies' features.
-            let key = image.digest.iter().fold(copy.into(), |key, &byte| random::hash(&[key, byte.into()]));
-            resized = varied(&resized, key)?;
-        }
-        self.images.tiles(&resized)
+    /// Decodes an image, and cuts it into what the vision tower takes.
+    pub fn tiles(&self, image: &ImageFile, image_size: u32, variant: Variant) -> Result<Vec<Tile>> {
+        let resized = self.images.resize(&image.decode_cropped()?, image_size)?;
+        self.images.tiles(&variant.of(resized, &image.digest)?)
     }
 
     /// The sequence as runs of text, each with whether it is supervised. Image tokens are shown as `token×count`.

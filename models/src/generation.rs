@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Context as _, Result, ensure};
 use vlft_data::{MicroBatch, Sequence};
-use vlft_ops::{Engine, Logits, RowIndex, Spans, Tape};
+use vlft_ops::{Engine, Logits, RowIndex, Spans, Tape, Var};
 
 use crate::language::ImageFeatures;
 use crate::layers::{Accepted, Cache, CacheEntries, Capacity, Context, HiddenStates, Pass, Sequences};
@@ -154,10 +154,14 @@ impl Generation<'_> {
         }
     }
 
-    /// For each row of the last layer's output, the logits of the token that follows.
-    pub fn logits(&self, states: HiddenStates) -> Result<Logits<'_>> {
-        let decoder = &self.model.network.decoder;
-        self.tape.logits(&decoder.final_norm(&self.tape, &states.x)?, decoder.lm_head()?)
+    /// The output head's input, for each row of the last layer's output.
+    pub fn final_norm(&self, states: HiddenStates) -> Result<Var> {
+        self.model.network.decoder.final_norm(&self.tape, &states.x)
+    }
+
+    /// For each row of [`Generation::final_norm`], the logits of the token that follows.
+    pub fn logits(&self, normed: &Var) -> Result<Logits<'_>> {
+        self.tape.logits(normed, self.model.network.decoder.lm_head()?)
     }
 
     fn take_accepted(&mut self) -> Result<Option<Accepted>> {

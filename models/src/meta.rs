@@ -143,7 +143,7 @@ impl MetaModel {
             usage.take_peak_bytes();
             let states = generation.decode(&inputs, states)?;
             let cache_bytes = usage.live_bytes();
-            stage.has_head.then(|| generation.logits(states)).transpose()?;
+            stage.has_head.then(|| generation.logits(&generation.final_norm(states)?)).transpose()?;
             anyhow::Ok([cache_bytes, usage.take_peak_bytes()])
         };
         let tokens = 2 + draft_tokens;

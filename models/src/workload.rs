@@ -48,10 +48,23 @@ impl Workload {
 
     /// One sequence of these sizes, for the meta engine. A pass's memory does not depend on where sequences end.
     pub(crate) fn placeholder_batch(self) -> MicroBatch {
-        let image = ImageFile { path: Path::new("").into(), size: [0; 2], digest: [0; 32], origin: Default::default() };
+        let image = ImageFile {
+            path: Path::new("").into(),
+            size: [0; 2],
+            digest: [0; 32],
+            origin: Default::default(),
+            crop: None,
+        };
         let tile = |start| {
             let tokens = self.tile_tokens.min(self.image_tokens - start);
-            PlacedTile { start, grid: [1, tokens], image: image.clone(), image_size: 0, copy: 0, index: 0 }
+            PlacedTile {
+                start,
+                grid: [1, tokens],
+                image: image.clone(),
+                image_size: 0,
+                variant: Default::default(),
+                index: 0,
+            }
         };
         let tiles = (0..self.image_tokens).step_by(self.tile_tokens.max(1)).map(tile).collect();
         let supervised = (self.tokens - self.tail_tokens + 1..self.tokens).take(self.supervised_tokens).collect();

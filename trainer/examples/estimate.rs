@@ -119,7 +119,7 @@ impl DryRun {
         let mut generation = self.model.generation(&self.engine, &self.model.whole(), capacity);
         let inputs = [Continuation { slot: generation.reserve(&prompt, 1).context("no slot")?, ids: vec![0] }];
         let states = generation.decode(&inputs, generation.embed(&inputs)?)?;
-        generation.logits(states)?.most_likely()?;
+        generation.logits(&generation.final_norm(states)?)?.most_likely()?;
         Ok((self.take_costs)())
     }
 }

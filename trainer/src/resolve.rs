@@ -49,6 +49,8 @@ impl ResolvedConfig {
         data.max_pixels = image_size("max_pixels");
         data.longest_edge = image_size("longest_edge");
         data.max_image_tokens = processor.image_budget.max_tokens;
+        data.trim_margins = processor.trims_margins.then_some(true);
+        generate.views = generate.views.filter(|&views| views > 1);
         // Absolute paths let resolved-config.toml run from any working directory.
         let validation = data.validation.iter_mut().flat_map(|files| files.all_mut());
         let schema = if let Some(SchemaSource::File(path)) = &mut generate.schema { Some(path) } else { None };
@@ -109,6 +111,15 @@ pub(crate) fn for_baseline(config: &Config, recorded: &AdapterMetadata, folder: 
     let mut settings = with_recorded(config, recorded.quantize, sizes);
     settings.data.prompt = settings.data.prompt.or(recorded.data_prompt.clone());
     settings.data.thinking = settings.data.thinking.or(recorded.thinking);
+    let can_move = !recorded.has_coordinates;
+    for key in
+        ["data.trim_margins", "generate.views"].into_iter().filter(|key| !can_move && config.is_on_command_line(key))
+    {
+        log::warn!("{key} is off, as {} was trained on data that seems to have coordinates", folder.display());
+    }
+    settings.data.trim_margins =
+        settings.data.trim_margins.or(recorded.trim_margins).filter(|&trims| trims && can_move);
+    settings.generate.views = settings.generate.views.or(recorded.views).filter(|&views| views > 1 && can_move);
     let is_same_model = adapter::base_id(folder).as_ref() == Some(&settings.model.id);
     if let Some(commit) = recorded.revision.as_ref().filter(|_| is_same_model) {
         settings.model.revision = pinned_revision(config, commit, recorded.branch.as_deref())?;
@@ -124,11 +135,13 @@ pub(crate) fn for_adapter(config: &Config, recorded: &AdapterMetadata, folder: &
     let quantize = if ignores_quantize { recorded.quantize } else { model.quantize.or(recorded.quantize) };
     let shared_prompt = &recorded.request.prompt;
     let prompt = recorded.data_prompt.as_ref().or(shared_prompt.as_ref()).filter(|_| data.prompt != *shared_prompt);
+    let trims = data.trim_margins.filter(|_| !recorded.has_coordinates);
     let given_and_trained = [
         ("model.quantize", json!(quantize), json!(recorded.quantize.or(quantize))),
         ("data.max_pixels", json!(data.max_pixels), json!(recorded.max_pixels.or(data.max_pixels))),
         ("data.longest_edge", json!(data.longest_edge), json!(recorded.longest_edge.or(data.longest_edge))),
         ("data.max_image_tokens", json!(data.max_image_tokens), json!(recorded.max_image_tokens)),
+        ("data.trim_margins", json!(trims), json!(recorded.trim_margins == Some(true))),
         ("data.prompt", json!(data.prompt), json!(prompt.or(data.prompt.as_ref()))),
         ("data.thinking", json!(data.thinking), json!(recorded.thinking)),
     ];

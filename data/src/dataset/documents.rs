@@ -160,7 +160,7 @@ impl ImagePaths {
         let conversation = layout::conversation(record, context)?;
         conversation.mentioned_images.iter().try_for_each(|image| self.rules.refuse_mention(image))?;
         let spill_file = SpillFile::new()?;
-        let loader = ImageLoader::new(spill_file.clone(), context.options.allow_remote_images);
+        let loader = ImageLoader::new(spill_file.clone(), context.options.allow_remote_images, processor.trims_margins);
         let files = conversation.images.into_iter().map(|source| match source {
             Source::Path(written) => loader.open(Source::Path(self.rule.end_of(&written).into()), &self.rule.folder),
             other => loader.open(other, &self.rule.folder),

@@ -82,7 +82,9 @@ impl Dataset {
         processor: Option<&Processor>,
     ) -> Result<(Self, Faults)> {
         let spill_file = SpillFile::new()?;
-        let loader = ImageLoader::new(spill_file.clone(), options.allow_remote_images);
+        // Without a model, the crops tell whether trimming is worth turning on.
+        let trims_margins = processor.is_none_or(|processor| processor.trims_margins);
+        let loader = ImageLoader::new(spill_file.clone(), options.allow_remote_images, trims_margins);
         let markers = Markers::new(processor.and_then(Processor::image_marker));
         let tools = Tools { options, processor, markers, spill_file, loader };
         let mut dataset = Self::default();

@@ -17,6 +17,8 @@ pub struct Survey {
     pub faults: Faults,
     /// The width and height of each image and page.
     pub image_sizes: Vec<[u32; 2]>,
+    /// How many of them are at least two thirds margin. 0 if coordinates rule trimming out.
+    pub mostly_blank: usize,
     /// Some records have no question, and the options have no prompt for them.
     pub needs_prompt: bool,
 }
@@ -31,7 +33,16 @@ impl Survey {
         for example in &dataset.examples {
             needs_prompt = needs_prompt || example.texts.read()?.0.prompt.as_deref() == Some(NO_QUESTION);
         }
-        let image_sizes = dataset.examples.iter().flat_map(|example| &example.images).map(|image| image.size).collect();
-        Ok(Self { examples: dataset.len(), description: dataset.description, faults, image_sizes, needs_prompt })
+        let images = dataset.examples.iter().flat_map(|example| &example.images);
+        let can_trim = !dataset.examples.iter().any(|example| example.may_have_coordinates());
+        let area = |[width, height]: [u32; 2]| u64::from(width) * u64::from(height);
+        Ok(Self {
+            examples: dataset.len(),
+            image_sizes: images.clone().map(|image| image.size).collect(),
+            mostly_blank: images.filter(|image| can_trim && 3 * area(image.cropped_size()) <= area(image.size)).count(),
+            description: dataset.description,
+            faults,
+            needs_prompt,
+        })
     }
 }

@@ -1,9 +1,11 @@
 //! Varied copies of a document's image, as another scan of it might look. A copy has the same size and the whole page.
 
 use anyhow::Result;
+use fast_image_resize::FilterType;
 use image::codecs::jpeg::JpegEncoder;
 use image::{ImageFormat, Rgb, RgbImage, imageops};
 
+use super::pixels::resized;
 use crate::random;
 
 /// In radians: two degrees.
@@ -12,9 +14,49 @@ const LARGEST_ANGLE: f32 = 0.035;
 const LARGEST_WIDENING: f32 = 0.04;
 /// Of each side, beyond what the rotation needs. It makes the room for the shift.
 const LARGEST_SHRINK: f32 = 0.08;
+/// Of each side, in the first four views. That moves print by about half a token against the model's grid.
+const VIEW_SHRINK: f32 = 0.06;
+/// The image itself, and two sizes in each of four corners.
+pub const MOST_VIEWS: u32 = 9;
 
-/// The copy that `key` seeds. `image` has the size at which the model sees it, which blur and JPEG are measured for.
-pub(crate) fn varied(image: &RgbImage, key: u64) -> Result<RgbImage> {
+/// Which form of an image the model sees. Copies and views are numbered from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Variant {
+    #[default]
+    Original,
+    /// For training.
+    Copy(u32),
+    /// For a vote. It is only moved, and as sharp as the image.
+    View(u32),
+}
+
+impl Variant {
+    /// `image` has the size at which the model sees it, which blur and JPEG are measured for. `digest` is its file's.
+    pub(crate) fn of(self, image: RgbImage, digest: &[u8]) -> Result<RgbImage> {
+        match self {
+            Self::Original => Ok(image),
+            // Without the run's seed, so that runs can share the copies' features.
+            Self::Copy(copy) => {
+                varied(&image, digest.iter().fold(copy.into(), |key, &byte| random::hash(&[key, byte.into()])))
+            }
+            Self::View(view) => in_corner(&image, view - 1),
+        }
+    }
+}
+
+/// Shrinks the page into a corner, so that tiles and patches cut its print in other places.
+fn in_corner(image: &RgbImage, number: u32) -> Result<RgbImage> {
+    let (width, height) = image.dimensions();
+    let room = [width, height].map(|length| (length as f32 * VIEW_SHRINK * (1 + number / 4) as f32) as u32);
+    let [right, down] = [[0, 0], [1, 1], [1, 0], [0, 1]][number as usize % 4];
+    let mut view = RgbImage::from_pixel(width, height, border_color(image));
+    let page = resized(image, [width - room[0], height - room[1]], FilterType::Lanczos3)?;
+    imageops::replace(&mut view, &page, (right * room[0]).into(), (down * room[1]).into());
+    Ok(view)
+}
+
+/// The copy that `key` seeds.
+fn varied(image: &RgbImage, key: u64) -> Result<RgbImage> {
     let draw = |purpose: &str| (random::uniform(random::key(key, purpose), 0) + 1.0) / 2.0;
     let mut copy = moved(image, draw);
 
@@ -77,14 +119,15 @@ mod tests {
     #[test]
     fn every_corner_stays_whole_and_in_its_place() {
         const SIDES: [u32; 4] = [8, 11, 15, 20];
-        for (key, [width, height]) in (0..12).zip([[96, 96], [64, 256], [256, 64]].into_iter().cycle()) {
+        let variants = (1..=12).map(Variant::Copy).chain((1..MOST_VIEWS).map(Variant::View));
+        for (variant, [width, height]) in variants.zip([[96, 96], [64, 256], [256, 64]].into_iter().cycle()) {
             let corner = |x, y| usize::from(x >= width / 2) + 2 * usize::from(y >= height / 2);
             let page = RgbImage::from_fn(width, height, |x, y| {
                 let is_marked = x.min(width - 1 - x).max(y.min(height - 1 - y)) < SIDES[corner(x, y)];
                 Rgb([if is_marked { 0 } else { 255 }; 3])
             });
-            let copy = varied(&page, key).unwrap();
-            assert!(copy.dimensions() == page.dimensions() && copy != page && copy == varied(&page, key).unwrap());
+            let [copy, again] = [(); 2].map(|()| variant.of(page.clone(), &[]).unwrap());
+            assert!(copy.dimensions() == page.dimensions() && copy != page && copy == again);
             let mut areas = [0; 4];
             copy.enumerate_pixels().for_each(|(x, y, pixel)| areas[corner(x, y)] += u32::from(pixel[0] < 128));
             for (area, side) in areas.into_iter().zip(SIDES) {
@@ -92,7 +135,7 @@ mod tests {
                 let least = (0.88 * side as f32 - 1.0).powi(2) as u32;
                 assert!(
                     (least..=(side + 1).pow(2)).contains(&area),
-                    "copy {key} has {area} pixels of a side of {side}"
+                    "{variant:?} has {area} pixels of a side of {side}"
                 );
             }
         }
@@ -101,7 +144,10 @@ mod tests {
     #[test]
     fn the_smallest_images_can_be_varied() {
         for (key, (width, height)) in (0..24).zip([(1, 1), (1, 9), (2, 1)].into_iter().cycle()) {
-            assert_eq!(varied(&RgbImage::new(width, height), key).unwrap().dimensions(), (width, height));
+            let image = RgbImage::new(width, height);
+            for variant in [varied(&image, key), in_corner(&image, key as u32 % 8)] {
+                assert_eq!(variant.unwrap().dimensions(), (width, height));
+            }
         }
     }
 }

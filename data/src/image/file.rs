@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use image::RgbImage;
+use image::{RgbImage, imageops};
 
 use super::document::{Document, Format, SIGNATURE_BYTES};
+use super::margins::{Crop, printed_area};
 use super::source::has_image_extension;
 use crate::limits::{IMAGE_BYTES, MIB};
 use crate::spill_file::{SpillFile, Spilled};
@@ -23,6 +24,8 @@ pub struct ImageFile {
     /// The hash of the file's bytes and, after the first page, of the page's index.
     pub digest: [u8; 32],
     pub origin: Origin,
+    /// What the model sees, if that is not the whole page.
+    pub crop: Option<Crop>,
 }
 
 /// Where an image's bytes are. By default it is the first page of the file at its path.
@@ -49,9 +52,25 @@ impl ImageFile {
         let sizes = Document::check(bytes).with_context(|| undecodable(path))?;
         let page = |(page, size)| {
             let origin = Origin { page, spilled: spilled.clone() };
-            Self { path: shared_path.clone(), size, digest: digest(hash, page), origin }
+            Self { path: shared_path.clone(), size, digest: digest(hash, page), origin, crop: None }
         };
         Ok(sizes.into_iter().enumerate().map(page).collect())
+    }
+
+    /// Gives the pages that have wide blank margins a crop, if `trims`.
+    pub(crate) fn trimmed(pages: Vec<Self>, trims: bool) -> Result<Vec<Self>> {
+        let trim = |page: Self| Ok(Self { crop: printed_area(&page.decode()?), ..page });
+        if trims { pages.into_iter().map(trim).collect() } else { Ok(pages) }
+    }
+
+    pub(crate) fn cropped_size(&self) -> [u32; 2] {
+        self.crop.map_or(self.size, |crop| crop.size)
+    }
+
+    pub(crate) fn decode_cropped(&self) -> Result<RgbImage> {
+        let page = self.decode()?;
+        let Some(Crop { corner: [x, y], size: [width, height] }) = self.crop else { return Ok(page) };
+        Ok(imageops::crop_imm(&page, x, y, width, height).to_image())
     }
 
     /// False for an image that was embedded or fetched.

@@ -19,25 +19,28 @@ pub(crate) struct ImageLoader {
     spill_file: Arc<SpillFile>,
     /// `None` unless remote images are allowed.
     agent: Option<Agent>,
+    trims_margins: bool,
     /// Checked files by path or URL, so that many questions about one document decode it once.
     opened: Mutex<HashMap<PathBuf, Vec<ImageFile>>>,
 }
 
 impl ImageLoader {
-    pub(crate) fn new(spill_file: Arc<SpillFile>, allows_remote: bool) -> Self {
+    pub(crate) fn new(spill_file: Arc<SpillFile>, allows_remote: bool, trims_margins: bool) -> Self {
         let agent = allows_remote.then(|| {
             let config = Agent::config_builder().tls_config(vlft_weights::tls_config());
             let config = config.user_agent(concat!("vlft/", env!("CARGO_PKG_VERSION")));
             let config = config.timeout_connect(Some(Duration::from_secs(15)));
             config.timeout_global(Some(Duration::from_secs(120))).build().into()
         });
-        Self { spill_file, agent, opened: Mutex::default() }
+        Self { spill_file, agent, trims_margins, opened: Mutex::default() }
     }
 
     /// Returns an image for each page. A relative path starts at `folder`.
     pub(crate) fn open(&self, source: Source, folder: &Path) -> Result<Vec<ImageFile>> {
         match source {
-            Source::Bytes(bytes) => ImageFile::spill("the embedded image", bytes, &self.spill_file),
+            Source::Bytes(bytes) => {
+                ImageFile::trimmed(ImageFile::spill("the embedded image", bytes, &self.spill_file)?, self.trims_margins)
+            }
             Source::Path(written) => {
                 let path = locate(folder, &written);
                 self.cached(&path, || ImageFile::pages(&path))
@@ -59,7 +62,8 @@ impl ImageLoader {
         if let Some(pages) = opened().get(key) {
             return Ok(pages.clone());
         }
-        open().inspect(|pages| drop(opened().insert(key.to_owned(), pages.clone())))
+        ImageFile::trimmed(open()?, self.trims_margins)
+            .inspect(|pages| drop(opened().insert(key.to_owned(), pages.clone())))
     }
 }
 

@@ -76,23 +76,27 @@ impl Patches {
     }
 }
 
+/// Resizes with antialiasing, horizontally first. Each pass rounds to bytes, so the order affects the result.
+pub(super) fn resized(image: &RgbImage, [width, height]: [u32; 2], filter: FilterType) -> Result<RgbImage> {
+    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+    let source = ImageRef::new(image.width(), image.height(), image.as_raw(), PixelType::U8x3)?;
+    let mut across = Image::new(width, image.height(), PixelType::U8x3);
+    let mut down = Image::new(width, height, PixelType::U8x3);
+    let mut resizer = Resizer::new();
+    resizer.resize(&source, &mut across, &options)?;
+    resizer.resize(&across, &mut down, &options)?;
+    RgbImage::from_raw(width, height, down.into_vec()).context("the resized image has the wrong size")
+}
+
 impl PixelSettings {
-    /// Resizes with antialiasing, horizontally first. Each pass rounds to bytes, so the order affects the result.
-    pub fn resize(&self, image: &RgbImage, [width, height]: [u32; 2]) -> Result<RgbImage> {
+    pub fn resize(&self, image: &RgbImage, size: [u32; 2]) -> Result<RgbImage> {
         let filter = match self.resample {
             1 => FilterType::Lanczos3,
             2 => FilterType::Bilinear,
             3 => FilterType::CatmullRom,
             other => bail!("the image processor's `resample` is {other}; vlft supports 1, 2 and 3"),
         };
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let source = ImageRef::new(image.width(), image.height(), image.as_raw(), PixelType::U8x3)?;
-        let mut across = Image::new(width, image.height(), PixelType::U8x3);
-        let mut down = Image::new(width, height, PixelType::U8x3);
-        let mut resizer = Resizer::new();
-        resizer.resize(&source, &mut across, &options)?;
-        resizer.resize(&across, &mut down, &options)?;
-        RgbImage::from_raw(width, height, down.into_vec()).context("the resized image has the wrong size")
+        resized(image, size, filter)
     }
 
     /// Cuts out and normalizes `grid` tokens from the pixel `[x, y]` on. A patch is [channel, frame, row, column].

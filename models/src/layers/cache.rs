@@ -22,6 +22,11 @@ impl Capacity {
         let largest = tokens.chunks(size).map(|batch| batch.iter().sum()).max();
         Self { tokens: largest.unwrap_or(0), sequences: size.min(tokens.len()) }
     }
+
+    /// For `count` copies of each sequence.
+    pub fn times(self, count: usize) -> Self {
+        Self { tokens: self.tokens.saturating_mul(count), sequences: self.sequences * count }
+    }
 }
 
 /// What the layers have cached, by module name. Each mixer chooses its entry's type.

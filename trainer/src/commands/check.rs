@@ -5,7 +5,8 @@ use std::num::NonZero;
 
 use anyhow::Result;
 use serde::Serialize;
-use vlft_data::Description;
+use vlft_data::image::Crop;
+use vlft_data::{Description, ImageFile};
 
 use crate::config::{Config, Precision};
 use crate::distributed::ProcessGroup;
@@ -65,6 +66,9 @@ struct Rank {
 struct Shown {
     place: String,
     text: String,
+    /// A line for each image that is trimmed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    crops: Vec<String>,
 }
 
 /// Checks the config, the data and any weights that are on the disk, and decodes the first `show` examples.
@@ -75,14 +79,16 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     let runtime = Runtime::open(&ProcessGroup::alone(), &settings.model, Precision::Auto)?;
     let base = &runtime.base;
     let selection = LoraSpec::new(&base.model, &settings.lora, None)?.selection;
-    let read_data = || Data::for_training(base, settings, &mut History::new(settings)?);
+    let mut settings = settings.clone();
+    let read_data = || {
+        let mut history = History::new(&settings)?;
+        Data::for_training(base, &mut settings, &mut history)
+    };
     let mut data = base.has_tokenizer().then(read_data).transpose()?;
+    let settings = &settings;
     if let Some((data, source)) = data.as_ref().zip(settings.generate.schema.as_ref()) {
         Answerer::for_training(data, base.model.vocab_size(), &settings.generate, schema::read(Some(source))?)?;
     }
-    let mut settings = settings.clone();
-    settings.data.augment = data.as_ref().map_or(0, |data| data.augmented_copies(&settings.data));
-    let settings = &settings;
     let task = Task::train(&settings.train, &selection, None);
     let mut planner = runtime.planner(settings, &task)?;
     let mut machine = planner.machines[0];
@@ -144,16 +150,26 @@ fn decode_examples(data: &Data, count: usize) -> Result<Vec<Shown>> {
         for sequence in data.processor.sequences(example)? {
             let spans = data.processor.describe(&sequence)?.into_iter();
             let text = spans.map(|(text, supervised)| if supervised { format!("⟦{text}⟧") } else { text }).collect();
-            shown.push(Shown { place: example.place.clone(), text });
+            let crops = sequence.images().filter_map(|tiles| describe_crop(&tiles[0].image)).collect();
+            shown.push(Shown { place: example.place.clone(), text, crops });
         }
     }
     Ok(shown)
 }
 
+fn describe_crop(image: &ImageFile) -> Option<String> {
+    let Crop { corner: [x, y], size: [width, height] } = image.crop?;
+    Some(format!(
+        "an image of {} x {} is trimmed to {width} x {height}, from x = {x} and y = {y}",
+        image.size[0], image.size[1]
+    ))
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for Shown { place, text } in &self.shown {
+        for Shown { place, text, crops } in &self.shown {
             writeln!(out, "--- {place} (⟦supervised⟧)\n{}\n", vlft_data::text::for_terminal(text, &['\n', '\t']))?;
+            crops.iter().try_for_each(|crop| writeln!(out, "{crop}\n"))?;
         }
         if let Some(Description { layout, fields, image_paths }) = &self.description {
             for (name, text) in [("layout", layout), ("fields", &fields.join(", ")), ("image paths", image_paths)] {

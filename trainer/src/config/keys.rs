@@ -31,7 +31,7 @@ pub(crate) enum Scope {
 }
 
 /// A key that is not listed is [`Kind::Toml`] and [`Scope::Launch`].
-const KEYS: [(&str, Kind, Scope); 35] = [
+const KEYS: [(&str, Kind, Scope); 36] = [
     ("model.id", Kind::InputPath, Scope::Machine),
     ("model.revision", Kind::Text, Scope::Machine),
     ("model.quantize", Kind::Keyword, Scope::Run),
@@ -53,6 +53,7 @@ const KEYS: [(&str, Kind, Scope); 35] = [
     ("data.max_image_tokens", Kind::Toml, Scope::Run),
     ("data.shuffle", Kind::Toml, Scope::Run),
     ("data.augment", Kind::Toml, Scope::Run),
+    ("data.trim_margins", Kind::Toml, Scope::Run),
     ("lora.rank", Kind::Toml, Scope::Run),
     ("lora.alpha", Kind::Toml, Scope::Run),
     ("lora.rslora", Kind::Toml, Scope::Run),

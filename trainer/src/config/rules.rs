@@ -1,5 +1,6 @@
 //! The range of each key's value.
 
+use vlft_data::image::MOST_VIEWS;
 use vlft_data::text;
 
 use super::sections::Settings;
@@ -56,6 +57,7 @@ pub(super) fn first_broken(
         ("data.max_image_tokens", data.max_image_tokens != Some(0), COUNT),
         ("generate.max_new_tokens", generate.max_new_tokens.is_none_or(is_length), "from 1 to 1048576"),
         ("generate.batch_size", generate.batch_size > 0, COUNT),
+        ("generate.views", generate.views.is_none_or(|views| (1..=MOST_VIEWS).contains(&views)), "from 1 to 9"),
         ("generate.temperature", is_finite(generate.temperature), FINITE),
         ("generate.top_p", generate.top_p > 0.0 && generate.top_p <= 1.0, "above 0 and at most 1"),
     ];

@@ -85,6 +85,8 @@ pub(crate) struct DataSettings {
     #[default(true)]
     pub(crate) shuffle: bool,
     pub(crate) augment: u32,
+    /// If it is not set, the commands that answer follow the adapter.
+    pub(crate) trim_margins: Option<bool>,
 }
 
 impl DataSettings {
@@ -198,11 +200,21 @@ pub(crate) struct GenerateSettings {
     #[default(1.0)]
     pub(crate) top_p: f64,
     pub(crate) seed: u64,
-    /// If it is not set, that which the adapter has recorded applies.
+    /// If this or the next is not set, that which the adapter has recorded applies.
     pub(crate) schema: Option<SchemaSource>,
+    pub(crate) views: Option<u32>,
 }
 
 impl GenerateSettings {
+    pub(crate) fn view_count(&self) -> usize {
+        self.views.unwrap_or(1) as usize
+    }
+
+    /// Each view takes a place in the batch.
+    pub(crate) fn batch_answers(&self) -> usize {
+        (self.batch_size / self.view_count()).max(1)
+    }
+
     /// The token limit for an answer that should have `expected` tokens. One that is twice as long is wrong anyway.
     pub(crate) fn new_tokens(&self, expected: usize) -> usize {
         self.max_new_tokens.unwrap_or(2 * expected + 32)

@@ -184,8 +184,11 @@ impl Answerer {
         sampler.constraint =
             matcher.map(|matcher| Constraint::new(matcher, self.vocabulary.clone(), self.opens_reasoning));
         sampler.alternatives = overrides.alternatives;
+        // The model's coordinates would be those of no single view.
+        let can_move = !example.images.is_empty() && !example.may_have_coordinates();
         Ok(Request {
             prompt,
+            views: if can_move { self.settings.view_count() } else { 1 },
             max_new_tokens: overrides.settings.new_tokens(answer.len()),
             is_for_base: false,
             sampler,

@@ -7,6 +7,7 @@ mod draft;
 mod generator;
 mod sampling;
 mod vocabulary;
+mod vote;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use anyhow::Result;
 use vlft_data::Example;
 use vlft_models::Capacity;
 
+use crate::config::GenerateSettings;
 use crate::distributed::ParallelDims;
 use crate::runtime::Runner;
 use crate::scoring::Prediction;
@@ -64,7 +66,7 @@ pub(crate) fn complete(
     let requests = examples.iter().map(|example| answerer.request(example, &runner.processor));
     let requests = requests.collect::<Result<Vec<_>>>()?;
     let mut completions = Vec::from_iter(requests.iter().map(|_| Completion::default()));
-    let capacity = largest_capacity(runner, &requests, answerer.settings.batch_size);
+    let capacity = largest_capacity(runner, &requests, &answerer.settings);
     let mut generator = Generator::new(runner, capacity);
     requests.into_iter().for_each(|request| _ = generator.submit(request));
 
@@ -84,12 +86,12 @@ pub(crate) fn complete(
 }
 
 /// The KV cache for the largest batch that fits every rank's memory budget, or else for one request.
-fn largest_capacity(runner: &Runner, requests: &[Request], batch_size: usize) -> Capacity {
+fn largest_capacity(runner: &Runner, requests: &[Request], settings: &GenerateSettings) -> Capacity {
     let tokens: Vec<_> = requests.iter().map(|request| request.prompt.ids.len() + request.max_new_tokens).collect();
     let fits = |capacity: &Capacity| {
         let mut budgets = runner.ranks.iter();
         budgets.all(|budget| budget.kv_cache_cost.bytes(*capacity) <= budget.generation_bytes)
     };
-    let mut candidates = (2..=batch_size.min(tokens.len())).rev().map(|size| Capacity::for_batches(&tokens, size));
-    candidates.find(fits).unwrap_or(Capacity::for_batches(&tokens, 1))
+    let of_batches = |size| Capacity::for_batches(&tokens, size).times(settings.view_count());
+    (2..=settings.batch_answers().min(tokens.len())).rev().map(of_batches).find(fits).unwrap_or(of_batches(1))
 }

@@ -47,6 +47,13 @@ pub(crate) struct AdapterMetadata {
     /// The image sizes of the examples that needed still smaller ones, by a digest of their images.
     #[serde(skip_serializing_if = "OwnImageSizes::is_empty")]
     pub(crate) own_image_sizes: OwnImageSizes,
+    /// `data.trim_margins` and `generate.views`, where they are on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) trim_margins: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) views: Option<u32>,
+    /// Some example seemed to have coordinates, so images must stay as they are.
+    pub(crate) has_coordinates: bool,
     /// The commit of a model from the hub.
     pub(crate) revision: Option<String>,
     /// The branch or tag that `model.revision` named, if it was set.

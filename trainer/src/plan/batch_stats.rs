@@ -56,8 +56,8 @@ impl BatchStats {
             };
             let asked = data.validation.examples.iter().take(answers);
             let cache_rows = asked.map(rows_of).collect::<Result<Vec<_>>>()?;
-            stats.longest_answer = Capacity::for_batches(&cache_rows, 1);
-            stats.largest_answer_batch = Capacity::for_batches(&cache_rows, settings.generate.batch_size);
+            [stats.longest_answer, stats.largest_answer_batch] = [1, settings.generate.batch_answers()]
+                .map(|size| Capacity::for_batches(&cache_rows, size).times(settings.generate.view_count()));
         }
         if !train.is_empty() {
             let sampler = Sampler::new(settings, train.len());
@@ -77,7 +77,8 @@ impl BatchStats {
         let page_tokens = tiles.iter().sum::<usize>().min(image_tokens);
         let [longest, usual] = [tokens, tokens.min(page_tokens + USUAL_TEXT_TOKENS)]
             .map(|prompt| prompt + settings.generate.new_tokens(0));
-        let sequences = settings.generate.batch_size.min(LARGEST_BATCH);
+        let sequences = settings.generate.batch_answers().min(LARGEST_BATCH);
+        let views = settings.generate.view_count();
         Ok(Self {
             validation: vec![vec![Workload {
                 tokens,
@@ -88,8 +89,9 @@ impl BatchStats {
             }]],
             largest_image_tokens: page_tokens,
             largest_image_pixels: USUAL_IMAGE_PIXELS,
-            longest_answer: Capacity { tokens: longest, sequences: 1 },
-            largest_answer_batch: Capacity { tokens: usual.saturating_mul(sequences).max(longest), sequences },
+            longest_answer: Capacity { tokens: longest, sequences: 1 }.times(views),
+            largest_answer_batch: Capacity { tokens: usual.saturating_mul(sequences).max(longest), sequences }
+                .times(views),
             ..Self::default()
         })
     }

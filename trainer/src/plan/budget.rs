@@ -71,7 +71,7 @@ impl RankPlan {
             tokens: (batch.tokens / batch.sequences * sequences).max(one.tokens),
             sequences,
         };
-        let mut candidates = (2..=batch.sequences).rev().map(with);
+        let mut candidates = (one.sequences + 1..=batch.sequences).rev().map(with);
         self.kv_cache = candidates.find(|&capacity| bytes(capacity) <= self.generation_bytes).unwrap_or(one);
         self.allocations.push(("generation".into(), self.generation_bytes.saturating_sub(idle)));
     }
@@ -183,6 +183,10 @@ impl Plan {
             (self.has_experts && settings.model.stream_experts == When::Never, "set model.stream_experts = \"auto\""),
             (step_could_shrink && settings.train.recompute == When::Never, "set train.recompute = \"auto\""),
             (step_could_shrink && generates, "lower generate.max_new_tokens"),
+            (
+                step_could_shrink && rank.generation_bytes > 0 && settings.generate.view_count() > 1,
+                "lower generate.views",
+            ),
             (step_could_shrink, "use smaller images, shorter examples or a lower lora.rank"),
             (step_could_shrink && self.is_open_ended, "lower data.max_length"),
             (true, "use a smaller model"),

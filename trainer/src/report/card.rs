@@ -20,12 +20,14 @@ use crate::run::adapter_files::CARD_MARK;
 /// The merged model's folder, relative to the adapter's.
 const MERGED: &str = "../merged";
 /// The settings that the card lists, beside those of `[lora]`.
-const SHOWN_KEYS: [&str; 10] = [
+const SHOWN_KEYS: [&str; 12] = [
     "model.quantize",
     "data.max_pixels",
     "data.longest_edge",
     "data.max_image_tokens",
     "data.augment",
+    "data.trim_margins",
+    "generate.views",
     "train.batch_size",
     "train.gradient_accumulation",
     "train.learning_rate",
@@ -73,6 +75,7 @@ pub(crate) fn model_card(
         confidence => recorded.calibration.clone().unwrap_or_default().describe(),
         needs_merge => !route.obstacles.is_empty(),
         obstacles => route.obstacles,
+        difference => route.difference,
         merge => route.merge,
         merged => MERGED,
         serve => route.serve.unwrap_or_default(),

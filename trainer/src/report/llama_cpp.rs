@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use vlft_weights::export::{ImageSize, ModelLayout};
 
+use super::serving;
 use crate::inputs::metadata::AdapterMetadata;
 use crate::shell::{argument, command};
 
@@ -49,8 +50,9 @@ pub(crate) fn route(
         None => {}
     }
     commands.push(command(server));
+    let difference = serving::difference(recorded).map(|difference| format!("\n{difference}")).unwrap_or_default();
     Some(format!(
-        "llama.cpp {}, so some of its answers differ from those that were scored. To run it there:\n  {}",
+        "llama.cpp {}, so some of its answers differ from those that were scored. To run it there:\n  {}{difference}",
         layout.llama_cpp_images,
         commands.join("\n  ")
     ))

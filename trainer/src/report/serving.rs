@@ -36,6 +36,8 @@ pub(crate) struct Route {
     pub(crate) serve: Option<String>,
     /// The scored answers were held to a JSON Schema.
     has_schema: bool,
+    /// See [`difference`].
+    pub(crate) difference: Option<String>,
 }
 
 impl Route {
@@ -87,6 +89,7 @@ impl Route {
             merge: command(merge),
             serve: (!base.for_mlx).then(|| command(serve)),
             has_schema: recorded.schema.is_some(),
+            difference: difference(&recorded),
         })
     }
 
@@ -94,6 +97,23 @@ impl Route {
     pub(crate) fn commands(&self) -> impl Iterator<Item = &String> {
         Some(&self.merge).filter(|_| !self.obstacles.is_empty()).into_iter().chain(&self.serve)
     }
+}
+
+/// Says what vlft does to an image, and other servers do not.
+pub(crate) fn difference(recorded: &AdapterMetadata) -> Option<String> {
+    let steps = [
+        recorded.trim_margins.map(|_| ("trim margins", "--set data.trim_margins=false")),
+        recorded.views.map(|_| ("vote between views", "--set generate.views=1")),
+    ];
+    let (steps, flags): (Vec<_>, Vec<_>) = steps.into_iter().flatten().unzip();
+    (!steps.is_empty()).then(|| {
+        format!(
+            "Other servers than `vlft serve` do not {}, so their answers may differ from the scored ones. To score \
+             what they would answer, add `{}` to `vlft eval`.",
+            steps.join(" or "),
+            flags.join(" ")
+        )
+    })
 }
 
 /// The flags for an unmerged adapter. A merged model needs none, as its files have the same settings.
@@ -124,7 +144,8 @@ impl fmt::Display for Route {
         }
         self.commands().try_for_each(|command| write!(out, "\n  {command}"))?;
         let schema = "\nSend the `schema` of vlft.json as the response_format, as the adapter's README.md shows.";
-        out.write_str(if self.has_schema { schema } else { "" })
+        out.write_str(if self.has_schema { schema } else { "" })?;
+        self.difference.iter().try_for_each(|difference| write!(out, "\n{difference}"))
     }
 }
 

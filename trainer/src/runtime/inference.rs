@@ -140,11 +140,14 @@ impl Inference {
         };
         let data = &self.settings.data;
         let is_asked_alike = [data.max_pixels, data.longest_edge] == [recorded.max_pixels, recorded.longest_edge]
+            && (data.trim_margins, self.settings.generate.views) == (recorded.trim_margins, recorded.views)
             && data.thinking == recorded.thinking
             && (recorded.request.prompt.is_none() || self.request().prompt == recorded.request.prompt);
         match &recorded.calibration {
             Some(calibration) if is_asked_alike => calibration.clone(),
-            Some(_) => Calibration::absent("the prompt, the image size or the thinking is not that of the training"),
+            Some(_) => Calibration::absent(
+                "the prompt, the image size, the trimming, the views or the thinking are not those of the training",
+            ),
             None => Calibration::absent("only a finished run's adapter has a calibration"),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
-use vlft_data::{Example, MicroBatch, Processor, random};
+use vlft_data::{Example, MicroBatch, Processor, Variant, random};
 use vlft_models::{MetaModel, Model, Pass, Stage};
 use vlft_ops::{Engine, Tape, Var};
 
@@ -105,10 +105,9 @@ impl Runner {
     fn share<'a>(&self, examples: impl Iterator<Item = (&'a Example, u32)>, dropout_key: Option<u64>) -> Result<Share> {
         let mut sequences = Vec::new();
         for (number, (example, copy)) in examples.enumerate() {
-            for mut sequence in self.processor.sequences(example)? {
-                sequence.tiles.iter_mut().for_each(|tile| tile.copy = copy);
-                sequences.push((number, sequence));
-            }
+            let variant = if copy == 0 { Variant::Original } else { Variant::Copy(copy) };
+            sequences
+                .extend(self.processor.sequences(example)?.into_iter().map(|own| (number, own.with_variant(variant))));
         }
         // Keys are given before the sequences are divided, so that the masks are the same on any number of ranks.
         for ((_, sequence), number) in sequences.iter_mut().zip(0..) {

@@ -74,9 +74,8 @@ impl Trainer {
         let selection = base.model.selection_of(&shape.empty_adapter());
         let history = || saved.map_or_else(|| History::new(&settings), |saved| Ok(saved.history.clone()));
         let mut history = group.broadcast(is_leader.then(history).transpose()?)?;
-        let mut data = Data::for_training(base, &settings, &mut history)?;
+        let mut data = Data::for_training(base, &mut settings, &mut history)?;
         consistency::check_data(group, &data)?;
-        settings.data.augment = data.augmented_copies(&settings.data);
         let file_schema = is_leader.then(|| schema::read(settings.generate.schema.as_ref())).transpose()?;
         let (answerer, follows_answer_schema) =
             Answerer::for_training(&data, base.model.vocab_size(), &settings.generate, group.broadcast(file_schema)?)?;
@@ -189,6 +188,9 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         longest_edge: data_settings.longest_edge,
         max_image_tokens: data_settings.max_image_tokens,
         own_image_sizes: state.own_image_sizes.clone(),
+        trim_margins: data_settings.trim_margins,
+        views: state.config.generate.views,
+        has_coordinates: data.with_coordinates.is_some(),
         held_out: identity.validation.clone(),
         revision: model.revision.clone(),
         branch: history.branch.clone(),

@@ -102,6 +102,9 @@ fn a_long_example_gets_smaller_images_or_is_named_but_is_never_cut() {
     assert_mentions(&job.succeeds("check --set data.max_pixels=100")[1], &["an area"]);
     let lowered = &job.json("check")["examples"][0];
     assert!(lowered["tokens"].as_u64().unwrap() <= limit && lowered["supervised_tokens"] == whole["supervised_tokens"]);
+    let text_tokens =
+        |example: &serde_json::Value| example["tokens"].as_u64().unwrap() - example["image_tokens"].as_u64().unwrap();
+    assert_eq!(text_tokens(lowered), text_tokens(&whole));
     job.fails("check --set data.max_pixels=4096", &["train.jsonl:1", &format!("data.max_length to {}", limit + 1)]);
     job.fails("check --set data.max_length=9", &["train.jsonl:1", "data.max_length"]);
 }

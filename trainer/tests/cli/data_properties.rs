@@ -104,12 +104,13 @@ fn an_image_of_any_size_fills_exactly_the_tokens_that_stand_for_it() {
             RgbImage::from_pixel(width, height, Rgb(color)).save(&picture).unwrap();
             let (dataset, _) = Dataset::read(&data, Split::Train, &ReadOptions::default(), &processor).unwrap();
             let placed = processor.sequences(&dataset.examples[0]).unwrap().remove(0).tiles;
-            let tiles = processor.tiles(&placed[0].image, placed[0].image_size, 0).unwrap();
+            let tiles = processor.tiles(&placed[0].image, placed[0].image_size, placed[0].variant).unwrap();
             prop_assert!(tiles.iter().map(|tile| tile.grid).eq(placed.iter().map(|tile| tile.grid)));
 
             // A plain colour stays that colour at any size, so every token has the values of any other picture's.
             RgbImage::from_pixel(64, 64, Rgb(color)).save(&sample).unwrap();
-            let sample = processor.tiles(&ImageFile::pages(&sample).unwrap()[0], limit, 0).unwrap().remove(0);
+            let sample =
+                processor.tiles(&ImageFile::pages(&sample).unwrap()[0], limit, Default::default()).unwrap().remove(0);
             let token = &sample.patches[..sample.patches.len() / (sample.grid[0] * sample.grid[1])];
             for (tile, placed) in tiles.iter().zip(&placed) {
                 prop_assert!(placed.tokens() > 0 && tile.patches == token.repeat(placed.tokens()));

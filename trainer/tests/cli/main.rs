@@ -34,3 +34,5 @@ mod selection;
 mod serve;
 mod stored;
 mod sweep;
+mod trim_margins;
+mod views;

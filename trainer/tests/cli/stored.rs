@@ -19,7 +19,7 @@ const STATE: &Keys = &[
         "/config/data",
         "train validation validation_split split_seed prompt thinking image_root image_column prompt_column \
          answer_column messages_column encoding allow_remote_images skip_bad_records max_length max_pixels \
-         longest_edge max_image_tokens shuffle augment",
+         longest_edge max_image_tokens shuffle augment trim_margins",
     ),
     ("/config/lora", "rank alpha rslora dropout targets vision_targets init_from"),
     (
@@ -28,7 +28,7 @@ const STATE: &Keys = &[
          max_grad_norm seed memory_limit parallel packing recompute cache_features feature_cache save_every eval_every \
          keep_checkpoints generate generate_examples select patience",
     ),
-    ("/config/generate", "max_new_tokens batch_size temperature top_k top_p seed schema"),
+    ("/config/generate", "max_new_tokens batch_size temperature top_k top_p seed schema views"),
     ("/execution", "batch_tokens recomputed_layers"),
     ("/identity", "model targets train validation"),
     ("/history", "split inherited is_incomplete ancestors branch chat_template started"),
@@ -37,10 +37,10 @@ const STATE: &Keys = &[
 const METADATA: &Keys = &[
     (
         "",
-        "format_version quantize base max_pixels longest_edge held_out revision branch dtype fingerprint base_config \
-         prompt system data_prompt thinking chat_template has_other_template opens_reasoning stop_tokens ancestors \
-         split held_out_examples trained_on has_incomplete_history max_length max_new_tokens has_image_root \
-         longest_answer answer_schema follows_answer_schema spaces_answer schema calibration",
+        "format_version quantize base max_pixels longest_edge held_out has_coordinates revision branch dtype \
+         fingerprint base_config prompt system data_prompt thinking chat_template has_other_template opens_reasoning \
+         stop_tokens ancestors split held_out_examples trained_on has_incomplete_history max_length max_new_tokens \
+         has_image_root longest_answer answer_schema follows_answer_schema spaces_answer schema calibration",
     ),
     ("/calibration", "fields answers"),
     ("/base", "formats for_mlx"),

@@ -12,7 +12,7 @@ use super::open_adapter;
 use crate::config::Quantize;
 use crate::inputs::adapter;
 use crate::inputs::metadata::{self, AdapterMetadata};
-use crate::report::llama_cpp;
+use crate::report::{llama_cpp, serving};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[non_exhaustive]
@@ -38,7 +38,7 @@ pub struct Converted {
     pub layout: AdapterLayout,
     #[serde(flatten)]
     pub summary: export::Converted,
-    /// For GGUF, how to run it.
+    /// For GGUF, how to run it. For any layout, what differs outside vlft.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub route: Option<String>,
 }
@@ -60,11 +60,12 @@ pub fn convert(adapter: &Path, out: &Path, options: &ConvertOptions) -> Result<C
     }
     ensure!(options.model.is_none(), "--model is for --to gguf; remove it");
     let summary = Conversion { adapter, out, to: layout, include_mlp, companions: &[metadata::FILE] }.run()?;
+    let route = recorded.as_ref().and_then(serving::difference);
     if let Some(mut recorded) = recorded {
         recorded.ancestors = metadata::lineage(adapter.path())?;
         files::write_json(&out.join(metadata::FILE), &recorded)?;
     }
-    Ok(Converted { folder: out.to_owned(), layout, summary, route: None })
+    Ok(Converted { folder: out.to_owned(), layout, summary, route })
 }
 
 /// Only the model's config.json is read.

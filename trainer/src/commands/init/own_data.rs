@@ -78,6 +78,13 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         size.filter(|size| size.shrunk > 0).map(|size| format!(", which shrinks {} of the images", size.shrunk));
     let size = ["data.max_pixels", "data.longest_edge"].into_iter().find_map(|key| Some((key, keys.get(key)?)));
     let size = size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"));
+    let trims = keys.get("data.trim_margins") == Some(&true.into());
+    let margins = (trims && survey.mostly_blank > 0).then(|| {
+        format!(
+            "trimmed, as {} of the images are mostly blank; other servers than `vlft serve` do not trim",
+            survey.mostly_blank
+        )
+    });
     let facts = vec![
         ("layout", layout),
         ("fields", fields.join(", ")),
@@ -85,6 +92,7 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         ("examples", format!("{}, with {} images", survey.examples, survey.image_sizes.len())),
         ("prompt", prompt),
         ("image size", size + &shrunk.unwrap_or_default()),
+        ("wide margins", margins.unwrap_or_default()),
         ("model", model),
         ("recipe", if is_tuned { "" } else { "untuned for this model; `vlft sweep` compares other values" }.into()),
     ];
@@ -131,6 +139,9 @@ fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, size: Option<&ImageSize>
     let mut keys = Table::new();
     if survey.needs_prompt {
         keys.insert("data.prompt".into(), prompt_for(&survey.description.fields).into());
+    }
+    if survey.mostly_blank > 0 {
+        keys.insert("data.trim_margins".into(), true.into());
     }
     let Some(Recipe { id, lora, train, .. }) = recipe else { return keys };
     keys.insert("model.id".into(), id.into());

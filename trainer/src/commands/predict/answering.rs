@@ -118,6 +118,9 @@ impl<'a, Documents: Iterator<Item = Result<Document>>> Answering<'a, Documents> 
         let mut hasher = blake3::Hasher::new_keyed(self.job.as_bytes());
         hasher.update(bytemuck::cast_slice(&request.prompt.ids));
         request.prompt.images().for_each(|tiles| _ = hasher.update(&tiles[0].image_key()));
+        if request.views > 1 {
+            hasher.update(&request.views.to_le_bytes());
+        }
         let digest = hasher.finalize();
         bytemuck::pod_read_unaligned(&digest.as_bytes()[..size_of::<Key>()])
     }

@@ -102,6 +102,7 @@ impl Server {
         let calibration = inference.calibration();
         let trained = inference.request();
         let max_length = inference.settings.data.max_length;
+        let views = inference.settings.generate.view_count();
         let task = Task::open_ended(inference.adapter_parameters());
         let Loaded { runner, .. } = inference.load(&task, data)?;
         let (sender, jobs) = mpsc::channel();
@@ -114,7 +115,9 @@ impl Server {
             max_length,
             api_key: api_key.map(|key| blake3::hash(key.as_bytes())),
             max_body_bytes: usize::from(options.max_body_mib) << 20,
-            places: Arc::new(Semaphore::new(runner.ranks[0].kv_cache.sequences + usize::from(options.max_queue))),
+            places: Arc::new(Semaphore::new(
+                runner.ranks[0].kv_cache.sequences / views + usize::from(options.max_queue),
+            )),
             jobs: sender,
         };
         Ok(Self { listener, runner, shared, jobs })

@@ -24,6 +24,9 @@ pub(crate) struct Data {
     pub(crate) validation: Dataset,
     /// The number of bad records that were left out.
     pub(crate) skipped: usize,
+    /// The place of a record in the training file that seems to have coordinates. It decides for all, as the others may
+    /// write theirs in a way that is not recognized.
+    pub(crate) with_coordinates: Option<String>,
     freedom: SizeFreedom,
     /// Why images were last made smaller, such as "the run fits in memory".
     lowered_for: Option<String>,
@@ -43,7 +46,6 @@ pub(crate) struct Size {
     pub(crate) tokens: usize,
     pub(crate) supervised_tokens: usize,
     pub(crate) images: usize,
-    #[serde(skip)]
     pub(crate) image_tokens: usize,
     #[serde(skip)]
     pub(crate) longest_sequence: usize,
@@ -54,9 +56,18 @@ fn listed(paths: &[PathBuf]) -> String {
     Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ")
 }
 
+fn place_of_coordinates(dataset: &Dataset) -> Option<&str> {
+    dataset.examples.iter().find(|example| example.may_have_coordinates()).map(|example| example.place.as_str())
+}
+
+fn warn_of_coordinates(key: &str, place: &str) {
+    log::warn!("{key} is off, as {place} seems to have coordinates, which a moved image would not match");
+}
+
 impl Data {
     /// Reads and splits a run's data. Records the chat template, and what earlier adapters have seen, in `history`.
-    pub(crate) fn for_training(base: &Base, settings: &Settings, history: &mut History) -> Result<Self> {
+    /// Turns off the `settings` that would move images under coordinates.
+    pub(crate) fn for_training(base: &Base, settings: &mut Settings, history: &mut History) -> Result<Self> {
         let processor = base.model.processor(&history.template(settings, base.folder())?)?;
         history.chat_template = Some(processor.chat_template().to_owned());
         let options =
@@ -64,6 +75,16 @@ impl Data {
         let train = settings.data.train.all();
         let mut data = Self::read(processor, &settings.data, &options, train, settings.data.validation_files())?;
         data.hold_out(settings, history)?;
+        if let Some(place) = place_of_coordinates(&data.train)
+            && std::mem::take(&mut settings.data.augment) > 0
+        {
+            warn_of_coordinates("data.augment", place);
+        }
+        if let Some(place) = &data.with_coordinates
+            && settings.generate.views.take().is_some_and(|views| views > 1)
+        {
+            warn_of_coordinates("generate.views", place);
+        }
         Ok(data)
     }
 
@@ -132,6 +153,7 @@ impl Data {
             processor.image_size = size;
             is_size_fixed = true;
         }
+        processor.trims_margins = settings.trim_margins == Some(true);
         let DataSettings { max_image_tokens, recorded_image_sizes, .. } = settings;
         let own_sizes = recorded_image_sizes.clone().unwrap_or_default();
         processor.image_budget = ImageBudget { max_tokens: *max_image_tokens, own_sizes };
@@ -141,7 +163,7 @@ impl Data {
             chooses_max_tokens: max_image_tokens.is_none(),
         };
         let [file, train, validation] = <[Dataset; 3]>::default();
-        Ok(Self { processor, file, train, validation, skipped: 0, freedom, lowered_for: None })
+        Ok(Self { processor, file, train, validation, skipped: 0, with_coordinates: None, freedom, lowered_for: None })
     }
 
     /// Fails with the bad records of both files at once, unless they are to be skipped.
@@ -164,6 +186,11 @@ impl Data {
             *dataset = examples;
             data.skipped += faults.count();
             list += &Dataset::list(&faults.lines());
+        }
+        data.with_coordinates = place_of_coordinates(&data.train).map(str::to_owned);
+        if let Some(place) = data.with_coordinates.as_ref().filter(|_| data.processor.trims_margins) {
+            warn_of_coordinates("data.trim_margins", place);
+            data.processor.trims_margins = false;
         }
         let total = data.skipped + data.examples().count();
         let too_long = data.fit(settings.max_length)?;
@@ -240,17 +267,6 @@ impl Data {
     /// Warns of boxes that do not suit the model at the image size that has been settled.
     pub(crate) fn warn_of_boxes(&self) -> Result<()> {
         Dataset::from_iter(self.examples().cloned()).warn_of_boxes(&self.processor)
-    }
-
-    /// `data.augment`, or 0 with a warning where moving the images would make the labels wrong. One example decides for
-    /// all, as the others may write their coordinates in a way that is not recognized.
-    pub(crate) fn augmented_copies(&self, settings: &DataSettings) -> u32 {
-        let with_coordinates = self.train.examples.iter().find(|example| example.may_have_coordinates());
-        let Some(Example { place, .. }) = with_coordinates.filter(|_| settings.augment > 0).map(Arc::as_ref) else {
-            return settings.augment;
-        };
-        log::warn!("data.augment is off, as {place} seems to have coordinates, which a moved image would not match");
-        0
     }
 
     /// Shrinks the images of the examples that are too long, if that is allowed. Returns those that still are.

@@ -176,9 +176,16 @@ mod tests {
             size: [1, 1],
             digest: [number; 32],
             origin: Default::default(),
+            crop: None,
         };
-        let tile =
-            |number, index| PlacedTile { start: 0, grid: [1, 2], image: image(number), image_size: 64, copy: 0, index };
+        let tile = |number, index| PlacedTile {
+            start: 0,
+            grid: [1, 2],
+            image: image(number),
+            image_size: 64,
+            variant: Default::default(),
+            index,
+        };
         let values = |number: u8| Vec::from_iter((0..24).map(|index| f32::from(number * 24 + index)));
         let found = |cache: &FeatureCache, number| {
             let tiles = [0, 1].map(|index| tile(number, index));

@@ -36,7 +36,7 @@ impl Prefetcher {
     pub(super) fn take(&mut self, tile: &PlacedTile) -> Result<Vec<Tile>> {
         let tiles = match self.started.remove(&tile.image_key()) {
             Some(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            None => self.processor.tiles(&tile.image, tile.image_size, tile.copy),
+            None => self.processor.tiles(&tile.image, tile.image_size, tile.variant),
         };
         self.waiting.retain(|other| other.image_key() != tile.image_key());
         self.start_more();
@@ -50,7 +50,7 @@ impl Prefetcher {
             let processor = self.processor.clone();
             self.started
                 .entry(tile.image_key())
-                .or_insert_with(|| thread::spawn(move || processor.tiles(&tile.image, tile.image_size, tile.copy)));
+                .or_insert_with(|| thread::spawn(move || processor.tiles(&tile.image, tile.image_size, tile.variant)));
         }
     }
 }
