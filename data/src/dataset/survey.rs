@@ -17,8 +17,10 @@ pub struct Survey {
     pub faults: Faults,
     /// The width and height of each image and page.
     pub image_sizes: Vec<[u32; 2]>,
-    /// How many of them are at least two thirds margin. 0 if coordinates rule trimming out.
+    /// How many of them are at least two thirds margin.
     pub mostly_blank: usize,
+    /// Some record seems to have coordinates, so no image may be cropped or moved.
+    pub has_coordinates: bool,
     /// Some records have no question, and the options have no prompt for them.
     pub needs_prompt: bool,
 }
@@ -34,12 +36,12 @@ impl Survey {
             needs_prompt = needs_prompt || example.texts.read()?.0.prompt.as_deref() == Some(NO_QUESTION);
         }
         let images = dataset.examples.iter().flat_map(|example| &example.images);
-        let can_trim = !dataset.examples.iter().any(|example| example.may_have_coordinates());
         let area = |[width, height]: [u32; 2]| u64::from(width) * u64::from(height);
         Ok(Self {
             examples: dataset.len(),
             image_sizes: images.clone().map(|image| image.size).collect(),
-            mostly_blank: images.filter(|image| can_trim && 3 * area(image.cropped_size()) <= area(image.size)).count(),
+            mostly_blank: images.filter(|image| 3 * area(image.cropped_size()) <= area(image.size)).count(),
+            has_coordinates: dataset.examples.iter().any(|example| example.may_have_coordinates()),
             description: dataset.description,
             faults,
             needs_prompt,

@@ -98,6 +98,25 @@ fn records_keep_their_own_questions() {
 }
 
 #[test]
+fn views_vote_where_there_are_images_and_no_coordinates_unless_the_user_says_otherwise() {
+    let plain = json!({"image_path": "0.png", "text": "Alder"});
+    let located = json!({"image_path": "0.png", "text": r#"{"x": 10, "y": 20}"#});
+    let text = json!({"messages": [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Alder"}]});
+    for (record, setting, views) in [
+        (&plain, "model.id=Qwen/Qwen3-VL-2B-Instruct", Some(3)),
+        (&plain, "model.id=a/b", Some(3)),
+        (&plain, "generate.views=1", Some(1)),
+        (&located, "model.id=a/b", None),
+        (&text, "model.id=a/b", None),
+    ] {
+        let job = Job::case("qwen3-vl").with_records(std::slice::from_ref(record));
+        let (shown, config) = init(&job, "data/train.jsonl", &[setting]);
+        assert_eq!(config.get("generate").and_then(|keys| keys["views"].as_integer()), views, "{record}, {setting}");
+        assert_eq!(shown.contains("views: 3 of each page"), views == Some(3), "{shown}");
+    }
+}
+
+#[test]
 fn nothing_is_written_over_a_config_or_for_data_that_cannot_be_used() {
     let job = with_sheet();
     let refusal = |words| {

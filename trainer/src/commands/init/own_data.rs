@@ -18,6 +18,8 @@ use crate::shell;
 
 /// A prompt names the fields, unless there are more than this.
 const NAMED_FIELDS: usize = 20;
+/// Five get no more fields right; see docs/performance.md.
+const VIEWS: i64 = 3;
 const HEADING: &str = "Written by `vlft init`. `vlft check` shows what the model will see, and plans the memory.";
 
 /// What `vlft init --data` found and chose.
@@ -79,11 +81,15 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
     let size = ["data.max_pixels", "data.longest_edge"].into_iter().find_map(|key| Some((key, keys.get(key)?)));
     let size = size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"));
     let trims = keys.get("data.trim_margins") == Some(&true.into());
-    let margins = (trims && survey.mostly_blank > 0).then(|| {
+    let margins = (trims && survey.mostly_blank > 0 && !survey.has_coordinates).then(|| {
         format!(
             "trimmed, as {} of the images are mostly blank; other servers than `vlft serve` do not trim",
             survey.mostly_blank
         )
+    });
+    let views = keys.get("generate.views").and_then(Value::as_integer).filter(|&views| views > 1);
+    let views = views.filter(|_| !survey.has_coordinates).map(|views| {
+        format!("{views} of each page vote, at {views} times an answer's work; other servers than `vlft serve` use one")
     });
     let facts = vec![
         ("layout", layout),
@@ -93,6 +99,7 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
         ("prompt", prompt),
         ("image size", size + &shrunk.unwrap_or_default()),
         ("wide margins", margins.unwrap_or_default()),
+        ("views", views.unwrap_or_default()),
         ("model", model),
         ("recipe", if is_tuned { "" } else { "untuned for this model; `vlft sweep` compares other values" }.into()),
     ];
@@ -140,8 +147,11 @@ fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, size: Option<&ImageSize>
     if survey.needs_prompt {
         keys.insert("data.prompt".into(), prompt_for(&survey.description.fields).into());
     }
-    if survey.mostly_blank > 0 {
-        keys.insert("data.trim_margins".into(), true.into());
+    if !survey.has_coordinates && !survey.image_sizes.is_empty() {
+        keys.insert("generate.views".into(), VIEWS.into());
+        if survey.mostly_blank > 0 {
+            keys.insert("data.trim_margins".into(), true.into());
+        }
     }
     let Some(Recipe { id, lora, train, .. }) = recipe else { return keys };
     keys.insert("model.id".into(), id.into());
