@@ -17,7 +17,7 @@ pub struct Survey {
     pub faults: Faults,
     /// The width and height of each image and page.
     pub image_sizes: Vec<[u32; 2]>,
-    /// How many of them are at least two thirds margin.
+    /// How many of them are at least two thirds margin. 0 if coordinates rule trimming out.
     pub mostly_blank: usize,
     /// Some record seems to have coordinates, so no image may be cropped or moved.
     pub has_coordinates: bool,
@@ -36,12 +36,15 @@ impl Survey {
             needs_prompt = needs_prompt || example.texts.read()?.0.prompt.as_deref() == Some(NO_QUESTION);
         }
         let images = dataset.examples.iter().flat_map(|example| &example.images);
+        let has_coordinates = dataset.examples.iter().any(|example| example.may_have_coordinates());
         let area = |[width, height]: [u32; 2]| u64::from(width) * u64::from(height);
         Ok(Self {
             examples: dataset.len(),
             image_sizes: images.clone().map(|image| image.size).collect(),
-            mostly_blank: images.filter(|image| 3 * area(image.cropped_size()) <= area(image.size)).count(),
-            has_coordinates: dataset.examples.iter().any(|example| example.may_have_coordinates()),
+            mostly_blank: images
+                .filter(|image| !has_coordinates && 3 * area(image.cropped_size()) <= area(image.size))
+                .count(),
+            has_coordinates,
             description: dataset.description,
             faults,
             needs_prompt,

@@ -81,7 +81,7 @@ pub fn init_for_data(folder: &Path, data: &Path, overrides: &[String]) -> Result
     let size = ["data.max_pixels", "data.longest_edge"].into_iter().find_map(|key| Some((key, keys.get(key)?)));
     let size = size.map_or("the model's".into(), |(key, value)| format!("{key} = {value}"));
     let trims = keys.get("data.trim_margins") == Some(&true.into());
-    let margins = (trims && survey.mostly_blank > 0 && !survey.has_coordinates).then(|| {
+    let margins = (trims && survey.mostly_blank > 0).then(|| {
         format!(
             "trimmed, as {} of the images are mostly blank; other servers than `vlft serve` do not trim",
             survey.mostly_blank
@@ -147,11 +147,11 @@ fn chosen_keys(survey: &Survey, recipe: Option<Recipe>, size: Option<&ImageSize>
     if survey.needs_prompt {
         keys.insert("data.prompt".into(), prompt_for(&survey.description.fields).into());
     }
+    if survey.mostly_blank > 0 {
+        keys.insert("data.trim_margins".into(), true.into());
+    }
     if !survey.has_coordinates && !survey.image_sizes.is_empty() {
         keys.insert("generate.views".into(), VIEWS.into());
-        if survey.mostly_blank > 0 {
-            keys.insert("data.trim_margins".into(), true.into());
-        }
     }
     let Some(Recipe { id, lora, train, .. }) = recipe else { return keys };
     keys.insert("model.id".into(), id.into());
