@@ -14,8 +14,8 @@ use crate::spill_file::SpillFile;
 use crate::template::{Template, TemplateSettings};
 use crate::tokenizer::{TokenCache, Tokenizer, TokenizerSpec};
 use crate::{
-    Coordinates, Example, Grounding, ImageBudget, ImageFile, ImageProcessor, Piece, PlacedTile, Sequence, SizeLimit,
-    Tile, Variant, images_key,
+    Coordinates, Example, Grounding, ImageBudget, ImageFile, ImageProcessor, Piece, PlacedTile, ReasoningTags,
+    Sequence, SizeLimit, Tile, Variant, images_key,
 };
 
 const NOT_THINKING: &str =
@@ -28,6 +28,8 @@ pub struct Processor {
     images: Box<dyn ImageProcessor>,
     image_token: u32,
     pub(crate) coordinates: Option<Coordinates>,
+    /// `None` where they are `<think>` and `</think>`.
+    reasoning_tags: Option<ReasoningTags>,
     pub stop_tokens: Vec<u32>,
     vocabulary: usize,
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
@@ -71,6 +73,7 @@ impl Processor {
             images,
             image_token,
             coordinates: None,
+            reasoning_tags: None,
             stop_tokens,
             vocabulary,
             image_size,
@@ -83,6 +86,15 @@ impl Processor {
         self.tokenizer.writable = grounding.tokens;
         self.coordinates = grounding.coordinates;
         self
+    }
+
+    pub fn with_reasoning_tags(self, reasoning_tags: Option<ReasoningTags>) -> Self {
+        Self { reasoning_tags, ..self }
+    }
+
+    /// The family's own token for `</think>`, if it has one.
+    pub fn end_of_reasoning(&self) -> Option<u32> {
+        self.tokenizer.id(self.reasoning_tags?.close)
     }
 
     /// What the template writes for an image: the image token, and the special tokens next to it.
@@ -101,6 +113,11 @@ impl Processor {
 
     pub fn size_limit(&self) -> SizeLimit {
         self.images.size_limit()
+    }
+
+    /// See [`ImageProcessor::soft_tokens`].
+    pub fn soft_tokens(&self, size: u32) -> Option<u32> {
+        self.images.soft_tokens(size)
     }
 
     /// `size`, and each lower one that is worth trying.
@@ -173,8 +190,9 @@ impl Processor {
             "the chat template drops what stands before the `<think>` of message {number}; start the answer with its \
              reasoning, or take the tags out"
         );
-        let answer = whole.strip_prefix(&prompt).with_context(|| {
-            let remedy = if prompt.trim_end().ends_with("</think>") { NOT_THINKING } else { "" };
+        let answer = self.after_prompt(&whole, &prompt).with_context(|| {
+            let end = self.reasoning_tags.map_or("</think>", |tags| tags.close);
+            let remedy = if prompt.trim_end().ends_with(end) { NOT_THINKING } else { "" };
             format!("the chat template starts message {number} differently in training and at inference{remedy}")
         })?;
         if let Some(reasoning) = &messages[number - 1].reasoning_content {
@@ -195,6 +213,14 @@ impl Processor {
         Ok((prompt, answer))
     }
 
+    /// The text of the last turn of `whole`. A prompt may end in empty reasoning that a finished turn lacks.
+    fn after_prompt<'a>(&self, whole: &'a str, prompt: &str) -> Option<&'a str> {
+        whole.strip_prefix(prompt).or_else(|| {
+            let tags = self.reasoning_tags?;
+            whole.strip_prefix(tags.before_empty_reasoning(prompt)?).filter(|answer| !answer.starts_with(tags.open))
+        })
+    }
+
     /// Whether the template ends a prompt with `<think>`, so that the answer must write the `</think>`.
     pub fn opens_reasoning(&self) -> bool {
         let question = [Message::of_text(Role::User, "?")];
@@ -206,7 +232,7 @@ impl Processor {
         let messages = [Message::of_text(Role::User, "?"), Message::placeholder()];
         let [prompt, whole] =
             [1, 2].map(|count| self.template.render(&messages[..count], count == 1).unwrap_or_default());
-        whole.strip_prefix(&prompt).is_some_and(|answer| answer.starts_with(' '))
+        self.after_prompt(&whole, &prompt).is_some_and(|answer| answer.starts_with(' '))
     }
 
     pub fn chat_template(&self) -> &str {
@@ -275,8 +301,10 @@ impl Processor {
         Ok(Question { prompt, answer })
     }
 
+    /// An answer's text, with any reasoning between `<think>` and `</think>`.
     pub fn text(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids)
+        let text = self.tokenizer.decode(ids)?;
+        Ok(self.reasoning_tags.map(|tags| tags.as_think_tags(&text)).unwrap_or(text))
     }
 
     /// The tokenizer, in the format of tokenizer.json.

@@ -4,6 +4,7 @@
 //! gradient accumulation need no extra pass. No result depends on the number of threads.
 //! A slice of the wrong length is the caller's bug, and causes a panic.
 
+mod attention;
 mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -16,14 +17,12 @@ pub mod reference;
 mod self_test;
 mod test_result;
 
+pub use attention::{Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Segment};
 pub use cost::Cost;
 pub use cpu::Cpu;
 pub use delta_net::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
 pub use format::Dtype;
 pub use matrix::{Elements, Matrix};
-pub use problem::{
-    Activation, AdamW, Attention, AttentionGradients, AttentionInputs, CachedAttention, Clipping, Dropout, Grouping,
-    Heads, Norm, Projection, Segment,
-};
+pub use problem::{Activation, AdamW, Clipping, Dropout, Grouping, Heads, Norm, Projection};
 pub use self_test::SampleWeights;
 pub use test_result::{Speed, TestResult};

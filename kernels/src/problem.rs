@@ -37,107 +37,6 @@ pub struct Projection<'a> {
     pub activation: Option<Activation>,
 }
 
-/// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Segment {
-    pub queries: usize,
-    pub keys: usize,
-}
-
-impl Segment {
-    /// A sequence with a query at every position.
-    pub fn whole(length: usize) -> Self {
-        Self { queries: length, keys: length }
-    }
-}
-
-/// Scaled dot-product attention over packed sequences, which do not attend to each other.
-#[derive(Clone, Debug)]
-pub struct Attention {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub causal: bool,
-    pub segments: Vec<Segment>,
-}
-
-impl Attention {
-    pub(crate) fn scale(&self) -> f32 {
-        (self.head_dim as f32).sqrt().recip()
-    }
-
-    pub(crate) fn q_len(&self) -> usize {
-        self.segments.iter().map(|segment| segment.queries).sum::<usize>() * self.heads * self.head_dim
-    }
-
-    pub(crate) fn k_len(&self) -> usize {
-        self.segments.iter().map(|segment| segment.keys).sum::<usize>() * self.kv_heads * self.head_dim
-    }
-
-    /// The FLOPs of `products` matrix products of the size of `Q Kᵀ`, without the scores that a causal mask hides.
-    pub(crate) fn flops(&self, products: usize) -> usize {
-        let masked = |queries: usize| if self.causal { queries * queries.saturating_sub(1) / 2 } else { 0 };
-        let scores = self.segments.iter().map(|segment| segment.queries * segment.keys - masked(segment.queries));
-        2 * products * scores.sum::<usize>() * self.heads * self.head_dim
-    }
-
-    pub(crate) fn describe(&self) -> String {
-        let Self { heads, head_dim, segments, .. } = self;
-        format!(
-            "{} queries in {} sequences, {heads} heads of {head_dim}",
-            self.q_len() / heads / head_dim,
-            segments.len()
-        )
-    }
-
-    /// How many of the segment's keys its `query`-th query sees.
-    pub(crate) fn visible(&self, segment: Segment, query: usize) -> usize {
-        if self.causal { segment.keys - segment.queries + query + 1 } else { segment.keys }
-    }
-
-    pub(crate) fn kv_head(&self, head: usize) -> usize {
-        head / (self.heads / self.kv_heads)
-    }
-
-    /// Each segment with its first query row and its first key row.
-    pub(crate) fn placed_segments(&self) -> impl Iterator<Item = (Segment, usize, usize)> {
-        self.segments.iter().scan((0, 0), |next, &segment| {
-            let placed = (segment, next.0, next.1);
-            *next = (next.0 + segment.queries, next.1 + segment.keys);
-            Some(placed)
-        })
-    }
-}
-
-/// Attention of single queries, each to its own span of the keys and values in a cache.
-#[derive(Clone, Copy, Debug)]
-pub struct CachedAttention {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-}
-
-impl CachedAttention {
-    pub(crate) fn scale(self) -> f32 {
-        (self.head_dim as f32).sqrt().recip()
-    }
-}
-
-/// `q`: [queries, heads * head_dim]; `k` and `v`: [keys, kv_heads * head_dim].
-#[derive(Clone, Copy)]
-pub struct AttentionInputs<'a> {
-    pub q: &'a [f32],
-    pub k: &'a [f32],
-    pub v: &'a [f32],
-}
-
-/// The gradients of [`AttentionInputs`], in the same shapes.
-pub struct AttentionGradients<'a> {
-    pub q: &'a mut [f32],
-    pub k: &'a mut [f32],
-    pub v: &'a mut [f32],
-}
-
 /// Normalizes each run of `weight.len()` values: LayerNorm where there is a bias, RMSNorm where there is none.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
@@ -146,12 +45,23 @@ pub struct Norm<'a> {
     pub eps: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
     Sigmoid,
+    /// As in PyTorch, the slope is 1 at the bounds themselves.
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    /// `cap · tanh(x / cap)`
+    SoftCap(f32),
+}
+
+impl Activation {
+    pub const IDENTITY: Self = Self::Clamp { min: f32::NEG_INFINITY, max: f32::INFINITY };
 }
 
 /// Attention heads in a matrix's rows, and what is applied to each before the scores: RMSNorm, and then RoPE.
@@ -168,9 +78,11 @@ pub struct Heads<V> {
     /// RMSNorm's weight, [head_dim].
     pub norm_weight: Option<V>,
     pub eps: f32,
-    /// RoPE's cosines and sines, [rows, pairs]. The pair `(i, pairs + i)` is rotated by the row's `i`-th angle, and
-    /// dimensions past `2 * pairs` stay as they are.
+    /// RoPE's cosines and sines, [rows, pairs]. Dimensions past `2 * pairs` stay as they are.
     pub angles: Option<[V; 2]>,
+    /// The angles and the rotated dimensions are cut into this many equal sections. Within a section of `n` angles, the
+    /// `i`-th rotates the pair `(i, n + i)`.
+    pub sections: usize,
 }
 
 impl<V> Heads<V> {
@@ -180,10 +92,10 @@ impl<V> Heads<V> {
     }
 
     pub fn map<'a, W>(&'a self, convert: impl Fn(&'a V) -> W) -> Heads<W> {
-        let Self { rows, width, first_col, count, head_dim, eps, .. } = *self;
+        let Self { rows, width, first_col, count, head_dim, eps, sections, .. } = *self;
         let norm_weight = self.norm_weight.as_ref().map(&convert);
         let angles = self.angles.as_ref().map(|angles| angles.each_ref().map(&convert));
-        Heads { rows, width, first_col, count, head_dim, norm_weight, eps, angles }
+        Heads { rows, width, first_col, count, head_dim, norm_weight, eps, angles, sections }
     }
 }
 

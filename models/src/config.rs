@@ -107,9 +107,11 @@ impl Config {
     }
 
     /// Reads and checks the decoder's settings. The `defaults` also say what the family supports: partial RoPE only if
-    /// they have a `partial_rotary_factor`, and only their value of `mrope_interleaved`.
+    /// they have a `partial_rotary_factor`, sliding attention only if they have a `sliding_window`, and only
+    /// their value of `mrope_interleaved`.
     pub(crate) fn text(&self, defaults: Value) -> Result<TextConfig> {
         let supports_partial_rope = !defaults["partial_rotary_factor"].is_null();
+        let supports_windows = !defaults["sliding_window"].is_null();
         let is_interleaved = defaults["mrope_interleaved"] == true;
         let settings = self.text_settings(defaults);
         // Other values change the arithmetic: in transformers and vLLM, or in vLLM alone.
@@ -122,7 +124,7 @@ impl Config {
         ensure_supported(&settings, &supported, "")?;
         let mut layer_types = settings["layer_types"].as_array().into_iter().flatten();
         ensure!(
-            layer_types.all(|layer_type| layer_type != "sliding_attention"),
+            supports_windows || layer_types.all(|layer_type| layer_type != "sliding_attention"),
             "layer_types has sliding_attention, which vlft does not support"
         );
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;

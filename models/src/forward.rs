@@ -87,10 +87,14 @@ impl Model {
         }
         let level = |level: usize| features.iter().map(|tile| tile[level].clone()).collect();
         let levels = (0..self.network.tower.levels()).map(level).collect();
-        self.network.decoder.embed(tape, &ids, ImageFeatures { tile_starts: Sequences::tile_starts(batch), levels })
+        self.network.decoder.embed(
+            tape,
+            &ids,
+            ImageFeatures { tile_starts: Sequences::tile_rows(batch).map(|rows| rows.start).collect(), levels },
+        )
     }
 
-    /// Runs some of the decoder's layers. The last layer returns only the rows of the sequences' tails.
+    /// Runs some of the decoder's layers. The last ones return only the rows of the sequences' tails.
     pub fn forward_layers(
         &self,
         pass: &Pass,
@@ -114,9 +118,10 @@ impl Model {
         let positions = batch.sequences.iter().flat_map(|sequence| decoder.positions(sequence));
         let all_rows = Rc::new(Sequences::causal(batch, positions.collect()));
         let tails = Rc::new(all_rows.with_tails_only(tape.engine(), batch)?);
-        states.x = with_dropout_keys(tape.engine(), states.x, batch)?;
+        let first_with_tails = decoder.last_layer_with_keys();
+        states.x = with_dropout_keys(tape.engine(), states.x, batch, layers.start > first_with_tails)?;
         for (done, layer) in layers.enumerate() {
-            let sequences = if layer + 1 == self.layers() { &tails } else { &all_rows };
+            let sequences = if layer >= first_with_tails { &tails } else { &all_rows };
             let context = Context { tape, sequences, cache };
             states = context.run(&decoder.blocks()[layer], states, done < recomputed_layers)?;
         }
@@ -140,9 +145,11 @@ impl Model {
     }
 }
 
-/// Turns dropout on if the batch has keys for it. A stage after the last layer gets only tails, and needs no keys.
-fn with_dropout_keys(engine: &Engine, x: Var, batch: &MicroBatch) -> Result<Var> {
-    let keyed = batch.sequences.iter().filter_map(|sequence| Some((sequence.dropout_key?, sequence.ids.len() as u64)));
-    let keys: Vec<_> = keyed.flat_map(|(key, tokens)| (0..tokens).map(move |at| random::hash(&[key, at]))).collect();
+/// Turns dropout on if the batch has keys for it.
+fn with_dropout_keys(engine: &Engine, x: Var, batch: &MicroBatch, has_tails_only: bool) -> Result<Var> {
+    let keyed = batch.sequences.iter().filter_map(|sequence| {
+        Some((sequence.dropout_key?, if has_tails_only { sequence.tail() } else { 0..sequence.ids.len() }))
+    });
+    let keys: Vec<_> = keyed.flat_map(|(key, rows)| rows.map(move |at| random::hash(&[key, at as u64]))).collect();
     if keys.len() == x.rows() { x.with_row_keys(engine, keys) } else { Ok(x) }
 }

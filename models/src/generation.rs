@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use anyhow::{Context as _, Result, ensure};
 use vlft_data::{MicroBatch, Sequence};
-use vlft_ops::{Engine, Logits, RowIndex, Spans, Tape, Var};
+use vlft_ops::{Engine, Logits, RowIndex, Tape, Var};
 
 use crate::language::ImageFeatures;
-use crate::layers::{Accepted, Cache, CacheEntries, Capacity, Context, HiddenStates, Pass, Sequences};
+use crate::layers::{Accepted, Cache, CacheEntries, Capacity, Context, DecodeSpans, HiddenStates, Pass, Sequences};
 use crate::{Model, Stage};
 
 pub struct Generation<'a> {
@@ -135,7 +135,7 @@ impl Generation<'_> {
             capacity: self.capacity,
             rows: RowIndex::new(engine, spans.iter().map(|span| span.end - 1))?,
             slots: RowIndex::new(engine, inputs.iter().map(|input| input.slot))?,
-            spans: Some(Spans::new(engine, spans.into_iter())?),
+            spans: Some(DecodeSpans::new(spans)),
             reused_slots: Vec::new(),
             has_drafts,
             accepted,

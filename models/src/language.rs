@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vlft_data::Sequence;
-use vlft_ops::{Tape, Var, Weight};
+use vlft_ops::{LmHead, Tape, Var, Weight};
 use vlft_weights::Role;
 
 use crate::config::TextConfig;
@@ -19,8 +19,12 @@ pub(crate) trait LanguageModel: Send + Sync {
     /// The first block's input. `ids` has an entry for each row, which is `None` for an image token.
     fn embed(&self, tape: &Tape, ids: &[Option<u32>], images: ImageFeatures) -> Result<HiddenStates>;
     fn blocks(&self) -> &[Arc<dyn Block>];
+    /// The last layer that reads other tokens' residual streams. From it on, only the sequences' tails get an output.
+    fn last_layer_with_keys(&self) -> usize {
+        self.blocks().len() - 1
+    }
     fn final_norm(&self, tape: &Tape, x: &Var) -> Result<Var>;
-    fn lm_head(&self) -> Result<&Weight>;
+    fn lm_head(&self) -> Result<LmHead<'_>>;
 }
 
 /// The vision tower's outputs for a micro-batch.
@@ -35,6 +39,7 @@ pub(crate) struct ImageFeatures {
 /// `embed_tokens`, `layers`, `norm` and `lm_head`.
 pub(crate) struct Decoder {
     embeddings: Embedding,
+    embedding_scale: f32,
     blocks: Vec<Arc<dyn Block>>,
     norm: Norm,
     lm_head: Slot<Weight>,
@@ -65,7 +70,12 @@ impl Decoder {
             false => lm_head.declare(&table.shape, Role::Plain, Destination::Matrix),
         };
         let norm = norm(&head.at("norm"), config.hidden_size, config.rms_norm_eps);
-        Ok(Self { embeddings, blocks, norm, lm_head, is_tied, rope: rope.clone() })
+        Ok(Self { embeddings, embedding_scale: 1.0, blocks, norm, lm_head, is_tied, rope: rope.clone() })
+    }
+
+    /// Multiplies the tokens' embeddings, but not the image features.
+    pub(crate) fn with_embedding_scale(self, embedding_scale: f32) -> Self {
+        Self { embedding_scale, ..self }
     }
 
     /// The name of the hidden state in which [`Decoder::embed`] leaves the image features of a level above 0.
@@ -88,8 +98,8 @@ impl LanguageModel for Decoder {
     }
 
     fn embed(&self, tape: &Tape, ids: &[Option<u32>], images: ImageFeatures) -> Result<HiddenStates> {
-        let text =
-            self.embeddings.weighted_rows(tape.engine(), ids.len(), |row| ids[row].map(|id| (id as usize, 1.0)))?;
+        let term = |row: usize| ids[row].map(|id| (id as usize, self.embedding_scale));
+        let text = self.embeddings.weighted_rows(tape.engine(), ids.len(), term)?;
         // A tied head on this rank reads the same pages in every pass.
         if !self.is_tied || self.lm_head.get().is_none() {
             self.embeddings.release();
@@ -109,7 +119,7 @@ impl LanguageModel for Decoder {
         self.norm.forward(tape, x)
     }
 
-    fn lm_head(&self) -> Result<&Weight> {
-        self.lm_head.loaded()
+    fn lm_head(&self) -> Result<LmHead<'_>> {
+        Ok(LmHead { weight: self.lm_head.loaded()?, soft_cap: None })
     }
 }

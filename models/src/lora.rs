@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use anyhow::{Result, bail, ensure};
 use vlft_data::random;
 use vlft_ops::{Engine, LowRank, Var};
-use vlft_weights::{Adapter, AdapterSettings, Factors, Target, short_target_name};
+use vlft_weights::{Adapter, AdapterSettings, Factors, Target, WRAPPED, short_target_name};
 
 use crate::Model;
 use crate::registry::{Adaptable, Place};
@@ -87,7 +87,14 @@ impl Adaptable {
         match self.target.experts {
             Some(_) => end == EXPERTS,
             None if end == ALL_LINEAR => !self.is_router && self.target.input_shape.len() == 1,
-            None => self.target.name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
+            None => {
+                // A wrapped layer is named with or without its wrapper's child.
+                let names = [&self.target.name[..], self.target.name.trim_end_matches(WRAPPED)];
+                names
+                    .iter()
+                    .filter_map(|name| name.strip_suffix(end))
+                    .any(|rest| rest.is_empty() || rest.ends_with('.'))
+            }
         }
     }
 

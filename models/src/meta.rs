@@ -70,6 +70,7 @@ impl MetaModel {
         let model = Model::describe(&model.folder)?;
         let (engine, _) = Engine::meta(false, Dtype::F32);
         model.registry.tensors.iter().try_for_each(|declared| declared.load_meta(&engine))?;
+        model.registry.load_constants(&engine)?;
         let settings = AdapterSettings { rank: trained.rank, alpha: 1.0, dropout, rslora: false };
         let factors = trained.names().map(|name| (name.to_owned(), Factors { a: Vec::new(), b: Vec::new() }));
         // The adapter's gradients are allocated here, so that no pass counts them among its activations.

@@ -39,9 +39,10 @@ impl Model {
         let config = Config(files::read_json(&path)?);
         let network = families::build(&config, &registry).with_context(|| path.display().to_string())?;
         let registry = registry.into_inner();
+        let unused_modules = registry.unused_modules.clone();
         let tensors = registry.tensors.iter().map(|declared| declared.spec.clone()).collect();
         let Network { renamed_prefixes, ignored_modules, .. } = network;
-        let schema = Schema { tensors, renamed_prefixes, ignored_modules };
+        let schema = Schema { tensors, renamed_prefixes, ignored_modules, unused_modules };
         Ok(Self { folder: folder.to_owned(), schema, network, registry })
     }
 
@@ -94,7 +95,7 @@ impl Model {
             decoder.vocab_size(),
             template,
         )?;
-        Ok(processor.with_grounding(*grounding))
+        Ok(processor.with_grounding(*grounding).with_reasoning_tags(self.network.reasoning_tags))
     }
 
     pub fn load(
@@ -111,6 +112,7 @@ impl Model {
         let needed =
             self.registry.tensors.iter().filter(|declared| stage.holds(declared.place) || is_embedding(declared));
         let bytes = |declared: &Declared| storage.get(&declared.spec.name).map_or(0, |stored| stored.bytes as u64);
+        self.registry.load_constants(engine)?;
         let bar = byte_progress("loading", needed.clone().map(bytes).sum());
         for declared in needed {
             engine.check_stop()?;
@@ -126,12 +128,12 @@ impl Model {
     }
 
     pub fn loaded_weights(&self) -> LoadedWeights {
-        LoadedWeights(self.registry.tensors.iter().map(|declared| declared.destination.clone()).collect())
+        LoadedWeights(self.registry.destinations().collect())
     }
 
     /// In place of [`Model::load`]: uses the weights of a model with the same config, without a copy.
     pub fn share_weights(&self, LoadedWeights(loaded): &LoadedWeights) -> Result<()> {
-        self.registry.tensors.iter().zip(loaded).try_for_each(|(declared, loaded)| declared.destination.share(loaded))
+        self.registry.destinations().zip(loaded).try_for_each(|(destination, loaded)| destination.share(loaded))
     }
 
     /// The number of matrices that [`Model::encode`] gives for a tile, and their width.

@@ -1,6 +1,7 @@
 //! Layers declare their tensors here as they are built, so a model knows its whole shape before a weight is read.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -73,6 +74,10 @@ pub(crate) enum Destination {
     Vector(Slot<Tensor>),
     /// A norm's weight, to which one is added on loading. MLX checkpoints store it with the one added.
     OnePlusVector(Slot<Tensor>),
+    /// Values that are multiplied by this factor on loading.
+    ScaledVector(Slot<Tensor>, f32),
+    /// One value, which kernels take as an argument.
+    Scalar(Slot<f32>),
     /// Rows that are looked up on the host.
     Embedding(Slot<LogicalWeight>),
 }
@@ -87,9 +92,10 @@ impl Destination {
             (Self::Matrix(slot), Self::Matrix(loaded)) | (Self::Tied(slot, _), Self::Tied(loaded, _)) => {
                 share(slot, loaded)
             }
-            (Self::Vector(slot), Self::Vector(loaded)) | (Self::OnePlusVector(slot), Self::OnePlusVector(loaded)) => {
-                share(slot, loaded)
-            }
+            (Self::Vector(slot), Self::Vector(loaded))
+            | (Self::OnePlusVector(slot), Self::OnePlusVector(loaded))
+            | (Self::ScaledVector(slot, _), Self::ScaledVector(loaded, _)) => share(slot, loaded),
+            (Self::Scalar(slot), Self::Scalar(loaded)) => share(slot, loaded),
             (Self::Embedding(slot), Self::Embedding(loaded)) => share(slot, loaded),
             _ => bail!("the loaded weights are another model's"),
         }
@@ -114,6 +120,22 @@ pub(crate) struct Adaptable {
 pub(crate) struct Registry {
     pub(crate) tensors: Vec<Declared>,
     pub(crate) adaptable: Vec<Adaptable>,
+    /// See [`vlft_weights::Schema`].
+    pub(crate) unused_modules: Vec<String>,
+    /// Vectors of ones by their length, which no checkpoint holds.
+    ones: BTreeMap<usize, Slot<Tensor>>,
+}
+
+impl Registry {
+    pub(crate) fn load_constants(&self, engine: &Engine) -> Result<()> {
+        self.ones.iter().try_for_each(|(&len, slot)| slot.fill(engine.tensor(vec![1f32; len], len)?))
+    }
+
+    /// Everything that loading fills in, in a fixed order.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = Destination> {
+        let constants = self.ones.values().cloned().map(Destination::Vector);
+        self.tensors.iter().map(|declared| declared.destination.clone()).chain(constants)
+    }
 }
 
 impl Declared {
@@ -156,6 +178,11 @@ impl Declared {
             Destination::Vector(slot) | Destination::OnePlusVector(slot) => {
                 slot.fill(engine.tensor(read(&self.spec)?.values(), self.spec.elements())?)
             }
+            Destination::ScaledVector(slot, factor) => {
+                let values = read(&self.spec)?.values().into_iter().map(|value| value * factor).collect();
+                slot.fill(engine.tensor(values, self.spec.elements())?)
+            }
+            Destination::Scalar(slot) => slot.fill(read(&self.spec)?.values()[0]),
             Destination::Embedding(slot) => {
                 slot.fill(checkpoint.parts(&self.spec).first().context("the checkpoint lacks this tensor")?.clone())
             }
@@ -181,9 +208,10 @@ impl Declared {
             Destination::Matrix(slot) | Destination::Tied(slot, _) => {
                 slot.fill(self.for_place(Weight::meta(self.spec.stack())))
             }
-            Destination::Vector(slot) | Destination::OnePlusVector(slot) => {
+            Destination::Vector(slot) | Destination::OnePlusVector(slot) | Destination::ScaledVector(slot, _) => {
                 slot.fill(engine.zeros(self.spec.elements())?)
             }
+            Destination::Scalar(slot) => slot.fill(0.0),
             Destination::Embedding(_) => Ok(()),
         }
     }
@@ -226,6 +254,20 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn vector(&self, len: usize) -> Slot<Tensor> {
         self.declare(&[len], Role::Plain, Destination::Vector)
+    }
+
+    /// A buffer with one value. Its `shape` is `[]` or `[1]`.
+    pub(crate) fn scalar(&self, shape: &[usize]) -> Slot<f32> {
+        self.declare(shape, Role::Buffer, Destination::Scalar)
+    }
+
+    pub(crate) fn ones(&self, len: usize) -> Slot<Tensor> {
+        self.registry.borrow_mut().ones.entry(len).or_default().clone()
+    }
+
+    /// Checkpoints and adapters may hold this module, though it has no effect.
+    pub(crate) fn declare_unused(&self) {
+        self.registry.borrow_mut().unused_modules.push(self.name.clone());
     }
 
     pub(crate) fn adaptable(&self, target: Target, is_router: bool) -> UpdateSlot {

@@ -13,6 +13,10 @@ pub(crate) trait VisionEncoder: Send + Sync {
     fn levels(&self) -> usize {
         1
     }
+    /// The most patches along a side of a tile.
+    fn longest_side(&self) -> usize {
+        usize::MAX
+    }
     /// Encodes tiles that lie end to end and do not attend to each other. `grids` has each tile's rows and columns of
     /// image tokens. Returns the tokens' embeddings, then any features that the decoder's blocks add later. Each is
     /// [tokens, the decoder's hidden size].

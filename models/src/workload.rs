@@ -8,7 +8,7 @@ use vlft_data::{ImageFile, MicroBatch, PlacedTile, Sequence};
 pub struct Workload {
     pub tokens: usize,
     pub supervised_tokens: usize,
-    /// The tokens in each [`Sequence::tail`], for which the last layer computes an output.
+    /// The tokens in each [`Sequence::tail`], for which the last layers compute an output.
     pub tail_tokens: usize,
     pub image_tokens: usize,
     /// The tokens of the largest tile.

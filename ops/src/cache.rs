@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use vlft_kernels::CachedAttention;
+use vlft_kernels::AttentionHeads;
 
 use crate::backend::HeadsForward;
 use crate::{Engine, HeadTransforms, Projected, RowIndex, Tape, Tensor, Var};
@@ -12,6 +12,7 @@ use crate::{Engine, HeadTransforms, Projected, RowIndex, Tape, Tensor, Var};
 pub struct KvCache([Tensor; 2]);
 
 /// For each query, the cache rows that it attends to: [queries, 2], as the first row and the count.
+#[derive(Clone)]
 pub struct Spans(Tensor);
 
 impl KvCache {
@@ -47,8 +48,7 @@ impl Tape {
 
     /// Writes the keys and values that [`Tape::prepare_heads`] has returned to `rows` of the cache.
     pub fn append_to_cache(&self, qkv: &[Var; 3], head_dim: usize, cache: &KvCache, rows: &RowIndex) -> Result<()> {
-        let unchanged = HeadTransforms { head_dim, norms: None, rotary: None };
-        self.write_to_cache(None, &Projected::Separate(qkv.clone()), &unchanged, cache, rows)
+        self.write_to_cache(None, &Projected::Separate(qkv.clone()), &HeadTransforms::none(head_dim), cache, rows)
     }
 
     fn write_to_cache(
@@ -70,10 +70,10 @@ impl Tape {
     }
 
     /// `q`: [queries, heads * head_dim]
-    pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, problem: CachedAttention) -> Result<Var> {
+    pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, shape: AttentionHeads) -> Result<Var> {
         let KvCache([k, v]) = cache;
         let out = self.engine().output_like(&q.value)?;
-        self.backend().cached_attention(problem, &spans.0, [&q.value, k, v], &out)?;
+        self.backend().cached_attention(shape, &spans.0, [&q.value, k, v], &out)?;
         Ok(Var::constant(out.into_tensor()))
     }
 }

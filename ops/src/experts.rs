@@ -1,4 +1,4 @@
-//! A mixture of experts: its router, and the experts' two matmuls with SwiGLU between them.
+//! A mixture of experts: its router, and the experts' two matmuls with a GLU between them.
 //!
 //! The matmuls read and write tokens' rows through a [`Grouping`], so no sorted copy of the hidden state exists.
 //! The routing weight multiplies the experts' activation, which is narrower than their output and gives the same sum.
@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use candle_core::DType;
+use vlft_kernels::Activation;
 
 use crate::backend::{Grouping, Part, Product, Router};
 use crate::linear::Matmuls;
@@ -37,13 +38,15 @@ impl Tape {
             &mut outputs,
             |_| x.has_gradient(),
             move |engine, gradients| {
-                let (Some(dx), [Some(dy), Some(d_weights)]) = (dx, &gradients[..]) else {
-                    bail!("a router's outputs must both go to the experts")
+                let (Some(dx), [dy, Some(d_weights)]) = (dx, &gradients[..]) else {
+                    bail!("a router's weights must go to the experts")
                 };
+                // The experts may have a norm of their own.
+                let dy = dy.as_ref().map_or_else(|| engine.zeros(router.x.shape()), |dy| Ok(dy.value.clone()))?;
                 engine.backend.route_backward(
                     &router,
                     &routes,
-                    [&dy.value, &d_weights.value],
+                    [&dy, &d_weights.value],
                     &dx.sum_with_compact_copy(engine)?,
                 )
             },
@@ -52,16 +55,33 @@ impl Tape {
         Ok((normalized.with_compact_gradient(self.engine()), Routing { into_experts, weights }))
     }
 
-    /// For each token, the sum over its experts of `down(weight · silu(gate) ∘ up)`, where `[gate, up] = gate_up(x)`.
-    /// `down` has the residual.
-    pub fn experts(&self, x: &Var, routing: Routing, gate_up: Linear, down: Linear) -> Result<Var> {
+    /// Multiplies each routing weight by its expert's entry in `scales`.
+    pub fn scale_by_expert(&self, Routing { into_experts, weights }: Routing, scales: &Tensor) -> Result<Routing> {
+        let routes = into_experts.routes.as_ref().expect("a routing has routes");
+        let [by_choice, sorted] = [(); 2].map(|()| self.engine().output_like(&weights.value));
+        let (by_choice, sorted) = (by_choice?, sorted?);
+        self.backend().gather_rows(&scales.reshape((scales.elem_count(), 1))?, &routes.choices, &by_choice)?;
+        self.backend().scatter_rows(&by_choice, &routes.rows, &sorted)?;
+        Ok(Routing { weights: self.multiply(weights, Var::constant(sorted.into_tensor()))?, into_experts })
+    }
+
+    /// For each token, the sum over its experts of `down(weight · activation(gate) ∘ up)`, where
+    /// `[gate, up] = gate_up(x)`. `down` has the residual, if there is one.
+    pub fn experts(
+        &self,
+        x: &Var,
+        routing: Routing,
+        [gate_up, down]: [Linear; 2],
+        activation: Activation,
+    ) -> Result<Var> {
         let engine = self.engine();
         let Routing { into_experts, weights } = routing;
         let out_of_experts = into_experts.reversed();
         let (first, input) = Matmuls::new(engine, x, &[gate_up], into_experts)?;
-        let swiglu =
-            |parts: &[Part], product: &Product| self.backend().linear_swiglu(parts[0], product, &weights.value);
-        let [gate_and_up, hidden] = first.forward(self, &input, &[gate_up], swiglu)?;
+        let glu = |parts: &[Part], product: &Product| {
+            self.backend().linear_glu(parts[0], product, activation, &weights.value)
+        };
+        let [gate_and_up, hidden] = first.forward(self, &input, &[gate_up], glu)?;
         let dx = x.gradient.clone();
         let reaches_first =
             self.is_recording() && (dx.is_some() || weights.has_gradient() || gate_up.low_rank.is_some());
@@ -81,9 +101,10 @@ impl Tape {
                 let kernel = gate_and_up.map(|gate_and_up| {
                     move |parts: &[Part], product: &Product| {
                         let d_weights = Gradient::sum_or_scratch(&weights, engine)?;
-                        engine.backend.linear_swiglu_backward(
+                        engine.backend.linear_glu_backward(
                             parts[0],
                             product,
+                            activation,
                             [&gate_and_up, &weights.value],
                             &d_weights,
                         )
@@ -99,14 +120,19 @@ impl Tape {
         Ok(y)
     }
 
-    /// `weight · silu(gate) ∘ up`, where each row of `gate_up` is the gate followed by `up`.
-    pub fn weighted_swiglu(&self, gate_up: Var, weights: Var) -> Result<Var> {
+    /// `weight · activation(gate) ∘ up`, where each row of `gate_up` is the gate followed by `up`.
+    pub fn weighted_glu(&self, activation: Activation, gate_up: Var, weights: Var) -> Result<Var> {
         let y = self.engine().output_as(&gate_up.value, (gate_up.rows(), gate_up.width() / 2))?;
-        self.backend().weighted_swiglu(&gate_up.value, &weights.value, &y)?;
+        self.backend().weighted_glu(activation, &gate_up.value, &weights.value, &y)?;
         let needed = gate_up.gradient.is_some() || weights.gradient.is_some();
         Ok(self.record(y.into_tensor(), &gate_up.clone(), needed, move |engine, dy| {
             let [d_gate_up, d_weights] = [&gate_up, &weights].map(|input| Gradient::sum_or_scratch(input, engine));
-            engine.backend.weighted_swiglu_backward([&gate_up.value, &weights.value, &dy], &d_gate_up?, &d_weights?)
+            engine.backend.weighted_glu_backward(
+                activation,
+                [&gate_up.value, &weights.value, &dy],
+                &d_gate_up?,
+                &d_weights?,
+            )
         }))
     }
 }

@@ -14,24 +14,41 @@ pub enum Projected {
     Joined(Var),
 }
 
-/// What is applied to the heads of q and of k.
+/// What is applied to each head of a matrix.
+#[derive(Default)]
+pub struct HeadTransform {
+    /// An RMSNorm.
+    pub norm: Option<Norm>,
+    pub rotary: Option<RotaryEmbedding>,
+}
+
 pub struct HeadTransforms {
     pub head_dim: usize,
-    /// RMSNorms.
-    pub norms: Option<[Norm; 2]>,
-    pub rotary: Option<[RotaryEmbedding; 2]>,
+    /// For the queries and for the keys.
+    pub parts: [HeadTransform; 2],
+}
+
+impl HeadTransforms {
+    pub fn none(head_dim: usize) -> Self {
+        Self { head_dim, parts: Default::default() }
+    }
 }
 
 impl RotaryEmbedding {
     /// `angle(row, pair)` is in radians. Only the first `pairs` pairs of each head are rotated.
-    pub fn new(engine: &Engine, [rows, pairs]: [usize; 2], angle: impl Fn(usize, usize) -> f32) -> Result<Self> {
+    pub fn new(
+        engine: &Engine,
+        [rows, pairs]: [usize; 2],
+        sections: usize,
+        angle: impl Fn(usize, usize) -> f32,
+    ) -> Result<Self> {
         let mut sines = Vec::new();
         let cos = engine.tensor_with((rows, pairs), || {
             let cosines;
             (sines, cosines) = (0..rows * pairs).map(|at| angle(at / pairs, at % pairs).sin_cos()).unzip();
             Ok(cosines)
         })?;
-        Ok(Self { cos, sin: engine.tensor_with((rows, pairs), || Ok(sines))? })
+        Ok(Self { cos, sin: engine.tensor_with((rows, pairs), || Ok(sines))?, sections })
     }
 }
 
@@ -50,8 +67,8 @@ impl Projected {
             Self::Separate(_) => (0, x.width()),
             Self::Joined(_) => (part * x.width() / 3, x.width() / 3),
         };
-        let norm = transforms.norms.as_ref().and_then(|norms| norms.get(part));
-        let rotary = transforms.rotary.as_ref().and_then(|rotary| rotary.get(part));
+        let norm = transforms.parts.get(part).and_then(|transform| transform.norm.as_ref());
+        let rotary = transforms.parts.get(part).and_then(|transform| transform.rotary.as_ref());
         Heads {
             rows: x.rows(),
             width: x.width(),
@@ -61,6 +78,7 @@ impl Projected {
             norm_weight: norm.map(|norm| norm.weight.clone()),
             eps: norm.map_or(0.0, |norm| norm.eps),
             angles: rotary.map(|rotary| [rotary.cos.clone(), rotary.sin.clone()]),
+            sections: rotary.map_or(1, |rotary| rotary.sections),
         }
     }
 }
@@ -69,11 +87,8 @@ impl Tape {
     /// Returns q, k and v. One that is a matrix of its own and has no transform is not copied.
     pub fn prepare_heads(&self, projected: Projected, transforms: &HeadTransforms) -> Result<[Var; 3]> {
         let is_joined = matches!(projected, Projected::Joined(_));
-        let changed = match transforms {
-            _ if is_joined => 3,
-            HeadTransforms { norms: None, rotary: None, .. } => 0,
-            _ => 2,
-        };
+        let last_changed = transforms.parts.iter().rposition(|part| part.norm.is_some() || part.rotary.is_some());
+        let changed = if is_joined { 3 } else { last_changed.map_or(0, |part| part + 1) };
         let inputs = [0, 1, 2].map(|part| projected.matrix(part));
         let mut outputs = inputs.map(Var::clone);
         if changed == 0 {
@@ -88,7 +103,9 @@ impl Tape {
         let jobs = jobs.map(|((heads, x), out)| HeadsForward { heads, x: &x.value, to: None, out: &out.value });
         self.backend().prepare_heads(&Vec::from_iter(jobs))?;
 
-        let saved = inputs.map(|x| transforms.norms.as_ref().map(|_| x.value.clone()));
+        let saved = Vec::from_iter(
+            heads.iter().zip(inputs).map(|(heads, x)| heads.norm_weight.as_ref().map(|_| x.value.clone())),
+        );
         let gradients = inputs.map(|x| x.gradient.clone());
         self.record_all(
             &mut outputs[..changed],

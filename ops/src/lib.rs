@@ -6,6 +6,7 @@
 //! the meta back end, which counts memory and computes nothing.
 
 mod activation;
+mod arithmetic;
 mod attention;
 mod backend;
 mod cache;
@@ -34,9 +35,9 @@ pub use cache::{KvCache, Spans};
 pub use delta_net::{DeltaCache, DeltaStates, DeltaWeights};
 pub use engine::{Engine, Stopped};
 pub use experts::Routing;
-pub use heads::{HeadTransforms, Projected};
+pub use heads::{HeadTransform, HeadTransforms, Projected};
 pub use linear::{Linear, LowRank};
-pub use loss::{Logits, Token};
+pub use loss::{LmHead, Logits, Token};
 pub use profile::{KernelTime, Profile};
 pub use row_index::RowIndex;
 pub use stream::WeightStream;
@@ -44,4 +45,6 @@ pub use tape::Tape;
 pub use tensor::{Scalar, Tensor, TokenLosses};
 pub use usage::Usage;
 pub use var::Var;
-pub use vlft_kernels::{Activation, AdamW, Attention, CachedAttention, DeltaHeads, DeltaNet, Dtype, Segment};
+pub use vlft_kernels::{
+    Activation, AdamW, Attention, AttentionHeads, AttentionMask, DeltaHeads, DeltaNet, Dtype, Segment,
+};

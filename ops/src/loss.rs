@@ -5,12 +5,19 @@ use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Accumulator, Addends, Grouping, Part, Product};
-use crate::{Tape, Tensor, TokenLosses, Var, Weight};
+use crate::{Activation, Tape, Tensor, TokenLosses, Var, Weight};
 
 /// The most rows of logits at a time: enough to amortize reading the head, and 117 MB for a vocabulary of 152,000.
 pub(crate) const LOGIT_ROWS: usize = 192;
 /// A GPU multiplies faster beside its bandwidth, so it needs more rows for the same effect.
 const LOGIT_ROWS_ON_GPU: usize = 512;
+
+#[derive(Clone, Copy)]
+pub struct LmHead<'a> {
+    pub weight: &'a Weight,
+    /// A logit `z` becomes `cap · tanh(z / cap)`.
+    pub soft_cap: Option<f32>,
+}
 
 /// A token, with its log-probability under the model.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -42,12 +49,16 @@ impl Logits<'_> {
 }
 
 impl Tape {
-    pub fn logits(&self, x: &Var, head: &Weight) -> Result<Logits<'_>> {
-        Ok(Logits { tape: self, values: self.head_forward(&x.value, head)? })
+    pub fn logits(&self, x: &Var, head: LmHead) -> Result<Logits<'_>> {
+        let mut logits = Var::constant(self.head_forward(&x.value, head.weight)?);
+        if let Some(cap) = head.soft_cap {
+            logits = self.activate(&logits, Activation::SoftCap(cap))?;
+        }
+        Ok(Logits { tape: self, values: logits.value })
     }
 
     /// The loss of each row of `x`. The backward pass starts from `scale` times their sum.
-    pub fn cross_entropy(&self, x: &Var, head: &Weight, labels: &[u32], scale: f32) -> Result<TokenLosses> {
+    pub fn cross_entropy(&self, x: &Var, head: LmHead, labels: &[u32], scale: f32) -> Result<TokenLosses> {
         let engine = self.engine();
         let backend = self.backend();
         let gradient = x.gradient.clone().filter(|_| self.is_recording());
@@ -60,11 +71,11 @@ impl Tape {
         for (chunk, labels) in labels.chunks(rows).enumerate() {
             engine.check_stop()?;
             let input = x.value.rows(chunk * rows, labels.len())?;
-            let logits = self.head_forward(&input, head)?;
-            losses.push(backend.cross_entropy(&logits, labels)?);
+            let logits = self.head_forward(&input, head.weight)?;
+            losses.push(backend.cross_entropy(&logits, labels, head.soft_cap)?);
             if let Some(dx) = &dx {
                 let dx = Accumulator::onto(dx.rows(chunk * rows, labels.len())?);
-                let part = Part { x: &logits, weight: head, addends: Addends::default() };
+                let part = Part { x: &logits, weight: head.weight, addends: Addends::default() };
                 backend.linear_backward(&[part], &self.head_product(), &dx)?;
             }
         }

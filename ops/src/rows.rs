@@ -34,15 +34,36 @@ impl Tape {
         Ok(Var { row_keys, ..x.reshaped(x.width() * count)? })
     }
 
+    /// `scale` times the sum of every `count` consecutive rows.
+    pub fn pool_rows(&self, x: &Var, count: usize, scale: f32) -> Result<Var> {
+        let indices = (0..count).map(|first| Ok(self.every_nth_row(first, count, x.rows())?.device));
+        let indices = indices.collect::<Result<Vec<_>>>()?;
+        let sums = self.engine().output_as(&x.value, (x.rows() / count, x.width()))?;
+        indices.iter().try_for_each(|index| self.backend().gather_rows(&x.value, index, &sums))?;
+        let y = self.engine().output_like(&sums)?;
+        self.backend().add_scaled(&sums, scale, &y)?;
+        let y = self.record_unary(y, x, move |backend, dy, dx| {
+            let scaled = backend.output(dy.shape().clone(), dy.dtype)?;
+            backend.add_scaled(dy, scale, &scaled)?;
+            indices.iter().try_for_each(|index| backend.scatter_rows(&scaled, index, dx))
+        });
+        Ok(Var { row_keys: x.keys_of(self.engine(), (0..x.rows()).step_by(count))?, ..y })
+    }
+
     /// Cuts every row into pieces of `piece` columns. Piece `i` goes to matrix `i % N`.
     pub fn split<const N: usize>(&self, x: &Var, piece: usize) -> Result<[Var; N]> {
+        let parts = self.split_into(x, piece, N)?;
+        Ok(std::array::from_fn(|part| parts[part].clone()))
+    }
+
+    /// [`Tape::split`] into `count` matrices.
+    pub fn split_into(&self, x: &Var, piece: usize, count: usize) -> Result<Vec<Var>> {
         let pieces = x.reshaped(piece)?;
-        let mut parts = std::array::from_fn(|_| x.clone());
-        for (first, part) in parts.iter_mut().enumerate() {
-            let index = self.every_nth_row(first, N, pieces.rows())?;
-            *part = Var { row_keys: x.row_keys.clone(), ..self.select_rows(&pieces, &index)?.reshaped(x.width() / N)? };
-        }
-        Ok(parts)
+        let part = |first| {
+            let part = self.select_rows(&pieces, &self.every_nth_row(first, count, pieces.rows())?)?;
+            Ok(Var { row_keys: x.row_keys.clone(), ..part.reshaped(x.width() / count)? })
+        };
+        (0..count).map(part).collect()
     }
 
     /// Concatenates two matrices of one shape along their columns.

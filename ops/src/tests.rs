@@ -143,7 +143,23 @@ fn experts_with_router_and_lora() {
         let first = low_rank(&inputs[1], &inputs[2], 0.0);
         let second = low_rank(&inputs[3], &inputs[4], 0.0);
         let last = Linear { low_rank: Some(&second), residual: Some(&inputs[0]), ..Linear::new(&down) };
-        tape.experts(&normalized, routing, Linear { low_rank: Some(&first), ..Linear::new(&gate_up) }, last)
+        tape.experts(
+            &normalized,
+            routing,
+            [Linear { low_rank: Some(&first), ..Linear::new(&gate_up) }, last],
+            Activation::Silu,
+        )
+    });
+}
+
+#[test]
+fn experts_with_scales_and_a_norm_of_their_own() {
+    let weights = [weight([5, 6, 7], 20), weight([5, 7, 3], 21)];
+    let norm = |seed| Norm { weight: matrix(1, 7, seed), bias: None, eps: 1e-6, keep_f32: false };
+    check(&[(4, 7)], |tape, x| {
+        let (_, routing) = tape.route(&x[0], norm(23), &matrix(5, 7, 22), 2)?;
+        let routing = tape.scale_by_expert(routing, &matrix(1, 5, 24))?;
+        tape.experts(&tape.norm(&x[0], norm(25))?, routing, weights.each_ref().map(Linear::new), Activation::GeluTanh)
     });
 }
 
@@ -152,12 +168,18 @@ fn norms() {
     for bias in [None, Some(matrix(1, 7, 21))] {
         let norm = || Norm { weight: matrix(1, 7, 20), bias: bias.clone(), eps: 1e-6, keep_f32: false };
         check(&[(3, 14)], |tape, x| tape.norm(&x[0], norm()));
+        for scale in [1.0, 0.7] {
+            check(&[(3, 14); 2], |tape, x| tape.add_norm(&x[0], &x[1], norm(), scale));
+        }
     }
 }
 
 #[test]
 fn activations() {
-    for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid] {
+    let bounded = [Activation::Clamp { min: -0.5, max: 0.25 }, Activation::SoftCap(0.5)];
+    for activation in
+        [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid].into_iter().chain(bounded)
+    {
         check(&[(3, 7)], |tape, x| tape.activate(&x[0], activation));
         check(&[(3, 7), (3, 7)], |tape, x| tape.glu(activation, x[0].clone(), x[1].clone()));
     }
@@ -165,12 +187,13 @@ fn activations() {
 
 #[test]
 fn heads_normalized_and_rotated_whole_or_in_part() {
-    for (pairs, has_norms) in [(3, false), (2, true)] {
+    for (pairs, sections, has_norms) in [(3, 1, false), (2, 1, true), (2, 2, true)] {
         let angles = noise(3 * pairs, 20);
-        let rotary = RotaryEmbedding::new(&engine(), [3, pairs], |row, pair| angles[row * pairs + pair]).unwrap();
+        let rotary =
+            RotaryEmbedding::new(&engine(), [3, pairs], sections, |row, pair| angles[row * pairs + pair]).unwrap();
         let norms = [21, 22].map(|seed| Norm { weight: matrix(1, 6, seed), bias: None, eps: 1e-6, keep_f32: false });
-        let transforms =
-            HeadTransforms { head_dim: 6, norms: has_norms.then_some(norms), rotary: Some([rotary.clone(), rotary]) };
+        let parts = norms.map(|norm| HeadTransform { norm: has_norms.then_some(norm), rotary: Some(rotary.clone()) });
+        let transforms = HeadTransforms { head_dim: 6, parts };
         let mixed = |tape: &Tape, projected| {
             let [q, k, v] = tape.prepare_heads(projected, &transforms)?;
             tape.concat_columns([&tape.glu(Activation::Silu, q, k)?, &v])
@@ -182,9 +205,10 @@ fn heads_normalized_and_rotated_whole_or_in_part() {
 
 #[test]
 fn attention_packed_and_grouped() {
-    for causal in [true, false] {
+    let sliding = AttentionMask { causal: true, window: Some(2), bidirectional_spans: vec![0..2, 5..7] };
+    for mask in [AttentionMask::default(), AttentionMask { causal: true, ..AttentionMask::default() }, sliding] {
         let segments = vec![Segment::whole(3), Segment { queries: 2, keys: 4 }];
-        let problem = Attention { heads: 4, kv_heads: 2, head_dim: 3, causal, segments };
+        let problem = Attention { shape: AttentionHeads::new(4, 2, 3), mask, segments };
         check(&[(5, 12), (7, 6), (7, 6)], |tape, x| tape.attention([0, 1, 2].map(|i| x[i].clone()), problem.clone()));
     }
 }
@@ -206,6 +230,7 @@ fn delta_net_packed_and_grouped() {
 fn row_ops() {
     check(&[(5, 3)], |tape, x| tape.select_rows(&x[0], &RowIndex::new(tape.engine(), [3, 0, 4])?));
     check(&[(6, 3)], |tape, x| tape.activate(&tape.join_rows(&x[0], 3)?, Activation::Silu));
+    check(&[(6, 3)], |tape, x| tape.standardize(&tape.pool_rows(&x[0], 3, 0.7)?, &matrix(1, 3, 20), &matrix(1, 3, 21)));
     check(&[(7, 3), (2, 3), (3, 3)], |tape, x| tape.add_rows(&x[0], &[1, 4], &x[1..]));
     check(&[(5, 12)], |tape, x| {
         let [first, second, third] = tape.split(&x[0], 2)?;
@@ -218,9 +243,12 @@ fn cross_entropy_over_several_chunks() {
     let head = weight([1, 13, 3], 20);
     let rows = loss::LOGIT_ROWS + 5;
     let labels: Vec<_> = (0..rows as u32).map(|row| row * 7 % 13).collect();
-    check_loss(&[(rows, 3)], |tape, x| {
-        Ok(0.25 * engine().read(&[], &[tape.cross_entropy(&x[0], &head, &labels, 0.25)?])?.iter().sum::<f64>())
-    });
+    for soft_cap in [None, Some(0.8)] {
+        let head = LmHead { weight: &head, soft_cap };
+        check_loss(&[(rows, 3)], |tape, x| {
+            Ok(0.25 * engine().read(&[], &[tape.cross_entropy(&x[0], head, &labels, 0.25)?])?.iter().sum::<f64>())
+        });
+    }
 }
 
 #[test]

@@ -25,7 +25,11 @@ Sequence = tuple[dict, torch.Tensor]  # model inputs, and the positions of the s
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "auto": torch.bfloat16}
 LANGUAGE = r".*\.(language_model|text_model)\."
-VISION = r".*\.(visual|vision_model|connector)\."
+VISION = r".*\.(visual|vision_model|connector|vision_tower|embed_vision)\."
+# Gemma 4 ends a turn with a token other than its eos_token, and may end a prompt with what no finished turn has.
+END_OF_TURN = "<turn|>"
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 
 
 def read_config(path: Path, overrides: list[str]) -> dict:
@@ -56,9 +60,9 @@ def round_to_nf4(model: torch.nn.Module) -> None:
     for name, weight in model.named_parameters():
         in_decoder = "language_model.layers" in name or "text_model.layers" in name
         if in_decoder and name.removesuffix(".weight").endswith(("_proj", "in_proj_qkv", "in_proj_z")):
-            weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4")).view(
-                weight.shape
-            )
+            # As one row: on a CPU, bitsandbytes misreads blocks that cross the end of a row.
+            packed = quantize_4bit(weight.data.view(1, -1), blocksize=64, quant_type="nf4")
+            weight.data = dequantize_4bit(*packed).view(weight.shape)
 
 
 def load_model(config: dict) -> PeftModel:
@@ -76,7 +80,8 @@ def add_adapter(base: torch.nn.Module, lora: dict) -> PeftModel:
     modules = [target for target in lora["targets"] if target != "experts"]
     patterns = [f"{LANGUAGE}(.*\\.)?{target}" for target in modules]
     patterns += [f"{VISION}(.*\\.)?{target}" for target in lora.get("vision_targets", [])]
-    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if "experts" in lora["targets"] else None
+    module = "mlp.experts" if any(".mlp.experts." in name for name, _ in base.named_parameters()) else "experts"
+    experts = [f"{module}.gate_up_proj", f"{module}.down_proj"] if "experts" in lora["targets"] else None
     settings = LoraConfig(
         r=lora.get("rank", 16),
         lora_alpha=lora.get("alpha", 32),
@@ -122,11 +127,15 @@ class Encoder:
         self.processor = AutoProcessor.from_pretrained(model_id)
         # A processor does not look for its template in tokenizer_config.json.
         self.processor.chat_template = self.processor.chat_template or self.processor.tokenizer.chat_template
-        size = self.processor.image_processor.size
-        if "max_pixels" in data:
-            size["longest_edge"] = data["max_pixels"]
-        if "longest_edge" in data:
-            size["longest_edge"] = data["longest_edge"]
+        images = self.processor.image_processor
+        limit = data.get("max_pixels", data.get("longest_edge"))
+        if limit and hasattr(images, "max_soft_tokens"):
+            tokens = limit // (images.patch_size * images.pooling_kernel_size) ** 2
+            images.max_soft_tokens = max(budget for budget in TOKEN_BUDGETS if budget <= max(tokens, TOKEN_BUDGETS[0]))
+        elif limit:
+            images.size["longest_edge"] = limit
+        tokenizer = self.processor.tokenizer
+        self.end_of_turn = tokenizer.get_added_vocab().get(END_OF_TURN, tokenizer.eos_token_id)
 
     def __call__(self, messages: list[dict], paths: list[Path]) -> list[Sequence]:
         images = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
@@ -136,9 +145,10 @@ class Encoder:
                 continue
             prompt = self.processor.apply_chat_template(messages[:turn], add_generation_prompt=True)
             whole = self.processor.apply_chat_template(messages[: turn + 1])
-            assert whole.startswith(prompt), "the template renders this turn without its generation prompt"
-            answer = self.processor.tokenizer.encode(whole[len(prompt) :], add_special_tokens=False)
-            answer = answer[: answer.index(self.processor.tokenizer.eos_token_id) + 1]
+            before = prompt.removesuffix(EMPTY_THOUGHT)
+            assert whole.startswith(before), "the template renders this turn without its generation prompt"
+            answer = self.processor.tokenizer.encode(whole.removeprefix(before), add_special_tokens=False)
+            answer = answer[: answer.index(self.end_of_turn) + 1]
 
             parts = [part for m in messages[:turn] if isinstance(m["content"], list) for part in m["content"]]
             seen = images[: sum(part["type"] == "image" for part in parts)]

@@ -34,7 +34,7 @@ pub use formats::Quantizer;
 pub use frozen::Frozen;
 pub use hub::tls_config;
 pub use layout::{Format, Layout, Storage};
-pub use names::{Place, is_vision, short_target_name, transformers_name};
+pub use names::{Place, WRAPPED, is_vision, short_target_name, transformers_name};
 pub use schema::{Quantization, Role, Schema, TensorSpec};
 pub use source::Source;
 pub use staging::Staging;

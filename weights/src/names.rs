@@ -5,6 +5,9 @@ pub(crate) const GATE: &str = "gate_proj";
 pub(crate) const UP: &str = "up_proj";
 pub(crate) const DOWN: &str = "down_proj";
 
+/// The end of the name of a linear layer that lies inside a wrapper, as in `q_proj.linear`.
+pub const WRAPPED: &str = ".linear";
+
 /// Modules that only wrap the decoder. Tools nest them in different orders.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "transformer"];
 const TOWERS: [&str; 3] = ["visual", "vision_tower", "vision_model"];
@@ -94,7 +97,9 @@ fn without_mlx_experts(name: &str) -> String {
 /// The shortest suffix that identifies a kind of module in `lora.targets`: `q_proj`, but `attn.proj` and `mlp.0`.
 pub fn short_target_name(module: &str) -> &str {
     let mut suffixes = module.rmatch_indices('.').map(|(dot, _)| &module[dot + 1..]);
-    suffixes.find(|suffix| *suffix != "proj" && suffix.starts_with(char::is_alphabetic)).unwrap_or(module)
+    suffixes
+        .find(|suffix| !["proj", &WRAPPED[1..]].contains(suffix) && suffix.starts_with(char::is_alphabetic))
+        .unwrap_or(module)
 }
 
 /// Where a stored weight lies among the tensors that transformers has in memory, which fuse all of a layer's experts.

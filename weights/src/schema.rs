@@ -9,6 +9,8 @@ use crate::names::{Place, transformers_name};
 pub enum Role {
     /// Always kept as stored.
     Plain,
+    /// Kept as stored, and no parameter in transformers' count.
+    Buffer,
     /// One of the decoder's matrices, which quantization applies to.
     Projection,
     /// A stack of projections: [experts, outputs, inputs], or on disk also [experts, inputs, outputs].
@@ -33,6 +35,9 @@ pub struct Schema {
     pub renamed_prefixes: &'static [(&'static str, &'static str)],
     /// Modules that files may hold, at any depth, and that the model does not run.
     pub ignored_modules: &'static [&'static str],
+    /// The full names of modules that files may hold though they have no effect, such as a layer's own keys where it
+    /// shares another's.
+    pub unused_modules: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +54,7 @@ impl TensorSpec {
 
     /// A tied weight counts once.
     pub fn parameters(&self) -> usize {
-        if self.role == Role::Alias { 0 } else { self.elements() }
+        if matches!(self.role, Role::Alias | Role::Buffer) { 0 } else { self.elements() }
     }
 
     pub fn is_projection(&self) -> bool {
@@ -76,6 +81,13 @@ impl Schema {
     /// Where the weight that files call `stored` lies in this model.
     pub fn place(&self, stored: &str) -> Place {
         Place::of(&self.name_in_memory(stored))
+    }
+
+    /// Whether the module or tensor that files call `stored` is one of [`Schema::unused_modules`], or lies in one.
+    pub(crate) fn is_unused(&self, stored: &str) -> bool {
+        let name = self.name_in_memory(stored);
+        let mut rests = self.unused_modules.iter().filter_map(|module| name.strip_prefix(module));
+        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
     pub(crate) fn name_in_memory(&self, stored: &str) -> String {

@@ -60,6 +60,10 @@ pub trait ImageProcessor: Send + Sync {
     fn size_limit(&self) -> SizeLimit;
     /// The next lower limit that is worth trying.
     fn smaller(&self, limit: u32) -> Option<u32>;
+    /// The budget of tokens that `limit` stands for, where transformers' processor takes that in place of a size.
+    fn soft_tokens(&self, _limit: u32) -> Option<u32> {
+        None
+    }
     /// The pieces that an image of this width and height expands to, under the size `limit`.
     fn layout(&self, size: [u32; 2], limit: u32) -> Result<Vec<Piece>>;
     /// The image at the size at which the model sees it.

@@ -13,7 +13,8 @@ use vlft_weights::files;
 
 use super::Tile;
 
-/// Reads the image processor's settings. A missing or null key takes its value from `defaults`.
+/// Reads the image processor's settings. A missing or null key takes its value from `defaults`. Each step,
+/// such as `do_normalize`, must be on unless the defaults turn it off.
 pub fn read_settings<T: DeserializeOwned>(folder: &Path, mut defaults: Value) -> Result<T> {
     let mut path = folder.join("processor_config.json");
     let outer = if path.exists() { files::read_json(&path)? } else { Value::Null };
@@ -22,13 +23,14 @@ pub fn read_settings<T: DeserializeOwned>(folder: &Path, mut defaults: Value) ->
         path = folder.join("preprocessor_config.json");
         processor = files::read_json(&path)?;
     }
+    let steps = ["do_resize", "do_rescale", "do_normalize"].map(|key| (key, defaults[key] != false));
     for (key, value) in [outer, processor].iter().filter_map(Value::as_object).flatten() {
         if !value.is_null() {
             defaults[key] = value.clone();
         }
     }
-    for key in ["do_resize", "do_rescale", "do_normalize"] {
-        ensure!(defaults[key] != false, "{}: vlft does not support {key} = false", path.display());
+    for (key, is_on) in steps {
+        ensure!(defaults[key] != !is_on, "{}: vlft does not support {key} = {}", path.display(), !is_on);
     }
     files::parse(&defaults).with_context(|| path.display().to_string())
 }
@@ -89,6 +91,11 @@ pub(super) fn resized(image: &RgbImage, [width, height]: [u32; 2], filter: Filte
 }
 
 impl PixelSettings {
+    /// With this mean and standard deviation in every channel.
+    pub fn normalizing(self, mean: f32, deviation: f32) -> Self {
+        Self { image_mean: [mean; 3], image_std: [deviation; 3], ..self }
+    }
+
     pub fn resize(&self, image: &RgbImage, size: [u32; 2]) -> Result<RgbImage> {
         let filter = match self.resample {
             1 => FilterType::Lanczos3,
@@ -115,5 +122,16 @@ impl PixelSettings {
             }
         }
         Tile { grid, patches: values }
+    }
+
+    /// [`PixelSettings::tile`] of a whole image, in which a patch is [row, column, channel].
+    pub fn tile_with_channels_last(&self, image: &RgbImage, grid: [usize; 2], patches: Patches) -> Tile {
+        let mut tile = self.tile(image, [0, 0], grid, patches);
+        let pixels = patches.side.pow(2);
+        for patch in tile.patches.chunks_exact_mut(3 * pixels) {
+            let planes = patch.to_vec();
+            patch.iter_mut().enumerate().for_each(|(at, value)| *value = planes[at % 3 * pixels + at / 3]);
+        }
+        tile
     }
 }

@@ -6,7 +6,10 @@ mod peak;
 use std::time::Instant;
 
 use vlft_kernels::format::Format;
-use vlft_kernels::{Attention, AttentionGradients, AttentionInputs, Cpu, Dtype, Grouping, SampleWeights, Segment};
+use vlft_kernels::{
+    Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Cpu, Dtype, Grouping, SampleWeights,
+    Segment,
+};
 
 fn values(len: usize) -> Vec<f32> {
     (0..len).map(|i| (i.wrapping_mul(2_654_435_761) % 1999) as f32 / 1000.0 - 1.0).collect()
@@ -41,7 +44,9 @@ fn matmul(cpu: Cpu, dtype: Dtype, name: &str, [experts, rows, inputs, outputs]: 
 }
 
 fn attention(cpu: Cpu, dtype: Dtype, name: &str, [heads, kv_heads, head_dim, length]: [usize; 4], causal: bool) {
-    let problem = Attention { heads, kv_heads, head_dim, causal, segments: vec![Segment::whole(length)] };
+    let shape = AttentionHeads::new(heads, kv_heads, head_dim);
+    let mask = AttentionMask { causal, ..AttentionMask::default() };
+    let problem = Attention { shape, mask, segments: vec![Segment::whole(length)] };
     let q = values(length * heads * head_dim);
     let kv = values(length * kv_heads * head_dim);
     let inputs = AttentionInputs { q: &q, k: &kv, v: &kv };

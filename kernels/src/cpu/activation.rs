@@ -41,42 +41,59 @@ fn gelu_tanh(x: f32) -> Point {
     Point { value: x * gate, slope: gate * (1.0 + x * (1.0 - gate) * (x * x).mul_add(3.0 * GELU_B, GELU_A)) }
 }
 
+/// NaN stays NaN.
 #[inline(always)]
-pub(super) fn activate_in_place(activation: Activation, values: &mut [f32]) {
-    match activation {
-        Activation::Silu => each(values, silu),
-        Activation::Gelu => each(values, gelu),
-        Activation::GeluTanh => each(values, gelu_tanh),
-        Activation::Sigmoid => each(values, logistic),
-    }
+fn clamp(x: f32, min: f32, max: f32) -> Point {
+    let raised = if x < min { min } else { x };
+    let value = if raised > max { max } else { raised };
+    Point { value, slope: if value == x { 1.0 } else { 0.0 } }
 }
 
 #[inline(always)]
-fn each(values: &mut [f32], function: fn(f32) -> Point) {
-    for x in values {
-        *x = function(*x).value;
-    }
+pub(super) fn soft_cap(x: f32, cap: f32) -> Point {
+    let tanh = 2.0 * sigmoid(x * (2.0 / cap)) - 1.0;
+    Point { value: cap * tanh, slope: 1.0 - tanh * tanh }
 }
 
-/// Calls [`Cpu::map`] with a loop that is compiled for each activation. In `$body`, `$function` is that activation.
-macro_rules! map {
-    ($cpu:expr, $activation:expr => $function:ident, $($rest:tt)+) => {
+/// Evaluates `$body`, compiled once for each activation. In it, `$function` is that activation.
+macro_rules! specialized {
+    ($activation:expr => $function:ident, $body:expr) => {
         match $activation {
-            Activation::Silu => map!($cpu, $function = silu, $($rest)+),
-            Activation::Gelu => map!($cpu, $function = gelu, $($rest)+),
-            Activation::GeluTanh => map!($cpu, $function = gelu_tanh, $($rest)+),
-            Activation::Sigmoid => map!($cpu, $function = logistic, $($rest)+),
+            Activation::Silu => specialized!($function = |x| silu(x), $body),
+            Activation::Gelu => specialized!($function = |x| gelu(x), $body),
+            Activation::GeluTanh => specialized!($function = |x| gelu_tanh(x), $body),
+            Activation::Sigmoid => specialized!($function = |x| logistic(x), $body),
+            Activation::Clamp { min, max } => specialized!($function = |x| clamp(x, min, max), $body),
+            Activation::SoftCap(cap) => specialized!($function = |x| soft_cap(x, cap), $body),
         }
     };
-    ($cpu:expr, $function:ident = $activation:ident, $x:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {{
-        let $function = $activation;
-        $cpu.map(
-            $x,
-            $out,
+    ($function:ident = |$x:ident| $point:expr, $body:expr) => {{
+        let $function = inlined(
             #[inline(always)]
-            |$old, $new| $body,
-        )
+            move |$x| $point,
+        );
+        $body
     }};
+}
+
+/// A closure can have an attribute only as an argument.
+#[inline(always)]
+fn inlined<F: Fn(f32) -> Point>(function: F) -> F {
+    function
+}
+
+#[inline(always)]
+pub(super) fn activate_in_place(activation: Activation, values: &mut [f32]) {
+    specialized!(activation => f, for x in values {
+        *x = f(*x).value;
+    });
+}
+
+/// Calls [`Cpu::map`] with a loop that is `specialized!`.
+macro_rules! map {
+    ($cpu:expr, $activation:expr => $function:ident, $x:expr, $out:expr, |$old:pat_param, $new:pat_param| $body:expr) => {
+        specialized!($activation => $function, $cpu.map($x, $out, #[inline(always)] move |$old, $new| $body))
+    };
 }
 
 impl Cpu {
@@ -97,20 +114,21 @@ impl Cpu {
         map!(self, activation => f, [gate, up, dy], d_gate, |d_gate, [gate, up, dy]| d_gate + dy * up * f(gate).slope);
     }
 
-    /// The experts' SwiGLU: `out = silu(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, and has one weight.
-    pub fn weighted_swiglu(self, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
+    /// The experts' GLU: `out = activation(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, with one weight.
+    pub fn weighted_glu(self, activation: Activation, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
         let width = out.len() / weights.len();
         for_each_row!(self, out, width, |i, out| {
             let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
             let weight = weights[i];
-            for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = silu(gate).value * up * weight;
-            }
+            specialized!(activation => f, for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
+                *out = f(gate).value * up * weight;
+            });
         });
     }
 
-    pub fn weighted_swiglu_backward(
+    pub fn weighted_glu_backward(
         self,
+        activation: Activation,
         gate_up: &[f32],
         weights: &[f32],
         dy: &[f32],
@@ -129,12 +147,12 @@ impl Cpu {
                     let d_up = &mut d_up[..width];
                     let unweighted = &mut unweighted[..width];
                     let weight = weights[i];
-                    for j in 0..width {
-                        let Point { value, slope } = silu(gate[j]);
+                    specialized!(activation => f, for j in 0..width {
+                        let Point { value, slope } = f(gate[j]);
                         d_gate[j] += dy[j] * weight * up[j] * slope;
                         d_up[j] += dy[j] * weight * value;
                         unweighted[j] = value * up[j];
-                    }
+                    });
                     *d_weight += dot(dy, unweighted);
                 });
             },

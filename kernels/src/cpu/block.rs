@@ -44,6 +44,12 @@ impl<'a> Block<'a> {
         Block { ..*self }
     }
 
+    pub(super) fn rows_from(&mut self, first: usize) -> Block<'_> {
+        let mut rest = self.reborrow();
+        rest.take_rows(first);
+        rest
+    }
+
     /// Splits off the first `rows` rows.
     pub(super) fn take_rows(&mut self, rows: usize) -> Block<'a> {
         assert!(rows <= self.rows);

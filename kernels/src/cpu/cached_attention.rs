@@ -6,24 +6,27 @@ use rayon::prelude::*;
 
 use super::block::Block;
 use super::gemm::Gemm;
-use super::math::exponentiate;
+use super::math::{exponentiate, zero_around};
 use super::pack::{Buffer, Panels, Word};
 use super::target::Target;
 use super::{Cpu, row};
-use crate::{AttentionInputs, CachedAttention, Matrix};
+use crate::{AttentionHeads, AttentionInputs, Matrix};
 
 thread_local!(static SCRATCH: RefCell<(Panels, [Buffer; 2])> = RefCell::default());
 
 impl Cpu {
     /// Writes `out`, shaped like `q`. `spans`: [queries, 2], the first row of each query's keys, and their number.
-    pub fn cached_attention(self, problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
-        let CachedAttention { heads, kv_heads, head_dim } = problem;
+    pub fn cached_attention(self, shape: AttentionHeads, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
+        let AttentionHeads { heads, kv_heads, head_dim, scale } = shape;
         assert!(out.len() == inputs.q.len() && 2 * out.len() == spans.len() * heads * head_dim);
         let sharing = heads / kv_heads;
         let mut out = Block::new(out, heads * head_dim);
         let mut first_query = 0;
         let mut tasks = Vec::new();
-        for spans in spans.as_chunks::<2>().0.chunk_by(|a, b| a[0] == b[0]) {
+        // The spans of one sequence overlap.
+        for spans in
+            spans.as_chunks::<2>().0.chunk_by(|&[first, count], next| (first..first + count).contains(&next[0]))
+        {
             let mut out = out.take_rows(spans.len());
             tasks.extend((0..kv_heads).map(|kv_head| (first_query, spans, kv_head, out.take_cols(sharing * head_dim))));
             first_query += spans.len();
@@ -32,7 +35,8 @@ impl Cpu {
         let gemm = Gemm { cpu: self, word: Word::F32 };
         tasks.into_par_iter().for_each(|(first_query, spans, kv_head, mut out)| {
             let first_key = spans[0][0] as usize;
-            let keys = spans.iter().map(|span| span[1] as usize).max().unwrap_or(0);
+            let seen = |&[first, count]: &[u32; 2]| first as usize - first_key..(first + count) as usize - first_key;
+            let keys = spans.iter().map(|span| seen(span).end).max().unwrap_or(0);
             let [k, v] = [inputs.k, inputs.v].map(|cache| {
                 let of_head =
                     Matrix::dense(cache, kv_heads * head_dim).slice_cols(kv_head * head_dim..(kv_head + 1) * head_dim);
@@ -53,10 +57,9 @@ impl Cpu {
                 );
                 vectorized!(self, {
                     for (index, scores) in scores.chunks_exact_mut(keys).enumerate() {
-                        let (seen, masked) = scores.split_at_mut(spans[index / sharing][1] as usize);
-                        let inverse_sum = exponentiate(seen, problem.scale()).1.recip();
+                        let seen = zero_around(scores, seen(&spans[index / sharing]));
+                        let inverse_sum = exponentiate(seen, scale).1.recip();
                         seen.iter_mut().for_each(|score| *score *= inverse_sum);
-                        masked.fill(0.0);
                     }
                 });
                 panels.pack(self, gemm.word, v);

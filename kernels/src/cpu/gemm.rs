@@ -56,7 +56,7 @@ impl Gemm {
                 if let Some((_, next)) = next {
                     (0..next.extent[0]).for_each(|row| for_each_cache_line(&next, row, |line| ahead.push(line)));
                 }
-                self.multiply_block(lhs.slice_cols(words), panels, 0, 0..panels.cols, ahead, &mut target);
+                self.multiply_block(lhs.slice_cols(words), panels, [0, 0], 0..panels.cols, ahead, &mut target);
                 target.accumulate = true;
             }
         });
@@ -73,24 +73,31 @@ impl Gemm {
     }
 
     /// `lhs · panels`, using only the first `lhs.cols()` rows of `panels`, and as many columns as the target has.
-    pub(super) fn multiply_packed(self, lhs: Matrix, panels: &Panels, mut target: Target) {
+    pub(super) fn multiply_packed(self, lhs: Matrix, panels: &Panels, target: Target) {
+        self.multiply_packed_from(lhs, panels, [0, 0], target);
+    }
+
+    /// [`Gemm::multiply_packed`] from a row and a column of the packed matrix on, which start a word and a panel.
+    pub(super) fn multiply_packed_from(self, lhs: Matrix, panels: &Panels, [row, col]: [usize; 2], mut target: Target) {
+        assert!(row.is_multiple_of(self.word.values()));
         let depth = lhs.cols();
         let width = target.block.cols();
         for words in even_pieces(depth, depth.div_ceil(BLOCK_DEPTH), 1) {
             for cols in even_pieces(width, width.div_ceil(BLOCK_COLS), self.cpu.panel_width()) {
-                self.multiply_block(lhs.slice_cols(words.clone()), panels, words.start, cols, &[], &mut target);
+                let origin = [self.word.count(row) + words.start, col];
+                self.multiply_block(lhs.slice_cols(words.clone()), panels, origin, cols, &[], &mut target);
             }
             target.accumulate = true;
         }
     }
 
-    /// A few rows of `lhs` stay in L1 while they are multiplied by every panel in `cols`, from row `first_word` on.
-    /// The last tiles prefetch the cache lines `ahead`.
+    /// A few rows of `lhs` stay in L1 while they are multiplied into the target's `cols`. The panels are read from
+    /// `first_word` and `first_col` on. The last tiles prefetch the cache lines `ahead`.
     fn multiply_block(
         self,
         lhs: Matrix,
         panels: &Panels,
-        first_word: usize,
+        [first_word, first_col]: [usize; 2],
         cols: Range<usize>,
         mut ahead: &[*const u8],
         target: &mut Target,
@@ -98,7 +105,8 @@ impl Gemm {
         let rows = lhs.rows();
         let depth = lhs.cols();
         let width = self.cpu.panel_width();
-        assert!(first_word + depth <= panels.depth && cols.end <= panels.cols.min(target.block.cols()));
+        assert!(first_word + depth <= panels.depth && cols.end <= (panels.cols - first_col).min(target.block.cols()));
+        assert!(first_col.is_multiple_of(width));
         assert!(cols.start.is_multiple_of(width) && !(lhs.transposed && lhs.gather.is_some()));
         let lhs_row = |row: usize| {
             if lhs.transposed {
@@ -108,8 +116,8 @@ impl Gemm {
                 f32_row(&lhs, row).as_ptr()
             }
         };
-        let words = panels.words();
         let stride = panels.stride(self.cpu);
+        let words = &panels.words()[first_col / width * stride..];
         let lines_per_tile = depth / PREFETCH_SPACING;
         let mut tiles_left = rows.div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
         for first in (0..rows).step_by(TILE_ROWS) {

@@ -61,16 +61,19 @@ fn forward(heads: Heads<&[f32]>, i: usize, x: &[f32], out: &mut [f32]) {
 fn rotate(heads: Heads<&[f32]>, i: usize, direction: f32, values: &mut [f32]) {
     let Some([cos, sin]) = heads.angles else { return };
     let pairs = cos.len() / heads.rows;
-    let cos = row(cos, i, pairs);
-    let sin = row(sin, i, pairs);
-    for head in values.chunks_exact_mut(heads.head_dim) {
-        let (first, second) = head.split_at_mut(pairs);
-        let second = &mut second[..pairs];
-        for j in 0..pairs {
-            let a = first[j];
-            let b = second[j];
-            first[j] = a * cos[j] - b * sin[j] * direction;
-            second[j] = b * cos[j] + a * sin[j] * direction;
+    let half = pairs / heads.sections;
+    for section in 0..heads.sections {
+        let angles = [cos, sin].map(|table| row(table, i * heads.sections + section, half));
+        for head in values.chunks_exact_mut(heads.head_dim) {
+            rotate_pairs(angles, direction, &mut head[2 * section * half..][..2 * half]);
         }
+    }
+}
+
+#[inline(always)]
+fn rotate_pairs([cos, sin]: [&[f32]; 2], direction: f32, values: &mut [f32]) {
+    let (first, second) = values.split_at_mut(cos.len());
+    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+        (*a, *b) = (*a * cos - *b * sin * direction, *b * cos + *a * sin * direction);
     }
 }

@@ -1,6 +1,7 @@
 //! Scalar functions and reductions without branches or library calls, so that loops over them vectorize.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::ops::Range;
 
 /// The number of independent partial sums. The compiler cannot reorder float additions, so it needs these for SIMD.
 const LANES: usize = 32;
@@ -106,6 +107,14 @@ pub(super) fn max(values: &[f32]) -> f32 {
 #[inline(always)]
 pub(super) fn probability(x: f32) -> f32 {
     if x < -60.0 { 0.0 } else { exp(x) }
+}
+
+/// Returns the `kept` values, and sets all others to zero.
+#[inline(always)]
+pub(super) fn zero_around(values: &mut [f32], kept: Range<usize>) -> &mut [f32] {
+    values[..kept.start].fill(0.0);
+    values[kept.end..].fill(0.0);
+    &mut values[kept]
 }
 
 /// A softmax's numerators: replaces each score by `e^(scale * score - max_score)`. Returns `max_score` and their sum.

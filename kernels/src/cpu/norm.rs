@@ -12,16 +12,29 @@ fn statistics(norm: &Norm, x: &[f32]) -> (f32, f32) {
     (mean, (sum_of(x, x, |x, _| (x - mean) * (x - mean)) / count + norm.eps).sqrt().recip())
 }
 
+#[inline(always)]
+fn normalize(norm: &Norm, x: &[f32], out: &mut [f32]) {
+    let (mean, scale) = statistics(norm, x);
+    for ((out, x), weight) in out.iter_mut().zip(x).zip(norm.weight) {
+        *out = (x - mean) * scale * weight;
+    }
+    for (out, bias) in out.iter_mut().zip(norm.bias.unwrap_or_default()) {
+        *out += bias;
+    }
+}
+
 impl Cpu {
     pub fn norm(self, norm: Norm, x: &[f32], out: &mut [f32]) {
-        for_each_row!(self, out, norm.weight.len(), |i, out| {
-            let x = row(x, i, out.len());
-            let (mean, scale) = statistics(&norm, x);
-            for ((out, x), weight) in out.iter_mut().zip(x).zip(norm.weight) {
-                *out = (x - mean) * scale * weight;
-            }
-            for (out, bias) in out.iter_mut().zip(norm.bias.unwrap_or_default()) {
-                *out += bias;
+        for_each_row!(self, out, norm.weight.len(), |i, out| normalize(&norm, row(x, i, out.len()), out));
+    }
+
+    /// `out = scale · (residual + norm(x))`
+    pub fn add_norm(self, norm: Norm, x: &[f32], residual: &[f32], scale: f32, out: &mut [f32]) {
+        let width = norm.weight.len();
+        for_each_row!(self, out, width, |i, out| {
+            normalize(&norm, row(x, i, width), out);
+            for (out, residual) in out.iter_mut().zip(row(residual, i, width)) {
+                *out = scale * (residual + *out);
             }
         });
     }

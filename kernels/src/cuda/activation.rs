@@ -7,12 +7,15 @@ use crate::Activation;
 /// As in `activation.cuh`.
 impl Argument for Activation {
     fn encode(&self, words: &mut Vec<u64>) {
-        words.push(match self {
-            Self::Silu => 0,
-            Self::Gelu => 1,
-            Self::GeluTanh => 2,
-            Self::Sigmoid => 3,
-        });
+        let (kind, min, max) = match *self {
+            Self::Silu => (0u32, 0.0, 0.0),
+            Self::Gelu => (1, 0.0, 0.0),
+            Self::GeluTanh => (2, 0.0, 0.0),
+            Self::Sigmoid => (3, 0.0, 0.0),
+            Self::Clamp { min, max } => (4, min, max),
+            Self::SoftCap(cap) => (5, -cap, cap),
+        };
+        (kind, min, max).encode(words);
     }
 }
 
@@ -49,17 +52,18 @@ impl Gpu {
         self.launch(launch, &[&[&kind as &dyn Argument][..], &inputs, &[&(out.len as u64), &Either(out)]].concat())
     }
 
-    /// The experts' SwiGLU: `out = silu(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, and has one weight.
-    pub fn weighted_swiglu(&self, gate_up: View, weights: View, out: ViewMut) -> Result<()> {
+    /// The experts' GLU: `out = activation(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, with one weight.
+    pub fn weighted_glu(&self, kind: Activation, gate_up: View, weights: View, out: ViewMut) -> Result<()> {
         assert_eq!(gate_up.len, 2 * out.len);
         let rows = weights.len;
         let width = out.view().width(rows);
-        let launch = Launch::per_row("weighted_swiglu_forward", rows, width);
-        self.launch(launch, &[&Either(gate_up), &weights, &(rows as u64), &width, &Either(out.blank())])
+        let launch = Launch::per_row("weighted_glu_forward", rows, width);
+        self.launch(launch, &[&kind, &Either(gate_up), &weights, &(rows as u64), &width, &Either(out.blank())])
     }
 
-    pub fn weighted_swiglu_backward(
+    pub fn weighted_glu_backward(
         &self,
+        kind: Activation,
         gate_up: View,
         weights: View,
         dy: View,
@@ -69,10 +73,19 @@ impl Gpu {
         assert!(gate_up.len == 2 * dy.len && d_gate_up.len == gate_up.len && d_weights.len == weights.len);
         let rows = weights.len;
         let width = dy.width(rows);
-        let launch = Launch::per_row("weighted_swiglu_backward", rows, width);
+        let launch = Launch::per_row("weighted_glu_backward", rows, width);
         self.launch(
             launch,
-            &[&Either(gate_up), &weights, &Either(dy), &(rows as u64), &width, &Either(d_gate_up), &Either(d_weights)],
+            &[
+                &kind,
+                &Either(gate_up),
+                &weights,
+                &Either(dy),
+                &(rows as u64),
+                &width,
+                &Either(d_gate_up),
+                &Either(d_weights),
+            ],
         )
     }
 }

@@ -5,33 +5,39 @@ use std::sync::Arc;
 use super::convert::Rows;
 use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Buffer, Error, Gpu, Result, View, ViewMut};
-use crate::{Attention, CachedAttention, Dtype, Segment};
+use crate::{Attention, AttentionHeads, Dtype, Segment};
 
 /// The head sizes that `attention_fused.cu` has kernels for.
-pub(crate) const FUSED_SIZES: [usize; 4] = [64, 80, 128, 256];
+pub(crate) const FUSED_SIZES: [usize; 5] = [64, 80, 128, 256, 512];
+/// As in `attention_cached.cu`.
+const LARGEST_CACHED_HEAD: usize = 512;
 
 /// A problem whose segments have been uploaded. It encodes as `Attention` in `attention.cuh`.
 struct Uploaded<'a> {
     problem: &'a Attention,
     offsets: Arc<Buffer<u32>>,
+    spans: Option<Arc<Buffer<u32>>>,
     queries: usize,
     keys: usize,
 }
 
 impl Argument for Uploaded<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
-        let Attention { heads, kv_heads, head_dim, causal, ref segments } = *self.problem;
+        let Attention { shape: AttentionHeads { heads, kv_heads, head_dim, scale }, ref mask, ref segments } =
+            *self.problem;
         let count = segments.len();
         for (side, rows) in [self.queries, self.keys].into_iter().enumerate() {
             (self.offsets.view().slice(side * (count + 1)..(side + 1) * (count + 1)), count, rows).encode(words);
         }
-        ([heads, kv_heads, head_dim], causal, self.problem.scale()).encode(words);
+        let window = mask.window.map_or(self.keys, |window| window.min(self.keys));
+        ([heads, kv_heads, head_dim], scale).encode(words);
+        (mask.causal, window, self.spans.as_deref().map(Buffer::view), mask.bidirectional_spans.len()).encode(words);
     }
 }
 
 impl Uploaded<'_> {
     fn query_vectors(&self) -> usize {
-        self.queries * self.problem.heads
+        self.queries * self.problem.shape.heads
     }
 
     /// Launches a block for each tile of queries or keys (as `rows` selects) and each head. Heads are padded to `size`.
@@ -46,7 +52,7 @@ impl Uploaded<'_> {
         let tiling = gpu.tiling(kernel)?;
         let tiles: usize = self.problem.segments.iter().map(|segment| rows(segment).div_ceil(tiling.rows)).sum();
         let launch = Launch::tiled(kernel, tiles * heads * size.div_ceil(tiling.cols), tiling);
-        Ok(launch.shape([self.queries, self.problem.heads, self.problem.head_dim]))
+        Ok(launch.shape([self.queries, self.problem.shape.heads, self.problem.shape.head_dim]))
     }
 }
 
@@ -73,12 +79,12 @@ impl Gpu {
         let logsumexp = logsumexp.blank();
         assert!(out.len == q.len && logsumexp.len == uploaded.query_vectors());
         if let Some((kernel, size)) = self.trusted_fused(problem, dtype, "forward", &[out.address]) {
-            let rounded = self.heads_in_bf16([q, k, v], problem.head_dim)?;
-            let launch = uploaded.fused(self, &kernel, size, |segment| segment.queries, problem.heads)?;
+            let rounded = self.heads_in_bf16([q, k, v], problem.shape.head_dim)?;
+            let launch = uploaded.fused(self, &kernel, size, |segment| segment.queries, problem.shape.heads)?;
             let [q, k, v] = views_of(&rounded).map(View::bf16_bits);
             return self.launch(launch.flops(problem.flops(2)), &[&uploaded, &q, &k, &v, &Either(out), &logsumexp]);
         }
-        let rounded = self.heads_in_f32([q, k, v], problem.head_dim, dtype)?;
+        let rounded = self.heads_in_f32([q, k, v], problem.shape.head_dim, dtype)?;
         let [q, k, v] = views_of(&rounded);
         let launch = Launch::warp_per_row("plain_attention_forward", uploaded.query_vectors()).flops(problem.flops(2));
         self.through_f32([out], |[out]| self.launch(launch, &[&uploaded, &q, &k, &v, &out, &logsumexp]))
@@ -94,7 +100,7 @@ impl Gpu {
         [dq, dk, dv]: [ViewMut; 3],
     ) -> Result<()> {
         let uploaded = self.uploaded(problem, [q, k, v])?;
-        let head_dim = problem.head_dim;
+        let head_dim = problem.shape.head_dim;
         let vectors = uploaded.query_vectors();
         let inputs = [q, k, v, d_out];
         assert!(
@@ -107,9 +113,9 @@ impl Gpu {
             let rounded = self.heads_in_bf16(inputs, head_dim)?;
             let saved = (views_of::<4>(&rounded).map(View::bf16_bits), logsumexp, means.view());
             let [for_queries, for_keys] = ["q", "kv"].map(|side| format!("{kernel}_{side}"));
-            let launch = uploaded.fused(self, &for_queries, size, |segment| segment.queries, problem.heads)?;
+            let launch = uploaded.fused(self, &for_queries, size, |segment| segment.queries, problem.shape.heads)?;
             self.launch(launch.flops(query_flops), &[&uploaded, &saved, &Either(out), &Either(dq)])?;
-            let launch = uploaded.fused(self, &for_keys, size, |segment| segment.keys, problem.kv_heads)?;
+            let launch = uploaded.fused(self, &for_keys, size, |segment| segment.keys, problem.shape.kv_heads)?;
             return self.launch(launch.flops(key_flops), &[&uploaded, &saved, &Either(dk), &Either(dv)]);
         }
         let launch = Launch::per_row("attention_means", vectors, head_dim);
@@ -127,44 +133,48 @@ impl Gpu {
     /// Writes `out`, shaped like `q`. `spans`: [queries, 2], the first row of each query's keys, and their number.
     pub fn cached_attention(
         &self,
-        problem: CachedAttention,
+        shape: AttentionHeads,
         spans: View<u32>,
         [q, k, v]: [View; 3],
         out: ViewMut,
     ) -> Result<()> {
-        let CachedAttention { heads, kv_heads, head_dim } = problem;
+        let AttentionHeads { heads, kv_heads, head_dim, scale } = shape;
         let queries = q.rows(heads * head_dim);
         let rows = k.rows(kv_heads * head_dim);
         assert!(out.len == q.len && v.len == k.len && spans.len == 2 * queries && heads.is_multiple_of(kv_heads));
-        if head_dim > THREADS {
+        if head_dim > LARGEST_CACHED_HEAD {
             return Err(Error::Message(format!(
-                "a GPU generates with heads of up to {THREADS}; set model.device = \"cpu\""
+                "a GPU generates with heads of up to {LARGEST_CACHED_HEAD}; set model.device = \"cpu\""
             )));
         }
         let [q, k, v] = [q, k, v].map(Either);
         let out = Either(out.blank());
         let launch = Launch::new("cached_attention", queries * heads, THREADS);
-        self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &problem.scale(), &out])
+        self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &scale, &out])
     }
 
     /// The fused kernel, if it may be used. It writes pairs of values, so the `outputs` must be aligned to 8 bytes.
     fn trusted_fused(&self, problem: &Attention, dtype: Dtype, pass: &str, outputs: &[u64]) -> Option<(String, usize)> {
         let suits = dtype == Dtype::Bf16 && outputs.iter().all(|address| address.is_multiple_of(8));
-        fused_kernel(problem.head_dim, pass).filter(|(kernel, _)| suits && self.trusts(kernel))
+        fused_kernel(problem.shape.head_dim, pass).filter(|(kernel, _)| suits && self.trusts(kernel))
     }
 
     fn uploaded<'a>(&self, problem: &'a Attention, [q, k, v]: [View; 3]) -> Result<Uploaded<'a>> {
-        let Attention { heads, kv_heads, head_dim, causal, ref segments } = *problem;
+        let Attention { shape: AttentionHeads { heads, kv_heads, head_dim, .. }, ref mask, ref segments } = *problem;
         let queries = q.rows(heads * head_dim);
         let keys = k.rows(kv_heads * head_dim);
         for segment in segments {
-            let fewest_keys = if causal { segment.queries } else { segment.queries.min(1) };
+            let fewest_keys = if mask.causal { segment.queries } else { segment.queries.min(1) };
             assert!(segment.keys >= fewest_keys, "a query sees no key");
         }
         assert!(
             q.len == problem.q_len() && k.len == problem.k_len() && v.len == k.len && heads.is_multiple_of(kv_heads)
         );
-        Ok(Uploaded { problem, offsets: self.starts_of(segments)?, queries, keys })
+        assert!(mask.window != Some(0), "a query sees no key");
+        let spans =
+            Vec::from_iter(mask.bidirectional_spans.iter().flat_map(|span| [span.start as u32, span.end as u32]));
+        let spans = (!spans.is_empty()).then(|| self.upload_once(spans)).transpose()?;
+        Ok(Uploaded { problem, offsets: self.starts_of(segments)?, spans, queries, keys })
     }
 
     fn heads_in_bf16<'a, const N: usize>(&self, all: [View<'a>; N], width: usize) -> Result<Vec<Rows<'a>>> {

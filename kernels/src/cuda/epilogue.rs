@@ -8,26 +8,25 @@ use crate::Activation;
 pub(super) enum Epilogue<'a> {
     None,
     Activate(Activation),
-    Swiglu { weights: View<'a>, hidden: ViewMut<'a> },
-    SwigluBackward { weights: View<'a>, gate_up: View<'a>, d_weight_terms: ViewMut<'a> },
+    Glu { activation: Activation, weights: View<'a>, hidden: ViewMut<'a> },
+    GluBackward { activation: Activation, weights: View<'a>, gate_up: View<'a>, d_weight_terms: ViewMut<'a> },
 }
 
 impl Epilogue<'_> {
     /// How many of a product's `width` columns are divided among the blocks.
     pub(super) fn span(&self, width: usize) -> usize {
-        if let Self::Swiglu { .. } = self { width / 2 } else { width }
+        if let Self::Glu { .. } = self { width / 2 } else { width }
     }
 }
 
 impl Argument for Epilogue<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
-        let unused = Activation::Silu;
         let (kind, activation, inputs, result) = match self {
-            Self::None => (0u32, unused, [None, None], None),
+            Self::None => (0u32, Activation::IDENTITY, [None, None], None),
             Self::Activate(activation) => (1, *activation, [None, None], None),
-            Self::Swiglu { weights, hidden } => (2, unused, [Some(weights), None], Some(hidden)),
-            Self::SwigluBackward { weights, gate_up, d_weight_terms } => {
-                (3, unused, [Some(weights), Some(gate_up)], Some(d_weight_terms))
+            Self::Glu { activation, weights, hidden } => (2, *activation, [Some(weights), None], Some(hidden)),
+            Self::GluBackward { activation, weights, gate_up, d_weight_terms } => {
+                (3, *activation, [Some(weights), Some(gate_up)], Some(d_weight_terms))
             }
         };
         let inputs = inputs.map(|input| input.map_or(0, |input| input.address));
@@ -37,8 +36,8 @@ impl Argument for Epilogue<'_> {
     fn traffic(&self) -> usize {
         match self {
             Self::None | Self::Activate(_) => 0,
-            Self::Swiglu { weights, hidden } => weights.traffic() + hidden.traffic(),
-            Self::SwigluBackward { weights, gate_up, d_weight_terms } => {
+            Self::Glu { weights, hidden, .. } => weights.traffic() + hidden.traffic(),
+            Self::GluBackward { weights, gate_up, d_weight_terms, .. } => {
                 weights.traffic() + Either(*gate_up).traffic() + d_weight_terms.traffic()
             }
         }

@@ -43,12 +43,13 @@ impl Gpu {
         self.activate(activation, product.view(), out)
     }
 
-    /// Writes `part` to `gate_up`, and its [`Gpu::weighted_swiglu`] to `hidden`.
-    pub fn linear_swiglu(
+    /// Writes `part` to `gate_up`, and its [`Gpu::weighted_glu`] to `hidden`.
+    pub fn linear_glu(
         &self,
         part: Part,
         grouping: Grouping,
         dtype: Dtype,
+        activation: Activation,
         weights: View,
         [gate_up, hidden]: [ViewMut; 2],
     ) -> Result<()> {
@@ -58,19 +59,20 @@ impl Gpu {
         if let Some(kernel) =
             self.kernel_with_epilogue(part, grouping, dtype, width / 2, &[gate_up.view(), hidden.view()])
         {
-            let epilogue = Epilogue::Swiglu { weights, hidden: hidden.blank() };
+            let epilogue = Epilogue::Glu { activation, weights, hidden: hidden.blank() };
             return self.multiply_fast(&kernel, &[part], grouping, vec![gate_up], epilogue);
         }
         self.linear(part, grouping, dtype, gate_up.next_term())?;
-        self.weighted_swiglu(gate_up.view(), weights, hidden)
+        self.weighted_glu(activation, gate_up.view(), weights, hidden)
     }
 
-    /// [`Gpu::weighted_swiglu_backward`], where `part` is the output's gradient. It overwrites `d_gate_up`.
-    pub fn linear_swiglu_backward(
+    /// [`Gpu::weighted_glu_backward`], where `part` is the output's gradient. It overwrites `d_gate_up`.
+    pub fn linear_glu_backward(
         &self,
         part: Part,
         grouping: Grouping,
         dtype: Dtype,
+        activation: Activation,
         [gate_up, weights]: [View; 2],
         [d_gate_up, d_weights]: [ViewMut; 2],
     ) -> Result<()> {
@@ -79,13 +81,13 @@ impl Gpu {
         let d_gate_up = d_gate_up.blank();
         if let Some(kernel) = self.kernel_with_epilogue(part, grouping, dtype, width, &[d_gate_up.view(), gate_up]) {
             let mut terms = self.allocate(rows * width.div_ceil(self.tiling(kernel.name())?.cols))?;
-            let epilogue = Epilogue::SwigluBackward { weights, gate_up, d_weight_terms: terms.blank() };
+            let epilogue = Epilogue::GluBackward { activation, weights, gate_up, d_weight_terms: terms.blank() };
             self.multiply_fast(&kernel, &[part], grouping, vec![d_gate_up], epilogue)?;
             return self.combine_choices(terms.view(), None, None, 1, d_weights);
         }
         let mut dy = self.allocate_in(gate_up.stored_as(), rows * width)?;
         self.linear(part, grouping, dtype, dy.blank())?;
-        self.weighted_swiglu_backward(gate_up, weights, dy.view(), d_gate_up, d_weights)
+        self.weighted_glu_backward(activation, gate_up, weights, dy.view(), d_gate_up, d_weights)
     }
 
     /// The kernel for several parts. `outs` has the output that each is added to.

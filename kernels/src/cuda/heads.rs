@@ -26,13 +26,13 @@ pub struct HeadsBackward<'a> {
 
 impl Argument for Heads<View<'_>> {
     fn encode(&self, words: &mut Vec<u64>) {
-        let Self { rows, width, first_col, count, head_dim, norm_weight, eps, angles } = *self;
+        let Self { rows, width, first_col, count, head_dim, norm_weight, eps, angles, sections } = *self;
         let pairs = angles.map_or(0, |[cos, _]| cos.width(rows));
         assert!(self.columns().end <= width && 2 * pairs <= head_dim && i32::try_from(rows * count).is_ok());
         assert!(norm_weight.is_none_or(|weight| weight.len == head_dim));
-        assert!(angles.is_none_or(|[cos, sin]| sin.len == cos.len));
+        assert!(angles.is_none_or(|[cos, sin]| sin.len == cos.len) && pairs.is_multiple_of(sections));
         ([rows, width, first_col, count, head_dim], norm_weight, eps).encode(words);
-        (angles.map_or([None; 2], |angles| angles.map(Some)), pairs).encode(words);
+        (angles.map_or([None; 2], |angles| angles.map(Some)), pairs, pairs / sections).encode(words);
     }
 
     fn traffic(&self) -> usize {

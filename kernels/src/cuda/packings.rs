@@ -10,7 +10,7 @@ use crate::Segment;
 /// More packings than a step uses: the decoder's, its last layer's, and the vision encoder's windows and images.
 const CACHED_PACKINGS: usize = 16;
 
-pub(super) type Packings = VecDeque<(Vec<Segment>, Arc<Buffer<u32>>)>;
+pub(super) type Packings = VecDeque<(Vec<u32>, Arc<Buffer<u32>>)>;
 
 impl Gpu {
     /// [2, segments + 1]: the row at which each segment starts and the last one ends, for queries and then for keys.
@@ -21,15 +21,17 @@ impl Gpu {
                 Some(*end)
             }))
         };
+        self.upload_once(starts(|segment| segment.queries).chain(starts(|segment| segment.keys)).collect())
+    }
+
+    pub(super) fn upload_once(&self, rows: Vec<u32>) -> Result<Arc<Buffer<u32>>> {
         let mut packings = lock(&self.packings);
-        let cached = packings.iter().position(|(cached, _)| cached == segments).and_then(|at| packings.remove(at));
+        let cached = packings.iter().position(|(cached, _)| *cached == rows).and_then(|at| packings.remove(at));
         let offsets = match cached {
             Some((_, offsets)) => offsets,
-            None => Arc::new(
-                self.upload(&Vec::from_iter(starts(|segment| segment.queries).chain(starts(|segment| segment.keys))))?,
-            ),
+            None => Arc::new(self.upload(&rows)?),
         };
-        packings.push_front((segments.to_vec(), offsets.clone()));
+        packings.push_front((rows, offsets.clone()));
         packings.truncate(CACHED_PACKINGS);
         Ok(offsets)
     }

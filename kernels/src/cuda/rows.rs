@@ -96,6 +96,16 @@ impl Gpu {
         )
     }
 
+    /// `out = scale · (residual + norm(x))`
+    pub fn add_norm(&self, norm: Norm, x: View, residual: View, scale: f32, out: ViewMut) -> Result<()> {
+        assert_eq!([x.len, residual.len], [out.len; 2]);
+        let rows = x.rows(norm.weight.len);
+        self.launch(
+            Launch::per_row("norm_add", rows, norm.weight.len),
+            &[&norm, &Either(x), &Either(residual), &scale, &(rows as u64), &Either(out.blank())],
+        )
+    }
+
     /// `rounded` gets a copy of the new `dx`.
     pub fn norm_backward(&self, norm: Norm, x: View, dy: View, dx: ViewMut, rounded: Option<ViewMut>) -> Result<()> {
         assert!(dy.len == x.len && dx.len == x.len && rounded.iter().all(|rounded| rounded.len == x.len));

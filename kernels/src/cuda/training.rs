@@ -51,13 +51,19 @@ impl Argument for AdamW {
 }
 
 impl Gpu {
-    /// Writes each row's loss, and replaces `logits`, [labels, vocabulary], by `softmax - one_hot`.
-    pub fn cross_entropy(&self, logits: ViewMut, labels: View<u32>, losses: ViewMut<f64>) -> Result<()> {
+    /// Writes each row's loss, and replaces `logits`, [labels, vocabulary], by its gradient, as [`crate::Cpu::cross_entropy`].
+    pub fn cross_entropy(
+        &self,
+        logits: ViewMut,
+        labels: View<u32>,
+        soft_cap: Option<f32>,
+        losses: ViewMut<f64>,
+    ) -> Result<()> {
         assert_eq!(labels.len, losses.len);
         let rows = labels.len;
         let vocabulary = logits.view().width(rows);
         let launch = Launch::per_row("cross_entropy", rows, vocabulary);
-        self.launch(launch, &[&logits, &(labels, vocabulary), &rows, &losses])
+        self.launch(launch, &[&logits, &(labels, vocabulary), &soft_cap.unwrap_or(0.0), &rows, &losses])
     }
 
     /// Writes each row's first column with the largest logit, and that column's log-probability.

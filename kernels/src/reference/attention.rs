@@ -1,5 +1,5 @@
 use super::softmax::softmax;
-use crate::{Attention, AttentionGradients, AttentionInputs, CachedAttention, Dtype, Segment};
+use crate::{Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Dtype, Segment};
 
 /// One head of one query: its offset in `q`, the offsets in `k` of the keys that it sees, and its softmax over them.
 struct Query {
@@ -14,15 +14,15 @@ fn dot(a: &[f32], b: &[f32], length: usize) -> f64 {
 }
 
 fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
-    let dim = problem.head_dim;
+    let AttentionHeads { heads, kv_heads, head_dim: dim, scale } = problem.shape;
     let mut queries = Vec::new();
-    for (segment, first_query, first_key) in problem.placed_segments() {
-        for query in 0..segment.queries {
-            for head in 0..problem.heads {
-                let at = ((first_query + query) * problem.heads + head) * dim;
-                let key_at = |key| ((first_key + key) * problem.kv_heads + problem.kv_head(head)) * dim;
-                let keys: Vec<usize> = (0..problem.visible(segment, query)).map(key_at).collect();
-                let score = |&key: &usize| dot(&inputs.q[at..], &inputs.k[key..], dim) * f64::from(problem.scale());
+    for placed in problem.placed_segments() {
+        for query in 0..placed.segment.queries {
+            for head in 0..heads {
+                let at = ((placed.first_query + query) * heads + head) * dim;
+                let key_at = |key| ((placed.first_key + key) * kv_heads + problem.kv_head(head)) * dim;
+                let keys: Vec<usize> = problem.visible(placed, query).map(key_at).collect();
+                let score = |&key: &usize| dot(&inputs.q[at..], &inputs.k[key..], dim) * f64::from(scale);
                 let (weights, logsumexp) = softmax(&keys.iter().map(score).collect::<Vec<_>>());
                 queries.push(Query { at, keys, weights, logsumexp });
             }
@@ -35,7 +35,7 @@ fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
 pub fn attention(problem: &Attention, inputs: AttentionInputs, _: Dtype, out: &mut [f32], logsumexp: &mut [f32]) {
     for (query, logsumexp) in queries(problem, inputs).iter().zip(logsumexp) {
         *logsumexp = query.logsumexp as f32;
-        for i in 0..problem.head_dim {
+        for i in 0..problem.shape.head_dim {
             let terms =
                 query.keys.iter().zip(&query.weights).map(|(key, weight)| weight * f64::from(inputs.v[key + i]));
             out[query.at + i] = terms.sum::<f64>() as f32;
@@ -51,12 +51,12 @@ pub fn attention_backward(
     [out, _, d_out]: [&[f32]; 3],
     gradients: AttentionGradients,
 ) {
-    let dim = problem.head_dim;
+    let dim = problem.shape.head_dim;
     for Query { at, keys, weights, .. } in queries(problem, inputs) {
         let d_weights: Vec<f64> = keys.iter().map(|&key| dot(&d_out[at..], &inputs.v[key..], dim)).collect();
         let mean = dot(&d_out[at..], &out[at..], dim);
         for ((key, weight), d_weight) in keys.into_iter().zip(weights).zip(d_weights) {
-            let d_score = (weight * (d_weight - mean)) as f32 * problem.scale();
+            let d_score = (weight * (d_weight - mean)) as f32 * problem.shape.scale;
             for i in 0..dim {
                 gradients.q[at + i] += d_score * inputs.k[key + i];
                 gradients.k[key + i] += d_score * inputs.q[at + i];
@@ -67,15 +67,15 @@ pub fn attention_backward(
 }
 
 /// Runs [`attention`] for each query, on the rows of the cache that `spans` lists for that query.
-pub fn cached_attention(problem: CachedAttention, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
-    let CachedAttention { heads, kv_heads, head_dim } = problem;
+pub fn cached_attention(shape: AttentionHeads, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
+    let AttentionHeads { heads, kv_heads, head_dim, .. } = shape;
     let rows = inputs.q.chunks(heads * head_dim).zip(out.chunks_mut(heads * head_dim));
     for ((q, out), span) in rows.zip(spans.chunks(2)) {
         let first = span[0] as usize;
         let keys = span[1] as usize;
         let width = kv_heads * head_dim;
         let [k, v] = [inputs.k, inputs.v].map(|cache| &cache[first * width..][..keys * width]);
-        let one = Attention { heads, kv_heads, head_dim, causal: false, segments: vec![Segment { queries: 1, keys }] };
+        let one = Attention { shape, mask: AttentionMask::default(), segments: vec![Segment { queries: 1, keys }] };
         attention(&one, AttentionInputs { q, k, v }, Dtype::F32, out, &mut vec![0.0; heads]);
     }
 }

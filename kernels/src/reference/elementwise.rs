@@ -23,6 +23,11 @@ pub fn norm(norm: Norm, x: &[f32], out: &mut [f32]) {
     }
 }
 
+pub fn add_norm(of_x: Norm, x: &[f32], residual: &[f32], scale: f32, out: &mut [f32]) {
+    norm(of_x, x, out);
+    out.iter_mut().zip(residual).for_each(|(out, residual)| *out = scale * (residual + *out));
+}
+
 pub fn norm_backward(norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
     let width = norm.weight.len();
     for ((x, dy), dx) in x.chunks(width).zip(dy.chunks(width)).zip(dx.chunks_mut(width)) {
@@ -34,17 +39,23 @@ pub fn norm_backward(norm: Norm, x: &[f32], dy: &[f32], dx: &mut [f32]) {
     }
 }
 
-fn value(activation: Activation, x: f64) -> f64 {
+pub(super) fn value(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Gelu => x * (1.0 + libm::erf(x / 2f64.sqrt())) / 2.0,
         Activation::GeluTanh => x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
+        Activation::Clamp { min, max } => x.max(min.into()).min(max.into()),
+        Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
     }
 }
 
 /// The derivative by a central difference, whose error in `f64` is far below the precision of `f32`.
-fn slope(activation: Activation, x: f64) -> f64 {
+pub(super) fn slope(activation: Activation, x: f64) -> f64 {
+    // A difference would straddle the kinks.
+    if let Activation::Clamp { .. } = activation {
+        return f64::from(value(activation, x) == x);
+    }
     (value(activation, x + 1e-5) - value(activation, x - 1e-5)) / 2e-5
 }
 
@@ -64,15 +75,16 @@ pub fn glu_gate_backward(activation: Activation, gate: &[f32], up: &[f32], dy: &
     (0..gate.len()).for_each(|i| d_gate[i] += dy[i] * slope(activation, gate[i].into()) as f32 * up[i]);
 }
 
-pub fn weighted_swiglu(gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
+pub fn weighted_glu(activation: Activation, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
     let width = out.len() / weights.len();
     for (at, out) in out.iter_mut().enumerate() {
         let gate = at / width * 2 * width + at % width;
-        *out = value(Activation::Silu, gate_up[gate].into()) as f32 * gate_up[gate + width] * weights[at / width];
+        *out = value(activation, gate_up[gate].into()) as f32 * gate_up[gate + width] * weights[at / width];
     }
 }
 
-pub fn weighted_swiglu_backward(
+pub fn weighted_glu_backward(
+    activation: Activation,
     gate_up: &[f32],
     weights: &[f32],
     dy: &[f32],
@@ -85,9 +97,9 @@ pub fn weighted_swiglu_backward(
         let gate = at / width * 2 * width + at % width;
         let x = f64::from(gate_up[gate]);
         let up = gate_up[gate + width];
-        d_gate_up[gate] += dy * weights[row] * up * slope(Activation::Silu, x) as f32;
-        d_gate_up[gate + width] += dy * weights[row] * value(Activation::Silu, x) as f32;
-        d_weights[row] += dy * up * value(Activation::Silu, x) as f32;
+        d_gate_up[gate] += dy * weights[row] * up * slope(activation, x) as f32;
+        d_gate_up[gate + width] += dy * weights[row] * value(activation, x) as f32;
+        d_weights[row] += dy * up * value(activation, x) as f32;
     }
 }
 

@@ -14,13 +14,14 @@ fn head_norm(heads: Heads<&[f32]>) -> Option<Norm<'_>> {
 fn rotated(heads: Heads<&[f32]>, direction: f32, x: &[f32]) -> Vec<f32> {
     let Some([cos, sin]) = heads.angles else { return x.to_vec() };
     let pairs = cos.len() / heads.rows;
+    let half = pairs / heads.sections;
     let value = |at: usize| {
         let dim = at % heads.head_dim;
-        let angle = at / heads.columns().len() * pairs + dim % pairs;
-        match dim / pairs {
-            0 => x[at] * cos[angle] - x[at + pairs] * sin[angle] * direction,
-            1 => x[at] * cos[angle] + x[at - pairs] * sin[angle] * direction,
-            _ => x[at],
+        let angle = at / heads.columns().len() * pairs + dim / (2 * half) * half + dim % half;
+        match dim / half % 2 {
+            _ if dim >= 2 * pairs => x[at],
+            0 => x[at] * cos[angle] - x[at + half] * sin[angle] * direction,
+            _ => x[at] * cos[angle] + x[at - half] * sin[angle] * direction,
         }
     };
     (0..x.len()).map(value).collect()

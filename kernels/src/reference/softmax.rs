@@ -1,3 +1,6 @@
+use super::elementwise::{slope, value};
+use crate::Activation;
+
 /// The probabilities, and the log of their denominator.
 pub(super) fn softmax(logits: &[f64]) -> (Vec<f64>, f64) {
     let max_logit = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
@@ -5,13 +8,17 @@ pub(super) fn softmax(logits: &[f64]) -> (Vec<f64>, f64) {
     (logits.iter().map(|logit| (logit - logsumexp).exp()).collect(), logsumexp)
 }
 
-pub fn cross_entropy(logits: &mut [f32], labels: &[u32]) -> Vec<f64> {
+pub fn cross_entropy(logits: &mut [f32], labels: &[u32], soft_cap: Option<f32>) -> Vec<f64> {
+    let cap = soft_cap.map_or(Activation::IDENTITY, Activation::SoftCap);
     let mut losses = Vec::new();
     for (logits, &label) in logits.chunks_mut(logits.len() / labels.len()).zip(labels) {
-        let (mut gradient, logsumexp) = softmax(&logits.iter().map(|&logit| f64::from(logit)).collect::<Vec<_>>());
-        losses.push(logsumexp - f64::from(logits[label as usize]));
+        let capped = Vec::from_iter(logits.iter().map(|&logit| value(cap, logit.into())));
+        let (mut gradient, logsumexp) = softmax(&capped);
+        losses.push(logsumexp - capped[label as usize]);
         gradient[label as usize] -= 1.0;
-        logits.iter_mut().zip(gradient).for_each(|(logit, gradient)| *logit = gradient as f32);
+        for (logit, gradient) in logits.iter_mut().zip(gradient) {
+            *logit = (gradient * slope(cap, f64::from(*logit))) as f32;
+        }
     }
     losses
 }

@@ -4,7 +4,10 @@ use super::harness::{Case, KernelTest, check, on_host};
 use super::samples::Sample;
 #[cfg(feature = "cuda")]
 use super::upload::OnGpu;
-use crate::{Attention, AttentionInputs, CachedAttention, Carried, Cost, DeltaHeads, DeltaInputs, DeltaNet, Segment};
+use crate::{
+    Attention, AttentionHeads, AttentionInputs, AttentionMask, Carried, Cost, DeltaHeads, DeltaInputs, DeltaNet,
+    Segment,
+};
 
 /// `segments` has the number of queries and of keys in each sequence.
 pub(super) fn packed(
@@ -15,12 +18,23 @@ pub(super) fn packed(
     segments: &[[usize; 2]],
 ) -> Attention {
     let segments = segments.iter().map(|&[queries, keys]| Segment { queries, keys }).collect();
-    Attention { heads, kv_heads, head_dim, causal, segments }
+    let mask = AttentionMask { causal, ..AttentionMask::default() };
+    Attention { shape: AttentionHeads::new(heads, kv_heads, head_dim), mask, segments }
+}
+
+/// A sliding window that is shorter than an image, and a scale other than the usual one. The queries of the second
+/// sequence start inside an image, and see none of its first 64 keys.
+pub(super) fn sliding(heads: usize, kv_heads: usize, head_dim: usize, [queries, window]: [usize; 2]) -> Attention {
+    let keys = 70 + window + 9;
+    let Attention { shape, segments, .. } = packed(heads, kv_heads, head_dim, true, &[[queries; 2], [9, keys]]);
+    let bidirectional_spans = vec![1..3, 5..window + 11, queries + keys - 12..queries + keys - 4];
+    let mask = AttentionMask { causal: true, window: Some(window), bidirectional_spans };
+    Attention { shape: AttentionHeads { scale: 0.8 * shape.scale, ..shape }, mask, segments }
 }
 
 /// `spans` has each query's first key and its number of keys, in a cache of 280 rows.
-pub(super) fn cached_attention(test: &mut impl KernelTest, problem: CachedAttention, spans: &[u32]) {
-    let CachedAttention { heads, kv_heads, head_dim } = problem;
+pub(super) fn cached_attention(test: &mut impl KernelTest, problem: AttentionHeads, spans: &[u32]) {
+    let AttentionHeads { heads, kv_heads, head_dim, .. } = problem;
     let queries = spans.len() / 2;
     let spans = Sample::new(spans.to_vec());
     let q = test.activations(queries * heads * head_dim, 2.0);

@@ -8,11 +8,13 @@ use super::upload::{OnGpu, added_to_total};
 use crate::cuda::{self, HeadsBackward, HeadsForward, Parameter};
 use crate::{Activation, AdamW, Clipping, Cost, Dropout, Dtype, Heads, Norm};
 
-pub(super) const ACTIVATIONS: [(Activation, &str); 4] = [
+pub(super) const ACTIVATIONS: [(Activation, &str); 6] = [
+    (Activation::Clamp { min: -1.5, max: 2.0 }, "clamp"),
     (Activation::Gelu, "gelu"),
     (Activation::GeluTanh, "gelu_tanh"),
     (Activation::Sigmoid, "sigmoid"),
     (Activation::Silu, "silu"),
+    (Activation::SoftCap(3.0), "soft_cap"),
 ];
 
 /// An input `x` and the gradient `dy` of an output, both [count, width].
@@ -34,11 +36,16 @@ pub(super) fn check_all(test: &mut impl KernelTest, count: usize, width: usize) 
         rows.activation(test, kind, name);
         rows.glu(test, kind, &up);
     }
-    rows.weighted_swiglu(test);
-    // Up to 16 heads, which are normalized and rotated in part, and then only rotated, in full.
+    for kind in [Activation::Silu, Activation::GeluTanh] {
+        rows.weighted_glu(test, kind);
+    }
+    // Up to 16 heads, which are normalized and rotated in part, then only rotated, in full, and then in sections.
     let head_dim = width >> width.trailing_zeros().min(4);
-    rows.heads(test, head_dim, head_dim.div_ceil(4), true);
-    rows.heads(test, head_dim, head_dim / 2, false);
+    rows.heads(test, head_dim, [1, head_dim.div_ceil(4)], true);
+    rows.heads(test, head_dim, [1, head_dim / 2], false);
+    if head_dim >= 4 {
+        rows.heads(test, head_dim, [2, head_dim / 4], true);
+    }
     rows.dropout(test);
     if test.storage() == Dtype::F32 {
         random_cross_entropy(test, count, width);
@@ -87,6 +94,10 @@ impl Rows {
             check!(test, case, [x.len()], |[out]| norm(host, x, out), |gpu, [out]| {
                 gpu.norm(device(gpu)?, x.on(gpu)?, out)
             });
+            let case = Case::writing("norm_add", shape).on_cpu(&format!("add_{name}"), 1e-5, traffic(3, x.len()));
+            check!(test, case, [x.len()], |[out]| add_norm(host, x, dy, 0.7, out), |gpu, [out]| {
+                gpu.add_norm(device(gpu)?, x.on(gpu)?, dy.on(gpu)?, 0.7, out)
+            });
             let case = Case::adding("norm_backward", shape).on_cpu(&backward(name), 1e-5, traffic(4, x.len()));
             check!(test, case, [x.len()], |[dx]| norm_backward(host, x, dy, dx), |gpu, [dx]| {
                 gpu.norm_backward(device(gpu)?, x.on(gpu)?, dy.on(gpu)?, dx, None)
@@ -110,25 +121,39 @@ impl Rows {
         check!(test, case, [up.len()], |[d_gate]| glu_gate_backward(kind, gate, up, dy, d_gate));
     }
 
-    pub(super) fn weighted_swiglu(&self, test: &mut impl KernelTest) {
+    pub(super) fn weighted_glu(&self, test: &mut impl KernelTest, kind: Activation) {
         let Self { count, ref shape, ref dy, .. } = *self;
         let x = &test.activations(2 * dy.len(), 4.0);
         let weights = &test.sample(count, 1.0);
-        let case =
-            Case::writing("weighted_swiglu_forward", shape).on_cpu("weighted_swiglu", 1e-6, traffic(3, dy.len()));
-        check!(test, case, [dy.len()], |[out]| weighted_swiglu(x, weights, out));
-        let name = "weighted_swiglu_backward";
+        let case = Case::writing("weighted_glu_forward", shape).on_cpu("weighted_glu", 1e-6, traffic(3, dy.len()));
+        check!(test, case, [dy.len()], |[out]| weighted_glu(kind, x, weights, out));
+        let name = "weighted_glu_backward";
         let case = Case::adding(name, shape).on_cpu(name, 1e-6, traffic(7, dy.len()));
-        check!(test, case, [x.len(), count], |[dx, dw]| weighted_swiglu_backward(x, weights, dy, dx, dw));
+        check!(test, case, [x.len(), count], |[dx, dw]| weighted_glu_backward(kind, x, weights, dy, dx, dw));
     }
 
     /// The first head of each row is one job, which only copies. The other heads are another, if there are any.
-    pub(super) fn heads(&self, test: &mut impl KernelTest, head_dim: usize, pairs: usize, has_norm: bool) {
+    pub(super) fn heads(
+        &self,
+        test: &mut impl KernelTest,
+        head_dim: usize,
+        [sections, half]: [usize; 2],
+        has_norm: bool,
+    ) {
         let Self { count: rows, width, ref shape, ref x, .. } = *self;
         let weight = test.sample(head_dim, 1.0);
-        let angles = [(); 2].map(|()| test.sample(rows * pairs, 1.0));
-        let copied =
-            Heads { rows, width, first_col: 0, count: 1, head_dim, norm_weight: None, eps: 1e-2, angles: None };
+        let angles = [(); 2].map(|()| test.sample(rows * sections * half, 1.0));
+        let copied = Heads {
+            rows,
+            width,
+            first_col: 0,
+            count: 1,
+            head_dim,
+            norm_weight: None,
+            eps: 1e-2,
+            angles: None,
+            sections,
+        };
         let first_col = if width > head_dim { head_dim } else { 0 };
         let count = (width - first_col) / head_dim;
         let heads = Heads {
@@ -244,7 +269,8 @@ pub(super) fn random_cross_entropy(test: &mut impl KernelTest, rows: usize, widt
     // The logits lie far enough apart that the likeliest of many columns have a probability worth comparing.
     let logits = test.sample(rows * width, 12.0);
     let labels = Sample::new((0..rows).map(|_| test.random().bits() % width as u32).collect());
-    cross_entropy(test, &logits, &labels);
+    cross_entropy(test, &logits, &labels, None);
+    cross_entropy(test, &logits, &labels, Some(8.0));
 
     // Each row's largest logit occurs twice.
     let mut logits = logits.to_vec();
@@ -263,21 +289,23 @@ pub(super) fn random_cross_entropy(test: &mut impl KernelTest, rows: usize, widt
     ));
 }
 
-pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels: &Sample<u32>) {
+pub(super) fn cross_entropy(test: &mut impl KernelTest, logits: &Sample, labels: &Sample<u32>, soft_cap: Option<f32>) {
     let shape = format!("{} x {}", labels.len(), logits.len() / labels.len());
+    // A capped logit is itself rounded, to about 2e-7 of the cap.
+    let (name, tolerance) = soft_cap.map_or(("cross_entropy", 1e-6), |_| ("capped_cross_entropy", 4e-6));
     test.check(
-        Case::writing("cross_entropy", &shape).on_cpu("cross_entropy", 1e-6, traffic(2, logits.len())),
+        Case::writing("cross_entropy", &shape).on_cpu(name, tolerance, traffic(2, logits.len())),
         [logits.len(), labels.len()],
         |cpu, [gradient, losses]| {
             gradient.copy_from_slice(logits);
-            let exact = on_host!(cpu, cross_entropy(gradient, labels));
+            let exact = on_host!(cpu, cross_entropy(gradient, labels, soft_cap));
             losses.iter_mut().zip(exact).for_each(|(loss, exact)| *loss = exact as f32);
         },
         #[cfg(feature = "cuda")]
         |gpu, [mut gradient, losses]| {
             gpu.copy(logits.on(gpu)?, gradient.reborrow())?;
             let mut exact = gpu.upload(&vec![f64::NAN; labels.len()])?;
-            gpu.cross_entropy(gradient, labels.on(gpu)?, exact.view_mut().blank())?;
+            gpu.cross_entropy(gradient, labels.on(gpu)?, soft_cap, exact.view_mut().blank())?;
             let rounded = Vec::from_iter(gpu.download(exact.view())?.into_iter().map(|loss| loss as f32));
             gpu.copy(gpu.upload(&rounded)?.view(), losses)
         },

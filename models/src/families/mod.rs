@@ -1,5 +1,6 @@
 //! The families, and the registry that finds one by its `model_type`.
 
+mod gemma4;
 mod qwen;
 mod smolvlm;
 
@@ -7,7 +8,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use vlft_data::{Grounding, ImageProcessor, TokenizerSpec};
+use vlft_data::{Grounding, ImageProcessor, ReasoningTags, TokenizerSpec};
 
 use crate::config::Config;
 use crate::language::LanguageModel;
@@ -22,6 +23,8 @@ pub(crate) struct Network {
     pub(crate) image_processor: ReadImageProcessor,
     pub(crate) tokenizer: TokenizerSpec,
     pub(crate) grounding: Grounding,
+    /// `None` for `<think>` and `</think>`.
+    pub(crate) reasoning_tags: Option<ReasoningTags>,
     /// `lora.targets`, where it is not set.
     pub(crate) default_targets: &'static [&'static str],
     /// See [`vlft_weights::Schema`].
@@ -36,13 +39,15 @@ type Build = fn(&Config, &RefCell<Registry>) -> Result<Network>;
 const ATTENTION: &[&str] = &["q_proj", "k_proj", "v_proj", "o_proj"];
 
 /// By `model_type`.
-const FAMILIES: [(&str, Build); 6] = [
+const FAMILIES: [(&str, Build); 8] = [
     ("qwen2_5_vl", qwen::qwen2_5_vl::build),
     ("qwen3_vl", qwen::qwen3_vl::build_dense),
     ("qwen3_vl_moe", qwen::qwen3_vl::build_moe),
     ("qwen3_5", qwen::qwen3_5::build_dense),
     ("qwen3_5_moe", qwen::qwen3_5::build_moe),
     ("idefics3", smolvlm::build),
+    ("smolvlm", smolvlm::build),
+    ("gemma4", gemma4::build),
 ];
 
 pub(crate) fn is_known(model_type: &str) -> bool {

@@ -3,10 +3,12 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
-use vlft_ops::{RowIndex, Spans};
+use vlft_ops::{Engine, RowIndex, Spans};
 
 /// The size of the cache.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,14 +42,36 @@ pub(crate) struct Cache<'a> {
     pub(crate) rows: RowIndex,
     /// The slot of each of the pass's sequences.
     pub(crate) slots: RowIndex,
-    /// In a decode step, the cache rows that each of the pass's rows attends to. Absent in a prefill.
-    pub(crate) spans: Option<Spans>,
+    /// Absent in a prefill.
+    pub(crate) spans: Option<DecodeSpans>,
     /// The slots that a prefill takes over from finished sequences. A recurrent layer must clear them first.
     pub(crate) reused_slots: Vec<usize>,
     /// Some of the pass's rows may be rejected, so a recurrent layer must not store its states yet.
     pub(crate) has_drafts: bool,
     /// After a pass with drafts: the rows of it that a recurrent layer must now add to its states.
     pub(crate) accepted: Option<Accepted>,
+}
+
+/// For each row of a decode step, the cache rows of its sequence up to its own.
+pub(crate) struct DecodeSpans {
+    whole: Vec<Range<usize>>,
+    /// By window. Layers with the same one share an upload.
+    uploaded: RefCell<HashMap<usize, Spans>>,
+}
+
+impl DecodeSpans {
+    pub(crate) fn new(whole: Vec<Range<usize>>) -> Self {
+        Self { whole, uploaded: RefCell::default() }
+    }
+
+    /// The last `window` rows of each span.
+    pub(crate) fn within(&self, engine: &Engine, window: usize) -> Result<Spans> {
+        let spans = self.whole.iter().map(|span| span.end - span.len().min(window)..span.end);
+        Ok(match self.uploaded.borrow_mut().entry(window) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Spans::new(engine, spans)?).clone(),
+        })
+    }
 }
 
 /// The rows that some sequences have kept of a pass with drafts.

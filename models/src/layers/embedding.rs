@@ -13,8 +13,12 @@ pub(crate) struct Embedding {
 
 impl Embedding {
     pub(crate) fn new(scope: &Scope, rows: usize, width: usize) -> Self {
-        let scope = scope.at("weight");
-        let spec = TensorSpec { name: scope.name.clone(), shape: vec![rows, width], role: Role::Plain };
+        Self::of_tensor(&scope.at("weight"), &[rows, width])
+    }
+
+    /// The tensor with the scope's own name. In a stack of tables, the rows are numbered on through all of them.
+    pub(crate) fn of_tensor(scope: &Scope, shape: &[usize]) -> Self {
+        let spec = TensorSpec { name: scope.name.clone(), shape: shape.to_vec(), role: Role::Plain };
         Self { values: scope.declare(&spec.shape, spec.role, Destination::Embedding), spec }
     }
 
@@ -28,7 +32,7 @@ impl Embedding {
     where
         T: IntoIterator<Item = (usize, f32)>,
     {
-        let width = self.spec.shape[1];
+        let width = self.spec.shape[self.spec.shape.len() - 1];
         let look_up = || {
             let table = self.values.loaded()?;
             let mut sums = vec![0.0; rows * width];

@@ -55,7 +55,7 @@ impl FeedForward for Experts {
         let norm = norm.loaded(self.shared.is_some())?;
         let (normalized, routing) = tape.route(x, norm, self.router.loaded()?, self.top_k)?;
         let down = ops::Linear { residual: Some(x), ..self.down.loaded()? };
-        let routed = tape.experts(&normalized, routing, self.gate_up.loaded()?, down)?;
+        let routed = tape.experts(&normalized, routing, [self.gate_up.loaded()?, down], Activation::Silu)?;
         let Some((expert, logit)) = &self.shared else { return Ok(routed) };
         let weights = tape.activate(&logit.forward(tape, &normalized)?, Activation::Sigmoid)?;
         expert.weighted(tape, &normalized, weights, Some(&routed))

@@ -24,9 +24,14 @@ impl Linear {
         Self::in_role(scope, input_shape, outputs, bias, role, false)
     }
 
+    /// A matrix of the decoder that `model.quantize` leaves as it is.
+    pub(crate) fn unquantized(scope: &Scope, inputs: usize, outputs: usize) -> Self {
+        Self::in_role(scope, &[inputs], outputs, false, Role::Plain, false)
+    }
+
     /// For a gate with few outputs, which are sensitive to rounding. It is never quantized, and multiplies in `f32`.
     pub(crate) fn in_f32(scope: &Scope, inputs: usize, outputs: usize) -> Self {
-        Self { in_f32: true, ..Self::in_role(scope, &[inputs], outputs, false, Role::Plain, false) }
+        Self { in_f32: true, ..Self::unquantized(scope, inputs, outputs) }
     }
 
     /// The logit of an expert's weight, as [`Linear::in_f32`].

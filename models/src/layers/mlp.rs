@@ -25,7 +25,7 @@ impl GatedMlp {
     /// `residual + weights ∘ self(x)`, with a weight for each row.
     pub(crate) fn weighted(&self, tape: &Tape, x: &Var, weights: Var, residual: Option<&Var>) -> Result<Var> {
         let gate_up = tape.concat_columns(Linear::together(tape, x, [&self.gate, &self.up])?.each_ref())?;
-        self.down.add_to(tape, &tape.weighted_swiglu(gate_up, weights)?, residual)
+        self.down.add_to(tape, &tape.weighted_glu(Activation::Silu, gate_up, weights)?, residual)
     }
 }
 

@@ -14,11 +14,11 @@ mod pre_norm;
 mod rope;
 mod sequences;
 
-pub(crate) use attention::{AttentionOptions, FusedAttention, Heads, SelfAttention};
+pub(crate) use attention::{AttentionOptions, FusedAttention, Heads, SelfAttention, SlidingWindow};
 pub use block::Pass;
 pub(crate) use block::{Block, Context};
 pub use cache::Capacity;
-pub(crate) use cache::{Accepted, Cache, CacheEntries};
+pub(crate) use cache::{Accepted, Cache, CacheEntries, DecodeSpans};
 pub(crate) use delta_net::{DeltaNetConfig, GatedDeltaNet};
 pub(crate) use embedding::Embedding;
 pub(crate) use experts::{Experts, ExpertsConfig};

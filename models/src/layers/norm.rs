@@ -17,12 +17,21 @@ pub(crate) struct Norm {
 
 impl Norm {
     pub(crate) fn rms(scope: &Scope, size: usize, eps: f32) -> Self {
-        Self { weight: scope.at("weight").vector(size), bias: None, eps }
+        Self::with_gain(scope.at("weight").vector(size), eps)
+    }
+
+    pub(crate) fn with_gain(weight: Slot<Tensor>, eps: f32) -> Self {
+        Self { weight, bias: None, eps }
+    }
+
+    /// An RMSNorm that has no tensor.
+    pub(crate) fn without_gain(scope: &Scope, size: usize, eps: f32) -> Self {
+        Self::with_gain(scope.ones(size), eps)
     }
 
     /// An RMSNorm that multiplies by `1 + weight`.
     pub(crate) fn zero_centred(scope: &Scope, size: usize, eps: f32) -> Self {
-        Self { weight: scope.at("weight").declare(&[size], Role::Plain, Destination::OnePlusVector), bias: None, eps }
+        Self::with_gain(scope.at("weight").declare(&[size], Role::Plain, Destination::OnePlusVector), eps)
     }
 
     pub(crate) fn layer(scope: &Scope, size: usize, eps: f32) -> Self {
@@ -31,6 +40,11 @@ impl Norm {
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {
         tape.norm(x, self.loaded(false)?)
+    }
+
+    /// `scale · (residual + self(x))`
+    pub(crate) fn add_to(&self, tape: &Tape, residual: &Var, x: Var, scale: f32) -> Result<Var> {
+        tape.add_norm(residual, &x, self.loaded(false)?, scale)
     }
 
     /// The norm of each group of `size` values: a row, or a head within a row. With `keep_f32`, a GPU does not round

@@ -17,6 +17,8 @@ pub(crate) struct Rope {
     frequencies: Vec<f32>,
     /// For each pair, the axis of [`Position`] that rotates it. Absent for plain RoPE, which has only time.
     axes: Option<Vec<usize>>,
+    /// The equal parts of a head, each of which has its pairs within itself.
+    sections: usize,
 }
 
 fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
@@ -26,7 +28,14 @@ fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
 impl Rope {
     pub(crate) fn plain(config: &TextConfig) -> Self {
         let frequencies = frequencies(config.rope.rope_theta, config.rotary_pairs());
-        Self { frequencies, axes: None }
+        Self { frequencies, axes: None, sections: 1 }
+    }
+
+    /// RoPE for a whole head, of which only the first `share` of the pairs turn.
+    pub(crate) fn proportional(head_dim: usize, theta: f32, share: f64) -> Self {
+        let mut frequencies = frequencies(theta, head_dim / 2);
+        frequencies.iter_mut().skip((share * head_dim as f64 / 2.0) as usize).for_each(|frequency| *frequency = 0.0);
+        Self { frequencies, axes: None, sections: 1 }
     }
 
     /// M-RoPE in which each axis has consecutive pairs: `mrope_section` says how many.
@@ -47,7 +56,13 @@ impl Rope {
     /// For a vision tower: the first half of a head's pairs rotate with the patch's row, and the rest with its column.
     pub(crate) fn axial(head_dim: usize, theta: f32) -> Self {
         let axes = [1, 2].into_iter().flat_map(|axis| repeat_n(axis, head_dim / 4));
-        Self { frequencies: frequencies(theta, head_dim / 4).repeat(2), axes: Some(axes.collect()) }
+        Self { frequencies: frequencies(theta, head_dim / 4).repeat(2), axes: Some(axes.collect()), sections: 1 }
+    }
+
+    /// For a vision tower: a head's first half rotates within itself by the patch's column, and its second by the row.
+    pub(crate) fn in_halves(head_dim: usize, theta: f32) -> Self {
+        let axes = [2, 1].into_iter().flat_map(|axis| repeat_n(axis, head_dim / 4));
+        Self { axes: Some(axes.collect()), sections: 2, ..Self::axial(head_dim, theta) }
     }
 
     /// A text token advances all three axes by one. Under M-RoPE, an image's tokens share one time and are offset by
@@ -67,6 +82,6 @@ impl Rope {
     pub(super) fn table(&self, engine: &Engine, positions: &[Position]) -> Result<RotaryEmbedding> {
         let axis = |pair: usize| self.axes.as_ref().map_or(0, |axes| axes[pair]);
         let angle = |row: usize, pair| positions[row][axis(pair)] as f32 * self.frequencies[pair];
-        RotaryEmbedding::new(engine, [positions.len(), self.frequencies.len()], angle)
+        RotaryEmbedding::new(engine, [positions.len(), self.frequencies.len()], self.sections, angle)
     }
 }

@@ -1,6 +1,7 @@
 //! How the rows of a pass divide into sequences, and each row's position.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -13,8 +14,8 @@ use super::{Position, Rope};
 pub(crate) struct Sequences {
     pub(crate) segments: Vec<Segment>,
     pub(crate) causal: bool,
-    /// The row at which each image tile starts.
-    pub(crate) tile_starts: Vec<usize>,
+    /// The rows of each image tile.
+    pub(crate) tile_rows: Vec<Range<usize>>,
     /// Of all rows.
     key_positions: Rc<Positions>,
     /// Of the rows that need an output.
@@ -51,12 +52,12 @@ impl Sequences {
         let segments = lengths.into_iter().map(Segment::whole).collect();
         let key_positions = Positions::new(positions);
         let query_positions = key_positions.clone();
-        Self { segments, causal: false, tile_starts: Vec::new(), key_positions, query_positions, tails: None }
+        Self { segments, causal: false, tile_rows: Vec::new(), key_positions, query_positions, tails: None }
     }
 
     pub(crate) fn causal(batch: &MicroBatch, positions: Vec<Position>) -> Self {
         let lengths = batch.sequences.iter().map(|sequence| sequence.ids.len());
-        Self { causal: true, tile_starts: Self::tile_starts(batch), ..Self::bidirectional(lengths, positions) }
+        Self { causal: true, tile_rows: Self::tile_rows(batch).collect(), ..Self::bidirectional(lengths, positions) }
     }
 
     /// The same rows, divided into sequences of other lengths.
@@ -64,7 +65,7 @@ impl Sequences {
         Self { segments: lengths.into_iter().map(Segment::whole).collect(), ..self.clone() }
     }
 
-    /// For the last layer, whose output is needed only in each [`vlft_data::Sequence::tail`].
+    /// For the last layers, whose output is needed only in each [`vlft_data::Sequence::tail`].
     pub(crate) fn with_tails_only(&self, engine: &Engine, batch: &MicroBatch) -> Result<Self> {
         let rows =
             Vec::from_iter(batch.placed().flat_map(|(first, sequence)| sequence.tail().map(move |at| first + at)));
@@ -78,8 +79,10 @@ impl Sequences {
         })
     }
 
-    pub(crate) fn tile_starts(batch: &MicroBatch) -> Vec<usize> {
-        batch.placed().flat_map(|(first, sequence)| sequence.tiles.iter().map(move |tile| first + tile.start)).collect()
+    pub(crate) fn tile_rows(batch: &MicroBatch) -> impl Iterator<Item = Range<usize>> {
+        batch.placed().flat_map(|(first, sequence)| {
+            sequence.tiles.iter().map(move |tile| first + tile.start..first + tile.start + tile.tokens())
+        })
     }
 
     /// RoPE's tables for the queries and for the keys.
@@ -91,8 +94,9 @@ impl Sequences {
         self.tails.is_none()
     }
 
-    /// The rows of `x` that need an output.
+    /// The rows of `x` that need an output. An earlier layer may have left only those.
     pub(crate) fn output_rows(&self, tape: &Tape, x: &Var) -> Result<Var> {
-        self.tails.as_ref().map_or_else(|| Ok(x.clone()), |rows| tape.select_rows(x, rows))
+        let tails = self.tails.as_ref().filter(|_| x.rows() == self.key_positions.by_row.len());
+        tails.map_or_else(|| Ok(x.clone()), |rows| tape.select_rows(x, rows))
     }
 }

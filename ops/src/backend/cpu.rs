@@ -10,7 +10,7 @@ use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDTy
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
-    Activation, Attention, AttentionGradients, AttentionInputs, CachedAttention, Carried, Clipping, Cpu, DeltaInputs,
+    Activation, Attention, AttentionGradients, AttentionHeads, AttentionInputs, Carried, Clipping, Cpu, DeltaInputs,
     DeltaNet, Dtype, Matrix, Projection,
 };
 use vlft_weights::Frozen;
@@ -242,9 +242,9 @@ impl Backend for Cpu {
         let shape = qkv[0].shape().dims2()?;
         let [q, k, v] = qkv.map(read);
         let mut out = Cpu::zeros(*self, q.len());
-        let mut logsumexp = vec![0.0; shape.0 * problem.heads];
+        let mut logsumexp = vec![0.0; shape.0 * problem.shape.heads];
         Cpu::attention(*self, problem, AttentionInputs { q: &q, k: &k, v: &v }, dtype, &mut out, &mut logsumexp);
-        let logsumexp = Tensor::on_host(logsumexp, (shape.0, problem.heads))?;
+        let logsumexp = Tensor::on_host(logsumexp, (shape.0, problem.shape.heads))?;
         Ok([Tensor::on_host(out, shape)?, logsumexp])
     }
 
@@ -268,7 +268,7 @@ impl Backend for Cpu {
 
     fn cached_attention(
         &self,
-        problem: CachedAttention,
+        problem: AttentionHeads,
         spans: &Tensor,
         qkv: [&Tensor; 3],
         out: &Accumulator,
@@ -327,6 +327,10 @@ impl Backend for Cpu {
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
         with_norm(norm, |norm| write(out, |out| Cpu::norm(*self, norm, &read(x), out)))
+    }
+
+    fn add_norm(&self, norm: &Norm, x: &Tensor, residual: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
+        with_norm(norm, |norm| write(out, |out| Cpu::add_norm(*self, norm, &read(x), &read(residual), scale, out)))
     }
 
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
@@ -413,24 +417,31 @@ impl Backend for Cpu {
         Backend::norm_backward(self, norm, x, dy, dx)
     }
 
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()> {
-        write(out, |out| Cpu::weighted_swiglu(*self, &read(gate_up), &read(weights), out))
+    fn weighted_glu(
+        &self,
+        activation: Activation,
+        gate_up: &Tensor,
+        weights: &Tensor,
+        out: &Accumulator,
+    ) -> Result<()> {
+        write(out, |out| Cpu::weighted_glu(*self, activation, &read(gate_up), &read(weights), out))
     }
 
-    fn weighted_swiglu_backward(
+    fn weighted_glu_backward(
         &self,
+        activation: Activation,
         saved: [&Tensor; 3],
         d_gate_up: &Accumulator,
         d_weights: &Accumulator,
     ) -> Result<()> {
         let [gate_up, weights, dy] = saved.map(read);
         write(d_gate_up, |d_gate_up| {
-            write(d_weights, |dw| Cpu::weighted_swiglu_backward(*self, &gate_up, &weights, &dy, d_gate_up, dw))
+            write(d_weights, |dw| Cpu::weighted_glu_backward(*self, activation, &gate_up, &weights, &dy, d_gate_up, dw))
         })?
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
-        Tensor::on_host(write(logits, |logits| Cpu::cross_entropy(*self, logits, labels))?, labels.len())
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], soft_cap: Option<f32>) -> Result<Tensor> {
+        Tensor::on_host(write(logits, |logits| Cpu::cross_entropy(*self, logits, labels, soft_cap))?, labels.len())
     }
 
     fn most_likely(&self, logits: &Tensor) -> Result<Tensor> {

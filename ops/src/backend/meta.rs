@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape};
-use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use super::{
@@ -132,10 +132,12 @@ impl Backend for Meta {
     }
 
     fn attention(&self, problem: &Attention, [q, ..]: [&Tensor; 3], _: Dtype) -> Result<[Tensor; 2]> {
-        let scores: usize = problem.segments.iter().map(|segment| segment.queries * segment.keys).sum();
-        // Two matmuls for each score. A causal mask skips about half of them.
-        self.usage.count_multiply_adds(scores * q.width() * if problem.causal { 1 } else { 2 });
-        Ok([self.empty(q.shape().clone(), q.dtype)?, self.empty((q.dims()[0], problem.heads).into(), DType::F32)?])
+        // Two matmuls, of which a multiply-add is two FLOPs.
+        self.usage.count_multiply_adds(problem.flops(2) / 2);
+        Ok([
+            self.empty(q.shape().clone(), q.dtype)?,
+            self.empty((q.dims()[0], problem.shape.heads).into(), DType::F32)?,
+        ])
     }
 
     fn attention_backward(
@@ -147,7 +149,11 @@ impl Backend for Meta {
         _: [&Accumulator; 3],
     ) -> Result<()> {
         // On a CPU, each query head has an `f32` copy of its keys' and values' gradients.
-        self.workspace(if self.is_gpu { 0 } else { 2 * 4 * k.elem_count() * problem.heads / problem.kv_heads });
+        self.workspace(if self.is_gpu {
+            0
+        } else {
+            2 * 4 * k.elem_count() * problem.shape.heads / problem.shape.kv_heads
+        });
         Ok(())
     }
 
@@ -192,7 +198,7 @@ impl Backend for Meta {
         self.empty((2, logits.dims()[0]).into(), DType::F32)
     }
 
-    fn cross_entropy(&self, _: &Tensor, labels: &[u32]) -> Result<Tensor> {
+    fn cross_entropy(&self, _: &Tensor, labels: &[u32], _: Option<f32>) -> Result<Tensor> {
         self.empty(labels.len().into(), DType::F64)
     }
 
@@ -201,18 +207,19 @@ impl Backend for Meta {
     }
 
     no_ops! {
-        cached_attention(CachedAttention, &Tensor, [&Tensor; 3], &Accumulator);
+        cached_attention(AttentionHeads, &Tensor, [&Tensor; 3], &Accumulator);
         prepare_heads(&[HeadsForward]);
         prepare_heads_backward(&[HeadsBackward]);
         norm(&Norm, &Tensor, &Accumulator);
+        add_norm(&Norm, &Tensor, &Tensor, f32, &Accumulator);
         norm_backward(&Norm, &Tensor, &Tensor, &Accumulator);
         activate(Activation, &Tensor, &Accumulator);
         activate_backward(Activation, &Tensor, &Tensor, &Accumulator);
         glu(Activation, &Tensor, &Tensor, &Accumulator);
         glu_gate_backward(Activation, &Tensor, &Tensor, &Tensor, &Accumulator);
         route_backward(&Router, &Routes, [&Tensor; 2], &Accumulator);
-        weighted_swiglu(&Tensor, &Tensor, &Accumulator);
-        weighted_swiglu_backward([&Tensor; 3], &Accumulator, &Accumulator);
+        weighted_glu(Activation, &Tensor, &Tensor, &Accumulator);
+        weighted_glu_backward(Activation, [&Tensor; 3], &Accumulator, &Accumulator);
         add_scaled(&Tensor, f32, &Accumulator);
         gather_rows(&Tensor, &Tensor, &Accumulator);
         scatter_rows(&Tensor, &Tensor, &Accumulator);

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape};
-use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use crate::{Profile, Tensor};
@@ -107,25 +107,32 @@ pub(crate) trait Backend: Send + Sync {
     fn linear_backward(&self, parts: &[Part], product: &Product, dx: &Accumulator) -> Result<()>;
     /// `activation(part)`, in the input's type. The part has no update.
     fn linear_activated(&self, part: Part, product: &Product, activation: Activation) -> Result<Tensor>;
-    /// The part's output, `[gate, up]`, and its [`Backend::weighted_swiglu`].
-    fn linear_swiglu(&self, part: Part, product: &Product, weights: &Tensor) -> Result<[Tensor; 2]> {
-        let gate_up = self.linear(&[part], product, part.x.dtype)?.remove(0);
-        let hidden = self.output((gate_up.dims()[0], gate_up.width() / 2).into(), gate_up.dtype)?;
-        self.weighted_swiglu(&gate_up, weights, &hidden)?;
-        Ok([gate_up, hidden.into_tensor()])
-    }
-    /// The backward pass of a matmul, and of the [`Backend::weighted_swiglu`] before it. Returns `gate_up`'s gradient.
-    fn linear_swiglu_backward(
+    /// The part's output, `[gate, up]`, and its [`Backend::weighted_glu`].
+    fn linear_glu(
         &self,
         part: Part,
         product: &Product,
+        activation: Activation,
+        weights: &Tensor,
+    ) -> Result<[Tensor; 2]> {
+        let gate_up = self.linear(&[part], product, part.x.dtype)?.remove(0);
+        let hidden = self.output((gate_up.dims()[0], gate_up.width() / 2).into(), gate_up.dtype)?;
+        self.weighted_glu(activation, &gate_up, weights, &hidden)?;
+        Ok([gate_up, hidden.into_tensor()])
+    }
+    /// The backward pass of a matmul, and of the [`Backend::weighted_glu`] before it. Returns `gate_up`'s gradient.
+    fn linear_glu_backward(
+        &self,
+        part: Part,
+        product: &Product,
+        activation: Activation,
         [gate_up, weights]: [&Tensor; 2],
         d_weights: &Accumulator,
     ) -> Result<Tensor> {
         let d_hidden = self.output((gate_up.dims()[0], gate_up.width() / 2).into(), gate_up.dtype)?;
         self.linear_backward(&[part], product, &d_hidden)?;
         let d_gate_up = self.output(gate_up.shape().clone(), gate_up.dtype)?;
-        self.weighted_swiglu_backward([gate_up, weights, &d_hidden], &d_gate_up, d_weights)?;
+        self.weighted_glu_backward(activation, [gate_up, weights, &d_hidden], &d_gate_up, d_weights)?;
         Ok(d_gate_up.into_tensor())
     }
     /// Each job's result, in `f32`. They are multiplied in at least the product's type.
@@ -145,7 +152,7 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
     fn cached_attention(
         &self,
-        problem: CachedAttention,
+        problem: AttentionHeads,
         spans: &Tensor,
         qkv: [&Tensor; 3],
         out: &Accumulator,
@@ -169,6 +176,7 @@ pub(crate) trait Backend: Send + Sync {
     fn prepare_heads_backward(&self, jobs: &[HeadsBackward]) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()>;
+    fn add_norm(&self, norm: &Norm, x: &Tensor, residual: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
     fn activate(&self, activation: Activation, x: &Tensor, out: &Accumulator) -> Result<()>;
     fn activate_backward(&self, activation: Activation, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()>;
@@ -188,17 +196,19 @@ pub(crate) trait Backend: Send + Sync {
     /// `gradients` are those of the norm's output, which may be overwritten, and of the sorted rows' weights.
     fn route_backward(&self, router: &Router, routes: &Routes, gradients: [&Tensor; 2], dx: &Accumulator)
     -> Result<()>;
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()>;
+    fn weighted_glu(&self, activation: Activation, gate_up: &Tensor, weights: &Tensor, out: &Accumulator)
+    -> Result<()>;
     /// `saved` is `gate_up`, `weights` and the output's gradient.
-    fn weighted_swiglu_backward(
+    fn weighted_glu_backward(
         &self,
+        activation: Activation,
         saved: [&Tensor; 3],
         d_gate_up: &Accumulator,
         d_weights: &Accumulator,
     ) -> Result<()>;
 
     /// Replaces the logits by their gradient. Returns each row's loss in `f64`.
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor>;
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], soft_cap: Option<f32>) -> Result<Tensor>;
     /// [2, rows]: each row's first column with the largest logit, and that column's log-probability.
     fn most_likely(&self, logits: &Tensor) -> Result<Tensor>;
     fn add_scaled(&self, x: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;

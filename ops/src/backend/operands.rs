@@ -49,12 +49,13 @@ pub struct Norm {
     pub keep_f32: bool,
 }
 
-/// RoPE's table for one pass: in every head of a row, the pair `(i, pairs + i)` is rotated by the row's `i`-th angle.
+/// RoPE's table for one pass: each row's angles, which rotate every head of that row. See [`Heads`].
 #[derive(Clone)]
 pub struct RotaryEmbedding {
     /// [rows, pairs]
     pub(crate) cos: Tensor,
     pub(crate) sin: Tensor,
+    pub(crate) sections: usize,
 }
 
 /// Every token's choice of experts. A *sorted row* is one choice, in order of expert and then of token.

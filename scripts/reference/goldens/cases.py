@@ -72,6 +72,18 @@ CASES = [
         rank=2,
     ),
     Case("smolvlm-nf4", "smolvlm", ATTENTION, image_size={"longest_edge": 64}, quantize="nf4"),
+    Case(
+        "gemma4-e",
+        "gemma4-e",
+        [*ATTENTION, "down_proj", "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"],
+        ["q_proj.linear", "down_proj.linear", "input_proj", "embedding_projection"],
+        rank=2,
+        logprobs=True,
+    ),
+    Case("gemma4-e-nf4", "gemma4-e", ["k_proj", "v_proj"], image_size={"max_pixels": 6000}, quantize="nf4", rank=2),
+    Case("gemma4", "gemma4", ALL_SEVEN, ["k_proj.linear", "v_proj.linear"], rank=2),
+    Case("gemma4-moe", "gemma4-moe", [*WITH_EXPERTS, "k_proj", "up_proj"]),
+    Case("gemma4-all-experts-nf4", "gemma4-all-experts", [*WITH_EXPERTS, "k_proj"], quantize="nf4"),
     Case("all-experts-qwen3-vl", "all-experts-qwen3-vl", WITH_EXPERTS, logprobs=True),
     Case("all-experts-qwen3.5", "all-experts-qwen3.5", [*WITH_EXPERTS, "in_proj_qkv"]),
 ]

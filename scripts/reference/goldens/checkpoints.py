@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from goldens import gemma4
 from goldens.files import write_json
 from goldens.models import Model
 from make_checkpoint import ShardWriter, random_tensor, to_fp8
@@ -36,7 +37,11 @@ def random_weights(model: Model, settings: Path) -> Weights:
         shapes = AutoModelForImageTextToText.from_config(config).state_dict()
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
-    return {name: random_tensor(name, meta.shape, model.name).to(model.dtype) for name, meta in shapes.items()}
+    weights = {}
+    for name, meta in shapes.items():
+        own = gemma4.own_tensor(name, meta.shape) if config.model_type == "gemma4" else None
+        weights[name] = (random_tensor(name, meta.shape, model.name) if own is None else own).to(model.dtype)
+    return weights
 
 
 def transpose_experts(weights: Weights) -> Weights:
@@ -136,7 +141,7 @@ def write(model: Model, folder: Path, twin: Path) -> Path:
         write_settings(model, folder)
     match model.layout:
         case "plain":
-            save_single_file(weights, folder)
+            save_single_file(weights | gemma4.unused_tensors(weights), folder)
         case "qwen2.5-shards":
             save_qwen2_5_shards(weights, folder)
         case "experts-in-out":

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from tokenizers import Tokenizer
 
-from goldens import templates, vocabulary
+from goldens import gemma4, templates, vocabulary
 
 QWEN = vocabulary.qwen_tokenizer()
 SMOLVLM = vocabulary.smolvlm_tokenizer()
@@ -250,7 +250,11 @@ MODELS = [
     Model("qwen3.5-moe", QWEN, qwen3_5_moe_files(), "qwen3.5"),
     Model("qwen3.5-moe-fp8", QWEN, qwen3_5_moe_files(), "qwen3.5-fp8"),
     Model("smolvlm", SMOLVLM, smolvlm_files()),
+    Model("gemma4-e", gemma4.TOKENIZER, gemma4.small_files()),
+    Model("gemma4", gemma4.TOKENIZER, gemma4.large_files(), "resaved"),
+    Model("gemma4-moe", gemma4.TOKENIZER, gemma4.large_files(chosen_experts=2)),
     # Every token goes to every expert, so that rounding to bf16 cannot change the routing.
     Model("all-experts-qwen3-vl", QWEN, qwen3_moe_files(64, dense_layers=[], chosen=4), "fp8"),
     Model("all-experts-qwen3.5", QWEN, qwen3_5_moe_files(chosen=4), "qwen3.5-fp8"),
+    Model("gemma4-all-experts", gemma4.TOKENIZER, gemma4.large_files(chosen_experts=4)),
 ]

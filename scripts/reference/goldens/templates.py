@@ -60,3 +60,24 @@ SMOLVLM = r"""{{- '<|im_start|>' -}}
 {%- endfor -%}
 {{- 'Assistant:' if add_generation_prompt else '' -}}
 """
+
+GEMMA4 = r"""{{- bos_token -}}
+{{- '<|turn>system\n<|think|>\n<turn|>\n' if enable_thinking else '' -}}
+{%- for turn in messages -%}
+  {{- '<|turn>' ~ turn.role.replace('assistant', 'model') ~ '\n' -}}
+  {%- if loop.last and turn.reasoning_content -%}
+    {{- '<|channel>thought\n' ~ turn.reasoning_content ~ '\n<channel|>' -}}
+  {%- endif -%}
+  {%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content -%}
+  {%- for part in parts -%}
+    {{- '<|image|>' if part.type == 'image' else part.text | trim -}}
+  {%- endfor -%}
+  {{- '<turn|>\n' -}}
+{%- endfor -%}
+{{- '<|turn>model\n' if add_generation_prompt else '' -}}
+"""
+
+# A finished turn lacks the empty thought, so no later prompt continues an earlier sequence.
+GEMMA4_WITH_EMPTY_THOUGHT = (
+    GEMMA4 + r"{{- '<|channel>thought\n<channel|>' if add_generation_prompt and not enable_thinking else '' -}}"
+)

@@ -1,4 +1,4 @@
-"""Byte-level BPE tokenizers of a few hundred tokens."""
+"""BPE tokenizers of a few hundred tokens."""
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -12,6 +12,8 @@ QWEN_SPECIAL += ["<|image_pad|>", "<|video_pad|>"]
 SMOLVLM_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<global-img>"]
 SMOLVLM_SPECIAL += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 SMOLVLM_SPECIAL += ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+GEMMA_SPECIAL = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"]
+GEMMA_SPECIAL += ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>"]
 
 
 def byte_pair_tokenizer() -> Tokenizer:
@@ -45,4 +47,21 @@ def smolvlm_tokenizer() -> Tokenizer:
     digits = pre_tokenizers.Digits(individual_digits=True)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
     tokenizer.add_special_tokens(SMOLVLM_SPECIAL)
+    return tokenizer
+
+
+def gemma_tokenizer() -> Tokenizer:
+    """Characters with a mark for the space, and a token for each byte of any other character."""
+    tokens = ["▁", "\n", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = []
+    for word in (word.replace(" ", "▁") for word in [*WORDS, "model", "thought"] if word.isascii()):
+        for end in range(2, len(word) + 1):
+            if word[:end] not in tokens:
+                tokens.append(word[:end])
+                merges.append((word[: end - 1], word[end - 1]))
+    numbers = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(numbers, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(GEMMA_SPECIAL)
     return tokenizer

@@ -30,6 +30,9 @@ impl Vocabulary {
         let tokens = llguidance::token_bytes_from_tokenizer_json(&processor.tokenizer_json()?);
         let mut tokens = tokens.context("cannot read the bytes of the tokenizer's tokens")?;
         tokens.resize(size, Vec::new());
+        if let Some(end) = processor.end_of_reasoning().and_then(|id| tokens.get_mut(id as usize)) {
+            *end = [&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"</think>"].concat();
+        }
         let stop_tokens = processor.stop_tokens.iter().copied().filter(|&id| (id as usize) < size).collect();
         Ok(Self { tokens, stop_tokens, factory: OnceLock::new() })
     }

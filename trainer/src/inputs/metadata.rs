@@ -41,6 +41,9 @@ pub(crate) struct AdapterMetadata {
     /// The digest of all the examples that were held out.
     pub(crate) held_out: String,
 
+    /// The budget of tokens that `max_pixels` stands for, where the model's own processor takes that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) max_soft_tokens: Option<u32>,
     /// The most tokens that the images of one example take together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) max_image_tokens: Option<usize>,
@@ -136,7 +139,8 @@ impl AdapterMetadata {
     }
 
     pub(crate) fn image_size(&self) -> Option<ImageSize> {
-        self.max_pixels.map(ImageSize::MaxPixels).or(self.longest_edge.map(ImageSize::LongestEdge))
+        let area = self.max_soft_tokens.map(ImageSize::SoftTokens).or(self.max_pixels.map(ImageSize::MaxPixels));
+        area.or(self.longest_edge.map(ImageSize::LongestEdge))
     }
 
     /// The path and text of the chat template that the adapter in `folder` was trained with. None means the model's.

@@ -14,6 +14,7 @@ mod equivalence;
 mod export;
 mod feature_cache;
 mod formats;
+mod gemma4;
 mod generate;
 mod goldens;
 mod harness;

@@ -153,7 +153,10 @@ fn the_question_of_all_records_is_the_adapters_prompt() {
 
     let card = fs::read_to_string(job.path("out/adapter/README.md")).unwrap();
     let parts = r#"{"type": "text", "text": "Who "}, {"type": "image"}, {"type": "text", "text": " sent it?"}"#;
-    assert_mentions(&card, &[parts, "Be brief.", "size=size", "do_sample=False", "temperature=0"]);
+    assert_mentions(
+        &card,
+        &[parts, "Be brief.", r#"{"longest_edge": 96}"#, "**size", "do_sample=False", "temperature=0"],
+    );
 }
 
 #[test]

@@ -12,9 +12,12 @@ fn answers_follow_a_schema_file_greedily_and_sampled() {
         "required": ["paid", "in"],
         "additionalProperties": false,
     });
-    for (case, options) in
-        [("qwen3-vl", ""), ("qwen2.5-vl", " --temperature 1 --set generate.top_k=9"), ("smolvlm", " --temperature 1")]
-    {
+    for (case, options) in [
+        ("qwen3-vl", ""),
+        ("qwen2.5-vl", " --temperature 1 --set generate.top_k=9"),
+        ("smolvlm", " --temperature 1"),
+        ("gemma4", " --temperature 1"),
+    ] {
         let job = Job::with_adapter(case).set(&["generate.schema=schema.json", "generate.max_new_tokens=500"]);
         job.write("schema.json", format!("\u{feff}{schema}"));
         job.succeeds(&format!("eval --base --data data/train.jsonl --generate{options}"));

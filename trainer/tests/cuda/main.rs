@@ -65,6 +65,24 @@ cases! {
     smolvlm_nf4: SMOL in Nf4,
 }
 
+/// The goldens themselves, whose small heads the fused kernels pad. The kernels' own tests have heads of 512.
+#[test]
+fn gemma_4_agrees_with_peft_in_both_types() {
+    for case in ["gemma4-e", "gemma4", "gemma4-all-experts-nf4"] {
+        let job = |settings: &[&str]| Job::case(case).set(&["model.device=cuda"]).set(settings);
+        let folder = harness::golden("cases").join(case);
+        let steps = harness::events(&folder.join("metrics.jsonl"), "step");
+        let adapter = vlft_weights::TensorFile::read(&folder.join("adapter.safetensors")).unwrap();
+        harness::assert_agrees(&job(&[]).trained(), case, &steps, &adapter);
+
+        let rounded = job(&["model.dtype=bf16"]).set(&bf16::KEEPING_GRADIENTS);
+        assert!(!Trace::of_training(&rounded, &[]).kernels().iter().any(|name| name.starts_with("plain_attention")));
+        harness::assert_steps_agree(&rounded, &steps, &BF16);
+        let exact = job(&["model.device=cpu"]).set(&bf16::KEEPING_GRADIENTS).trained();
+        assert_eq!(bf16::gradient_fault(&rounded, &exact, case), None);
+    }
+}
+
 #[test]
 fn a_small_fault_shows_beside_bf16s_rounding() {
     let case = QWEN3.case(Bf16);

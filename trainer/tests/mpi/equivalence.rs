@@ -49,6 +49,20 @@ fn layers_of_two_kinds() {
 }
 
 #[test]
+fn shared_keys_and_per_layer_inputs() {
+    agrees_on("gemma4-e", &[2]);
+}
+
+#[test]
+fn shared_keys_that_cross_several_stages_of_recomputed_layers() {
+    let together = job("gemma4-e").set(&["train.parallel=pipeline", "train.recompute=true"]);
+    let log = Run::start(&[&together; 5], "train").ends_with(0);
+    // Layers 2 and 3 give their keys to layers 4 to 6.
+    assert!(["; layer 5", "; layers 5", "; layer 6"].iter().any(|stage| log.contains(stage)), "{log}");
+    assert_same_run(&together, "gemma4-e", &job("gemma4-e").trained());
+}
+
+#[test]
 fn images_of_several_tiles() {
     agrees_on("smolvlm", &[2]);
 }

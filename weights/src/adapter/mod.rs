@@ -10,6 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::display::first_few;
+use crate::names::WRAPPED;
 use crate::{Array, Schema, TensorFile, files};
 pub use config::AdapterSettings;
 use stored::{AdapterLayout, Lora, peft};
@@ -41,7 +42,16 @@ impl Adapter {
         let mut unused: BTreeMap<_, _> = targets.iter().map(|target| (target.name.as_str(), target)).collect();
         let mut unmatched = Vec::from_iter(stored.contents.replacements.values().cloned());
         let mut factors = BTreeMap::new();
-        for update in stored.updates() {
+        let (without_effect, updates): (Vec<_>, Vec<_>) =
+            stored.updates().iter().partition(|update| schema.is_unused(&update.target.name));
+        if !without_effect.is_empty() {
+            let names = Vec::from_iter(without_effect.iter().map(|update| update.target.name.clone()));
+            log::warn!(
+                "{file} adapts modules that the model never runs, and those are left out: {}",
+                first_few(&names)
+            );
+        }
+        for update in updates {
             let name = schema.name_in_memory(&update.target.name);
             let Some(target) = unused.remove(name.as_str()).filter(|_| !update.is_embedding) else {
                 unmatched.push(update.keys[0].clone());
@@ -90,6 +100,10 @@ impl Adapter {
     /// PEFT matches names by suffix, anywhere in the model. So a target is listed by its suffix only if every target
     /// with that suffix is adapted, and otherwise by its full name.
     fn name_in_config<'a>(&self, target: &'a Target, targets: &[Target]) -> &'a str {
+        // A suffix would also match a layer's wrapper, which PEFT cannot adapt, and the same layers in other towers.
+        if targets.iter().any(|other| other.name.ends_with(WRAPPED)) {
+            return &target.name;
+        }
         let parts = if target.experts.is_some() { 3 } else { 1 };
         let suffix = target.name.rmatch_indices('.').nth(parts - 1).map_or("", |(at, _)| &target.name[at..]);
         let mut matched = targets.iter().filter(|other| other.name.ends_with(suffix));

@@ -61,6 +61,7 @@ impl Matching {
         let is_known = |name: &String| {
             KNOWN_EXTRAS.iter().any(|extra| name.ends_with(extra))
                 || name.split('.').any(|module| schema.ignored_modules.contains(&module))
+                || schema.is_unused(name)
         };
         matching.unexpected = leftover.filter(|name| !is_known(name)).cloned().collect();
 

@@ -39,7 +39,7 @@ impl ModelLayout {
             }
             "qwen3_5" => qwen3("qwen35"),
             "qwen3_5_moe" => Self { has_unstacked_fp8_experts: true, ..qwen3("qwen35moe") },
-            "idefics3" => Self {
+            "idefics3" | "smolvlm" => Self {
                 gguf_architecture: Some("llama"),
                 gguf_interleaves_heads: true,
                 llama_cpp_images: "pads a page with black where training stretched it, and adds white space to the prompt",

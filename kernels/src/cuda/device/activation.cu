@@ -29,26 +29,26 @@ KERNEL glu_gate_backward(Activation activation, Input gates, Input ups, Input dy
     }
 }
 
-// The experts' SwiGLU: out = silu(gate) ∘ up · weight. A row of `gate_up` is [gate, up], and has one routing weight.
-KERNEL weighted_swiglu_forward(Input gate_up, const float* weights, i64 rows, int width, Output out) {
+// The experts' GLU: out = activation(gate) ∘ up · weight. A row of `gate_up` is [gate, up], with one routing weight.
+KERNEL weighted_glu_forward(Activation kind, Input gate_up, const float* weights, i64 rows, int width, Output out) {
     if (team_row() >= rows) return;
     Input row = gate_up + team_row() * 2 * width;
     float weight = weights[team_row()];
     FOR_QUADS(col, width) {
         Quad gate = row.quad(col, width - col), up = row.quad(width + col, width - col);
-        out.add(team_row() * width + col, width - col, QUAD_OF(i, silu(gate[i]).value * up[i] * weight));
+        out.add(team_row() * width + col, width - col, QUAD_OF(i, apply(kind, gate[i]).value * up[i] * weight));
     }
 }
 
-KERNEL weighted_swiglu_backward(Input gate_up, const float* weights, Input dy, i64 rows, int width, Output d_gate_up,
-                                Output d_weights) {
+KERNEL weighted_glu_backward(Activation kind, Input gate_up, const float* weights, Input dy, i64 rows, int width,
+                             Output d_gate_up, Output d_weights) {
     if (team_row() >= rows) return;
     float weight = weights[team_row()], d_weight = 0.0f;
     FOR_QUADS(col, width) {
         i64 at = team_row() * 2 * width + col, count = width - col;
         Quad gate = gate_up.quad(at, count), up = gate_up.quad(at + width, count);
         Quad dys = dy.quad(team_row() * width + col, count);
-        Point points[] = {silu(gate[0]), silu(gate[1]), silu(gate[2]), silu(gate[3])};
+        Point points[] = {apply(kind, gate[0]), apply(kind, gate[1]), apply(kind, gate[2]), apply(kind, gate[3])};
         d_gate_up.add(at, count, QUAD_OF(i, dys[i] * weight * up[i] * points[i].slope));
         d_gate_up.add(at + width, count, QUAD_OF(i, dys[i] * weight * points[i].value));
         UNROLL for (int i = 0; i < QUAD; ++i) d_weight += dys[i] * up[i] * points[i].value;

@@ -3,7 +3,14 @@
 
 #include "common.cuh"
 
-enum Activation { SILU, GELU, GELU_TANH, SIGMOID };
+struct Activation {
+    enum Kind { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP };
+
+    FIELD Kind kind;
+    // The bounds of a clamp or a soft cap.
+    FIELD float min;
+    FIELD float max;
+};
 
 // An activation's value and derivative at one input. The compiler drops whichever is not used.
 struct Point {
@@ -35,7 +42,22 @@ INLINE Point gelu(float x) {
     return {x * gate, gate + x * DENSITY_AT_ZERO * expf(-0.5f * x * x)};
 }
 
-INLINE Point apply(Activation activation, float x) {
-    if (activation == SIGMOID) return sigmoid(x);
-    return activation == SILU ? silu(x) : activation == GELU ? gelu(x) : gelu_tanh(x);
+// NaN stays NaN.
+INLINE Point clamp(float x, float min, float max) {
+    float raised = x < min ? min : x, value = raised > max ? max : raised;
+    return {value, value == x ? 1.0f : 0.0f};
+}
+
+// cap · tanh(x / cap)
+INLINE Point soft_cap(float x, float cap) {
+    float tanh = 2.0f * sigmoid(2.0f * x / cap).value - 1.0f;
+    return {cap * tanh, 1.0f - tanh * tanh};
+}
+
+INLINE Point apply(const Activation& activation, float x) {
+    if (activation.kind == Activation::SILU) return silu(x);
+    if (activation.kind == Activation::GELU_TANH) return gelu_tanh(x);
+    if (activation.kind == Activation::CLAMP) return clamp(x, activation.min, activation.max);
+    if (activation.kind == Activation::GELU) return gelu(x);
+    return activation.kind == Activation::SIGMOID ? sigmoid(x) : soft_cap(x, activation.max);
 }

@@ -7,16 +7,49 @@
 
 #include "common.cuh"
 
+// Consecutive keys or queries of a sequence. It is empty unless `start` is below `end`.
+struct Interval {
+    int start, end;
+
+    INLINE bool contains(int at) const { return start <= at && at < end; }
+};
+
+// As `AttentionMask` in attention.rs. Without a window, `window` is the number of all keys.
+struct Mask {
+    FIELD int causal;
+    FIELD int window;
+    // [span_count, 2]: the first row and the end of each bidirectional span.
+    const int* spans;
+    FIELD int span_count;
+
+    // The span that has this row of keys, or else the row alone.
+    INLINE Interval span_of(int row) const {
+        ROLLED for (int at = 0; at < span_count; ++at) {
+            Interval span{spans[2 * at], spans[2 * at + 1]};
+            if (span.contains(row)) return span;
+        }
+        return {row, row + 1};
+    }
+};
+
 // One packed sequence. It has `keys` positions, of which the last `queries` have a query.
 struct Sequence {
     int first_query, queries, first_key, keys;
-    bool causal;
+    const Mask& mask;
 
-    // How many keys the `query`-th query sees.
-    INLINE int visible(int query) const { return causal ? min(keys - queries + query + 1, keys) : keys; }
+    // The keys that the `query`-th query sees.
+    INLINE Interval visible(int query) const {
+        if (!mask.causal) return {0, keys};
+        int position = keys - queries + query;
+        return {max(position + 1 - mask.window, 0), min(mask.span_of(first_key + position).end - first_key, keys)};
+    }
 
-    // The first query that sees the `key`-th key.
-    INLINE int first_viewer(int key) const { return causal ? max(key - (keys - queries), 0) : 0; }
+    // The queries that see the `key`-th key.
+    INLINE Interval viewers(int key) const {
+        if (!mask.causal) return {0, queries};
+        int skipped = keys - queries, earliest = mask.span_of(first_key + key).start - first_key;
+        return {max(earliest - skipped, 0), min(key + mask.window - skipped, queries)};
+    }
 };
 
 struct Attention {
@@ -24,15 +57,15 @@ struct Attention {
     FIELD int heads;
     FIELD int kv_heads;
     FIELD int head_dim;
-    FIELD int causal;
     FIELD float scale;
+    Mask mask;
 
     // How many query heads share a head of keys.
     INLINE int sharing() const { return heads / kv_heads; }
 
     INLINE Sequence sequence(int index) const {
         int query = queries.start(index), key = keys.start(index);
-        return {query, queries.start(index + 1) - query, key, keys.start(index + 1) - key, causal != 0};
+        return {query, queries.start(index + 1) - query, key, keys.start(index + 1) - key, mask};
     }
 
     // The index of one head's vector among all the vectors in q, or in k and v.

@@ -5,7 +5,8 @@
 #include "common.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int LARGEST_HEAD = THREADS;
+// As in `attention.rs`.
+constexpr int LARGEST_HEAD = 512;
 
 // `spans`: [queries, 2], the first row of each query's keys, and their number.
 KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, u32 rows, int heads, int kv_heads, int size,
@@ -16,7 +17,7 @@ KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, u32 rows, i
     if (first > rows || count > rows - first) __trap();
     i64 offset = i64(blockIdx.x) * size, stride = i64(kv_heads) * size;
     i64 start = first * stride + blockIdx.x % heads / (heads / kv_heads) * size;
-    query[threadIdx.x] = threadIdx.x < size ? q[offset + threadIdx.x] * scale : 0.0f;
+    FOR_COLS(col, LARGEST_HEAD) query[col] = col < size ? q[offset + col] * scale : 0.0f;
     ROLLED for (int i = lane(); i < LARGEST_HEAD; i += WARP) sums[warp()][i] = 0.0f;
     __syncthreads();
 
@@ -50,13 +51,14 @@ KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, u32 rows, i
     if (lane() == 0) warp_max[warp()] = row_max, totals[warp()] = total;
     __syncthreads();
 
-    if (threadIdx.x >= size) return;
-    float sum = 0.0f;
-    total = 0.0f;
     UNROLL for (int other = 0; other < WARPS; ++other) row_max = fmaxf(row_max, warp_max[other]);
-    UNROLL for (int other = 0; other < WARPS; ++other) {
-        float rescale = expf(warp_max[other] - row_max);
-        sum += rescale * sums[other][threadIdx.x], total += rescale * totals[other];
+    ROLLED FOR_COLS(col, size) {
+        float sum = 0.0f;
+        total = 0.0f;
+        UNROLL for (int other = 0; other < WARPS; ++other) {
+            float rescale = expf(warp_max[other] - row_max);
+            sum += rescale * sums[other][col], total += rescale * totals[other];
+        }
+        out.add(offset + col, sum / total);
     }
-    out.add(offset + threadIdx.x, sum / total);
 }

@@ -40,8 +40,9 @@ struct VisibleKeys {
     INLINE VisibleKeys(const Attention& problem) : stride(problem.kv_heads * problem.head_dim) {
         int row = team_row() / problem.heads, head = team_row() % problem.heads;
         Sequence sequence = problem.sequence(problem.queries.find<1>(row).group);
-        count = sequence.visible(row - sequence.first_query);
-        start = problem.key_vector(sequence.first_key, head / problem.sharing()) * problem.head_dim;
+        Interval keys = sequence.visible(row - sequence.first_query);
+        count = keys.end - keys.start;
+        start = problem.key_vector(sequence.first_key + keys.start, head / problem.sharing()) * problem.head_dim;
     }
 
     INLINE i64 at(int key) const { return start + key * stride; }
@@ -104,11 +105,12 @@ KERNEL plain_attention_backward_kv(Attention problem, Backward in, Output dk, Ou
     if (team_row() >= problem.key_vector(problem.keys.rows, 0)) return;
     int size = problem.head_dim, row = team_row() / problem.kv_heads, kv_head = team_row() % problem.kv_heads;
     Sequence sequence = problem.sequence(problem.keys.find<1>(row).group);
+    Interval viewers = sequence.viewers(row - sequence.first_key);
     float *key_sums = warp_vector(dk, size), *value_sums = warp_vector(dv, size);
     for (int head = kv_head * problem.sharing(); head < (kv_head + 1) * problem.sharing(); ++head) {
-        for (int first = sequence.first_viewer(row - sequence.first_key); first < sequence.queries; first += WARP) {
+        for (int first = viewers.start; first < viewers.end; first += WARP) {
             i64 vector = problem.query_vector(sequence.first_query + first, head);
-            int count = sequence.queries - first;
+            int count = viewers.end - first;
             float2 weights = {};
             if (lane() < count) weights = in.weights(problem, vector + lane() * problem.heads, team_row() * size);
             add_weighted(value_sums, 1.0f, weights.x, in.d_out + vector * size, problem.heads * size, count, size);

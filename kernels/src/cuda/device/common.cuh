@@ -37,6 +37,8 @@ struct Tiling {
     }
 
 #define INFINITE __int_as_float(0x7f800000)
+// The start of a running maximum. Unlike minus infinity, it can be subtracted from itself.
+constexpr float LOWEST = -0x1.fffffep127f;
 
 INLINE int lane() { return threadIdx.x % WARP; }
 INLINE int warp() { return threadIdx.x / WARP; }

@@ -11,22 +11,22 @@ struct Epilogue {
         NONE,
         // Replaces the product by its activation.
         ACTIVATE,
-        // The product is [gate, up], and a block computes a tile of both. Writes silu(gate) ∘ up · weight to `result`.
-        SWIGLU,
-        // The product is the gradient of SwiGLU's output. It goes to the first half of the output's rows, which then
+        // The product is [gate, up], and a block computes a tile of both. `result` = activation(gate) ∘ up · weight.
+        GLU,
+        // The product is the gradient of GLU's output. It goes to the first half of the output's rows, which then
         // become [d_gate, d_up]. `result`, [rows, column tiles] in f32, gets each tile's term of a weight's gradient.
-        SWIGLU_BACKWARD,
+        GLU_BACKWARD,
     };
 
     FIELD Kind kind;
-    FIELD Activation activation;
+    Activation activation;
     // One for each row.
     const float* weights;
     // Only in the backward pass.
     const u16* gate_up;
     void* result;
 
-    // A row of `out` has `width` values, or for SwiGLU two halves of that many.
+    // A row of `out` has `width` values, or for GLU two halves of that many.
     INLINE void run(u16* out, int width, Piece piece, int first_output) const {
         constexpr int LANES = SIDE / OCTET, ROWS_AT_ONCE = BLOCK / LANES, TURNS = 4;
         int col = first_output + threadIdx.x % LANES * OCTET, stride = kind == ACTIVATE ? width : 2 * width;
@@ -58,8 +58,9 @@ struct Epilogue {
                 }
                 Octet up = Octet::at(staged(1, turn));
                 float weight = is_inside(turn) ? weights[row(turn)] : 0.0f;
-                if (kind == SWIGLU) {
-                    Octet hidden = Octet::rounding([&](int i) { return silu(product[i]).value * up[i] * weight; });
+                if (kind == GLU) {
+                    auto gate = [&](int i) { return apply(activation, product[i]).value; };
+                    Octet hidden = Octet::rounding([&](int i) { return gate(i) * up[i] * weight; });
                     if (is_inside(turn)) hidden.store(static_cast<u16*>(result) + row(turn) * width + col);
                     continue;
                 }
@@ -67,7 +68,7 @@ struct Epilogue {
                 Point points[OCTET];
                 float d_weight = 0.0f;
                 UNROLL for (int i = 0; i < OCTET; ++i) {
-                    points[i] = silu(gate[i]);
+                    points[i] = apply(activation, gate[i]);
                     d_weight += product[i] * up[i] * points[i].value;
                 }
                 d_weight = across_lanes<LANES>(d_weight, Plus());

@@ -17,6 +17,8 @@ struct Heads {
     // [rows, pairs]. Without RoPE, `pairs` is zero.
     const float *cos, *sin;
     FIELD int pairs;
+    // The pairs in each section of a head, which is also the distance within a pair.
+    FIELD int half;
 };
 
 // The head that this lane works on. Lanes past the last head work on it too, but write nothing.
@@ -43,14 +45,16 @@ struct Head {
     // lane's quads of the result. `direction` is 1, or -1 for the inverse.
     template <class Read, class Use>
     INLINE void rotate(float direction, Read read, Use use) const {
-        int first = threadIdx.x % HEAD_LANES * QUAD, pairs = heads.pairs;
-        ROLLED for (int col = first; col < pairs; col += HEAD_LANES * QUAD) {
-            int count = pairs - col;
-            Quad a = read(col, count), b = read(col + pairs, count);
-            Quad c = in_f32(heads.cos).quad(row * pairs + col, count);
-            Quad s = in_f32(heads.sin).quad(row * pairs + col, count);
-            use(col, count, QUAD_OF(i, a[i] * c[i] - b[i] * (s[i] * direction)));
-            use(col + pairs, count, QUAD_OF(i, b[i] * c[i] + a[i] * (s[i] * direction)));
+        int first = threadIdx.x % HEAD_LANES * QUAD, pairs = heads.pairs, half = heads.half;
+        ROLLED for (int earlier = 0; earlier < pairs; earlier += half) {
+            ROLLED for (int pair = first; pair < half; pair += HEAD_LANES * QUAD) {
+                int col = 2 * earlier + pair, count = half - pair;
+                Quad a = read(col, count), b = read(col + half, count);
+                Quad c = in_f32(heads.cos).quad(row * pairs + earlier + pair, count);
+                Quad s = in_f32(heads.sin).quad(row * pairs + earlier + pair, count);
+                use(col, count, QUAD_OF(i, a[i] * c[i] - b[i] * (s[i] * direction)));
+                use(col + half, count, QUAD_OF(i, b[i] * c[i] + a[i] * (s[i] * direction)));
+            }
         }
         ROLLED for (int col = 2 * pairs + first; col < heads.size; col += HEAD_LANES * QUAD) {
             use(col, heads.size - col, read(col, heads.size - col));

@@ -90,8 +90,8 @@ INLINE void matmul(const Parts& parts, int terms, int column_tiles, Groups group
     ColumnTile tile = ColumnTile::of<TRANSPOSED>(parts, blockIdx.x % band_blocks / BAND, SIDE);
     auto part = [&](int term) -> const Part& { return parts.jobs[recomputed(tile.part) + term]; };
     auto width = [&] { return part(0).template width<TRANSPOSED>(); };
-    // For SwiGLU the block computes a tile of the gate, and then the same tile of `up`.
-    int halves = epilogue.kind == Epilogue::SWIGLU ? 2 : 1;
+    // For GLU the block computes a tile of the gate, and then the same tile of `up`.
+    int halves = epilogue.kind == Epilogue::GLU ? 2 : 1;
 
     ROLLED for (int half = 0; half < halves; ++half) {
         Accumulator sums{piece, half * width() / 2 + tile.first_output, width()};

@@ -50,7 +50,7 @@ struct Square {
 template <int ROWS, int COLS>
 struct Tile {
     static constexpr int WIDTH = COLS / 8;
-    static constexpr bool PERMUTED = WIDTH == 4 || WIDTH == 8 || WIDTH == 16 || WIDTH == 32;
+    static constexpr bool PERMUTED = WIDTH >= 4 && (WIDTH & (WIDTH - 1)) == 0;
     static constexpr int PITCH = PERMUTED ? WIDTH : WIDTH | 1;
     static constexpr int CHUNKS = ROWS * PITCH;
 

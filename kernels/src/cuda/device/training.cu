@@ -1,35 +1,36 @@
 // The loss, the greedy token, the gradient's norm and the optimizer.
-#include "common.cuh"
+#include "activation.cuh"
 
 // A row's largest logit, and the sum of its exponentials relative to that. A row is too long for the cache, so one pass
-// finds both (online softmax). `visit(col, logit)` sees each of the thread's logits.
+// finds both (online softmax). `read(col)` is called once for each of the thread's logits.
 struct Softmax {
     float row_max, total;
 
-    template <class Visit>
-    INLINE Softmax(const float* logits, int width, Visit visit) {
-        constexpr float LOWEST = -0x1.fffffep127f;
+    template <class Read>
+    INLINE Softmax(int width, Read read) {
         float thread_max = LOWEST, thread_total = 0.0f;
         FOR_COLS(col, width) {
-            float logit = logits[col], new_max = fmaxf(thread_max, logit);
+            float logit = read(col), new_max = fmaxf(thread_max, logit);
             thread_total = thread_total * expf(thread_max - new_max) + expf(logit - new_max);
             thread_max = new_max;
-            visit(col, logit);
         }
         row_max = across_team(thread_max, Larger());
         total = across_team(thread_total * expf(thread_max - row_max), Plus());
     }
 };
 
-// Writes a row's loss, and replaces its logits by their gradient, softmax - one_hot.
-KERNEL cross_entropy(float* logits, Index labels, int rows, double* losses) {
+// Writes a row's loss, and replaces its logits by their gradient: softmax - one_hot, times the slope of the soft cap.
+// A `cap` of zero is none.
+KERNEL cross_entropy(float* logits, Index labels, float cap, int rows, double* losses) {
     if (team_row() >= rows) return;
     int width = labels.bound, label = labels(team_row());
     logits += team_row() * width;
-    auto [row_max, total] = Softmax(logits, width, [](int, float) {});
+    auto capped = [&](int col) { return cap > 0.0f ? soft_cap(logits[col], cap) : Point{logits[col], 1.0f}; };
+    auto [row_max, total] = Softmax(width, [&](int col) { return capped(col).value; });
     FOR_COLS(col, width) {
-        if (col == label) losses[team_row()] = (row_max - logits[col]) + logf(total);
-        logits[col] = expf(logits[col] - row_max) / total - (col == label ? 1.0f : 0.0f);
+        auto [logit, slope] = capped(col);
+        if (col == label) losses[team_row()] = (row_max - logit) + logf(total);
+        logits[col] = (expf(logit - row_max) / total - (col == label ? 1.0f : 0.0f)) * slope;
     }
 }
 
@@ -37,8 +38,10 @@ KERNEL cross_entropy(float* logits, Index labels, int rows, double* losses) {
 KERNEL most_likely(const float* logits, int rows, int width, float* columns, float* logprobs) {
     if (team_row() >= rows) return;
     float best = -INFINITE, best_col = 0.0f;
-    auto [row_max, total] = Softmax(logits + team_row() * width, width, [&](int col, float logit) {
+    auto [row_max, total] = Softmax(width, [&](int col) {
+        float logit = logits[team_row() * width + col];
         if (logit > best) best = logit, best_col = col;
+        return logit;
     });
     float first = -across_team(best == row_max ? -best_col : -float(width - 1), Larger());
     if (threadIdx.x == 0) columns[team_row()] = first, logprobs[team_row()] = -logf(total);

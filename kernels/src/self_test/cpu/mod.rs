@@ -199,7 +199,7 @@ impl CpuTest {
         let [k, v] = [(); 2].map(|()| self.sample(problem.k_len(), 1.0));
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
         let mut out = vec![0.0; q.len()];
-        let mut logsumexp = vec![0.0; q.len() / problem.head_dim];
+        let mut logsumexp = vec![0.0; q.len() / problem.shape.head_dim];
         reference::attention(problem, inputs, Dtype::F32, &mut out, &mut logsumexp);
         let saved = [&out[..], &logsumexp, &d_out];
         for (dtype, tolerance) in [(Dtype::F32, 1e-5), (Dtype::Bf16, 1e-2)] {

@@ -5,7 +5,7 @@ use crate::format::nf4;
 use crate::self_test::mixers;
 use crate::self_test::rowwise::{ACTIVATIONS, Rows};
 use crate::self_test::samples::rounded_to_bf16;
-use crate::{CachedAttention, Carried, DeltaInputs, DeltaNet, Dropout};
+use crate::{AttentionHeads, Carried, DeltaInputs, DeltaNet, Dropout};
 
 #[track_caller]
 fn assert_no_fault(cpu: Cpu, results: &[TestResult]) {
@@ -179,9 +179,10 @@ fn attention_forward_and_backward() {
         for (heads, kv_heads, head_dim) in [(6, 2, 9), (2, 2, 72)] {
             mixers::cached_attention(
                 test,
-                CachedAttention { heads, kv_heads, head_dim },
-                &[40, 131, 0, 1, 3, 33, 3, 34, 3, 35],
+                AttentionHeads::new(heads, kv_heads, head_dim),
+                &[40, 131, 0, 1, 3, 33, 3, 34, 4, 34, 9, 20],
             );
+            test.attention(&mixers::sliding(heads, kv_heads, head_dim, [230, 41]), 4.0);
             for causal in [false, true] {
                 test.attention(&packed(heads, kv_heads, head_dim, causal, &[[1, 1], [101, 131], [7, 7]]), 4.0);
             }
@@ -280,7 +281,9 @@ fn activations() {
         let rows = Rows::new(test, 21, 37, 6.0);
         let up = test.sample(21 * 37, 1.0);
         rows.glu(test, Activation::Silu, &up);
-        rows.weighted_swiglu(test);
+        for kind in [Activation::Silu, Activation::GeluTanh] {
+            rows.weighted_glu(test, kind);
+        }
     });
 }
 
@@ -290,7 +293,8 @@ fn row_kernels() {
         Rows::new(test, 29, 37, 1.0).moves(test, token_of_each_row());
         Rows::new(test, 301, 333, 1.0).dropout(test);
         for (head_dim, pairs, has_norm) in [(72, 36, false), (10, 5, true), (17, 3, false)] {
-            Rows::new(test, 11, 3 * head_dim, 1.0).heads(test, head_dim, pairs, has_norm);
+            Rows::new(test, 11, 3 * head_dim, 1.0).heads(test, head_dim, [1, pairs], has_norm);
+            Rows::new(test, 11, 3 * head_dim, 1.0).heads(test, head_dim, [2, (pairs / 2).max(1)], has_norm);
         }
     });
 }
@@ -319,7 +323,7 @@ fn routing() {
 fn the_loss_and_the_optimizer() {
     on_every_cpu(|test| {
         let logits = test.sample(3 * 1001, 50.0);
-        rowwise::cross_entropy(test, &logits, &Sample::new(vec![0, 1000, 517]));
+        rowwise::cross_entropy(test, &logits, &Sample::new(vec![0, 1000, 517]), None);
         let rows = Rows::new(test, 1, 40_001, 1.0);
         rows.optimizer(test);
         assert!((test.cpu.sum_of_squares(&rows.x) / reference::sum_of_squares(&rows.x) - 1.0).abs() < 1e-7);
@@ -342,6 +346,8 @@ fn a_nan_reaches_the_loss() {
             test.cpu.most_likely(&logits, &mut [0.0], &mut logprob);
             assert!(logprob[0].is_nan());
         }
-        assert!(test.cpu.cross_entropy(&mut logits, &[0])[0].is_nan());
+        for soft_cap in [None, Some(30.0)] {
+            assert!(test.cpu.cross_entropy(&mut logits.clone(), &[0], soft_cap)[0].is_nan());
+        }
     });
 }

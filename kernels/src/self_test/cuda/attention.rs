@@ -22,13 +22,13 @@ impl GpuTest<'_> {
         let on_host = AttentionInputs { q: &q, k: &k, v: &v };
         let on_gpu = |gpu: &Gpu| Result::Ok([q.on(gpu)?, k.on(gpu)?, v.on(gpu)?]);
         let shape = problem.describe();
-        let case = |pass: &str| match fused_kernel(problem.head_dim, pass).filter(|_| fast) {
+        let case = |pass: &str| match fused_kernel(problem.shape.head_dim, pass).filter(|_| fast) {
             Some((kernel, _)) => Case { fast, tolerance: FUSED_TOLERANCE, ..Case::writing(&kernel, &shape) },
             None => Case::writing(&format!("plain_attention_{pass}"), &shape),
         };
 
         let mut host_out = vec![0.0; q.len()];
-        let mut host_logsumexp = vec![0.0; q.len() / problem.head_dim];
+        let mut host_logsumexp = vec![0.0; q.len() / problem.shape.head_dim];
         on_host!(self.tuned_cpu(), attention(problem, on_host, Dtype::F32, &mut host_out, &mut host_logsumexp));
         self.check(
             Case { f32_outputs: 1, ..case("forward") },

@@ -102,7 +102,7 @@ impl GpuTest<'_> {
         );
     }
 
-    /// An activation, and SwiGLU with its backward, after products of this depth. Only bf16 outputs have an epilogue.
+    /// An activation, and GLU with its backward, after products of this depth. Only bf16 outputs have an epilogue.
     pub(super) fn epilogues(&mut self, format: Format, [depth, width]: [usize; 2], routing: &Routing) {
         if self.storage != Dtype::Bf16 {
             return;
@@ -123,29 +123,29 @@ impl GpuTest<'_> {
         let layout = Layout::Gathering(routing);
         let rows = layout.product_rows();
         let weights = self.sample(rows, 1.0);
-        for transposed in [false, true] {
+        for (transposed, kind) in [(false, Activation::Silu), (true, Activation::GeluTanh)] {
             let Some(part) = self.part(format, [depth, 2 * width], transposed, layout) else { return };
             self.check(
-                case(transposed, "SwiGLU"),
+                case(transposed, "GLU"),
                 [part.len, rows * width],
                 |_, [gate_up, hidden]| {
                     gate_up.copy_from_slice(&part.rounded());
-                    reference::weighted_swiglu(gate_up, &weights, hidden);
+                    reference::weighted_glu(kind, gate_up, &weights, hidden);
                 },
-                |gpu, outs| gpu.linear_swiglu(part.on(gpu)?, layout.on(gpu)?, Dtype::Bf16, weights.on(gpu)?, outs),
+                |gpu, outs| gpu.linear_glu(part.on(gpu)?, layout.on(gpu)?, Dtype::Bf16, kind, weights.on(gpu)?, outs),
             );
 
             let Some(part) = self.part(format, [depth, width], transposed, layout) else { return };
             let gate_up = self.activations(2 * part.len, 4.0);
             self.check(
-                Case { f32_outputs: 1, ..case(transposed, "SwiGLU's backward") },
+                Case { f32_outputs: 1, ..case(transposed, "GLU's backward") },
                 [gate_up.len(), rows],
                 |_, [d_gate_up, d_weights]| {
-                    reference::weighted_swiglu_backward(&gate_up, &weights, &part.rounded(), d_gate_up, d_weights);
+                    reference::weighted_glu_backward(kind, &gate_up, &weights, &part.rounded(), d_gate_up, d_weights);
                 },
                 |gpu, outs| {
                     let saved = [gate_up.on(gpu)?, weights.on(gpu)?];
-                    gpu.linear_swiglu_backward(part.on(gpu)?, layout.on(gpu)?, Dtype::Bf16, saved, outs)
+                    gpu.linear_glu_backward(part.on(gpu)?, layout.on(gpu)?, Dtype::Bf16, kind, saved, outs)
                 },
             );
         }

@@ -21,7 +21,7 @@ use super::samples::Routing;
 use crate::cuda::attention::FUSED_SIZES;
 use crate::cuda::{Form, Gpu, Result};
 use crate::format::Format;
-use crate::{CachedAttention, Dtype, TestResult};
+use crate::{AttentionHeads, Dtype, TestResult};
 
 /// The rows of four experts: none, one, the mean in a step of a 30B model, and one more than a tile holds.
 const UNEVEN_EXPERT_ROWS: [usize; 4] = [0, 1, 78, 129];
@@ -67,8 +67,9 @@ fn verify(test: &mut GpuTest) {
         }
         test.attention(&packed(2, 1, 6, true, &[[2, 35], [3, 3]]), dtype, false);
     }
+    test.attention(&mixers::sliding(2, 1, 6, [15, 3]), Dtype::F32, false);
     // More keys than a block takes at a time, fewer than a warp takes, and a gap between the two sequences.
-    mixers::cached_attention(test, CachedAttention { heads: 4, kv_heads: 2, head_dim: 34 }, &[9, 270, 2, 5]);
+    mixers::cached_attention(test, AttentionHeads::new(4, 2, 34), &[9, 270, 2, 5]);
     // A sequence that is shorter than the convolution, and heads so small that some lanes hold none of the state.
     DeltaSample::new(test, [1, 2], [36, 8], &[7, 2]).check(test);
     if test.storage == Dtype::Bf16 {
@@ -129,6 +130,7 @@ fn verify(test: &mut GpuTest) {
     }
     // As many keys as an invoice has tokens.
     test.attention(&packed(2, 1, 128, true, &[[70, 313]]), Dtype::Bf16, true);
+    test.attention(&mixers::sliding(2, 1, 64, [100, 21]), Dtype::Bf16, true);
 }
 
 /// The shapes of a 30B mixture of experts in a step of 4,000 tokens: a quarter of its 128 experts, with uneven rows,
@@ -159,6 +161,7 @@ fn time(test: &mut GpuTest, real: bool) {
     test.attention(&decoder, Dtype::Bf16, false);
     test.attention(&decoder, Dtype::Bf16, true);
     test.attention(&packed(size(16, 1), size(2, 1), 256, true, &segments), Dtype::Bf16, true);
+    test.attention(&packed(size(16, 1), size(2, 1), 512, true, &segments), Dtype::Bf16, true);
     let delta_net = DeltaSample::new(test, [size(16, 1), size(32, 1)], [size(128, 4); 2], &[size(1000, 5); 4]);
     [false, true].into_iter().for_each(|chunked| delta_net.check_path(test, chunked));
     for head_dim in [64, 72] {

@@ -8,10 +8,10 @@ use super::layout::{Layout, sum_tolerance};
 use crate::cuda::attention::fused_kernel;
 use crate::cuda::{Gpu, Matrices, Result, ViewMut};
 use crate::self_test::harness::{Case, KernelTest};
-use crate::self_test::mixers::packed;
+use crate::self_test::mixers::{packed, sliding};
 use crate::self_test::samples::Routing;
 use crate::self_test::upload::OnGpu;
-use crate::{Attention, Dtype, Grouping, Matrix, TestResult, reference};
+use crate::{Attention, AttentionHeads, Dtype, Grouping, Matrix, TestResult, reference};
 
 /// How many outputs of a product are compared with the reference. All outputs must repeat from run to run.
 const SAMPLED_OUTPUTS: usize = 64;
@@ -51,10 +51,14 @@ impl Gpu {
 
     /// Attention with the heads of `problem`, on sequences of more than two tiles.
     pub fn test_attention(&self, problem: &Attention, dtype: Dtype) -> Result<Vec<TestResult>> {
-        let Attention { heads, kv_heads, head_dim, causal, .. } = *problem;
+        let AttentionHeads { heads, kv_heads, head_dim, .. } = problem.shape;
         let is_fast = dtype == Dtype::Bf16 && fused_kernel(head_dim, "").is_some() && !self.paths().conservative;
         let mut test = GpuTest::new(self, dtype);
-        test.attention(&packed(heads, kv_heads, head_dim, causal, &[[131, 131], [3, 70]]), dtype, is_fast);
+        let sample = match problem.mask.window {
+            Some(_) => sliding(heads, kv_heads, head_dim, [131, 41]),
+            None => packed(heads, kv_heads, head_dim, problem.mask.causal, &[[131, 131], [3, 70]]),
+        };
+        test.attention(&sample, dtype, is_fast);
         test.finish()
     }
 }

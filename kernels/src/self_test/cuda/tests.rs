@@ -276,6 +276,17 @@ fn fused_attention_at_every_head_size() {
 }
 
 #[test]
+fn sliding_windows_and_the_largest_heads() {
+    run_cases(&DTYPES, |test| {
+        for (head_dim, lengths) in [(64, [200, 70]), (256, [100, 21]), (300, [50, 21]), (512, [50, 21])] {
+            test.attention(&mixers::sliding(2, 1, head_dim, lengths), Dtype::Bf16, true);
+        }
+        test.attention(&mixers::sliding(4, 2, 7, [90, 40]), Dtype::F32, false);
+        mixers::cached_attention(test, AttentionHeads::new(2, 1, 512), &[9, 40, 10, 40]);
+    });
+}
+
+#[test]
 fn plain_attention_at_any_head_size() {
     run_cases(&DTYPES, |test| {
         for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {

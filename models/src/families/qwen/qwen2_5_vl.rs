@@ -52,6 +52,7 @@ pub(in crate::families) fn build(config: &Config, registry: &RefCell<Registry>) 
         image_processor: processor::read,
         tokenizer: super::tokenizer::FROM_CONFIG,
         grounding: super::tokenizer::grounding(Coordinates::ResizedPixels { token_side }),
+        reasoning_tags: None,
         default_targets: ATTENTION,
         renamed_prefixes: RENAMED,
         ignored_modules: &[],

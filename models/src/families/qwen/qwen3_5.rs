@@ -106,6 +106,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, moe: Option<MoeConfig>) 
         image_processor: processor::read,
         tokenizer: super::tokenizer::ALWAYS_QWEN3_5,
         grounding: super::tokenizer::grounding(Coordinates::Thousandths),
+        reasoning_tags: None,
         default_targets: &["q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"],
         renamed_prefixes: &[],
         // The draft layer for speculative decoding.

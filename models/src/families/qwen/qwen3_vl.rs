@@ -44,7 +44,8 @@ impl Block for DeepStackBlock {
     fn forward(&self, context: &Context, mut states: HiddenStates) -> Result<HiddenStates> {
         // A decode step has no image tokens, and so no features.
         if let Some(features) = states.extra.remove(&Decoder::image_features(self.level)) {
-            states.x = context.tape.add_rows(&states.x, &context.sequences.tile_starts, &features)?;
+            let starts = Vec::from_iter(context.sequences.tile_rows.iter().map(|rows| rows.start));
+            states.x = context.tape.add_rows(&states.x, &starts, &features)?;
         }
         self.block.forward(context, states)
     }
@@ -84,6 +85,7 @@ fn build(config: &Config, registry: &RefCell<Registry>, moe: Option<MoeConfig>) 
         image_processor: processor::read,
         tokenizer: super::tokenizer::FROM_CONFIG,
         grounding: super::tokenizer::grounding(Coordinates::Thousandths),
+        reasoning_tags: None,
         default_targets: ATTENTION,
         renamed_prefixes: &[],
         ignored_modules: &[],

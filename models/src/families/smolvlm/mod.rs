@@ -1,4 +1,4 @@
-//! SmolVLM (Idefics3): a SigLIP tower over square tiles, a pixel shuffle, and a Llama decoder.
+//! SmolVLM (Idefics3) and SmolVLM2: a SigLIP tower over square tiles, a pixel shuffle, and a Llama decoder.
 
 mod processor;
 
@@ -43,6 +43,7 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
         image_processor: processor::read,
         tokenizer: Default::default(),
         grounding: Default::default(),
+        reasoning_tags: None,
         default_targets: ATTENTION,
         renamed_prefixes: &[],
         ignored_modules: &[],

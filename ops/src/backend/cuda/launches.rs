@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage};
 use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter};
-use vlft_kernels::{Activation, Attention, CachedAttention, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
 use vlft_weights::Frozen;
 
 use super::views::{self, add_to, change, grouping, read};
@@ -130,25 +130,33 @@ impl Backend for Cuda {
         Ok(y)
     }
 
-    fn linear_swiglu(&self, part: Part, product: &Product, weights: &Tensor) -> Result<[Tensor; 2]> {
+    fn linear_glu(
+        &self,
+        part: Part,
+        product: &Product,
+        activation: Activation,
+        weights: &Tensor,
+    ) -> Result<[Tensor; 2]> {
         let (rows, width) = part.output_shape(&product.rows).dims2()?;
         let gate_up = self.empty((rows, width).into(), part.x.dtype)?;
         let hidden = self.empty((rows, width / 2).into(), part.x.dtype)?;
         let outputs = [&gate_up, &hidden].map(change);
-        self.gpu.linear_swiglu(
+        self.gpu.linear_glu(
             views::forward_part(part)?,
             grouping(&product.rows),
             product.dtype,
+            activation,
             read(weights),
             outputs,
         )?;
         Ok([gate_up, hidden])
     }
 
-    fn linear_swiglu_backward(
+    fn linear_glu_backward(
         &self,
         part: Part,
         product: &Product,
+        activation: Activation,
         saved: [&Tensor; 2],
         d_weights: &Accumulator,
     ) -> Result<Tensor> {
@@ -156,7 +164,7 @@ impl Backend for Cuda {
         let part = views::backward_part(part)?;
         let rows = product.rows.reversed();
         let gradients = [change(&d_gate_up), add_to(d_weights)];
-        self.gpu.linear_swiglu_backward(part, grouping(&rows), product.dtype, saved.map(read), gradients)?;
+        self.gpu.linear_glu_backward(part, grouping(&rows), product.dtype, activation, saved.map(read), gradients)?;
         Ok(d_gate_up)
     }
 
@@ -185,11 +193,12 @@ impl Backend for Cuda {
     }
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
-        let Attention { heads, kv_heads, head_dim, causal, .. } = problem;
-        let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, causal: {causal}");
+        let AttentionHeads { heads, kv_heads, head_dim, .. } = problem.shape;
+        let mask = (problem.mask.causal, problem.mask.window);
+        let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, {mask:?}");
         self.test_once(shape, || self.gpu.test_attention(problem, dtype))?;
         let out = self.empty(qkv[0].shape().clone(), qkv[0].dtype)?;
-        let logsumexp = self.empty((out.dims()[0], problem.heads).into(), DType::F32)?;
+        let logsumexp = self.empty((out.dims()[0], problem.shape.heads).into(), DType::F32)?;
         self.gpu.attention(problem, qkv.map(read), dtype, change(&out), change(&logsumexp))?;
         Ok([out, logsumexp])
     }
@@ -207,7 +216,7 @@ impl Backend for Cuda {
 
     fn cached_attention(
         &self,
-        problem: CachedAttention,
+        problem: AttentionHeads,
         spans: &Tensor,
         qkv: [&Tensor; 3],
         out: &Accumulator,
@@ -273,6 +282,10 @@ impl Backend for Cuda {
         Ok(self.gpu.norm(views::norm(norm), read(x), add_to(out))?)
     }
 
+    fn add_norm(&self, norm: &Norm, x: &Tensor, residual: &Tensor, scale: f32, out: &Accumulator) -> Result<()> {
+        Ok(self.gpu.add_norm(views::norm(norm), read(x), read(residual), scale, add_to(out))?)
+    }
+
     fn norm_backward(&self, norm: &Norm, x: &Tensor, dy: &Tensor, dx: &Accumulator) -> Result<()> {
         Ok(self.gpu.norm_backward(views::norm(norm), read(x), read(dy), add_to(dx), dx.rounded.as_ref().map(change))?)
     }
@@ -328,23 +341,30 @@ impl Backend for Cuda {
         )?)
     }
 
-    fn weighted_swiglu(&self, gate_up: &Tensor, weights: &Tensor, out: &Accumulator) -> Result<()> {
-        Ok(self.gpu.weighted_swiglu(read(gate_up), read(weights), add_to(out))?)
+    fn weighted_glu(
+        &self,
+        activation: Activation,
+        gate_up: &Tensor,
+        weights: &Tensor,
+        out: &Accumulator,
+    ) -> Result<()> {
+        Ok(self.gpu.weighted_glu(activation, read(gate_up), read(weights), add_to(out))?)
     }
 
-    fn weighted_swiglu_backward(
+    fn weighted_glu_backward(
         &self,
+        activation: Activation,
         saved: [&Tensor; 3],
         d_gate_up: &Accumulator,
         d_weights: &Accumulator,
     ) -> Result<()> {
         let [gate_up, weights, dy] = saved.map(read);
-        Ok(self.gpu.weighted_swiglu_backward(gate_up, weights, dy, add_to(d_gate_up), add_to(d_weights))?)
+        Ok(self.gpu.weighted_glu_backward(activation, gate_up, weights, dy, add_to(d_gate_up), add_to(d_weights))?)
     }
 
-    fn cross_entropy(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
+    fn cross_entropy(&self, logits: &Tensor, labels: &[u32], soft_cap: Option<f32>) -> Result<Tensor> {
         let losses = self.empty(labels.len().into(), DType::F64)?;
-        self.gpu.cross_entropy(change(logits), self.gpu.upload(labels)?.view(), change(&losses).blank())?;
+        self.gpu.cross_entropy(change(logits), self.gpu.upload(labels)?.view(), soft_cap, change(&losses).blank())?;
         Ok(losses)
     }
 

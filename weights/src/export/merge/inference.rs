@@ -11,6 +11,8 @@ use crate::{Staging, files};
 pub enum ImageSize {
     MaxPixels(u32),
     LongestEdge(u32),
+    /// The budget of tokens that every image is scaled to.
+    SoftTokens(u32),
 }
 
 /// A setting that is None stays as the base has it.
@@ -73,6 +75,7 @@ fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
         let (limit, keys): (_, &[_]) = match size {
             ImageSize::MaxPixels(area) => (area, &["/max_pixels", "/size/max_pixels", "/size/longest_edge"]),
             ImageSize::LongestEdge(side) => (side, &["/size/longest_edge"]),
+            ImageSize::SoftTokens(tokens) => (tokens, &["/max_soft_tokens"]),
         };
         let mut is_set = false;
         for key in keys {
@@ -85,6 +88,7 @@ fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
             _ if is_set => {}
             ImageSize::MaxPixels(area) => settings["max_pixels"] = area.into(),
             ImageSize::LongestEdge(side) => settings["size"] = json!({"longest_edge": side}),
+            ImageSize::SoftTokens(tokens) => settings["max_soft_tokens"] = tokens.into(),
         }
         if file != original {
             files::write_json(&path, &file)?;
