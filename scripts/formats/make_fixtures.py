@@ -25,7 +25,7 @@ from transformers.utils import logging
 sys.path.append(str(Path(__file__).resolve().parents[1] / "reference"))
 
 import peft_train  # noqa: E402
-from goldens import cases, checkpoints  # noqa: E402
+from goldens import cases, checkpoints, gemma4  # noqa: E402
 from goldens.files import write_json_lines  # noqa: E402
 from producers.common import GOLDENS, Weights, copy_settings, read_tensors  # noqa: E402
 
@@ -106,6 +106,19 @@ FIXTURES = [
     mlx("mlx-8bit", DENSE, bits=8, group_size=64, dtype="float16", wider="down_proj"),
     mlx("mlx-qwen3.5", "qwen3.5-moe", bits=4, group_size=32, dtype="float32", wider="gate"),
     mlx("mlx-smolvlm", "smolvlm", bits=4, group_size=64, dtype="float32", wider="embed_tokens"),
+    mlx("mlx-gemma4-e", "gemma4-e", bits=8, group_size=32, dtype="bfloat16", wider="gate"),
+    mlx("mlx-gemma4-moe", "gemma4-moe", bits=4, group_size=32, dtype="bfloat16", wider="router.proj"),
+    Fixture(
+        "compressed-gemma4-moe",
+        "gemma4-moe",
+        "compressed.produce",
+        {
+            "schemes": {
+                ".*(self_attn|mlp)": {**FP8, "strategy": "channel"},
+                ".*experts": {**NVFP4, "scale_dtype": torch.float8_e4m3fn},
+            }
+        },
+    ),
 ]
 
 # Patterns for the prefixes of stored names, each with the prefix that transformers uses. They apply in order.
@@ -119,6 +132,11 @@ SMOLVLM_PREFIXES = [
     (r"^language_model\.", "model.text_model."),
     (r"^(?=vision_model|connector)", "model."),
 ]
+GEMMA_PREFIXES = [
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^(?=vision_tower|embed_vision)", "model."),
+]
+PREFIXES = {"smolvlm": SMOLVLM_PREFIXES, "gemma4": GEMMA_PREFIXES}
 
 
 def as_in_memory(stored: Weights, model: str) -> Weights:
@@ -126,17 +144,18 @@ def as_in_memory(stored: Weights, model: str) -> Weights:
     weights = {}
     is_mlx_qwen3_5 = model.startswith("qwen3.5") and "language_model.model.norm.weight" in stored
     for name, values in stored.items():
-        for pattern, prefix in SMOLVLM_PREFIXES if model == "smolvlm" else QWEN_PREFIXES:
+        for pattern, prefix in PREFIXES.get(model.split("-")[0], QWEN_PREFIXES):
             name = re.sub(pattern, prefix, name)
         if "patch_embed" in name and values.shape[-1] == 3 or "conv1d" in name and values.shape[-1] == 1:
             values = values.movedim(-1, 1)
         if is_mlx_qwen3_5 and re.search(r"(layernorm|model\.norm|[qk]_norm)\.weight$", name):
             values = values - 1
-        weights[name] = values
-    for mlp in [name.removesuffix(".gate.weight") for name in weights if name.endswith(".mlp.gate.weight")]:
+        weights[name.replace(".experts.switch_glu.", ".switch_mlp.")] = values
+    for router in [name for name in weights if name.endswith((".mlp.gate.weight", ".router.proj.weight"))]:
+        mlp = router.removesuffix(".gate.weight").removesuffix(".router.proj.weight")
         if f"{mlp}.experts.down_proj" in weights:
             continue
-        count = len(weights[f"{mlp}.gate.weight"])
+        count = len(weights[router])
         gate, up, down = (
             weights[f"{mlp}.switch_mlp.{matrix}.weight"]
             if f"{mlp}.switch_mlp.{matrix}.weight" in weights
@@ -152,7 +171,8 @@ def golden_weights(model: str) -> Weights:
     weights = as_in_memory(read_tensors(GOLDENS / "models" / model), model)
     if model == MOE:
         return checkpoints.transpose_experts(weights)
-    return {name: values for name, values in weights.items() if not name.startswith("mtp.")}
+    unused = gemma4.unused_tensors(weights)
+    return {name: values for name, values in weights.items() if not name.startswith("mtp.") and name not in unused}
 
 
 def write_plain(model: str, weights: Weights, folder: Path) -> Path:

@@ -25,6 +25,8 @@ def write_model(name: str, work: Path) -> Path:
         text["rope_scaling"]["mrope_section"] = [12, 10, 10]
     if "out_hidden_size" in config["vision_config"]:
         config["vision_config"]["out_hidden_size"] = WIDTHS["hidden_size"]
+    if "global_head_dim" in text:
+        text["global_head_dim"] = 2 * WIDTHS["head_dim"]
     if "num_experts" in text:
         text["moe_intermediate_size"] = 96
     if not files.keys() & {"chat_template.json", "chat_template.jinja"}:

@@ -12,11 +12,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_vlm
 from mlx.utils import tree_flatten
+from mlx_vlm.convert import convert
 from mlx_vlm.trainer.peft.utils import apply_lora_layers
 from mlx_vlm.utils import load_model, prepare_inputs
 
 import gemma4
-from harness import GOLDENS, Run, Verdicts, vlft
+from harness import GOLDENS, Run, Verdicts, vlft, vlft_json
 
 PROMPT = "<bos> <|image|> w12 w30 w41 w17"
 IMAGE = str(GOLDENS / "data/0.png")
@@ -56,6 +57,29 @@ def check_gemma(work: Path, verdicts: Verdicts) -> None:
         verdicts.require(f"{name}, answer", before != expected == found, f"{found!r}, {expected!r} and {before!r}")
 
 
+def check_trained_gemma(case: str, work: Path, verdicts: Verdicts) -> None:
+    """Trains on mlx-vlm's own 8-bit checkpoint, and fuses the adapter into it."""
+    model = work / f"{case}-8bit"
+    with contextlib.redirect_stdout(io.StringIO()):
+        convert(str(GOLDENS / "models" / case), str(model), quantize=True, q_bits=8, q_group_size=32)
+    images = [str(GOLDENS / f"data/{number}.png") for number in range(4)]
+    shops = ["Alder", "Birch", "Cedar", "Elm"]
+    data = work / "shops.jsonl"
+    records = [{"image_path": image, "text": f'{{"shop":"{shop}"}}'} for image, shop in zip(images, shops, strict=True)]
+    data.write_text("".join(json.dumps(record) + "\n" for record in records))
+    # Only the images tell the answers apart. Their size is not the model's own.
+    settings = [f"model.id={model}", f"data.train={data}", "data.max_pixels=5040", "lora.init_from=", "lora.rank=8"]
+    run = Run(case, work / case, *settings, "lora.vision_targets=[]", "train.max_steps=200")
+    fused, processor = mlx_vlm.load(str(run.merge("fused")))
+    for image in images:
+        before, ours = (vlft_json("generate", *run.config, *flag, image)["text"] for flag in (["--base"], []))
+        question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Read the invoice."}]}]
+        prompt = processor.tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+        theirs = mlx_vlm.generate(fused, processor, prompt, image=[image], max_tokens=64, temperature=0).text
+        name = f"mlx-vlm, {case} trained in 8 bits and fused, on {Path(image).name}"
+        verdicts.require(name, before != ours == theirs, f"{theirs!r} and {ours!r}")
+
+
 def check_converted(case: str, work: Path, vision: str, verdicts: Verdicts) -> None:
     name = f"mlx-vlm, {case} with a converted adapter"
     model = Path(shutil.copytree(GOLDENS / "models" / case, work / f"{case}-model"))
@@ -77,6 +101,8 @@ def main() -> None:
     verdicts = Verdicts()
     warnings.simplefilter("ignore")
     check_gemma(work, verdicts)
+    check_trained_gemma("gemma4-e", work, verdicts)
+    check_trained_gemma("gemma4-moe", work, verdicts)
     check_converted("qwen2.5-vl", work, '["qkv", "merger.mlp.0"]', verdicts)
     check_converted("qwen3-vl", work, '["qkv", "linear_fc1"]', verdicts)
     check_converted("qwen3-vl-moe", work, "[]", verdicts)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, FineGrainedFP8Config, logging
 
@@ -55,9 +55,20 @@ def check_merges(case: str, work: Path, verdicts: Verdicts) -> None:
     for kind in ("bf16", "fp8"):
         name = f"transformers, {case} merged to {kind}"
         folder = run.merge(kind, "--format", kind)
-        is_stacked = json.loads((folder / "config.json").read_text())["model_type"] == "qwen3_vl_moe"
+        is_stacked = json.loads((folder / "config.json").read_text())["model_type"] in ("qwen3_vl_moe", "gemma4")
+        is_stacked &= any(".experts." in key for key in load_file(next(folder.glob("*.safetensors"))))
         folder = without_fp8(folder) if kind == "fp8" and is_stacked else folder
         verdicts.compare_losses(name, loss(load(name, folder, verdicts), folder), ours)
+
+
+def check_adapter(case: str, work: Path, verdicts: Verdicts) -> None:
+    name = f"PEFT, {case} with the adapter"
+    run = train(case, work / f"adapter-{case}")
+    model = PeftModel.from_pretrained(load(name, run.model, verdicts), run.adapter)
+    expected = get_peft_model_state_dict(model).keys()
+    if differing := expected ^ load_file(run.adapter / "adapter_model.safetensors").keys():
+        verdicts.require(f"{name} has the keys that its config names", False, str(sorted(differing)))
+    verdicts.compare_losses(name, loss(model, run.model), run.losses(DATA))
 
 
 def check_round_trip(work: Path, verdicts: Verdicts) -> None:
@@ -77,6 +88,8 @@ def main() -> None:
     logging.disable_progress_bar()
     for case in sorted((GOLDENS / "cases").iterdir()):
         check_merges(case.name, work, verdicts)
+    for name in ["gemma4-e", "gemma4", "gemma4-moe"]:
+        check_adapter(name, work, verdicts)
     check_round_trip(work, verdicts)
     verdicts.finish()
 

@@ -24,6 +24,7 @@ def files(layers: str, text: dict, vision: dict, template: str) -> dict[str, dic
     """`layers` has a letter for each layer: s for sliding attention, and f for full."""
     ids = {f"{name}_id": TOKENIZER.token_to_id(token) for name, token in NAMED_TOKENS.items()}
     text_ids = {name: ids.pop(name) for name in ("pad_token_id", "eos_token_id", "bos_token_id")}
+    stops = [text_ids["eos_token_id"], TOKENIZER.token_to_id("<turn|>")]
     text_config = {
         "vocab_size": TOKENIZER.get_vocab_size(),
         "hidden_size": 64,
@@ -35,6 +36,8 @@ def files(layers: str, text: dict, vision: dict, template: str) -> dict[str, dic
         "head_dim": 8,
         "global_head_dim": 24,
         "hidden_size_per_layer_input": 0,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
         "sliding_window": 19,  # shorter than an image, and than the recorded answers
         "final_logit_softcapping": 4.0,
         "rope_parameters": {
@@ -53,6 +56,7 @@ def files(layers: str, text: dict, vision: dict, template: str) -> dict[str, dic
         "head_dim": 12,
         "patch_size": PATCH,
         "position_embedding_size": 210,  # the longest side at the smallest budget
+        "default_output_length": 70,
         **vision,
     }
     config = {
@@ -60,6 +64,7 @@ def files(layers: str, text: dict, vision: dict, template: str) -> dict[str, dic
         "model_type": "gemma4",
         "dtype": "bfloat16",
         "video_token_id": TOKENIZER.token_to_id("<|video|>"),
+        "eos_token_id": stops,
         **ids,
         "text_config": text_config,
         "vision_config": vision_config,
@@ -72,7 +77,7 @@ def files(layers: str, text: dict, vision: dict, template: str) -> dict[str, dic
     }
     return {
         "config.json": config,
-        "generation_config.json": {"eos_token_id": [text_ids["eos_token_id"], TOKENIZER.token_to_id("<turn|>")]},
+        "generation_config.json": {"eos_token_id": stops},
         "processor_config.json": processor,
         "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", **NAMED_TOKENS},
         "chat_template.jinja": template,

@@ -43,6 +43,9 @@ fixtures! {
     mlx_8bit: "mlx-8bit" of DENSE,
     mlx_qwen3_5: "mlx-qwen3.5" of "qwen3.5-moe",
     mlx_smolvlm: "mlx-smolvlm" of "smolvlm",
+    mlx_gemma4_e: "mlx-gemma4-e" of "gemma4-e",
+    mlx_gemma4_moe: "mlx-gemma4-moe" of "gemma4-moe",
+    compressed_gemma4_moe: "compressed-gemma4-moe" of "gemma4-moe",
 }
 
 #[test]

@@ -63,6 +63,7 @@ fn servers_get_the_budget_of_tokens_that_max_pixels_stands_for() {
     assert!(job.runs("merge --model model --adapter out/adapter --out merged").status.success());
     let images = job.read_json("merged/processor_config.json")["image_processor"].take();
     assert_eq!([&images["max_soft_tokens"], &images["max_pixels"]], [&json!(140), &Value::Null]);
+    assert_eq!(job.read_json("merged/config.json")["vision_config"]["default_output_length"], 140);
 }
 
 #[test]

@@ -6,8 +6,10 @@ use serde_json::Value;
 
 #[derive(Clone, Copy, Default)]
 pub struct ModelLayout {
-    /// transformers reads the experts only as stacks of [experts, inputs, outputs]. Quantizers save them one by one.
+    /// transformers reads the experts only as stacks. Quantizers save them one by one.
     pub(super) needs_stacked_experts: bool,
+    /// Those stacks are [experts, inputs, outputs].
+    pub(super) has_transposed_stacks: bool,
     /// The FP8 release has a matrix for each expert, so loaders expect that of FP8.
     pub(super) has_unstacked_fp8_experts: bool,
     /// The decoder has always been under `model.language_model`, so vLLM ignores adapter keys under `model.layers`.
@@ -34,9 +36,12 @@ impl ModelLayout {
             "qwen2_5_vl" => Self { gguf_architecture: Some("qwen2vl"), ..resized },
             "qwen3_vl" | "qwen3_vl_text" => qwen3("qwen3vl"),
             "qwen3_vl_moe_text" => qwen3("qwen3vlmoe"),
-            "qwen3_vl_moe" => {
-                Self { needs_stacked_experts: true, vllm_ignores_vision_qkv: true, ..qwen3("qwen3vlmoe") }
-            }
+            "qwen3_vl_moe" => Self {
+                needs_stacked_experts: true,
+                has_transposed_stacks: true,
+                vllm_ignores_vision_qkv: true,
+                ..qwen3("qwen3vlmoe")
+            },
             "qwen3_5" => qwen3("qwen35"),
             "qwen3_5_moe" => Self { has_unstacked_fp8_experts: true, ..qwen3("qwen35moe") },
             "idefics3" | "smolvlm" => Self {
@@ -45,6 +50,7 @@ impl ModelLayout {
                 llama_cpp_images: "pads a page with black where training stretched it, and adds white space to the prompt",
                 ..usual
             },
+            "gemma4" => Self { needs_stacked_experts: true, reasoning_parser: "gemma4", ..usual },
             _ => usual,
         }
     }

@@ -46,6 +46,8 @@ fn the_update_is_added_to_the_nf4_values_of_training() {
         "qwen3.5-moe",
         "qwen3.5-moe-fp8",
         "smolvlm",
+        "gemma4-e",
+        "gemma4-moe",
     ] {
         let job = job_with(&[(&format!("models/{case}"), "model"), (&format!("cases/{case}/init"), "adapter")]);
         job.write("adapter/vlft.json", json!({"format_version": 1, "quantize": "nf4", "held_out": ""}).to_string());
@@ -65,6 +67,7 @@ fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
             "qwen2_5_vl" => "qwen2.5-vl",
             "qwen3_5_moe" => "qwen3.5-moe",
             "idefics3" => "smolvlm",
+            "gemma4" => fixture.split_once('-').unwrap().1,
             _ => "qwen3-vl-moe",
         };
         let job = quantized(&fixture, case);
@@ -84,7 +87,14 @@ fn every_producers_checkpoint_merges_to_bf16_and_fp8() {
             plain.values().all(|tensor| [Dtype::BF16, Dtype::F16, Dtype::F32].contains(&tensor.dtype)),
             "{fixture}"
         );
-        assert!(!plain.keys().any(|name| name.contains("scale") || name.contains("experts.0.")), "{fixture}");
+        let published = stored(&golden("models").join(case));
+        let is_own = |name: &String| published.keys().any(|own| own.rsplit('.').next() == name.rsplit('.').next());
+        let is_left_over = |name: &String| name.contains("scale") && !is_own(name) || name.contains("experts.0.");
+        assert!(!plain.keys().any(is_left_over), "{fixture}");
+        if !fixture.starts_with("mlx") {
+            let stacks = published.iter().filter(|(name, _)| name.contains(".experts."));
+            stacks.for_each(|(name, stack)| assert_eq!(plain[name].shape, stack.shape, "{fixture}"));
+        }
         assert!(!listing(&job.path("bf16")).iter().any(|name| name.contains("quant")), "{fixture}");
     }
 }

@@ -75,7 +75,8 @@ impl Base {
 
     /// Joins experts that are stored one by one into stacks, for a model that transformers reads only that way.
     pub(super) fn stack_experts(&mut self) -> Result<()> {
-        if !ModelLayout::of(&self.config).needs_stacked_experts {
+        let layout = ModelLayout::of(&self.config);
+        if !layout.needs_stacked_experts {
             return Ok(());
         }
         let mut stacks = BTreeMap::<_, BTreeMap<_, _>>::new();
@@ -95,11 +96,16 @@ impl Base {
                 parts.len() == experts * halves && parts.iter().all(|part| part.shape == [rows, cols]),
                 "some of the matrices of {name} are missing or have another shape; download the model again"
             );
+            let is_transposed = layout.has_transposed_stacks;
             self.weights.push(Weight {
                 name,
-                shape: vec![experts, cols, halves * rows],
+                shape: if is_transposed {
+                    vec![experts, cols, halves * rows]
+                } else {
+                    vec![experts, halves * rows, cols]
+                },
                 shard: parts[0].tensors[0].shard.clone(),
-                is_transposed: true,
+                is_transposed,
                 has_four_bits: parts.iter().any(|part| part.format.layout.is_four_bit()),
                 sources: parts,
                 ..Weight::default()

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::InferenceFiles;
 use super::plan::{OutputFormat, Plan};
 use crate::catalog::index::{self, INDEX, SINGLE_FILE};
 use crate::export::encode::Float;
@@ -67,9 +68,10 @@ pub(super) fn write_index(base: &Path, plan: &Plan, staging: &Staging) -> Result
     index::write(&staging.path(INDEX), plan.bytes(), &weight_map)
 }
 
-pub(super) fn write_config(base: &Path, plan: &Plan, staging: &Staging) -> Result<()> {
+pub(super) fn write_config(base: &Path, plan: &Plan, inference: &InferenceFiles, staging: &Staging) -> Result<()> {
     let original: Value = files::read_json(&base.join(MODEL_CONFIG))?;
     let mut config = original.clone();
+    inference.edit_config(&mut config);
     if plan.format != OutputFormat::Same {
         let dtype = match plan.format {
             OutputFormat::Float(Float::F32) => Some("float32"),

@@ -34,6 +34,14 @@ impl InferenceFiles {
         self.stop_tokens.iter().try_for_each(|tokens| decode_greedily(tokens, staging))?;
         self.record.iter().try_for_each(|(name, value)| files::write_json(&staging.path(name), value))
     }
+
+    /// vLLM takes a budget of tokens from config.json, and not from the image processor.
+    pub(super) fn edit_config(&self, config: &mut Value) {
+        if let Some(ImageSize::SoftTokens(tokens)) = self.image_size {
+            let keys = ["/vision_soft_tokens_per_image", "/vision_config/default_output_length"];
+            keys.iter().for_each(|key| config.pointer_mut(key).into_iter().for_each(|value| *value = tokens.into()));
+        }
+    }
 }
 
 /// Loaders look for the template in four files, in different orders. So only chat_template.jinja keeps one.

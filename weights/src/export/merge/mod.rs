@@ -87,7 +87,7 @@ impl Merge<'_> {
             tally = tally + self.write_shard(jobs, &staging, &bar)?;
         }
         companions::write_index(folder, &plan, &staging)?;
-        companions::write_config(folder, &plan, &staging)?;
+        companions::write_config(folder, &plan, self.inference, &staging)?;
         staging.publish(MODEL_CONFIG)?;
         if !not_copied.is_empty() {
             log::info!("not copied from the model's folder: {}", not_copied.join(", "));
