@@ -10,12 +10,13 @@ const ATTENTION: &str = "attention";
 const MLP: &str = "mlp";
 
 /// A weight belongs to the first component that lists a dotted part of its name.
-const COMPONENTS: [(&str, &[&str]); 6] = [
+const COMPONENTS: [(&str, &[&str]); 7] = [
+    ("audio tower", &["audio_tower", "embed_audio"]),
     ("draft layers", &["mtp"]),
     (EXPERTS, &["experts", "switch_mlp"]),
     (ATTENTION, &["self_attn", "linear_attn"]),
     (MLP, &["mlp"]),
-    ("embeddings", &["embed_tokens"]),
+    ("embeddings", &["embed_tokens", "embed_tokens_per_layer"]),
     ("output head", &["lm_head"]),
 ];
 
@@ -52,5 +53,11 @@ mod tests {
     #[test]
     fn gemmas_connector_is_part_of_the_vision_tower() {
         assert_eq!(super::component("model.embed_vision.embedding_projection.weight"), super::VISION);
+    }
+
+    #[test]
+    fn an_audio_towers_attention_is_not_the_decoders() {
+        let name = "model.audio_tower.layers.0.self_attn.q_proj.linear.weight";
+        assert_eq!((super::component(name), super::linear_module(name, 2)), ("audio tower", None));
     }
 }
