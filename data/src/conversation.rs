@@ -137,6 +137,17 @@ impl Message {
         (rest.contains("</think>") && !before.trim().is_empty()).then_some(before.trim_start())
     }
 
+    /// Moves a leading `<think>…</think>` block to `reasoning_content`, for a template that knows no such tags.
+    pub(crate) fn separate_reasoning(&mut self) {
+        if let (Some(Part::Text { text }), None) = (self.content.first_mut(), &self.reasoning_content)
+            && let Some((reasoning, answer)) =
+                text.trim_start().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>"))
+        {
+            self.reasoning_content = Some(reasoning.trim().to_owned()).filter(|reasoning| !reasoning.is_empty());
+            *text = answer.trim_start().to_owned();
+        }
+    }
+
     fn is_blank(&self) -> bool {
         self.content.iter().all(|part| matches!(part, Part::Text { text } if text.trim().is_empty()))
     }

@@ -30,6 +30,8 @@ pub struct Processor {
     pub(crate) coordinates: Option<Coordinates>,
     /// `None` where they are `<think>` and `</think>`.
     reasoning_tags: Option<ReasoningTags>,
+    /// `data.thinking` is true.
+    is_thinking: bool,
     pub stop_tokens: Vec<u32>,
     vocabulary: usize,
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
@@ -58,6 +60,7 @@ impl Processor {
         template: &TemplateSettings,
     ) -> Result<Self> {
         let tokenizer = Tokenizer::read(folder, tokenizer)?;
+        let is_thinking = template.thinking == Some(true);
         let template = Template::read(folder, &tokenizer.named_tokens, template)?;
         let generation = folder.join("generation_config.json");
         let generation: Value = if generation.exists() { files::read_json(&generation)? } else { Value::Null };
@@ -74,6 +77,7 @@ impl Processor {
             image_token,
             coordinates: None,
             reasoning_tags: None,
+            is_thinking,
             stop_tokens,
             vocabulary,
             image_size,
@@ -92,9 +96,10 @@ impl Processor {
         Self { reasoning_tags, ..self }
     }
 
-    /// The family's own token for `</think>`, if it has one.
-    pub fn end_of_reasoning(&self) -> Option<u32> {
-        self.tokenizer.id(self.reasoning_tags?.close)
+    /// The tokens with which the model opens and closes its reasoning, if it has its own and is asked to think.
+    pub fn reasoning_tokens(&self) -> Option<[u32; 2]> {
+        let tags = self.reasoning_tags.filter(|_| self.is_thinking)?;
+        Some([self.tokenizer.id(tags.open)?, self.tokenizer.id(tags.close)?])
     }
 
     /// What the template writes for an image: the image token, and the special tokens next to it.
@@ -166,6 +171,9 @@ impl Processor {
     /// Each answer is trained after exactly the tokens that precede it at inference. Turns share a sequence as long as
     /// each prompt starts with the tokens so far. A template that drops earlier reasoning needs a sequence per turn.
     fn tokenize(&self, mut messages: Vec<Message>) -> Result<Vec<TokenizedSequence>> {
+        if self.reasoning_tokens().is_some() {
+            messages.iter_mut().filter(|message| message.role == Role::Assistant).for_each(Message::separate_reasoning);
+        }
         messages.iter_mut().flat_map(Message::texts_mut).for_each(|text| *text = self.tokenizer.escape(text));
         let mut sequences = Vec::<TokenizedSequence>::new();
         let mut cache = TokenCache::default();
@@ -190,9 +198,12 @@ impl Processor {
             "the chat template drops what stands before the `<think>` of message {number}; start the answer with its \
              reasoning, or take the tags out"
         );
+        ensure!(
+            self.reasoning_tags.is_none() || self.is_thinking || messages[number - 1].reasoning_content.is_none(),
+            "the chat template starts message {number} without thinking{NOT_THINKING}"
+        );
         let answer = self.after_prompt(&whole, &prompt).with_context(|| {
-            let end = self.reasoning_tags.map_or("</think>", |tags| tags.close);
-            let remedy = if prompt.trim_end().ends_with(end) { NOT_THINKING } else { "" };
+            let remedy = if prompt.trim_end().ends_with("</think>") { NOT_THINKING } else { "" };
             format!("the chat template starts message {number} differently in training and at inference{remedy}")
         })?;
         if let Some(reasoning) = &messages[number - 1].reasoning_content {
@@ -215,10 +226,7 @@ impl Processor {
 
     /// The text of the last turn of `whole`. A prompt may end in empty reasoning that a finished turn lacks.
     fn after_prompt<'a>(&self, whole: &'a str, prompt: &str) -> Option<&'a str> {
-        whole.strip_prefix(prompt).or_else(|| {
-            let tags = self.reasoning_tags?;
-            whole.strip_prefix(tags.before_empty_reasoning(prompt)?).filter(|answer| !answer.starts_with(tags.open))
-        })
+        whole.strip_prefix(prompt).or_else(|| whole.strip_prefix(self.reasoning_tags?.before_empty_reasoning(prompt)?))
     }
 
     /// Whether the template ends a prompt with `<think>`, so that the answer must write the `</think>`.

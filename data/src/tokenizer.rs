@@ -135,8 +135,18 @@ impl Tokenizer {
         Ok(serde_json::to_value(&self.plain)?)
     }
 
+    /// Runs of byte tokens, such as `<0xE5>`, are decoded here. The library would replace a whole run for one character
+    /// that is incomplete, so a text would lose characters as it grows.
     pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
-        unboxed(self.plain.decode(ids, false))
+        let byte = |&id: &u32| {
+            u8::from_str_radix(self.plain.id_to_token(id)?.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
+        };
+        let runs = ids.chunk_by(|id, next| byte(id).is_some() == byte(next).is_some());
+        runs.map(|run| match run.iter().map(byte).collect::<Option<Vec<_>>>() {
+            Some(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            None => unboxed(self.plain.decode(run, false)),
+        })
+        .collect()
     }
 }
 

@@ -89,6 +89,15 @@ fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<
     Ok(())
 }
 
+/// Values that would make every loss NaN.
+fn ensure_usable_numbers(settings: &Value, place: &str) -> Result<()> {
+    ensure!(settings["rope_theta"].as_f64().is_none_or(|theta| theta > 0.0), "{place}rope_theta must be above 0");
+    for key in ["rms_norm_eps", "layer_norm_eps"] {
+        ensure!(settings[key].as_f64().is_none_or(|eps| eps >= 0.0), "{place}{key} must not be negative");
+    }
+    Ok(())
+}
+
 impl Config {
     /// The decoder's settings over the `defaults` of its transformers class. They may be at the top level, in
     /// `text_config`, or in both.
@@ -122,6 +131,7 @@ impl Config {
             "norm_topk_prob": [true], "output_router_logits": [false],
         });
         ensure_supported(&settings, &supported, "")?;
+        ensure_usable_numbers(&settings, "")?;
         let mut layer_types = settings["layer_types"].as_array().into_iter().flatten();
         ensure!(
             supports_windows || layer_types.all(|layer_type| layer_type != "sliding_attention"),
@@ -159,6 +169,7 @@ impl Config {
             "in_channels": [3], "num_channels": [3],
         });
         ensure_supported(&defaults, &supported, "vision_config's ")?;
+        ensure_usable_numbers(&defaults, "vision_config's ")?;
         files::parse(&defaults).context("vision_config")
     }
 
@@ -168,11 +179,11 @@ impl Config {
     }
 }
 
-pub(crate) fn activation(name: &str) -> Result<Activation> {
+pub(crate) fn activation(key: &str, name: &str) -> Result<Activation> {
     Ok(match name {
         "silu" => Activation::Silu,
         "gelu" => Activation::Gelu,
         "gelu_pytorch_tanh" | "gelu_new" => Activation::GeluTanh,
-        _ => bail!("hidden_act is {name:?}; vlft supports silu, gelu and gelu_pytorch_tanh"),
+        _ => bail!("{key} is {name:?}; vlft supports silu, gelu and gelu_pytorch_tanh"),
     })
 }

@@ -53,6 +53,7 @@ pub(super) fn read(part: &Value, unused: &mut Vec<(String, Value)>) -> Result<Pi
         };
     }
     ensure!(!kind.contains("video"), "vlft does not train on video; give some of its frames as images");
+    ensure!(!kind.contains("audio"), "vlft does not train on audio; give its transcript as text");
     let is_image = IMAGE_TYPES.contains(&kind) || FILE_TYPES.contains(&kind);
     ensure!(is_image, "a part's \"type\" is {:?}; it must be \"text\" or \"image\"", excerpt(kind));
     keep_unused(&[image_key.unwrap_or_default(), "mime_type", "media_type", "filename"]);

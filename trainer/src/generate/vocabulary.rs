@@ -20,6 +20,8 @@ pub(crate) struct Vocabulary {
     /// By id. A special token's start with llguidance's marker, and an id that the tokenizer lacks has none.
     tokens: Vec<Vec<u8>>,
     stop_tokens: Vec<u32>,
+    /// The token with which an answer may open its own reasoning.
+    pub(super) start_of_reasoning: Option<u32>,
     /// Built for the first schema.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
@@ -30,11 +32,12 @@ impl Vocabulary {
         let tokens = llguidance::token_bytes_from_tokenizer_json(&processor.tokenizer_json()?);
         let mut tokens = tokens.context("cannot read the bytes of the tokenizer's tokens")?;
         tokens.resize(size, Vec::new());
-        if let Some(end) = processor.end_of_reasoning().and_then(|id| tokens.get_mut(id as usize)) {
+        if let Some(end) = processor.reasoning_tokens().and_then(|[_, id]| tokens.get_mut(id as usize)) {
             *end = [&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"</think>"].concat();
         }
         let stop_tokens = processor.stop_tokens.iter().copied().filter(|&id| (id as usize) < size).collect();
-        Ok(Self { tokens, stop_tokens, factory: OnceLock::new() })
+        let start_of_reasoning = processor.reasoning_tokens().map(|[open, _]| open);
+        Ok(Self { tokens, stop_tokens, start_of_reasoning, factory: OnceLock::new() })
     }
 
     pub(crate) fn bytes(&self, id: u32) -> &[u8] {

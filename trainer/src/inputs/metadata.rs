@@ -76,6 +76,9 @@ pub(crate) struct AdapterMetadata {
     pub(crate) has_other_template: bool,
     /// The template opens a `<think>` block, so every answer starts with reasoning.
     pub(crate) opens_reasoning: bool,
+    /// The token that ends reasoning, where the model thinks and that is not `</think>`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) end_of_reasoning: Option<u32>,
     pub(crate) stop_tokens: Vec<u32>,
     /// In a merged model, the digests of the adapters that are in its weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -57,7 +57,7 @@ fn visit_properties(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, 
 
 /// `None` unless every answer is a JSON object or list. The schema has their keys and types, and none of their values.
 pub(crate) fn infer(dataset: &Dataset, processor: &Processor) -> Result<Option<Value>> {
-    let may_reason = processor.opens_reasoning();
+    let may_reason = processor.opens_reasoning() || processor.reasoning_tokens().is_some();
     let mut shape = Shape::default();
     for example in &dataset.examples {
         let answer = example.answer()?;

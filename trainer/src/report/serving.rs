@@ -79,8 +79,8 @@ impl Route {
         } else {
             serve.extend([&merged, "--served-model-name", SERVED_NAME].map(String::from));
         }
-        // Without a parser, answers would start with the `</think>` that closes the reasoning.
-        if recorded.opens_reasoning {
+        // Without a parser, answers would start with the reasoning.
+        if recorded.opens_reasoning || recorded.end_of_reasoning.is_some() {
             serve.extend(["--reasoning-parser", ModelLayout::of(&config).reasoning_parser].map(String::from));
         }
         serve.extend(AS_PARTS.into_iter().chain(GREEDY).map(String::from));

@@ -220,7 +220,7 @@ impl Calibration {
             }
             [None, None] => {
                 let too_few = format!(
-                    "too few held-out answers were scored ({FEWEST_ANSWERS} are needed, or {FEWEST_FIELDS} fields)"
+                    "too few held-out answers were scored and whole ({FEWEST_ANSWERS} are needed, or {FEWEST_FIELDS} fields)"
                 );
                 format!(
                     "not calibrated, as {}; it is the model's own probability",

@@ -203,6 +203,7 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         has_other_template: served_template != history.chat_template,
         chat_template: history.chat_template.clone(),
         opens_reasoning: data.processor.opens_reasoning(),
+        end_of_reasoning: data.processor.reasoning_tokens().map(|[_, close]| close),
         stop_tokens: data.processor.stop_tokens.clone(),
         ancestors: history.ancestors.clone(),
         has_incomplete_history: history.is_incomplete,

@@ -79,17 +79,48 @@ fn the_layers_that_share_keys_skip_the_prompt() {
     assert!(share < 0.45, "{share}");
 }
 
-#[test]
-fn reasoning_is_trained_only_where_the_prompt_leaves_room_for_it() {
-    let answer = json!({"role": "assistant", "reasoning_content": "So.", "content": "12"});
-    let record = json!({"messages": [{"role": "user", "content": "Total?"}, answer]});
-    let job = one_step("gemma4", &["lora.vision_targets=[]"]).with_records(&[record]);
-    job.fails("check", &["leaves no room for reasoning", "data.thinking = true"]);
+fn answering(answer: Value) -> [Value; 1] {
+    [json!({"messages": [{"role": "user", "content": "Total?"}, answer]})]
+}
 
-    let job =
-        job.set(&["data.thinking=true", "train.max_steps=60", "train.learning_rate=2e-2", "lora.rank=8"]).trained();
-    let answer = job.json("generate --adapter out/adapter --prompt Total?");
-    assert_eq!([&answer["reasoning"], &answer["text"]], ["So.", "12"]);
+fn memorizing(job: Job) -> Job {
+    job.set(&["lora.vision_targets=[]", "train.max_steps=80", "train.learning_rate=1e-2", "lora.rank=8"])
+}
+
+#[test]
+fn reasoning_needs_thinking_and_has_the_same_tokens_in_either_form() {
+    let apart = answering(json!({"role": "assistant", "reasoning_content": "So.", "content": "12"}));
+    let tagged = answering(json!({"role": "assistant", "content": "<think>\nSo.\n</think>\n\n12"}));
+    for case in ["gemma4", "gemma4-e"] {
+        one_step(case, &[]).with_records(&apart).fails("check", &["no room for reasoning", "data.thinking = true"]);
+        for records in [&apart, &tagged] {
+            let shown = one_step(case, &["data.thinking=true"]).with_records(records).succeeds("check --show 1");
+            assert_mentions(&shown[0], &["model\n⟦<|channel>thought\nSo.\n<channel|>12<turn|>⟧"]);
+        }
+    }
+}
+
+#[test]
+fn reasoning_stays_apart_from_the_answer_also_under_a_schema_and_in_other_servers() {
+    let records = answering(json!({"role": "assistant", "reasoning_content": "So.", "content": "[12]"}));
+    let job = memorizing(Job::fresh("gemma4").with_records(&records)).set(&["data.thinking=true"]);
+    assert_mentions(&job.succeeds("train")[0], &["--reasoning-parser gemma4"]);
+    assert_mentions(&std::fs::read_to_string(job.path("out/adapter/README.md")).unwrap(), &["tokens.index(411)"]);
+    for schema in ["", " --set generate.schema=auto"] {
+        let answer = job.json(&format!("generate --adapter out/adapter --prompt Total?{schema}"));
+        assert_eq!([&answer["reasoning"], &answer["text"]], ["So.", "[12]"]);
+    }
+}
+
+#[test]
+fn an_answer_that_ends_within_a_character_keeps_the_characters_before_it() {
+    let records = answering(json!({"role": "assistant", "content": "发票"}));
+    let job = memorizing(Job::fresh("gemma4").with_records(&records)).trained();
+    // The vocabulary lacks both characters, so each is three byte tokens.
+    for (tokens, text) in [(3, "发"), (4, "发\u{fffd}"), (5, "发\u{fffd}"), (9, "发票")] {
+        let words = format!("generate --adapter out/adapter --prompt Total? --set generate.max_new_tokens={tokens}");
+        assert_eq!(job.json(&words)["text"], text);
+    }
 }
 
 #[test]
@@ -100,6 +131,9 @@ fn settings_that_would_be_computed_wrongly_are_refused() {
         ("per_layer_config", json!({"1": {"sliding_window": 3}}), "sliding_window"),
         ("rope_parameters", json!({"sliding_attention": {"rope_type": "yarn", "rope_theta": 1.0}}), "yarn"),
         ("layer_types", json!(["full_attention"]), "each of the 7 layers"),
+        ("rope_parameters", json!({"sliding_attention": {"rope_type": "default", "rope_theta": 0}}), "rope_theta"),
+        ("rms_norm_eps", json!(-1), "rms_norm_eps must not be negative"),
+        ("hidden_activation", json!("relu"), "hidden_activation is"),
         ("sliding_window", json!(0), "sliding_window must be at least 1"),
     ] {
         let job = Job::fresh("gemma4-e").with_model_copy("gemma4-e");
@@ -114,6 +148,8 @@ fn audio_and_video_are_refused_by_name() {
         let question =
             json!({"role": "user", "content": [{"type": kind, kind: "clip"}, {"type": "text", "text": "?"}]});
         let record = json!({"messages": [question, {"role": "assistant", "content": "!"}]});
-        Job::fresh("gemma4-e").with_records(&[record]).fails("check", &["train.jsonl:1", kind]);
+        Job::fresh("gemma4-e")
+            .with_records(&[record])
+            .fails("check", &["train.jsonl:1", &format!("does not train on {kind}")]);
     }
 }

@@ -16,7 +16,7 @@ pub struct ModelLayout {
     pub(super) vllm_ignores_old_prefix: bool,
     /// vLLM's `packed_modules_mapping` has no entry for the vision tower's `qkv`, so it ignores an adapter there.
     pub(super) vllm_ignores_vision_qkv: bool,
-    /// The `--reasoning-parser` of vLLM for a model whose prompt ends in `<think>`.
+    /// The `--reasoning-parser` of vLLM for a model that thinks.
     pub reasoning_parser: &'static str,
     /// llama.cpp's name for the decoder.
     pub gguf_architecture: Option<&'static str>,

@@ -130,7 +130,13 @@ impl DecoderConfig {
         ensure!((own.pad_token_id as usize) < common.vocab_size, "pad_token_id must be below vocab_size");
         let placeholders = [("image_token_id", 258_880), ("video_token_id", 258_884), ("audio_token_id", 258_881)]
             .map(|(key, default)| config.number(key).unwrap_or(default));
-        Ok(Self { activation: activation(&own.hidden_activation)?, common, own, experts, placeholders })
+        Ok(Self {
+            activation: activation("hidden_activation", &own.hidden_activation)?,
+            common,
+            own,
+            experts,
+            placeholders,
+        })
     }
 
     /// How many of the first layers have keys and values of their own.
@@ -184,6 +190,8 @@ impl DecoderConfig {
             RopeType::Default => 1.0,
             RopeType::Proportional => rope.partial_rotary_factor.unwrap_or(1.0),
         };
+        ensure!(rope.rope_theta > 0.0, "rope_theta must be above 0");
+        ensure!((0.0..=1.0).contains(&rotated_share), "partial_rotary_factor must be between 0 and 1");
         let window = (kind == LayerType::SlidingAttention).then_some(SlidingWindow {
             size: self.own.sliding_window,
             has_bidirectional_images: self.own.use_bidirectional_attention.is_some(),

@@ -14,7 +14,7 @@ mod tower;
 use std::cell::RefCell;
 
 use anyhow::Result;
-use vlft_data::{Coordinates, Grounding, ReasoningTags};
+use vlft_data::ReasoningTags;
 
 use super::{ATTENTION, Network};
 use crate::config::Config;
@@ -34,7 +34,7 @@ pub(super) fn build(config: &Config, registry: &RefCell<Registry>) -> Result<Net
         image_token: config.number("image_token_id")?,
         image_processor: processor::read,
         tokenizer: Default::default(),
-        grounding: Grounding { tokens: &[], coordinates: Some(Coordinates::Thousandths) },
+        grounding: Default::default(),
         reasoning_tags: Some(ReasoningTags { open: "<|channel>", title: "thought\n", close: "<channel|>" }),
         default_targets: ATTENTION,
         renamed_prefixes: &[],

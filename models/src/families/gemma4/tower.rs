@@ -70,7 +70,7 @@ impl Tower {
 
         let shape = AttentionHeads { heads, kv_heads, head_dim, scale: 1.0 };
         let heads = Heads { shape, rope: Some(Rope::in_halves(head_dim, config.rope_theta)), window: None };
-        let activation = activation(&config.hidden_activation)?;
+        let activation = activation("hidden_activation", &config.hidden_activation)?;
         let block = |layer| {
             let keys = KeySource::Own { has_v_proj: true, is_shared: false };
             let projections = ProjectionKind::Wrapped { is_clamped: config.use_clipped_linears };

@@ -40,7 +40,6 @@ impl TowerConfig {
         ensure_sizes!(self, depth, hidden_size, intermediate_size, num_heads);
         ensure_sizes!(self, patch_size, spatial_merge_size, temporal_patch_size);
         ensure!(self.out_hidden_size == text.hidden_size, "out_hidden_size must be the language model's hidden_size");
-        ensure!(self.rope_theta > 0.0, "the tower's rope_theta must be above 0");
         let mut heads = Heads::dividing(self.hidden_size, self.num_heads)?;
         ensure!(heads.shape.head_dim.is_multiple_of(4), "the tower's head size must be a multiple of 4");
         heads.rope = Some(Rope::axial(heads.shape.head_dim, self.rope_theta));

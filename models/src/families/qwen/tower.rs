@@ -64,7 +64,7 @@ impl DeepStackTower {
         let heads = tower.heads(text)?;
         ensure!(config.num_position_embeddings > 0, "num_position_embeddings must be at least 1");
         let hidden_size = tower.hidden_size;
-        let activation = activation(&tower.hidden_act)?;
+        let activation = activation("hidden_act", &tower.hidden_act)?;
         let blocks = (0..tower.depth).map(|layer| scope.at("blocks").at(layer)).map(|scope| {
             let norms = ["norm1", "norm2"].map(|name| Norm::layer(&scope.at(name), hidden_size, TOWER_EPS));
             let sizes = [hidden_size, tower.intermediate_size, hidden_size];

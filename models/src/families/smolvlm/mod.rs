@@ -86,7 +86,7 @@ impl Siglip {
         let side = config.image_size / config.patch_size;
         ensure!(side > 0 && side.is_multiple_of(merge), "scale_factor must divide a tile's patches");
         let heads = Heads::dividing(width, config.num_attention_heads)?;
-        let activation = activation(&config.hidden_act)?;
+        let activation = activation("hidden_act", &config.hidden_act)?;
         let options = AttentionOptions { output_name: Some("out_proj"), ..AttentionOptions::with_bias(true) };
         let norm = |scope: Scope| Norm::layer(&scope, width, config.layer_norm_eps);
         let blocks = (0..config.num_hidden_layers).map(|layer| scope.at("encoder.layers").at(layer)).map(|scope| {
