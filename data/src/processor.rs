@@ -49,6 +49,17 @@ pub struct Question {
     pub answer: Vec<u32>,
 }
 
+/// As in transformers, config.json stands in for a generation_config.json that is missing.
+fn listed_stop_tokens(folder: &Path) -> Result<Vec<u32>> {
+    let mut paths = ["generation_config.json", "config.json"].into_iter().map(|name| folder.join(name));
+    let settings: Value =
+        paths.find(|path| path.exists()).map(|path| files::read_json(&path)).transpose()?.unwrap_or_default();
+    let own = &settings["eos_token_id"];
+    let listed = if own.is_null() { &settings["text_config"]["eos_token_id"] } else { own };
+    let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+    Ok(listed.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+}
+
 impl Processor {
     /// `vocabulary` is the number of tokens that the model has embeddings for.
     pub fn read(
@@ -59,14 +70,10 @@ impl Processor {
         vocabulary: usize,
         template: &TemplateSettings,
     ) -> Result<Self> {
-        let tokenizer = Tokenizer::read(folder, tokenizer)?;
+        let tokenizer = Tokenizer::read(folder, tokenizer, image_token)?;
         let is_thinking = template.thinking == Some(true);
         let template = Template::read(folder, &tokenizer.named_tokens, template)?;
-        let generation = folder.join("generation_config.json");
-        let generation: Value = if generation.exists() { files::read_json(&generation)? } else { Value::Null };
-        let listed = &generation["eos_token_id"];
-        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
-        let mut stop_tokens: Vec<_> = listed.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
+        let mut stop_tokens = listed_stop_tokens(folder)?;
         let named = tokenizer.named_tokens.get("eos_token").and_then(|token| tokenizer.id(token));
         stop_tokens.extend(named.filter(|id| !stop_tokens.contains(id)));
         let image_size = images.size_limit().default;
@@ -123,6 +130,11 @@ impl Processor {
     /// See [`ImageProcessor::soft_tokens`].
     pub fn soft_tokens(&self, size: u32) -> Option<u32> {
         self.images.soft_tokens(size)
+    }
+
+    /// See [`ImageProcessor::most_tokens`].
+    pub fn most_tokens(&self, size: u32) -> Option<u32> {
+        self.images.most_tokens(size)
     }
 
     /// `size`, and each lower one that is worth trying.
@@ -212,6 +224,9 @@ impl Processor {
         }
         let prompt = self.tokenizer.encode(&prompt, cache)?;
         let mut answer = self.tokenizer.encode(answer, cache)?;
+        if !answer.iter().any(|id| self.stop_tokens.contains(id)) {
+            answer.extend(self.start_of_next_turn(cache)?);
+        }
         let stop = answer.iter().position(|id| self.stop_tokens.contains(id));
         answer.truncate(1 + stop.context("the chat template ends answers with none of the model's `eos_token`s")?);
 
@@ -222,6 +237,15 @@ impl Processor {
         let unknown = prompt.iter().chain(&answer).find(|&&id| id as usize >= self.vocabulary);
         ensure!(unknown.is_none(), "the tokenizer has tokens that the model lacks; use the model's own tokenizer");
         Ok((prompt, answer))
+    }
+
+    /// The token that opens the user's next turn. In a template without an end of turn, it is the stop token.
+    fn start_of_next_turn(&self, cache: &mut TokenCache) -> Result<Option<u32>> {
+        let turns = [Message::of_text(Role::User, "?"), Message::placeholder(), Message::of_text(Role::User, "?")];
+        let ended = self.template.render(&turns[..2], false)?;
+        let continued = self.template.render(&turns, false)?;
+        let Some(turn) = continued.strip_prefix(&ended) else { return Ok(None) };
+        Ok(self.tokenizer.encode(turn, cache)?.first().copied())
     }
 
     /// The text of the last turn of `whole`. A prompt may end in empty reasoning that a finished turn lacks.

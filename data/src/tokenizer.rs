@@ -62,7 +62,8 @@ fn unboxed<T>(result: tokenizers::Result<T>) -> Result<T> {
 }
 
 impl Tokenizer {
-    pub(crate) fn read(folder: &Path, spec: TokenizerSpec) -> Result<Self> {
+    /// The `image_token` counts as special, whatever the files say.
+    pub(crate) fn read(folder: &Path, spec: TokenizerSpec, image_token: u32) -> Result<Self> {
         let mut config = serde_json::Map::new();
         for path in ["special_tokens_map.json", "tokenizer_config.json"].map(|name| folder.join(name)) {
             if path.exists() {
@@ -73,6 +74,8 @@ impl Tokenizer {
         add_listed_tokens(&mut plain, config.get("added_tokens_decoder"))
             .with_context(|| folder.join("tokenizer_config.json").display().to_string())?;
         unboxed(plain.with_padding(None).with_truncation(None).map(drop))?;
+        let placeholder = plain.get_added_tokens_decoder().remove(&image_token).filter(|token| !token.special);
+        unboxed(plain.add_special_tokens(placeholder.map(|token| token.special(true))))?;
         plain.set_encode_special_tokens(true);
 
         let special = plain.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);

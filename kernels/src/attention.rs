@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::SelectedKeys;
+
 /// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -32,7 +34,7 @@ impl AttentionHeads {
     }
 }
 
-/// Which of its sequence's keys a query sees. They are consecutive, and neither end moves back from query to query.
+/// Which of its sequence's keys a query sees. They lie in one range, neither end of which moves back from query to query.
 #[derive(Clone, Debug, Default)]
 pub struct AttentionMask {
     pub causal: bool,
@@ -40,6 +42,8 @@ pub struct AttentionMask {
     pub window: Option<usize>,
     /// Rows of `k`, in order, within which a causal query also sees the later keys. Each lies in one sequence.
     pub bidirectional_spans: Vec<Range<usize>>,
+    /// Of its range, a causal query without a window sees only these.
+    pub selected: Option<SelectedKeys>,
 }
 
 /// Scaled dot-product attention over packed sequences, which do not attend to each other.
@@ -87,7 +91,7 @@ impl Attention {
         PlacedSegment { segment, first_key, .. }: PlacedSegment,
         query: usize,
     ) -> Range<usize> {
-        let AttentionMask { causal, window, bidirectional_spans: spans } = &self.mask;
+        let AttentionMask { causal, window, bidirectional_spans: spans, .. } = &self.mask;
         if !causal {
             return 0..segment.keys;
         }
@@ -133,7 +137,8 @@ mod tests {
     /// transformers' mask for such layers is `(causal or same image) and within the window`.
     #[test]
     fn a_window_also_limits_an_images_own_tokens() {
-        let mask = AttentionMask { causal: true, window: Some(3), bidirectional_spans: vec![0..2, 3..8] };
+        let mask =
+            AttentionMask { causal: true, window: Some(3), bidirectional_spans: vec![0..2, 3..8], selected: None };
         let segments = vec![Segment::whole(2), Segment { queries: 6, keys: 7 }];
         let problem = Attention { shape: AttentionHeads::new(1, 1, 2), mask, segments };
         let second = problem.placed_segments().last().unwrap();

@@ -2,11 +2,10 @@
 //!
 //! A row of `qkv` holds the queries, keys and values of all heads. The rows pass through a depthwise causal
 //! convolution and SiLU. Keys are then normalized to length 1, and queries to length `1 / sqrt(key_dim)`. With a
-//! token's decay `α = exp(-exp(log_rate) · softplus(step + step_bias))` and strength `β = sigmoid(strength)`, a
-//! head's state `S`, [value_dim, key_dim], takes these steps:
+//! token's [`Decay`] `α` and strength `β = sigmoid(strength)`, a head's state `S`, [value_dim, key_dim], takes these steps:
 //!
 //! ```text
-//! S ← α S      w = v - S k      S ← S + β w kᵀ      out = S q
+//! S ← S α      w = v - S k      S ← S + β w kᵀ      out = S q
 //! ```
 
 use std::ops::Range;
@@ -27,6 +26,21 @@ pub struct DeltaHeads {
     pub value_dim: usize,
     /// The convolution's kernel size, in rows.
     pub taps: usize,
+    pub decay: Decay,
+}
+
+/// How `ln α` follows from `rate = exp(log_rate)` and `x = step + step_bias`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decay {
+    /// `-rate · softplus(x)`, for a whole head.
+    ByHead,
+    /// `lowest · sigmoid(rate · x)`, for each of a state's columns. `lowest` is within [`Decay::LOWEST`] and zero.
+    ByChannel { lowest: f32 },
+}
+
+impl Decay {
+    /// The chunked kernels divide by the decay over half of 16 tokens, and multiply two such factors.
+    pub const LOWEST: f32 = -5.0;
 }
 
 /// `V` is a slice of values, on the host or on a GPU.
@@ -34,13 +48,15 @@ pub struct DeltaHeads {
 pub struct DeltaInputs<V> {
     /// [rows, channels]
     pub qkv: V,
-    /// [rows, value_heads]
+    /// [rows, value_heads * decays]
     pub steps: V,
+    /// [rows, value_heads]
     pub strengths: V,
     /// [channels, taps], with the oldest row's weight first.
     pub filters: V,
     /// [value_heads]
     pub log_rates: V,
+    /// [value_heads * decays]
     pub step_biases: V,
 }
 
@@ -76,6 +92,11 @@ impl DeltaHeads {
 
     pub fn outputs(self) -> usize {
         self.value_heads * self.value_dim
+    }
+
+    /// How many decays a token has in each head.
+    pub fn decays(self) -> usize {
+        if self.decay == Decay::ByHead { 1 } else { self.key_dim }
     }
 
     /// The length of one slot of [`Carried::recent`], and of one slot of [`Carried::states`].

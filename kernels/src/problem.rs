@@ -58,10 +58,18 @@ pub enum Activation {
     },
     /// `cap · tanh(x / cap)`
     SoftCap(f32),
+    /// `silu(min(x, limit))`. A weighted GLU also clamps `up` to [`Activation::of_up`].
+    ClampedSilu(f32),
 }
 
 impl Activation {
     pub const IDENTITY: Self = Self::Clamp { min: f32::NEG_INFINITY, max: f32::INFINITY };
+
+    /// What a GLU with this gate applies to its other input, if anything.
+    pub fn of_up(self) -> Option<Self> {
+        let Self::ClampedSilu(limit) = self else { return None };
+        Some(Self::Clamp { min: -limit, max: limit })
+    }
 }
 
 /// Attention heads in a matrix's rows, and what is applied to each before the scores: RMSNorm, and then RoPE.

@@ -80,7 +80,7 @@ fn overlay(to: &mut Value, from: &Value) {
 }
 
 /// `supported` lists the values that each of its keys may have.
-fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<()> {
+pub(crate) fn ensure_supported(settings: &Value, supported: &Value, place: &str) -> Result<()> {
     for (key, values) in supported.as_object().into_iter().flatten() {
         let value = &settings[key];
         let is_supported = value.is_null() || values.as_array().is_some_and(|values| values.contains(value));
@@ -120,6 +120,28 @@ impl Config {
     /// their value of `mrope_interleaved`.
     pub(crate) fn text(&self, defaults: Value) -> Result<TextConfig> {
         let supports_partial_rope = !defaults["partial_rotary_factor"].is_null();
+        let text = self.checked_text(defaults)?;
+        ensure!(checked_size("head_dim", text.head_dim())?.is_multiple_of(2), "head_dim must be even");
+        let pairs = text.rotary_pairs();
+        let most = text.head_dim() / 2;
+        ensure!(
+            (1..=most).contains(&pairs),
+            "partial_rotary_factor must leave RoPE between two values and a whole head"
+        );
+        ensure!(
+            supports_partial_rope || pairs == most,
+            "partial_rotary_factor is below 1, which this family does not support"
+        );
+        Ok(text)
+    }
+
+    /// [`Config::text`] for a decoder without RoPE, whose `head_dim` means nothing.
+    pub(crate) fn text_without_rope(&self, mut defaults: Value) -> Result<TextConfig> {
+        defaults["rope_theta"] = 1.into();
+        self.checked_text(defaults)
+    }
+
+    fn checked_text(&self, defaults: Value) -> Result<TextConfig> {
         let supports_windows = !defaults["sliding_window"].is_null();
         let is_interleaved = defaults["mrope_interleaved"] == true;
         let settings = self.text_settings(defaults);
@@ -140,17 +162,6 @@ impl Config {
         let text: TextConfig = files::parse(&settings).context("the language model's settings")?;
         ensure_sizes!(text, vocab_size, hidden_size, num_hidden_layers, num_attention_heads);
         ensure!(text.num_attention_heads.is_multiple_of(text.kv_heads()), "num_key_value_heads must divide the heads");
-        ensure!(checked_size("head_dim", text.head_dim())?.is_multiple_of(2), "head_dim must be even");
-        let pairs = text.rotary_pairs();
-        let most = text.head_dim() / 2;
-        ensure!(
-            (1..=most).contains(&pairs),
-            "partial_rotary_factor must leave RoPE between two values and a whole head"
-        );
-        ensure!(
-            supports_partial_rope || pairs == most,
-            "partial_rotary_factor is below 1, which this family does not support"
-        );
         Ok(text)
     }
 

@@ -28,7 +28,9 @@ impl Model {
     pub fn packed_image_tokens(&self, engine: &Engine) -> usize {
         let mut tower = self.registry.tensors.iter().filter(|declared| declared.place == Place::Vision);
         let can_pack = tower.all(|declared| match &declared.destination {
-            Destination::Matrix(weight) => weight.get().is_some_and(|weight| engine.can_pack(weight)),
+            Destination::Matrix(weight) | Destination::ChannelsLast(weight) => {
+                weight.get().is_some_and(|weight| engine.can_pack(weight))
+            }
             _ => true,
         });
         if can_pack { PACKED_PATCHES / self.network.tower.patches().merge.pow(2) } else { 0 }

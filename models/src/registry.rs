@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail};
 use vlft_ops::{Engine, LowRank, Tensor, Weight, WeightStream};
-use vlft_weights::{Checkpoint, LogicalWeight, Quantization, Role, Target, TensorSpec};
+use vlft_weights::{Checkpoint, Frozen, LogicalWeight, Quantization, Role, Target, TensorSpec};
 
 /// A weight that a layer declares when it is built, and that loading fills in once.
 pub(crate) struct Slot<T>(Arc<OnceLock<T>>);
@@ -68,6 +68,8 @@ pub(crate) enum Place {
 #[derive(Clone)]
 pub(crate) enum Destination {
     Matrix(Slot<Weight>),
+    /// A convolution, [outputs, channels, rows, columns], for patches that have their channels last.
+    ChannelsLast(Slot<Weight>),
     /// A matrix that the checkpoint may omit, in which case the given tensor is loaded for it.
     Tied(Slot<Weight>, TensorSpec),
     /// Plain `f32` values, whatever format they are stored in.
@@ -89,9 +91,9 @@ impl Destination {
             loaded.get().cloned().map_or(Ok(()), |value| slot.fill(value))
         }
         match (self, loaded) {
-            (Self::Matrix(slot), Self::Matrix(loaded)) | (Self::Tied(slot, _), Self::Tied(loaded, _)) => {
-                share(slot, loaded)
-            }
+            (Self::Matrix(slot), Self::Matrix(loaded))
+            | (Self::ChannelsLast(slot), Self::ChannelsLast(loaded))
+            | (Self::Tied(slot, _), Self::Tied(loaded, _)) => share(slot, loaded),
             (Self::Vector(slot), Self::Vector(loaded))
             | (Self::OnePlusVector(slot), Self::OnePlusVector(loaded))
             | (Self::ScaledVector(slot, _), Self::ScaledVector(loaded, _)) => share(slot, loaded),
@@ -111,7 +113,7 @@ pub(crate) struct Declared {
 pub(crate) struct Adaptable {
     pub(crate) target: Target,
     pub(crate) place: Place,
-    /// It weighs an expert.
+    /// It weighs an expert, or selects keys.
     pub(crate) is_router: bool,
     pub(crate) slot: UpdateSlot,
 }
@@ -171,6 +173,14 @@ impl Declared {
                     None => place(&self.spec)?,
                 })
             }
+            Destination::ChannelsLast(slot) => {
+                let values = read(&self.spec)?.values();
+                let shape @ [_, _, inputs] = self.spec.stack();
+                let channels = self.spec.shape[1];
+                let stored_at = |input: usize| input % channels * (inputs / channels) + input / channels;
+                let moved = values.chunks(inputs).flat_map(|row| (0..inputs).map(|input| row[stored_at(input)]));
+                slot.fill(self.for_place(engine.place(Arc::new(Frozen::from_values(moved.collect(), shape)))?))
+            }
             Destination::OnePlusVector(slot) if !checkpoint.has_one_added_to_norms() => {
                 let values = read(&self.spec)?.values().into_iter().map(|value| value + 1.0).collect();
                 slot.fill(engine.tensor(values, self.spec.elements())?)
@@ -205,7 +215,7 @@ impl Declared {
     /// Loads a placeholder with this tensor's shape and no values. The meta engine never looks up an embedding.
     pub(crate) fn load_meta(&self, engine: &Engine) -> Result<()> {
         match &self.destination {
-            Destination::Matrix(slot) | Destination::Tied(slot, _) => {
+            Destination::Matrix(slot) | Destination::ChannelsLast(slot) | Destination::Tied(slot, _) => {
                 slot.fill(self.for_place(Weight::meta(self.spec.stack())))
             }
             Destination::Vector(slot) | Destination::OnePlusVector(slot) | Destination::ScaledVector(slot, _) => {

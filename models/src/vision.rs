@@ -4,7 +4,7 @@ use anyhow::Result;
 use vlft_data::image::Patches;
 use vlft_ops::Var;
 
-use crate::layers::Pass;
+use crate::layers::{Pass, Position};
 
 /// A vision tower with its connector.
 pub(crate) trait VisionEncoder: Send + Sync {
@@ -26,4 +26,9 @@ pub(crate) trait VisionEncoder: Send + Sync {
 /// The number of patches in each tile.
 pub(crate) fn patch_counts(patches: Patches, grids: &[[usize; 2]]) -> impl Iterator<Item = usize> {
     grids.iter().map(move |[rows, cols]| rows * cols * patches.merge.pow(2))
+}
+
+/// Each patch's row and column in its tile.
+pub(crate) fn patch_positions(patches: Patches, grids: &[[usize; 2]]) -> Vec<Position> {
+    grids.iter().flat_map(|&grid| patches.places(grid)).map(|[row, col]| [0, row, col]).collect()
 }

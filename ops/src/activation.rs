@@ -14,7 +14,10 @@ impl Tape {
     }
 
     /// A gated linear unit: `activation(gate) ∘ up`
-    pub fn glu(&self, activation: Activation, gate: Var, up: Var) -> Result<Var> {
+    pub fn glu(&self, activation: Activation, gate: Var, mut up: Var) -> Result<Var> {
+        if let Some(clamp) = activation.of_up() {
+            up = self.activate(&up, clamp)?;
+        }
         let y = self.engine().output_like(&gate.value)?;
         self.backend().glu(activation, &gate.value, &up.value, &y)?;
         let needed = gate.gradient.is_some() || up.gradient.is_some();

@@ -11,6 +11,12 @@ impl Tape {
         self.glu(Activation::IDENTITY, x, factors)
     }
 
+    pub fn scale(&self, x: &Var, factor: f32) -> Result<Var> {
+        let y = self.engine().output_like(&x.value)?;
+        self.backend().add_scaled(&x.value, factor, &y)?;
+        Ok(self.record_unary(y, x, move |backend, dy, dx| backend.add_scaled(dy, factor, dx)))
+    }
+
     /// `(x - means) ∘ scales`, with a mean and a scale for each column.
     pub fn standardize(&self, x: &Var, means: &Tensor, scales: &Tensor) -> Result<Var> {
         let first_row = self.engine().tensor(vec![0u32; x.rows()], x.rows())?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use vlft_kernels::AttentionHeads;
+use vlft_kernels::{AttentionHeads, SelectedKeys};
 
 use crate::backend::HeadsForward;
 use crate::{Engine, HeadTransforms, Projected, RowIndex, Tape, Tensor, Var};
@@ -19,6 +19,10 @@ impl KvCache {
     pub fn new(engine: &Engine, rows: usize, width: usize) -> Result<Self> {
         let [k, v] = [(); 2].map(|()| engine.compact_output((rows, width)));
         Ok(Self([k?.into_tensor(), v?.into_tensor()]))
+    }
+
+    pub fn matrices(&self) -> [&Tensor; 2] {
+        self.0.each_ref()
     }
 }
 
@@ -46,9 +50,15 @@ impl Tape {
         Ok(Var::constant(q))
     }
 
-    /// Writes the keys and values that [`Tape::prepare_heads`] has returned to `rows` of the cache.
-    pub fn append_to_cache(&self, qkv: &[Var; 3], head_dim: usize, cache: &KvCache, rows: &RowIndex) -> Result<()> {
-        self.write_to_cache(None, &Projected::Separate(qkv.clone()), &HeadTransforms::none(head_dim), cache, rows)
+    /// Writes finished keys and values to `rows` of the cache.
+    pub fn append_to_cache(&self, [k, v]: [&Var; 2], head_dim: usize, cache: &KvCache, rows: &RowIndex) -> Result<()> {
+        self.write_to_cache(
+            None,
+            &Projected::Separate([k, k, v].map(Var::clone)),
+            &HeadTransforms::none(head_dim),
+            cache,
+            rows,
+        )
     }
 
     fn write_to_cache(
@@ -70,10 +80,17 @@ impl Tape {
     }
 
     /// `q`: [queries, heads * head_dim]
-    pub fn cached_attention(&self, q: &Var, cache: &KvCache, spans: &Spans, shape: AttentionHeads) -> Result<Var> {
+    pub fn cached_attention(
+        &self,
+        q: &Var,
+        cache: &KvCache,
+        spans: &Spans,
+        selected: Option<&SelectedKeys>,
+        shape: AttentionHeads,
+    ) -> Result<Var> {
         let KvCache([k, v]) = cache;
         let out = self.engine().output_like(&q.value)?;
-        self.backend().cached_attention(shape, &spans.0, [&q.value, k, v], &out)?;
+        self.backend().cached_attention(shape, &spans.0, selected, [&q.value, k, v], &out)?;
         Ok(Var::constant(out.into_tensor()))
     }
 }

@@ -47,7 +47,7 @@ impl DeltaWeights {
 }
 
 impl Tape {
-    /// `inputs`: those of [`DeltaInputs`] that vary by token, the last two in `f32`. Only they are saved for backward.
+    /// `inputs`: those of [`DeltaInputs`] that vary by token. Only they are saved for backward.
     ///
     /// In generation, the sequences continue from the `carried` states, without a gradient.
     pub fn delta_net(

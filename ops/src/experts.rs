@@ -18,16 +18,24 @@ use crate::{Linear, Norm, Tape, Tensor, Var};
 pub struct Routing {
     /// From the tokens' rows to the sorted rows.
     into_experts: Grouping,
-    /// Each sorted row's softmax weight: [tokens * top_k, 1].
+    /// Each sorted row's weight: [tokens * top_k, 1].
     weights: Var,
 }
 
 impl Tape {
     /// Normalizes `x`, and sends each token to the experts of its `top_k` largest logits, `norm(x) · matrixᵀ`.
-    pub fn route(&self, x: &Var, norm: Norm, matrix: &Tensor, top_k: usize) -> Result<(Var, Routing)> {
+    /// With `biases`, the experts are chosen and weighed as in [`vlft_kernels::Cpu::route_by_sigmoid`].
+    pub fn route(
+        &self,
+        x: &Var,
+        norm: Norm,
+        matrix: &Tensor,
+        biases: Option<&Tensor>,
+        top_k: usize,
+    ) -> Result<(Var, Routing)> {
         let normalized = norm.output(self.engine(), &x.value)?;
         let matrix = matrix.reshape((matrix.elem_count() / x.width(), x.width()))?;
-        let router = Router { norm, x: x.value.clone(), matrix, top_k };
+        let router = Router { norm, x: x.value.clone(), matrix, biases: biases.cloned(), top_k };
         let (routes, weights) = self.backend().route(&router, &normalized)?;
         let routes = Arc::new(routes);
         let into_experts = Grouping { routes: Some(routes.clone()), gather: true, scatter: false };
@@ -53,6 +61,10 @@ impl Tape {
         );
         let [normalized, weights] = outputs;
         Ok((normalized.with_compact_gradient(self.engine()), Routing { into_experts, weights }))
+    }
+
+    pub fn scale_routing(&self, Routing { into_experts, weights }: Routing, factor: f32) -> Result<Routing> {
+        Ok(Routing { weights: self.scale(&weights, factor)?, into_experts })
     }
 
     /// Multiplies each routing weight by its expert's entry in `scales`.

@@ -14,6 +14,7 @@ mod delta_net;
 mod engine;
 mod experts;
 mod heads;
+mod indexer;
 mod linear;
 mod loss;
 mod norm;
@@ -21,6 +22,7 @@ mod profile;
 mod row_index;
 mod rows;
 mod stream;
+mod streams;
 mod tape;
 mod tensor;
 #[cfg(test)]
@@ -46,5 +48,6 @@ pub use tensor::{Scalar, Tensor, TokenLosses};
 pub use usage::Usage;
 pub use var::Var;
 pub use vlft_kernels::{
-    Activation, AdamW, Attention, AttentionHeads, AttentionMask, DeltaHeads, DeltaNet, Dtype, Segment,
+    Activation, AdamW, Attention, AttentionHeads, AttentionMask, Connections, Decay, DeltaHeads, DeltaNet, Dtype,
+    IndexedSequence, Indexer, IndexerInputs, MOST_SINKHORN_ITERATIONS, STREAM_WEIGHTS, STREAMS, Segment, SelectedKeys,
 };

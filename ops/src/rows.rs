@@ -66,19 +66,19 @@ impl Tape {
         (0..count).map(part).collect()
     }
 
-    /// Concatenates two matrices of one shape along their columns.
-    pub fn concat_columns(&self, parts: [&Var; 2]) -> Result<Var> {
+    /// Concatenates matrices of one shape along their columns.
+    pub fn concat_columns<const N: usize>(&self, parts: [&Var; N]) -> Result<Var> {
         let rows = parts[0].rows();
         let width = parts[0].width();
         let mut d_parts = Vec::new();
-        let y = self.engine().output_as(&parts[0].value, (2 * rows, width))?;
-        for (half, part) in parts.iter().enumerate() {
-            let index = self.every_nth_row(half, 2, 2 * rows)?.device;
+        let y = self.engine().output_as(&parts[0].value, (N * rows, width))?;
+        for (number, part) in parts.iter().enumerate() {
+            let index = self.every_nth_row(number, N, N * rows)?.device;
             self.backend().scatter_rows(&part.value, &index, &y)?;
             d_parts.extend(part.gradient.clone().map(|gradient| (index, gradient)));
         }
-        Ok(self.record(y.reshape((rows, 2 * width))?, parts[0], !d_parts.is_empty(), move |engine, dy| {
-            let dy = dy.reshape((2 * rows, width))?;
+        Ok(self.record(y.reshape((rows, N * width))?, parts[0], !d_parts.is_empty(), move |engine, dy| {
+            let dy = dy.reshape((N * rows, width))?;
             d_parts.iter().try_for_each(|(index, dx)| engine.backend.gather_rows(&dy, index, &dx.sum(engine)?))
         }))
     }

@@ -139,7 +139,7 @@ fn experts_with_router_and_lora() {
     let router = matrix(5, 7, 22);
     check(&[(4, 7), (10, 7), (10, 6), (10, 3), (10, 7)], |tape, inputs| {
         let norm = Norm { weight: matrix(1, 7, 23), bias: None, eps: 1e-6, keep_f32: false };
-        let (normalized, routing) = tape.route(&inputs[0], norm, &router, 2)?;
+        let (normalized, routing) = tape.route(&inputs[0], norm, &router, None, 2)?;
         let first = low_rank(&inputs[1], &inputs[2], 0.0);
         let second = low_rank(&inputs[3], &inputs[4], 0.0);
         let last = Linear { low_rank: Some(&second), residual: Some(&inputs[0]), ..Linear::new(&down) };
@@ -157,10 +157,33 @@ fn experts_with_scales_and_a_norm_of_their_own() {
     let weights = [weight([5, 6, 7], 20), weight([5, 7, 3], 21)];
     let norm = |seed| Norm { weight: matrix(1, 7, seed), bias: None, eps: 1e-6, keep_f32: false };
     check(&[(4, 7)], |tape, x| {
-        let (_, routing) = tape.route(&x[0], norm(23), &matrix(5, 7, 22), 2)?;
+        let (_, routing) = tape.route(&x[0], norm(23), &matrix(5, 7, 22), None, 2)?;
         let routing = tape.scale_by_expert(routing, &matrix(1, 5, 24))?;
         tape.experts(&tape.norm(&x[0], norm(25))?, routing, weights.each_ref().map(Linear::new), Activation::GeluTanh)
     });
+}
+
+#[test]
+fn clamped_experts_behind_a_sigmoid_router() {
+    let weights = [weight([5, 6, 7], 20), weight([5, 7, 3], 21)];
+    check(&[(4, 7)], |tape, x| {
+        let norm = Norm { weight: matrix(1, 7, 23), bias: None, eps: 1e-6, keep_f32: false };
+        let (normalized, routing) = tape.route(&x[0], norm, &matrix(5, 7, 22), Some(&matrix(1, 5, 24)), 2)?;
+        let routing = tape.scale_routing(routing, 2.5)?;
+        tape.experts(&normalized, routing, weights.each_ref().map(Linear::new), Activation::ClampedSilu(0.8))
+    });
+}
+
+#[test]
+fn a_sublayer_between_residual_streams() {
+    let logits = weight([1, STREAM_WEIGHTS, STREAMS * 3], 20);
+    let [scales, biases] = [3, STREAM_WEIGHTS].map(|len| matrix(1, len, len));
+    let connections = Connections { scales, biases, norm_eps: 1e-5, eps: 1e-6, iterations: 3 };
+    check(&[(2, STREAMS * 3)], |tape, x| {
+        let [input, weights] = tape.read_streams(&x[0], &logits, connections.clone())?;
+        tape.write_streams(&x[0], tape.activate(&input, Activation::Gelu)?, weights)
+    });
+    check(&[(2, 3); 2], |tape, x| tape.mean_of_streams(&tape.concat_columns([&x[0], &x[1], &x[0], &x[0]])?));
 }
 
 #[test]
@@ -205,7 +228,8 @@ fn heads_normalized_and_rotated_whole_or_in_part() {
 
 #[test]
 fn attention_packed_and_grouped() {
-    let sliding = AttentionMask { causal: true, window: Some(2), bidirectional_spans: vec![0..2, 5..7] };
+    let sliding =
+        AttentionMask { causal: true, window: Some(2), bidirectional_spans: vec![0..2, 5..7], selected: None };
     for mask in [AttentionMask::default(), AttentionMask { causal: true, ..AttentionMask::default() }, sliding] {
         let segments = vec![Segment::whole(3), Segment { queries: 2, keys: 4 }];
         let problem = Attention { shape: AttentionHeads::new(4, 2, 3), mask, segments };
@@ -215,7 +239,7 @@ fn attention_packed_and_grouped() {
 
 #[test]
 fn delta_net_packed_and_grouped() {
-    let heads = DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 3, value_dim: 2, taps: 3 };
+    let heads = DeltaHeads { key_heads: 1, value_heads: 2, key_dim: 3, value_dim: 2, taps: 3, decay: Decay::ByHead };
     check(&[(7, heads.channels()), (7, 2), (7, 2)], |tape, x| {
         let weights = DeltaWeights {
             filters: matrix(heads.channels(), 3, 20),

@@ -29,6 +29,8 @@ VISION = r".*\.(visual|vision_model|connector|vision_tower|embed_vision)\."
 # Gemma 4 ends a turn with a token other than its eos_token, and may end a prompt with what no finished turn has.
 END_OF_TURN = "<turn|>"
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+# GLM ends a turn with nothing, and stops at the token that opens the next.
+NEXT_TURN = "<|user|>"
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 
 
@@ -132,10 +134,13 @@ class Encoder:
         if limit and hasattr(images, "max_soft_tokens"):
             tokens = limit // (images.patch_size * images.pooling_kernel_size) ** 2
             images.max_soft_tokens = max(budget for budget in TOKEN_BUDGETS if budget <= max(tokens, TOKEN_BUDGETS[0]))
+        elif limit and hasattr(images, "max_image_tokens"):
+            images.max_image_tokens = limit // (images.patch_size * images.merge_size) ** 2
         elif limit:
             images.size["longest_edge"] = limit
         tokenizer = self.processor.tokenizer
-        self.end_of_turn = tokenizer.get_added_vocab().get(END_OF_TURN, tokenizer.eos_token_id)
+        added = tokenizer.get_added_vocab()
+        self.end_of_turn = added.get(END_OF_TURN, added.get(NEXT_TURN, tokenizer.eos_token_id))
 
     def __call__(self, messages: list[dict], paths: list[Path]) -> list[Sequence]:
         images = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
@@ -148,6 +153,7 @@ class Encoder:
             before = prompt.removesuffix(EMPTY_THOUGHT)
             assert whole.startswith(before), "the template renders this turn without its generation prompt"
             answer = self.processor.tokenizer.encode(whole.removeprefix(before), add_special_tokens=False)
+            answer += [self.end_of_turn] * (NEXT_TURN in prompt)
             answer = answer[: answer.index(self.end_of_turn) + 1]
 
             parts = [part for m in messages[:turn] if isinstance(m["content"], list) for part in m["content"]]

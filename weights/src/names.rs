@@ -8,6 +8,11 @@ pub(crate) const DOWN: &str = "down_proj";
 /// The end of the name of a linear layer that lies inside a wrapper, as in `q_proj.linear`.
 pub const WRAPPED: &str = ".linear";
 
+/// A module that transformers puts around some matrices as it loads them.
+pub(crate) const FORGET_GATE: &str = "forget_gate";
+/// The convolutions that transformers joins into one `conv1d`.
+const CONVOLUTIONS: [&str; 3] = ["q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight"];
+
 /// Modules that only wrap the decoder. Tools nest them in different orders.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "transformer"];
 const TOWERS: [&str; 3] = ["visual", "vision_tower", "vision_model"];
@@ -47,7 +52,7 @@ pub(crate) fn leaf(name: &str) -> &str {
 /// A name that is the same whichever tool named the module or weight: `layers.0.mlp.up_proj`, or `visual.merger.fc1`.
 pub(crate) fn canonical(name: &str) -> String {
     let name = without_mlx_experts(name.strip_suffix(".weight").unwrap_or(name));
-    let parts: Vec<_> = name.split('.').collect();
+    let parts: Vec<_> = name.split('.').filter(|&part| part != FORGET_GATE).collect();
     let wrappers = parts.iter().take_while(|part| WRAPPERS.contains(part) || TOWERS.contains(part)).count();
     let tower = parts[..wrappers].iter().any(|part| TOWERS.contains(part)).then_some(TOWERS[0]);
     Vec::from_iter(tower.into_iter().chain(parts[wrappers..].iter().copied())).join(".")
@@ -56,6 +61,11 @@ pub(crate) fn canonical(name: &str) -> String {
 /// Whether a module is in the vision tower or its connector.
 pub fn is_vision(name: &str) -> bool {
     name.split('.').any(|part| TOWERS.contains(&part) || CONNECTORS.contains(&part))
+}
+
+/// The number of the decoder's layer that a weight is in.
+pub(crate) fn decoder_layer(name: &str) -> Option<u64> {
+    canonical(name).strip_prefix("layers.")?.split('.').next()?.parse().ok()
 }
 
 /// Whether this is one of the decoder's matrices that NF4 and FP8 apply to.
@@ -111,12 +121,18 @@ pub struct Place {
     pub expert: Option<usize>,
     /// Set if the weight is only the gate (0) or the up (1) half of each matrix's outputs.
     pub half: Option<usize>,
+    /// Set if the weight is only the queries' (0), the keys' (1) or the values' (2) third of a convolution's channels.
+    pub third: Option<usize>,
 }
 
 impl Place {
-    /// Reads only the part of `name` that concerns experts, and keeps its prefix.
+    /// Reads only the part of `name` that concerns experts or convolutions, and keeps its prefix.
     pub fn of(name: &str) -> Self {
-        Self::among_experts(name).unwrap_or_else(|| Self { name: name.to_owned(), expert: None, half: None })
+        let whole = Self { name: name.to_owned(), expert: None, half: None, third: None };
+        let convolution = CONVOLUTIONS.iter().enumerate().find_map(|(third, end)| {
+            Some(Self { name: format!("{}conv1d.weight", name.strip_suffix(end)?), third: Some(third), ..whole })
+        });
+        convolution.or_else(|| Self::among_experts(name)).unwrap_or(whole)
     }
 
     fn among_experts(name: &str) -> Option<Self> {
@@ -136,10 +152,10 @@ impl Place {
             GATE_UP | DOWN => (matrix, None),
             _ => return None,
         };
-        Some(Self { name: format!("{layer}.experts.{fused}"), expert, half })
+        Some(Self { name: format!("{layer}.experts.{fused}"), expert, half, third: None })
     }
 
     pub fn is_whole(&self) -> bool {
-        self.expert.is_none() && self.half.is_none()
+        self.expert.is_none() && self.half.is_none() && self.third.is_none()
     }
 }

@@ -31,7 +31,8 @@ pub struct TensorSpec {
 #[derive(Clone, Default)]
 pub struct Schema {
     pub tensors: Vec<TensorSpec>,
-    /// (prefix in files, prefix in memory), for a family's older names. MLX's names need no entry.
+    /// (prefix in files, prefix in memory), for a family's other names. MLX's names need no entry. One that starts
+    /// with a dot matches anywhere in a name.
     pub renamed_prefixes: &'static [(&'static str, &'static str)],
     /// Modules that files may hold, at any depth, and that the model does not run.
     pub ignored_modules: &'static [&'static str],
@@ -92,6 +93,8 @@ impl Schema {
 
     pub(crate) fn name_in_memory(&self, stored: &str) -> String {
         let renamed = |(old, new): &(&str, &str)| Some(format!("{new}{}", stored.strip_prefix(old)?));
-        self.renamed_prefixes.iter().find_map(renamed).unwrap_or_else(|| transformers_name(stored))
+        let name = self.renamed_prefixes.iter().find_map(renamed).unwrap_or_else(|| transformers_name(stored));
+        let anywhere = self.renamed_prefixes.iter().filter(|(old, _)| old.starts_with('.'));
+        anywhere.fold(name, |name, (old, new)| name.replace(old, new))
     }
 }

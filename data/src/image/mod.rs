@@ -64,6 +64,10 @@ pub trait ImageProcessor: Send + Sync {
     fn soft_tokens(&self, _limit: u32) -> Option<u32> {
         None
     }
+    /// The same, where it takes the most tokens of an image.
+    fn most_tokens(&self, _limit: u32) -> Option<u32> {
+        None
+    }
     /// The pieces that an image of this width and height expands to, under the size `limit`.
     fn layout(&self, size: [u32; 2], limit: u32) -> Result<Vec<Piece>>;
     /// The image at the size at which the model sees it.

@@ -50,6 +50,18 @@ fn clamp(x: f32, min: f32, max: f32) -> Point {
 }
 
 #[inline(always)]
+fn clamped_silu(x: f32, limit: f32) -> Point {
+    let clamped = clamp(x, f32::NEG_INFINITY, limit);
+    let Point { value, slope } = silu(clamped.value);
+    Point { value, slope: slope * clamped.slope }
+}
+
+/// The largest magnitude that [`Activation::of_up`] leaves.
+fn limit_of_up(activation: Activation) -> f32 {
+    if let Activation::ClampedSilu(limit) = activation { limit } else { f32::INFINITY }
+}
+
+#[inline(always)]
 pub(super) fn soft_cap(x: f32, cap: f32) -> Point {
     let tanh = 2.0 * sigmoid(x * (2.0 / cap)) - 1.0;
     Point { value: cap * tanh, slope: 1.0 - tanh * tanh }
@@ -65,6 +77,7 @@ macro_rules! specialized {
             Activation::Sigmoid => specialized!($function = |x| logistic(x), $body),
             Activation::Clamp { min, max } => specialized!($function = |x| clamp(x, min, max), $body),
             Activation::SoftCap(cap) => specialized!($function = |x| soft_cap(x, cap), $body),
+            Activation::ClampedSilu(limit) => specialized!($function = |x| clamped_silu(x, limit), $body),
         }
     };
     ($function:ident = |$x:ident| $point:expr, $body:expr) => {{
@@ -117,11 +130,12 @@ impl Cpu {
     /// The experts' GLU: `out = activation(gate) ∘ up · weight`. A row of `gate_up` is `[gate, up]`, with one weight.
     pub fn weighted_glu(self, activation: Activation, gate_up: &[f32], weights: &[f32], out: &mut [f32]) {
         let width = out.len() / weights.len();
+        let limit = limit_of_up(activation);
         for_each_row!(self, out, width, |i, out| {
             let (gate, up) = row(gate_up, i, 2 * width).split_at(width);
             let weight = weights[i];
-            specialized!(activation => f, for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = f(gate).value * up * weight;
+            specialized!(activation => f, for ((out, &gate), &up) in out.iter_mut().zip(gate).zip(up) {
+                *out = f(gate).value * clamp(up, -limit, limit).value * weight;
             });
         });
     }
@@ -136,6 +150,7 @@ impl Cpu {
         d_weights: &mut [f32],
     ) {
         let width = dy.len() / weights.len();
+        let limit = limit_of_up(activation);
         d_gate_up.par_chunks_mut(2 * width).zip(d_weights).enumerate().with_min_len(16).for_each_init(
             || vec![0.0; width],
             |unweighted, (i, (d_gate_up, d_weight))| {
@@ -149,9 +164,10 @@ impl Cpu {
                     let weight = weights[i];
                     specialized!(activation => f, for j in 0..width {
                         let Point { value, slope } = f(gate[j]);
-                        d_gate[j] += dy[j] * weight * up[j] * slope;
-                        d_up[j] += dy[j] * weight * value;
-                        unweighted[j] = value * up[j];
+                        let up = clamp(up[j], -limit, limit);
+                        d_gate[j] += dy[j] * weight * up.value * slope;
+                        d_up[j] += dy[j] * weight * value * up.slope;
+                        unweighted[j] = value * up.value;
                     });
                     *d_weight += dot(dy, unweighted);
                 });

@@ -156,6 +156,14 @@ impl Head<'_> {
         keys.start - first_key..keys.end - first_key
     }
 
+    /// `scores` are those of all keys in the query's range.
+    #[inline(always)]
+    fn hide_unselected(&self, query: usize, scores: &mut [f32]) {
+        if let Some(selected) = &self.problem.mask.selected {
+            selected.hide_others(self.placed.first_query + query, scores);
+        }
+    }
+
     /// `origin` is the row and the column of `rhs` at which the product starts.
     fn multiply(&self, lhs: Matrix, rhs: &Panels, origin: [usize; 2], words: &mut Buffer, target: Target) {
         self.gemm.multiply_packed_from(left_words(self.gemm.cpu, self.gemm.word, lhs, words), rhs, origin, target);
@@ -184,6 +192,7 @@ impl Head<'_> {
             vectorized!(cpu, {
                 for ((query, scores), sum) in queries.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut sums) {
                     let seen = zero_around(&mut scores[..keys], self.seen(query, first_key));
+                    self.hide_unselected(query, seen);
                     let max_score;
                     if word == Word::F32 {
                         (max_score, *sum) = exponentiate(seen, scale);
@@ -249,6 +258,7 @@ impl Head<'_> {
                 for ((query, p), ds) in queries.clone().zip(p.chunks_exact_mut(stride)).zip(ds.chunks_exact_mut(stride))
                 {
                     let seen = self.seen(query, first_key);
+                    self.hide_unselected(query, &mut p[seen.clone()]);
                     let logsumexp = logsumexp.get(query, 0);
                     // dO is rounded as in dO Vᵀ: among similar values, dS is the small difference of the two.
                     let mean = sum_of(f32_row(&d_out, query), f32_row(&out, query), |d, o| word.rounded(d) * o);

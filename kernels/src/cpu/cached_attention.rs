@@ -10,13 +10,20 @@ use super::math::{exponentiate, zero_around};
 use super::pack::{Buffer, Panels, Word};
 use super::target::Target;
 use super::{Cpu, row};
-use crate::{AttentionHeads, AttentionInputs, Matrix};
+use crate::{AttentionHeads, AttentionInputs, Matrix, SelectedKeys};
 
 thread_local!(static SCRATCH: RefCell<(Panels, [Buffer; 2])> = RefCell::default());
 
 impl Cpu {
     /// Writes `out`, shaped like `q`. `spans`: [queries, 2], the first row of each query's keys, and their number.
-    pub fn cached_attention(self, shape: AttentionHeads, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
+    pub fn cached_attention(
+        self,
+        shape: AttentionHeads,
+        spans: &[u32],
+        selected: Option<&SelectedKeys>,
+        inputs: AttentionInputs,
+        out: &mut [f32],
+    ) {
         let AttentionHeads { heads, kv_heads, head_dim, scale } = shape;
         assert!(out.len() == inputs.q.len() && 2 * out.len() == spans.len() * heads * head_dim);
         let sharing = heads / kv_heads;
@@ -58,6 +65,9 @@ impl Cpu {
                 vectorized!(self, {
                     for (index, scores) in scores.chunks_exact_mut(keys).enumerate() {
                         let seen = zero_around(scores, seen(&spans[index / sharing]));
+                        if let Some(selected) = selected {
+                            selected.hide_others(first_query + index / sharing, seen);
+                        }
                         let inverse_sum = exponentiate(seen, scale).1.recip();
                         seen.iter_mut().for_each(|score| *score *= inverse_sum);
                     }

@@ -97,6 +97,29 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     sum_of(a, b, |x, y| x * y)
 }
 
+#[inline(always)]
+pub(super) fn scale(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
+}
+
+/// `out += factor · x`
+#[inline(always)]
+pub(super) fn add_scaled(out: &mut [f32], factor: f32, x: &[f32]) {
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x.mul_add(factor, *out);
+    }
+}
+
+/// `out += a ∘ b`
+#[inline(always)]
+pub(super) fn add_products(out: &mut [f32], a: &[f32], b: &[f32]) {
+    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
+        *out = a.mul_add(*b, *out);
+    }
+}
+
 /// The largest value, ignoring NaN.
 #[inline(always)]
 pub(super) fn max(values: &[f32]) -> f32 {

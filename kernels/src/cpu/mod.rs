@@ -35,6 +35,7 @@ mod epilogue;
 mod few_rows;
 mod gemm;
 mod heads;
+mod indexer;
 mod loss;
 mod math;
 mod matmul;
@@ -45,6 +46,7 @@ mod quantize;
 mod routing;
 mod rows;
 mod simd;
+mod streams;
 mod target;
 mod unpack;
 

@@ -1,9 +1,10 @@
-//! A mixture of experts' router: each token's `top_k` largest logits, and the softmax over those.
+//! A mixture of experts' router: each token's `top_k` largest logits, and the softmax over those; or the
+//! same by sigmoids.
 
 use rayon::prelude::*;
 
 use super::Cpu;
-use super::math::{dot, exponentiate};
+use super::math::{dot, exponentiate, sigmoid};
 
 impl Cpu {
     /// `logits`: [tokens, experts]. Returns choices and weights, both [tokens, top_k]. A tie goes to the lower expert.
@@ -27,20 +28,44 @@ impl Cpu {
         (choices, weights)
     }
 
-    /// The softmax's backward, `w ∘ (dw - w · dw)`, added at the chosen logits.
+    /// [`Cpu::route`] by the largest `sigmoid(logit) + bias`. The weights are the chosen sigmoids, over their sum.
+    pub fn route_by_sigmoid(self, logits: &[f32], biases: &[f32], top_k: usize) -> (Vec<u32>, Vec<f32>) {
+        let experts = biases.len();
+        let mut biased = logits.to_vec();
+        for_each_row!(self, &mut biased, experts, |_, biased| {
+            biased.iter_mut().zip(biases).for_each(|(logit, bias)| *logit = sigmoid(*logit) + bias);
+        });
+        let (choices, mut weights) = self.route(&biased, experts, top_k);
+        for_each_row!(self, &mut weights, top_k, |token, weights| {
+            for (weight, &choice) in weights.iter_mut().zip(&choices[token * top_k..]) {
+                *weight = sigmoid(logits[token * experts + choice as usize]);
+            }
+            let sum: f32 = weights.iter().sum();
+            weights.iter_mut().for_each(|weight| *weight /= sum);
+        });
+        (choices, weights)
+    }
+
+    /// The softmax's backward, `w ∘ (dw - w · dw)`, added at the chosen logits. Sigmoids over their sum are the softmax
+    /// of `ln sigmoid(logit)`, whose slope is `sigmoid(-logit)`: only that router gives its `logits`.
     pub fn route_backward(
         self,
         choices: &[u32],
         weights: &[f32],
         d_weights: &[f32],
         top_k: usize,
+        logits: Option<&[f32]>,
         d_logits: &mut [f32],
     ) {
         let experts = d_logits.len() / (choices.len() / top_k);
         for (token, d_logits) in d_logits.chunks_exact_mut(experts).enumerate() {
             let of_token = token * top_k..(token + 1) * top_k;
             let mean = dot(&weights[of_token.clone()], &d_weights[of_token.clone()]);
-            of_token.for_each(|i| d_logits[choices[i] as usize] += weights[i] * (d_weights[i] - mean));
+            for i in of_token {
+                let expert = choices[i] as usize;
+                let slope = logits.map_or(1.0, |logits| sigmoid(-logits[token * experts + expert]));
+                d_logits[expert] += weights[i] * (d_weights[i] - mean) * slope;
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ impl Argument for Activation {
             Self::Sigmoid => (3, 0.0, 0.0),
             Self::Clamp { min, max } => (4, min, max),
             Self::SoftCap(cap) => (5, -cap, cap),
+            Self::ClampedSilu(limit) => (6, -limit, limit),
         };
         (kind, min, max).encode(words);
     }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::convert::Rows;
+use super::indexer::UploadedSelection;
 use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Buffer, Error, Gpu, Result, View, ViewMut};
-use crate::{Attention, AttentionHeads, Dtype, Segment};
+use crate::{Attention, AttentionHeads, Dtype, Segment, SelectedKeys};
 
 /// The head sizes that `attention_fused.cu` has kernels for.
 pub(crate) const FUSED_SIZES: [usize; 5] = [64, 80, 128, 256, 512];
@@ -17,6 +18,7 @@ struct Uploaded<'a> {
     problem: &'a Attention,
     offsets: Arc<Buffer<u32>>,
     spans: Option<Arc<Buffer<u32>>>,
+    selected: UploadedSelection,
     queries: usize,
     keys: usize,
 }
@@ -32,6 +34,7 @@ impl Argument for Uploaded<'_> {
         let window = mask.window.map_or(self.keys, |window| window.min(self.keys));
         ([heads, kv_heads, head_dim], scale).encode(words);
         (mask.causal, window, self.spans.as_deref().map(Buffer::view), mask.bidirectional_spans.len()).encode(words);
+        self.selected.encode(words);
     }
 }
 
@@ -135,6 +138,7 @@ impl Gpu {
         &self,
         shape: AttentionHeads,
         spans: View<u32>,
+        selected: Option<&SelectedKeys>,
         [q, k, v]: [View; 3],
         out: ViewMut,
     ) -> Result<()> {
@@ -150,7 +154,8 @@ impl Gpu {
         let [q, k, v] = [q, k, v].map(Either);
         let out = Either(out.blank());
         let launch = Launch::new("cached_attention", queries * heads, THREADS);
-        self.launch(launch, &[&q, &k, &v, &spans, &rows, &heads, &kv_heads, &head_dim, &scale, &out])
+        let selected = self.upload_selection(selected, queries)?;
+        self.launch(launch, &[&q, &k, &v, &spans, &selected, &rows, &heads, &kv_heads, &head_dim, &scale, &out])
     }
 
     /// The fused kernel, if it may be used. It writes pairs of values, so the `outputs` must be aligned to 8 bytes.
@@ -174,7 +179,8 @@ impl Gpu {
         let spans =
             Vec::from_iter(mask.bidirectional_spans.iter().flat_map(|span| [span.start as u32, span.end as u32]));
         let spans = (!spans.is_empty()).then(|| self.upload_once(spans)).transpose()?;
-        Ok(Uploaded { problem, offsets: self.starts_of(segments)?, spans, queries, keys })
+        let selected = self.upload_selection(mask.selected.as_ref(), queries)?;
+        Ok(Uploaded { problem, offsets: self.starts_of(segments)?, spans, selected, queries, keys })
     }
 
     fn heads_in_bf16<'a, const N: usize>(&self, all: [View<'a>; N], width: usize) -> Result<Vec<Rows<'a>>> {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::launch::{Argument, Either, Launch, THREADS};
 use super::{Buffer, Error, Gpu, Result, View, ViewMut};
-use crate::{Carried, DeltaHeads, DeltaInputs, DeltaNet, Dtype, Segment};
+use crate::{Carried, Decay, DeltaHeads, DeltaInputs, DeltaNet, Dtype, Segment};
 
 // As in `delta_net.cu`.
 const LINE_LANES: usize = 8;
 const LONGEST_LINE: usize = 128;
-// As in `delta_chunk.cu`: the tokens in a chunk, and the floats in its `Scores`.
+// As in `delta_net.cuh` and `delta_chunk.cu`: the tokens in a chunk, and the floats in its `Scores`.
 const CHUNK: usize = 16;
 const SCORES_LEN: usize = 4 * CHUNK * CHUNK + 3 * CHUNK;
 /// Sequences that are no longer than this on average, as in a decode step, go token by token.
@@ -24,14 +24,19 @@ struct Uploaded {
     starts: Arc<Buffer<u32>>,
     sequences: usize,
     rows: usize,
+    is_chunked: bool,
+    /// Where each channel has a decay: the running sums of their logarithms.
+    channel_sums: Option<Buffer>,
 }
 
 impl Argument for Uploaded {
     fn encode(&self, words: &mut Vec<u64>) {
-        let DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps } = self.heads;
+        let DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps, decay } = self.heads;
         (self.starts.view(), self.sequences, self.rows).encode(words);
         ([key_heads, value_heads, key_dim, value_dim, taps], self.heads.query_length(), DeltaNet::EPSILON)
             .encode(words);
+        let lowest = if let Decay::ByChannel { lowest } = decay { lowest } else { 0.0 };
+        (lowest, self.channel_sums.as_ref().map(Buffer::view)).encode(words);
     }
 }
 
@@ -76,12 +81,12 @@ impl Uploaded {
 }
 
 /// The fields of `Gates` in `delta_net.cu`.
-fn gate_inputs(inputs: DeltaInputs<View>) -> [View; 4] {
-    [inputs.steps, inputs.strengths, inputs.log_rates, inputs.step_biases]
+fn gate_inputs(inputs: DeltaInputs<View>) -> impl Argument {
+    ([inputs.steps, inputs.strengths].map(Either), [inputs.log_rates, inputs.step_biases])
 }
 
 impl Gpu {
-    /// Writes `out`, [rows, value_heads * value_dim]. Only `out` and `qkv` may be stored in bf16.
+    /// Writes `out`, [rows, value_heads * value_dim]. It, and the inputs that vary by token, may be stored in bf16.
     pub fn delta_net(
         &self,
         problem: &DeltaNet,
@@ -99,7 +104,7 @@ impl Gpu {
         let slots = net.slots(&carried);
         let [prepared, gates] = self.prepare(&net, inputs, &carried)?;
         let out = Either(out.blank());
-        if self.is_chunked(&net, inputs) {
+        if net.is_chunked {
             let saved = ([prepared.view(), gates.view()], [None::<View>; 3]);
             let scores = self.chunk_scores(&net, &saved)?;
             self.launch(
@@ -127,10 +132,10 @@ impl Gpu {
     ) -> Result<()> {
         let net = self.upload_delta_net(problem, inputs)?;
         let heads = problem.heads;
-        let vectors = inputs.steps.len;
+        let vectors = inputs.strengths.len;
         let filters = inputs.filters;
         assert!([d_out.len, d_qkv.len] == [vectors * heads.value_dim, inputs.qkv.len]);
-        assert!([d_steps.len, d_strengths.len] == [vectors; 2]);
+        assert!([d_steps.len, d_strengths.len] == [inputs.steps.len, vectors]);
         // `d_out` is copied even if it is `f32`, since the scans need it aligned to 16 bytes.
         let mut aligned = self.allocate_in(Dtype::F32, d_out.len)?;
         self.add_scaled(d_out, 1.0, aligned.blank())?;
@@ -138,9 +143,8 @@ impl Gpu {
         let saved = [prepared.view(), gates.view(), aligned.view()];
         let mut w = self.allocate::<f32>(d_out.len)?;
         let mut du = self.allocate::<f32>(d_out.len)?;
-        let is_chunked = self.is_chunked(&net, inputs);
         let known = (saved, [None::<View>; 2]);
-        if is_chunked {
+        if net.is_chunked {
             let scores = self.chunk_scores(&net, &known)?;
             let launch = net.chunked_scan("delta_chunk_forward", 2);
             self.launch(launch, &[&net, &known, &scores.view(), &net.slots(&None), &true, &w.blank()])?;
@@ -156,7 +160,7 @@ impl Gpu {
 
         let saved = (saved, w.view(), du.view());
         let mut partials = self.allocate::<f32>(3 * vectors * heads.key_dim)?;
-        if is_chunked {
+        if net.is_chunked {
             let scores = self.chunk_scores(&net, &saved)?;
             for kernel in ["delta_chunk_backward_reads", "delta_chunk_backward_keys"] {
                 self.launch(net.chunked_scan(kernel, 3), &[&net, &saved, &scores.view(), &partials.blank()])?;
@@ -164,11 +168,11 @@ impl Gpu {
         } else {
             self.launch(net.scan("delta_backward_keys", heads.key_dim, 6), &[&net, &saved, &partials.blank()])?;
         }
-        let mut d_sums = self.allocate::<f32>(vectors)?;
+        let mut d_sums = self.allocate::<f32>(inputs.steps.len)?;
         let launch = Launch::warp_per_row("delta_backward_gates", vectors);
         self.launch(launch, &[&net, &saved, &partials.view(), &d_sums.blank(), &Either(d_strengths)])?;
         let launch =
-            Launch::new("delta_backward_steps", (net.sequences * heads.value_heads).div_ceil(THREADS), THREADS);
+            Launch::new("delta_backward_steps", (net.sequences * inputs.step_biases.len).div_ceil(THREADS), THREADS);
         self.launch(launch, &[&net, &gate_inputs(inputs), &d_sums.view(), &Either(d_steps)])?;
 
         let x = Either(inputs.qkv);
@@ -177,10 +181,6 @@ impl Gpu {
         self.launch(launch, &[&net, &x, &filters, &saved, &partials.view(), &d_sums.blank()])?;
         let launch = Launch::per_row("delta_backward_convolve", net.rows, heads.channels());
         self.launch(launch, &[&net, &filters, &d_sums.view(), &Either(d_qkv)])
-    }
-
-    fn is_chunked(&self, net: &Uploaded, inputs: DeltaInputs<View>) -> bool {
-        inputs.qkv.in_bf16 && net.rows > FEW_TOKENS * net.sequences && self.trusts("delta_chunk")
     }
 
     /// The `Scores` of every chunk and head. `saved` encodes as `Backward` in `delta_net.cuh`.
@@ -194,13 +194,13 @@ impl Gpu {
     /// Computes the queries, keys and values that the delta rule takes, and each token's decay and strength.
     fn prepare(&self, net: &Uploaded, inputs: DeltaInputs<View>, carried: &CarriedState) -> Result<[Buffer; 2]> {
         let x = Either(inputs.qkv);
-        let vectors = inputs.steps.len;
+        let vectors = inputs.strengths.len;
         let slots = net.slots(carried);
         let mut prepared = self.allocate(inputs.qkv.len)?;
         let mut gates = self.allocate(2 * vectors)?;
         self.launch(net.per_vector("delta_prepare"), &[net, &x, &inputs.filters, &slots, &prepared.blank()])?;
         let launch = Launch::per_value("delta_gates", vectors);
-        self.launch(launch, &[&gate_inputs(inputs), &net.heads.value_heads, &(vectors as u64), &gates.blank()])?;
+        self.launch(launch, &[net, &gate_inputs(inputs), &gates.blank()])?;
         Ok([prepared, gates])
     }
 
@@ -214,8 +214,21 @@ impl Gpu {
             )));
         }
         assert!([inputs.qkv.len, inputs.filters.len] == [rows, heads.taps].map(|count| count * heads.channels()));
-        assert!(gate_inputs(inputs).map(|view| view.len) == [rows, rows, 1, 1].map(|count| count * heads.value_heads));
+        let decays = heads.decays();
+        let gates = [inputs.steps, inputs.strengths, inputs.log_rates, inputs.step_biases];
+        assert!(gates.map(|view| view.len) == [rows * decays, rows, 1, decays].map(|count| count * heads.value_heads));
         let segments: Vec<_> = problem.lengths.iter().copied().map(Segment::whole).collect();
-        Ok(Uploaded { heads, starts: self.starts_of(&segments)?, sequences: segments.len(), rows })
+        let sequences = segments.len();
+        let is_chunked = inputs.qkv.in_bf16 && rows > FEW_TOKENS * sequences && self.trusts("delta_chunk");
+        let mut net =
+            Uploaded { heads, starts: self.starts_of(&segments)?, sequences, rows, is_chunked, channel_sums: None };
+        if heads.decay != Decay::ByHead {
+            let mut sums = self.allocate(inputs.steps.len)?;
+            let pieces = if is_chunked { rows / CHUNK + sequences } else { rows };
+            let launch = Launch::per_row("delta_channel_sums", pieces, inputs.step_biases.len);
+            self.launch(launch, &[&net, &gate_inputs(inputs), &is_chunked, &sums.blank()])?;
+            net.channel_sums = Some(sums);
+        }
+        Ok(net)
     }
 }

@@ -1,7 +1,8 @@
 //! The CUDA kernels. Each method of [`Gpu`] does on device memory what the [`crate::Cpu`] method of that name does.
 //!
-//! Calls queue work on one stream and return at once; only [`Gpu::download`] and the conservative path's grouped
-//! products wait for the GPU. No kernel uses atomics, so results repeat bit for bit. The kernels are in `device/`.
+//! Calls queue work on one stream and return at once; only [`Gpu::download`], [`Gpu::select_keys`] and the conservative
+//! path's grouped products wait for the GPU.
+//! No kernel uses atomics, so results repeat bit for bit. The kernels are in `device/`.
 //!
 //! Matmuls, LoRA and attention have a *fast* path, on tensor cores, and a *conservative* one, which takes any shape and
 //! replaces a fast kernel that [`Gpu::self_test`] has found wrong.
@@ -20,6 +21,7 @@ mod epilogue;
 mod error;
 mod fused;
 mod heads;
+mod indexer;
 mod launch;
 mod lora;
 pub(crate) mod matmul;
@@ -30,6 +32,7 @@ mod profile;
 mod routing;
 mod rows;
 mod staging;
+mod streams;
 mod training;
 mod view;
 mod weights;

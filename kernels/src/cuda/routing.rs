@@ -60,6 +60,8 @@ pub struct Router<'a> {
     /// [experts, width]
     pub matrix: View<'a>,
     pub top_k: usize,
+    /// [experts], for a router as in [`crate::Cpu::route_by_sigmoid`].
+    pub biases: Option<View<'a>>,
 }
 
 impl Router<'_> {
@@ -75,6 +77,8 @@ impl Argument for Router<'_> {
     fn encode(&self, words: &mut Vec<u64>) {
         let [tokens, _, experts] = self.shape();
         (self.norm, Either(self.x), self.matrix, [tokens, experts, self.top_k]).encode(words);
+        assert!(self.biases.is_none_or(|biases| biases.len == experts));
+        self.biases.encode(words);
     }
 
     fn traffic(&self) -> usize {
@@ -85,15 +89,25 @@ impl Argument for Router<'_> {
 impl Gpu {
     /// Writes the norm's output, each token's `top_k` experts with the largest logits in rising order, and the softmax
     /// over those logits. `choices` and `weights`: [tokens, top_k]. A tie goes to the lower expert.
-    pub fn route(&self, router: Router, normalized: ViewMut, choices: ViewMut<u32>, weights: ViewMut) -> Result<()> {
+    /// A router with biases also writes its `logits`, [tokens, experts].
+    pub fn route(
+        &self,
+        router: Router,
+        normalized: ViewMut,
+        logits: Option<ViewMut>,
+        choices: ViewMut<u32>,
+        weights: ViewMut,
+    ) -> Result<()> {
         let shape @ [tokens, _, experts] = router.shape();
         assert!(router.top_k <= experts && normalized.len == router.x.len);
         assert_eq!([choices.len, weights.len], [tokens * router.top_k; 2]);
-        let mut logits = self.allocate::<f32>(tokens * experts)?;
+        assert_eq!(logits.as_ref().map(|logits| logits.len), router.biases.map(|_| tokens * experts));
+        let logits = logits.map(|logits| Either(logits.blank()));
+        let mut ranked = self.allocate::<f32>(tokens * experts)?;
         let launch = Launch::warp_per_row("route_forward", tokens).product(shape);
         self.launch(
             launch,
-            &[&router, &Either(normalized.blank()), &logits.blank(), &choices.blank(), &weights.blank()],
+            &[&router, &Either(normalized.blank()), &logits, &ranked.blank(), &choices.blank(), &weights.blank()],
         )
     }
 
@@ -102,12 +116,14 @@ impl Gpu {
     pub fn route_backward(
         &self,
         router: Router,
+        logits: Option<View>,
         [choices, rows]: [View<u32>; 2],
         [weights, d_sorted, d_normalized]: [View; 3],
         dx: ViewMut,
         rounded: Option<ViewMut>,
     ) -> Result<()> {
         let [tokens, width, experts] = router.shape();
+        assert_eq!(logits.map(|logits| logits.len), router.biases.map(|_| tokens * experts));
         assert_eq!([choices.len, weights.len, rows.len, d_sorted.len], [tokens * router.top_k; 4]);
         assert!([d_normalized.len, dx.len] == [router.x.len; 2] && rounded.iter().all(|copy| copy.len == dx.len));
         let launch = Launch::per_row("route_backward", tokens, width).shared_per_row(4 * width.next_multiple_of(4));
@@ -116,6 +132,7 @@ impl Gpu {
             launch.flops(2 * choices.len * width),
             &[
                 &router,
+                &logits,
                 &(choices, experts),
                 &weights,
                 &(rows, rows.len),

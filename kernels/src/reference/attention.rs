@@ -1,5 +1,7 @@
 use super::softmax::softmax;
-use crate::{Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Dtype, Segment};
+use crate::{
+    Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Dtype, Segment, SelectedKeys,
+};
 
 /// One head of one query: its offset in `q`, the offsets in `k` of the keys that it sees, and its softmax over them.
 struct Query {
@@ -21,7 +23,9 @@ fn queries(problem: &Attention, inputs: AttentionInputs) -> Vec<Query> {
             for head in 0..heads {
                 let at = ((placed.first_query + query) * heads + head) * dim;
                 let key_at = |key| ((placed.first_key + key) * kv_heads + problem.kv_head(head)) * dim;
-                let keys: Vec<usize> = problem.visible(placed, query).map(key_at).collect();
+                let is_selected =
+                    |&key: &usize| problem.mask.selected.iter().all(|all| all.has(placed.first_query + query, key));
+                let keys: Vec<usize> = problem.visible(placed, query).filter(is_selected).map(key_at).collect();
                 let score = |&key: &usize| dot(&inputs.q[at..], &inputs.k[key..], dim) * f64::from(scale);
                 let (weights, logsumexp) = softmax(&keys.iter().map(score).collect::<Vec<_>>());
                 queries.push(Query { at, keys, weights, logsumexp });
@@ -67,15 +71,23 @@ pub fn attention_backward(
 }
 
 /// Runs [`attention`] for each query, on the rows of the cache that `spans` lists for that query.
-pub fn cached_attention(shape: AttentionHeads, spans: &[u32], inputs: AttentionInputs, out: &mut [f32]) {
+pub fn cached_attention(
+    shape: AttentionHeads,
+    spans: &[u32],
+    selected: Option<&SelectedKeys>,
+    inputs: AttentionInputs,
+    out: &mut [f32],
+) {
     let AttentionHeads { heads, kv_heads, head_dim, .. } = shape;
     let rows = inputs.q.chunks(heads * head_dim).zip(out.chunks_mut(heads * head_dim));
-    for ((q, out), span) in rows.zip(spans.chunks(2)) {
-        let first = span[0] as usize;
-        let keys = span[1] as usize;
+    for (query, ((q, out), span)) in rows.zip(spans.chunks(2)).enumerate() {
+        let keys = Vec::from_iter((0..span[1] as usize).filter(|&key| selected.is_none_or(|all| all.has(query, key))));
         let width = kv_heads * head_dim;
-        let [k, v] = [inputs.k, inputs.v].map(|cache| &cache[first * width..][..keys * width]);
-        let one = Attention { shape, mask: AttentionMask::default(), segments: vec![Segment { queries: 1, keys }] };
-        attention(&one, AttentionInputs { q, k, v }, Dtype::F32, out, &mut vec![0.0; heads]);
+        let [k, v] = [inputs.k, inputs.v].map(|cache| {
+            Vec::from_iter(keys.iter().flat_map(|key| &cache[(span[0] as usize + key) * width..][..width]).copied())
+        });
+        let segments = vec![Segment { queries: 1, keys: keys.len() }];
+        let one = Attention { shape, mask: AttentionMask::default(), segments };
+        attention(&one, AttentionInputs { q, k: &k, v: &v }, Dtype::F32, out, &mut vec![0.0; heads]);
     }
 }

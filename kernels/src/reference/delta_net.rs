@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::{Carried, DeltaHeads, DeltaInputs, DeltaNet};
+use crate::{Carried, Decay, DeltaHeads, DeltaInputs, DeltaNet};
 
 type Vector = Vec<f64>;
 
@@ -29,8 +29,9 @@ impl State {
         Self(vec![vec![0.0; heads.key_dim]; heads.value_dim])
     }
 
-    fn scaled(&self, by: f64) -> Self {
-        Self(self.0.iter().map(|row| scaled(row, by)).collect())
+    /// With one factor for all columns, or one for each.
+    fn scaled(&self, by: &[f64]) -> Self {
+        Self(self.0.iter().map(|row| row.iter().zip(by.iter().cycle()).map(|(x, by)| x * by).collect()).collect())
     }
 
     /// `self + value keyᵀ`
@@ -56,9 +57,9 @@ struct Step {
     q: Vector,
     k: Vector,
     w: Vector,
-    decay: f64,
+    decay: Vector,
     /// The derivative of `ln(decay)` with respect to the token's step.
-    decay_slope: f64,
+    decay_slope: Vector,
     strength: f64,
     decayed: State,
     after: State,
@@ -91,11 +92,20 @@ fn steps(
         let k = scaled(k, length(k).recip());
         let at = row * heads.value_heads + head;
         let rate = f64::from(inputs.log_rates[head]).exp();
-        let step = f64::from(inputs.steps[at]) + f64::from(inputs.step_biases[head]);
         let strength = sigmoid(inputs.strengths[at].into());
-        let decay = (-rate * step.exp().ln_1p()).exp();
-        let decay_slope = -rate * sigmoid(step);
-        let decayed = state.scaled(decay);
+        let decays = heads.decays();
+        let decay_and_slope = |i: usize| {
+            let step = f64::from(inputs.steps[at * decays + i]) + f64::from(inputs.step_biases[head * decays + i]);
+            match heads.decay {
+                Decay::ByHead => ((-rate * step.exp().ln_1p()).exp(), -rate * sigmoid(step)),
+                Decay::ByChannel { lowest } => {
+                    let log_decay = f64::from(lowest) * sigmoid(rate * step);
+                    (log_decay.exp(), log_decay * rate * sigmoid(-rate * step))
+                }
+            }
+        };
+        let (decay, decay_slope): (Vector, Vector) = (0..decays).map(decay_and_slope).unzip();
+        let decayed = state.scaled(&decay);
         let w = Vector::from_iter(v.iter().zip(decayed.times(&k)).map(|(v, recalled)| v - recalled));
         state = decayed.plus(&scaled(&w, strength), &k);
         Step { sums, activated, q, k, w, decay, decay_slope, strength, decayed, after: state.clone() }
@@ -161,9 +171,13 @@ pub fn delta_net_backward(
             let as_written = d_after.transposed_times(&scaled(&step.w, step.strength));
             let dk = as_written.iter().zip(step.decayed.transposed_times(&dw)).map(|(written, read)| written - read);
             let d_decayed = d_after.plus(&scaled(&dw, -1.0), &step.k);
-            d_steps[at] += (dot(&d_decayed.0.concat(), &step.decayed.0.concat()) * step.decay_slope) as f32;
+            let terms = Vector::from_iter(d_decayed.0.concat().iter().zip(step.decayed.0.concat()).map(|(a, b)| a * b));
+            for (i, slope) in step.decay_slope.iter().enumerate() {
+                let sum: f64 = terms[i..].iter().step_by(heads.decays()).sum();
+                d_steps[at * heads.decays() + i] += (sum * slope) as f32;
+            }
             d_strengths[at] += (dot(&du, &step.w) * step.strength * (1.0 - step.strength)) as f32;
-            d_state = d_decayed.scaled(step.decay);
+            d_state = d_decayed.scaled(&step.decay);
 
             let unnormalized = |x: &[f64], dy: Vector| -> Vector {
                 dy.iter()

@@ -47,16 +47,18 @@ pub(super) fn value(activation: Activation, x: f64) -> f64 {
         Activation::GeluTanh => x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
         Activation::Clamp { min, max } => x.max(min.into()).min(max.into()),
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
+        Activation::ClampedSilu(limit) => value(Activation::Silu, x.min(limit.into())),
     }
 }
 
 /// The derivative by a central difference, whose error in `f64` is far below the precision of `f32`.
 pub(super) fn slope(activation: Activation, x: f64) -> f64 {
     // A difference would straddle the kinks.
-    if let Activation::Clamp { .. } = activation {
-        return f64::from(value(activation, x) == x);
+    match activation {
+        Activation::Clamp { .. } => f64::from(value(activation, x) == x),
+        Activation::ClampedSilu(limit) => f64::from(x <= limit.into()) * slope(Activation::Silu, x),
+        _ => (value(activation, x + 1e-5) - value(activation, x - 1e-5)) / 2e-5,
     }
-    (value(activation, x + 1e-5) - value(activation, x - 1e-5)) / 2e-5
 }
 
 pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
@@ -79,7 +81,8 @@ pub fn weighted_glu(activation: Activation, gate_up: &[f32], weights: &[f32], ou
     let width = out.len() / weights.len();
     for (at, out) in out.iter_mut().enumerate() {
         let gate = at / width * 2 * width + at % width;
-        *out = value(activation, gate_up[gate].into()) as f32 * gate_up[gate + width] * weights[at / width];
+        let up = value(activation.of_up().unwrap_or(Activation::IDENTITY), gate_up[gate + width].into());
+        *out = value(activation, gate_up[gate].into()) as f32 * up as f32 * weights[at / width];
     }
 }
 
@@ -96,9 +99,10 @@ pub fn weighted_glu_backward(
         let row = at / width;
         let gate = at / width * 2 * width + at % width;
         let x = f64::from(gate_up[gate]);
-        let up = gate_up[gate + width];
+        let of_up = activation.of_up().unwrap_or(Activation::IDENTITY);
+        let [up, up_slope] = [value, slope].map(|function| function(of_up, gate_up[gate + width].into()) as f32);
         d_gate_up[gate] += dy * weights[row] * up * slope(activation, x) as f32;
-        d_gate_up[gate + width] += dy * weights[row] * value(activation, x) as f32;
+        d_gate_up[gate + width] += dy * weights[row] * value(activation, x) as f32 * up_slope;
         d_weights[row] += dy * up * value(activation, x) as f32;
     }
 }

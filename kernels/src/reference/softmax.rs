@@ -47,12 +47,32 @@ pub fn route(logits: &[f32], experts: usize, top_k: usize) -> (Vec<u32>, Vec<f32
     (choices, weights)
 }
 
-pub fn route_backward(choices: &[u32], weights: &[f32], d_weights: &[f32], top_k: usize, d_logits: &mut [f32]) {
+pub fn route_by_sigmoid(logits: &[f32], biases: &[f32], top_k: usize) -> (Vec<u32>, Vec<f32>) {
+    let scores = Vec::from_iter(logits.iter().map(|&logit| value(Activation::Sigmoid, logit.into())));
+    let biased = Vec::from_iter(scores.iter().zip(biases.iter().cycle()).map(|(&score, bias)| score as f32 + bias));
+    let (choices, _) = route(&biased, biases.len(), top_k);
+    let weights = choices.chunks(top_k).zip(scores.chunks(biases.len())).flat_map(|(chosen, scores)| {
+        let sum: f64 = chosen.iter().map(|&expert| scores[expert as usize]).sum();
+        chosen.iter().map(move |&expert| (scores[expert as usize] / sum) as f32)
+    });
+    (choices.clone(), weights.collect())
+}
+
+pub fn route_backward(
+    choices: &[u32],
+    weights: &[f32],
+    d_weights: &[f32],
+    top_k: usize,
+    logits: Option<&[f32]>,
+    d_logits: &mut [f32],
+) {
     let experts = d_logits.len() / (choices.len() / top_k).max(1);
     for (i, &choice) in choices.iter().enumerate() {
         let token = i / top_k;
         let jacobian = |j: usize| f64::from(weights[j]) * (f64::from(i == j) - f64::from(weights[i]));
         let sum: f64 = (token * top_k..(token + 1) * top_k).map(|j| f64::from(d_weights[j]) * jacobian(j)).sum();
-        d_logits[token * experts + choice as usize] += sum as f32;
+        let at = token * experts + choice as usize;
+        let log_slope = |logit: f64| slope(Activation::Sigmoid, logit) / value(Activation::Sigmoid, logit);
+        d_logits[at] += (sum * logits.map_or(1.0, |logits| log_slope(logits[at].into()))) as f32;
     }
 }

@@ -5,8 +5,8 @@ use super::samples::Sample;
 #[cfg(feature = "cuda")]
 use super::upload::OnGpu;
 use crate::{
-    Attention, AttentionHeads, AttentionInputs, AttentionMask, Carried, Cost, DeltaHeads, DeltaInputs, DeltaNet,
-    Segment,
+    Attention, AttentionHeads, AttentionInputs, AttentionMask, Carried, Cost, Decay, DeltaHeads, DeltaInputs, DeltaNet,
+    Segment, SelectedKeys,
 };
 
 /// `segments` has the number of queries and of keys in each sequence.
@@ -28,12 +28,47 @@ pub(super) fn sliding(heads: usize, kv_heads: usize, head_dim: usize, [queries, 
     let keys = 70 + window + 9;
     let Attention { shape, segments, .. } = packed(heads, kv_heads, head_dim, true, &[[queries; 2], [9, keys]]);
     let bidirectional_spans = vec![1..3, 5..window + 11, queries + keys - 12..queries + keys - 4];
-    let mask = AttentionMask { causal: true, window: Some(window), bidirectional_spans };
+    let mask = AttentionMask { causal: true, window: Some(window), bidirectional_spans, selected: None };
     Attention { shape: AttentionHeads { scale: 0.8 * shape.scale, ..shape }, mask, segments }
+}
+
+/// About half of the pools of three keys, at random. The first 70 keys of the last query are all hidden.
+fn random_selection(test: &mut impl KernelTest, own_positions: impl Iterator<Item = usize>) -> SelectedKeys {
+    let positions = Vec::from_iter(own_positions);
+    let words = (positions.iter().max().unwrap_or(&0) / 3 + 1).div_ceil(32);
+    let mut bits = Vec::from_iter((0..positions.len() * words).map(|_| test.random().bits()));
+    bits[(positions.len() - 1) * words] &= u32::MAX << 24;
+    for (query, position) in positions.into_iter().enumerate() {
+        bits[query * words + position / 3 / 32] |= 1 << (position / 3 % 32);
+    }
+    SelectedKeys { pool_size: 3, words, bits }
+}
+
+/// Causal attention to a random selection of keys.
+pub(super) fn sparse(test: &mut impl KernelTest, heads: usize, head_dim: usize, segments: &[[usize; 2]]) -> Attention {
+    let mut problem = packed(heads, heads, head_dim, true, segments);
+    let positions = segments.iter().flat_map(|&[queries, keys]| keys - queries..keys);
+    problem.mask.selected = Some(random_selection(test, positions));
+    problem
 }
 
 /// `spans` has each query's first key and its number of keys, in a cache of 280 rows.
 pub(super) fn cached_attention(test: &mut impl KernelTest, problem: AttentionHeads, spans: &[u32]) {
+    cached_attention_to(test, problem, spans, None);
+}
+
+/// [`cached_attention`] to a random selection of keys. Overlapping spans start alike.
+pub(super) fn sparse_cached_attention(test: &mut impl KernelTest, problem: AttentionHeads, spans: &[u32]) {
+    let selected = random_selection(test, spans.chunks(2).map(|span| span[1] as usize - 1));
+    cached_attention_to(test, problem, spans, Some(&selected));
+}
+
+fn cached_attention_to(
+    test: &mut impl KernelTest,
+    problem: AttentionHeads,
+    spans: &[u32],
+    selected: Option<&SelectedKeys>,
+) {
     let AttentionHeads { heads, kv_heads, head_dim, .. } = problem;
     let queries = spans.len() / 2;
     let spans = Sample::new(spans.to_vec());
@@ -44,8 +79,8 @@ pub(super) fn cached_attention(test: &mut impl KernelTest, problem: AttentionHea
         test,
         Case { cpu_tolerance: 2e-6, ..case },
         [q.len()],
-        |[out]| cached_attention(problem, &spans, AttentionInputs { q: &q, k: &k, v: &v }, out),
-        |gpu, [out]| gpu.cached_attention(problem, spans.on(gpu)?, [q.on(gpu)?, k.on(gpu)?, v.on(gpu)?], out)
+        |[out]| cached_attention(problem, &spans, selected, AttentionInputs { q: &q, k: &k, v: &v }, out),
+        |gpu, [out]| gpu.cached_attention(problem, spans.on(gpu)?, selected, [q.on(gpu)?, k.on(gpu)?, v.on(gpu)?], out)
     );
 }
 
@@ -62,7 +97,7 @@ impl DeltaSample {
         [key_dim, value_dim]: [usize; 2],
         lengths: &[usize],
     ) -> Self {
-        let heads = DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps: 4 };
+        let heads = DeltaHeads { key_heads, value_heads, key_dim, value_dim, taps: 4, decay: Decay::ByHead };
         let problem = DeltaNet { heads, lengths: lengths.to_vec() };
         let inputs = DeltaInputs {
             qkv: test.activations(problem.rows() * heads.channels(), 2.0),
@@ -81,6 +116,16 @@ impl DeltaSample {
         let mut sample = Self::new(test, [1, 2], dims, lengths);
         sample.inputs.log_rates = Sample::new(vec![-5.0, 1.0]);
         sample
+    }
+
+    /// With a decay for each channel, from those that remember across chunks to those at the lower bound.
+    pub(super) fn by_channel(mut self, test: &mut impl KernelTest) -> Self {
+        self.problem.heads.decay = Decay::ByChannel { lowest: Decay::LOWEST };
+        let DeltaHeads { value_heads, key_dim, .. } = self.problem.heads;
+        self.inputs.steps = test.activations(self.problem.rows() * value_heads * key_dim, 3.0);
+        self.inputs.step_biases = test.sample(value_heads * key_dim, 9.0);
+        self.inputs.log_rates = test.sample(value_heads, 0.5);
+        self
     }
 
     pub(super) fn on_host(&self) -> DeltaInputs<&[f32]> {

@@ -8,7 +8,8 @@ use super::upload::{OnGpu, added_to_total};
 use crate::cuda::{self, HeadsBackward, HeadsForward, Parameter};
 use crate::{Activation, AdamW, Clipping, Cost, Dropout, Dtype, Heads, Norm};
 
-pub(super) const ACTIVATIONS: [(Activation, &str); 6] = [
+pub(super) const ACTIVATIONS: [(Activation, &str); 7] = [
+    (Activation::ClampedSilu(1.5), "clamped_silu"),
     (Activation::Clamp { min: -1.5, max: 2.0 }, "clamp"),
     (Activation::Gelu, "gelu"),
     (Activation::GeluTanh, "gelu_tanh"),
@@ -36,7 +37,7 @@ pub(super) fn check_all(test: &mut impl KernelTest, count: usize, width: usize) 
         rows.activation(test, kind, name);
         rows.glu(test, kind, &up);
     }
-    for kind in [Activation::Silu, Activation::GeluTanh] {
+    for kind in [Activation::Silu, Activation::GeluTanh, Activation::ClampedSilu(1.5)] {
         rows.weighted_glu(test, kind);
     }
     // Up to 16 heads, which are normalized and rotated in part, then only rotated, in full, and then in sections.

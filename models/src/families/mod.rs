@@ -1,6 +1,7 @@
 //! The families, and the registry that finds one by its `model_type`.
 
 mod gemma4;
+mod glm5_next;
 mod qwen;
 mod smolvlm;
 
@@ -39,7 +40,7 @@ type Build = fn(&Config, &RefCell<Registry>) -> Result<Network>;
 const ATTENTION: &[&str] = &["q_proj", "k_proj", "v_proj", "o_proj"];
 
 /// By `model_type`.
-const FAMILIES: [(&str, Build); 8] = [
+const FAMILIES: [(&str, Build); 9] = [
     ("qwen2_5_vl", qwen::qwen2_5_vl::build),
     ("qwen3_vl", qwen::qwen3_vl::build_dense),
     ("qwen3_vl_moe", qwen::qwen3_vl::build_moe),
@@ -48,6 +49,7 @@ const FAMILIES: [(&str, Build); 8] = [
     ("idefics3", smolvlm::build),
     ("smolvlm", smolvlm::build),
     ("gemma4", gemma4::build),
+    ("glm5_next", glm5_next::build),
 ];
 
 pub(crate) fn is_known(model_type: &str) -> bool {

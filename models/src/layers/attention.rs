@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use vlft_ops::{
-    Activation, Attention, AttentionHeads, AttentionMask, HeadTransform, HeadTransforms, KvCache, Projected, Var,
+    Activation, Attention, AttentionHeads, AttentionMask, HeadTransform, HeadTransforms, KvCache, Projected,
+    SelectedKeys, Var,
 };
 
 use super::{Capacity, Context, Linear, Mixer, NewNorm, Norm, Rope};
@@ -51,6 +52,18 @@ impl Heads {
     /// `module` names the layer's entry in the KV cache.
     pub(crate) fn attend(
         &self,
+        context: &Context,
+        module: &str,
+        projected: Projected,
+        transforms: &HeadTransforms,
+    ) -> Result<Var> {
+        self.attend_to(None, context, module, projected, transforms)
+    }
+
+    /// [`Heads::attend`], only to the `selected` keys if there is a selection.
+    pub(crate) fn attend_to(
+        &self,
+        selected: Option<SelectedKeys>,
         Context { tape, sequences, cache }: &Context,
         module: &str,
         projected: Projected,
@@ -63,15 +76,15 @@ impl Heads {
             let kv_cache = cache.entry(module, new_cache)?;
             let q = tape.prepare_into_cache(&projected, transforms, &kv_cache, &cache.rows)?;
             let spans = spans.within(tape.engine(), window.unwrap_or(usize::MAX))?;
-            return tape.cached_attention(&q, &kv_cache, &spans, shape);
+            return tape.cached_attention(&q, &kv_cache, &spans, selected.as_ref(), shape);
         }
         let qkv = tape.prepare_heads(projected, transforms)?;
         if let Some(cache) = cache {
-            tape.append_to_cache(&qkv, head_dim, &*cache.entry(module, new_cache)?, &cache.rows)?;
+            tape.append_to_cache([&qkv[1], &qkv[2]], head_dim, &*cache.entry(module, new_cache)?, &cache.rows)?;
         }
         let sees_images_whole = self.window.is_some_and(|window| window.has_bidirectional_images);
         let bidirectional_spans = if sees_images_whole { sequences.tile_rows.clone() } else { Vec::new() };
-        let mask = AttentionMask { causal: sequences.causal, window, bidirectional_spans };
+        let mask = AttentionMask { causal: sequences.causal, window, bidirectional_spans, selected };
         tape.attention(qkv, Attention { shape, mask, segments: sequences.segments.clone() })
     }
 }
@@ -151,6 +164,7 @@ pub(crate) struct FusedAttention {
     heads: Heads,
     qkv: Linear,
     output: Linear,
+    head_norms: Option<[Norm; 2]>,
 }
 
 impl FusedAttention {
@@ -158,14 +172,21 @@ impl FusedAttention {
         let hidden_size = heads.shape.heads * heads.shape.head_dim;
         let qkv = Linear::new(&scope.at("qkv"), hidden_size, 3 * hidden_size, true);
         let output = Linear::new(&scope.at("proj"), hidden_size, hidden_size, true);
-        Self { name: scope.name.clone(), heads, qkv, output }
+        Self { name: scope.name.clone(), heads, qkv, output, head_norms: None }
+    }
+
+    /// With `q_norm` and `k_norm` on each head.
+    pub(crate) fn with_head_norms(self, scope: &Scope, eps: f32) -> Self {
+        let norm = |name| Norm::rms(&scope.at(name), self.heads.shape.head_dim, eps);
+        Self { head_norms: Some(["q_norm", "k_norm"].map(norm)), ..self }
     }
 }
 
 impl Mixer for FusedAttention {
     fn forward(&self, context: &Context, x: &Var, residual: &Var) -> Result<Var> {
         let qkv = Projected::Joined(self.qkv.forward(context.tape, x)?);
-        let attended = self.heads.attend(context, &self.name, qkv, &self.heads.transforms(context, [None; 2])?)?;
+        let norms = self.head_norms.as_ref().map_or([None; 2], |norms| norms.each_ref().map(Some));
+        let attended = self.heads.attend(context, &self.name, qkv, &self.heads.transforms(context, norms)?)?;
         self.output.add_to(context.tape, &attended, Some(residual))
     }
 }

@@ -54,7 +54,7 @@ pub(crate) struct Cache<'a> {
 
 /// For each row of a decode step, the cache rows of its sequence up to its own.
 pub(crate) struct DecodeSpans {
-    whole: Vec<Range<usize>>,
+    pub(crate) whole: Vec<Range<usize>>,
     /// By window. Layers with the same one share an upload.
     uploaded: RefCell<HashMap<usize, Spans>>,
 }

@@ -53,7 +53,7 @@ impl FeedForward for Experts {
     fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var> {
         // The shared expert's gate multiplies in `f32`.
         let norm = norm.loaded(self.shared.is_some())?;
-        let (normalized, routing) = tape.route(x, norm, self.router.loaded()?, self.top_k)?;
+        let (normalized, routing) = tape.route(x, norm, self.router.loaded()?, None, self.top_k)?;
         let down = ops::Linear { residual: Some(x), ..self.down.loaded()? };
         let routed = tape.experts(&normalized, routing, [self.gate_up.loaded()?, down], Activation::Silu)?;
         let Some((expert, logit)) = &self.shared else { return Ok(routed) };

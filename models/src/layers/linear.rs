@@ -39,6 +39,11 @@ impl Linear {
         Self { in_f32: true, ..Self::in_role(scope, &[inputs], 1, false, Role::Plain, true) }
     }
 
+    /// A matrix of an indexer, which no gradient reaches.
+    pub(crate) fn of_indexer(scope: &Scope, inputs: usize, outputs: usize, role: Role) -> Self {
+        Self::in_role(scope, &[inputs], outputs, false, role, true)
+    }
+
     fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role, is_router: bool) -> Self {
         let target = Target { name: scope.name.clone(), experts: None, outputs, input_shape: input_shape.to_vec() };
         Self {

@@ -6,11 +6,12 @@ use vlft_ops::{Activation, Tape, Var};
 use super::{FeedForward, Linear, Norm};
 use crate::registry::Scope;
 
-/// `down(silu(gate(x)) ∘ up(x))`
+/// `down(activation(gate(x)) ∘ up(x))`
 pub(crate) struct GatedMlp {
     gate: Linear,
     up: Linear,
     down: Linear,
+    activation: Activation,
 }
 
 impl GatedMlp {
@@ -19,21 +20,31 @@ impl GatedMlp {
             gate: Linear::new(&scope.at("gate_proj"), hidden_size, intermediate_size, bias),
             up: Linear::new(&scope.at("up_proj"), hidden_size, intermediate_size, bias),
             down: Linear::new(&scope.at("down_proj"), intermediate_size, hidden_size, bias),
+            activation: Activation::Silu,
         }
+    }
+
+    pub(crate) fn with_activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// `residual + self(x)`
+    pub(crate) fn forward(&self, tape: &Tape, x: Var, residual: Option<&Var>) -> Result<Var> {
+        let [gate, up] = Linear::together(tape, &x, [&self.gate, &self.up])?;
+        drop(x);
+        self.down.add_to(tape, &tape.glu(self.activation, gate, up)?, residual)
     }
 
     /// `residual + weights ∘ self(x)`, with a weight for each row.
     pub(crate) fn weighted(&self, tape: &Tape, x: &Var, weights: Var, residual: Option<&Var>) -> Result<Var> {
         let gate_up = tape.concat_columns(Linear::together(tape, x, [&self.gate, &self.up])?.each_ref())?;
-        self.down.add_to(tape, &tape.weighted_glu(Activation::Silu, gate_up, weights)?, residual)
+        self.down.add_to(tape, &tape.weighted_glu(self.activation, gate_up, weights)?, residual)
     }
 }
 
 impl FeedForward for GatedMlp {
     fn add_to(&self, tape: &Tape, x: &Var, norm: &Norm) -> Result<Var> {
-        let [gate, up] = Linear::together(tape, &norm.forward(tape, x)?, [&self.gate, &self.up])?;
-        let hidden = tape.glu(Activation::Silu, gate, up)?;
-        self.down.add_to(tape, &hidden, Some(x))
+        self.forward(tape, norm.forward(tape, x)?, Some(x))
     }
 }
 

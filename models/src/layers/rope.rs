@@ -26,6 +26,9 @@ fn frequencies(theta: f32, pairs: usize) -> Vec<f32> {
 }
 
 impl Rope {
+    /// For a decoder without a positional encoding.
+    pub(crate) const NONE: Self = Self { frequencies: Vec::new(), axes: None, sections: 1 };
+
     pub(crate) fn plain(config: &TextConfig) -> Self {
         let frequencies = frequencies(config.rope.rope_theta, config.rotary_pairs());
         Self { frequencies, axes: None, sections: 1 }

@@ -10,8 +10,8 @@ use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, WithDTy
 use rayon::prelude::*;
 use vlft_kernels as kernels;
 use vlft_kernels::{
-    Activation, Attention, AttentionGradients, AttentionHeads, AttentionInputs, Carried, Clipping, Cpu, DeltaInputs,
-    DeltaNet, Dtype, Matrix, Projection,
+    Activation, Attention, AttentionGradients, AttentionHeads, AttentionInputs, Carried, Clipping, Connections, Cpu,
+    DeltaInputs, DeltaNet, Dtype, Indexer, IndexerInputs, Matrix, Projection, SelectedKeys,
 };
 use vlft_weights::Frozen;
 
@@ -65,6 +65,10 @@ fn write<R>(tensor: &Tensor, kernel: impl FnOnce(&mut [f32]) -> R) -> Result<R> 
     let op = Once(Cell::new(Some(|all: &mut [f32]| kernel(&mut all[range(tensor)]))), Cell::new(None));
     tensor.host().inplace_op1(&op)?;
     op.1.take().context("a kernel's output is not f32")
+}
+
+fn write_both([first, second]: [&Accumulator; 2], kernel: impl FnOnce([&mut [f32]; 2])) -> Result<()> {
+    write(first, |first| write(second, |second| kernel([first, second])))?
 }
 
 fn with_grouping<R>(grouping: &Grouping, kernel: impl FnOnce(kernels::Grouping) -> R) -> R {
@@ -270,12 +274,13 @@ impl Backend for Cpu {
         &self,
         problem: AttentionHeads,
         spans: &Tensor,
+        selected: Option<&SelectedKeys>,
         qkv: [&Tensor; 3],
         out: &Accumulator,
     ) -> Result<()> {
         let [q, k, v] = qkv.map(read);
         let inputs = AttentionInputs { q: &q, k: &k, v: &v };
-        write(out, |out| Cpu::cached_attention(*self, problem, &read(spans), inputs, out))
+        write(out, |out| Cpu::cached_attention(*self, problem, &read(spans), selected, inputs, out))
     }
 
     fn delta_net(
@@ -325,6 +330,56 @@ impl Backend for Cpu {
         })
     }
 
+    fn select_keys(&self, problem: &Indexer, inputs: IndexerInputs<&Tensor>) -> Result<SelectedKeys> {
+        Ok(Cpu::select_keys(*self, problem, inputs.map(|tensor| read(tensor)).map(Deref::deref)))
+    }
+
+    fn read_streams(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        outputs: [&Accumulator; 2],
+    ) -> Result<()> {
+        let connections = connections.map(read);
+        let [x, products] = inputs.map(read);
+        write_both(outputs, |outputs| Cpu::read_streams(*self, connections.map(Deref::deref), &x, &products, outputs))
+    }
+
+    fn read_streams_backward(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        d_outputs: [&Tensor; 2],
+        gradients: [&Accumulator; 2],
+    ) -> Result<()> {
+        let connections = connections.map(read);
+        let [[x, products], [d_input, d_weights]] = [inputs, d_outputs].map(|pair| pair.map(read));
+        write_both(gradients, |gradients| {
+            Cpu::read_streams_backward(
+                *self,
+                connections.map(Deref::deref),
+                [&x, &products],
+                [&d_input, &d_weights],
+                gradients,
+            )
+        })
+    }
+
+    fn write_streams(&self, inputs: [&Tensor; 3], out: &Accumulator) -> Result<()> {
+        let [x, y, weights] = inputs.map(read);
+        write(out, |out| Cpu::write_streams(*self, [&x, &y, &weights], out))
+    }
+
+    fn write_streams_backward(&self, inputs: [&Tensor; 3], d_out: &Tensor, gradients: [&Accumulator; 3]) -> Result<()> {
+        let [x, y, weights] = inputs.map(read);
+        let [dx, dy, d_weights] = gradients;
+        write(dx, |dx| {
+            write_both([dy, d_weights], |[dy, d_weights]| {
+                Cpu::write_streams_backward(*self, [&x, &y, &weights], &read(d_out), [dx, dy, d_weights])
+            })
+        })?
+    }
+
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
         with_norm(norm, |norm| write(out, |out| Cpu::norm(*self, norm, &read(x), out)))
     }
@@ -361,7 +416,7 @@ impl Backend for Cpu {
     }
 
     fn route(&self, router: &Router, normalized: &Accumulator) -> Result<(Routes, Tensor)> {
-        let Router { ref norm, ref x, ref matrix, top_k } = *router;
+        let Router { ref norm, ref x, ref matrix, ref biases, top_k } = *router;
         let [count, experts] = [x, matrix].map(|matrix| matrix.dims()[0]);
         Backend::norm(self, norm, x, normalized)?;
         let logits = Backend::zeros(self, (count, experts).into())?;
@@ -373,7 +428,10 @@ impl Backend for Cpu {
             Dtype::F32,
             &logits,
         )?;
-        let (choices, weights) = Cpu::route(*self, &read(&logits), experts, top_k);
+        let (choices, weights) = match biases {
+            Some(biases) => self.route_by_sigmoid(&read(&logits), &read(biases), top_k),
+            None => Cpu::route(*self, &read(&logits), experts, top_k),
+        };
         // A counting sort, which keeps each expert's tokens in order.
         let mut offsets = vec![0u32; experts + 1];
         choices.iter().for_each(|&expert| offsets[expert as usize + 1] += 1);
@@ -395,6 +453,7 @@ impl Backend for Cpu {
             offsets: Tensor::on_host(offsets, experts + 1)?,
             tokens: Tensor::on_host(tokens, count * top_k)?,
             rows: Tensor::on_host(rows, count * top_k)?,
+            logits: biases.is_some().then_some(logits),
         };
         Ok((routes, Tensor::on_host(sorted_weights, (count * top_k, 1))?))
     }
@@ -406,13 +465,16 @@ impl Backend for Cpu {
         [dy, d_sorted]: [&Tensor; 2],
         dx: &Accumulator,
     ) -> Result<()> {
-        let Router { ref norm, ref x, ref matrix, top_k } = *router;
+        let Router { ref norm, ref x, ref matrix, top_k, .. } = *router;
         let d_sorted = read::<f32>(d_sorted);
         let d_weights = Vec::from_iter(read::<u32>(&routes.rows).iter().map(|&row| d_sorted[row as usize]));
         let choices = read(&routes.choices);
         let weights = read(&routes.weights);
         let d_logits = Backend::zeros(self, (x.dims()[0], matrix.dims()[0]).into())?;
-        write(&d_logits, |d_logits| Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, d_logits))?;
+        let logits = routes.logits.as_ref().map(read);
+        write(&d_logits, |d_logits| {
+            Cpu::route_backward(*self, &choices, &weights, &d_weights, top_k, logits.as_deref(), d_logits)
+        })?;
         multiply(*self, &d_logits, &[Matrix::dense(&read(matrix), x.width())], &Grouping::default(), Dtype::F32, dy)?;
         Backend::norm_backward(self, norm, x, dy, dx)
     }

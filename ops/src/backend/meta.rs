@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape};
-use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{
+    Activation, Attention, AttentionHeads, Carried, Connections, DeltaInputs, DeltaNet, Dtype, Indexer, IndexerInputs,
+    SelectedKeys,
+};
 use vlft_weights::Frozen;
 
 use super::{
@@ -45,9 +48,9 @@ impl Meta {
     }
 }
 
-/// The chunked delta rule keeps 67 floats for each token and head.
-fn chunk_scores_bytes(steps: &Tensor) -> usize {
-    4 * 67 * steps.elem_count()
+/// The chunked delta rule keeps 67 floats for each token and head, and one for each decay.
+fn chunk_scores_bytes(inputs: DeltaInputs<&Tensor>) -> usize {
+    4 * (67 * inputs.strengths.elem_count() + inputs.steps.elem_count())
 }
 
 /// Implements kernels that only write to tensors they are given.
@@ -157,6 +160,13 @@ impl Backend for Meta {
         Ok(())
     }
 
+    fn select_keys(&self, problem: &Indexer, inputs: IndexerInputs<&Tensor>) -> Result<SelectedKeys> {
+        self.usage.count_multiply_adds(inputs.q.elem_count() * problem.most_pools() / 2);
+        // The bits, and the scores of a thousand queries.
+        self.workspace(4 * (problem.queries() * problem.words() + problem.queries().min(1024) * problem.most_pools()));
+        Ok(problem.selection(Vec::new()))
+    }
+
     fn delta_net(
         &self,
         problem: &DeltaNet,
@@ -167,7 +177,7 @@ impl Backend for Meta {
         // Each value of a state is read twice and written once for every token.
         self.usage.count_multiply_adds(3 * out.elem_count() * problem.heads.key_dim);
         // On a GPU, the convolution's `f32` output and the chunks' scores.
-        self.workspace(if self.is_gpu { 4 * inputs.qkv.elem_count() + chunk_scores_bytes(inputs.steps) } else { 0 });
+        self.workspace(if self.is_gpu { 4 * inputs.qkv.elem_count() + chunk_scores_bytes(inputs) } else { 0 });
         Ok(())
     }
 
@@ -179,10 +189,11 @@ impl Backend for Meta {
         _: [&Accumulator; 3],
     ) -> Result<()> {
         // On a GPU, in `f32`: the convolution's output and its gradient, three matrices like the output, and three
-        // with a key's size for each value head. Also the chunks' scores.
-        let keys = inputs.steps.elem_count() * problem.heads.key_dim;
+        // with a key's size for each value head. Also the decays' gradient, and the chunks' scores.
+        let keys = inputs.strengths.elem_count() * problem.heads.key_dim;
         self.workspace(if self.is_gpu {
-            4 * (2 * inputs.qkv.elem_count() + 3 * (d_out.elem_count() + keys)) + chunk_scores_bytes(inputs.steps)
+            4 * (2 * inputs.qkv.elem_count() + 3 * (d_out.elem_count() + keys) + inputs.steps.elem_count())
+                + chunk_scores_bytes(inputs)
         } else {
             0
         });
@@ -207,7 +218,11 @@ impl Backend for Meta {
     }
 
     no_ops! {
-        cached_attention(AttentionHeads, &Tensor, [&Tensor; 3], &Accumulator);
+        read_streams(&Connections<Tensor>, [&Tensor; 2], [&Accumulator; 2]);
+        read_streams_backward(&Connections<Tensor>, [&Tensor; 2], [&Tensor; 2], [&Accumulator; 2]);
+        write_streams([&Tensor; 3], &Accumulator);
+        write_streams_backward([&Tensor; 3], &Tensor, [&Accumulator; 3]);
+        cached_attention(AttentionHeads, &Tensor, Option<&SelectedKeys>, [&Tensor; 3], &Accumulator);
         prepare_heads(&[HeadsForward]);
         prepare_heads_backward(&[HeadsBackward]);
         norm(&Norm, &Tensor, &Accumulator);

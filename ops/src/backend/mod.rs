@@ -14,7 +14,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape};
-use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{
+    Activation, Attention, AttentionHeads, Carried, Connections, DeltaInputs, DeltaNet, Dtype, Indexer, IndexerInputs,
+    SelectedKeys,
+};
 use vlft_weights::Frozen;
 
 use crate::{Profile, Tensor};
@@ -97,6 +100,7 @@ pub(crate) trait Backend: Send + Sync {
             offsets: self.empty((experts + 1).into(), DType::U32)?,
             tokens: self.empty((tokens * top_k).into(), DType::U32)?,
             rows: self.empty((tokens * top_k).into(), DType::U32)?,
+            logits: router.biases.as_ref().map(|_| self.empty((tokens, experts).into(), DType::F32)).transpose()?,
         };
         Ok((routes, self.empty((tokens * top_k, 1).into(), DType::F32)?))
     }
@@ -154,9 +158,11 @@ pub(crate) trait Backend: Send + Sync {
         &self,
         problem: AttentionHeads,
         spans: &Tensor,
+        selected: Option<&SelectedKeys>,
         qkv: [&Tensor; 3],
         out: &Accumulator,
     ) -> Result<()>;
+    fn select_keys(&self, problem: &Indexer, inputs: IndexerInputs<&Tensor>) -> Result<SelectedKeys>;
     fn delta_net(
         &self,
         problem: &DeltaNet,
@@ -174,6 +180,23 @@ pub(crate) trait Backend: Send + Sync {
     fn prepare_heads(&self, jobs: &[HeadsForward]) -> Result<()>;
     /// Jobs may have the same `dx`, if together they cover its columns.
     fn prepare_heads_backward(&self, jobs: &[HeadsBackward]) -> Result<()>;
+
+    /// `inputs` are the streams and their products.
+    fn read_streams(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        outputs: [&Accumulator; 2],
+    ) -> Result<()>;
+    fn read_streams_backward(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        d_outputs: [&Tensor; 2],
+        gradients: [&Accumulator; 2],
+    ) -> Result<()>;
+    fn write_streams(&self, inputs: [&Tensor; 3], out: &Accumulator) -> Result<()>;
+    fn write_streams_backward(&self, inputs: [&Tensor; 3], d_out: &Tensor, gradients: [&Accumulator; 3]) -> Result<()>;
 
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()>;
     fn add_norm(&self, norm: &Norm, x: &Tensor, residual: &Tensor, scale: f32, out: &Accumulator) -> Result<()>;

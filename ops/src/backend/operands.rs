@@ -70,6 +70,8 @@ pub(crate) struct Routes {
     pub(crate) tokens: Tensor,
     /// `u32` [tokens * top_k]: each choice's sorted row.
     pub(crate) rows: Tensor,
+    /// [tokens, experts], of a router with biases.
+    pub(crate) logits: Option<Tensor>,
 }
 
 /// Assigns a matmul's rows to experts. The default is a plain matmul with one matrix.
@@ -169,6 +171,8 @@ pub(crate) struct Router {
     pub(crate) x: Tensor,
     /// [experts, width]
     pub(crate) matrix: Tensor,
+    /// [experts], for a router that takes sigmoids.
+    pub(crate) biases: Option<Tensor>,
     pub(crate) top_k: usize,
 }
 

@@ -19,6 +19,7 @@ from goldens.files import write_json, write_json_lines
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ALL_SEVEN = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
 LINEAR_ATTENTION = ["in_proj_qkv", "in_proj_z", "out_proj"]
+LATENT_ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
 WITH_EXPERTS = ["q_proj", "v_proj", "experts"]
 VISION_THETA = 3.0
 
@@ -84,6 +85,15 @@ CASES = [
     Case("gemma4", "gemma4", ALL_SEVEN, ["k_proj.linear", "v_proj.linear"], rank=2),
     Case("gemma4-moe", "gemma4-moe", [*WITH_EXPERTS, "k_proj", "up_proj"]),
     Case("gemma4-all-experts-nf4", "gemma4-all-experts", [*WITH_EXPERTS, "k_proj"], quantize="nf4"),
+    Case("glm5-next", "glm5-next", [*ATTENTION, *LATENT_ATTENTION, "up_proj", "experts"], rank=2, logprobs=True),
+    Case("glm5-next-nf4", "glm5-next", ["k_proj", "kv_b_proj"], quantize="nf4", rank=2),
+    Case(
+        "glm5-all-experts",
+        "glm5-all-experts",
+        ["q_proj", "f_a_proj", "f_b_proj", "b_proj", "g_b_proj", "kv_b_proj", "down_proj", "experts"],
+        ["qkv", "merger.proj", "gate_proj"],
+        rank=2,
+    ),
     Case("all-experts-qwen3-vl", "all-experts-qwen3-vl", WITH_EXPERTS, logprobs=True),
     Case("all-experts-qwen3.5", "all-experts-qwen3.5", [*WITH_EXPERTS, "in_proj_qkv"]),
 ]

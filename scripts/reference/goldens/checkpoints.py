@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from goldens import gemma4
+from goldens import gemma4, glm5_next
 from goldens.files import write_json
 from goldens.models import Model
 from make_checkpoint import ShardWriter, random_tensor, to_fp8
@@ -18,6 +18,7 @@ Weights = dict[str, torch.Tensor]
 
 FP8_BLOCK = 32
 SHARD_BYTES = 100_000
+OWN_TENSORS = {"gemma4": gemma4.own_tensor, "glm5_next": glm5_next.own_tensor}
 
 
 def write_settings(model: Model, folder: Path) -> None:
@@ -39,7 +40,7 @@ def random_weights(model: Model, settings: Path) -> Weights:
         del shapes["lm_head.weight"]
     weights = {}
     for name, meta in shapes.items():
-        own = gemma4.own_tensor(name, meta.shape) if config.model_type == "gemma4" else None
+        own = OWN_TENSORS[config.model_type](name, meta.shape) if config.model_type in OWN_TENSORS else None
         weights[name] = (random_tensor(name, meta.shape, model.name) if own is None else own).to(model.dtype)
     return weights
 
@@ -107,6 +108,17 @@ def save_qwen3_5_fp8(weights: Weights, folder: Path) -> Weights:
     return decoded
 
 
+def save_glm_fp8(weights: Weights, folder: Path) -> Weights:
+    """As `save_fp8`, with the published names and a draft layer."""
+    stored = dict(weights)
+    decoded = {name: values.float() for name, values in weights.items()}
+    for name in filter(glm5_next.is_fp8, weights):
+        stored[name], stored[f"{name}_scale_inv"], decoded[name] = to_fp8(weights[name], FP8_BLOCK)
+    save_single_file(dict(part for item in stored.items() for part in glm5_next.as_published(*item)), folder)
+    declare_fp8(folder, {"modules_to_not_convert": ["lm_head"]})
+    return decoded
+
+
 def save_fp8(weights: Weights, folder: Path) -> Weights:
     """Store the decoder's projections as block FP8, and return the weights that the file stands for."""
     stored = {}
@@ -152,10 +164,12 @@ def write(model: Model, folder: Path, twin: Path) -> Path:
             save_qwen3_5_shard(weights, folder)
         case "qwen3.5-fp8":
             weights = save_qwen3_5_fp8(weights, folder)
+        case "glm-fp8":
+            weights = save_glm_fp8(weights, folder)
     save_single_file(weights, twin)
     if model.layout == "resaved":
         AutoModelForImageTextToText.from_pretrained(twin, dtype=model.dtype).save_pretrained(folder)
         AutoProcessor.from_pretrained(twin).save_pretrained(folder)
-    readable = twin if model.layout in ("experts-in-out", "fp8", "qwen3.5-fp8") else folder
+    readable = twin if model.layout in ("experts-in-out", "fp8", "qwen3.5-fp8", "glm-fp8") else folder
     check_loads_as(weights, readable)
     return readable

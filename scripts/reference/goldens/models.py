@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from tokenizers import Tokenizer
 
-from goldens import gemma4, templates, vocabulary
+from goldens import gemma4, glm5_next, templates, vocabulary
 
 QWEN = vocabulary.qwen_tokenizer()
 SMOLVLM = vocabulary.smolvlm_tokenizer()
@@ -31,13 +31,15 @@ QWEN_GENERATION = {"eos_token_id": [QWEN_STOP_IDS["eos_token_id"], QWEN_STOP_IDS
 GENERIC_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 QWEN_TOKENIZER = {**GENERIC_TOKENIZER, "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
+Layout = Literal["plain", "qwen2.5-shards", "experts-in-out", "fp8", "resaved", "qwen3.5", "qwen3.5-fp8", "glm-fp8"]
+
 
 @dataclass(frozen=True)
 class Model:
     name: str
     tokenizer: Tokenizer
     files: dict[str, dict | str]  # JSON or text, by file name
-    layout: Literal["plain", "qwen2.5-shards", "experts-in-out", "fp8", "resaved", "qwen3.5", "qwen3.5-fp8"] = "plain"
+    layout: Layout = "plain"
     dtype: torch.dtype = torch.bfloat16
 
 
@@ -253,8 +255,10 @@ MODELS = [
     Model("gemma4-e", gemma4.TOKENIZER, gemma4.small_files()),
     Model("gemma4", gemma4.TOKENIZER, gemma4.large_files(), "resaved"),
     Model("gemma4-moe", gemma4.TOKENIZER, gemma4.large_files(chosen_experts=2)),
+    Model("glm5-next", glm5_next.TOKENIZER, glm5_next.choosing_files(), "glm-fp8"),
     # Every token goes to every expert, so that rounding to bf16 cannot change the routing.
     Model("all-experts-qwen3-vl", QWEN, qwen3_moe_files(64, dense_layers=[], chosen=4), "fp8"),
     Model("all-experts-qwen3.5", QWEN, qwen3_5_moe_files(chosen=4), "qwen3.5-fp8"),
     Model("gemma4-all-experts", gemma4.TOKENIZER, gemma4.large_files(chosen_experts=4)),
+    Model("glm5-all-experts", glm5_next.TOKENIZER, glm5_next.smooth_files(), "resaved"),
 ]

@@ -81,3 +81,16 @@ GEMMA4 = r"""{{- bos_token -}}
 GEMMA4_WITH_EMPTY_THOUGHT = (
     GEMMA4 + r"{{- '<|channel>thought\n<channel|>' if add_generation_prompt and not enable_thinking else '' -}}"
 )
+
+# No token ends a turn, and an answer starts with its reasoning, which may be empty.
+GLM = r"""{{- '[gMASK]<sop>' -}}
+{%- for turn in messages -%}
+  {{- '<|' ~ turn.role ~ '|>' -}}
+  {%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content -%}
+  {{- '<think></think>' if turn.role == 'assistant' and '</think>' not in parts[0].text else '' -}}
+  {%- for part in parts -%}
+    {{- '<|begin_of_image|><|image|><|end_of_image|>' if part.type == 'image' else part.text -}}
+  {%- endfor -%}
+{%- endfor -%}
+{{- '<|assistant|><think>' if add_generation_prompt else '' -}}
+"""

@@ -14,6 +14,9 @@ SMOLVLM_SPECIAL += [f"<row_{row}_col_{column}>" for row in range(1, 7) for colum
 SMOLVLM_SPECIAL += ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
 GEMMA_SPECIAL = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"]
 GEMMA_SPECIAL += ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>"]
+GLM_SPECIAL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"]
+GLM_SPECIAL += [f"<|{end}_of_{kind}|>" for kind in ("image", "video") for end in ("begin", "end")]
+GLM_PLAIN = ["<think>", "</think>", "<|image|>", "<|video|>"]
 
 
 def byte_pair_tokenizer() -> Tokenizer:
@@ -64,4 +67,13 @@ def gemma_tokenizer() -> Tokenizer:
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(GEMMA_SPECIAL)
+    return tokenizer
+
+
+def glm_tokenizer() -> Tokenizer:
+    """As published, the image's placeholder is an added token that is not special."""
+    tokenizer = byte_pair_tokenizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(GLM_SPECIAL)
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in GLM_PLAIN])
     return tokenizer

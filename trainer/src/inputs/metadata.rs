@@ -44,6 +44,9 @@ pub(crate) struct AdapterMetadata {
     /// The budget of tokens that `max_pixels` stands for, where the model's own processor takes that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) max_soft_tokens: Option<u32>,
+    /// The same, where the model's processor takes the most tokens of an image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) tokens_per_image: Option<u32>,
     /// The most tokens that the images of one example take together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) max_image_tokens: Option<usize>,
@@ -142,7 +145,9 @@ impl AdapterMetadata {
     }
 
     pub(crate) fn image_size(&self) -> Option<ImageSize> {
-        let area = self.max_soft_tokens.map(ImageSize::SoftTokens).or(self.max_pixels.map(ImageSize::MaxPixels));
+        let tokens =
+            self.max_soft_tokens.map(ImageSize::SoftTokens).or(self.tokens_per_image.map(ImageSize::MostTokens));
+        let area = tokens.or(self.max_pixels.map(ImageSize::MaxPixels));
         area.or(self.longest_edge.map(ImageSize::LongestEdge))
     }
 

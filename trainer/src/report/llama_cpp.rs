@@ -47,7 +47,9 @@ pub(crate) fn route(
             server
                 .extend(["--image-max-tokens".into(), (u64::from(area) / token_side / token_side).max(1).to_string()]);
         }
-        Some(ImageSize::SoftTokens(tokens)) => server.extend(["--image-max-tokens".into(), tokens.to_string()]),
+        Some(ImageSize::SoftTokens(tokens) | ImageSize::MostTokens(tokens)) => {
+            server.extend(["--image-max-tokens".into(), tokens.to_string()])
+        }
         None => {}
     }
     commands.push(command(server));

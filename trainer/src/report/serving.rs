@@ -127,6 +127,7 @@ fn flags_for_adapter(folder: &str, lora_flags: Vec<String>, recorded: &AdapterMe
         ImageSize::MaxPixels(area) => ("--mm-processor-kwargs", json!({"max_pixels": area})),
         ImageSize::LongestEdge(side) => ("--mm-processor-kwargs", json!({"size": {"longest_edge": side}})),
         ImageSize::SoftTokens(tokens) => ("--mm-processor-kwargs", json!({"max_soft_tokens": tokens})),
+        ImageSize::MostTokens(tokens) => ("--mm-processor-kwargs", json!({"max_image_tokens": tokens})),
     });
     let thinking =
         recorded.thinking.map(|thinking| ("--default-chat-template-kwargs", json!({"enable_thinking": thinking})));

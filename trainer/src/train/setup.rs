@@ -187,6 +187,7 @@ fn adapter_metadata(state: &State, base: &Base, checkpoint: &Checkpoint, data: &
         max_pixels: data_settings.max_pixels,
         longest_edge: data_settings.longest_edge,
         max_soft_tokens: data.processor.soft_tokens(data.processor.image_size),
+        tokens_per_image: data.processor.most_tokens(data.processor.image_size),
         max_image_tokens: data_settings.max_image_tokens,
         own_image_sizes: state.own_image_sizes.clone(),
         trim_margins: data_settings.trim_margins,

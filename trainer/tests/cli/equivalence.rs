@@ -4,7 +4,7 @@ use crate::harness::{Job, assert_agrees};
 
 fn same(first: &[&str], second: &[&str]) {
     let qwen = ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "qwen3.5-moe"];
-    for case in qwen.into_iter().chain(["smolvlm", "gemma4-e", "gemma4-moe"]) {
+    for case in qwen.into_iter().chain(["smolvlm", "gemma4-e", "gemma4-moe", "glm5-next"]) {
         let [first, second] =
             [first, second].map(|settings| Job::case(case).set(&["lora.dropout=0.2"]).set(settings).trained());
         assert_agrees(&second, case, &first.events("step"), &first.adapter());
@@ -49,6 +49,7 @@ fn streamed_experts_change_no_bit() {
         ("qwen3-vl-moe", "model.quantize=nf4"),
         ("qwen3.5-moe", "train.packing=false"),
         ("gemma4-moe", "train.recompute=true"),
+        ("glm5-next", "model.quantize=nf4"),
     ] {
         let [streamed, resident] = ["model.stream_experts=true", "model.stream_experts=false"].map(|streaming| {
             Job::case(case).set(&[setting, streaming, "data.validation_split=0.25", "train.generate=true"]).trained()

@@ -25,7 +25,7 @@ fn greedy_tokens_equal_those_of_transformers() {
 
 #[test]
 fn log_probabilities_equal_those_of_transformers() {
-    for case in ["all-experts-qwen3-vl", "gemma4-e"] {
+    for case in ["all-experts-qwen3-vl", "gemma4-e", "glm5-next"] {
         let theirs: Vec<f64> = read_json(&golden("cases").join(case).join("logprobs.json")).unwrap();
         let ours = Job::with_adapter(case).json("generate --adapter init data/0.png")["logprobs"].take();
         let ours: Vec<f64> = serde_json::from_value(ours).unwrap();
@@ -36,7 +36,7 @@ fn log_probabilities_equal_those_of_transformers() {
 
 #[test]
 fn an_answer_does_not_depend_on_its_batch() {
-    for case in ["qwen3-vl-moe", "qwen3.5", "gemma4-e"] {
+    for case in ["qwen3-vl-moe", "qwen3.5", "gemma4-e", "glm5-next"] {
         assert_eq!(
             tokens(&Job::with_adapter(case), " --set generate.batch_size=3 --set train.packing=false"),
             expected(case)
@@ -143,7 +143,7 @@ fn a_slot_that_is_used_again_gives_the_answer_of_a_new_one() {
 
 #[test]
 fn a_draft_saves_passes_and_changes_no_token() {
-    for case in ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "smolvlm", "gemma4-e"] {
+    for case in ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "smolvlm", "gemma4-e", "glm5-next"] {
         let job = Job::with_adapter(case);
         let right: Vec<u32> = serde_json::from_value(expected(case)[0].take()).unwrap();
         let answer = |drafts: &[Vec<u32>], options: &str| {

@@ -16,6 +16,7 @@ mod feature_cache;
 mod formats;
 mod gemma4;
 mod generate;
+mod glm5_next;
 mod goldens;
 mod harness;
 mod held_out;

@@ -25,7 +25,7 @@ fn answering(answer: &Value) -> Job {
 
 #[test]
 fn the_answers_are_those_that_eval_scores() {
-    for case in ["qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "smolvlm", "gemma4-e"] {
+    for case in ["qwen3-vl-moe", "qwen3-vl-thinking", "qwen3.5", "smolvlm", "gemma4-e", "glm5-next"] {
         let job = Job::with_adapter(case);
         job.succeeds("eval --adapter init --data data/train.jsonl --generate");
         job.succeeds(

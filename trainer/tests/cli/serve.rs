@@ -71,7 +71,7 @@ fn chat(content: Value, mut others: Value) -> Value {
 
 #[test]
 fn sixteen_clients_get_the_answers_of_predict_from_both_models() {
-    for case in ["qwen3.5-moe", "smolvlm", "gemma4-moe"] {
+    for case in ["qwen3.5-moe", "smolvlm", "gemma4-moe", "glm5-next"] {
         let job = Job::with_adapter(case).set(&["generate.batch_size=5"]);
         let expected = ["--adapter init", "--base"].map(|source| {
             job.succeeds(&format!("predict data --out a.jsonl {source}"));

@@ -20,7 +20,7 @@ fn answers(job: &Job, adapter: &str) -> (Vec<Value>, String) {
 
 #[test]
 fn greedy_tokens_in_f32_equal_those_of_transformers() {
-    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe-fp8", "qwen3.5", "smolvlm", "gemma4-e"] {
+    for case in ["qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe-fp8", "qwen3.5", "smolvlm", "gemma4-e", "glm5-next"] {
         let job = Job::case(case);
         let folder = golden("cases").join(case);
         let job = job.set(&["model.device=cuda", "generate.max_new_tokens=24"]);

@@ -65,22 +65,40 @@ cases! {
     smolvlm_nf4: SMOL in Nf4,
 }
 
-/// The goldens themselves, whose small heads the fused kernels pad. The kernels' own tests have heads of 512.
+fn golden_on_the_gpu(case: &str) -> Job {
+    Job::case(case).set(&["model.device=cuda"])
+}
+
+fn golden_steps(case: &str) -> Vec<serde_json::Value> {
+    harness::events(&harness::golden("cases").join(case).join("metrics.jsonl"), "step")
+}
+
+fn golden_agrees_in_f32(case: &str) {
+    let adapter = harness::golden("cases").join(case).join("adapter.safetensors");
+    let adapter = vlft_weights::TensorFile::read(&adapter).unwrap();
+    harness::assert_agrees(&golden_on_the_gpu(case).trained(), case, &golden_steps(case), &adapter);
+}
+
+/// The fused kernels pad the goldens' small heads. The kernels' own tests have the published sizes.
+fn golden_agrees_in_both_types(case: &str) {
+    golden_agrees_in_f32(case);
+    let rounded = golden_on_the_gpu(case).set(&["model.dtype=bf16"]).set(&bf16::KEEPING_GRADIENTS);
+    assert!(!Trace::of_training(&rounded, &[]).kernels().iter().any(|name| name.starts_with("plain_attention")));
+    harness::assert_steps_agree(&rounded, &golden_steps(case), &BF16);
+    let exact = Job::case(case).set(&["model.device=cpu"]).set(&bf16::KEEPING_GRADIENTS).trained();
+    assert_eq!(bf16::gradient_fault(&rounded, &exact, case), None);
+}
+
 #[test]
 fn gemma_4_agrees_with_peft_in_both_types() {
-    for case in ["gemma4-e", "gemma4", "gemma4-all-experts-nf4"] {
-        let job = |settings: &[&str]| Job::case(case).set(&["model.device=cuda"]).set(settings);
-        let folder = harness::golden("cases").join(case);
-        let steps = harness::events(&folder.join("metrics.jsonl"), "step");
-        let adapter = vlft_weights::TensorFile::read(&folder.join("adapter.safetensors")).unwrap();
-        harness::assert_agrees(&job(&[]).trained(), case, &steps, &adapter);
+    ["gemma4-e", "gemma4", "gemma4-all-experts-nf4"].into_iter().for_each(golden_agrees_in_both_types);
+}
 
-        let rounded = job(&["model.dtype=bf16"]).set(&bf16::KEEPING_GRADIENTS);
-        assert!(!Trace::of_training(&rounded, &[]).kernels().iter().any(|name| name.starts_with("plain_attention")));
-        harness::assert_steps_agree(&rounded, &steps, &BF16);
-        let exact = job(&["model.device=cpu"]).set(&bf16::KEEPING_GRADIENTS).trained();
-        assert_eq!(bf16::gradient_fault(&rounded, &exact, case), None);
-    }
+/// In bf16, rounding would change the choices of the first two.
+#[test]
+fn glm_agrees_with_peft() {
+    ["glm5-next", "glm5-next-nf4"].into_iter().for_each(golden_agrees_in_f32);
+    golden_agrees_in_both_types("glm5-all-experts");
 }
 
 #[test]

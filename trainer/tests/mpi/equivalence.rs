@@ -49,6 +49,11 @@ fn layers_of_two_kinds() {
 }
 
 #[test]
+fn residual_streams_and_an_indexer() {
+    agrees_on("glm5-next", &[2]);
+}
+
+#[test]
 fn shared_keys_and_per_layer_inputs() {
     agrees_on("gemma4-e", &[2]);
 }

@@ -162,8 +162,8 @@ fn check_shapes(spec: &TensorSpec, parts: &Parts, transposed: bool) -> Result<()
     for pair in parts.windows(2) {
         let (first, one) = &pair[0];
         let (second, other) = &pair[1];
-        let is_alike =
-            (first.expert.is_some(), first.half.is_some()) == (second.expert.is_some(), second.half.is_some());
+        let kind = |place: &Place| [place.expert, place.half, place.third].map(|part| part.is_some());
+        let is_alike = kind(first) == kind(second);
         ensure!(is_alike && first != second, "one tensor is stored as both {} and {}", one.name, other.name);
     }
     let mut shape = spec.shape.clone();
@@ -187,6 +187,10 @@ fn check_shapes(spec: &TensorSpec, parts: &Parts, transposed: bool) -> Result<()
         } else if transposed && first.is_whole() {
             shape.swap(1, 2);
         }
+    }
+    if first.third.is_some() {
+        ensure!(parts.len() == 3, "{} lacks one of q_conv1d, k_conv1d and v_conv1d, beside {}", spec.name, one.name);
+        shape[0] /= 3;
     }
     for (_, part) in parts {
         // bitsandbytes keeps the shape in a tensor's bytes, so before the download only the element count is known.

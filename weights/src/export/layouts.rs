@@ -16,6 +16,8 @@ pub struct ModelLayout {
     pub(super) vllm_ignores_old_prefix: bool,
     /// vLLM's `packed_modules_mapping` has no entry for the vision tower's `qkv`, so it ignores an adapter there.
     pub(super) vllm_ignores_vision_qkv: bool,
+    /// vLLM takes PEFT's stacks of experts only with a flag, and with a field in each request that loads them.
+    pub(super) vllm_refuses_expert_stacks: bool,
     /// The `--reasoning-parser` of vLLM for a model that thinks.
     pub reasoning_parser: &'static str,
     /// llama.cpp's name for the decoder.
@@ -51,6 +53,12 @@ impl ModelLayout {
                 ..usual
             },
             "gemma4" => Self { needs_stacked_experts: true, reasoning_parser: "gemma4", ..usual },
+            "glm5_next" => Self {
+                has_unstacked_fp8_experts: true,
+                vllm_refuses_expert_stacks: true,
+                reasoning_parser: "glm45",
+                ..usual
+            },
             _ => usual,
         }
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::ModelLayout;
 use crate::adapter::stored::{AdapterLayout, Lora, Update};
 use crate::display::first_few;
-use crate::names::{self, DOWN, GATE_UP};
+use crate::names::{self, DOWN, FORGET_GATE, GATE_UP};
 
 /// The values that `--max-lora-rank` takes, from its default up to the one below `HIGHEST_RANK`.
 const RANKS: [usize; 6] = [16, 32, 64, 128, 256, 320];
@@ -59,8 +59,14 @@ pub fn vllm_fit(adapter: &Lora, config: &Value) -> VllmFit {
             || (layout.vllm_ignores_old_prefix && name.starts_with("model.layers."))
     };
     let is_unmapped = |update: &Update| layout.vllm_ignores_vision_qkv && update.target.name.ends_with(".attn.qkv");
+    let is_refused_stack = |update: &Update| layout.vllm_refuses_expert_stacks && update.target.experts.is_some();
     type Applies<'a> = &'a dyn Fn(&Update) -> bool;
-    let rules: [(&str, Applies); 7] = [
+    let rules: [(&str, Applies); 9] = [
+        ("has no name for the matrices in forget_gate", &|update| update.target.name.contains(FORGET_GATE)),
+        (
+            "takes this architecture's experts only with --enable-mixed-moe-lora-format and is_3d_lora_weight",
+            &is_refused_stack,
+        ),
         ("ignores an adapter on the vision tower's qkv in this architecture", &is_unmapped),
         ("ignores an adapter on a convolution", &Update::is_convolution),
         ("ignores keys with another prefix than the model's", &is_misnamed),

@@ -33,9 +33,13 @@ struct Stack<'a> {
 /// alternate in the result. `layout` must hold all their values exactly.
 pub(crate) fn assemble(parts: &[LogicalWeight], shape: [usize; 3], layout: Layout) -> Result<Frozen> {
     let [count, rows, cols] = parts[0].stack();
-    let bands =
-        (0..count).flat_map(|at| parts.iter().map(move |weight| Band { weight, rows: at * rows..(at + 1) * rows }));
-    let stack = Stack { bands: bands.collect(), rows, cols };
+    let band = |weight, at: usize| Band { weight, rows: at * rows..(at + 1) * rows };
+    let bands = match shape[0] {
+        // A convolution's three dimensions look like a stack's, but its parts follow one another whole.
+        1 => parts.iter().flat_map(|weight| (0..count).map(move |at| band(weight, at))).collect(),
+        _ => (0..count).flat_map(|at| parts.iter().map(move |weight| band(weight, at))).collect(),
+    };
+    let stack = Stack { bands, rows, cols };
     let is_plain = parts.iter().all(|part| matches!(part.encoding, Encoding::Plain) && part.format.layout == layout);
     let as_stored = |size: usize| match parts {
         [whole] => Ok(whole.tensors[0].bytes.aligned(size)),

@@ -9,18 +9,21 @@
 //! S ← exp(γ[last]) S + Uᵀ (exp(γ[last] - γ) ∘ K)
 //! ```
 //!
-//! Queries and keys both *read* the state in the same way, so they are stacked: `X = [Q; K]`.
+//! Queries and keys both *read* the state in the same way, so they are stacked: `X = [Q; K]`. With a decay
+//! for each channel, `D` moves inside the sums of `Q Kᵀ` and `K Kᵀ`.
 
-use super::small::{Small, add_products, add_scaled, scale};
+use super::decays::Decays;
+use super::small::Small;
 use crate::Cpu;
-use crate::cpu::math::{dot, exp, sum};
+use crate::cpu::math::{add_products, add_scaled, dot, scale, sum};
 
 /// A chunk's inputs in one head, or their gradients.
 pub(super) struct Tokens {
     pub(super) q: Small,
     pub(super) k: Small,
     pub(super) v: Small,
-    pub(super) log_decays: Vec<f32>,
+    /// [tokens, decays]
+    pub(super) log_decays: Small,
     pub(super) strengths: Vec<f32>,
 }
 
@@ -28,11 +31,7 @@ pub(super) struct Chunk<'a> {
     cpu: Cpu,
     tokens: &'a Tokens,
     len: usize,
-    /// `exp(γ)` and `exp(γ[last] - γ)`.
-    from_start: Vec<f32>,
-    to_end: Vec<f32>,
-    /// `[D; D]`, masked to `j ≤ i` for the queries and to `j < i` for the keys.
-    decays: Small,
+    decays: Decays,
     /// `X`
     readers: Small,
     /// `exp(γ) ∘ X`
@@ -43,32 +42,14 @@ pub(super) struct Chunk<'a> {
     u: Small,
 }
 
-/// `e^exponent`. A result below e^-30 becomes zero, which changes no sum and avoids subnormal products.
-#[inline(always)]
-fn decay_factor(exponent: f64) -> f32 {
-    if exponent < -30.0 { 0.0 } else { exp(exponent as f32) }
-}
-
 impl<'a> Chunk<'a> {
     #[inline(always)]
     pub(super) fn new(cpu: Cpu, tokens: &'a Tokens, state: &Small) -> Self {
-        // γ is summed in `f64`, since it may reach thousands and only its differences count.
         let len = tokens.strengths.len();
-        let mut sums = Vec::from_iter(tokens.log_decays.iter().map(|&decay| f64::from(decay)));
-        (1..len).for_each(|i| sums[i] += sums[i - 1]);
-        let mut decays = Small::zeros(2 * len, len);
-        let mut from_start = vec![0.0; len];
-        for i in 0..len {
-            for (out, earlier) in decays[i].iter_mut().zip(&sums[..=i]) {
-                *out = decay_factor(sums[i] - earlier);
-            }
-            decays.values.copy_within(i * len..i * len + i, (len + i) * len);
-            from_start[i] = decay_factor(sums[i]);
-        }
+        let decays = Decays::new(&tokens.log_decays);
         let readers = tokens.q.above(&tokens.k);
-        let to_end = decays[len - 1].to_vec();
-        let scores = Small::product(cpu, readers.all(), tokens.k.all().t()).times(&decays);
-        let decayed_readers = readers.clone().scaled(&from_start);
+        let scores = decays.scores(cpu, &readers, &tokens.k);
+        let decayed_readers = readers.clone().times(&decays.from_start);
 
         let recalled = Small::product(cpu, decayed_readers.part(len..2 * len), state.all().t());
         let mut w = tokens.v.clone();
@@ -80,7 +61,7 @@ impl<'a> Chunk<'a> {
             }
             add_scaled(&mut u[i], tokens.strengths[i], &w[i]);
         }
-        Self { cpu, tokens, len, from_start, to_end, decays, readers, decayed_readers, scores, w, u }
+        Self { cpu, tokens, len, decays, readers, decayed_readers, scores, w, u }
     }
 
     pub(super) fn output(&self, state: &Small) -> Small {
@@ -92,8 +73,8 @@ impl<'a> Chunk<'a> {
     /// Updates `state` from the chunk's start to its end.
     #[inline(always)]
     pub(super) fn advance(&self, state: &mut Small) {
-        scale(&mut state.values, self.from_start[self.len - 1]);
-        state.add_product(self.cpu, self.u.all().t(), self.tokens.k.clone().scaled(&self.to_end).all());
+        self.decays.apply(state);
+        state.add_product(self.cpu, self.u.all().t(), self.tokens.k.clone().times(&self.decays.to_end).all());
     }
 
     /// Updates `d_state` from the chunk's end to its start. `Y = [d_out; -dW]` is the gradient of what `X` reads.
@@ -103,7 +84,7 @@ impl<'a> Chunk<'a> {
         let len = self.len;
         let Tokens { k, strengths, .. } = self.tokens;
         let mut du = Small::product(cpu, self.scores.part(0..len).t(), d_out.all());
-        du.add_product(cpu, k.clone().scaled(&self.to_end).all(), d_state.all().t());
+        du.add_product(cpu, k.clone().times(&self.decays.to_end).all(), d_state.all().t());
         let mut dw = Small::zeros(len, du.cols);
         let mut d_strengths = vec![0.0; len];
         for i in (0..len).rev() {
@@ -114,32 +95,61 @@ impl<'a> Chunk<'a> {
             d_strengths[i] = dot(&du[i], &self.w[i]);
         }
 
-        let y = d_out.above(&dw.clone().scaled(&[-1.0]));
+        let mut y = d_out.above(&dw);
+        scale(&mut y.values[dw.values.len()..], -1.0);
         let d_scores = Small::product(cpu, y.all(), self.u.all().t());
-        let mut d_readers = Small::product(cpu, y.all(), state.all()).scaled(&self.from_start);
-        let mut d_writers = Small::product(cpu, self.u.all(), d_state.all()).scaled(&self.to_end);
-        scale(&mut d_state.values, self.from_start[len - 1]);
-        let start_to_end = dot(&state.values, &d_state.values);
-        let log_decays = self.log_decay_gradients(&d_scores, &d_readers, &d_writers, start_to_end);
+        let mut d_readers = Small::product(cpu, y.all(), state.all()).times(&self.decays.from_start);
+        let mut d_writers = Small::product(cpu, self.u.all(), d_state.all()).times(&self.decays.to_end);
+        self.decays.apply(d_state);
+        let [as_readers, as_writers] = self.decays.scores_backward(cpu, &self.readers, k, d_scores.clone());
+        let log_decays = match self.tokens.log_decays.cols {
+            1 => self.head_decay_gradients(&d_scores, &d_readers, &d_writers, dot(&state.values, &d_state.values)),
+            _ => self.channel_decay_gradients([state, d_state], [&d_readers, &d_writers], [&as_readers, &as_writers]),
+        };
 
-        let d_products = d_scores.times(&self.decays);
-        d_readers.add_product(cpu, d_products.all(), k.all());
-        d_writers.add_product(cpu, d_products.all().t(), self.readers.all());
+        add_scaled(&mut d_readers.values, 1.0, &as_readers.values);
+        add_scaled(&mut d_writers.values, 1.0, &as_writers.values);
         d_state.add_product(cpu, y.all().t(), self.decayed_readers.all());
         add_scaled(&mut d_writers.values, 1.0, &d_readers.values.split_off(len * k.cols));
         Tokens { q: d_readers, k: d_writers, v: dw, log_decays, strengths: d_strengths }
     }
 
+    /// The paths of [`Chunk::head_decay_gradients`], for each channel. Those between tokens that cross token `i` are
+    /// the ones that are read at or after `i`, less the ones that are also written there.
+    #[inline(always)]
+    fn channel_decay_gradients(
+        &self,
+        [state, d_state]: [&Small; 2],
+        [d_readers, d_writers]: [&Small; 2],
+        [as_readers, as_writers]: [&Small; 2],
+    ) -> Small {
+        let k = &self.tokens.k;
+        let mut out = Small::zeros(self.len, k.cols);
+        let mut to_end = vec![0.0; k.cols];
+        for line in 0..state.rows() {
+            add_products(&mut to_end, &state[line], &d_state[line]);
+        }
+        for i in 0..self.len {
+            out[i].copy_from_slice(&to_end);
+            add_products(&mut to_end, &k[i], &d_writers[i]);
+        }
+        let [mut read, mut written] = [(); 2].map(|()| vec![0.0; k.cols]);
+        for i in (0..self.len).rev() {
+            for reader in [i, self.len + i] {
+                add_products(&mut read, &self.readers[reader], &d_readers[reader]);
+                add_products(&mut read, &self.readers[reader], &as_readers[reader]);
+            }
+            add_products(&mut written, &k[i], &as_writers[i]);
+            add_scaled(&mut out[i], 1.0, &read);
+            add_scaled(&mut out[i], -1.0, &written);
+        }
+        out
+    }
+
     /// Token `i`'s decay scales every path from a write before `i` to a read at or after `i`. The initial state is
     /// a write, whose paths `d_readers` holds, and the final state as a read, whose paths `d_writers` holds.
     #[inline(always)]
-    fn log_decay_gradients(
-        &self,
-        d_scores: &Small,
-        d_readers: &Small,
-        d_writers: &Small,
-        start_to_end: f32,
-    ) -> Vec<f32> {
+    fn head_decay_gradients(&self, d_scores: &Small, d_readers: &Small, d_writers: &Small, start_to_end: f32) -> Small {
         let mut from_start = start_to_end;
         let mut from_token = vec![0.0; self.len];
         let mut out = vec![0.0; self.len];
@@ -153,6 +163,6 @@ impl<'a> Chunk<'a> {
             }
             *out = from_start + sum(&from_token[..i]);
         }
-        out
+        Small { values: out, cols: 1 }
     }
 }

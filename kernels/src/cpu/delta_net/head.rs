@@ -3,15 +3,13 @@
 use std::ops::Range;
 
 use super::chunk::{Chunk, Tokens};
-use super::small::{Small, add_products, add_scaled, scale};
+use super::decays::Decays;
+use super::small::Small;
 use crate::cpu::activation::{Point, silu};
 use crate::cpu::block::Block;
-use crate::cpu::math::{dot, sigmoid};
+use crate::cpu::math::{add_products, add_scaled, dot, scale, sigmoid};
 use crate::cpu::row;
-use crate::{Cpu, DeltaHeads, DeltaInputs, DeltaNet};
-
-/// Tokens in a chunk. Longer chunks spend more time on scores, and shorter ones on packing the state.
-const CHUNK: usize = 64;
+use crate::{Cpu, Decay, DeltaHeads, DeltaInputs, DeltaNet};
 
 pub(super) struct Head<'a> {
     pub(super) cpu: Cpu,
@@ -33,7 +31,8 @@ struct Prepared {
 impl Head<'_> {
     fn chunks(&self) -> Vec<Range<usize>> {
         let rows = self.inputs.qkv.len() / self.heads.channels();
-        (0..rows).step_by(CHUNK).map(|first| first..rows.min(first + CHUNK)).collect()
+        let len = Decays::chunk_tokens(self.heads.decay);
+        (0..rows).step_by(len).map(|first| first..rows.min(first + len)).collect()
     }
 
     #[inline(always)]
@@ -61,12 +60,12 @@ impl Head<'_> {
         let mut d_state = states[0].clone();
         let [dq, dk, dv] = d_qkv;
         for (rows, state) in chunks.into_iter().zip(states).rev() {
-            let (tokens, prepared) = self.tokens(&rows);
+            let (tokens, prepared, decay_slopes) = self.tokens(&rows);
             let d_rows = rows.clone().map(|at| row(d_out, at * value_heads + self.index, value_dim));
             let d_out = Small { values: d_rows.collect::<Vec<_>>().concat(), cols: value_dim };
             let gradients = Chunk::new(self.cpu, &tokens, &state).backward(&state, &d_out, &mut d_state);
             for (i, at) in rows.clone().enumerate() {
-                d_steps.row(at)[0] -= gradients.log_decays[i] * self.rate() * sigmoid(self.step(at));
+                add_products(d_steps.row(at), &gradients.log_decays[i], &decay_slopes[i]);
                 d_strengths.row(at)[0] += gradients.strengths[i] * tokens.strengths[i] * (1.0 - tokens.strengths[i]);
             }
             let parts =
@@ -77,25 +76,40 @@ impl Head<'_> {
         }
     }
 
-    fn rate(&self) -> f32 {
-        self.inputs.log_rates[self.index].exp()
-    }
-
-    fn step(&self, at: usize) -> f32 {
-        self.inputs.steps[at * self.heads.value_heads + self.index] + self.inputs.step_biases[self.index]
-    }
-
+    /// The log-decays, and their derivatives by the steps: [rows, decays] each.
     #[inline(always)]
-    fn tokens(&self, rows: &Range<usize>) -> (Tokens, [Prepared; 3]) {
+    fn log_decays(&self, rows: &Range<usize>) -> [Small; 2] {
+        let count = self.heads.decays();
+        let rate = self.inputs.log_rates[self.index].exp();
+        let biases = row(self.inputs.step_biases, self.index, count);
+        let [mut values, mut slopes] = [(); 2].map(|()| Small::zeros(rows.len(), count));
+        for (i, at) in rows.clone().enumerate() {
+            let steps = row(self.inputs.steps, at * self.heads.value_heads + self.index, count);
+            let Decay::ByChannel { lowest } = self.heads.decay else {
+                let x = steps[0] + biases[0];
+                values[i][0] = -rate * (x.max(0.0) + (-x.abs()).exp().ln_1p());
+                slopes[i][0] = -rate * sigmoid(x);
+                continue;
+            };
+            for (((value, slope), step), bias) in values[i].iter_mut().zip(&mut slopes[i]).zip(steps).zip(biases) {
+                let share = sigmoid(rate * (step + bias));
+                *value = lowest * share;
+                *slope = lowest * rate * share * (1.0 - share);
+            }
+        }
+        [values, slopes]
+    }
+
+    /// With what their backward pass needs, the last being the slopes of the log-decays.
+    #[inline(always)]
+    fn tokens(&self, rows: &Range<usize>) -> (Tokens, [Prepared; 3], Small) {
         let [q, k, v] = self.heads.columns(self.index);
-        let rate = self.rate();
         let (q, for_q) = Prepared::forward(self.convolve(rows, &q), Some(self.heads.query_length()));
         let (k, for_k) = Prepared::forward(self.convolve(rows, &k), Some(1.0));
         let (v, for_v) = Prepared::forward(self.convolve(rows, &v), None);
-        let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
-        let log_decays = rows.clone().map(|at| -rate * softplus(self.step(at))).collect();
+        let [log_decays, decay_slopes] = self.log_decays(rows);
         let strengths = rows.clone().map(|at| sigmoid(self.inputs.strengths[at * self.heads.value_heads + self.index]));
-        (Tokens { q, k, v, log_decays, strengths: strengths.collect() }, [for_q, for_k, for_v])
+        (Tokens { q, k, v, log_decays, strengths: strengths.collect() }, [for_q, for_k, for_v], decay_slopes)
     }
 
     /// The convolution's weights for the input that lies `back` rows before the output row.

@@ -2,6 +2,7 @@
 //! forward pass holds one state, and the backward pass one for each chunk.
 
 mod chunk;
+mod decays;
 mod head;
 mod small;
 
@@ -79,17 +80,17 @@ impl Cpu {
         let filters = by_tap(heads, inputs.filters);
         let mut d_qkv = Block::new(d_qkv, heads.channels());
         let mut tasks = Vec::new();
-        let mut d_gates = [d_steps, d_strengths].map(|all| Block::new(all, value_heads));
+        let mut d_gates = [Block::new(d_steps, value_heads * heads.decays()), Block::new(d_strengths, value_heads)];
         // Value heads that share a key head add to the same columns of dQ and dK, so one task takes them all.
         for rows in problem.sequences() {
             let mut d_qkv = d_qkv.take_rows(rows.len());
-            let mut d_gates = d_gates.each_mut().map(|all| all.take_rows(rows.len()));
+            let [mut d_steps, mut d_strengths] = d_gates.each_mut().map(|all| all.take_rows(rows.len()));
             let [mut dq, mut dk] = [(); 2].map(|()| d_qkv.take_cols(key_heads * key_dim));
             let inputs = of_sequence(heads, inputs, &rows, &filters);
             for first in (0..value_heads).step_by(heads.sharing()) {
                 let value_heads_of_key = (first..first + heads.sharing()).map(|index| {
                     let head = Head { cpu: self, heads, index, inputs, recent };
-                    (head, d_qkv.take_cols(value_dim), d_gates.each_mut().map(|all| all.take_cols(1)))
+                    (head, d_qkv.take_cols(value_dim), [d_steps.take_cols(heads.decays()), d_strengths.take_cols(1)])
                 });
                 let d_out = rows_of(d_out, &rows, heads.outputs());
                 tasks.push((d_out, dq.take_cols(key_dim), dk.take_cols(key_dim), Vec::from_iter(value_heads_of_key)));
@@ -118,6 +119,7 @@ fn of_sequence<'a>(
     rows: &Range<usize>,
     filters: &'a [f32],
 ) -> DeltaInputs<&'a [f32]> {
-    let [steps, strengths] = [inputs.steps, inputs.strengths].map(|all| rows_of(all, rows, heads.value_heads));
+    let steps = rows_of(inputs.steps, rows, heads.value_heads * heads.decays());
+    let strengths = rows_of(inputs.strengths, rows, heads.value_heads);
     DeltaInputs { qkv: rows_of(inputs.qkv, rows, heads.channels()), steps, strengths, filters, ..inputs }
 }

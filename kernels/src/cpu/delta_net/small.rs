@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use crate::cpu::block::Block;
 use crate::cpu::gemm::Gemm;
+use crate::cpu::math::scale;
 use crate::cpu::pack::Word;
 use crate::cpu::target::Target;
 use crate::{Cpu, Dtype, Matrix};
@@ -48,22 +49,26 @@ impl Small {
         Self { values: [&self.values[..], &below.values].concat(), cols: self.cols }
     }
 
-    /// Multiplies each row by its factor. The factors repeat if there are too few.
+    /// The elementwise product. `factors` may have one column for all, and its rows repeat if there are too few.
     #[inline(always)]
-    pub(super) fn scaled(mut self, factors: &[f32]) -> Self {
-        for (row, &factor) in self.values.chunks_exact_mut(self.cols).zip(factors.iter().cycle()) {
-            scale(row, factor);
+    pub(super) fn times(mut self, factors: &Self) -> Self {
+        for (row, factors) in self.values.chunks_exact_mut(self.cols).zip(factors.values.chunks(factors.cols).cycle()) {
+            multiply(row, factors);
         }
         self
     }
+}
 
-    /// The elementwise product.
-    #[inline(always)]
-    pub(super) fn times(mut self, other: &Self) -> Self {
-        for (value, factor) in self.values.iter_mut().zip(&other.values) {
-            *value *= factor;
+/// `values ∘= factors`, or all by the only factor.
+#[inline(always)]
+pub(super) fn multiply(values: &mut [f32], factors: &[f32]) {
+    match *factors {
+        [factor] => scale(values, factor),
+        _ => {
+            for (value, factor) in values.iter_mut().zip(factors) {
+                *value *= factor;
+            }
         }
-        self
     }
 }
 
@@ -80,28 +85,5 @@ impl IndexMut<usize> for Small {
     #[inline(always)]
     fn index_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.values[row * self.cols..][..self.cols]
-    }
-}
-
-#[inline(always)]
-pub(super) fn scale(values: &mut [f32], factor: f32) {
-    for value in values {
-        *value *= factor;
-    }
-}
-
-/// `out += factor · x`
-#[inline(always)]
-pub(super) fn add_scaled(out: &mut [f32], factor: f32, x: &[f32]) {
-    for (out, x) in out.iter_mut().zip(x) {
-        *out = x.mul_add(factor, *out);
-    }
-}
-
-/// `out += a ∘ b`
-#[inline(always)]
-pub(super) fn add_products(out: &mut [f32], a: &[f32], b: &[f32]) {
-    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
-        *out = a.mul_add(*b, *out);
     }
 }

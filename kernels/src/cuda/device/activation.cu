@@ -36,7 +36,8 @@ KERNEL weighted_glu_forward(Activation kind, Input gate_up, const float* weights
     float weight = weights[team_row()];
     FOR_QUADS(col, width) {
         Quad gate = row.quad(col, width - col), up = row.quad(width + col, width - col);
-        out.add(team_row() * width + col, width - col, QUAD_OF(i, apply(kind, gate[i]).value * up[i] * weight));
+        Quad products = QUAD_OF(i, apply(kind, gate[i]).value * apply_to_up(kind, up[i]).value * weight);
+        out.add(team_row() * width + col, width - col, products);
     }
 }
 
@@ -49,9 +50,10 @@ KERNEL weighted_glu_backward(Activation kind, Input gate_up, const float* weight
         Quad gate = gate_up.quad(at, count), up = gate_up.quad(at + width, count);
         Quad dys = dy.quad(team_row() * width + col, count);
         Point points[] = {apply(kind, gate[0]), apply(kind, gate[1]), apply(kind, gate[2]), apply(kind, gate[3])};
-        d_gate_up.add(at, count, QUAD_OF(i, dys[i] * weight * up[i] * points[i].slope));
-        d_gate_up.add(at + width, count, QUAD_OF(i, dys[i] * weight * points[i].value));
-        UNROLL for (int i = 0; i < QUAD; ++i) d_weight += dys[i] * up[i] * points[i].value;
+        auto of_up = [&](int i) { return apply_to_up(kind, up[i]); };
+        d_gate_up.add(at, count, QUAD_OF(i, dys[i] * weight * of_up(i).value * points[i].slope));
+        d_gate_up.add(at + width, count, QUAD_OF(i, dys[i] * weight * points[i].value * of_up(i).slope));
+        UNROLL for (int i = 0; i < QUAD; ++i) d_weight += dys[i] * of_up(i).value * points[i].value;
     }
     d_weight = across_team(d_weight, Plus());
     if (threadIdx.x == 0) d_weights.add(team_row(), d_weight);

@@ -4,7 +4,7 @@
 #include "common.cuh"
 
 struct Activation {
-    enum Kind { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP };
+    enum Kind { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, CLAMPED_SILU };
 
     FIELD Kind kind;
     // The bounds of a clamp or a soft cap.
@@ -54,8 +54,17 @@ INLINE Point soft_cap(float x, float cap) {
     return {cap * tanh, 1.0f - tanh * tanh};
 }
 
+// What a weighted GLU applies to `up`.
+INLINE Point apply_to_up(const Activation& activation, float up) {
+    return activation.kind == Activation::CLAMPED_SILU ? clamp(up, activation.min, activation.max) : Point{up, 1.0f};
+}
+
 INLINE Point apply(const Activation& activation, float x) {
-    if (activation.kind == Activation::SILU) return silu(x);
+    if (activation.kind == Activation::SILU || activation.kind == Activation::CLAMPED_SILU) {
+        bool is_clamped = activation.kind == Activation::CLAMPED_SILU && x > activation.max;
+        Point point = silu(is_clamped ? activation.max : x);
+        return {point.value, is_clamped ? 0.0f : point.slope};
+    }
     if (activation.kind == Activation::GELU_TANH) return gelu_tanh(x);
     if (activation.kind == Activation::CLAMP) return clamp(x, activation.min, activation.max);
     if (activation.kind == Activation::GELU) return gelu(x);

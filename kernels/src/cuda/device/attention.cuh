@@ -14,6 +14,21 @@ struct Interval {
     INLINE bool contains(int at) const { return start <= at && at < end; }
 };
 
+// As in kernels/src/indexer.rs. Without bits, every key is selected.
+struct SelectedKeys {
+    const u32* bits;
+    FIELD int pool_size;
+    FIELD int words;
+    FIELD int queries;
+
+    // Whether the query in this row attends to the key at this position. A tile may reach past the last of either.
+    INLINE bool has(int query, int key) const {
+        if (!bits) return true;
+        int pool = key / pool_size;
+        return bits[i64(min(query, queries - 1)) * words + min(pool / 32, words - 1)] >> pool % 32 & 1;
+    }
+};
+
 // As `AttentionMask` in attention.rs. Without a window, `window` is the number of all keys.
 struct Mask {
     FIELD int causal;
@@ -21,6 +36,7 @@ struct Mask {
     // [span_count, 2]: the first row and the end of each bidirectional span.
     const int* spans;
     FIELD int span_count;
+    SelectedKeys selected;
 
     // The span that has this row of keys, or else the row alone.
     INLINE Interval span_of(int row) const {

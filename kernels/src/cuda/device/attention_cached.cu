@@ -2,15 +2,15 @@
 //
 // A block computes one head of one query, and each warp takes 32 keys at a time. Each lane finds one key's weight,
 // and then sums four dimensions of the weighted values. Last, the warps' partial softmaxes are merged.
-#include "common.cuh"
+#include "attention.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 // As in `attention.rs`.
 constexpr int LARGEST_HEAD = 512;
 
 // `spans`: [queries, 2], the first row of each query's keys, and their number.
-KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, u32 rows, int heads, int kv_heads, int size,
-                        float scale, Output out) {
+KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, SelectedKeys selected, u32 rows, int heads,
+                        int kv_heads, int size, float scale, Output out) {
     __shared__ float query[LARGEST_HEAD], sums[WARPS][LARGEST_HEAD], weights[WARPS][WARP];
     __shared__ float warp_max[WARPS], totals[WARPS];
     u32 first = spans[blockIdx.x / heads * 2], count = spans[blockIdx.x / heads * 2 + 1];
@@ -21,12 +21,13 @@ KERNEL cached_attention(Input q, Input k, Input v, const u32* spans, u32 rows, i
     ROLLED for (int i = lane(); i < LARGEST_HEAD; i += WARP) sums[warp()][i] = 0.0f;
     __syncthreads();
 
-    float row_max = -INFINITE, total = 0.0f;
+    float row_max = LOWEST, total = 0.0f;
     ROLLED for (int base = warp() * WARP; base < count; base += THREADS) {
         int keys = min(int(count) - base, WARP);
         Input key = k + (start + (base + lane()) * stride), values = v + (start + base * stride);
-        float score = lane() < keys ? 0.0f : -INFINITE;
-        if (lane() < keys) {
+        bool is_seen = lane() < keys && selected.has(blockIdx.x / heads, base + lane());
+        float score = is_seen ? 0.0f : -INFINITE;
+        if (is_seen) {
             ROLLED for (int col = 0; col < size; col += QUAD) {
                 Quad part = key.quad(col, size - col);
                 UNROLL for (int i = 0; i < QUAD; ++i) score += query[col + i] * part[i];

@@ -70,6 +70,17 @@ INLINE Strip<L::STREAMED> dots(typename L::Kept kept, typename L::Streamed strea
     return result;
 }
 
+// Sets the scores for which `is_selected(row, col)` fails to minus infinity. The rolled loop spares registers.
+template <int COLS, class IsSelected>
+INLINE void hide_unselected(const Attention& problem, Strip<COLS>& scores, IsSelected is_selected) {
+    if (!problem.mask.selected.bits) return;
+    u32 hidden = 0;
+    ROLLED for (int at = 0; at < COLS / 2; ++at) {
+        hidden |= u32(!is_selected(scores.row(at % 4), scores.col(at / 4, at % 4))) << at;
+    }
+    FOR_LANE(scores, f, i) scores.values[f][i] = hidden >> (4 * f + i) & 1 ? -INFINITE : scores.values[f][i];
+}
+
 // sums += weights · the columns of streamed from `first` on, which is a multiple of 64
 template <int COLS, int STREAMED, int D>
 INLINE void add_weighted(Strip<COLS>& sums, const Strip<STREAMED>& weights, Tile<STREAMED, D> streamed, int first) {
@@ -103,6 +114,13 @@ struct QueryBlock {
 
     // Whether this lane writes the one number that the kernel has for the query in `row`.
     INLINE bool owns(int row) const { return row < piece.rows && lane() % 4 == 0 && L::warp_col() == 0; }
+
+    // `scores` are of the keys from `first` on.
+    INLINE void hide(Strip<L::STREAMED>& scores, int first) const {
+        hide_unselected(problem, scores, [&](int row, int col) {
+            return problem.mask.selected.has(piece.first + L::warp_row() + row, first + col);
+        });
+    }
 
     INLINE void fetch_queries(typename L::Kept tile, const u16* all) const {
         fetch_vectors<L::BLOCK>(tile, all, problem.head_dim, vector(0), problem.heads, piece.rows);
@@ -138,6 +156,7 @@ INLINE void forward(const Attention& problem, const u16* q, const u16* k, const 
         Strip<L::STREAMED> p = dots<L>(queries, keys);
         await_copies<0>();
         block.fetch_keys(keys, k, first + L::STREAMED);
+        block.hide(p, first);
 
         float new_max[] = {row_max[0], row_max[1]}, rescale[2];
         FOR_LANE(p, f, i) {
@@ -210,6 +229,7 @@ INLINE void query_gradient(const Attention& problem, const Backward& in, Input o
         await_copies<0>();
         block.fetch_keys(values, in.v, first + L::STREAMED);
         Strip<L::STREAMED> scores = dots<L>(queries, keys);
+        block.hide(scores, first);
         FOR_LANE(ds, f, i) {
             float p = power_of_two(scores.values[f][i] * to_exponent - row_lse[i / 2]);
             bool seen = visible[i / 2].contains(first + ds.col(f, i));
@@ -280,6 +300,9 @@ INLINE void key_gradients(const Attention& problem, const Backward& in, Output d
         Strip<L::STREAMED> ds = dots<L>(values, d_outs);
         await_copies<0>();
         Strip<L::STREAMED> p = dots<L>(keys, queries);
+        hide_unselected(problem, p, [&](int row, int col) {
+            return problem.mask.selected.has(stream.first_query + stream.first + col, first_key + L::warp_row() + row);
+        });
         FOR_LANE(p, f, i) {
             int col = p.col(f, i);
             float weight = power_of_two(p.values[f][i] * to_exponent - logsumexp[col] * LOG2_E);

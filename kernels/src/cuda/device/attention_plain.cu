@@ -34,17 +34,20 @@ INLINE float* warp_vector(Output out, int size) {
 
 // The keys that the warp's query sees: how many, where the first starts, and the distance to the next.
 struct VisibleKeys {
-    int count;
+    int count, row, first_position;
     i64 start, stride;
+    const SelectedKeys& selected;
 
-    INLINE VisibleKeys(const Attention& problem) : stride(problem.kv_heads * problem.head_dim) {
-        int row = team_row() / problem.heads, head = team_row() % problem.heads;
+    INLINE VisibleKeys(const Attention& problem)
+        : row(team_row() / problem.heads), stride(problem.kv_heads * problem.head_dim), selected(problem.mask.selected) {
+        int head = team_row() % problem.heads;
         Sequence sequence = problem.sequence(problem.queries.find<1>(row).group);
         Interval keys = sequence.visible(row - sequence.first_query);
-        count = keys.end - keys.start;
+        count = keys.end - keys.start, first_position = keys.start;
         start = problem.key_vector(sequence.first_key + keys.start, head / problem.sharing()) * problem.head_dim;
     }
 
+    INLINE bool has(int key) const { return key < count && selected.has(row, first_position + key); }
     INLINE i64 at(int key) const { return start + key * stride; }
 };
 
@@ -53,10 +56,10 @@ KERNEL plain_attention_forward(Attention problem, const float* q, const float* k
     if (team_row() >= problem.query_vector(problem.queries.rows, 0)) return;
     int size = problem.head_dim;
     VisibleKeys seen(problem);
-    float *sums = warp_vector({out, false, true}, size), row_max = -INFINITE, total = 0.0f;
+    float *sums = warp_vector({out, false, true}, size), row_max = LOWEST, total = 0.0f;
     for (int first = 0; first < seen.count; first += WARP) {
         int key = first + lane();
-        float score = key < seen.count ? dot(q + team_row() * size, k + seen.at(key), size) * problem.scale : -INFINITE;
+        float score = seen.has(key) ? dot(q + team_row() * size, k + seen.at(key), size) * problem.scale : -INFINITE;
         float new_max = fmaxf(row_max, across_lanes(score, Larger()));
         float rescale = expf(row_max - new_max), weight = expf(score - new_max);
         total = rescale * total + across_lanes(weight, Plus());
@@ -96,7 +99,7 @@ KERNEL plain_attention_backward_q(Attention problem, Backward in, Output dq) {
     float* sums = warp_vector(dq, problem.head_dim);
     for (int first = 0; first < seen.count; first += WARP) {
         int key = first + lane();
-        float ds = key < seen.count ? in.weights(problem, team_row(), seen.at(key)).y : 0.0f;
+        float ds = seen.has(key) ? in.weights(problem, team_row(), seen.at(key)).y : 0.0f;
         add_weighted(sums, 1.0f, ds, in.k + seen.at(first), seen.stride, seen.count - first, problem.head_dim);
     }
 }
@@ -112,7 +115,10 @@ KERNEL plain_attention_backward_kv(Attention problem, Backward in, Output dk, Ou
             i64 vector = problem.query_vector(sequence.first_query + first, head);
             int count = viewers.end - first;
             float2 weights = {};
-            if (lane() < count) weights = in.weights(problem, vector + lane() * problem.heads, team_row() * size);
+            int query = sequence.first_query + first + lane();
+            if (lane() < count && problem.mask.selected.has(query, row - sequence.first_key)) {
+                weights = in.weights(problem, vector + lane() * problem.heads, team_row() * size);
+            }
             add_weighted(value_sums, 1.0f, weights.x, in.d_out + vector * size, problem.heads * size, count, size);
             add_weighted(key_sums, 1.0f, weights.y, in.q + vector * size, problem.heads * size, count, size);
         }

@@ -44,6 +44,12 @@ INLINE int lane() { return threadIdx.x % WARP; }
 INLINE int warp() { return threadIdx.x / WARP; }
 INLINE int pieces(int length, int piece) { return (length + piece - 1) / piece; }
 
+// Maps floats to integers that sort as IEEE's totalOrder does, so that even among NaNs exactly k are the k largest.
+INLINE int total_order(float value) {
+    int bits = __float_as_int(value);
+    return bits < 0 ? bits ^ 0x7fffffff : bits;
+}
+
 // Rounds two floats to bf16 and packs them, with `first` in the low 16 bits.
 INLINE u32 bf16_pair(float first, float second) {
     u32 pair;

@@ -7,11 +7,12 @@
 //
 // A block takes one head of one sequence, and each warp keeps 16 lines of the state as accumulators. The gates'
 // gradients are small differences of large sums, so every operand is split into two bf16 values, for 16 bits in all.
+//
+// Where each channel has a decay, the `Scores` have none, and the queries and keys take them: see `ChannelDecays`.
 #include "delta_net.cuh"
 #include "tensor_core.cuh"
 
 // As in `delta_net.rs`.
-constexpr int CHUNK = 16;
 constexpr int LONGEST_LINE = 128;
 static_assert(THREADS / WARP * 16 == LONGEST_LINE);
 
@@ -85,6 +86,32 @@ struct Vectors {
     INLINE float operator()(i64 row, int col) const { return col < size ? values[row * stride + col] : 0.0f; }
 };
 
+// One chunk's decays in the channels of one head. That from token j to token i is READING at i times WRITING at j. Both
+// are relative to the chunk's middle, so that neither overflows.
+struct ChannelDecays {
+    enum Kind { NONE, FROM_START, TO_END, READING, WRITING };
+
+    // At the chunk's first token. They are null where a head has one decay.
+    Vectors sums;
+    int last;
+
+    INLINE ChannelDecays(const DeltaNet& problem, int head, int first, int tokens) : last(tokens - 1) {
+        int stride = problem.value_heads * problem.key_dim;
+        const float* own = problem.channel_sums + i64(first) * stride + head * problem.key_dim;
+        sums = {problem.channel_sums ? own : nullptr, stride, problem.key_dim};
+    }
+
+    INLINE explicit operator bool() const { return sums.values; }
+
+    INLINE float operator()(Kind kind, int token, int channel) const {
+        if (kind == NONE || !sums.values) return 1.0f;
+        float own = sums(min(token, last), channel);
+        if (kind == FROM_START) return expf(own);
+        float other = sums(kind == TO_END ? last : last / 2, channel);
+        return expf(kind == READING ? own - other : other - own);
+    }
+};
+
 // A head's operands. Those of the backward pass are null in the forward pass.
 struct HeadInputs {
     Vectors q, k, v, d_out, w, du;
@@ -126,15 +153,18 @@ KERNEL delta_chunk_scores(DeltaNet problem, Backward in, Scores* all) {
     HeadInputs inputs(problem, in, head);
     Vectors readers = in.du ? inputs.d_out : inputs.q, recallers = in.du ? inputs.du : inputs.k;
     Vectors writers = in.du ? inputs.w : inputs.k;
+    ChannelDecays by_channel(problem, head, piece.first, piece.rows);
     Strip<CHUNK> reads, recalls;
     ROLLED for (int first = 0; first < writers.size; first += 16) {
-        auto square = [&](const Vectors& vectors) {
-            auto value = [&](int i, int col) { return i < piece.rows ? vectors(piece.first + i, first + col) : 0.0f; };
-            return Split::left(value);
+        auto square = [&](const Vectors& vectors, ChannelDecays::Kind kind) {
+            return Split::left([&](int i, int col) {
+                float factor = in.du ? 1.0f : by_channel(kind, i, first + col);
+                return i < piece.rows ? vectors(piece.first + i, first + col) * factor : 0.0f;
+            });
         };
-        Split right = square(writers).transposed();
-        add_product(reads, 0, square(readers), right);
-        add_product(recalls, 0, square(recallers), right);
+        Split right = square(writers, ChannelDecays::WRITING).transposed();
+        add_product(reads, 0, square(readers, ChannelDecays::READING), right);
+        add_product(recalls, 0, square(recallers, ChannelDecays::READING), right);
     }
     FOR_LANE(reads, f, at) {
         int i = reads.row(at), j = reads.col(f, at);
@@ -189,6 +219,8 @@ struct Scan {
 
     INLINE int line(int i) const { return warp() * 16 + Lines::row(i); }
 
+    INLINE ChannelDecays by_channel() const { return {problem, head, first, tokens}; }
+
     // Calls `step(scores_index)` for each chunk, from the first or from the last.
     template <class Step>
     INLINE void run(bool is_reversed, Step step) {
@@ -202,7 +234,7 @@ struct Scan {
     }
 
     // Copies the chunk's vectors to one of three tiles. The block must then synchronize.
-    INLINE SplitTile stage(int number, const Vectors& vectors) const {
+    INLINE SplitTile stage(int number, const Vectors& vectors, ChannelDecays::Kind kind = ChannelDecays::NONE) const {
         __shared__ Chunk memory[3][2][SplitTile::Half::CHUNKS];
         SplitTile tile{{memory[number][0]}, {memory[number][1]}};
         int token = threadIdx.x / (LONGEST_LINE / 8), chunk = threadIdx.x % (LONGEST_LINE / 8);
@@ -211,7 +243,9 @@ struct Scan {
             int col = 8 * chunk + 4 * half;
             const float* from = vectors.values + i64(first + token) * vectors.stride + col;
             float4 four = token < tokens && col < vectors.size ? *reinterpret_cast<const float4*>(from) : float4{};
-            split.set(2 * half, four.x, four.y), split.set(2 * half + 1, four.z, four.w);
+            auto factor = [&](int i) { return by_channel()(kind, token, col + i); };
+            split.set(2 * half, four.x * factor(0), four.y * factor(1));
+            split.set(2 * half + 1, four.z * factor(2), four.w * factor(3));
         }
         auto whole = [](const Square& s) { return Chunk{s.pairs[0], s.pairs[1], s.pairs[2], s.pairs[3]}; };
         *tile.high.at(token, chunk) = whole(split.high), *tile.low.at(token, chunk) = whole(split.low);
@@ -223,6 +257,12 @@ struct Scan {
         FOR_LANE(lines, f, i) {
             lines.values[f][i] = lines.col(f, i) < tokens ? vectors(first + lines.col(f, i), line(i)) : 0.0f;
         }
+        return lines;
+    }
+
+    // For lines that are channels.
+    INLINE Lines decayed(Lines lines, ChannelDecays::Kind kind) const {
+        if (by_channel()) FOR_LANE(lines, f, i) lines.values[f][i] *= by_channel()(kind, lines.col(f, i), line(i));
         return lines;
     }
 
@@ -247,8 +287,17 @@ struct Scan {
         return sums;
     }
 
+    // The channels are the state's lines, or its other axis.
+    template <bool LINES_ARE_CHANNELS>
     INLINE void decay(const Scores& scores) {
-        FOR_LANE(state, f, i) state.values[f][i] *= scores.from_start[CHUNK - 1];
+        if (!by_channel()) {
+            FOR_LANE(state, f, i) state.values[f][i] *= scores.from_start[CHUNK - 1];
+            return;
+        }
+        FOR_LANE(state, f, i) {
+            int channel = LINES_ARE_CHANNELS ? line(i) : state.col(f, i);
+            state.values[f][i] *= by_channel()(ChannelDecays::FROM_START, CHUNK - 1, channel);
+        }
     }
 
     // state += lines · tile
@@ -279,7 +328,9 @@ KERNEL __launch_bounds__(THREADS) delta_chunk_forward(DeltaNet problem, Backward
     if (stored) for_stored([](float& value, float& in_memory) { value = in_memory; });
     scan.run(false, [&](i64 index) {
         const Scores& scores = all[index];
-        SplitTile q = scan.stage(0, inputs.q), k = scan.stage(1, inputs.k);
+        SplitTile q = scan.stage(0, inputs.q, ChannelDecays::FROM_START);
+        SplitTile k = scan.stage(1, inputs.k, ChannelDecays::FROM_START);
+        SplitTile k_to_end = scan.by_channel() ? scan.stage(2, inputs.k, ChannelDecays::TO_END) : k;
         Lines unsolved = scan.load(inputs.v), w;
         __syncthreads();
         Lines recalled = scaled(scan.read(k), scores.from_start);
@@ -291,8 +342,8 @@ KERNEL __launch_bounds__(THREADS) delta_chunk_forward(DeltaNet problem, Backward
             add_mixed<true>(result, u, scores.reads);
         }
         scan.store(result, size, [&](i64 vector, int line, float value) { out.add(vector * size + line, value); });
-        scan.decay(scores);
-        scan.write(scaled(u, scores.to_end), k);
+        scan.decay<false>(scores);
+        scan.write(scaled(u, scores.to_end), k_to_end);
     });
     if (carried.advances) for_stored([](float& value, float& in_memory) { in_memory = value; });
 }
@@ -306,21 +357,24 @@ delta_chunk_backward_writes(DeltaNet problem, Backward in, const Scores* all, fl
     int size = problem.value_dim;
     scan.run(true, [&](i64 index) {
         const Scores& scores = all[index];
-        SplitTile q = scan.stage(0, inputs.q), k = scan.stage(1, inputs.k);
+        SplitTile q = scan.stage(0, inputs.q, ChannelDecays::FROM_START);
+        SplitTile k = scan.stage(1, inputs.k, ChannelDecays::FROM_START);
+        SplitTile k_to_end = scan.by_channel() ? scan.stage(2, inputs.k, ChannelDecays::TO_END) : k;
         Lines d_out = scan.load(inputs.d_out), du;
         __syncthreads();
-        Lines unsolved = scaled(scan.read(k), scores.to_end);
+        Lines unsolved = scaled(scan.read(k_to_end), scores.to_end);
         add_mixed<false>(unsolved, d_out, scores.reads);
         add_mixed<false>(du, unsolved, scores.inverses[1]);
         scan.store(du, size, [&](i64 vector, int line, float value) { out[vector * size + line] = value; });
-        scan.decay(scores);
+        scan.decay<false>(scores);
         scan.write(scaled(d_out, scores.from_start), q);
         scan.write(scaled(scaled(du, scores.strengths), scores.from_start, -1.0f), k);
     });
 }
 
 // Writes one of the three parts of `partials`, which `delta_backward_keys` describes.
-INLINE void store_partial(const Scan& scan, const Lines& lines, float* partials, int part) {
+INLINE void store_partial(const Scan& scan, Lines lines, const Lines& other_term, float* partials, int part) {
+    FOR_LANE(lines, f, i) lines.values[f][i] += other_term.values[f][i];
     int size = scan.problem.key_dim;
     scan.store(lines, size, [&](i64 vector, int line, float value) {
         partials[(vector * 3 + part) * size + line] = value;
@@ -337,14 +391,16 @@ delta_chunk_backward_reads(DeltaNet problem, Backward in, const Scores* all, flo
         SplitTile d_out = scan.stage(0, inputs.d_out), du = scan.stage(1, inputs.du), w = scan.stage(2, inputs.w);
         Lines k = scan.load(inputs.k);
         __syncthreads();
-        Lines dq = scaled(scan.read(d_out), scores.from_start);
-        add_mixed<true>(dq, k, scores.reads);
-        store_partial(scan, dq, partials, 0);
-        Lines dk = scaled(scaled(scan.read(du), scores.strengths), scores.from_start, -1.0f);
-        add_mixed<true>(dk, k, scores.recalls, -1.0f);
-        store_partial(scan, dk, partials, 1);
-        scan.decay(scores);
-        scan.write(scaled(scaled(k, scores.strengths), scores.to_end), w);
+        Lines writers = scan.decayed(k, ChannelDecays::WRITING), dq, dk;
+        add_mixed<true>(dq, writers, scores.reads);
+        Lines of_state = scan.decayed(scaled(scan.read(d_out), scores.from_start), ChannelDecays::FROM_START);
+        store_partial(scan, of_state, scan.decayed(dq, ChannelDecays::READING), partials, 0);
+        add_mixed<true>(dk, writers, scores.recalls, -1.0f);
+        of_state = scaled(scaled(scan.read(du), scores.strengths), scores.from_start, -1.0f);
+        of_state = scan.decayed(of_state, ChannelDecays::FROM_START);
+        store_partial(scan, of_state, scan.decayed(dk, ChannelDecays::READING), partials, 1);
+        scan.decay<true>(scores);
+        scan.write(scan.decayed(scaled(scaled(k, scores.strengths), scores.to_end), ChannelDecays::TO_END), w);
     });
 }
 
@@ -358,11 +414,13 @@ delta_chunk_backward_keys(DeltaNet problem, Backward in, const Scores* all, floa
         SplitTile d_out = scan.stage(0, inputs.d_out), du = scan.stage(1, inputs.du), w = scan.stage(2, inputs.w);
         Lines q = scan.load(inputs.q), k = scan.load(inputs.k);
         __syncthreads();
-        Lines dk = scaled(scaled(scan.read(w), scores.strengths), scores.to_end);
-        add_mixed<false>(dk, q, scores.reads);
-        add_mixed<false>(dk, k, scores.recalls, -1.0f);
-        store_partial(scan, dk, partials, 2);
-        scan.decay(scores);
+        Lines of_state = scaled(scaled(scan.read(w), scores.strengths), scores.to_end), dk;
+        add_mixed<false>(dk, scan.decayed(q, ChannelDecays::READING), scores.reads);
+        add_mixed<false>(dk, scan.decayed(k, ChannelDecays::READING), scores.recalls, -1.0f);
+        of_state = scan.decayed(of_state, ChannelDecays::TO_END);
+        store_partial(scan, of_state, scan.decayed(dk, ChannelDecays::WRITING), partials, 2);
+        scan.decay<true>(scores);
+        q = scan.decayed(q, ChannelDecays::FROM_START), k = scan.decayed(k, ChannelDecays::FROM_START);
         scan.write(scaled(q, scores.from_start), d_out);
         scan.write(scaled(scaled(k, scores.strengths), scores.from_start, -1.0f), du);
     });

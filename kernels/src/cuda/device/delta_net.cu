@@ -68,16 +68,38 @@ KERNEL delta_prepare(DeltaNet problem, Input x, const float* filters, Carried ca
 }
 
 struct Gates {
-    const float *steps, *strengths, *log_rates, *step_biases;
+    Input steps, strengths;
+    const float *log_rates, *step_biases;
 
-    INLINE float step(i64 at, int head) const { return steps[at] + step_biases[head]; }
+    // The log-decay in one `col` of a row of steps, and its slope.
+    INLINE Point log_decay(const DeltaNet& problem, bool by_channel, i64 row, int col) const {
+        int decays = by_channel ? problem.key_dim : 1;
+        float rate = expf(log_rates[col / decays]);
+        float step = steps[row * problem.value_heads * decays + col] + step_biases[col];
+        if (!by_channel) return {-rate * (fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)))), -rate * sigmoid(step).value};
+        Point share = sigmoid(rate * step);
+        return {problem.lowest * share.value, problem.lowest * rate * share.slope};
+    }
 };
 
 // Writes each token's decay and strength in each head.
-KERNEL delta_gates(Gates in, int heads, i64 length, float2* gates) {
-    FOR_EACH(at, length) {
-        float step = in.step(at, at % heads), softplus = fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)));
-        gates[at] = {expf(-expf(in.log_rates[at % heads]) * softplus), sigmoid(in.strengths[at]).value};
+KERNEL delta_gates(DeltaNet problem, Gates in, float2* gates) {
+    int heads = problem.value_heads;
+    FOR_EACH(at, i64(problem.sequences.rows) * heads) {
+        float log_decay = problem.channel_sums ? 0.0f : in.log_decay(problem, false, at / heads, at % heads).value;
+        gates[at] = {expf(log_decay), sigmoid(in.strengths[at]).value};
+    }
+}
+
+// A team takes a chunk, or a token.
+KERNEL delta_channel_sums(DeltaNet problem, Gates in, int is_chunked, float* sums) {
+    Piece piece = is_chunked ? problem.sequences.find<CHUNK>(team_row()) : problem.sequences.find<1>(team_row());
+    int width = problem.value_heads * problem.key_dim;
+    ROLLED FOR_COLS(col, width) {
+        float sum = 0.0f;
+        ROLLED for (i64 row = piece.first; row < piece.first + piece.rows; ++row) {
+            sums[row * width + col] = sum += in.log_decay(problem, true, row, col).value;
+        }
     }
 }
 
@@ -125,6 +147,13 @@ struct Line {
         }
     }
 
+    INLINE void decay(const Line& logarithms) {
+        FOR_PIECES(p) {
+            float4 &y = pieces[p], x = logarithms.pieces[p];
+            y = {y.x * expf(x.x), y.y * expf(x.y), y.z * expf(x.z), y.w * expf(x.w)};
+        }
+    }
+
     INLINE void add(float factor, const Line& other) {
         FOR_PIECES(p) {
             float4 &y = pieces[p], x = other.pieces[p];
@@ -162,6 +191,15 @@ struct Scan {
     INLINE i64 query(int row) const { return i64(row) * problem.channels() + problem.query(head); }
     INLINE i64 key(int row) const { return i64(row) * problem.channels() + problem.key(head); }
     INLINE i64 value(int row) const { return i64(row) * problem.channels() + problem.value(head); }
+
+    // Applies a token's decays to a row of a state, and to a column.
+    INLINE void decay_row(Line& state, int row, float of_head) const {
+        if (!problem.channel_sums) return state.scale(of_head);
+        state.decay(Line(problem.channel_sums + vector(row) * problem.key_dim, state.size));
+    }
+    INLINE void decay_column(Line& state, int row, float of_head) const {
+        state.scale(problem.channel_sums ? expf(problem.channel_sums[vector(row) * problem.key_dim + line]) : of_head);
+    }
 };
 
 // Writes each token's output, or with `wants_w` its w, which the backward pass needs.
@@ -176,7 +214,7 @@ KERNEL delta_forward(DeltaNet problem, const float* prepared, const float2* gate
     ROLLED for (int row = scan.first; row < scan.end; ++row) {
         Line q(prepared + scan.query(row), size), k(prepared + scan.key(row), size);
         float2 gate = gates[scan.vector(row)];
-        state.scale(gate.x);
+        scan.decay_row(state, row, gate.x);
         float w = prepared[scan.value(row) + scan.line] - state.dot(k);
         state.add(gate.y * w, k);
         float result = wants_w ? w : state.dot(q);
@@ -196,7 +234,7 @@ KERNEL delta_backward_writes(DeltaNet problem, Backward in, float* du) {
         d_state.add(in.d_out[at], q);
         float gradient = d_state.dot(k);
         d_state.add(-gate.y * gradient, k);
-        d_state.scale(gate.x);
+        scan.decay_row(d_state, row, gate.x);
         if (scan.writes) du[at] = gradient;
     }
 }
@@ -214,7 +252,7 @@ KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* partials) {
     ROLLED for (int row = scan.first; row < scan.end; ++row) {
         Line d_out = of(in.d_out, row), w = of(in.w, row), du = of(in.du, row);
         float2 gate = in.gates[scan.vector(row)];
-        state.scale(gate.x);
+        scan.decay_column(state, row, gate.x);
         write(row, 1, -gate.y * state.dot(du));
         state.add(gate.y * in.prepared[scan.key(row) + scan.line], w);
         write(row, 0, state.dot(d_out));
@@ -226,7 +264,7 @@ KERNEL delta_backward_keys(DeltaNet problem, Backward in, float* partials) {
         d_state.add(in.prepared[scan.query(row) + scan.line], d_out);
         write(row, 2, gate.y * d_state.dot(w));
         d_state.add(-gate.y * in.prepared[scan.key(row) + scan.line], du);
-        d_state.scale(gate.x);
+        scan.decay_column(d_state, row, gate.x);
     }
 }
 
@@ -239,23 +277,26 @@ KERNEL delta_backward_gates(DeltaNet problem, Backward in, const float* partials
     const float *vectors = in.prepared + row * problem.channels(), *terms = partials + at * 3 * size;
     float d_sum = 0.0f, d_strength = 0.0f, strength = in.gates[at].y;
     FOR_COLS(i, size) {
-        d_sum += vectors[problem.query(head) + i] * terms[i];
-        d_sum += vectors[problem.key(head) + i] * (terms[size + i] - terms[2 * size + i]);
+        float of_channel = vectors[problem.query(head) + i] * terms[i];
+        of_channel += vectors[problem.key(head) + i] * (terms[size + i] - terms[2 * size + i]);
+        if (problem.channel_sums) d_sums[at * size + i] = of_channel;
+        d_sum += of_channel;
     }
     FOR_COLS(i, problem.value_dim) d_strength += in.du[at * problem.value_dim + i] * in.w[at * problem.value_dim + i];
     d_sum = across_lanes(d_sum, Plus()), d_strength = across_lanes(d_strength, Plus());
-    if (lane() == 0) d_sums[at] = d_sum, d_strengths.add(at, d_strength * strength * (1.0f - strength));
+    if (lane() == 0 && !problem.channel_sums) d_sums[at] = d_sum;
+    if (lane() == 0) d_strengths.add(at, d_strength * strength * (1.0f - strength));
 }
 
 // A token's log-decay is a term of γ at that token and at all later ones, so its gradient is a suffix sum of `d_sums`.
 KERNEL delta_backward_steps(DeltaNet problem, Gates in, const float* d_sums, Output d_steps) {
-    FOR_EACH(number, i64(problem.sequences.count) * problem.value_heads) {
-        int sequence = number / problem.value_heads, head = number % problem.value_heads;
-        float later = 0.0f, rate = expf(in.log_rates[head]);
+    int width = problem.value_heads * (problem.channel_sums ? problem.key_dim : 1);
+    FOR_EACH(number, i64(problem.sequences.count) * width) {
+        int sequence = number / width, col = number % width;
+        float later = 0.0f;
         for (int row = problem.sequences.start(sequence + 1) - 1; row >= problem.sequences.start(sequence); --row) {
-            i64 at = i64(row) * problem.value_heads + head;
-            later += d_sums[at];
-            d_steps.add(at, -later * rate * sigmoid(in.step(at, head)).value);
+            later += d_sums[i64(row) * width + col];
+            d_steps.add(i64(row) * width + col, later * in.log_decay(problem, problem.channel_sums, row, col).slope);
         }
     }
 }

@@ -3,6 +3,9 @@
 
 #include "common.cuh"
 
+// As in `delta_net.rs`.
+constexpr int CHUNK = 16;
+
 struct DeltaNet {
     Groups sequences;
     FIELD int key_heads;
@@ -12,6 +15,10 @@ struct DeltaNet {
     FIELD int taps;
     FIELD float query_length;
     FIELD float epsilon;
+    // Where each channel has a decay: the bound on its logarithm, and the sums of those, [rows, value_heads, key_dim].
+    // A sum runs from the start of the chunk, or token by token has one term. The heads' own decays are then one.
+    FIELD float lowest;
+    const float* channel_sums;
 
     INLINE int keys() const { return key_heads * key_dim; }
     INLINE int channels() const { return 2 * keys() + value_heads * value_dim; }

@@ -56,11 +56,12 @@ struct Epilogue {
                     if (is_inside(turn)) activated.store(to);
                     continue;
                 }
-                Octet up = Octet::at(staged(1, turn));
+                Octet ups = Octet::at(staged(1, turn));
+                auto up = [&](int i) { return apply_to_up(activation, ups[i]); };
                 float weight = is_inside(turn) ? weights[row(turn)] : 0.0f;
                 if (kind == GLU) {
                     auto gate = [&](int i) { return apply(activation, product[i]).value; };
-                    Octet hidden = Octet::rounding([&](int i) { return gate(i) * up[i] * weight; });
+                    Octet hidden = Octet::rounding([&](int i) { return gate(i) * up(i).value * weight; });
                     if (is_inside(turn)) hidden.store(static_cast<u16*>(result) + row(turn) * width + col);
                     continue;
                 }
@@ -69,12 +70,13 @@ struct Epilogue {
                 float d_weight = 0.0f;
                 UNROLL for (int i = 0; i < OCTET; ++i) {
                     points[i] = apply(activation, gate[i]);
-                    d_weight += product[i] * up[i] * points[i].value;
+                    d_weight += product[i] * up(i).value * points[i].value;
                 }
                 d_weight = across_lanes<LANES>(d_weight, Plus());
                 if (!is_inside(turn)) continue;
-                Octet::rounding([&](int i) { return product[i] * weight * up[i] * points[i].slope; }).store(to);
-                Octet::rounding([&](int i) { return product[i] * weight * points[i].value; }).store(to + width);
+                Octet::rounding([&](int i) { return product[i] * weight * up(i).value * points[i].slope; }).store(to);
+                auto d_up = [&](int i) { return product[i] * weight * points[i].value * up(i).slope; };
+                Octet::rounding(d_up).store(to + width);
                 i64 term = row(turn) * pieces(width, SIDE) + first_output / SIDE;
                 if (col == first_output) static_cast<float*>(result)[term] = d_weight;
             }

@@ -1,23 +1,18 @@
 // A mixture of experts' routing: choosing experts, sorting the choices by expert, and summing each token's results.
+#include "activation.cuh"
 #include "norm.cuh"
-
-// Maps floats to integers that sort as IEEE's totalOrder does, so that even NaN logits give exactly top_k choices.
-INLINE int total_order(float value) {
-    int bits = __float_as_int(value);
-    return bits < 0 ? bits ^ 0x7fffffff : bits;
-}
 
 // How many of the lanes that voted come before this one.
 INLINE int votes_before(u32 votes) { return __popc(votes & ((1u << lane()) - 1)); }
 
 // A warp's choices for one token. An expert is chosen if fewer than top_k others beat it. A tie goes to the lower one.
-INLINE void choose(const float* logits, int experts, int top_k, u32* choices, float* weights) {
+INLINE void choose(const float* ranked, int experts, int top_k, u32* choices) {
     int taken = 0;
     for (int base = 0; base < experts; base += WARP) {
-        int expert = base + lane(), logit = total_order(logits[min(expert, experts - 1)]), better = 0;
+        int expert = base + lane(), own = total_order(ranked[min(expert, experts - 1)]), better = 0;
         for (int other = 0; other < experts; ++other) {
-            int rival = total_order(logits[other]);
-            better += rival > logit || (rival == logit && other < expert);
+            int rival = total_order(ranked[other]);
+            better += rival > own || (rival == own && other < expert);
         }
         bool chosen = expert < experts && better < top_k;
         u32 votes = __ballot_sync(ALL_LANES, chosen);
@@ -25,11 +20,17 @@ INLINE void choose(const float* logits, int experts, int top_k, u32* choices, fl
         taken += __popc(votes);
     }
     __syncwarp();
+}
 
+// The softmax over the chosen logits, or their sigmoids over their sum.
+INLINE void weigh(const float* logits, bool by_sigmoid, int top_k, const u32* choices, float* weights) {
     float row_max = -INFINITE, total = 0.0f;
     FOR_COLS(i, top_k) row_max = fmaxf(row_max, logits[choices[i]]);
     row_max = across_lanes(row_max, Larger());
-    FOR_COLS(i, top_k) total += weights[i] = expf(logits[choices[i]] - row_max);
+    FOR_COLS(i, top_k) {
+        float logit = logits[choices[i]];
+        total += weights[i] = by_sigmoid ? fmaxf(sigmoid(logit).value, 1e-26f) : expf(logit - row_max);
+    }
     total = across_lanes(total, Plus());
     FOR_COLS(i, top_k) weights[i] /= total;
 }
@@ -43,13 +44,15 @@ struct Router {
     FIELD int tokens;
     FIELD int experts;
     FIELD int top_k;
+    // If not null, experts are ranked by sigmoid(logit) + bias.
+    const float* biases;
 
     INLINE Quad quad(int expert, int col) const { return norm.quad(in_f32(matrix) + i64(expert) * norm.width, col); }
 };
 
 // A block takes a token for each warp. A warp normalizes its token, then computes some experts' logits for all of the
 // block's tokens, so that the block reads the matrix once. Last it chooses its token's experts.
-KERNEL route_forward(Router router, Output normalized, float* logits, u32* choices, float* weights) {
+KERNEL route_forward(Router router, Output normalized, Output logits, float* ranked, u32* choices, float* weights) {
     constexpr int TOKENS = THREADS / WARP, AT_ONCE = 4;
     static_assert(TOKENS * AT_ONCE == WARP);
     __shared__ float centres[TOKENS], scales[TOKENS];
@@ -81,18 +84,23 @@ KERNEL route_forward(Router router, Output normalized, float* logits, u32* choic
             if (lane() == i) of_lane = sum;
         }
         int t = lane() / AT_ONCE, expert = first + lane() % AT_ONCE;
-        if (t < tokens && expert < router.experts) logits[(first_token + t) * router.experts + expert] = of_lane;
+        if (t >= tokens || expert >= router.experts) continue;
+        i64 at = (first_token + t) * router.experts + expert;
+        if (router.biases) logits.values[at] = of_lane;
+        ranked[at] = router.biases ? sigmoid(of_lane).value + router.biases[expert] : of_lane;
     }
     __syncthreads();
     if (token >= router.tokens) return;
     i64 first = token * router.top_k;
-    choose(logits + token * router.experts, router.experts, router.top_k, choices + first, weights + first);
+    choose(ranked + token * router.experts, router.experts, router.top_k, choices + first);
+    const float* own_logits = (router.biases ? logits.values : ranked) + token * router.experts;
+    weigh(own_logits, router.biases, router.top_k, choices + first, weights + first);
 }
 
 // The backward pass of the softmax, w ∘ (dw - w · dw), of the router, and of the norm. `d_sorted` is dw in the order of
 // `rows`. Only the chosen logits have a gradient, so only their experts' rows of the matrix are read.
-KERNEL route_backward(Router router, Index choices, const float* weights, Index rows, const float* d_sorted,
-                      Input d_normalized, Output dx, Output rounded) {
+KERNEL route_backward(Router router, const float* logits, Index choices, const float* weights, Index rows,
+                      const float* d_sorted, Input d_normalized, Output dx, Output rounded) {
     // Holds the whole gradient of each team's normalized row. A thread reads only what it has written.
     extern __shared__ float4 gradients[];
     if (team_row() >= router.tokens) return;
@@ -106,6 +114,7 @@ KERNEL route_backward(Router router, Index choices, const float* weights, Index 
         Quad sum = norm.quad(d_normalized + start, col);
         _Pragma("unroll 4") for (int choice = 0; choice < router.top_k; ++choice) {
             float slope = weights[first + choice] * (d_sorted[rows(first + choice)] - mean);
+            if (logits) slope *= sigmoid(-logits[team_row() * router.experts + choices(first + choice)]).value;
             Quad line = router.quad(choices(first + choice), col);
             sum = QUAD_OF(i, sum[i] + slope * line[i]);
         }

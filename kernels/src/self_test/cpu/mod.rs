@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::harness::{Case, DEFAULT_TOLERANCE, KernelTest, largest_magnitude, on_host, relative_error};
 use super::mixers::{DeltaSample, packed};
 use super::samples::{Random, Sample};
-use super::{SampleWeights, rowwise};
+use super::{SampleWeights, indexer, rowwise, streams};
 #[cfg(feature = "cuda")]
 use crate::cuda::{Gpu, Result, ViewMut};
 use crate::format::Format;
@@ -38,6 +38,9 @@ impl Cpu {
         let mut sample = DeltaSample::new(test, [1, 2], [20, 18], &[ROWS]);
         sample.inputs.log_rates = Sample::new(vec![-4.0, 0.0]);
         sample.check(test);
+        sample.by_channel(test).check(test);
+        streams::check_all(test, 19, 202);
+        indexer::check(test, [5, 18], 7, &[[ROWS, ROWS]]);
         rowwise::check_all(test, ROWS, 202);
         test.routing([ROWS, 202, 8], 0.0);
         std::mem::take(&mut test.results)
@@ -178,19 +181,26 @@ impl CpuTest {
         let logits = self.random.values(tokens * experts, 16.0).into_iter().map(|logit| logit.round() / 4.0 + mean);
         let logits = Vec::from_iter(logits);
         let cost = Cost::once(0, size_of_val(&logits[..]));
-        let case = Case::writing("route", &shape).on_cpu("route", 1e-6, cost);
-        self.compare(case, [tokens * top_k; 2], |cpu, [choices, weights]| {
-            let routed = on_host!(cpu, route(&logits, experts, top_k));
-            choices.iter_mut().zip(routed.0).for_each(|(out, choice)| *out = choice as f32);
-            weights.copy_from_slice(&routed.1);
-        });
+        for biases in [None, Some(self.sample(experts, 0.5))] {
+            let route = |cpu| match &biases {
+                Some(biases) => on_host!(cpu, route_by_sigmoid(&logits, biases, top_k)),
+                None => on_host!(cpu, route(&logits, experts, top_k)),
+            };
+            let case = Case::writing("route", &shape).on_cpu("route", 1e-6, cost);
+            self.compare(case, [tokens * top_k; 2], |cpu, [choices, weights]| {
+                let routed = route(cpu);
+                choices.iter_mut().zip(routed.0).for_each(|(out, choice)| *out = choice as f32);
+                weights.copy_from_slice(&routed.1);
+            });
 
-        let (choices, weights) = reference::route(&logits, experts, top_k);
-        let d_weights = self.sample(tokens * top_k, 1.0);
-        let case = Case::adding("route_backward", &shape).on_cpu("route_backward", 1e-6, cost);
-        self.compare(case, [logits.len()], |cpu, [out]| {
-            on_host!(cpu, route_backward(&choices, &weights, &d_weights, top_k, out));
-        });
+            let (choices, weights) = route(None);
+            let d_weights = self.sample(tokens * top_k, 1.0);
+            let saved = biases.as_ref().map(|_| &logits[..]);
+            let case = Case::adding("route_backward", &shape).on_cpu("route_backward", 1e-6, cost);
+            self.compare(case, [logits.len()], |cpu, [out]| {
+                on_host!(cpu, route_backward(&choices, &weights, &d_weights, top_k, saved, out));
+            });
+        }
     }
 
     /// The queries are uniform in [-`range`, `range`).

@@ -238,6 +238,39 @@ fn delta_net_forward_and_backward() {
 }
 
 #[test]
+fn delta_net_with_a_decay_for_each_channel() {
+    on_every_cpu(|test| {
+        let mut sample = delta_sample(test, &[133, 2, 16]).by_channel(test);
+        sample.check(test);
+        // Every channel forgets as fast as it can, which overflows a factor that spans too many tokens.
+        sample.inputs.step_biases = Sample::new(vec![30.0; sample.inputs.step_biases.len()]);
+        let problem = &sample.problem;
+        test.compare(
+            Case::writing("delta_net", "at the bound"),
+            [problem.rows() * problem.heads.outputs()],
+            |cpu, [out]| {
+                on_host!(cpu, delta_net(problem, sample.on_host(), None, out));
+            },
+        );
+    });
+}
+
+#[test]
+fn the_indexer_and_attention_to_its_keys() {
+    on_every_cpu(|test| {
+        indexer::check(test, [3, 9], 5, &[[150, 150], [3, 3], [11, 77], [23, 23]]);
+        let problem = mixers::sparse(test, 2, 9, &[[7, 7], [101, 231]]);
+        test.attention(&problem, 4.0);
+        mixers::sparse_cached_attention(test, AttentionHeads::new(2, 2, 9), &[0, 1, 3, 33, 3, 34, 40, 131]);
+    });
+}
+
+#[test]
+fn hyper_connections() {
+    on_every_cpu(|test| [3, 37].into_iter().for_each(|width| streams::check_all(test, 19, width)));
+}
+
+#[test]
 fn a_delta_net_that_carries_its_state_equals_one_that_reads_all_at_once() {
     on_every_cpu(|test| {
         let sample = delta_sample(test, &[75]);

@@ -123,7 +123,9 @@ impl GpuTest<'_> {
         let layout = Layout::Gathering(routing);
         let rows = layout.product_rows();
         let weights = self.sample(rows, 1.0);
-        for (transposed, kind) in [(false, Activation::Silu), (true, Activation::GeluTanh)] {
+        for (transposed, kind) in
+            [(false, Activation::Silu), (true, Activation::GeluTanh), (true, Activation::ClampedSilu(0.3))]
+        {
             let Some(part) = self.part(format, [depth, 2 * width], transposed, layout) else { return };
             self.check(
                 case(transposed, "GLU"),

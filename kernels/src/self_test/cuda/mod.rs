@@ -16,8 +16,8 @@ use gpu_test::GpuTest;
 use layout::Layout;
 
 use super::mixers::{self, DeltaSample, packed};
-use super::rowwise;
 use super::samples::Routing;
+use super::{indexer, rowwise, streams};
 use crate::cuda::attention::FUSED_SIZES;
 use crate::cuda::{Form, Gpu, Result};
 use crate::format::Format;
@@ -72,9 +72,16 @@ fn verify(test: &mut GpuTest) {
     mixers::cached_attention(test, AttentionHeads::new(4, 2, 34), &[9, 270, 2, 5]);
     // A sequence that is shorter than the convolution, and heads so small that some lanes hold none of the state.
     DeltaSample::new(test, [1, 2], [36, 8], &[7, 2]).check(test);
+    DeltaSample::new(test, [2, 2], [36, 8], &[7, 2]).by_channel(test).check(test);
+    streams::check_all(test, 3, 70);
+    indexer::check(test, [9, 6], 2, &[[3, 3], [6, 17]]);
+    let sparse = mixers::sparse(test, 1, 6, &[[3, 3], [2, 80]]);
+    test.attention(&sparse, Dtype::F32, false);
+    mixers::sparse_cached_attention(test, AttentionHeads::new(1, 1, 6), &[2, 5, 9, 80]);
     if test.storage == Dtype::Bf16 {
         DeltaSample::remembering(test, [36, 24], &[37, 2]).check_path(test, true);
         DeltaSample::remembering(test, [128, 128], &[20]).check_path(test, true);
+        DeltaSample::new(test, [1, 1], [36, 24], &[37, 2]).by_channel(test).check_path(test, true);
     }
     test.lora(3, 20, Layout::Gathering(&small), false);
     test.lora(16, 2048, Layout::Plain(78), false);
@@ -131,6 +138,8 @@ fn verify(test: &mut GpuTest) {
     // As many keys as an invoice has tokens.
     test.attention(&packed(2, 1, 128, true, &[[70, 313]]), Dtype::Bf16, true);
     test.attention(&mixers::sliding(2, 1, 64, [100, 21]), Dtype::Bf16, true);
+    let sparse = mixers::sparse(test, 1, 64, &[[3, 3], [70, 90]]);
+    test.attention(&sparse, Dtype::Bf16, true);
 }
 
 /// The shapes of a 30B mixture of experts in a step of 4,000 tokens: a quarter of its 128 experts, with uneven rows,

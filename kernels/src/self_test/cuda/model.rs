@@ -8,7 +8,7 @@ use super::layout::{Layout, sum_tolerance};
 use crate::cuda::attention::fused_kernel;
 use crate::cuda::{Gpu, Matrices, Result, ViewMut};
 use crate::self_test::harness::{Case, KernelTest};
-use crate::self_test::mixers::{packed, sliding};
+use crate::self_test::mixers::{packed, sliding, sparse};
 use crate::self_test::samples::Routing;
 use crate::self_test::upload::OnGpu;
 use crate::{Attention, AttentionHeads, Dtype, Grouping, Matrix, TestResult, reference};
@@ -56,6 +56,7 @@ impl Gpu {
         let mut test = GpuTest::new(self, dtype);
         let sample = match problem.mask.window {
             Some(_) => sliding(heads, kv_heads, head_dim, [131, 41]),
+            None if problem.mask.selected.is_some() => sparse(&mut test, heads, head_dim, &[[3, 70], [131, 131]]),
             None => packed(heads, kv_heads, head_dim, problem.mask.causal, &[[131, 131], [3, 70]]),
         };
         test.attention(&sample, dtype, is_fast);

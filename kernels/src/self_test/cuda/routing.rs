@@ -3,14 +3,21 @@
 use bytemuck::cast_slice;
 
 use super::gpu_test::GpuTest;
-use crate::cuda::{self, Gpu, Result, Router, ViewMut};
+use crate::cuda::{self, Buffer, Gpu, Result, Router, ViewMut};
 use crate::self_test::harness::{Case, KernelTest};
 use crate::self_test::samples::{Routing, Sample};
 use crate::self_test::upload::{OnGpu, as_integers};
 use crate::{Cpu, Dtype, Grouping, Matrix, Norm, reference};
 
 impl GpuTest<'_> {
-    pub(super) fn routing(&mut self, [tokens, width]: [usize; 2], experts: usize, top_k: usize) {
+    pub(super) fn routing(&mut self, shape: [usize; 2], experts: usize, top_k: usize) {
+        self.router(shape, experts, top_k, None);
+        // Biases of two sizes. The larger always wins, and equal ones leave the choice to the logits.
+        let biases = self.random.values(experts, 1.0).into_iter().map(|value| f32::from(value > 0.8));
+        self.router(shape, experts, top_k, Some(&Sample::new(biases.collect())));
+    }
+
+    fn router(&mut self, [tokens, width]: [usize; 2], experts: usize, top_k: usize, biases: Option<&Sample>) {
         let shape = format!("{tokens} tokens, {top_k} of {experts} experts");
         // Rows of ±1, and few distinct factors: every logit is then exact, so both sides choose alike, and some tie.
         let signs = self.random.values(tokens * width, 1.0).into_iter().map(f32::signum);
@@ -21,7 +28,8 @@ impl GpuTest<'_> {
         let norm = Norm { weight: &weight, bias: None, eps: 3.0 };
         let router = |gpu: &Gpu| {
             let norm = cuda::Norm { weight: weight.on(gpu)?, bias: None, eps: norm.eps };
-            Result::Ok(Router { norm, x: x.on(gpu)?, matrix: matrix.on(gpu)?, top_k })
+            let biases = biases.map(|biases| biases.on(gpu)).transpose()?;
+            Result::Ok(Router { norm, x: x.on(gpu)?, matrix: matrix.on(gpu)?, top_k, biases })
         };
         let multiply = |x: &[f32], matrix: Matrix, out: &mut [f32]| {
             Cpu::fastest().matmul(x, &[matrix], Grouping::default(), Dtype::F32, out);
@@ -31,7 +39,11 @@ impl GpuTest<'_> {
         let mut logits = vec![0.0; tokens * experts];
         reference::norm(norm, &x, &mut normalized);
         multiply(&normalized, Matrix::dense(&matrix, width).t(), &mut logits);
-        let (choices, weights) = reference::route(&logits, experts, top_k);
+        let (choices, weights) = match biases {
+            Some(biases) => reference::route_by_sigmoid(&logits, biases, top_k),
+            None => reference::route(&logits, experts, top_k),
+        };
+        let saved_logits = biases.map(|_| Sample::new(logits.clone()));
         let choices = Sample::new(choices);
         let weights = Sample::new(weights);
         self.check(
@@ -41,7 +53,10 @@ impl GpuTest<'_> {
                 let expected = [&normalized[..], cast_slice(&choices), &weights];
                 outputs.into_iter().zip(expected).for_each(|(out, values)| out.copy_from_slice(values));
             },
-            |gpu, [normalized, choices, weights]| gpu.route(router(gpu)?, normalized, as_integers(choices), weights),
+            |gpu, [normalized, choices, weights]| {
+                let mut logits = biases.map(|_| gpu.allocate(tokens * experts)).transpose()?;
+                gpu.route(router(gpu)?, normalized, logits.as_mut().map(Buffer::blank), as_integers(choices), weights)
+            },
         );
 
         let rows = Routing::sorted(&choices, experts, top_k).rows;
@@ -49,12 +64,13 @@ impl GpuTest<'_> {
         let d_normalized = self.activations(x.len(), 1.0);
         let mut d_logits = vec![0.0; logits.len()];
         let d_weights = Vec::from_iter(rows.iter().map(|&row| d_sorted[row as usize]));
-        reference::route_backward(&choices, &weights, &d_weights, top_k, &mut d_logits);
+        reference::route_backward(&choices, &weights, &d_weights, top_k, saved_logits.as_deref(), &mut d_logits);
         let mut dy = d_normalized.to_vec();
         multiply(&d_logits, Matrix::dense(&matrix, width), &mut dy);
         let backward = |gpu: &Gpu, dx: ViewMut, rounded: Option<ViewMut>| {
             let saved = [weights.on(gpu)?, d_sorted.on(gpu)?, d_normalized.on(gpu)?];
-            gpu.route_backward(router(gpu)?, [choices.on(gpu)?, rows.on(gpu)?], saved, dx, rounded)
+            let logits = saved_logits.as_ref().map(|logits| logits.on(gpu)).transpose()?;
+            gpu.route_backward(router(gpu)?, logits, [choices.on(gpu)?, rows.on(gpu)?], saved, dx, rounded)
         };
         self.check(
             Case::adding("route_backward", &shape),
@@ -72,7 +88,7 @@ impl GpuTest<'_> {
             },
             |gpu, [copy]| backward(gpu, gpu.upload(&x)?.view_mut(), Some(copy)),
         );
-        if self.storage == Dtype::F32 {
+        if self.storage == Dtype::F32 && biases.is_none() {
             self.sorting(&choices, &weights, [tokens, experts, top_k]);
         }
     }

@@ -315,6 +315,31 @@ fn the_chunked_delta_rule_across_chunks_and_sequences() {
 }
 
 #[test]
+fn the_delta_rule_with_a_decay_for_each_channel() {
+    run_cases(&DTYPES, |test| DeltaSample::new(test, [1, 2], [128, 12], &[9, 1]).by_channel(test).check(test));
+    run_cases(&[Dtype::Bf16], |test| {
+        DeltaSample::new(test, [2, 2], [128, 128], &[35]).by_channel(test).check_path(test, true);
+        DeltaSample::new(test, [1, 1], [20, 12], &[16, 1, 313, 17]).by_channel(test).check_path(test, true);
+    });
+}
+
+#[test]
+fn the_indexer_and_attention_to_its_keys() {
+    run_cases(&DTYPES, |test| {
+        indexer::check(test, [32, 8], 37, &[[2, 1300], [5, 152], [3, 3]]);
+        for head_dim in [80, 256] {
+            let problem = mixers::sparse(test, 1, head_dim, &[[5, 5], [70, 140]]);
+            test.attention(&problem, Dtype::Bf16, true);
+        }
+    });
+}
+
+#[test]
+fn hyper_connections() {
+    run_cases(&DTYPES, |test| [3, 1100].into_iter().for_each(|width| streams::check_all(test, 2, width)));
+}
+
+#[test]
 fn rowwise_kernels() {
     let shapes = [(1, 3), (17, 33), (3, 512), (2, 8193)];
     run_cases(&DTYPES, |test| shapes.into_iter().for_each(|(rows, width)| rowwise::check_all(test, rows, width)));
@@ -385,8 +410,8 @@ fn expert_costs(gpu: &Gpu, experts: usize) -> Result<BTreeMap<String, Cost>> {
     let mut out = gpu.allocate(tokens * top_k * 1536)?;
     gpu.take_costs();
     let norm = Norm { weight: norm_weight.view(), bias: None, eps: 0.0 };
-    let router = Router { norm, x: x.view(), matrix: router.view(), top_k };
-    gpu.route(router, normalized.blank(), choices.blank(), shares.blank())?;
+    let router = Router { norm, x: x.view(), matrix: router.view(), top_k, biases: None };
+    gpu.route(router, normalized.blank(), None, choices.blank(), shares.blank())?;
     let lists = [offsets.blank(), sources.blank(), rows.blank()];
     gpu.sort_choices(choices.view(), shares.view(), top_k, lists, gpu.allocate(tokens * top_k)?.blank())?;
     let sorted = Some(Sorted { offsets: offsets.view(), tokens: sources.view(), rows: rows.view() });

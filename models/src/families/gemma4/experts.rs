@@ -45,7 +45,7 @@ impl Experts {
 
     /// `norm(dense) + norm(experts(norm(x)))`
     pub(super) fn add_to(&self, tape: &Tape, x: &Var, dense: &Var) -> Result<Var> {
-        let routing = tape.route(x, self.router_norm.loaded(false)?, self.router.loaded()?, self.top_k)?.1;
+        let routing = tape.route(x, self.router_norm.loaded(false)?, self.router.loaded()?, None, self.top_k)?.1;
         let routing = tape.scale_by_expert(routing, self.expert_scales.loaded()?)?;
         let matrices = [self.gate_up.loaded()?, self.down.loaded()?];
         let routed = tape.experts(&self.norms[0].forward(tape, x)?, routing, matrices, self.activation)?;

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use vlft_data::image::Patches;
 
 use crate::config::{TextConfig, ensure_sizes};
-use crate::layers::{Heads, Linear, Position, Rope};
+use crate::layers::{Heads, Linear, Rope};
 use crate::registry::Scope;
 
 const LANGUAGE: &str = "model.language_model";
@@ -60,8 +60,4 @@ impl TowerConfig {
         let joined = self.hidden_size * self.spatial_merge_size.pow(2);
         [joined, joined, self.out_hidden_size]
     }
-}
-
-fn patch_positions(patches: Patches, grids: &[[usize; 2]]) -> Vec<Position> {
-    grids.iter().flat_map(|&grid| patches.places(grid)).map(|[row, col]| [0, row, col]).collect()
 }

@@ -11,7 +11,7 @@ use vlft_data::Coordinates;
 use vlft_data::image::Patches;
 use vlft_ops::{Activation, RowIndex, Var};
 
-use super::{LANGUAGE, TOWER_EPS, TowerConfig, VISION, patch_positions, processor};
+use super::{LANGUAGE, TOWER_EPS, TowerConfig, VISION, processor};
 use crate::config::{Config, TextConfig};
 use crate::families::{ATTENTION, Network};
 use crate::language::Decoder;
@@ -20,7 +20,7 @@ use crate::layers::{
     SelfAttention, Sequences,
 };
 use crate::registry::{Place, Registry, Scope};
-use crate::vision::{VisionEncoder, patch_counts};
+use crate::vision::{VisionEncoder, patch_counts, patch_positions};
 
 /// The published files, and what transformers saves by default, use the names from before transformers 4.52.
 const RENAMED: &[(&str, &str)] = &[

@@ -9,11 +9,11 @@ use serde_json::json;
 use vlft_data::image::Patches;
 use vlft_ops::{Activation, Tape, Var};
 
-use super::{TOWER_EPS, TowerConfig, patch_positions};
+use super::{TOWER_EPS, TowerConfig};
 use crate::config::{Config, TextConfig, activation};
 use crate::layers::{Block, Embedding, FusedAttention, Linear, Mlp, Norm, Pass, PreNormBlock, Sequences};
 use crate::registry::Scope;
-use crate::vision::{VisionEncoder, patch_counts};
+use crate::vision::{VisionEncoder, patch_counts, patch_positions};
 
 #[derive(Deserialize)]
 struct DeepStackConfig {

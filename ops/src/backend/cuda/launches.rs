@@ -1,12 +1,15 @@
-//! Hands tensors to the CUDA kernels. On the fast path only `read_scalars`, and the self-test of a shape that is
-//! new, wait for the device.
+//! Hands tensors to the CUDA kernels. On the fast path only `read_scalars`, `select_keys`, and the self-test of a
+//! shape that is new, wait for the device.
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Shape, Storage};
 use vlft_kernels::cuda::{self as kernels, Matrices, Memory, Parameter};
-use vlft_kernels::{Activation, Attention, AttentionHeads, Carried, DeltaInputs, DeltaNet, Dtype};
+use vlft_kernels::{
+    Activation, Attention, AttentionHeads, Carried, Connections, DeltaInputs, DeltaNet, Dtype, Indexer, IndexerInputs,
+    SelectedKeys,
+};
 use vlft_weights::Frozen;
 
 use super::views::{self, add_to, change, grouping, read};
@@ -194,7 +197,7 @@ impl Backend for Cuda {
 
     fn attention(&self, problem: &Attention, qkv: [&Tensor; 3], dtype: Dtype) -> Result<[Tensor; 2]> {
         let AttentionHeads { heads, kv_heads, head_dim, .. } = problem.shape;
-        let mask = (problem.mask.causal, problem.mask.window);
+        let mask = (problem.mask.causal, problem.mask.window, problem.mask.selected.is_some());
         let shape = format!("{heads} on {kv_heads} heads of {head_dim} in {dtype:?}, {mask:?}");
         self.test_once(shape, || self.gpu.test_attention(problem, dtype))?;
         let out = self.empty(qkv[0].shape().clone(), qkv[0].dtype)?;
@@ -218,10 +221,11 @@ impl Backend for Cuda {
         &self,
         problem: AttentionHeads,
         spans: &Tensor,
+        selected: Option<&SelectedKeys>,
         qkv: [&Tensor; 3],
         out: &Accumulator,
     ) -> Result<()> {
-        Ok(self.gpu.cached_attention(problem, read(spans), qkv.map(read), add_to(out))?)
+        Ok(self.gpu.cached_attention(problem, read(spans), selected, qkv.map(read), add_to(out))?)
     }
 
     fn delta_net(
@@ -278,6 +282,39 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn select_keys(&self, problem: &Indexer, inputs: IndexerInputs<&Tensor>) -> Result<SelectedKeys> {
+        Ok(self.gpu.select_keys(problem, inputs.map(|tensor| read(tensor)))?)
+    }
+
+    fn read_streams(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        outputs: [&Accumulator; 2],
+    ) -> Result<()> {
+        let [x, products] = inputs.map(read);
+        Ok(self.gpu.read_streams(connections.map(read), x, products, outputs.map(add_to))?)
+    }
+
+    fn read_streams_backward(
+        &self,
+        connections: &Connections<Tensor>,
+        inputs: [&Tensor; 2],
+        d_outputs: [&Tensor; 2],
+        gradients: [&Accumulator; 2],
+    ) -> Result<()> {
+        let [inputs, d_outputs] = [inputs, d_outputs].map(|pair| pair.map(read));
+        Ok(self.gpu.read_streams_backward(connections.map(read), inputs, d_outputs, gradients.map(add_to))?)
+    }
+
+    fn write_streams(&self, inputs: [&Tensor; 3], out: &Accumulator) -> Result<()> {
+        Ok(self.gpu.write_streams(inputs.map(read), add_to(out))?)
+    }
+
+    fn write_streams_backward(&self, inputs: [&Tensor; 3], d_out: &Tensor, gradients: [&Accumulator; 3]) -> Result<()> {
+        Ok(self.gpu.write_streams_backward(inputs.map(read), read(d_out), gradients.map(add_to))?)
+    }
+
     fn norm(&self, norm: &Norm, x: &Tensor, out: &Accumulator) -> Result<()> {
         Ok(self.gpu.norm(views::norm(norm), read(x), add_to(out))?)
     }
@@ -316,7 +353,14 @@ impl Backend for Cuda {
     fn route(&self, router: &Router, normalized: &Accumulator) -> Result<(Routes, Tensor)> {
         let (routes, sorted_weights) = self.empty_routes(router)?;
         let top_k = router.top_k;
-        self.gpu.route(views::router(router), add_to(normalized), change(&routes.choices), change(&routes.weights))?;
+        let logits = routes.logits.as_ref().map(change);
+        self.gpu.route(
+            views::router(router),
+            add_to(normalized),
+            logits,
+            change(&routes.choices),
+            change(&routes.weights),
+        )?;
         let sorted = [&routes.offsets, &routes.tokens, &routes.rows].map(change);
         self.gpu.sort_choices(read(&routes.choices), read(&routes.weights), top_k, sorted, change(&sorted_weights))?;
         lock(&self.profiled_offsets).iter_mut().for_each(|all| all.push(routes.offsets.clone()));
@@ -334,6 +378,7 @@ impl Backend for Cuda {
         let values = [&routes.weights, d_sorted, dy].map(read);
         Ok(self.gpu.route_backward(
             views::router(router),
+            routes.logits.as_ref().map(read),
             lists,
             values,
             add_to(dx),

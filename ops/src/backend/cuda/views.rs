@@ -66,5 +66,11 @@ pub(super) fn forward_part(part: Part<'_>) -> Result<kernels::Part<'_>> {
 }
 
 pub(super) fn router(router: &Router) -> kernels::Router<'_> {
-    kernels::Router { norm: norm(&router.norm), x: read(&router.x), matrix: read(&router.matrix), top_k: router.top_k }
+    kernels::Router {
+        norm: norm(&router.norm),
+        x: read(&router.x),
+        matrix: read(&router.matrix),
+        top_k: router.top_k,
+        biases: router.biases.as_ref().map(read),
+    }
 }

@@ -133,7 +133,7 @@ fn a_config_that_says_fp8_over_bf16_is_not_believed() {
     job.edit_json("model/config.json", |config| config["quantization_config"] = settings);
     assert_mentions(&assert_loss(&job, "model", DENSE), &["fp8", "no tensor is quantized"]);
 
-    job.edit_json("model/config.json", |config| config["model_type"] = json!("glm5_next"));
+    job.edit_json("model/config.json", |config| config["model_type"] = json!("glm4v_moe"));
     assert_fault(&job, "false quantization_config", &["fp8, blocks of 32 x 32"]);
     let found = report(&job, &["model"]);
     assert!(found["trainable"] == false && found["lora_targets"].as_array().unwrap().contains(&json!("q_proj")));

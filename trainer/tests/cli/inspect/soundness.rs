@@ -15,7 +15,7 @@ fn dense() -> Job {
 }
 
 fn make_family_unknown(job: &Job) {
-    job.edit_json("model/config.json", |config| config["model_type"] = json!("glm5_next"));
+    job.edit_json("model/config.json", |config| config["model_type"] = json!("glm4v_moe"));
 }
 
 fn write_index(job: &Job, shards: &[&str]) {

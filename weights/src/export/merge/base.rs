@@ -39,6 +39,8 @@ pub(super) struct Weight {
     pub(super) is_activation_scale: bool,
     /// It is stored in four bits, or another part of the same stack of experts is.
     has_four_bits: bool,
+    /// It is in a layer past the decoder's last, which only drafts tokens.
+    is_draft: bool,
 }
 
 impl Base {
@@ -51,7 +53,9 @@ impl Base {
         let scale = |tensor| Weight { is_activation_scale: true, ..Weight::opaque(tensor) };
         let mut weights = Vec::from_iter(catalog.weights.values().map(stored));
         weights.extend(catalog.activation_scales.iter().map(scale).chain(catalog.others.iter().map(Weight::opaque)));
-        let config = files::read_json(&catalog.folder.join(MODEL_CONFIG))?;
+        let config: Value = files::read_json(&catalog.folder.join(MODEL_CONFIG))?;
+        let layers = config["text_config"]["num_hidden_layers"].as_u64().unwrap_or(u64::MAX);
+        weights.iter_mut().for_each(|weight| weight.is_draft = names::decoder_layer(&weight.name) >= Some(layers));
         let mut base = Self { config, for_mlx: catalog.packaging().for_mlx, weights };
         base.orient_experts();
         Ok(base)
@@ -81,7 +85,7 @@ impl Base {
         }
         let mut stacks = BTreeMap::<_, BTreeMap<_, _>>::new();
         self.weights.retain(|weight| match (Place::of(&weight.name), weight.sources.first()) {
-            (Place { name, expert: Some(expert), half }, Some(stored)) => {
+            (Place { name, expert: Some(expert), half, .. }, Some(stored)) => {
                 stacks.entry(name).or_default().insert((expert, half), stored.clone());
                 false
             }
@@ -193,7 +197,7 @@ impl Weight {
 
     /// Whether training with NF4 rounds this weight. Four-bit weights are not rounded again.
     pub(super) fn takes_nf4(&self) -> bool {
-        self.is_projection() && !self.has_four_bits
+        self.is_projection() && !self.has_four_bits && !self.is_draft
     }
 
     pub(super) fn format_name(&self) -> String {

@@ -13,6 +13,8 @@ pub enum ImageSize {
     LongestEdge(u32),
     /// The budget of tokens that every image is scaled to.
     SoftTokens(u32),
+    /// The most tokens that an image is left with.
+    MostTokens(u32),
 }
 
 /// A setting that is None stays as the base has it.
@@ -84,6 +86,7 @@ fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
             ImageSize::MaxPixels(area) => (area, &["/max_pixels", "/size/max_pixels", "/size/longest_edge"]),
             ImageSize::LongestEdge(side) => (side, &["/size/longest_edge"]),
             ImageSize::SoftTokens(tokens) => (tokens, &["/max_soft_tokens"]),
+            ImageSize::MostTokens(tokens) => (tokens, &["/max_image_tokens"]),
         };
         let mut is_set = false;
         for key in keys {
@@ -97,6 +100,7 @@ fn set_image_size(size: ImageSize, staging: &Staging) -> Result<()> {
             ImageSize::MaxPixels(area) => settings["max_pixels"] = area.into(),
             ImageSize::LongestEdge(side) => settings["size"] = json!({"longest_edge": side}),
             ImageSize::SoftTokens(tokens) => settings["max_soft_tokens"] = tokens.into(),
+            ImageSize::MostTokens(tokens) => settings["max_image_tokens"] = tokens.into(),
         }
         if file != original {
             files::write_json(&path, &file)?;

@@ -170,7 +170,7 @@ impl<'a> Placer<'a> {
     fn weight_with_part(&self, stack: &str, expert: usize, half: Option<usize>) -> Option<(Place, usize)> {
         let places = [(Some(expert), half), (None, half), (Some(expert), None), (None, None)];
         places.into_iter().find_map(|(expert, half)| {
-            let place = Place { name: stack.to_owned(), expert, half };
+            let place = Place { name: stack.to_owned(), expert, half, third: None };
             let &[at] = &self.by_place.get(&place)?[..] else { return None };
             Some((place, at))
         })
