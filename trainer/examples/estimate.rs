@@ -1,4 +1,5 @@
-//! Counts the work of Qwen3-VL-30B-A3B on a GPU, and estimates its time on a GB10. It needs no GPU and no weights.
+//! Counts the work of Qwen3-VL-30B-A3B and GLM-5.3-Flash on a GPU, and estimates its time on a GB10. It needs no GPU
+//! and no weights.
 //!
 //! The real model and ops run on an engine that only counts what they would launch. docs/cuda.md has the results.
 //! With `--json` it prints only the counts that scripts/gpu-counts holds to their targets.
@@ -17,6 +18,11 @@ use vlft_ops::{AdamW, Engine, ParameterUpdate, Tape, Tensor, Var};
 use vlft_weights::{AdapterSettings, Checkpoint, Quantization};
 
 const CONFIG: &str = include_str!("../../scripts/gpu_check/qwen3-vl-30b.json");
+/// The other keys' defaults are the published values.
+const GLM_CONFIG: &str = r#"{
+    "model_type": "glm5_next", "image_token_id": 154854,
+    "text_config": {"index_kpool": 4}, "vision_config": {"out_hidden_size": 4096}
+}"#;
 const EXAMPLES: usize = 4;
 const RANK: usize = 16;
 
@@ -42,6 +48,7 @@ struct Example {
 
 #[derive(Clone, Copy)]
 struct Setup {
+    config: &'static str,
     fp8: bool,
     adapts_experts: bool,
 }
@@ -56,14 +63,14 @@ struct DryRun {
 }
 
 impl DryRun {
-    fn new(Setup { fp8, adapts_experts }: Setup) -> Result<Self> {
+    fn new(Setup { config, fp8, adapts_experts }: Setup) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let (engine, take_costs) = Engine::cuda_dry_run();
-        let model = synthetic::write_model(folder.path(), serde_json::from_str(CONFIG)?, fp8, false)?;
+        let model = synthetic::write_model(folder.path(), serde_json::from_str(config)?, fp8, false)?;
         let placement = Placement { quantization: Quantization::None, streams_experts: false };
         model.load(&model.whole(), &Checkpoint::open(folder.path(), model.schema())?, placement, &engine)?;
         let targets = ["q_proj", "k_proj", "v_proj", "o_proj", "experts"].map(String::from);
-        let selection = model.select(Some(&targets[..4 + usize::from(adapts_experts)]), &[], RANK)?;
+        let selection = model.select(adapts_experts.then_some(&targets), &[], RANK)?;
         let settings = AdapterSettings { rank: RANK, alpha: 32.0, dropout: 0.05, rslora: false };
         let mut parameters = Vec::new();
         for (_, parameter) in model.attach(&engine, selection.fresh_adapter(settings, 0))?.parameters() {
@@ -149,7 +156,7 @@ fn row<'a>(title: &str, kernels: impl IntoIterator<Item = (&'a String, &'a Cost)
 }
 
 fn main() -> Result<()> {
-    let recipe = Setup { fp8: true, adapts_experts: false };
+    let recipe = Setup { config: CONFIG, fp8: true, adapts_experts: false };
     let run = DryRun::new(recipe)?;
     let counted = [
         ("step_1250", "A step of 1,252 tokens", run.step(INVOICE, 0)?),
@@ -184,5 +191,11 @@ fn main() -> Result<()> {
         let is_in = |kernel: &str| groups.into_iter().find(|start| kernel.starts_with(start)) == group;
         row(group.unwrap_or("all others"), counted[1].2.iter().filter(|(kernel, _)| is_in(kernel)));
     }
+
+    let glm = DryRun::new(Setup { config: GLM_CONFIG, ..recipe })?;
+    println!("\n| GLM-5.3-Flash | {columns}");
+    row("One pass of 4,000 tokens", &glm.step(PAGE, 0)?);
+    row("The same, every layer recomputed", &glm.step(PAGE, glm.model.layers())?);
+    row("One pass of 1,252 tokens", &glm.step(INVOICE, 0)?);
     Ok(())
 }

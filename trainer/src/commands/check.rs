@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use vlft_data::image::Crop;
 use vlft_data::{Description, ImageFile};
+use vlft_weights::human_bytes;
 
 use crate::config::{Config, Precision};
 use crate::distributed::ProcessGroup;
@@ -42,6 +43,9 @@ pub struct Report {
     plan: String,
     #[serde(skip)]
     verdict: String,
+    /// A line on what one of several ranks' machines could do by itself.
+    #[serde(skip)]
+    alone: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -96,11 +100,11 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
     machine.limit = settings.train.memory_limit.as_ref().map_or(machine.limit, |limit| limit.bytes);
     planner.machines = vec![machine; ranks.get()];
 
+    // A question and an answer have a token each, and no model reads more than 2^20.
+    let tokens = settings.data.max_length.clamp(2, 1 << 20);
     let plan = if let Some(data) = &mut data {
         planner.fit(data)?
     } else {
-        // A question and an answer have a token each, and no model reads more than 2^20.
-        let tokens = settings.data.max_length.clamp(2, 1 << 20);
         log::warn!(
             "{} has no tokenizer, so the data is not checked, and the plan is for examples of {tokens} tokens",
             settings.model.id
@@ -123,6 +127,14 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
         verdict: plan.verdict(settings),
         ..Report::default()
     };
+    if ranks.get() > 1 {
+        planner.machines.truncate(1);
+        let alone =
+            data.as_ref().map_or_else(|| planner.plan(&BatchStats::of_text(tokens)), |data| planner.plan_for(data))?;
+        let outcome = if alone.fits() { "would fit, in" } else { "would not fit, and need" };
+        let peak = human_bytes(alone.peak() as u64);
+        report.alone = format!("on one machine alone it {outcome} {peak}, with {}\n", alone.describe_weights());
+    }
     if let Some(data) = data {
         if plan.fits() {
             data.warn_of_image_size();
@@ -202,6 +214,6 @@ impl fmt::Display for Report {
         }
         // If the run does not fit, `check` has logged the verdict as a warning.
         let verdict = if self.fits_in_memory { &self.verdict } else { "it does not fit" };
-        write!(out, "memory plan:\n{}{verdict}", self.plan)
+        write!(out, "memory plan:\n{}{}{verdict}", self.plan, self.alone)
     }
 }

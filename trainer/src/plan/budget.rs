@@ -145,6 +145,11 @@ impl Plan {
         Ok(())
     }
 
+    pub(crate) fn describe_weights(&self) -> String {
+        let format = if self.placement.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
+        format!("weights {format}{}", if self.placement.streams_experts { ", experts streamed" } else { "" })
+    }
+
     /// Whether the run fits, and if not, what would help.
     pub(crate) fn verdict(&self, settings: &Settings) -> String {
         let (number, rank) = self.fullest_rank();
@@ -199,8 +204,7 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Execution { batch_tokens, recomputed_layers } = self.execution;
-        let weights = if self.placement.quantization == Quantization::Nf4 { "in NF4" } else { "as stored" };
-        let streamed = if self.placement.streams_experts { ", experts streamed" } else { "" };
+        let weights = self.describe_weights();
         let packing =
             if batch_tokens == 0 { "no packing".into() } else { format!("up to {batch_tokens} tokens a pass") };
         for (number, rank) in self.ranks.iter().enumerate() {
@@ -213,7 +217,7 @@ impl fmt::Display for Plan {
             }
             let recomputed = recomputed_layers.min(rank.stage.layers.len());
             let layers = if recomputed == 1 { "layer" } else { "layers" };
-            writeln!(out, "  with weights {weights}{streamed}, {packing}, and {recomputed} {layers} recomputed")?;
+            writeln!(out, "  with {weights}, {packing}, and {recomputed} {layers} recomputed")?;
         }
         Ok(())
     }

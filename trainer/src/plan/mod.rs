@@ -64,7 +64,7 @@ impl<'a> Planner<'a> {
             return self.plan(&BatchStats::of_any_questions(&data.processor, self.settings)?);
         }
         loop {
-            let plan = self.plan(&BatchStats::of(data, self.settings, self.task.answers, self.dims(0))?)?;
+            let plan = self.plan_for(data)?;
             if plan.fits() || !data.shrink_images()? {
                 return Ok(plan);
             }
@@ -87,6 +87,11 @@ impl<'a> Planner<'a> {
             }
         }
         Ok(plan)
+    }
+
+    /// With the images at their present sizes.
+    pub(crate) fn plan_for(&self, data: &Data) -> Result<Plan> {
+        self.plan(&BatchStats::of(data, self.settings, self.task.answers, self.dims(0))?)
     }
 
     /// The ways to hold the weights that the settings allow, in the order in which they are tried.

@@ -66,6 +66,27 @@ fn a_merge_keeps_the_draft_layer_as_it_is() {
 }
 
 #[test]
+fn the_recipe_fits_two_sparks_and_one_streams_its_experts() {
+    let job = Job::fresh("glm5-next");
+    // The other keys' defaults are the published values.
+    let config = json!({
+        "model_type": "glm5_next", "image_token_id": 154_854,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "text_config": {"index_kpool": 4}, "vision_config": {"out_hidden_size": 4096},
+    });
+    job.write("large/config.json", config.to_string());
+    let recipe = concat!(env!("CARGO_MANIFEST_DIR"), "/../configs/invoice-glm-5.3-flash.toml");
+    let settings = "--ranks 2 --set model.id=large --set train.memory_limit=115GiB".split(' ');
+    let output = job.program().args(["check", recipe]).args(settings).output().unwrap();
+    let [ranks, rest] = std::str::from_utf8(&output.stdout).unwrap().split("on one machine").collect::<Vec<_>>()[..]
+    else {
+        panic!("{output:?}")
+    };
+    assert!(ranks.contains("of 313,946,329,086") && !ranks.contains("streamed"), "{ranks}");
+    assert_mentions(rest, &["would fit", "experts streamed", "it fits: rank"]);
+}
+
+#[test]
 fn all_linear_leaves_out_the_indexer_which_has_no_gradient() {
     let keys = one_step("glm5-next").set(&["lora.targets='all-linear'"]).trained().adapter().0;
     let has = |part| keys.keys().any(|key| key.contains(part));
