@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::SelectedKeys;
-
 /// One packed sequence. It has `keys` positions, of which the last `queries` have a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -44,6 +42,38 @@ pub struct AttentionMask {
     pub bidirectional_spans: Vec<Range<usize>>,
     /// Of its range, a causal query without a window sees only these.
     pub selected: Option<SelectedKeys>,
+}
+
+/// For each query, a bit for each pool of consecutive keys in its sequence. Those past its own pool do not count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SelectedKeys {
+    pub(crate) pool_size: usize,
+    /// For each query.
+    pub(crate) words: usize,
+    pub(crate) bits: Vec<u32>,
+}
+
+impl SelectedKeys {
+    /// Whether the query in this row attends to the key at this position of its sequence.
+    #[inline(always)]
+    pub(crate) fn has(&self, query: usize, key: usize) -> bool {
+        self.has_pool(query, key / self.pool_size)
+    }
+
+    #[inline(always)]
+    fn has_pool(&self, query: usize, pool: usize) -> bool {
+        self.bits[query * self.words + pool / 32] >> (pool % 32) & 1 == 1
+    }
+
+    /// Sets a query's scores of the other keys to minus infinity. The `scores` start with its sequence's first key.
+    #[inline(always)]
+    pub(crate) fn hide_others(&self, query: usize, scores: &mut [f32]) {
+        for (pool, scores) in scores.chunks_mut(self.pool_size).enumerate() {
+            if !self.has_pool(query, pool) {
+                scores.fill(f32::NEG_INFINITY);
+            }
+        }
+    }
 }
 
 /// Scaled dot-product attention over packed sequences, which do not attend to each other.

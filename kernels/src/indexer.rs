@@ -4,7 +4,7 @@
 //! `gates + position_biases`. A query scores each whole pool up to its own position with `Σₕ weightₕ · relu(qₕ · pool)`.
 //! It attends to its best `budget` pools, and to the unfinished one. A tie goes to the earlier pool.
 
-use crate::Segment;
+use crate::{Segment, SelectedKeys};
 
 #[derive(Clone, Debug)]
 pub struct Indexer {
@@ -36,15 +36,6 @@ pub struct IndexerInputs<V> {
     pub gates: V,
     /// [pool_size, head_dim]
     pub position_biases: V,
-}
-
-/// For each query, a bit for each pool of its sequence. Only the bits up to the query's own pool count.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SelectedKeys {
-    pub(crate) pool_size: usize,
-    /// For each query.
-    pub(crate) words: usize,
-    pub(crate) bits: Vec<u32>,
 }
 
 impl Indexer {
@@ -83,28 +74,5 @@ impl<V> IndexerInputs<V> {
         let [q, weights, keys, gates, position_biases] =
             [&self.q, &self.weights, &self.keys, &self.gates, &self.position_biases].map(convert);
         IndexerInputs { q, weights, keys, gates, position_biases }
-    }
-}
-
-impl SelectedKeys {
-    /// Whether the query in this row attends to the key at this position of its sequence.
-    #[inline(always)]
-    pub(crate) fn has(&self, query: usize, key: usize) -> bool {
-        self.has_pool(query, key / self.pool_size)
-    }
-
-    #[inline(always)]
-    fn has_pool(&self, query: usize, pool: usize) -> bool {
-        self.bits[query * self.words + pool / 32] >> (pool % 32) & 1 == 1
-    }
-
-    /// Sets a query's scores of the other keys to minus infinity. The `scores` start with its sequence's first key.
-    #[inline(always)]
-    pub(crate) fn hide_others(&self, query: usize, scores: &mut [f32]) {
-        for (pool, scores) in scores.chunks_mut(self.pool_size).enumerate() {
-            if !self.has_pool(query, pool) {
-                scores.fill(f32::NEG_INFINITY);
-            }
-        }
     }
 }

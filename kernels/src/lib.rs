@@ -19,12 +19,14 @@ mod self_test;
 mod streams;
 mod test_result;
 
-pub use attention::{Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Segment};
+pub use attention::{
+    Attention, AttentionGradients, AttentionHeads, AttentionInputs, AttentionMask, Segment, SelectedKeys,
+};
 pub use cost::Cost;
 pub use cpu::Cpu;
 pub use delta_net::{Carried, Decay, DeltaHeads, DeltaInputs, DeltaNet};
 pub use format::Dtype;
-pub use indexer::{IndexedSequence, Indexer, IndexerInputs, SelectedKeys};
+pub use indexer::{IndexedSequence, Indexer, IndexerInputs};
 pub use matrix::{Elements, Matrix};
 pub use problem::{Activation, AdamW, Clipping, Dropout, Grouping, Heads, Norm, Projection};
 pub use self_test::SampleWeights;

@@ -9,7 +9,7 @@ use vlft_ops::{Engine, LowRank, Var};
 use vlft_weights::{Adapter, AdapterSettings, Factors, Target, WRAPPED, short_target_name};
 
 use crate::Model;
-use crate::registry::{Adaptable, Place};
+use crate::registry::{Adaptable, Place, Purpose};
 
 /// The target name for the routed experts' `gate_up_proj` and `down_proj` together. No other name selects them.
 const EXPERTS: &str = "experts";
@@ -86,7 +86,7 @@ impl Adaptable {
     fn matches(&self, end: &str) -> bool {
         match self.target.experts {
             Some(_) => end == EXPERTS,
-            None if end == ALL_LINEAR => !self.is_router && self.target.input_shape.len() == 1,
+            None if end == ALL_LINEAR => self.purpose == Purpose::Projection && self.target.input_shape.len() == 1,
             None => {
                 // A wrapped layer is named with or without its wrapper's child.
                 let names = [&self.target.name[..], self.target.name.trim_end_matches(WRAPPED)];
@@ -110,6 +110,15 @@ impl Model {
         self.registry.adaptable.iter().map(|adaptable| adaptable.target.clone()).collect()
     }
 
+    /// The [`Model::targets`] that a gradient reaches.
+    pub fn trainable_targets(&self) -> Vec<Target> {
+        self.trainable().map(|adaptable| adaptable.target.clone()).collect()
+    }
+
+    fn trainable(&self) -> impl Iterator<Item = &Adaptable> + Clone {
+        self.registry.adaptable.iter().filter(|adaptable| adaptable.purpose != Purpose::Indexer)
+    }
+
     /// The weights whose names end in one of the given ones. Without `language`, the family's default targets.
     pub fn select(&self, language: Option<&[String]>, vision: &[String], rank: usize) -> Result<Selection> {
         let in_language = self.registry.adaptable.iter().filter(|adaptable| !adaptable.is_vision());
@@ -122,7 +131,7 @@ impl Model {
         ];
         let mut chosen = Vec::new();
         for (key, place, is_vision, ends) in requests {
-            let candidates = self.registry.adaptable.iter().filter(|adaptable| adaptable.is_vision() == is_vision);
+            let candidates = self.trainable().filter(|adaptable| adaptable.is_vision() == is_vision);
             for end in ends {
                 let before = chosen.len();
                 chosen.extend(candidates.clone().filter(|adaptable| adaptable.matches(end)));

@@ -110,11 +110,19 @@ pub(crate) struct Declared {
     pub(crate) destination: Destination,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Projection,
+    /// It weighs an expert.
+    Router,
+    /// It selects keys, and gets no gradient. Another trainer's adapter may still have factors for it.
+    Indexer,
+}
+
 pub(crate) struct Adaptable {
     pub(crate) target: Target,
     pub(crate) place: Place,
-    /// It weighs an expert, or selects keys.
-    pub(crate) is_router: bool,
+    pub(crate) purpose: Purpose,
     pub(crate) slot: UpdateSlot,
 }
 
@@ -280,9 +288,9 @@ impl<'a> Scope<'a> {
         self.registry.borrow_mut().unused_modules.push(self.name.clone());
     }
 
-    pub(crate) fn adaptable(&self, target: Target, is_router: bool) -> UpdateSlot {
+    pub(crate) fn adaptable(&self, target: Target, purpose: Purpose) -> UpdateSlot {
         let slot = UpdateSlot::default();
-        let adaptable = Adaptable { target, place: self.place, is_router, slot: slot.clone() };
+        let adaptable = Adaptable { target, place: self.place, purpose, slot: slot.clone() };
         self.registry.borrow_mut().adaptable.push(adaptable);
         slot
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use vlft_ops::{self as ops, Tape, Tensor, Var, Weight};
 use vlft_weights::{Role, Target};
 
-use crate::registry::{Destination, Place, Scope, Slot, UpdateSlot};
+use crate::registry::{Destination, Place, Purpose, Scope, Slot, UpdateSlot};
 
 pub(crate) struct Linear {
     weight: Slot<Weight>,
@@ -21,12 +21,12 @@ impl Linear {
     /// A convolution whose stride is its kernel: a matmul on rows that are patches of `input_shape`.
     pub(crate) fn over_patches(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool) -> Self {
         let role = if scope.place != Place::Vision { Role::Projection } else { Role::Plain };
-        Self::in_role(scope, input_shape, outputs, bias, role, false)
+        Self::in_role(scope, input_shape, outputs, bias, role, Purpose::Projection)
     }
 
     /// A matrix of the decoder that `model.quantize` leaves as it is.
     pub(crate) fn unquantized(scope: &Scope, inputs: usize, outputs: usize) -> Self {
-        Self::in_role(scope, &[inputs], outputs, false, Role::Plain, false)
+        Self::in_role(scope, &[inputs], outputs, false, Role::Plain, Purpose::Projection)
     }
 
     /// For a gate with few outputs, which are sensitive to rounding. It is never quantized, and multiplies in `f32`.
@@ -36,20 +36,19 @@ impl Linear {
 
     /// The logit of an expert's weight, as [`Linear::in_f32`].
     pub(crate) fn router(scope: &Scope, inputs: usize) -> Self {
-        Self { in_f32: true, ..Self::in_role(scope, &[inputs], 1, false, Role::Plain, true) }
+        Self { in_f32: true, ..Self::in_role(scope, &[inputs], 1, false, Role::Plain, Purpose::Router) }
     }
 
-    /// A matrix of an indexer, which no gradient reaches.
     pub(crate) fn of_indexer(scope: &Scope, inputs: usize, outputs: usize, role: Role) -> Self {
-        Self::in_role(scope, &[inputs], outputs, false, role, true)
+        Self::in_role(scope, &[inputs], outputs, false, role, Purpose::Indexer)
     }
 
-    fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role, is_router: bool) -> Self {
+    fn in_role(scope: &Scope, input_shape: &[usize], outputs: usize, bias: bool, role: Role, purpose: Purpose) -> Self {
         let target = Target { name: scope.name.clone(), experts: None, outputs, input_shape: input_shape.to_vec() };
         Self {
             weight: scope.at("weight").declare(&[&[outputs], input_shape].concat(), role, Destination::Matrix),
             bias: bias.then(|| scope.at("bias").vector(outputs)),
-            update: scope.adaptable(target, is_router),
+            update: scope.adaptable(target, purpose),
             in_f32: false,
         }
     }
@@ -58,7 +57,7 @@ impl Linear {
     pub(crate) fn stack(scope: &Scope, experts: usize, inputs: usize, outputs: usize) -> Self {
         let target = Target { name: scope.name.clone(), experts: Some(experts), outputs, input_shape: vec![inputs] };
         let weight = scope.declare(&[experts, outputs, inputs], Role::Experts, Destination::Matrix);
-        Self { weight, bias: None, update: scope.adaptable(target, false), in_f32: false }
+        Self { weight, bias: None, update: scope.adaptable(target, Purpose::Projection), in_f32: false }
     }
 
     pub(crate) fn forward(&self, tape: &Tape, x: &Var) -> Result<Var> {

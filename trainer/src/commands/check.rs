@@ -9,7 +9,7 @@ use vlft_data::image::Crop;
 use vlft_data::{Description, ImageFile};
 use vlft_weights::human_bytes;
 
-use crate::config::{Config, Precision};
+use crate::config::{Config, Precision, Quantize, When};
 use crate::distributed::ProcessGroup;
 use crate::generate::Answerer;
 use crate::inputs::adapter::LoraSpec;
@@ -128,12 +128,18 @@ pub fn check(config: &Config, show: usize, ranks: NonZero<usize>) -> Result<Repo
         ..Report::default()
     };
     if ranks.get() > 1 {
-        planner.machines.truncate(1);
+        let mut sparing = settings.clone();
+        sparing.model.quantize = Quantize::Auto;
+        sparing.train.recompute = When::Always;
+        let mut planner = runtime.planner(&sparing, &task)?;
+        planner.machines = vec![machine];
         let alone =
             data.as_ref().map_or_else(|| planner.plan(&BatchStats::of_text(tokens)), |data| planner.plan_for(data))?;
-        let outcome = if alone.fits() { "would fit, in" } else { "would not fit, and need" };
-        let peak = human_bytes(alone.peak() as u64);
-        report.alone = format!("on one machine alone it {outcome} {peak}, with {}\n", alone.describe_weights());
+        report.alone = format!(
+            "one machine alone, with model.quantize = \"auto\" and every layer recomputed, would need {}: {}\n",
+            human_bytes(alone.peak() as u64),
+            alone.describe_weights()
+        );
     }
     if let Some(data) = data {
         if plan.fits() {

@@ -78,16 +78,19 @@ fn the_recipe_fits_two_sparks_and_one_streams_its_experts() {
     let recipe = concat!(env!("CARGO_MANIFEST_DIR"), "/../configs/invoice-glm-5.3-flash.toml");
     let settings = "--ranks 2 --set model.id=large --set train.memory_limit=115GiB".split(' ');
     let output = job.program().args(["check", recipe]).args(settings).output().unwrap();
-    let [ranks, rest] = std::str::from_utf8(&output.stdout).unwrap().split("on one machine").collect::<Vec<_>>()[..]
+    let [ranks, rest] = std::str::from_utf8(&output.stdout).unwrap().split("one machine alone").collect::<Vec<_>>()[..]
     else {
         panic!("{output:?}")
     };
     assert!(ranks.contains("of 313,946,329,086") && !ranks.contains("streamed"), "{ranks}");
-    assert_mentions(rest, &["would fit", "experts streamed", "it fits: rank"]);
+    assert_mentions(rest, &["weights as stored, experts streamed", "it fits: rank"]);
 }
 
 #[test]
-fn all_linear_leaves_out_the_indexer_which_has_no_gradient() {
+fn the_indexer_has_no_gradient_and_is_no_target() {
+    one_step("glm5-next")
+        .set(&["lora.targets=['wq_b']"])
+        .fails("check", &["matches nothing", "q_proj, up_proj, v_proj\n"]);
     let keys = one_step("glm5-next").set(&["lora.targets='all-linear'"]).trained().adapter().0;
     let has = |part| keys.keys().any(|key| key.contains(part));
     assert!(has("self_attn.forget_gate.f_a_proj") && has("shared_experts") && !has("indexer"));

@@ -14,7 +14,7 @@ struct Interval {
     INLINE bool contains(int at) const { return start <= at && at < end; }
 };
 
-// As in kernels/src/indexer.rs. Without bits, every key is selected.
+// As in kernels/src/attention.rs. Without bits, every key is selected.
 struct SelectedKeys {
     const u32* bits;
     FIELD int pool_size;

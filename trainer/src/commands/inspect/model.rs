@@ -95,7 +95,7 @@ impl Survey {
         };
         let total = |part: fn(&Component) -> usize| (!components.is_empty()).then(|| components.iter().map(part).sum());
         let modules: Vec<_> = match (&self.model, &self.catalog) {
-            (Ok(model), _) => model.targets().into_iter().map(|target| target.name).collect(),
+            (Ok(model), _) => model.trainable_targets().into_iter().map(|target| target.name).collect(),
             (_, catalog) => {
                 let weights = catalog.iter().flat_map(|catalog| catalog.weights.values());
                 weights
