@@ -95,6 +95,7 @@ pub fn weighted_glu_backward(
     d_weights: &mut [f32],
 ) {
     let width = dy.len() / weights.len();
+    let mut sums = vec![0.0; weights.len()];
     for (at, dy) in dy.iter().enumerate() {
         let row = at / width;
         let gate = at / width * 2 * width + at % width;
@@ -103,8 +104,9 @@ pub fn weighted_glu_backward(
         let [up, up_slope] = [value, slope].map(|function| function(of_up, gate_up[gate + width].into()) as f32);
         d_gate_up[gate] += dy * weights[row] * up * slope(activation, x) as f32;
         d_gate_up[gate + width] += dy * weights[row] * value(activation, x) as f32 * up_slope;
-        d_weights[row] += dy * up * value(activation, x) as f32;
+        sums[row] += f64::from(*dy) * f64::from(up) * value(activation, x);
     }
+    d_weights.iter_mut().zip(sums).for_each(|(d_weight, sum)| *d_weight += sum as f32);
 }
 
 pub fn dropout(dropout: Dropout, x: &[f32], out: &mut [f32]) {
