@@ -38,7 +38,8 @@ def experts(case: str) -> tuple[int, int]:
     """The case's number of experts for each token, and in all. Both are 0 for a dense model."""
     model = CASES / case / tomllib.loads((CASES / case / "run.toml").read_text())["model"]["id"]
     text = json.loads((model / "config.json").read_text()).get("text_config", {})
-    return text.get("num_experts_per_tok", 0), text.get("num_experts", text.get("num_local_experts", 0))
+    chosen = text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
+    return chosen, text.get("num_experts") or text.get("num_local_experts") or text.get("n_routed_experts") or 0
 
 
 def step_errors(ours: list[Json], theirs: list[Json]) -> dict[str, list[float]]:

@@ -75,4 +75,4 @@ class Stages(unittest.TestCase):
     def test_only_models_that_choose_experts_are_spared_the_bf16_golden(self) -> None:
         experts = {case.name: parity.experts(case.name) for case in parity.CASES.iterdir()}
         spared = {name for name, (chosen, count) in experts.items() if chosen != count}
-        self.assertEqual(spared, {case.name for case in parity.CASES.glob("*-moe*")})
+        self.assertEqual(spared, {name for name in experts if "-moe" in name or name.startswith("glm5-next")})
