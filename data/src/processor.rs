@@ -1,7 +1,7 @@
 //! Turns a conversation into tokens and labels.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -33,6 +33,8 @@ pub struct Processor {
     /// `data.thinking` is true.
     is_thinking: bool,
     pub stop_tokens: Vec<u32>,
+    /// See [`Processor::start_of_next_turn`].
+    next_turn: OnceLock<Option<u32>>,
     vocabulary: usize,
     /// The value of the family's size key, such as `data.max_pixels`. See [`Processor::size_limit`].
     pub image_size: u32,
@@ -86,6 +88,7 @@ impl Processor {
             reasoning_tags: None,
             is_thinking,
             stop_tokens,
+            next_turn: OnceLock::new(),
             vocabulary,
             image_size,
             image_budget: ImageBudget::default(),
@@ -241,11 +244,14 @@ impl Processor {
 
     /// The token that opens the user's next turn. In a template without an end of turn, it is the stop token.
     fn start_of_next_turn(&self, cache: &mut TokenCache) -> Result<Option<u32>> {
+        if let Some(&known) = self.next_turn.get() {
+            return Ok(known);
+        }
         let turns = [Message::of_text(Role::User, "?"), Message::placeholder(), Message::of_text(Role::User, "?")];
         let ended = self.template.render(&turns[..2], false)?;
         let continued = self.template.render(&turns, false)?;
-        let Some(turn) = continued.strip_prefix(&ended) else { return Ok(None) };
-        Ok(self.tokenizer.encode(turn, cache)?.first().copied())
+        let turn = self.tokenizer.encode(continued.strip_prefix(&ended).unwrap_or_default(), cache)?;
+        Ok(*self.next_turn.get_or_init(|| turn.first().copied()))
     }
 
     /// The text of the last turn of `whole`. A prompt may end in empty reasoning that a finished turn lacks.

@@ -1,6 +1,8 @@
 //! What a family's vision tower must provide.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 use vlft_data::image::Patches;
 use vlft_ops::Var;
 
@@ -31,4 +33,15 @@ pub(crate) fn patch_counts(patches: Patches, grids: &[[usize; 2]]) -> impl Itera
 /// Each patch's row and column in its tile.
 pub(crate) fn patch_positions(patches: Patches, grids: &[[usize; 2]]) -> Vec<Position> {
     grids.iter().flat_map(|&grid| patches.places(grid)).map(|[row, col]| [0, row, col]).collect()
+}
+
+/// The tower's patches, if the image processor in `folder` cuts the same ones.
+pub(crate) fn agreed_patches(folder: &Path, found: Patches, tower: &dyn VisionEncoder) -> Result<Patches> {
+    let patches = tower.patches();
+    let place = folder.display();
+    ensure!(
+        found == patches,
+        "{place}: the image processor has {found:?} and config.json {patches:?}; use one model's files"
+    );
+    Ok(patches)
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use vlft_data::image::{Patches, PixelSettings, RgbImage, read_settings};
 use vlft_data::{ImageProcessor, Piece, SizeLimit, Tile};
 
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, agreed_patches};
 
 /// The values of `max_soft_tokens` that the models are trained with, and that transformers takes.
 const BUDGETS: [u32; 5] = [70, 140, 280, 560, 1120];
@@ -36,13 +36,9 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
         "max_soft_tokens": 280, "patch_size": 16, "pooling_kernel_size": 3,
     });
     let settings = read_settings::<Settings>(folder, defaults)?;
-    let patches = tower.patches();
     let found = Patches { side: settings.patch_size, merge: settings.pooling_kernel_size, frames: 1 };
+    let patches = agreed_patches(folder, found, tower)?;
     let place = folder.display();
-    ensure!(
-        found == patches,
-        "{place}: the image processor has {found:?} and config.json {patches:?}; use one model's files"
-    );
     let default_budget = settings.max_soft_tokens;
     ensure!(
         BUDGETS.contains(&default_budget),

@@ -9,7 +9,7 @@ use vlft_data::image::{Patches, PixelSettings, RgbImage, read_settings};
 use vlft_data::{ImageProcessor, Piece, SizeLimit, Tile};
 
 use crate::config::ensure_sizes;
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, agreed_patches};
 
 /// The default limit, unless the model's is lower. That is 8,000 tokens, which any photo from a phone would take. This
 /// is an A4 page at 110 dpi, and leaves 450 tokens of text before the indexer has to run.
@@ -43,13 +43,9 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
         "patch_size": 14, "merge_size": 2, "temporal_patch_size": 2, "patch_expand_factor": 1,
     });
     let settings = read_settings::<Settings>(folder, defaults)?;
-    let patches = tower.patches();
     let found = Patches { side: settings.patch_size, merge: settings.merge_size, frames: settings.temporal_patch_size };
+    let patches = agreed_patches(folder, found, tower)?;
     let place = folder.display();
-    ensure!(
-        found == patches,
-        "{place}: the image processor has {found:?} and config.json {patches:?}; use one model's files"
-    );
     ensure!(
         settings.patch_expand_factor == 1,
         "{place}: vlft supports only an image processor's patch_expand_factor of 1"

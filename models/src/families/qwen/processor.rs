@@ -8,7 +8,7 @@ use serde_json::json;
 use vlft_data::image::{Patches, PixelSettings, RgbImage, read_settings};
 use vlft_data::{ImageProcessor, Piece, SizeLimit, Tile};
 
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionEncoder, agreed_patches};
 
 const WIDEST_RATIO: f64 = 200.0;
 
@@ -49,13 +49,9 @@ pub(super) fn read(folder: &Path, tower: &dyn VisionEncoder) -> Result<Box<dyn I
         "temporal_patch_size": 2,
     });
     let settings = read_settings::<Settings>(folder, defaults)?;
-    let patches = tower.patches();
     let found = Patches { side: settings.patch_size, merge: settings.merge_size, frames: settings.temporal_patch_size };
+    let patches = agreed_patches(folder, found, tower)?;
     let place = folder.display();
-    ensure!(
-        found == patches,
-        "{place}: the image processor has {found:?} and config.json {patches:?}; use one model's files"
-    );
     let limits =
         settings.min_pixels.or(settings.size.shortest_edge).zip(settings.max_pixels.or(settings.size.longest_edge));
     let (min_pixels, max_pixels) =
